@@ -1,0 +1,139 @@
+from typing import TypeVar
+
+from .._kinds import GateErrorKind, RequestValidationKind
+
+E = TypeVar("E", bound=BaseException)
+
+
+class LooprigError(Exception):
+    """The base of every error in this package."""
+
+    def __init__(self, message: str = "", cause: BaseException | None = None) -> None:
+        super().__init__(message)
+        self.__cause__ = cause
+
+    @property
+    def cause(self) -> BaseException | None:
+        """The error behind this one: the same as `__cause__`."""
+        return self.__cause__
+
+    def _secondary(self) -> list[BaseException]:
+        return []
+
+
+def find(error: BaseException | None, kind: type[E]) -> E | None:
+    """The first `kind` in the tree of `error`: itself, its cause, its members, then its cleanup failures."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if error is None or id(error) in seen:
+            continue
+        if isinstance(error, kind):
+            return error
+        seen.add(id(error))
+        if isinstance(error, LooprigError):
+            pending += reversed(error._secondary())
+        if isinstance(error, BaseExceptionGroup):
+            pending += reversed(error.exceptions)
+        pending.append(error.__cause__)
+    return None
+
+
+def describe(error: BaseException) -> str:
+    """One line about any error, even one whose `__str__` is broken."""
+    try:
+        text = str(error)[:2000]
+    except Exception:
+        text = ""
+    if isinstance(error, LooprigError) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class DefinitionError(LooprigError, ValueError):
+    """A rig, loop, hustle, tool or limit is defined wrongly. `field` says where."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
+class InvalidArgumentError(LooprigError, ValueError):
+    """A call was refused for its arguments. Nothing was stored."""
+
+
+class InputTooLargeError(InvalidArgumentError):
+    """An input of `size` bytes is over `limit`."""
+
+    def __init__(self, size: int, limit: int) -> None:
+        super().__init__(
+            f"the input is {size:,} bytes and the limit is {limit:,}; send less, or raise Limits.input_bytes"
+        )
+        self.size, self.limit = size, limit
+
+
+class KeyConflictError(InvalidArgumentError):
+    """`key` was used before, with another input."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(f"the key {key[:100]!r} belongs to a different input; use a new key")
+        self.key = key
+
+
+class ModelError(LooprigError):
+    """A model call failed.
+
+    The runtime tries again if it is `retryable`, after `retry_after` seconds if given. `too_long` says that
+    the request does not fit the model's context. `status` is the HTTP status, if there was one.
+    """
+
+    def __init__(
+        self,
+        message: str = "the model call failed",
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        too_long: bool = False,
+        status: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.retryable, self.retry_after, self.too_long, self.status = retryable, retry_after, too_long, status
+
+
+class ToolError(LooprigError):
+    """Raise it in a tool to show the model `message`."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
+
+class OutcomeUnknownError(ToolError):
+    """Raise it in a tool that cannot tell whether its effect happened. The call's status is `unknown`."""
+
+
+class RequestValidationError(LooprigError, ValueError):
+    """A `tools.Request` is malformed at `field`. The value there is never included."""
+
+    def __init__(self, kind: RequestValidationKind, field: str) -> None:
+        super().__init__(f"{kind}: the tool's request is malformed at {field}")
+        self.kind, self.field = kind, field
+
+
+class GateError(LooprigError):
+    """An answer to the gate `gate_id` was refused."""
+
+    def __init__(self, kind: GateErrorKind, gate_id: str, problem: str) -> None:
+        super().__init__(f"{kind}: gate {gate_id!r} {problem}")
+        self.kind, self.gate_id = kind, gate_id
+
+
+class WorkspaceError(LooprigError):
+    """A workspace could not be opened, checkpointed or rewound."""
+
+
+class WorkspaceBusyError(WorkspaceError):
+    """Another session, `holder`, has the directory `root`."""
+
+    def __init__(self, root: str, holder: str) -> None:
+        super().__init__(f"the workspace {root!r} is held by {holder}; shut that session down first")
+        self.root, self.holder = root, holder

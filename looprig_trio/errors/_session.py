@@ -1,0 +1,137 @@
+from collections.abc import Sequence
+from typing import Self
+
+import trio
+
+from .._kinds import (
+    CommitCancelReason,
+    RejectReason,
+    SessionErrorKind,
+    ShutdownCleanupPhase,
+    TurnFailureReason,
+)
+from ._base import LooprigError, describe
+
+_REJECTIONS = {
+    RejectReason.QUEUE_FULL: "the loop's queue is full; wait for a reply, or raise Limits.queued_inputs",
+    RejectReason.SHUTTING_DOWN: "the session is shutting down; restore it and submit again",
+    RejectReason.INTERNAL: "the runtime could not take it just now; submit it again",
+}
+
+
+class SessionError(LooprigError):
+    """A session could not do what was asked. `kind` says why."""
+
+    def __init__(
+        self, kind: SessionErrorKind | str, detail: str = "", cause: BaseException | None = None
+    ) -> None:
+        self.kind = SessionErrorKind(kind)
+        super().__init__(": ".join(filter(None, [self.kind, detail, cause and describe(cause)])), cause)
+
+
+class SessionStoppedError(LooprigError):
+    """The session has stopped. `runtime.session(id)` restores it."""
+
+    def __init__(self, session_id: str, cause: BaseException | None = None) -> None:
+        super().__init__(f"session {session_id!r} has stopped; runtime.session(id) restores it", cause)
+        self.session_id = session_id
+
+
+class SessionNotFoundError(LooprigError, LookupError):
+    """The store has no session `session_id`."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"the store has no session {session_id!r}")
+        self.session_id = session_id
+
+
+class TurnRejectedError(LooprigError):
+    """The loop refused an input, and stored a `TurnRejected`. The input's key is still free."""
+
+    def __init__(self, reason: RejectReason, cause: BaseException | None = None) -> None:
+        super().__init__(f"the input was rejected ({reason}): {_REJECTIONS[reason]}", cause)
+        self.reason = reason
+
+
+class InputRejectedError(LooprigError):
+    """A child refused its parent's message."""
+
+    def __init__(self, reason: RejectReason, cause: BaseException | None = None) -> None:
+        super().__init__(f"the agent rejected the message ({reason})", cause)
+        self.reason = reason
+
+
+class TurnFailedError(LooprigError):
+    """A turn ended with no answer. `ticket.retry()` continues it. There is a `cause` until the next restore."""
+
+    def __init__(self, reason: TurnFailureReason, detail: str, cause: BaseException | None = None) -> None:
+        super().__init__(f"the turn failed ({reason}): {detail}", cause)
+        self.reason = reason
+
+
+class TurnInterruptedError(LooprigError):
+    """The turn was interrupted, or its input withdrawn."""
+
+    def __init__(self, cause: BaseException | None = None) -> None:
+        super().__init__("the turn was interrupted", cause)
+
+
+class CommitError(LooprigError):
+    """A model's reply was cancelled before it was handed to the journal, so none of its tool calls ran."""
+
+    def __init__(self, reason: CommitCancelReason, cause: BaseException | None = None) -> None:
+        super().__init__(f"the model's reply was discarded: {reason}", cause)
+        self.reason = reason
+
+
+class CompactionError(LooprigError):
+    """No summary was applied. The conversation is as it was."""
+
+
+class LoopTerminatedError(LooprigError):
+    """The actor `loop_id` crashed."""
+
+    def __init__(self, loop_id: str, cause: BaseException) -> None:
+        super().__init__(f"the actor {loop_id!r} crashed: {describe(cause)}", cause)
+        self.loop_id = loop_id
+
+
+class ResourceError(LooprigError):
+    """The resource `key` failed to open, broke while open, or failed to close."""
+
+    def __init__(self, key: object, what: str, cause: BaseException) -> None:
+        super().__init__(f"the resource {key!r} {what}: {describe(cause)}", cause)
+        self.key = key
+
+
+class ShutdownCleanupTimeoutError(LooprigError):
+    """A `phase` of teardown overran its `timeout`, waiting for `stragglers`. Later phases still ran."""
+
+    def __init__(self, phase: ShutdownCleanupPhase, timeout: float, stragglers: Sequence[str] = ()) -> None:
+        waiting = f", waiting for {', '.join(stragglers)}" if stragglers else ""
+        super().__init__(f"{phase} timed out after {timeout:g} s{waiting}", trio.TooSlowError())
+        self.phase, self.timeout, self.stragglers = phase, timeout, tuple(stragglers)
+
+
+class ShutdownErrorSet(ExceptionGroup[Exception], LooprigError):
+    """Several failures of teardown, in the order in which they happened."""
+
+    def __init__(self, message: str, errors: Sequence[Exception]) -> None:
+        super().__init__(message, errors)
+
+    def derive(self, errors: Sequence[Exception]) -> Self:  # type: ignore[override]
+        return type(self)(self.message, errors)
+
+
+class CallerCancelledError(LooprigError):
+    """The caller of `shutdown()` was cancelled, and waited for the end of teardown all the same."""
+
+    def __init__(self) -> None:
+        super().__init__("the caller was cancelled during shutdown")
+
+
+class ShutdownReentryError(LooprigError):
+    """`shutdown()` was called by something that teardown would have to wait for."""
+
+    def __init__(self, caller: str) -> None:
+        super().__init__(f"{caller} cannot wait for its own session to stop; call shutdown() from another task")

@@ -1,0 +1,201 @@
+"""What a conversation is made of. Every value here is immutable all the way down."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import attrs
+from attrs.validators import instance_of
+
+from ._kinds import ToolStatus
+
+__all__ = [
+    "AssistantMessage",
+    "Content",
+    "Image",
+    "Message",
+    "Part",
+    "Reasoning",
+    "Text",
+    "ToolCall",
+    "ToolResult",
+    "ToolStatus",
+    "Usage",
+    "UserMessage",
+]
+
+# Fields are checked on construction, so that whatever reaches the journal can be stored and read back.
+_is_str = instance_of(str)
+
+
+@attrs.frozen
+class Text:
+    """A piece of text."""
+
+    text: str = attrs.field(validator=_is_str)
+
+
+@attrs.frozen
+class Image:
+    """The bytes of an image file."""
+
+    data: bytes = attrs.field(validator=instance_of(bytes), repr=lambda data: f"<{len(data)} bytes>")
+    media_type: str = attrs.field(default="image/png", validator=_is_str)
+
+
+@attrs.frozen
+class Reasoning:
+    """A model's thinking. `data` is opaque, and goes back unchanged to the `provider` that made it alone."""
+
+    text: str = attrs.field(default="", validator=_is_str)
+    provider: str = attrs.field(default="", kw_only=True, validator=_is_str)
+    data: str = attrs.field(default="", kw_only=True, validator=_is_str)
+
+
+def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
+    if isinstance(arguments, str):
+        return "{}" if arguments.strip() in ("", "null") else arguments
+    return json.dumps(dict(arguments or {}), ensure_ascii=False)
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+_parse_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+@attrs.frozen
+class ToolCall:
+    """A model's request to run a tool. `arguments` is a dict, or JSON text just as the model wrote it.
+
+    The runtime gives each call its own `id`, and keeps the one that it came with as `provider_id`.
+    """
+
+    name: str = attrs.field(validator=_is_str)
+    arguments_json: str = attrs.field(default=None, alias="arguments", converter=_as_json)
+    id: str = attrs.field(default="", kw_only=True, validator=_is_str)
+    provider_id: str = attrs.field(default="", kw_only=True, validator=_is_str)
+
+    def parse_arguments(self) -> dict[str, Any]:
+        """A fresh copy of the arguments. `ValueError` says why they are not a JSON object."""
+        try:
+            arguments = _parse_json(self.arguments_json)
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        if not isinstance(arguments, dict):
+            raise ValueError(f"expected an object, got {type(arguments).__name__}")
+        return arguments
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A fresh copy of the arguments; empty if they are not a JSON object."""
+        try:
+            return self.parse_arguments()
+        except ValueError:
+            return {}
+
+
+Part: TypeAlias = Text | Image | Reasoning | ToolCall
+Content: TypeAlias = str | Part | Iterable[str | Part]
+
+
+def _parts(content: Content, allowed: tuple[type[Part], ...]) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (Text(content),)
+    items = content if isinstance(content, Iterable) and not isinstance(content, Mapping | bytes) else [content]
+    parts = tuple([Text(item) if isinstance(item, str) else item for item in items])
+    for part in parts:
+        if type(part) not in allowed:
+            names = ", ".join(kind.__name__ for kind in allowed)
+            raise TypeError(f"content must be made of str, {names}; got {type(part).__name__}")
+    return parts  # type: ignore[return-value]
+
+
+def _shown_parts(content: Content) -> tuple[Part, ...]:
+    return _parts(content, (Text, Image))
+
+
+def _reply_parts(content: Content) -> tuple[Part, ...]:
+    return _parts(content, (Text, Reasoning, ToolCall))
+
+
+class _HasText:
+    __slots__ = ()
+    content: tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join([part.text for part in self.content if isinstance(part, Text)])
+
+
+@attrs.frozen
+class UserMessage(_HasText):
+    """Text and images for the model."""
+
+    role: ClassVar[Literal["user"]] = "user"
+    content: tuple[Part, ...] = attrs.field(converter=_shown_parts)
+
+
+@attrs.frozen
+class AssistantMessage(_HasText):
+    """A model's reply: text, reasoning and tool calls, in its own order.
+
+    It is `interrupted` if the turn was stopped while it streamed, and `truncated` if the provider cut it short.
+    """
+
+    role: ClassVar[Literal["assistant"]] = "assistant"
+    content: tuple[Part, ...] = attrs.field(converter=_reply_parts)
+    interrupted: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    truncated: bool = attrs.field(default=False, kw_only=True, converter=bool)
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls among the parts."""
+        return tuple([part for part in self.content if isinstance(part, ToolCall)])
+
+
+def _as_status(status: ToolStatus | str) -> ToolStatus:
+    return status if isinstance(status, ToolStatus) else ToolStatus(status)
+
+
+@attrs.frozen
+class ToolResult(_HasText):
+    """How the call with the id `call_id` ended."""
+
+    role: ClassVar[Literal["tool"]] = "tool"
+    call_id: str = attrs.field(validator=_is_str)
+    content: tuple[Part, ...] = attrs.field(converter=_shown_parts)
+    status: ToolStatus = attrs.field(default=ToolStatus.OK, kw_only=True, converter=_as_status)
+
+
+Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
+
+
+def _as_count(tokens: int | None) -> int:
+    # An odd number from a provider is no reason to fail a turn.
+    return int(tokens) if isinstance(tokens, int | float) and 0 < tokens < 2**63 else 0
+
+
+@attrs.frozen
+class Usage:
+    """Tokens, as the provider counted them. `cached_tokens` are among the `input_tokens`."""
+
+    input_tokens: int = attrs.field(default=0, converter=_as_count)
+    output_tokens: int = attrs.field(default=0, converter=_as_count)
+    cached_tokens: int = attrs.field(default=0, kw_only=True, converter=_as_count)
+
+    @property
+    def total_tokens(self) -> int:
+        """Input and output together."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        if not other.total_tokens:
+            return self
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+        )

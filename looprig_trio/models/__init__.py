@@ -1,0 +1,1 @@
+"""Models on the providers' official SDKs. Each module needs the extra of its name."""
