@@ -1,0 +1,59 @@
+"""Tells a dead process from a frozen one, by a lock that the kernel drops when its owner ends."""
+
+import contextlib
+import fcntl
+import os
+import re
+
+
+class Presence:
+    """A locked, empty file beside the database, for as long as this store may hold leases."""
+
+    def __init__(self, database: str) -> None:
+        self._database = database
+        self._number = int.from_bytes(os.urandom(6))
+        self._fd: int | None = None
+
+    def announce(self) -> int:
+        """This store's number.
+
+        Call it under the database's write lock, or another store's sweep could find the file not yet locked.
+        """
+        if self._fd is None:
+            self._sweep()
+            fd = os.open(_path(self._database, self._number), os.O_RDWR | os.O_CREAT, 0o644)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX)
+            except OSError:
+                os.close(fd)
+                raise
+            self._fd = fd
+        return self._number
+
+    def withdraw(self) -> None:
+        if self._fd is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(_path(self._database, self._number))
+            os.close(self._fd)
+
+    def _sweep(self) -> None:
+        directory, name = os.path.split(self._database)
+        pattern = re.compile(re.escape(name) + "-holder-([0-9a-f]{12})")
+        for match in filter(None, map(pattern.fullmatch, os.listdir(directory))):
+            if not is_present(self._database, int(match[1], 16)):
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(directory, match[0]))
+
+
+def is_present(database: str, number: int) -> bool:
+    """False only if that store has certainly ended. In doubt, its leases are left to lapse."""
+    try:
+        with open(_path(database, number), "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def _path(database: str, number: int) -> str:
+    return f"{database}-holder-{number:012x}"

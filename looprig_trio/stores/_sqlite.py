@@ -1,0 +1,243 @@
+"""Sessions in one SQLite file: a thread that commits writes in groups, and a thread that reads."""
+
+import contextlib
+import functools
+import os
+import sqlite3
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidArgumentError, StoreError
+from . import _sqlite_tables as tables
+from ._database import DatabaseStore, Query, Verdict, Writes, commit_group
+from ._presence import Presence, is_present
+from ._workers import Workers, finish
+
+_PATIENCE = 3.5
+_BUSY_WAIT = 0.02
+_FULL = "free some disk space, or check the disk and the limits on file size"
+_READ_ONLY = "it is read-only; give this user write access to the file and its directory"
+_NO_DATABASE = "it is not a SQLite database; check the path"
+_ADVICE = {
+    sqlite3.SQLITE_BUSY: f"another process has kept it locked for {_PATIENCE} s; resume or end that process",
+    sqlite3.SQLITE_FULL: _FULL,
+    sqlite3.SQLITE_IOERR: _FULL,
+    sqlite3.SQLITE_READONLY: _READ_ONLY,
+    sqlite3.SQLITE_NOTADB: _NO_DATABASE,
+    sqlite3.SQLITE_CORRUPT: "it is damaged; restore it from a backup",
+    sqlite3.SQLITE_CANTOPEN: "check the permissions of the file and its directory, and the limit on open files",
+}
+
+# The last connection to close removes the -wal and -shm files. Of two that close at once, neither does.
+_closing = threading.Lock()
+
+
+class SqliteStore(DatabaseStore):
+    """Sessions in the SQLite file at `path`, which the processes of one machine may share.
+
+    With `create=False`, a file that is missing or is not yet a store is an error.
+    """
+
+    _READ, _GET_BLOB, _LIVE = tables.READ, tables.GET_BLOB, tables.LIVE
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        path = os.fsdecode(path)
+        if path in ("", ":memory:") or "\0" in path:
+            raise InvalidArgumentError(f"{path!r} names no file: pass a file's path, or MemoryStore()")
+        self._file = _File(os.path.realpath(path), create)
+        super().__init__(self._file.name)
+
+    def __repr__(self) -> str:
+        return f"SqliteStore({self._file.path!r})"
+
+    def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
+        return Workers(self._name, _Writer(self._file).serve), Workers(self._name, _Reader(self._file).serve)
+
+    async def _prepare(self) -> None:
+        if not await self._query(Query(_HAS_TABLES, {})):
+            if not self._file.create:
+                raise StoreError(f"{self._name} holds no sessions: check the path")
+            await self._write([])  # the writer creates the tables as it connects
+        [(version,)] = await self._query(Query("SELECT coalesce(max(version), 0) FROM looprig_schema", {}))
+        self._check_version(version, tables.VERSION)
+
+
+_HAS_TABLES = "SELECT 1 FROM sqlite_master WHERE name = 'looprig_schema'"
+
+
+class _File:
+    def __init__(self, path: str, create: bool) -> None:
+        self.path, self.create = path, create
+        self.name = f"the SQLite store {path!r}"
+
+    def connect(self, options: str) -> sqlite3.Connection:
+        path = Path(self.path)
+        if not path.parent.is_dir():
+            raise self.error("its directory does not exist; create it, or check the path")
+        if not path.exists():
+            if not self.create:
+                raise self.error("there is no such file; check the path")
+        elif not path.is_file() or path.stat().st_size == 1:  # SQLite would overwrite a file of one byte
+            raise self.error(_NO_DATABASE)
+        return sqlite3.connect(f"{path.as_uri()}?{options}", _BUSY_WAIT, isolation_level=None, uri=True)
+
+    def is_read_only(self) -> bool:
+        paths = (self.path, os.path.dirname(self.path))
+        return os.path.exists(self.path) and not all(os.access(p, os.W_OK, effective_ids=True) for p in paths)
+
+    def error(self, problem: str, cause: Exception | None = None, *, uncertain: bool = False) -> StoreError:
+        return StoreError(f"cannot use {self.name}: {problem}", cause, uncertain=uncertain)
+
+    def explain(self, error: Exception, *, uncertain: bool = False) -> StoreError:
+        if isinstance(error, StoreError):
+            return StoreError(str(error), error.cause, uncertain=error.uncertain)
+        advice = _ADVICE.get(_code(error) & 0xFF, "check the file and its directory")
+        return self.error(f"{advice} ({' '.join(str(error).split())})", error, uncertain=uncertain)
+
+
+class _Connected:
+    """A thread's connection, made on first use."""
+
+    def __init__(self, file: _File) -> None:
+        self._file = file
+        self._db: sqlite3.Connection | None = None
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            with _closing:
+                self._db.close()
+            self._db = None
+
+
+class _Writer(_Connected):
+    def __init__(self, file: _File) -> None:
+        super().__init__(file)
+        self._presence = Presence(file.path)
+
+    def serve(self, queue: Workers[Writes]) -> None:
+        try:
+            while queue.wait():
+                self._serve_group(queue)
+        finally:
+            self._presence.withdraw()
+            self._disconnect()
+
+    def _serve_group(self, queue: Workers[Writes]) -> None:
+        # Calls stay queued until the lock is ours, so that a caller who gives up has written nothing.
+        try:
+            db = self._begin()
+        except Exception as error:
+            patience = _PATIENCE if _is_busy(error) else 0
+            queue.refuse(functools.partial(self._file.explain, error), older_than=patience)
+            queue.closed.wait(0.001)  # SQLite reports some conflicts without waiting
+            return
+        if calls := queue.take():
+            commit_group(calls, self._commit, self._file.explain, _is_separable)
+            finish(calls)
+        else:
+            db.rollback()
+
+    def _begin(self) -> sqlite3.Connection:
+        db = self._db or self._connect()
+        if not db.in_transaction:
+            db.execute("BEGIN IMMEDIATE")
+        return db
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._file.is_read_only():
+            raise self._file.error(_READ_ONLY)
+        self._db = db = self._file.connect("mode=rw")
+        try:
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")  # macOS does not sync the drive otherwise
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
+            db.execute("PRAGMA temp_store = MEMORY")
+            if not db.execute(_HAS_TABLES).fetchall():
+                db.execute("BEGIN IMMEDIATE")
+                if not db.execute(_HAS_TABLES).fetchall():
+                    for statement in tables.SCHEMA:
+                        db.execute(statement)
+                db.commit()
+        except Exception:
+            self._disconnect()
+            raise
+        return db
+
+    def _commit(self, writes: Writes) -> list[Verdict]:
+        db = self._begin()
+        try:
+            group = tables.Group(db, self._presence.announce, functools.partial(is_present, self._file.path))
+            verdicts = group.apply(writes)
+            try:
+                db.commit()
+            except sqlite3.Error as error:
+                if _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
+                    raise
+                # The whole commit may be in the log, as when only its sync failed.
+                raise self._file.explain(error, uncertain=True) from error
+        except Exception:
+            db.rollback()
+            raise
+        return verdicts
+
+
+class _Reader(_Connected):
+    def serve(self, queue: Workers[Query]) -> None:
+        try:
+            while queue.wait():
+                for call in queue.take():
+                    call.result = self._answer(call.job, call.posted + _PATIENCE, queue.closed)
+                    finish([call])
+        finally:
+            self._disconnect()
+
+    def _answer(self, query: Query, deadline: float, closed: threading.Event) -> list[Any] | StoreError:
+        while True:
+            try:
+                if self._db is None and self._file.is_read_only():
+                    return self._fetch_read_only(query)
+                if self._db is None:
+                    self._db = self._file.connect("mode=rwc" if self._file.create else "mode=rw")
+                    self._db.create_function("is_present", 1, self._is_present)
+                return self._fetch(self._db, query)
+            except Exception as error:
+                if not _is_busy(error) or time.monotonic() > deadline or closed.wait(0.001):
+                    return self._file.explain(error)
+
+    def _fetch_read_only(self, query: Query) -> list[Any]:
+        # With no log beside the file, SQLite would try to create one, and could not remove it. As `immutable`
+        # it needs none, but takes no lock either: so the answer counts only if the file has not changed.
+        path = self._file.path
+        before = os.stat(path).st_mtime_ns
+        options = "mode=ro" if os.path.exists(f"{path}-wal") else "mode=ro&immutable=1"
+        try:
+            with contextlib.closing(self._file.connect(options)) as db:
+                db.create_function("is_present", 1, self._is_present)
+                return self._fetch(db, query)
+        finally:
+            if os.stat(path).st_mtime_ns != before:
+                raise BlockingIOError("it changed during the read")
+
+    def _fetch(self, db: sqlite3.Connection, query: Query) -> list[Any]:
+        self._present: dict[int, bool] = {}
+        return db.execute(query.sql, {**query.params, "now": time.time()}).fetchall()
+
+    def _is_present(self, number: int) -> bool:
+        if number not in self._present:
+            self._present[number] = is_present(self._file.path, number)
+        return self._present[number]
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0)
+
+
+def _is_busy(error: Exception) -> bool:
+    return _code(error) & 0xFF == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError)
+
+
+def _is_separable(error: Exception) -> bool:
+    return not isinstance(error, StoreError) and not _is_busy(error)

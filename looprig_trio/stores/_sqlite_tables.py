@@ -1,0 +1,170 @@
+"""The SQLite tables, and how a group of writes changes them.
+
+Python gives up the GIL at each statement and each row fetched, and may wait 5 ms to get it back. So a group
+takes a handful of statements, however large it is: load its sessions, decide here, and store what changed.
+"""
+
+import functools
+import json
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from ._database import Verdict, Write, Writes
+
+VERSION = 1
+
+# A record's key is its session's number * 2**32 + its position. That keeps a ledger together with no index.
+SCHEMA = (
+    "CREATE TABLE looprig_schema (version INTEGER NOT NULL)",
+    f"INSERT INTO looprig_schema VALUES ({VERSION})",
+    """CREATE TABLE looprig_sessions (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+        epoch INTEGER NOT NULL DEFAULT 0, holder TEXT, expires REAL, process INTEGER, claim INTEGER,
+        tip INTEGER NOT NULL DEFAULT 0, state TEXT, due REAL, updated_at REAL, details BLOB)""",
+    "CREATE INDEX looprig_sessions_state ON looprig_sessions (state, id)",
+    "CREATE INDEX looprig_sessions_due ON looprig_sessions (id) WHERE due IS NOT NULL",
+    "CREATE TABLE looprig_records (key INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+    """CREATE TABLE looprig_blobs (
+        session INTEGER NOT NULL, digest TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (session, digest))""",
+)
+READ = """
+    SELECT key - (number << 32), CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_records
+    ON key > (number << 32) + min(:after, 0xFFFFFFFF) AND key < (number + 1) << 32
+    WHERE id = :id ORDER BY key LIMIT :limit"""
+GET_BLOB = """
+    SELECT CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_blobs ON session = number
+    WHERE id = :id AND digest = :digest"""
+LIVE = "holder IS NOT NULL AND expires > :now AND is_present(process)"
+
+_LOAD = """
+    SELECT json_group_array(json_array(id, number, epoch, holder, expires, process, claim, tip))
+    FROM (VALUES {}) CROSS JOIN looprig_sessions ON id = column1"""
+_ADD_SESSIONS = "INSERT OR IGNORE INTO looprig_sessions (id) VALUES {}"
+_ADD_RECORDS = "INSERT INTO looprig_records VALUES {}"
+_ADD_BLOBS = "INSERT OR IGNORE INTO looprig_blobs VALUES {}"
+_UPDATE = "UPDATE looprig_sessions SET {} FROM (VALUES {{}}) WHERE number = column1"
+_SET_LEASES = _UPDATE.format(
+    "(epoch, holder, expires, process, claim) = (column2, column3, column4, column5, column6)"
+)
+_SET_TIPS = _UPDATE.format("(tip, updated_at, details) = (column2, column3, column4)")
+# Setting an indexed column writes its index's page even if the value is the same, so these are apart.
+_SET_STATES = _UPDATE.format("state = column2") + " AND state IS NOT column2"
+_SET_DUES = _UPDATE.format("due = column2") + " AND due IS NOT column2"
+
+_OK, _LOST = Verdict("ok"), Verdict("lost")
+_MAX_ROWS = 256
+
+
+@attrs.define
+class _Session:
+    number: int
+    epoch: int
+    holder: str | None
+    expires: float
+    process: int
+    claim: int
+    tip: int
+
+
+class Group:
+    """Applies writes, inside a transaction that holds the write lock."""
+
+    def __init__(
+        self, db: sqlite3.Connection, announce: Callable[[], int], is_present: Callable[[int], bool]
+    ) -> None:
+        self._db, self._announce, self._is_present = db, announce, is_present
+        self._now = time.time()
+        self._sessions: dict[str, _Session] = {}
+        self._changes: defaultdict[str, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
+
+    def apply(self, writes: Writes) -> list[Verdict]:
+        self._load(writes)
+        verdicts = [self._acquire(w) if w.kind == "acquire" else self._change(w) for w in writes]
+        self._flush()
+        return verdicts
+
+    def _load(self, writes: Writes) -> None:
+        self._execute(_ADD_SESSIONS, [(w.session_id,) for w in writes if w.kind == "acquire"])
+        for (found,) in self._execute(_LOAD, [(w.session_id,) for w in writes]):
+            self._sessions.update((id, _Session(*columns)) for id, *columns in json.loads(found))
+
+    def _acquire(self, write: Write) -> Verdict:
+        if write.session_id not in self._sessions:  # deleted earlier in this group
+            self._load([write])
+        session = self._sessions[write.session_id]
+        if session.holder is None or session.claim != write.claim:
+            if session.holder is not None and session.expires > self._now and self._is_present(session.process):
+                return Verdict("held", session.holder)
+            session.epoch, session.holder, session.claim = session.epoch + 1, write.holder, write.claim
+        self._extend(session, write.ttl)
+        return Verdict("ok", session.epoch)
+
+    def _change(self, write: Write) -> Verdict:
+        session = self._sessions.get(write.session_id)
+        if session is None or session.epoch != write.epoch or session.holder != write.holder:
+            return _LOST
+        match write.kind:
+            case "append":
+                if write.expected != session.tip:
+                    return Verdict("misplaced", session.tip)
+                self._append(session, write)
+            case "renew":
+                self._extend(session, write.ttl)
+            case "release":
+                session.holder = None
+                self._store_lease(session)
+            case "put_blobs":
+                for digest, data in zip(write.digests, write.data, strict=True):
+                    row = (session.number, digest, data)
+                    self._changes[_ADD_BLOBS].setdefault(row[:2], row)
+            case "delete":
+                self._delete(self._sessions.pop(write.session_id).number)
+        return _OK
+
+    def _append(self, session: _Session, write: Write) -> None:
+        number, summary, changes = session.number, write.summary, self._changes
+        for key, record in enumerate(write.data, (number << 32) + session.tip + 1):
+            changes[_ADD_RECORDS][key] = (key, record)
+        session.tip += len(write.data)
+        changes[_SET_TIPS][number] = (number, session.tip, self._now, summary.details)
+        changes[_SET_STATES][number] = (number, summary.state)
+        changes[_SET_DUES][number] = (number, summary.due)
+
+    def _extend(self, session: _Session, ttl: float) -> None:
+        session.expires, session.process = min(self._now + ttl, 1e18), self._announce()  # JSON has no infinity
+        self._store_lease(session)
+
+    def _store_lease(self, s: _Session) -> None:
+        self._changes[_SET_LEASES][s.number] = (s.number, s.epoch, s.holder, s.expires, s.process, s.claim)
+
+    def _delete(self, number: int) -> None:
+        self._flush()
+        keys = (number << 32, (number + 1) << 32)
+        self._db.execute("DELETE FROM looprig_records WHERE key > ? AND key < ?", keys)
+        self._db.execute("DELETE FROM looprig_blobs WHERE session = ?", (number,))
+        self._db.execute("DELETE FROM looprig_sessions WHERE number = ?", (number,))
+
+    def _flush(self) -> None:
+        for template, rows in self._changes.items():
+            self._execute(template, list(rows.values()))
+        self._changes.clear()
+
+    def _execute(self, template: str, rows: list[tuple[Any, ...]]) -> list[Any]:
+        results, start = [], 0
+        while left := len(rows) - start:
+            # Powers of two, so that few statements have to be compiled and kept.
+            count = min(_MAX_ROWS, 1 << (left.bit_length() - 1))
+            values = [value for row in rows[start : start + count] for value in row]
+            results += self._db.execute(_statement(template, len(rows[0]), count), values).fetchall()
+            start += count
+        return results
+
+
+@functools.cache
+def _statement(template: str, width: int, count: int) -> str:
+    return template.format(",".join([f"({','.join('?' * width)})"] * count))
