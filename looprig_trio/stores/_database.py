@@ -75,6 +75,7 @@ class DatabaseStore(abc.ABC):
         """Check the tables, or create them."""
 
     async def open(self) -> None:
+        """Check the database, and create the tables if there are none. Several runtimes may share a store."""
         self._workers = self._workers or self._start()
         self._opens += 1
         try:
@@ -95,7 +96,7 @@ class DatabaseStore(abc.ABC):
                 await workers.join()
 
     async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
-        # An attempt that got no answer may have won. The next one shows the same claim, and is given that lease.
+        # An attempt that got no answer may have won. The next one shows the same claim, and gets that lease.
         claim = self._claims.pop((session_id, holder), None) or int.from_bytes(os.urandom(7))
         try:
             [verdict] = await self._write([Write("acquire", session_id, holder, ttl=ttl, claim=claim)])
@@ -165,23 +166,20 @@ class DatabaseStore(abc.ABC):
             raise StoreError(f"the ledger ends at {verdict.detail}, not at {write.expected}")
 
     async def _write(self, writes: Writes) -> list[Verdict]:
-        size = len(writes) / _GROUP_WRITES + sum(len(d) for w in writes for d in w.data) / _GROUP_BYTES
-        verdicts: list[Verdict] = await self._submit(self._running()[0], Call(writes, size))
+        verdicts: list[Verdict] = await self._running()[0].submit(Call(writes, share_of_group(writes)))
         return verdicts
 
     async def _query(self, query: Query) -> list[Any]:
-        rows: list[Any] = await self._submit(self._running()[1], Call(query, 1))
+        rows: list[Any] = await self._running()[1].submit(Call(query, 1))
         return rows
-
-    async def _submit(self, workers: Workers[Any], call: Call[Any]) -> Any:
-        return await workers.submit(call)
 
     def _running(self) -> tuple[Workers[Writes], Workers[Query]]:
         if self._workers is None:
             raise StoreError(f"{self._name} is not open: use it inside its runtime's `async with` block")
         return self._workers
 
-    def _check_version(self, found: int, known: int) -> None:
+    async def _check_version(self, known: int) -> None:
+        [(found,)] = await self._query(Query("SELECT coalesce(max(version), 0) FROM looprig_schema", {}))
         if found > known:
             raise StoreError(
                 f"{self._name} has schema version {found}, and this release reads up to {known}: "
@@ -189,10 +187,14 @@ class DatabaseStore(abc.ABC):
             )
 
 
+def share_of_group(writes: Writes) -> float:
+    return len(writes) / _GROUP_WRITES + sum(len(data) for w in writes for data in w.data) / _GROUP_BYTES
+
+
 def commit_group(
     calls: Sequence[Call[Writes]],
     commit: Callable[[Writes], list[Verdict]],
-    explain: Callable[[Exception], StoreError],
+    explain: Callable[[Exception], Exception],
     separable: Callable[[Exception], bool],
 ) -> None:
     """Set each call's result, with one `commit` if possible.

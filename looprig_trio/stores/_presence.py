@@ -20,7 +20,8 @@ class Presence:
         Call it under the database's write lock, or another store's sweep could find the file not yet locked.
         """
         if self._fd is None:
-            self._sweep()
+            with contextlib.suppress(OSError):
+                self._sweep()
             fd = os.open(_path(self._database, self._number), os.O_RDWR | os.O_CREAT, 0o644)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX)

@@ -6,14 +6,17 @@ import os
 import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InvalidArgumentError, StoreError
 from . import _sqlite_tables as tables
 from ._database import DatabaseStore, Query, Verdict, Writes, commit_group
 from ._presence import Presence, is_present
 from ._workers import Workers, finish
+
+T = TypeVar("T")
 
 _PATIENCE = 3.5
 _BUSY_WAIT = 0.02
@@ -60,8 +63,7 @@ class SqliteStore(DatabaseStore):
             if not self._file.create:
                 raise StoreError(f"{self._name} holds no sessions: check the path")
             await self._write([])  # the writer creates the tables as it connects
-        [(version,)] = await self._query(Query("SELECT coalesce(max(version), 0) FROM looprig_schema", {}))
-        self._check_version(version, tables.VERSION)
+        await self._check_version(tables.VERSION)
 
 
 _HAS_TABLES = "SELECT 1 FROM sqlite_master WHERE name = 'looprig_schema'"
@@ -134,7 +136,8 @@ class _Writer(_Connected):
             queue.closed.wait(0.001)  # SQLite reports some conflicts without waiting
             return
         if calls := queue.take():
-            commit_group(calls, self._commit, self._file.explain, _is_separable)
+            commit = functools.partial(self._commit, calls[0].posted + _PATIENCE, queue.closed)
+            commit_group(calls, commit, self._file.explain, _is_separable)
             finish(calls)
         else:
             db.rollback()
@@ -166,8 +169,8 @@ class _Writer(_Connected):
             raise
         return db
 
-    def _commit(self, writes: Writes) -> list[Verdict]:
-        db = self._begin()
+    def _commit(self, deadline: float, closed: threading.Event, writes: Writes) -> list[Verdict]:
+        db = _patiently(self._begin, deadline, closed)  # the lock is ours already, unless the group was split
         try:
             group = tables.Group(db, self._presence.announce, functools.partial(is_present, self._file.path))
             verdicts = group.apply(writes)
@@ -185,27 +188,36 @@ class _Writer(_Connected):
 
 
 class _Reader(_Connected):
+    def __init__(self, file: _File) -> None:
+        super().__init__(file)
+        self._is_present = functools.cache(functools.partial(is_present, file.path))
+
     def serve(self, queue: Workers[Query]) -> None:
         try:
             while queue.wait():
                 for call in queue.take():
-                    call.result = self._answer(call.job, call.posted + _PATIENCE, queue.closed)
+                    answer = functools.partial(self._answer, call.job)
+                    try:
+                        call.result = _patiently(answer, call.posted + _PATIENCE, queue.closed)
+                    except Exception as error:
+                        call.result = self._file.explain(error)
+                        if _is_busy(error):
+                            queue.refuse(functools.partial(self._file.explain, error), older_than=_PATIENCE)
                     finish([call])
         finally:
             self._disconnect()
 
-    def _answer(self, query: Query, deadline: float, closed: threading.Event) -> list[Any] | StoreError:
-        while True:
-            try:
-                if self._db is None and self._file.is_read_only():
-                    return self._fetch_read_only(query)
-                if self._db is None:
-                    self._db = self._file.connect("mode=rwc" if self._file.create else "mode=rw")
-                    self._db.create_function("is_present", 1, self._is_present)
-                return self._fetch(self._db, query)
-            except Exception as error:
-                if not _is_busy(error) or time.monotonic() > deadline or closed.wait(0.001):
-                    return self._file.explain(error)
+    def _answer(self, query: Query) -> list[Any]:
+        if self._db is None:
+            if self._file.is_read_only():
+                return self._fetch_read_only(query)
+            self._db = self._connect("mode=rwc" if self._file.create else "mode=rw")
+        return self._fetch(self._db, query)
+
+    def _connect(self, options: str) -> sqlite3.Connection:
+        db = self._file.connect(options)
+        db.create_function("is_present", 1, self._is_present)
+        return db
 
     def _fetch_read_only(self, query: Query) -> list[Any]:
         # With no log beside the file, SQLite would try to create one, and could not remove it. As `immutable`
@@ -214,21 +226,24 @@ class _Reader(_Connected):
         before = os.stat(path).st_mtime_ns
         options = "mode=ro" if os.path.exists(f"{path}-wal") else "mode=ro&immutable=1"
         try:
-            with contextlib.closing(self._file.connect(options)) as db:
-                db.create_function("is_present", 1, self._is_present)
+            with contextlib.closing(self._connect(options)) as db:
                 return self._fetch(db, query)
         finally:
             if os.stat(path).st_mtime_ns != before:
                 raise BlockingIOError("it changed during the read")
 
     def _fetch(self, db: sqlite3.Connection, query: Query) -> list[Any]:
-        self._present: dict[int, bool] = {}
+        self._is_present.cache_clear()
         return db.execute(query.sql, {**query.params, "now": time.time()}).fetchall()
 
-    def _is_present(self, number: int) -> bool:
-        if number not in self._present:
-            self._present[number] = is_present(self._file.path, number)
-        return self._present[number]
+
+def _patiently(attempt: Callable[[], T], deadline: float, closed: threading.Event) -> T:
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            if not _is_busy(error) or time.monotonic() > deadline or closed.wait(0.001):
+                raise
 
 
 def _code(error: Exception) -> int:

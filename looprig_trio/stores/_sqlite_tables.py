@@ -42,26 +42,39 @@ GET_BLOB = """
 LIVE = "holder IS NOT NULL AND expires > :now AND is_present(process)"
 
 _LOAD = """
-    SELECT json_group_array(json_array(id, number, epoch, holder, expires, process, claim, tip))
+    SELECT json_group_array(
+        json_array(id, number, epoch, holder, expires, process, claim, tip, state, quote(due)))
     FROM (VALUES {}) CROSS JOIN looprig_sessions ON id = column1"""
 _ADD_SESSIONS = "INSERT OR IGNORE INTO looprig_sessions (id) VALUES {}"
 _ADD_RECORDS = "INSERT INTO looprig_records VALUES {}"
 _ADD_BLOBS = "INSERT OR IGNORE INTO looprig_blobs VALUES {}"
-_UPDATE = "UPDATE looprig_sessions SET {} FROM (VALUES {{}}) WHERE number = column1"
-_SET_LEASES = _UPDATE.format(
-    "(epoch, holder, expires, process, claim) = (column2, column3, column4, column5, column6)"
-)
-_SET_TIPS = _UPDATE.format("(tip, updated_at, details) = (column2, column3, column4)")
+
+
+def _update(*columns: str) -> str:
+    """Sets those columns of many sessions. An upsert needs no temporary table, as UPDATE FROM does."""
+    changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
+    return f"""INSERT INTO looprig_sessions (number, id, {", ".join(columns)}) VALUES {{}}
+        ON CONFLICT (number) DO UPDATE SET {changes}"""
+
+
+_SET_LEASES = _update("epoch", "holder", "expires", "process", "claim")
+_SET_TIPS = _update("tip", "updated_at", "details")
 # Setting an indexed column writes its index's page even if the value is the same, so these are apart.
-_SET_STATES = _UPDATE.format("state = column2") + " AND state IS NOT column2"
-_SET_DUES = _UPDATE.format("due = column2") + " AND due IS NOT column2"
+_SET_STATES = _update("state")
+_SET_DUES = _update("due")
 
 _OK, _LOST = Verdict("ok"), Verdict("lost")
 _MAX_ROWS = 256
 
 
-@attrs.define
+def _from_literal(text: str) -> float | None:
+    """SQLite's JSON rounds a float, and its `quote` does not."""
+    return None if text == "NULL" else float(text)
+
+
+@attrs.define(on_setattr=attrs.setters.NO_OP)
 class _Session:
+    id: str
     number: int
     epoch: int
     holder: str | None
@@ -69,6 +82,8 @@ class _Session:
     process: int
     claim: int
     tip: int
+    state: str | None
+    due: float | None = attrs.field(converter=_from_literal)
 
 
 class Group:
@@ -91,7 +106,7 @@ class Group:
     def _load(self, writes: Writes) -> None:
         self._execute(_ADD_SESSIONS, [(w.session_id,) for w in writes if w.kind == "acquire"])
         for (found,) in self._execute(_LOAD, [(w.session_id,) for w in writes]):
-            self._sessions.update((id, _Session(*columns)) for id, *columns in json.loads(found))
+            self._sessions.update((row[0], _Session(*row)) for row in json.loads(found))
 
     def _acquire(self, write: Write) -> Verdict:
         if write.session_id not in self._sessions:  # deleted earlier in this group
@@ -127,20 +142,27 @@ class Group:
         return _OK
 
     def _append(self, session: _Session, write: Write) -> None:
-        number, summary, changes = session.number, write.summary, self._changes
-        for key, record in enumerate(write.data, (number << 32) + session.tip + 1):
-            changes[_ADD_RECORDS][key] = (key, record)
+        summary = write.summary
+        for key, record in enumerate(write.data, (session.number << 32) + session.tip + 1):
+            self._changes[_ADD_RECORDS][key] = (key, record)
         session.tip += len(write.data)
-        changes[_SET_TIPS][number] = (number, session.tip, self._now, summary.details)
-        changes[_SET_STATES][number] = (number, summary.state)
-        changes[_SET_DUES][number] = (number, summary.due)
+        self._set(_SET_TIPS, session, session.tip, self._now, summary.details)
+        if summary.state != session.state:
+            session.state = summary.state
+            self._set(_SET_STATES, session, summary.state)
+        if summary.due != session.due:
+            session.due = summary.due
+            self._set(_SET_DUES, session, summary.due)
 
     def _extend(self, session: _Session, ttl: float) -> None:
         session.expires, session.process = min(self._now + ttl, 1e18), self._announce()  # JSON has no infinity
         self._store_lease(session)
 
     def _store_lease(self, s: _Session) -> None:
-        self._changes[_SET_LEASES][s.number] = (s.number, s.epoch, s.holder, s.expires, s.process, s.claim)
+        self._set(_SET_LEASES, s, s.epoch, s.holder, s.expires, s.process, s.claim)
+
+    def _set(self, template: str, session: _Session, *values: Any) -> None:
+        self._changes[template][session.number] = (session.number, session.id, *values)
 
     def _delete(self, number: int) -> None:
         self._flush()
