@@ -1,0 +1,161 @@
+"""Structured answers: a JSON schema in the form that a provider takes, and the answer back in the user's."""
+
+import graphlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from ._history import Json, encode
+
+_ONE_SCHEMA = ("items", "additionalProperties", "not", "contains", "propertyNames", "if", "then", "else")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_NOTES = {"title", "description"}
+_STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "enum", "const", "$defs"}
+_OPENAI_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_fenced = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE).fullmatch
+
+
+class Output:
+    """`schema` has an object at its root. If the user's has not, it is `wrapped` in one, as `value`."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._original = encode(schema)
+        root: Json = json.loads(self._original)
+        root.pop("$schema", None)
+        root = _inline_root(root)
+        self.wrapped = root.get("type") != "object" or any(key in root for key in (*_SCHEMA_LISTS, "enum"))
+        self.schema = _wrap(root) if self.wrapped else root
+        nodes = [node for node, _ in _nodes(self.schema)]
+        # Closing one member of an `allOf` would shut out the fields of the others.
+        if not any("allOf" in node for node in nodes):
+            for node in nodes:
+                _narrow(node)
+
+    def ask_in_words_only(self) -> None:
+        """With no provider to satisfy, the user's schema serves as it is."""
+        self.schema, self.wrapped = json.loads(self._original), False
+
+    def instructions(self, instructions: str) -> str:
+        """Some servers enforce a schema without showing it to the model, so it is always spelled out."""
+        schema = encode(self.schema).decode()
+        ask = f"Give your final answer as JSON that fits this schema, with no other text:\n{schema}"
+        return f"{instructions}\n\n{ask}" if instructions.strip() else ask
+
+    def answer(self, text: str) -> str:
+        """The JSON that the user's schema describes. Text that holds none is left for the runtime to reject."""
+        if fenced := _fenced(text.strip()):
+            text = fenced[1].strip()
+        if not self.wrapped:
+            return text
+        try:
+            members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return text
+        return bytes(members["value"]).decode() if members.keys() == {"value"} else text
+
+    def strict_for_openai(self) -> bool:
+        """Whether every field is required, and the schema within the keywords and sizes of strict mode."""
+        nodes = list(_nodes(self.schema))
+        return (
+            all(
+                _is_simple(node, _OPENAI_BOUNDS) and not _optional(node) and depth <= 10
+                for node, depth in nodes
+            )
+            and sum(len(node.get("properties", ())) for node, _ in nodes) <= 5000
+            and sum(len(node.get("enum", ())) for node, _ in nodes) <= 250
+        )
+
+    def strict_for_anthropic(self) -> bool:
+        """Whether the schema is within the keywords and sizes of structured outputs, and not recursive."""
+        nodes = [node for node, _ in _nodes(self.schema)]
+        return (
+            all(_is_simple(node, {"default"}) for node in nodes)
+            and sum(_optional(node) for node in nodes) <= 24
+            and sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes) <= 16
+            and not _is_recursive(self.schema)
+        )
+
+
+def _children(node: Json) -> list[Any]:
+    children = [node[key] for key in _ONE_SCHEMA if key in node]
+    children += [child for key in _SCHEMA_LISTS for child in node.get(key, ())]
+    return children + [child for key in _SCHEMA_MAPS for child in node.get(key, {}).values()]
+
+
+def _nodes(node: Any, depth: int = 0) -> Iterator[tuple[Json, int]]:
+    if isinstance(node, dict):
+        yield node, depth
+        for child in _children(node):
+            yield from _nodes(child, depth + 1)
+
+
+def _def_name(node: Mapping[str, Any]) -> str:
+    return str(node["$ref"]).removeprefix("#/$defs/")
+
+
+def _inline_root(root: Json) -> Json:
+    """The schema of a class comes as a reference to its definition."""
+    if root.keys() != {"$ref", "$defs"} or not isinstance(root["$defs"].get(_def_name(root)), dict):
+        return root
+    definitions = root["$defs"]
+    target = json.loads(encode(definitions[_def_name(root)]))
+    if not any(node.get("$ref", "").startswith(root["$ref"]) for node, _ in _nodes({"$defs": definitions})):
+        del definitions[_def_name(root)]
+    return {**target, "$defs": definitions} if definitions else dict(target)
+
+
+def _wrap(root: Json) -> Json:
+    for node, _ in _nodes(root):
+        ref = node.get("$ref", "")
+        if ref.startswith("#") and not ref.startswith(("#/$defs/", "#/definitions/")):
+            node["$ref"] = f"#/properties/value{ref[1:]}"
+    definitions: Json = {key: root.pop(key) for key in ("$defs", "definitions") if key in root}
+    return {"type": "object", "properties": {"value": root}, "required": ["value"], **definitions}
+
+
+def _narrow(node: Json) -> None:
+    """Adds what strict modes ask for, where every answer that fits afterwards fitted before."""
+    combined = any(key in node for key in (*_SCHEMA_LISTS, "$ref", "patternProperties", "minProperties"))
+    if node.get("type") == "object" and node.get("properties") and not combined:
+        if node["properties"].keys() >= set(node.get("required", ())):
+            node.setdefault("additionalProperties", False)
+    elif "enum" in node and all(isinstance(value, str) for value in node["enum"]):
+        node.setdefault("type", "string")
+
+
+def _optional(node: Json) -> int:
+    return len(node.get("properties", {}).keys() - set(node.get("required", ())))
+
+
+def _is_simple(node: Json, also_allowed: set[str]) -> bool:
+    if "$ref" in node:
+        return len(node) == 1 and node["$ref"].startswith("#/$defs/")
+    keys = node.keys() - _NOTES - also_allowed - ({"format"} if node.get("format") in _FORMATS else set())
+    if "anyOf" in node:
+        return keys == {"anyOf"}
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    return (
+        "type" in node
+        and keys <= _STRUCTURE
+        and ("object" not in types or ("properties" in node and node.get("additionalProperties") is False))
+        and ("array" not in types or isinstance(node.get("items"), dict))
+        and all(isinstance(child, dict) for child in node.get("properties", {}).values())
+        and not any(isinstance(value, dict | list) for value in (*node.get("enum", ()), node.get("const")))
+    )
+
+
+def _is_recursive(schema: Json) -> bool:
+    uses = {
+        name: [_def_name(node) for node, _ in _nodes(definition) if "$ref" in node]
+        for name, definition in schema.get("$defs", {}).items()
+    }
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+    except graphlib.CycleError:
+        return True
+    return False

@@ -1,0 +1,127 @@
+"""Reading a reply from server-sent events.
+
+The SDKs' own streams build a pydantic model for each event, and do not notice one that ends early.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import TypeVar
+
+import httpx2
+import msgspec
+import trio
+
+from ..errors._base import ModelError, describe
+from ..messages import AssistantMessage, Usage
+from ..protocols import Emit
+from ._failures import malformed, provider_error
+
+T = TypeVar("T")
+
+# A body that is read to its end leaves a connection fit for the next call.
+_SECONDS_FOR_BODY_END = 0.25
+CLOSE_SECONDS = 1
+REFUSAL = "The model declined to answer."
+
+
+class Assembler(ABC):
+    """Builds one reply from a provider's events."""
+
+    usage = Usage()
+    complete = False
+    """The reply is whole, though usage may follow."""
+    ended = False
+    """The last event has come."""
+
+    @abstractmethod
+    def add(self, data: bytes) -> str | None:
+        """Takes an event. Returns its text, `""` for other progress, or `None` for a keep-alive."""
+
+    @abstractmethod
+    def message(self) -> AssistantMessage:
+        """The reply, once it is complete."""
+
+
+def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    try:
+        try:
+            return decoder.decode(data)
+        except (ValueError, msgspec.DecodeError):
+            # Servers that count in UTF-16 split surrogate pairs between events, which only `json` reads.
+            event: T = msgspec.convert(json.loads(data.decode(errors="replace")), decoder.type)
+            return event
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise malformed(f"{error}, in the event {data.decode(errors='replace')}") from None
+
+
+class _Events:
+    """Splits bytes into the data of events."""
+
+    def __init__(self) -> None:
+        self._unfinished_line: list[bytes] = []
+        self._data: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        self._unfinished_line.append(chunk)
+        if b"\n" not in chunk:
+            return []
+        lines = b"".join(self._unfinished_line).split(b"\n")
+        self._unfinished_line = [lines.pop()]
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:])
+            elif line in (b"", b"\r"):
+                if data := b"\n".join(self._data).strip():
+                    events.append(data)
+                self._data = []
+        return events
+
+
+async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_bytes: int) -> None:
+    """Feeds `reply` until it is complete, and closes the response whatever happens."""
+    chunks = response.aiter_bytes()
+    events, size, usage, start = _Events(), 0, reply.usage, b""
+    try:
+        while not reply.ended:
+            try:
+                chunk = await anext(chunks, b"")
+            except Exception as error:
+                if reply.complete:
+                    return
+                raise ModelError(f"the stream broke off: {describe(error)}", retryable=True) from None
+            if size < 4096:
+                start += chunk
+            if (size := size + len(chunk)) > max_bytes:
+                raise ModelError(f"the reply is over {max_bytes:,} bytes; set max_tokens or max_stream_bytes")
+            for data in events.feed(chunk or b"\n\n"):
+                if (text := reply.add(data)) is not None:
+                    await emit(text)
+                if reply.usage is not usage and reply.usage != usage:
+                    await emit(usage := reply.usage)
+                if reply.ended:
+                    break
+            if not chunk:
+                break
+        if not reply.complete:
+            raise _incomplete(response, start)
+    finally:
+        try:
+            # Closing httpx's generator would abandon those inside it. Cancelled as they read, all of them end.
+            with trio.move_on_after(_SECONDS_FOR_BODY_END if reply.ended else 0), suppress(Exception):
+                async for _ in chunks:
+                    pass
+        finally:
+            with trio.move_on_after(CLOSE_SECONDS, shield=True):
+                await response.aclose()
+
+
+def _incomplete(response: httpx2.Response, start: bytes) -> ModelError:
+    if not start or b"data:" in start or "event-stream" in response.headers.get("content-type", ""):
+        return ModelError("the stream ended before the reply was complete", retryable=True)
+    with suppress(ValueError, RecursionError):
+        if isinstance(body := json.loads(start), dict) and body.get("error"):
+            return provider_error(body)
+    text = start.decode(errors="replace")
+    return ModelError(f"HTTP {response.status_code} with no event stream, check base_url: {text}")
