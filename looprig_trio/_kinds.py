@@ -182,12 +182,14 @@ class RunStage(StrEnum):
 class RunReasonCode(StrEnum):
     """Why a run failed."""
 
+    REJECTED = auto()
     CANCELED = auto()
     TIMEOUT = auto()
     MODEL_RESOLUTION = auto()
     INFERENCE = auto()
     INVALID_OUTPUT = auto()
     TERMINAL = auto()
+    FINALIZATION = auto()
     INTERNAL = auto()
 
 

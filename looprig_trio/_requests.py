@@ -1,7 +1,7 @@
 """What a tool call needs permission for, and the gate at which it waits."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
@@ -9,18 +9,17 @@ from ._kinds import RequestValidationKind as Kind
 from .errors import RequestValidationError
 from .messages import ToolCall
 
-T = TypeVar("T")
 
-
-def as_tuple(items: Iterable[T]) -> tuple[T, ...]:
+def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(items)
 
 
 @attrs.frozen(kw_only=True)
 class Candidate:
-    """A rule that `approve_always` would save: it covers requirements of this `kind` that `match` fits.
+    """A rule that `approve_always` would save.
 
-    `match` is a pattern, in which `*` stands for any text and nothing else is special.
+    It covers every later requirement of this `kind` that has this `match`, or offers this same candidate.
+    Nothing in `match` is a wildcard, so an argument that a model chose cannot widen a rule.
     """
 
     kind: str

@@ -8,6 +8,7 @@ import attrs
 from attrs.validators import instance_of
 
 from ._kinds import ToolStatus
+from ._text import parse_json
 
 __all__ = [
     "AssistantMessage",
@@ -58,13 +59,6 @@ def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
     return json.dumps(dict(arguments or {}), ensure_ascii=False)
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON number")
-
-
-_parse_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
-
-
 @attrs.frozen
 class ToolCall:
     """A model's request to run a tool. `arguments` is a dict, or JSON text just as the model wrote it.
@@ -79,10 +73,7 @@ class ToolCall:
 
     def parse_arguments(self) -> dict[str, Any]:
         """A fresh copy of the arguments. `ValueError` says why they are not a JSON object."""
-        try:
-            arguments = _parse_json(self.arguments_json)
-        except RecursionError:
-            raise ValueError("nested too deeply") from None
+        arguments = parse_json(self.arguments_json)
         if not isinstance(arguments, dict):
             raise ValueError(f"expected an object, got {type(arguments).__name__}")
         return arguments

@@ -10,12 +10,14 @@ import attrs
 from ._kinds import Decision
 from ._requests import Grant, Request
 from ._storage import Lease, SessionRow, Store, Summary
+from .errors import QueueFailureError, RunError
 from .messages import AssistantMessage, Content, Message, ToolCall, Usage, UserMessage
 
 __all__ = [
     "Emit",
     "Engine",
     "ForeignTurn",
+    "HustleOutcome",
     "Lease",
     "LoopContext",
     "Model",
@@ -155,6 +157,16 @@ class Model(Protocol):
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Make one attempt, or raise `ModelError`. The runtime does the retries and the silence deadline."""
+
+
+@attrs.frozen(kw_only=True)
+class HustleOutcome:
+    """What a finalizer gets: the run's `output`, or the `error` that its caller gets too."""
+
+    run_id: str
+    name: str
+    output: Any = None
+    error: RunError | QueueFailureError | None = None
 
 
 class ForeignTurn(LoopContext, Protocol):

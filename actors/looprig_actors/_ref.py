@@ -78,7 +78,8 @@ class Ref(Generic[M]):
     async def _send(self, message: M, priority: bool) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            return self.tell_nowait(message, priority=priority)
+            self.tell_nowait(message, priority=priority)
+            return
         except MailboxFullError:
             lane = self._mailbox._priority if priority else self._mailbox._ordinary
         await lane.wait_to_put(message)

@@ -14,7 +14,11 @@ class Step:
 
     name: str
     run: Callable[[], Awaitable[object] | None]
-    timeout: float = attrs.field(validator=[attrs.validators.ge(0), attrs.validators.lt(math.inf)])
+    timeout: float
+
+    def __attrs_post_init__(self) -> None:
+        if not 0 <= self.timeout < math.inf:
+            raise ValueError(f"step {self.name!r} needs a finite timeout, not {self.timeout!r}")
 
 
 @attrs.frozen

@@ -24,6 +24,8 @@ class RequestError(LooprigError):
 class AdmissionError(LooprigError):
     """A lane did not take the run. No run exists, and the finalizer is not called."""
 
+    stage, reason_code = RunStage.QUEUE, RunReasonCode.REJECTED
+
     def __init__(self, reason: AdmissionReason, detail: str, cause: BaseException | None = None) -> None:
         super().__init__(f"{reason}: {detail}", cause)
         self.reason = reason
@@ -67,10 +69,16 @@ class QueueFailureError(_OwnedRunError):
     def __init__(self, name: str, run_id: str, reason: QueueFailureReason, cause: BaseException | None) -> None:
         super().__init__(f"the hustle {name!r} never left its queue ({reason})", cause)
         self.name, self.run_id, self.reason = name, run_id, reason
+        self.reason_code = {
+            QueueFailureReason.TIMEOUT: RunReasonCode.TIMEOUT,
+            QueueFailureReason.POISONED: RunReasonCode.INTERNAL,
+        }.get(reason, RunReasonCode.CANCELED)
 
 
 class FinalizerError(_OwnedRunError):
     """The finalizer of `run_id` raised, or overran its bound. Raised bare if the run itself succeeded."""
+
+    stage, reason_code = RunStage.FINALIZATION, RunReasonCode.FINALIZATION
 
     def __init__(self, run_id: str, cause: BaseException) -> None:
         super().__init__(f"the finalizer of run {run_id!r} failed: {describe(cause)}", cause)

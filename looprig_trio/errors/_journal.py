@@ -45,9 +45,7 @@ class _WriteError(LooprigError):
     _outcome: str
 
     def __init__(self, subject: str, msg_id: str, expected: int, cause: BaseException) -> None:
-        super().__init__(
-            f"record {expected + 1} of session {subject!r} {self._outcome}: {describe(cause)}", cause
-        )
+        super().__init__(f"record {expected + 1} of session {subject!r} {self._outcome}: {describe(cause)}", cause)
         self.subject, self.msg_id, self.expected = subject, msg_id, expected
 
 

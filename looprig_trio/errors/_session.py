@@ -22,11 +22,9 @@ _REJECTIONS = {
 class SessionError(LooprigError):
     """A session could not do what was asked. `kind` says why."""
 
-    def __init__(
-        self, kind: SessionErrorKind | str, detail: str = "", cause: BaseException | None = None
-    ) -> None:
+    def __init__(self, kind: SessionErrorKind | str, detail: str = "", cause: BaseException | None = None) -> None:
         self.kind = SessionErrorKind(kind)
-        super().__init__(": ".join(filter(None, [self.kind, detail, cause and describe(cause)])), cause)
+        super().__init__(": ".join(filter(None, [self.kind, detail, describe(cause) if cause else ""])), cause)
 
 
 class SessionStoppedError(LooprigError):
@@ -84,8 +82,8 @@ class CommitError(LooprigError):
         self.reason = reason
 
 
-class CompactionError(LooprigError):
-    """No summary was applied. The conversation is as it was."""
+class RetryError(LooprigError):
+    """`ticket.retry()` found no failed turn that could go on."""
 
 
 class LoopTerminatedError(LooprigError):
@@ -124,10 +122,10 @@ class ShutdownErrorSet(ExceptionGroup[Exception], LooprigError):
 
 
 class CallerCancelledError(LooprigError):
-    """The caller of `shutdown()` was cancelled, and waited for the end of teardown all the same."""
+    """Stands for a `trio.Cancelled`, which is never stored: that of the caller of `shutdown()` or of a hustle."""
 
     def __init__(self) -> None:
-        super().__init__("the caller was cancelled during shutdown")
+        super().__init__("the caller was cancelled")
 
 
 class ShutdownReentryError(LooprigError):

@@ -1,0 +1,99 @@
+"""Events as bytes. docs/journal.md describes the format."""
+
+import base64
+import json
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, get_args
+
+import attrs
+
+from .. import event
+from ..errors import NewerFormatError, ReplayDecodeError
+from ..event import DurableEvent
+from ..messages import Message, Part
+
+T = TypeVar("T")
+
+VERSION = 1
+
+_EVENTS = {
+    name: kind for name, kind in vars(event).items() if isinstance(kind, type) and issubclass(kind, DurableEvent)
+}
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_CHECKSUM = b',"crc":"%08x"}'
+_CHECKSUM_SIZE = len(_CHECKSUM % 0)
+
+
+@cache
+def _converter() -> Any:
+    import cattrs  # on first use: it would add a third to the time that importing this package takes
+
+    converter = cattrs.Converter(omit_if_default=True, use_alias=True, detailed_validation=False)
+    converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
+    converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text))
+    for union in Part, Message:
+        _tag_members(converter, union)
+    return converter
+
+
+def _tag_members(converter: Any, union: Any) -> None:
+    writers = {kind: converter.get_unstructure_hook(kind) for kind in get_args(union)}
+    readers = {kind.__name__: (converter.get_structure_hook(kind), kind) for kind in get_args(union)}
+
+    def write(value: object) -> dict[str, Any]:
+        return {"type": type(value).__name__, **writers[type(value)](value)}
+
+    def read(fields: dict[str, Any], _: object) -> Any:
+        reader, kind = readers[fields["type"]]
+        return reader(fields, kind)
+
+    converter.register_unstructure_hook_func(lambda kind: kind == union, write)
+    converter.register_structure_hook_func(lambda kind: kind == union, read)
+
+
+@cache
+def _writer(kind: type) -> Callable[[Any], dict[str, Any]]:
+    return _converter().get_unstructure_hook(kind)  # type: ignore[no-any-return]
+
+
+def to_fields(value: attrs.AttrsInstance) -> dict[str, Any]:
+    """JSON values, with the class's name as `type`. Fields that hold their default are left out."""
+    kind: type = type(value)
+    return {"v": VERSION, "type": kind.__name__, **_writer(kind)(value)}
+
+
+def seal(fields: dict[str, Any]) -> bytes:
+    body = _dumps(fields).encode("utf-8", "surrogatepass")[:-1]
+    return body + _CHECKSUM % zlib.crc32(body)
+
+
+def unseal(record: bytes, session_id: str, seq: int) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = json.loads(record.decode("utf-8", "surrogatepass"))
+        newer = fields["v"] > VERSION
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ReplayDecodeError(session_id, seq, "it is not a record", error) from error
+    if newer:
+        detail = f"it has version {fields['v']}, and this release reads up to {VERSION}; upgrade looprig-trio"
+        raise NewerFormatError(session_id, seq, detail)
+    if record[-_CHECKSUM_SIZE:] != _CHECKSUM % zlib.crc32(record[:-_CHECKSUM_SIZE]):
+        raise ReplayDecodeError(session_id, seq, "its checksum does not match")
+    return fields
+
+
+def from_fields(fields: dict[str, Any], kind: type[T], session_id: str, seq: int) -> T:
+    try:
+        return _converter().structure(fields, kind)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise ReplayDecodeError(session_id, seq, f"it is not a valid {kind.__name__}", error) from error
+
+
+def to_event(fields: dict[str, Any], session_id: str, seq: int) -> DurableEvent:
+    kind = _EVENTS.get(str(fields.get("type")))
+    if kind is None:
+        raise ReplayDecodeError(session_id, seq, "its type is unknown to this release")
+    if fields.get("seq") != seq:
+        raise ReplayDecodeError(session_id, seq, "it belongs at another position")
+    return from_fields(fields, kind, session_id, seq)

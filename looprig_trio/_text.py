@@ -1,0 +1,47 @@
+"""Text that came from outside: any `str`, lone surrogates included."""
+
+import json
+from typing import Any
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+def parse_json(text: str) -> Any:
+    """`ValueError` for anything but strict JSON."""
+    try:
+        return _decode(text)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def dump_json(value: object) -> str:
+    """`ValueError` for anything that is not a JSON value."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def size_of(text: str) -> int:
+    """In bytes of UTF-8."""
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def clip(text: str, limit: int) -> str:
+    """At most `limit` bytes: the head and the tail, around a marker."""
+    if size_of(text) <= limit:
+        return text
+    data = text.encode(errors="surrogatepass")
+    marker = f"\n[... truncated from {len(data):,} bytes ...]\n"
+    half = max(limit - len(marker), 0) // 2
+    return data[:half].decode(errors="ignore") + marker + data[len(data) - half :].decode(errors="ignore")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,34 @@
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from .._rig import need
+from ..messages import AssistantMessage, Content
+from ..protocols import Emit, ModelRequest, ModelResponse
+
+_Answer: TypeAlias = Content | AssistantMessage | ModelResponse
+
+
+class FunctionModel:
+    """A model that is a function of the request.
+
+    `fn` returns a final `str`, a `ToolCall`, a list of them, or a whole `ModelResponse` if usage matters.
+    The text is streamed in deltas of `chunk` characters, or as one.
+    """
+
+    def __init__(self, fn: Callable[[ModelRequest], Awaitable[_Answer] | _Answer], *, chunk: int | None = None) -> None:
+        need(callable(fn), "fn", "must be a function of the request")
+        need(chunk is None or (isinstance(chunk, int) and chunk > 0), "chunk", "must be 1 or more")
+        self._fn, self._chunk = fn, chunk
+
+    async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
+        """Call the function, and stream what it says."""
+        answer = self._fn(request)
+        if inspect.isawaitable(answer):
+            answer = await answer
+        response = answer if isinstance(answer, ModelResponse) else ModelResponse(answer)
+        if text := response.message.text:
+            size = self._chunk or len(text)
+            for start in range(0, len(text), size):
+                await emit(text[start : start + size])
+        return response

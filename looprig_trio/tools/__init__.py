@@ -1,0 +1,7 @@
+"""Ready tools, and the values with which a tool says what it needs permission for."""
+
+from .._kinds import Access, Decision
+from .._requests import Candidate, Gate, Grant, Request, Requirement
+from ._ask import ask_user
+
+__all__ = ["Access", "Candidate", "Decision", "Gate", "Grant", "Request", "Requirement", "ask_user"]

@@ -1,0 +1,14 @@
+import attrs
+
+from ..protocols import ToolContext
+from ._function import tool
+
+
+@tool(name="ask_user", approval=True, idempotent=True)
+async def _ask_user(question: str, ctx: ToolContext) -> str:
+    """Ask the user a question, and wait for the answer. Use it only for what you cannot find out yourself."""
+    return ctx.answer or ""
+
+
+ask_user = attrs.evolve(_ask_user, question=True)
+"""Opens a gate that `session.answer(gate.id, "approve", text=...)` answers."""
