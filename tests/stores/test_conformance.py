@@ -1,0 +1,114 @@
+import contextlib
+
+import attrs
+import pytest
+
+from looprig_trio.errors import LeaseHeldError, LooprigError, StoreError
+from looprig_trio.stores import MemoryStore
+from looprig_trio.stores._postgres import PostgresStore
+from looprig_trio.stores._sqlite import SqliteStore
+from looprig_trio.testing._conformance import check_store
+
+from .helpers import start
+
+
+async def test_memory_conforms_and_is_left_empty(autojump_clock):
+    store = MemoryStore()
+
+    async def make_store():
+        return store
+
+    await check_store(make_store)
+    assert await store.list_sessions(after="", limit=1) == []
+
+
+async def test_sqlite_conforms(path):
+    await check_store(lambda: SqliteStore(path))
+
+
+async def test_postgres_conforms_whatever_the_databases_defaults(postgres_server):
+    with postgres_server.database("TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'") as url:
+        url += "?options=-cdefault_transaction_isolation%3Dserializable"
+        await check_store(lambda: PostgresStore(url))
+
+
+class Reentrant(MemoryStore):
+    async def acquire(self, session_id, holder, ttl):
+        try:
+            return await super().acquire(session_id, holder, ttl)
+        except LeaseHeldError as error:
+            if error.holder != holder:
+                raise
+            return self._ledgers[session_id].lease
+
+
+class NeverLapses(MemoryStore):
+    async def acquire(self, session_id, holder, ttl):
+        return await super().acquire(session_id, holder, 1e9)
+
+
+class IgnoresTheEpoch(MemoryStore):
+    def _owned(self, lease):
+        current = getattr(self._ledgers.get(lease.session_id), "lease", None)
+        return super()._owned(attrs.evolve(lease, epoch=current.epoch) if current else lease)
+
+
+class SwallowsConflicts(MemoryStore):
+    async def append(self, *args):
+        with contextlib.suppress(StoreError):
+            await super().append(*args)
+
+
+class StoresText(MemoryStore):
+    async def append(self, lease, expected, records, summary):
+        await super().append(lease, expected, [r.decode(errors="replace").encode() for r in records], summary)
+
+
+class SortsLikeADictionary(MemoryStore):
+    async def list_sessions(self, **options):
+        return sorted(await super().list_sessions(**options), key=lambda row: row.id.casefold())
+
+
+class FiltersAfterTheLimit(MemoryStore):
+    async def list_sessions(self, *, state=None, **options):
+        return [row for row in await super().list_sessions(**options) if state in (None, row.summary.state)]
+
+
+class OverwritesBlobs(MemoryStore):
+    async def put_blobs(self, lease, blobs):
+        self._owned(lease).blobs.update(blobs)
+
+
+class ForgetsOnClose(MemoryStore):
+    async def close(self):
+        self._ledgers.clear()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "complaint"),
+    [
+        (Reentrant, "acquiring as 'a' a live lease of 'a' must raise LeaseHeldError"),
+        (NeverLapses, "holder is set until ttl seconds after the last renewal"),
+        (IgnoresTheEpoch, "append with a lease of an earlier epoch"),
+        (SwallowsConflicts, "of concurrent appends at one position, one wins: expected 1, got 8"),
+        (StoresText, "records are opaque bytes"),
+        (SortsLikeADictionary, "code point order"),
+        (FiltersAfterTheLimit, "`limit` counts rows that match `state`"),
+        (OverwritesBlobs, "already there is left alone"),
+        (ForgetsOnClose, "records last from close to the next open"),
+        (object, "object is not a Store: it lacks open, close, acquire"),
+    ],
+)
+async def test_a_wrong_store_is_caught(wrong, complaint, autojump_clock):
+    store = wrong()
+    with pytest.raises(AssertionError, match=complaint) as caught:
+        await check_store(lambda: store)
+    assert isinstance(caught.value, LooprigError)
+
+
+async def test_a_store_in_use_is_left_alone():
+    store = MemoryStore()
+    await start(store)
+    with pytest.raises(AssertionError, match="an empty one"):
+        await check_store(lambda: store)
+    assert await store.read("s", 0, 9) == [(1, b"first")]
