@@ -275,9 +275,7 @@ class ProviderServer:
             self.rejected.append(f"{error!r} in {content[:2000]!r}")
             return Status(400, {"error": {"type": "invalid_request_error", "message": repr(error)}})
         headers = {name.decode(): value.decode() for name, value in head.headers}
-        self.requests.append(
-            request := Received(provider, head.target.decode(), headers, body, trio.current_time())
-        )
+        self.requests.append(request := Received(provider, head.target.decode(), headers, body, trio.current_time()))
         reply = self.replies.pop(0) if self.replies else self.default
         reply = reply(request) if callable(reply) else reply
         return reply.stream(provider, self._ids) if isinstance(reply, Says) else reply

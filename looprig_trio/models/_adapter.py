@@ -157,9 +157,7 @@ class Adapter(ABC):
         return response
 
 
-def _in_callers_terms(
-    message: AssistantMessage, request: ModelRequest, output: Output | None
-) -> AssistantMessage:
+def _in_callers_terms(message: AssistantMessage, request: ModelRequest, output: Output | None) -> AssistantMessage:
     if calls := message.tool_calls:
         names = {wire_name(tool.name): tool.name for tool in request.tools}
         if all(names.get(call.name, call.name) == call.name for call in calls):

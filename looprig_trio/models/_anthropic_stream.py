@@ -98,9 +98,7 @@ class MessageAssembler(Assembler):
 
     def _count(self, usage: dict[str, Any]) -> None:
         # Each number is a running total, and an event may leave out those that it does not change.
-        self._counts |= {
-            key: usage[key] for key in _COUNTS if isinstance(usage.get(key), int) and usage[key] > 0
-        }
+        self._counts |= {key: usage[key] for key in _COUNTS if isinstance(usage.get(key), int) and usage[key] > 0}
         fresh, written, cached, output = self._counts.values()
         self.usage = Usage(fresh + written + cached, output, cached_tokens=cached)
 

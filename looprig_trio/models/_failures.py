@@ -17,9 +17,7 @@ _too_long = re.compile(
     re.IGNORECASE,
 ).search
 # How an error with no status, or a 429, says that asking again will not help.
-_is_final = re.compile(
-    r"insufficient_quota|(invalid_request|authentication|permission|not_found|billing)_error"
-).search
+_is_final = re.compile(r"insufficient_quota|(invalid_request|authentication|permission|not_found|billing)_error").search
 _ADVICE = {
     401: "check the API key",
     403: "check what the API key may do",
@@ -27,9 +25,7 @@ _ADVICE = {
 }
 
 
-def provider_error(
-    body: object, status: int | None = None, headers: Mapping[str, str] | None = None
-) -> ModelError:
+def provider_error(body: object, status: int | None = None, headers: Mapping[str, str] | None = None) -> ModelError:
     """From the body of a failed response, or of an error event, which has no `headers`."""
     error = body.get("error") or body if isinstance(body, dict) else body
     fields = error if isinstance(error, dict) else {"message": error}
@@ -40,10 +36,7 @@ def provider_error(
     said = fields.get("message") or fields.get("detail") or error or "no reason given"
     text = f"{said} ({kinds})" if kinds else str(said)
     too_long = status == 413 or (status != 429 and bool(_too_long(text)))
-    if status is None or status == 429:
-        retryable = not _is_final(kinds)
-    else:
-        retryable = status in (408, 409) or status >= 500
+    retryable = not _is_final(kinds) if status is None or status == 429 else status in (408, 409) or status >= 500
     where = f"HTTP {status}" if headers is not None else f"error {status or 'event'} in the stream"
     advice = "shorten or compact the conversation" if too_long else _ADVICE.get(status or 0)
     return ModelError(

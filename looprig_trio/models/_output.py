@@ -62,10 +62,7 @@ class Output:
         """Whether every field is required, and the schema within the keywords and sizes of strict mode."""
         nodes = list(_nodes(self.schema))
         return (
-            all(
-                _is_simple(node, _OPENAI_BOUNDS) and not _optional(node) and depth <= 10
-                for node, depth in nodes
-            )
+            all(_is_simple(node, _OPENAI_BOUNDS) and not _optional(node) and depth <= 10 for node, depth in nodes)
             and sum(len(node.get("properties", ())) for node, _ in nodes) <= 5000
             and sum(len(node.get("enum", ())) for node, _ in nodes) <= 250
         )

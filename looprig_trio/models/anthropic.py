@@ -86,7 +86,10 @@ class AnthropicModel(Adapter):
         base_url = self._base_url or os.environ.get("ANTHROPIC_BASE_URL") or None
         key_is_set = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
         key = self._api_key or (NO_KEY if base_url and not key_is_set else None)
-        return anthropic.AsyncAnthropic(base_url=base_url, api_key=key, timeout=TIMEOUT)
+        client = anthropic.AsyncAnthropic(base_url=base_url, api_key=key, timeout=TIMEOUT)
+        if not (client.api_key or client.auth_token or client.credentials):
+            raise ModelError("there is no API key; pass api_key or set ANTHROPIC_API_KEY")
+        return client
 
     def _assembler(self) -> MessageAssembler:
         return MessageAssembler()
@@ -94,9 +97,7 @@ class AnthropicModel(Adapter):
     def _options(self, client: Any, body: Json) -> Json:
         options = super()._options(client, body)
         if "block_binding" in body.get("thinking", ()):
-            betas = [
-                value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta"
-            ]
+            betas = [value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta"]
             options["headers"] = {"anthropic-beta": ",".join([*betas, _BINDING_BETA])}
         return options
 
@@ -145,14 +146,12 @@ def _tools(request: ModelRequest, messages: list[Json]) -> list[Json]:
     if not tools:
         # A request with calls in its history has to define tools, even if none may be called.
         called = {block["name"]: None for sent in messages for block in sent["content"] if "name" in block}
-        tools = [
-            {"name": name, "description": "Unavailable.", "input_schema": {"type": "object"}} for name in called
-        ]
+        tools = [{"name": name, "description": "Unavailable.", "input_schema": {"type": "object"}} for name in called]
     return tools
 
 
 def _mark_for_cache(body: Json) -> None:
-    """Marks the end of what all sessions share, of this request, and of the one before, which wrote the cache."""
+    """Marks the end of what all sessions share, of this request, and of the one that last wrote the cache."""
     ends = [body["system"] or body["tools"], *(message["content"] for message in body["messages"][:-4:-2])]
     for blocks in filter(None, ends):
         blocks[-1]["cache_control"] = {"type": "ephemeral"}
@@ -208,9 +207,7 @@ def _reply(exchange: Exchange, with_thinking: bool) -> list[Json]:
                 blocks.append({"type": "text", "text": part.text})
         elif type(part) is ToolCall:
             arguments = msgspec.Raw(wire_arguments(part))
-            blocks.append(
-                {"type": "tool_use", "id": next(call_ids), "name": wire_name(part.name), "input": arguments}
-            )
+            blocks.append({"type": "tool_use", "id": next(call_ids), "name": wire_name(part.name), "input": arguments})
         elif type(part) is Reasoning and with_thinking and part.provider == PROVIDER and part.data:
             if part.data.startswith(REDACTED):
                 blocks.append({"type": "redacted_thinking", "data": part.data.removeprefix(REDACTED)})

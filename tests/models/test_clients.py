@@ -65,9 +65,7 @@ async def test_a_call_that_is_cut_leaves_nothing_open(server, provider, cut):
 
 async def test_a_given_client_is_neither_retried_nor_closed(server, provider, call):
     sdk, adapter = (
-        (openai.AsyncOpenAI, OpenAIModel)
-        if provider == "openai"
-        else (anthropic.AsyncAnthropic, AnthropicModel)
+        (openai.AsyncOpenAI, OpenAIModel) if provider == "openai" else (anthropic.AsyncAnthropic, AnthropicModel)
     )
     server.replies.append(Status(500))
     async with sdk(base_url=server.url, api_key="theirs", default_headers={"x-team": "blue"}) as client:

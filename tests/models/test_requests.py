@@ -119,9 +119,7 @@ async def test_prompt_caching_is_on_unless_turned_off(server, call):
 
 
 words = st.sampled_from(["", " ", "\n", "\0", "\ud83d", "a", "add", "a b.c", "x" * 70, "é"])
-shown = st.lists(
-    words | st.builds(Image, st.binary(max_size=2), st.sampled_from(["image/png", "\ud83d"])), max_size=3
-)
+shown = st.lists(words | st.builds(Image, st.binary(max_size=2), st.sampled_from(["image/png", "\ud83d"])), max_size=3)
 arguments = words | st.sampled_from(["{}", "[]", '{"a": 1e999}', '{"\\udc00": "\ud83d"}', '{"a": 1} {}'])
 reply_parts = (
     st.builds(Text, words)

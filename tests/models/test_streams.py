@@ -57,9 +57,7 @@ async def test_progress_that_is_not_text_is_emitted_empty(server, provider, call
 
 
 async def test_keep_alives_are_not_progress(server, provider, call):
-    server.default = Stream(
-        [b": hello\n\n", {"type": "ping"}, chunk(role="assistant", content=""), b"data:\n\n"]
-    )
+    server.default = Stream([b": hello\n\n", {"type": "ping"}, chunk(role="assistant", content=""), b"data:\n\n"])
     with pytest.raises(ModelError, match="ended before"):
         await call(server.model(provider))
     assert call.emitted == []
@@ -143,9 +141,7 @@ async def test_calls_are_told_apart_or_refused(server, call, at, fragments, expe
 
 async def test_calls_that_take_turns_by_index(server, call):
     heads = [fragment("f", A[:3], index=0), fragment("f", B[:3], index=1)]
-    server.default = Stream(
-        [*heads, fragment(None, A[3:], index=0), fragment(None, B[3:], index=1), chunk("stop")]
-    )
+    server.default = Stream([*heads, fragment(None, A[3:], index=0), fragment(None, B[3:], index=1), chunk("stop")])
     assert (await call(server.model("openai"))).message.tool_calls == (ToolCall("f", A), ToolCall("f", B))
 
 
@@ -180,8 +176,7 @@ def shape(**fields):
     return st.fixed_dictionaries(
         {},
         optional={
-            key: st.integers(0, 30).flatmap(lambda n, v=v: anything if n == 7 else v)
-            for key, v in fields.items()
+            key: st.integers(0, 30).flatmap(lambda n, v=v: anything if n == 7 else v) for key, v in fields.items()
         },
     )
 
@@ -191,12 +186,8 @@ def one_of(words):
 
 
 small, counts = st.integers(0, 1), anything | st.integers()
-errors = shape(
-    type=st.just("error"), error=shape(message=texts, code=counts, type=texts), object=st.just("error")
-)
-fragments = st.lists(
-    shape(index=small, id=texts, function=shape(name=texts, arguments=texts | anything)), max_size=3
-)
+errors = shape(type=st.just("error"), error=shape(message=texts, code=counts, type=texts), object=st.just("error"))
+fragments = st.lists(shape(index=small, id=texts, function=shape(name=texts, arguments=texts | anything)), max_size=3)
 deltas = shape(content=texts, refusal=texts, reasoning=texts, tool_calls=fragments)
 usages = shape(prompt_tokens=counts, completion_tokens=counts, input_tokens=counts, output_tokens=counts)
 blocks = shape(
