@@ -1,0 +1,35 @@
+"""A short run of benchmarks/kills.py."""
+
+from processes.chaos import audit, disturb_three_workers, kill_repeatedly
+from processes.effects import record, recorded
+
+
+def assert_promise_kept(found):
+    assert (found.lost, found.repeated, found.misreported) == ([], [], [])
+    assert set(found.failed) <= {"crash_limit"}
+    assert found.accepted
+    assert found.workers_cut_off
+
+
+def test_kills_on_sqlite_lose_and_repeat_nothing(tmp_path):
+    kill_repeatedly(tmp_path / "sessions.db", tmp_path, kills=12)
+    assert_promise_kept(audit(tmp_path / "sessions.db", tmp_path))
+
+
+def test_kills_and_freezes_on_postgres_lose_and_repeat_nothing(postgres_url, tmp_path):
+    disturb_three_workers(postgres_url, tmp_path, faults=6)
+    assert_promise_kept(audit(postgres_url, tmp_path))
+
+
+def test_the_audit_notices_a_broken_promise(tmp_path):
+    kill_repeatedly(tmp_path / "sessions.db", tmp_path, kills=1)
+    charged = next(line for line in recorded(tmp_path) if line["kind"] == "charge")
+    record(tmp_path, **charged)
+    record(tmp_path, kind="accepted", label="never stored")
+    record(tmp_path, kind="charge", label="never asked for", call_id="nobody's")
+    found = audit(tmp_path / "sessions.db", tmp_path)
+    assert (found.lost, found.repeated, found.misreported) == (
+        ["never stored"],
+        [charged["label"]],
+        ["never asked for"],
+    )
