@@ -1,5 +1,6 @@
 """The one seam that `testing.explore` needs. There is no probe in an ordinary run."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -34,3 +35,8 @@ def note(what: str, *details: Any) -> None:
 def substitute(what: str, real: T) -> T:
     probe = _probe.get()
     return real if probe is None else probe.substitute(what, real)
+
+
+def wall_time() -> float:
+    """`time.time()`, for whatever decides by it. In an exploration it follows the virtual clock."""
+    return substitute("time", time.time)()
