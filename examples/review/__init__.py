@@ -1,0 +1,1 @@
+"""The parts of review_team.py that are about reviewing files, and not about running agents."""
