@@ -4,7 +4,6 @@ import contextvars
 import itertools
 import logging
 import os
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
 
@@ -124,7 +123,7 @@ class Runtime(Reader):
 
         after = ""
         while room := min(limit - len(recovered), _RECOVERED_AT_ONCE):
-            rows = await self._bounded(self._store.list_sessions(after=after, limit=room, due_by=time.time()))
+            rows = await self._bounded(self._store.list_sessions(after=after, limit=room, due_by=_probe.wall_time()))
             if not rows:
                 break
             after = rows[-1].id

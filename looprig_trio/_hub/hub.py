@@ -19,7 +19,7 @@ from .._journal.status import Standing, standing_of
 from .._journal.writer import Writer
 from .._kinds import SessionErrorKind
 from ..errors import LooprigError, SessionError
-from ..event import DelegationRequested, DurableEvent, InputAccepted, LiveEvent, SessionStopped
+from ..event import DelegationRequested, DurableEvent, InputAccepted, LiveEvent, LoopStarted, SessionStopped
 from .subscription import Subscription
 
 E = TypeVar("E", bound=DurableEvent)
@@ -140,6 +140,7 @@ class Hub:
         for event in events:
             if isinstance(event, DelegationRequested):
                 return SessionError(SessionErrorKind.DELEGATE_INTENT_APPEND_FAILED, cause=error)
-            if isinstance(event, InputAccepted) and event.input_id in self._state.delegations:
+            admits = isinstance(event, InputAccepted) and event.input_id in self._state.delegations
+            if admits or (isinstance(event, LoopStarted) and event.parent_id is not None):
                 return SessionError(SessionErrorKind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=error)
         return error

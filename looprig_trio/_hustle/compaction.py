@@ -38,14 +38,14 @@ _SMALLEST_PIECE = 2_000
 _TOOL_TEXT = 4_000
 
 
-async def compact(host: Host, lanes: Lanes, loop: LoopState, turn: Turn | None) -> bool:
-    """With a `turn`, the loop itself asks, and the newest messages stay as they are."""
+async def compact(host: Host, lanes: Lanes, loop: LoopState, turn: Turn | None, keep_recent: bool) -> bool:
+    """`turn` pays for it. Returns whether a summary was applied."""
     definition = host.team.definition(loop)
     if not isinstance(definition, Loop):
         raise SessionError(SessionErrorKind.COMPACTION_UNSUPPORTED, f"{loop.name!r} keeps its own context")
     piece = max(definition.compact * _PIECE_PER_TOKEN, _SMALLEST_PIECE) if definition.compact else _DEFAULT_PIECE
     start = loop.compacted
-    upto = start + _cut(loop, loop.transcript[start:], piece // 2 if turn else 0)
+    upto = start + _cut(loop, loop.transcript[start:], piece // 2 if keep_recent else 0)
     if upto == start:
         return False
     summary, lines = loop.summary, deque(map(_flatten, loop.transcript[start:upto]))

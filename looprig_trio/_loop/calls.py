@@ -1,6 +1,5 @@
 """The tool calls of one step: screened, gated, started in order, and each given exactly one result."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -171,9 +170,9 @@ class Calls:
         self._gated[work] = None
         gate = work.call.gate
         if gate is not None and (expires_at := gate.gate.expires_at) is not None:
-            if expires_at <= time.time():  # at once, or an answer could slip in after a late restore
+            if expires_at <= _probe.wall_time():  # at once, or an answer could slip in after a late restore
                 expire_gate(self._host, gate)
-            self._set_timer(work, expires_at - time.time(), partial(expire_gate, self._host, gate))
+            self._set_timer(work, expires_at - _probe.wall_time(), partial(expire_gate, self._host, gate))
 
     def _has_room(self, work: _Work) -> bool:
         if not self._slots:

@@ -89,17 +89,19 @@ async def take_step(host: Host, loop: Loop, turn: Turn, stream: Stream) -> Stepp
         )
 
     if loop.compact is not None and turn.loop.context_tokens >= loop.compact * _COMPACT_AT:
-        await _try_to_compact(host, turn)
+        await _try_to_compact(host, turn, keep_recent=True)
     try:
         response = await stream.ask(loop.model, request())
     except ModelError as error:
-        if not (error.too_long and loop.compact is not None and await _try_to_compact(host, turn)):
+        if not (error.too_long and loop.compact is not None and await _try_to_compact(host, turn, keep_recent=False)):
             raise
         stream.on_retry(error, 0)
         response = await stream.ask(loop.model, request())
 
     message = response.message
-    if loop._shape is not None and not message.tool_calls:
+    if message.tool_calls:
+        await host.workspace_settled()  # or the last turn's checkpoint could hold half of this one's edits
+    elif loop._shape is not None:
         try:
             loop._shape.parse(message.text)
         except ValueError as misfit:
@@ -107,9 +109,9 @@ async def take_step(host: Host, loop: Loop, turn: Turn, stream: Stream) -> Stepp
     return Stepped(message, tools)
 
 
-async def _try_to_compact(host: Host, turn: Turn) -> bool:
+async def _try_to_compact(host: Host, turn: Turn, *, keep_recent: bool) -> bool:
     try:
-        return await host.compact(turn.loop, turn)
+        return await host.compact(turn.loop, turn, keep_recent=keep_recent)
     except LooprigError as error:
         if not host.closing:
             log.warning("session %r goes on without compaction: %s", host.id, error)

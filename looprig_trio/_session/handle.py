@@ -162,9 +162,10 @@ class Session:
         `validate(output)` rejects with `ValueError`. Once the run is admitted, `finalize(outcome)` is called
         exactly once. `deadline` is a `trio.current_time()`. `lane` overrides the hustle's own.
         """
-        return await self._session.run_hustle(
-            name, input, None, validate=validate, finalize=finalize, deadline=deadline, lane=lane, loop=loop
-        )
+        with calling(self._session):
+            return await self._session.run_hustle(
+                name, input, None, validate=validate, finalize=finalize, deadline=deadline, lane=lane, loop=loop
+            )
 
     async def compact(self, loop: str | None = None) -> bool:
         """Summarise a loop's conversation now. Returns whether anything was new. A `RunError` changes nothing."""
@@ -238,12 +239,13 @@ class Session:
         session.stop(StopReason.SHUTDOWN, grace)
         with trio.CancelScope(shield=True):  # bounded by the phases' deadlines
             await session.stopped.wait()
-        _probe.note("shutdown returned", session)
         assert session.report is not None
-        if errors := session.report.errors:
-            session.received.update(errors)
-            # Raised in place of the cancellation, which fires again at the caller's next checkpoint.
-            raise failed_shutdown(f"session {self.id!r} did not stop cleanly", errors)
+        errors = session.report.errors
+        session.received.update(errors)
+        failure = failed_shutdown(f"session {self.id!r} did not stop cleanly", errors) if errors else None
+        _probe.note("shutdown returned", session, failure)
+        if failure is not None:
+            raise failure  # in place of the cancellation, which fires again at the caller's next checkpoint
         await trio.lowlevel.checkpoint_if_cancelled()
 
     def _workspace(self) -> "SessionWorkspace":

@@ -243,6 +243,10 @@ class Supervisor:
         if self.workspace is not None:
             await self.workspace.ready()
 
+    async def workspace_settled(self) -> None:
+        if self.workspace is not None:
+            await self.workspace.settled()
+
     def turn_ended(self) -> None:
         if self.workspace is not None:
             self.workspace.turn_ended()
@@ -250,14 +254,13 @@ class Supervisor:
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         return await self.resources.get(key, factory)
 
-    async def compact(self, loop: LoopState, turn: Turn | None) -> bool:
-        return await compaction.compact(self, self.lanes, loop, turn)
+    async def compact(self, loop: LoopState, turn: Turn | None, *, keep_recent: bool = False) -> bool:
+        return await compaction.compact(self, self.lanes, loop, turn, keep_recent)
 
     async def run_hustle(
         self, name: str, input: Any, turn: Turn | None, *, loop: str | None = None, **options: Any
     ) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        self.touch()
         check_deadline(options.get("deadline"))
         if not self.rig.hustles:
             raise RequestError(RequestReason.RUNTIME_UNAVAILABLE, "the rig has no hustles; see Rig(hustles=...)")

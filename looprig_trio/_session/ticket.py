@@ -14,8 +14,10 @@ from ..errors import (
     LooprigError,
     LoopTerminatedError,
     SessionError,
+    SessionStoppedError,
     TurnFailedError,
     TurnInterruptedError,
+    find,
 )
 from ..errors._base import describe
 from ..event import TurnDone, TurnFailed, TurnInterrupted
@@ -42,9 +44,10 @@ def calling(session: Supervisor) -> Iterator[None]:
     session.waiters += 1
     try:
         yield
-    except SessionError as error:
-        if error.kind is SessionErrorKind.SESSION_FAULTED or error.kind is SessionErrorKind.LOOP_EXITED:
-            session.received.add(error.cause)
+    except LooprigError as error:
+        told = find(error, SessionError) or find(error, SessionStoppedError)
+        if told is not None and session.closing:
+            session.received.add(told.cause)
         raise
     finally:
         session.waiters -= 1

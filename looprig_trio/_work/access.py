@@ -2,12 +2,12 @@
 
 import inspect
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from .. import _probe
 from .._journal.state import GateState, Turn
 from .._kinds import Access, Decision, RequestValidationKind
 from .._requests import Candidate, Gate, Grant, Request, Requirement
@@ -100,7 +100,7 @@ def open_gate(
         summary=summary,
         requirements=tuple(unmet),
         question=question,
-        expires_at=None if timeout is None else time.time() + timeout,
+        expires_at=None if timeout is None else _probe.wall_time() + timeout,
     )
     host.hub.publish(GateOpened(**turn.tags, gate=gate))
     return host.state.gates[gate.id]

@@ -49,7 +49,7 @@ class Job(Generic[T]):
         self._scope = trio.CancelScope(shield=True)
         self._thread_waits: list[trio.CancelScope] = []
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.kind} {self.name!r}"
 
     def start(self) -> "Job[T]":
@@ -70,7 +70,8 @@ class Job(Generic[T]):
 
     async def wait(self) -> None:
         if not self.finished:
-            self._finish = self._finish or trio.Event()
+            if self._finish is None:
+                self._finish = trio.Event()
             await self._finish.wait()
 
     @trio.lowlevel.enable_ki_protection

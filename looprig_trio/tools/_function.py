@@ -57,9 +57,9 @@ class _Function:
         for name in self._context:
             del self.parameters[name]
 
-    async def call(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
+    async def call(self, arguments: dict[str, Any], ctx: ToolContext, *, in_thread: bool) -> Any:
         call = partial(self.fn, **arguments, **dict.fromkeys(self._context, ctx))
-        result = call() if self._is_async else await ctx.run_in_thread(call)
+        result = await ctx.run_in_thread(call) if in_thread and not self._is_async else call()
         return await result if inspect.isawaitable(result) else result
 
 
@@ -125,7 +125,7 @@ def _preparer(
         checked = parameters.check(arguments)  # so that nobody is asked to approve a call that cannot run
         if preparer is None:
             return Request()
-        request: Request = await preparer.call({name: checked[name] for name in wanted}, ctx)
+        request: Request = await preparer.call({name: checked[name] for name in wanted}, ctx, in_thread=False)
         return request
 
     return describe_call
@@ -158,7 +158,8 @@ def tool(
 
     - `idempotent`: a call that a crash or a shutdown cut off runs again, under the same `call_id`.
     - `approval`: every call waits at a gate.
-    - `prepare`: takes any of the tool's parameters, by name, and returns a `tools.Request`.
+    - `prepare`: takes any of the tool's parameters, by name, and returns a `tools.Request`. It may be
+      async; a plain one runs on the Trio thread, so it must not block.
     - `sequential`: a call runs with no other call of its step beside it.
     - `timeout`: after this many seconds the call is cancelled, and its result is `unknown`.
     """
@@ -176,7 +177,7 @@ def tool(
             name=tool_name,
             description=docstring,
             schema=parameters.schema,
-            run=lambda arguments, ctx: function.call(parameters.check(arguments), ctx),
+            run=lambda arguments, ctx: function.call(parameters.check(arguments), ctx, in_thread=True),
             prepare=_preparer(prepare, function, parameters) if prepare is not None or approval else None,
             idempotent=idempotent,
             approval=approval,
