@@ -1,11 +1,13 @@
 """An actor runtime for LLM agents on Trio: it always stops, and never forgets or silently repeats."""
 
 from . import command, errors, event
+from ._journal.status import SessionStatus
 from ._limits import Limits, ShutdownTimeouts
 from ._open import open_runtime
 from ._rig import ForeignLoop, Hustle, Loop, Rig, Workspace
 from ._runtime import Runtime
 from ._session.handle import Session
+from ._session.report import ShutdownReport
 from ._session.ticket import Reply, Ticket
 from .errors import ToolError
 from .messages import (
@@ -40,6 +42,8 @@ __all__ = [
     "Rig",
     "Runtime",
     "Session",
+    "SessionStatus",
+    "ShutdownReport",
     "ShutdownTimeouts",
     "Text",
     "Ticket",

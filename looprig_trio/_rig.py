@@ -141,7 +141,7 @@ class Hustle:
         check_name(self.name)
         if self.model != "loop":
             _check_model(self.model)
-        need(isinstance(self.instructions, str) and self.instructions.strip(), "instructions", "must be text")
+        need(isinstance(self.instructions, str), "instructions", "must be text")
         need(self.lane in tuple(Lane), "lane", f"must be 'blocking' or 'background'; got {self.lane!r}")
         for tool in self.tools:
             need(isinstance(tool, Tool), "tools", f"{tool!r} is not a tool; decorate it with @tool")

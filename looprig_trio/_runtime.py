@@ -1,7 +1,6 @@
 """A rig's sessions on one store."""
 
 import contextvars
-import itertools
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable
@@ -27,6 +26,7 @@ log = logging.getLogger("looprig_trio")
 _LEASE_POLL_SECONDS = 0.1
 _RECOVERED_AT_ONCE = 16
 _FAILURES_KEPT = 100
+_NAMES_LOGGED = 50
 
 
 def random_id() -> str:
@@ -176,9 +176,7 @@ class Runtime(Reader):
         return {id: errors for id, errors in failures.items() if errors}
 
     def _running(self) -> list[str]:
-        jobs = ((session, getattr(session, "jobs", None)) for session in self._tasks)
-        names = (f"{job} of session {s.id!r}" for s, owned in jobs if owned for job in owned.running if job.phase)
-        return list(itertools.islice(names, 50))
+        return [name for session in self._tasks for name in session.at_work()][:_NAMES_LOGGED]
 
 
 async def delete_session(reader: Reader, leases: Leases, id: str) -> None:

@@ -12,13 +12,67 @@ from ._kinds import Decision, Lane, RejectReason, RunReasonCode, RunStage, StopR
 from ._requests import Gate
 from .messages import AssistantMessage, Message, ToolResult, Usage, UserMessage
 
+__all__ = [
+    "Compacted",
+    "DelegationRequested",
+    "DurableEvent",
+    "Event",
+    "GateOpened",
+    "GateResolved",
+    "HistoryImported",
+    "HustleCompleted",
+    "HustleFailed",
+    "HustleStarted",
+    "InputAccepted",
+    "InputCancelled",
+    "LeaseFence",
+    "LiveEvent",
+    "LoopEvent",
+    "LoopStarted",
+    "ModelReplied",
+    "ModelRetrying",
+    "OutputRejected",
+    "PromptSent",
+    "RewindStarted",
+    "SessionStarted",
+    "SessionStopped",
+    "StopReason",
+    "TeardownStep",
+    "TokenDelta",
+    "ToolCallCompleted",
+    "ToolCallStarted",
+    "ToolCallUnstarted",
+    "ToolProgress",
+    "TurnDone",
+    "TurnEvent",
+    "TurnFailed",
+    "TurnFoldedInto",
+    "TurnInterrupted",
+    "TurnRejected",
+    "TurnRetried",
+    "TurnStarted",
+    "WorkspaceCheckpointed",
+    "WorkspaceRestored",
+]
 
-@attrs.frozen(kw_only=True)
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Event:
-    """The base of all events."""
+    """The base of all events. They compare by value."""
+
+    # Written once here: generating these for every class would double the time that this module takes to import.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and attrs.astuple(self, recurse=False) == attrs.astuple(other, recurse=False)
+
+    def __hash__(self) -> int:
+        return hash(attrs.astuple(self, recurse=False))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in attrs.asdict(self, recurse=False).items())
+        return f"{type(self).__name__}({fields})"
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class DurableEvent(Event):
     """`seq` is the position in the session's journal, from 1 with no gaps. `at` is a Unix time."""
 
@@ -26,7 +80,7 @@ class DurableEvent(Event):
     at: float = 0.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class LeaseFence(DurableEvent):
     """A runtime took the session. Each life of a session begins with this, and shuts out the one before."""
 
@@ -34,7 +88,7 @@ class LeaseFence(DurableEvent):
     holder: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class SessionStarted(DurableEvent):
     """The session was created, with `loop` as the one that takes its input."""
 
@@ -50,7 +104,7 @@ class TeardownStep:
     error: str = ""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class SessionStopped(DurableEvent):
     """The last event of a life that ended in order. `steps` and `stragglers` are those known by then."""
 
@@ -59,7 +113,7 @@ class SessionStopped(DurableEvent):
     stragglers: tuple[str, ...] = ()
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class LoopEvent(DurableEvent):
     """`loop` is the definition's name and `loop_id` the instance. In a child, `parent_call` started it."""
 
@@ -68,21 +122,21 @@ class LoopEvent(DurableEvent):
     parent_call: str | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class LoopStarted(LoopEvent):
     """A loop came into being, as a child of `parent_id` if that is set."""
 
     parent_id: str | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class HistoryImported(LoopEvent):
     """The loop's transcript begins with `messages`."""
 
     messages: tuple[Message, ...]
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class InputAccepted(LoopEvent):
     """The loop owes an answer to `message`. `reports_on` names a background delegation whose result it is."""
 
@@ -99,7 +153,7 @@ class InputAccepted(LoopEvent):
         return None if self.context_json is None else json.loads(self.context_json)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnRejected(LoopEvent):
     """The loop refused an input."""
 
@@ -107,14 +161,14 @@ class TurnRejected(LoopEvent):
     reason: RejectReason
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class InputCancelled(LoopEvent):
     """A queued input was withdrawn."""
 
     input_id: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Compacted(LoopEvent):
     """The model now sees `summary` in place of the first `upto` messages of the transcript."""
 
@@ -122,31 +176,31 @@ class Compacted(LoopEvent):
     summary: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnEvent(LoopEvent):
     """`turn_id` is the id of the input that opened the turn."""
 
     turn_id: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnStarted(TurnEvent):
     """The input `turn_id` entered the conversation."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnRetried(TurnEvent):
     """A failed turn goes on from its last step."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnFoldedInto(TurnEvent):
     """A steering input entered the running turn, and shares its answer."""
 
     input_id: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelReplied(TurnEvent):
     """A model call ended after `duration` seconds. One that was cut off may leave only its usage."""
 
@@ -155,21 +209,21 @@ class ModelReplied(TurnEvent):
     duration: float = 0.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class OutputRejected(TurnEvent):
     """The answer does not fit the loop's `output` type, and `message` tells the model so."""
 
     message: UserMessage
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class PromptSent(TurnEvent):
     """A foreign agent is about to get the turn's input, in its own session `session_ref`."""
 
     session_ref: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallStarted(TurnEvent):
     """From here on the call may have had its effect."""
 
@@ -177,7 +231,7 @@ class ToolCallStarted(TurnEvent):
     tool: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallUnstarted(TurnEvent):
     """The session stopped between storing the call's start and running it. It runs after a restore."""
 
@@ -185,7 +239,7 @@ class ToolCallUnstarted(TurnEvent):
     tool: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallCompleted(TurnEvent):
     """The one result of a call, whether it started or not."""
 
@@ -198,7 +252,7 @@ class ToolCallCompleted(TurnEvent):
         return self.result.call_id
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class DelegationRequested(TurnEvent):
     """The intent to give `child_id` an input. Its admission is the `InputAccepted` whose id is `call_id`."""
 
@@ -207,14 +261,14 @@ class DelegationRequested(TurnEvent):
     wait: bool
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class GateOpened(TurnEvent):
     """A call waits for a decision."""
 
     gate: Gate
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class GateResolved(TurnEvent):
     """A gate closed, with no `decision` if its turn ended first. `text` answers a question.
 
@@ -229,7 +283,7 @@ class GateResolved(TurnEvent):
     covers: tuple[tuple[str, str], ...] = ()
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnDone(TurnEvent):
     """The turn's answer. `usage` includes that of its children and hustles."""
 
@@ -238,7 +292,7 @@ class TurnDone(TurnEvent):
     truncated: bool = False
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnFailed(TurnEvent):
     """The turn ended with no answer."""
 
@@ -246,14 +300,14 @@ class TurnFailed(TurnEvent):
     detail: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnInterrupted(TurnEvent):
     """The turn was stopped for good. `discarded_reply`: a model call was under way."""
 
     discarded_reply: bool = False
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleStarted(DurableEvent):
     """A run was admitted, on behalf of `loop_id` and at the cost of `turn_id`, where there are such."""
 
@@ -264,7 +318,7 @@ class HustleStarted(DurableEvent):
     turn_id: str | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleCompleted(DurableEvent):
     """A run succeeded. `duration` leaves out its time in the queue."""
 
@@ -274,7 +328,7 @@ class HustleCompleted(DurableEvent):
     duration: float = 0.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleFailed(DurableEvent):
     """A run failed. One that a crash cut off is closed on restore, as `canceled`."""
 
@@ -286,7 +340,7 @@ class HustleFailed(DurableEvent):
     duration: float = 0.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class WorkspaceCheckpointed(DurableEvent):
     """The workspace's files were saved. `digest` names the blob that lists them."""
 
@@ -295,7 +349,7 @@ class WorkspaceCheckpointed(DurableEvent):
     files: int
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class RewindStarted(DurableEvent):
     """The workspace is going from the checkpoint whose `seq` is `undo` to the one at `checkpoint`."""
 
@@ -303,14 +357,14 @@ class RewindStarted(DurableEvent):
     undo: int
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class WorkspaceRestored(DurableEvent):
     """The rewind to `checkpoint` is complete."""
 
     checkpoint: int
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class LiveEvent(Event):
     """Never stored, and dropped for a subscriber that is behind. The fields are those of a `TurnEvent`."""
 
@@ -320,7 +374,7 @@ class LiveEvent(Event):
     turn_id: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TokenDelta(LiveEvent):
     """Text as it streams. `attempt` counts from 1; `offset` characters of this attempt came before it."""
 
@@ -329,7 +383,7 @@ class TokenDelta(LiveEvent):
     offset: int
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelRetrying(LiveEvent):
     """Drop the text of `attempt`: it failed with `error`, and the next begins in `delay` seconds."""
 
@@ -338,7 +392,7 @@ class ModelRetrying(LiveEvent):
     delay: float
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolProgress(LiveEvent):
     """What a tool passed to `ctx.progress`."""
 

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, TypeVar, get_args
 
 import attrs
+import msgspec
 
 from .. import event
 from ..errors import NewerFormatError, ReplayDecodeError
@@ -21,7 +22,7 @@ VERSION = 1
 _EVENTS = {
     name: kind for name, kind in vars(event).items() if isinstance(kind, type) and issubclass(kind, DurableEvent)
 }
-_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # the hook takes subclasses of str
 _CHECKSUM = b',"crc":"%08x"}'
 _CHECKSUM_SIZE = len(_CHECKSUM % 0)
 
@@ -65,7 +66,10 @@ def to_fields(value: attrs.AttrsInstance) -> dict[str, Any]:
 
 
 def seal(fields: dict[str, Any]) -> bytes:
-    body = _dumps(fields).encode("utf-8", "surrogatepass")[:-1]
+    try:
+        body = _encode(fields)[:-1]
+    except UnicodeEncodeError:  # a lone surrogate, which only the slower encoder can keep as it is
+        body = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")[:-1]
     return body + _CHECKSUM % zlib.crc32(body)
 
 

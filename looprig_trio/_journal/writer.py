@@ -45,7 +45,7 @@ class Writer:
 
     async def _attempt(self, call: Callable[[], Awaitable[object]]) -> Exception | None:
         try:
-            with trio.move_on_after(self.limits.store_timeout):
+            with trio.CancelScope(deadline=trio.current_time() + self.limits.store_timeout):
                 await call()
                 return None
         except Exception as error:

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import trio
@@ -18,18 +19,23 @@ log = logging.getLogger("looprig_trio")
 class Leases:
     def __init__(self, reader: Reader, ttl: float) -> None:
         self._store, self._bounded, self._ttl = reader._store, reader._bounded, ttl
-        self._holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
+        self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
         self._held: dict[Lease, tuple[float, Callable[[Exception], None]]] = {}
+        self._unreleased: dict[str, Lease] = {}  # given up while the store could not be told
 
     async def acquire(self, session_id: str, on_lost: Callable[[Exception], None]) -> Lease:
+        if (old := self._unreleased.get(session_id)) is not None:
+            await self._bounded(self.release(old))
         asked = trio.current_time()
-        lease = await self._bounded(self._store.acquire(session_id, self._holder, self._ttl))
+        lease = await self._bounded(self._store.acquire(session_id, self.holder, self._ttl))
         self._held[lease] = asked, on_lost
         return lease
 
     async def release(self, lease: Lease) -> None:
         self._held.pop(lease, None)  # so that it lapses even if the store cannot be told
+        self._unreleased[lease.session_id] = lease
         await self._store.release(lease)
+        self._unreleased.pop(lease.session_id, None)
 
     async def give_up(self, lease: Lease, timeout: float) -> None:
         """Release it on the way out of something that failed or was cancelled."""
@@ -45,6 +51,9 @@ class Leases:
             await trio.sleep(self._ttl / 3)
             if self._held:
                 await self._renew(list(self._held))
+            with trio.move_on_after(self._ttl / 6), suppress(Exception):  # the first failure was reported
+                for lease in list(self._unreleased.values()):
+                    await self.release(lease)
 
     async def _renew(self, leases: list[Lease]) -> None:
         asked, failure = trio.current_time(), None

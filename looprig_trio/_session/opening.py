@@ -64,7 +64,7 @@ async def check_ledger(session: "Supervisor", opening: Opening) -> None:
         if opening.create:
             return
         raise
-    if row.holder is not None:
+    if row.holder is not None and row.holder != session.services.leases.holder:
         raise LeaseHeldError(session.id, row.holder)
     await reader._page(session.id, row.tip - 1, row.tip)  # a newer release would have written the last record
 

@@ -91,6 +91,7 @@ class Supervisor:
         self.received: set[BaseException | None] = set()  # failures that a caller has been given
         self.waiters = 0
         self.last_used = 0.0
+        self._built = False
         self._teardown: Teardown | None = None
         self._alive = trio.CancelScope()
 
@@ -122,7 +123,7 @@ class Supervisor:
                 self.stop(StopReason.IDLE)
         if not self.opened.is_set() and self.open_error is None:
             self.open_error = self.why_closing()
-            if self._teardown is not None and self.hub.fault and self.hub.stored < self._fence:
+            if self._built and self.hub.fault and self.hub.stored < self._fence:
                 self.open_error = JournalNotReadyError(self.id, self.hub.fault)
         if self._teardown is None:  # nothing was written
             self.jobs.cancel()
@@ -151,7 +152,7 @@ class Supervisor:
         self.team = Team(self)
         self.resources = Resources(self.jobs, partial(self.note_failure, Phase.SESSION_RESOURCES))
         self.lanes = Lanes(self, self._lane_crashed, self._finalizer_failed)
-        self._fence = self.state.seq + 1
+        self._built, self._fence = True, self.state.seq + 1
         _probe.note("opened", self)
         await begin_life(self, self._opening)
 
@@ -171,6 +172,11 @@ class Supervisor:
             elif trio.current_time() >= self.last_used + timeout:
                 return
 
+    def at_work(self) -> list[str]:
+        """What teardown would wait for, or has left running."""
+        jobs = self.jobs.running if self._built else ()
+        return [f"{job} of session {self.id!r}" for job in jobs if job.phase]
+
     def touch(self) -> None:
         if self.services.idle_timeout is not None:
             self.last_used = trio.current_time()
@@ -179,13 +185,13 @@ class Supervisor:
         """Step 1: latch and snapshot, with no checkpoint between. The first caller's reason and grace count."""
         if not self.closing:
             self.closing = True
-            if hasattr(self, "lanes"):
+            if self._built:
                 self._teardown = Teardown(self, self.team.snapshot(), reason, grace)
             self._alive.cancel()
 
     def fault(self, error: Exception) -> None:
         """The journal, a lease or the workspace can no longer be trusted."""
-        if hasattr(self, "hub"):
+        if self._built:
             self.hub.fail(error)
         elif not self.closing:
             self.open_error = SessionError(Kind.SESSION_FAULTED, cause=error)
@@ -221,7 +227,7 @@ class Supervisor:
         self.touch()
 
     def why_closing(self) -> SessionError:
-        if hasattr(self, "hub") and self.hub.fault is not None:
+        if self._built and self.hub.fault is not None:
             return self.hub.why_closed()
         return SessionError(Kind.SESSION_CLOSING, "the session takes no more work; runtime.session(id) restores it")
 

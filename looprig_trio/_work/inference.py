@@ -59,7 +59,7 @@ class Inference:
         self._spent, self._spending = self.usage, Usage()
         first = self._limits.first_event_timeout or self._limits.silence_timeout
         self._deadline = 0.0
-        with trio.move_on_after(first) as self._silence:
+        with trio.CancelScope(deadline=trio.current_time() + first) as self._silence:
             return self.accept(await model.respond(request, self.emit))
         waited = self._limits.silence_timeout if self._deadline else first
         raise ModelError(f"the model was silent for {waited:g} s", retryable=True)

@@ -112,8 +112,9 @@ async def test_a_failed_write_faults_and_nothing_acts_on_it(office, meddle, kind
         async with session.subscribe() as events:
             with pytest.raises(errors.SessionError, match="session_faulted") as caught:
                 await session.ask("go")
-            with pytest.raises(errors.SessionError, match="session_faulted"):
-                assert [each async for each in events if isinstance(each, event.ToolCallCompleted)] == None
+            with pytest.raises(errors.SessionError, match="session_faulted"):  # noqa: PT012
+                async for each in events:
+                    assert not isinstance(each, event.ToolCallCompleted)
         store.edit = None
         assert (type(caught.value.cause), caught.value.cause.subject, caught.value.cause.expected) == (kind, "s", 7)
         assert (len(office.model.requests), await results(session)) == (1, [])
@@ -357,3 +358,15 @@ async def test_a_history_that_a_provider_would_refuse_is_refused(office, history
     async with lr.open_runtime(office.rig(), store=lr.MemoryStore()) as runtime:
         with pytest.raises(errors.InvalidArgumentError, match="history"):
             await runtime.session(history=history)
+
+
+async def test_a_lease_that_could_not_be_released_does_not_lock_out_its_own_runtime(office, autojump_clock):
+    store = Meddling(b"TurnDone", refuse)
+    async with lr.open_runtime(office.rig(), store=store) as runtime:
+        session = await runtime.session("s")
+        store.release = lambda lease: io_error(None, None)
+        with pytest.raises(errors.SessionError, match="session_faulted"):
+            await session.ask("go", key="k")
+        await trio.sleep(1)
+        del store.release
+        assert (await (await runtime.session("s")).ask("go", key="k")).text == "done"
