@@ -1,0 +1,192 @@
+"""A store, and tools, models, resources and finalizers, that go wrong on purpose."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Literal, TypeAlias, TypeVar, get_args
+
+import trio
+
+from .._limits import check_seconds
+from .._rig import need
+from .._storage import Lease, SessionRow, Summary
+from ..errors import LooprigError, ModelError, StoreError
+from ..protocols import Model, ModelRequest, Tool
+from ..stores import MemoryStore
+from ..tools._function import tool
+from ._model import FunctionModel
+from ._run import Option, current_run
+
+T = TypeVar("T")
+
+Fault: TypeAlias = Literal["slow", "failed", "ambiguous", "lost", "crash"]
+Way: TypeAlias = Literal["slow", "fails", "ignores_cancellation"]
+
+_FAULTS: dict[Fault, str] = {
+    "slow": "is slow",
+    "failed": "fails",
+    "ambiguous": "is stored, but the store cannot say so",
+    "lost": "is not stored, but the store cannot say so",
+    "crash": "is stored, and the process crashes",
+}
+
+
+class FaultyStore(MemoryStore):
+    """A `MemoryStore` whose writes to a journal can go wrong. `writes` counts them, from 1.
+
+    In an exploration any write may suffer any of `faults`, up to `max_faults` in a run. With `script`, such as
+    `{3: "crash"}`, those writes suffer those faults and no others do, in an exploration or not. A slow write
+    waits at a pause, or outside an exploration for `delay` seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        faults: Iterable[Fault] = tuple(_FAULTS),
+        max_faults: int = 1,
+        script: Mapping[int, Fault] | None = None,
+        delay: float = 1,
+    ) -> None:
+        super().__init__()
+        self._faults, self._script = tuple(faults), None if script is None else dict(script)
+        kinds = ", ".join(map(repr, _FAULTS))
+        need(all(fault in tuple(_FAULTS) for fault in self._faults), "faults", f"must be a list of any of {kinds}")
+        for write, fault in (self._script or {}).items():
+            fits = type(write) is int and write > 0 and fault in tuple(_FAULTS)
+            need(fits, "script", f"must map the numbers of writes, from 1, to any of {kinds}")
+        need(type(max_faults) is int and max_faults >= 0, "max_faults", "must be a whole number, 0 or more")
+        check_seconds("delay", delay)
+        self._max_faults, self._delay = max_faults, delay
+        self._suffered = self._crashes = 0
+        self._down = False
+        self._lives: list[trio.CancelScope] = []
+        self.writes = 0
+
+    def crash(self) -> None:
+        """Be as after `kill -9`: no lease is held, and nothing answers until the next runtime opens the store."""
+        self._down = True
+        self._crashes += 1
+        for ledger in self._ledgers.values():
+            ledger.lease = None
+        for life in self._lives:
+            life.cancel()
+
+    async def survive(self, life: Callable[[], Awaitable[T]]) -> T:
+        """Call `life`, which opens a runtime on this store, and call it again whenever a fault has ended it.
+
+        A crash cancels it. After any fault, the runtime's own errors are taken to come of that; others are raised.
+        """
+        while True:
+            before = self._suffered, self._crashes
+            with trio.CancelScope() as scope:
+                self._lives.append(scope)
+                try:
+                    result = await life()
+                    if not scope.cancel_called:
+                        return result
+                except (LooprigError, BaseExceptionGroup) as error:
+                    others = BaseExceptionGroup("", [error]).split((LooprigError, trio.Cancelled))[1]
+                    if others is not None or before == (self._suffered, self._crashes):
+                        raise
+                finally:
+                    self._lives.remove(scope)
+            await trio.lowlevel.checkpoint()  # a cancellation from outside may have been in the group
+
+    async def open(self) -> None:
+        self._down = False
+
+    async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
+        self._check_up()
+        return await super().acquire(session_id, holder, ttl)
+
+    async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
+        self._check_up()
+        return await super().read(session_id, after, limit)
+
+    async def describe(self, session_id: str) -> SessionRow | None:
+        self._check_up()
+        return await super().describe(session_id)
+
+    async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        self._check_up()
+        self.writes += 1
+        write, run = f"write {self.writes}", current_run.get()
+        fault = self._next_fault(write)
+        if fault is None:
+            return await super().append(lease, expected, records, summary)
+        self._suffered += 1
+        if run is not None:
+            run.story.tell(f"{write} {_FAULTS[fault]}")
+        if fault == "slow":
+            if run is None:
+                await trio.sleep(self._delay)
+            else:
+                await run.pause(write)
+            return await super().append(lease, expected, records, summary)
+        if fault in ("ambiguous", "crash"):
+            await super().append(lease, expected, records, summary)
+        if fault == "crash":
+            self.crash()
+        raise StoreError(f"{write} {_FAULTS[fault]}", uncertain=fault != "failed")
+
+    def _next_fault(self, write: str) -> Fault | None:
+        if self._script is not None:
+            return self._script.get(self.writes)
+        if (run := current_run.get()) is None or self._suffered >= self._max_faults:
+            return None
+        faulty = [Option(f"{write} {_FAULTS[fault]}", rare=True) for fault in self._faults]
+        return (None, *self._faults)[run.choose([Option(f"{write} is stored"), *faulty])]
+
+    def _check_up(self) -> None:
+        if self._down:
+            raise StoreError("the process has crashed; open a new runtime on this FaultyStore")
+
+
+class Misbehaviour:
+    """Makes things that are "slow" for `seconds`, that "fails", or that "ignores_cancellation" for `seconds`.
+
+    Given several ways, an exploration tries each, and elsewhere the first is taken.
+    """
+
+    def __init__(self, *ways: Way, seconds: float = 60) -> None:
+        known = get_args(Way)
+        need(ways and all(way in known for way in ways), "ways", f"must be one or more of {', '.join(known)}")
+        check_seconds("seconds", seconds)
+        self._ways, self._seconds = ways, seconds
+
+    def tool(self, name: str = "misbehave", *, idempotent: bool = False) -> Tool:
+        """A tool with no parameters. If it gets that far, it returns "done"."""
+
+        async def misbehave() -> str:
+            await self._happen(f"tool {name!r}", RuntimeError)
+            return "done"
+
+        return tool(name=name, idempotent=idempotent)(misbehave)
+
+    def model(self, answer: str = "done") -> Model:
+        """A model for a loop or a hustle. It fails with a `ModelError` that is not retried."""
+
+        async def reply(request: ModelRequest) -> str:
+            await self._happen(f"the model of {request.loop!r}", ModelError)
+            return answer
+
+        return FunctionModel(reply)
+
+    @asynccontextmanager
+    async def resource(self) -> AsyncIterator[None]:
+        """A factory for `resource(key, factory)`. It opens at once, and misbehaves as it closes."""
+        yield
+        await self._happen("a closing resource", RuntimeError)
+
+    async def finalizer(self, outcome: object) -> None:
+        """For `run_hustle(finalize=...)`."""
+        await self._happen("a finalizer", RuntimeError)
+
+    async def _happen(self, who: str, failure: Callable[[str], Exception]) -> None:
+        way = self._ways[0]
+        if (run := current_run.get()) is not None:
+            way = self._ways[run.choose([Option(f"{who}: {way}") for way in self._ways])]
+            run.story.tell(f"{who} misbehaves: {way}")
+        if way == "fails":
+            raise failure(f"{who} fails on purpose")
+        with trio.CancelScope(shield=way == "ignores_cancellation"):
+            await trio.sleep(self._seconds)

@@ -1,0 +1,181 @@
+"""The rules of a journal, checked on what a store holds. It shares nothing with the runtime's own fold."""
+
+from collections import Counter
+from typing import Any
+
+import attrs
+
+from .. import event as ev
+from .._journal import codec
+from .._kinds import SessionState, ToolStatus
+from ..protocols import ModelRequest
+from ..stores._memory import _Ledger
+
+
+class BrokenInvariantError(Exception):
+    def __init__(self, rule: str, detail: str) -> None:
+        super().__init__(f"the runtime broke its rule {rule!r}: {detail}")
+        self.rule = rule
+
+
+def require(condition: object, rule: str, detail: str) -> None:
+    if not condition:
+        raise BrokenInvariantError(rule, detail)
+
+
+ONE_RESULT = "each call has one result"
+RUNS_ONCE = "no tool runs twice"
+STORED_FIRST = "nothing is acted on before it is stored"
+ANSWERED = "every accepted input is answered or resumable"
+STOPPED_LAST = "SessionStopped is last"
+FINALIZED = "each hustle ends once, and is finalized once"
+
+
+class Ledger:
+    """One session's records, over all its lives, beside what its tools were seen to do."""
+
+    def __init__(self, session_id: str, stored: _Ledger) -> None:
+        self.id, self.stored = session_id, stored
+        self.events: list[ev.DurableEvent] = []
+        self.epoch = 0
+        self.ran = Counter[str]()
+        self.open_hustles: set[str] = set()
+        self._inherited = len(stored.records)  # from before the run, so nobody saw their tools
+        self._calls: dict[str, str] = {}  # those with no result, and their turns
+        self._started: set[str] = set()
+        self._answered: set[str] = set()
+        self._accepted: set[str] = set()
+        self._queued: set[str] = set()
+        self._turns: dict[str, str] = {}  # by loop
+        self._gates: set[str] = set()
+
+    def catch_up(self) -> None:
+        for record in self.stored.records[len(self.events) :]:
+            seq = len(self.events) + 1
+            fields = codec.unseal(record, self.id, seq)
+            if "blob" in fields:
+                fields = codec.unseal(self.stored.blobs[fields["blob"]], self.id, seq)
+            require(fields["seq"] == seq, "the journal has no gap", f"record {seq} calls itself {fields['seq']}")
+            event = codec.to_event(fields, self.id, seq)
+            fresh = not self.events or isinstance(self.events[-1], ev.SessionStopped)
+            require(not fresh or isinstance(event, ev.LeaseFence), STOPPED_LAST, f"{fields['type']} is in no life")
+            self.events.append(event)
+            if isinstance(event, ev.TurnEvent):
+                self._read_turn(event)
+                self._read_call(event)
+            else:
+                self._read_other(event)
+
+    def _read_other(self, event: ev.DurableEvent) -> None:
+        match event:
+            case ev.LeaseFence(epoch=epoch):
+                self.epoch = epoch
+            case ev.InputAccepted(input_id=id):
+                require(id not in self._accepted, ANSWERED, f"input {id} is accepted twice")
+                self._accepted.add(id)
+                self._queued.add(id)
+            case ev.InputCancelled(input_id=id):
+                self._take(id)
+            case ev.HustleStarted(run_id=id):
+                self.open_hustles.add(id)
+            case ev.HustleCompleted(run_id=id) | ev.HustleFailed(run_id=id):
+                require(id in self.open_hustles, FINALIZED, f"run {id} ends twice")
+                self.open_hustles.remove(id)
+
+    def _take(self, input_id: str) -> None:
+        require(input_id in self._queued, ANSWERED, f"input {input_id} is taken from a queue that it is not in")
+        self._queued.remove(input_id)
+
+    def _read_turn(self, event: ev.TurnEvent) -> None:
+        name, turn = type(event).__name__, event.turn_id
+        if isinstance(event, ev.TurnStarted | ev.TurnRetried):
+            require(event.loop_id not in self._turns, ANSWERED, f"turn {turn} begins inside another")
+            self._turns[event.loop_id] = turn
+        require(self._turns.get(event.loop_id) == turn, ANSWERED, f"{name} comes outside its turn, {turn}")
+        if isinstance(event, ev.TurnStarted):
+            self._take(turn)
+        elif isinstance(event, ev.TurnFoldedInto):
+            self._take(event.input_id)
+        elif isinstance(event, ev.GateOpened):
+            self._gates.add(event.gate.id)
+        elif isinstance(event, ev.GateResolved):
+            require(event.gate_id in self._gates, "a gate is decided once", f"gate {event.gate_id} is not open")
+            self._gates.remove(event.gate_id)
+        elif isinstance(event, ev.ModelReplied | ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted):
+            require(turn not in self._calls.values(), ONE_RESULT, f"{name} comes while turn {turn} has an open call")
+            if isinstance(event, ev.ModelReplied):
+                self._calls.update((call.id, turn) for call in event.message.tool_calls)
+            else:
+                del self._turns[event.loop_id]
+
+    def _read_call(self, event: ev.TurnEvent) -> None:
+        if not isinstance(event, ev.ToolCallStarted | ev.ToolCallUnstarted | ev.ToolCallCompleted):
+            return
+        id = event.call_id
+        call = f"call {id} of {event.tool!r}"
+        require(id in self._calls, ONE_RESULT, f"{type(event).__name__} comes for {call}, which is not open")
+        if isinstance(event, ev.ToolCallStarted):
+            self._started.add(id)
+            return
+        self._started.discard(id)
+        status = event.result.status if isinstance(event, ev.ToolCallCompleted) else ToolStatus.NOT_STARTED
+        if status in (ToolStatus.NOT_STARTED, ToolStatus.DENIED):
+            require(not self.ran[id], RUNS_ONCE, f"{call} ran, and is recorded as {status}")
+        elif status is ToolStatus.OK and event.seq > self._inherited:
+            require(self.ran[id], ONE_RESULT, f"{call} never ran, and is recorded as ok")
+        if isinstance(event, ev.ToolCallCompleted):
+            del self._calls[id]
+            self._answered.add(id)
+
+    def tool_runs(self, call_id: str, name: str, *, idempotent: bool) -> None:
+        self.catch_up()
+        call = f"call {call_id} of {name!r}"
+        require(call_id not in self._answered, RUNS_ONCE, f"{call} runs after its result was stored")
+        require(call_id in self._started, STORED_FIRST, f"{call} runs, and the journal does not say that it started")
+        require(idempotent or not self.ran[call_id], RUNS_ONCE, f"{call} runs again, and is not idempotent")
+        self.ran[call_id] += 1
+
+    def model_is_asked(self, request: ModelRequest) -> None:
+        self.catch_up()
+        rule, owed, seen = "every request to a model is valid", list[str](), set[str]()
+        require(request.messages, rule, "it has no messages")
+        for message in request.messages:
+            if message.role == "tool":
+                require(message.call_id in owed, rule, f"the result of {message.call_id} follows no such call")
+                require(message.call_id not in self._calls, STORED_FIRST, f"a model sees the result {message.call_id}")
+                owed.remove(message.call_id)
+                continue
+            require(not owed, rule, f"the calls {owed} have no results")
+            if message.role == "assistant":
+                owed = [call.id for call in message.tool_calls]
+                require(message.content, rule, "an assistant message is empty")
+                require(seen.isdisjoint(owed), rule, f"one of the ids {owed} is used twice")
+                seen.update(owed)
+        require(not owed, rule, f"the calls {owed} have no results")
+
+    def check_resumable(self) -> None:
+        """`recover` goes by the summary alone."""
+        summary = self.stored.summary
+        if unfinished := sorted([*self._queued, *self._turns.values()]):
+            findable = summary.due is not None or (self._gates and summary.state == SessionState.WAITING_ON_GATE)
+            require(findable, ANSWERED, f"{unfinished} are unfinished, and the store says there is nothing to do")
+
+
+def difference(live: Any, replayed: Any, seen: set[int]) -> str | None:
+    """The path to where two states differ. Their parts compare by identity, and refer to each other in cycles."""
+    kind = type(live)
+    if live == replayed or id(live) in seen:
+        return None
+    if kind is type(replayed) and kind is dict and list(live) == list(replayed):
+        parts = [(key, value, replayed[key]) for key, value in live.items()]
+    elif kind is type(replayed) and kind is list and len(live) == len(replayed):
+        parts = [(index, value, replayed[index]) for index, value in enumerate(live)]
+    elif kind is type(replayed) and attrs.has(kind):
+        seen.add(id(live))
+        parts = [(field.name, getattr(live, field.name), getattr(replayed, field.name)) for field in attrs.fields(kind)]
+    else:
+        return f" is {live!r:.200} live, and {replayed!r:.200} on replay"
+    for name, one, other in parts:
+        if one is not other and (found := difference(one, other, seen)) is not None:
+            return f".{name}{found}"
+    return None

@@ -1,0 +1,230 @@
+"""One run of a scenario. It is the clock, which Trio consults just when every task is blocked: the time to choose."""
+
+import logging
+import math
+import random
+import traceback
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, NoReturn, TypeAlias
+
+import trio
+from trio.lowlevel import Task
+
+from .. import _probe
+from .._work.jobs import current_job, sole_error
+from ..errors import LooprigError, find
+from ..errors._base import describe
+from . import _internals
+from ._story import Failure, Story
+from ._tasks import family, name_of, who_waits
+from ._witness import Witness
+
+Scenario: TypeAlias = Callable[[], Awaitable[object]]
+
+_MAX_BATCHES = 50_000  # with no moment at which every task is blocked
+_MAX_STEPS = 5_000
+_BATCHES_TO_UNWIND = 200
+
+_UNSEEN = "which the explorer can neither see nor put in order"
+
+
+class Option(NamedTuple):
+    """One thing that may happen next. A `rare` one is a deadline or a fault."""
+
+    label: str
+    rare: bool = False
+
+
+class Step(NamedTuple):
+    options: Sequence[Option]
+    taken: int
+
+
+Chooser: TypeAlias = Callable[[Sequence[Option]], int]
+
+_DEADLINE = Option("the next deadline", rare=True)
+
+current_run: trio.lowlevel.RunVar["Run | None"] = trio.lowlevel.RunVar("looprig_trio.run", default=None)
+
+
+class OffCourseError(Exception):
+    """A chooser's way to say that the run is not offering what it expected."""
+
+
+async def pause(label: str) -> None:
+    """A point at which `explore` chooses who goes next. It can be cancelled. Elsewhere it is a plain checkpoint."""
+    if (run := current_run.get()) is None:
+        await trio.lowlevel.checkpoint()
+    else:
+        await run.pause(str(label))
+
+
+class Run(trio.abc.Clock, trio.abc.Instrument):
+    _main: Task
+    _root: Task
+
+    def __init__(self, chooser: Chooser, seed: int, max_deadlines: int) -> None:
+        self._chooser, self._deadlines_left = chooser, max_deadlines
+        self._shuffle = random.Random(seed).shuffle
+        self._scope = trio.CancelScope()
+        self._paused: dict[Task, str] = {}
+        self._now = 0.0
+        self._busy = 0
+        self._jumped = False
+        self.batches = 0
+        self.steps: list[Step] = []
+        self.story = Story()
+        self.failure: Failure | None = None
+        self.witness = Witness(self.story, self.fail)
+
+    def execute(self, scenario: Scenario) -> None:
+        try:
+            trio.run(self._play, scenario, clock=self, instruments=[self])
+        except trio.TrioInternalError:
+            if self.failure is None:
+                raise
+            _internals.never_finalize(self._root)
+
+    async def _play(self, scenario: Scenario) -> None:
+        self._main, root = trio.lowlevel.current_task(), trio.lowlevel.current_root_task()
+        self._main.name, self._root = "the scenario", root or self._main
+        current_run.set(self)
+        _probe.install(self.witness)
+        try:
+            with self._scope:
+                await scenario()
+        except BaseException as error:
+            if find(error, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            self._raised("the scenario", sole_error(error))
+        else:
+            if self.failure is None:
+                self.witness.finish()
+
+    def fail(self, kind: str, message: str, cause: BaseException | None = None) -> None:
+        """The first failure counts. From then on the run is unwound."""
+        if self.failure is None:
+            self.failure = Failure(kind, message, cause)
+            self.story.over = True
+            self._busy = 0
+
+    def _raised(self, who: str, error: BaseException) -> None:
+        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        self.fail(f"{type(error).__name__} at {places[-1:]}", f"{who} raised {_line(error)}", error)
+
+    def choose(self, options: Sequence[Option]) -> int:
+        if self.failure is not None:
+            return 0
+        try:
+            taken = self._chooser(options)
+        except OffCourseError as error:
+            self.fail("off course", str(error))
+            return 0
+        self.steps.append(Step(options, taken))
+        return taken
+
+    async def pause(self, label: str) -> None:
+        task = trio.lowlevel.current_task()
+        self._paused[task] = label
+
+        def cancel(_: object) -> trio.lowlevel.Abort:
+            del self._paused[task]
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        try:
+            await trio.lowlevel.wait_task_rescheduled(cancel)
+        except trio.Cancelled:
+            self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}")
+            raise
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return self._now
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        if self.failure is not None or deadline <= self._now:
+            return 0
+        statistics = trio.lowlevel.current_statistics()
+        if statistics.run_sync_soon_queue_size or _internals.somebody_waits_for_idle():
+            return 1  # Trio wakes them at once
+        io = statistics.io_statistics
+        if sum(getattr(io, f"tasks_waiting{kind}", 0) for kind in ("", "_read", "_write")) > 1:  # one is Trio's own
+            self.fail("unseen", f"the scenario uses a socket or a pipe, {_UNSEEN}:{who_waits(self._main)}")
+        elif len(self.steps) >= _MAX_STEPS:
+            self.fail("livelock", f"livelock: no end after {_MAX_STEPS:,} pauses and deadlines:{who_waits(self._main)}")
+        else:
+            self.witness.at_rest()
+            self._busy = 0
+            self._move_on(deadline)
+        return 0
+
+    def _move_on(self, deadline: float) -> None:
+        options, seen = [], Counter[str]()
+        for label in self._paused.values():
+            seen[label] += 1
+            options.append(Option(f"{label!r} #{seen[label]}" if seen[label] > 1 else repr(label)))
+        if deadline < math.inf and (self._deadlines_left or not options):
+            options.append(_DEADLINE)
+        if not options:
+            self.fail("deadlock", f"deadlock: every task waits, with no pause or deadline left:{who_waits(self._main)}")
+        elif options[taken := self.choose(options)] is _DEADLINE:
+            self._deadlines_left -= bool(self._paused)
+            self._now = self.story.now = deadline
+            self._jumped = True
+        else:
+            task = list(self._paused)[taken]
+            self.story.tell(f"{name_of(task)} goes on from the pause {self._paused.pop(task)!r}")
+            trio.lowlevel.reschedule(task)
+
+    def order(self, batch: list[Task]) -> None:
+        """Trio calls this on every pass of its loop, with the tasks that are about to run."""
+        self.batches += 1
+        self._busy += 1
+        if self._jumped:
+            self._jumped = False
+            woken = ", ".join(dict.fromkeys(map(name_of, batch))) or "a task that ignores it"
+            held = f", with {', '.join(map(repr, self._paused.values()))} still paused" if self._paused else ""
+            self.story.tell(f"a deadline passes for {woken}{held}")
+        if len(batch) > 1:
+            self._shuffle(batch)
+        if self.failure is not None:
+            self._unwind()
+        elif self._busy > _MAX_BATCHES:
+            spinning = ", ".join(sorted(map(name_of, batch)))
+            self.fail("livelock", f"livelock: {spinning} keeps running, and never waits:{who_waits(self._main)}")
+
+    def _unwind(self) -> None:
+        if self._busy > _BATCHES_TO_UNWIND:
+            raise _internals.Abandoned  # through Trio's loop, which ends it
+        self._scope.cancel()
+        for task in list(family(self._main)):
+            _internals.abandon(task)
+
+    def on_thread(self) -> NoReturn:
+        advice = "Use MemoryStore() in place of a path or URL, and an in-memory double for the rest"
+        self.fail("unseen", f"the scenario uses a thread, as SQLite, files and name look-ups do, {_UNSEEN}. {advice}.")
+        raise LooprigError("no thread may start in an exploration")
+
+    def task_exited(self, task: Task) -> None:
+        # The runtime makes a result of whatever a tool or a model raises, and that would hide a failed assert.
+        if (job := task.context.get(current_job)) is not None and (error := find(job.error, AssertionError)):
+            self._raised(f"the {job}", error)
+
+    def on_log(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if (failed := find(error, AssertionError)) is not None:
+            self._raised(f"{record.getMessage()}: it", failed)
+        elif record.levelno >= logging.WARNING:
+            said = record.getMessage().partition("\n")[0]
+            self.story.tell(
+                f"logged: {said}: {_line(error)}" if error and str(error) not in said else f"logged: {said}"
+            )
+
+
+def _line(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup) and not isinstance(error, LooprigError):
+        return "; ".join(map(_line, error.exceptions))
+    return f"{type(error).__name__}: {error}" if isinstance(error, LooprigError) else describe(error)

@@ -1,0 +1,42 @@
+"""What happened in a run, for a person to read."""
+
+from typing import NamedTuple
+
+from .._text import printable
+
+_MOST_LINES = 120
+
+
+class Failure(NamedTuple):
+    """Two failures of one `kind` are taken for the same bug."""
+
+    kind: str
+    message: str
+    cause: BaseException | None
+
+
+class Story:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.over = False
+        self._lines: list[tuple[float, str, list[str]]] = []
+
+    def tell(self, text: str) -> None:
+        if not self.over:
+            self._lines.append((self.now, text, []))
+
+    def tell_item(self, text: str, item: str) -> None:
+        """Items that follow each other at one moment share a line."""
+        if not self.over:
+            if not self._lines or self._lines[-1][:2] != (self.now, text):
+                self.tell(text)
+            self._lines[-1][2].append(item)
+
+    def lines(self) -> list[str]:
+        lines = [
+            printable(f"{number:>3}. {at:>6.4g} s  {text} {', '.join(items)}".rstrip())
+            for number, (at, text, items) in enumerate(self._lines, 1)
+        ]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["     ..."]
+        return lines

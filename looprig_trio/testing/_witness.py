@@ -1,0 +1,306 @@
+"""The runtime's invariants, judged by what the store saw, the clock, and Trio's task tree.
+
+The order and the deadlines of teardown are written out again here on purpose: a rule that was imported from the
+supervisor would agree with it about any mistake.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+import trio
+from trio.lowlevel import Task
+
+from .. import event as ev
+from .._journal.state import State
+from .._limits import Limits
+from .._session.report import ShutdownReport
+from .._session.supervisor import Supervisor
+from .._storage import Lease, Summary
+from .._work.jobs import current_job
+from ..errors import CallerCancelledError, SessionError, ShutdownCleanupTimeoutError, ShutdownErrorSet
+from ..protocols import ModelRequest, Tool
+from ..stores import MemoryStore
+from ._ledger import FINALIZED, STOPPED_LAST, BrokenInvariantError, Ledger, difference, require
+from ._story import Story
+from ._tasks import family, name_of
+
+T = TypeVar("T")
+
+_UNIX_TIME_AT_START = 2.0**30
+_ROUNDING = 1e-6
+
+_ORDER = "teardown runs once, in order"
+_BOUND = "each phase has a deadline of its own"
+_SAME = "every caller of shutdown() gets the same result"
+_NO_TASK = "no task is left but named stragglers"
+
+_WAITS_FOR = {
+    "loop_drain": ("tool", "model of loop", "tools of loop", "foreign loop"),
+    "hustle_drain": ("hustle", "finalizer of hustle"),
+    "session_resources": ("resource",),
+}
+
+
+def _schedule(limits: Limits) -> dict[str, float]:
+    given = limits.shutdown
+    return {
+        "latch": 0,
+        "close_hustles": 0,
+        "loop_send": given.loop_send,
+        "loop_drain": given.loop_drain or limits.cancel_timeout + limits.store_timeout,
+        "hustle_drain": given.hustle_drain or limits.cancel_timeout + limits.finalizer_timeout,
+        "collab_broker": given.collab_broker,
+        "checkpoint_drain": given.checkpoint_drain,
+        "session_resources": given.session_resources,
+        "hub_stop": given.hub_stop or limits.store_timeout,
+        "lease_release": given.lease_release,
+        "cancel_scope": 0,
+    }
+
+
+class _Life:
+    """From taking a lease to the end of the last task. It has no `session` if it never came to open."""
+
+    session: Supervisor | None = None
+    nursery: trio.Nursery
+    schedule: dict[str, float]
+    report: ShutdownReport | None = None
+    released = store_failed = swept = False
+
+    def __init__(self, ledger: Ledger, lease: Lease, ttl: float) -> None:
+        self.ledger, self.lease, self.ttl = ledger, lease, ttl
+        self.first = self.last = len(ledger.stored.records)
+        self.steps: dict[str, float] = {}
+        self.outlived: dict[str, list[str]] = {}
+        self.finalized = Counter[str]()
+        self.in_store: set[Task] = set()
+
+    @property
+    def events(self) -> list[ev.DurableEvent]:
+        self.ledger.catch_up()
+        return self.ledger.events[self.first : self.last]
+
+    def tasks(self) -> list[Task]:
+        return [task for child in self.nursery.child_tasks for task in family(child)]
+
+    def writes(self) -> None:
+        require(not self.released, "nothing is written after the lease is released", "an append came later")
+        require("hub_stop" not in self.steps, STOPPED_LAST, "an append came after hub_stop")
+
+    def wrote(self, expected: int, records: Sequence[bytes]) -> None:
+        """Whatever the store answered."""
+        if self.ledger.stored.records[expected : expected + len(records)] == list(records):
+            self.last = expected + len(records)
+            self.ledger.catch_up()
+            fenced = self.ledger.epoch == self.lease.epoch or self.last < len(self.ledger.events)
+            require(fenced, "nothing is stored behind a fence", f"epoch {self.lease.epoch} still writes")
+            if isinstance(self.ledger.events[self.last - 1], ev.SessionStopped):
+                require("session_resources" in self.steps, _ORDER, "SessionStopped came before the resources closed")
+
+    def releases(self) -> None:
+        self.released = True
+        if self.ledger.stored.lease == self.lease:
+            self.ledger.stored.expires = trio.current_time() + self.ttl
+        if self.session is not None and not self.store_failed and not self.in_store:
+            stopped = any(isinstance(event, ev.SessionStopped) for event in self.events[-1:])
+            require(stopped, STOPPED_LAST, "the lease is released, and SessionStopped is not stored")
+
+    def finishes(self, step: str) -> None:
+        due = next((name for name in self.schedule if name not in self.steps), "nothing")
+        require(step == due, _ORDER, f"{step} came where {due} was due")
+        self.steps[step] = trio.current_time()
+        if step in _WAITS_FOR:
+            jobs = (task.context.get(current_job) for task in self.nursery.child_tasks)
+            self.outlived[step] = [job.name for job in jobs if job and job.kind in _WAITS_FOR[step]]
+
+    def stops(self, report: ShutdownReport) -> None:
+        self.report = report
+        require(list(self.steps) == list(self.schedule), _ORDER, f"it ended after {list(self.steps)}")
+        require(self.released, _ORDER, "the lease was never released")
+        grace = report.bound - sum(self.schedule.values())
+        began = self.steps["latch"]
+        for step in report.steps:
+            took, began = self.steps[step.name] - began, self.steps[step.name]
+            allowed = self.schedule[step.name] + (grace if step.name == "loop_drain" else 0)
+            require(took <= allowed + _ROUNDING, _BOUND, f"{step.name} took {took:g} s of {allowed:g}")
+            late = any(isinstance(error, ShutdownCleanupTimeoutError) for error in step.errors)
+            require(not late or took >= allowed - _ROUNDING, _BOUND, f"{step.name} got {took:g} s of {allowed:g}")
+            for name in self.outlived.get(step.name, ()):
+                require(late and name in report.stragglers, _NO_TASK, f"{name!r} outlived {step.name}, unreported")
+        if not report.errors:
+            stopped = any(isinstance(event, ev.SessionStopped) for event in self.events[-1:])
+            require(stopped, STOPPED_LAST, "teardown is called clean, and SessionStopped is not stored")
+            require(not self._open_hustles(), FINALIZED, "teardown is called clean, and a run has no end")
+        self._compare_with_replay()
+
+    def _open_hustles(self) -> bool:
+        return self.last == len(self.ledger.events) and bool(self.ledger.open_hustles)
+
+    def _compare_with_replay(self) -> None:
+        assert self.session is not None
+        if self.session.state.seq == self.last:  # the live state is ahead of a write that failed
+            replayed = State()
+            for event in self.ledger.events[: self.last]:
+                replayed.apply(event)
+            found = difference(self.session.state, replayed, set())
+            require(found is None, "replayed state equals live state", f"state{found}")
+
+    def returns(self, failure: SessionError | None) -> None:
+        require(self.report, _SAME, "shutdown() returned before teardown was over")
+        assert self.report is not None
+        cause = failure and failure.cause
+        got = list(cause.exceptions) if isinstance(cause, ShutdownErrorSet) else [cause] if cause else []
+        got = [error for error in got if not isinstance(error, CallerCancelledError)]
+        require(got == list(self.report.errors), _SAME, f"one got {got}, where teardown had {self.report.errors}")
+
+    def sweep(self) -> None:
+        """Once it has stopped, and all that it cancelled has had time to end."""
+        assert self.report is not None
+        tasks = self.tasks()
+        for task in tasks:
+            job = task.context.get(current_job)
+            named = task in self.in_store or (job is not None and job.name in self.report.stragglers)
+            require(named, _NO_TASK, f"{name_of(task)} still runs")
+        self.swept = not tasks
+        if self.swept and not self.report.errors:
+            for event in self.events:
+                if isinstance(event, ev.HustleStarted):
+                    require(self.finalized[event.run_id], FINALIZED, f"{event.name!r} was never finalized")
+
+
+class Witness:
+    """The probe of one run. `doubles` stand in for the parts that touch the world, by the probe's name for each."""
+
+    def __init__(self, story: Story, fail: Callable[[str, str], None]) -> None:
+        self._story, self._fail = story, fail
+        self._ledgers: dict[int, Ledger] = {}
+        self.lives: dict[Lease, _Life] = {}
+        ids = map("id{}".format, itertools.count(1))
+        self.doubles: dict[str, Any] = {"ids": ids.__next__, "time": lambda: _UNIX_TIME_AT_START + story.now}
+
+    @contextmanager
+    def judging(self) -> Iterator[None]:
+        """A verdict must not be raised into the runtime, which would handle it."""
+        try:
+            yield
+        except BrokenInvariantError as broken:
+            self._fail(broken.rule, str(broken))
+
+    def substitute(self, what: str, real: T) -> T:
+        if what != "store":
+            return cast(T, self.doubles.get(what, real))
+        if isinstance(real, MemoryStore):
+            return cast(T, _WatchedStore(real, self))
+        self._fail("unseen", f"the explorer cannot see into a {type(real).__name__}; use MemoryStore or a subclass")
+        return real
+
+    def acquired(self, store: MemoryStore, lease: Lease, ttl: float) -> None:
+        stored = store._ledgers[lease.session_id]
+        stored.expires = math.inf  # as if it were renewed, which is off
+        if id(stored) not in self._ledgers:
+            self._ledgers[id(stored)] = Ledger(lease.session_id, stored)
+        self.lives[lease] = _Life(self._ledgers[id(stored)], lease, ttl)
+
+    def note(self, what: str, *details: Any) -> None:
+        hear = getattr(self, f"_on_{what.replace(' ', '_')}", None)
+        if hear is not None and not self._story.over:
+            with self.judging():
+                hear(*details)
+
+    def _life_of(self, session: Supervisor) -> _Life:
+        assert session.lease is not None
+        return self.lives[session.lease]
+
+    def _life_at_work(self) -> _Life:
+        job = current_job.get()
+        assert job is not None
+        return next(life for life in self.lives.values() if life.session and life.session.jobs is job.jobs)
+
+    def _on_opened(self, session: Supervisor) -> None:
+        life = self._life_of(session)
+        life.session, life.nursery, life.schedule = session, session.jobs.nursery, _schedule(session.limits)
+        self._story.tell(f"session {session.id!r} {'is restored' if life.first else 'opens'}")
+
+    def _on_step(self, session: Supervisor, step: str) -> None:
+        self._story.tell_item(f"teardown of {session.id!r}:", str(step))
+        self._life_of(session).finishes(str(step))
+
+    def _on_stopped(self, session: Supervisor) -> None:
+        assert session.report is not None
+        self._life_of(session).stops(session.report)
+
+    def _on_shutdown_returned(self, session: Supervisor, *failure: SessionError | None) -> None:
+        if failure:
+            self._life_of(session).returns(*failure)
+
+    def _on_request(self, request: ModelRequest) -> None:
+        self._life_at_work().ledger.model_is_asked(request)
+
+    def _on_tool(self, session_id: str, call_id: str, tool: Tool) -> None:
+        self._story.tell(f"tool {tool.name!r} starts")
+        life = self._life_at_work()
+        require("loop_drain" not in life.steps, _ORDER, f"{tool.name!r} starts after loop_drain")
+        life.ledger.tool_runs(call_id, tool.name, idempotent=tool.idempotent)
+
+    def _on_finalizer(self, session_id: str, run_id: str) -> None:
+        finalized = self._life_at_work().finalized
+        finalized[run_id] += 1
+        require(finalized[run_id] == 1, FINALIZED, f"run {run_id} is finalized twice")
+
+    def at_rest(self) -> None:
+        for life in self.lives.values():
+            if life.report is not None and not life.swept:
+                with self.judging():
+                    life.sweep()
+
+    def finish(self) -> None:
+        self.at_rest()
+        with self.judging():
+            for life in self.lives.values():
+                require(life.released, _ORDER, f"the lease on {life.lease.session_id!r} was never released")
+                require(life.session is None or life.report, _ORDER, "a session was never torn down")
+            for ledger in self._ledgers.values():
+                ledger.catch_up()
+                ledger.check_resumable()
+
+
+class _WatchedStore:
+    def __init__(self, store: MemoryStore, witness: Witness) -> None:
+        self._store, self._witness = store, witness
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
+        lease = await self._store.acquire(session_id, holder, ttl)
+        self._witness.acquired(self._store, lease, ttl)
+        return lease
+
+    async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        life, task = self._witness.lives[lease], trio.lowlevel.current_task()
+        with self._witness.judging():
+            life.writes()
+        life.in_store.add(task)
+        try:
+            await self._store.append(lease, expected, records, summary)
+        except BaseException:
+            life.store_failed = True
+            raise
+        finally:
+            life.in_store.remove(task)
+            with self._witness.judging():
+                life.wrote(expected, records)
+
+    async def release(self, lease: Lease) -> None:
+        life, task = self._witness.lives[lease], trio.lowlevel.current_task()
+        with self._witness.judging():
+            life.releases()
+        life.in_store.add(task)
+        try:
+            await self._store.release(lease)
+        finally:
+            life.in_store.remove(task)
