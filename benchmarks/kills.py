@@ -52,6 +52,7 @@ def main():
         "kills": kills,
         "freezes": freezes,
         "workers cut off in mid-turn": found.workers_cut_off,
+        "  that woke and went on": found.workers_that_woke,
         "inputs accepted": found.accepted,
         "tool effects": found.effects,
         **{name: len(cases) for name, cases in broken.items()},

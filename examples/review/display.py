@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 def escape(text: str) -> str:
-    """One line that a terminal shows and does not obey."""
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+    """One line that a terminal shows and does not obey. Tabs stay, as do the joiners in Persian and emoji."""
+    return "".join(c if c.isprintable() or c in "\t\u200c\u200d" else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:

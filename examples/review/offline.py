@@ -47,7 +47,9 @@ def lead(messages: Sequence[lr.Message]) -> str | list[lr.ToolCall]:
         for kind, count in report["skipped"].items():
             # Every reviewer passes the same directories.
             skipped[kind] = count if kind.endswith("directory") else skipped[kind] + count
-    counts = ", ".join(f"{kind.removeprefix('skipped ')} ({count:,})" for kind, count in sorted(skipped.items()))
+    counts = ", ".join(
+        f"{kind.replace('skipped', 'non-source')} ({count:,})" for kind, count in sorted(skipped.items())
+    )
     return f"{len(reports)} of {len(step)} reviewers finished. Skipped: {counts or 'nothing'}."
 
 
@@ -66,7 +68,7 @@ def reviewer(glob: str, messages: Sequence[lr.Message]) -> str | list[lr.ToolCal
     if not step:
         return [
             lr.ToolCall("search_files", {"pattern": r"\b(TODO|FIXME)\b", "glob": glob}),
-            lr.ToolCall("list_files", {"glob": f"{glob}.py"}),
+            lr.ToolCall("list_files", {"glob": f"{glob}.[pP][yY]"}),
         ]
     if calls := [then for call, result in step if result.status == "ok" for then in follow_up(call, result)]:
         return calls

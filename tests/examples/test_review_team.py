@@ -103,6 +103,7 @@ def test_python_files_are_read_as_python_reads_them(project):
             "coding.py": b"# coding: latin-1\nx = '\xe9'\n",
             "warns.py": "x = '\\d'\nassert (x is 1, 'always')\n",
             "empty.py": "",
+            "OLD.PY": "x = 1\nbreak\n",
             "form_feed.py": "\f\nx = 1\n\f# TODO three\nreturn\n",
             "nul.py": b"x = 1\r\ny = '\0'\n",
             "no_such_coding.py": "# coding: klingon\n",
@@ -112,6 +113,7 @@ def test_python_files_are_read_as_python_reads_them(project):
     )
     done = review(project)
     assert findings(done) == [
+        "OLD.PY:2: SyntaxError: 'break' outside loop",
         "brackets.py:1: SyntaxError: too many nested parentheses",
         "form_feed.py:4: SyntaxError: 'return' outside function",
         "minuses.py:1: SyntaxError: nested too deeply for Python to compile",

@@ -140,15 +140,16 @@ class Worker:
 
 def kill_repeatedly(store, directory, *, kills, lease_ttl=15, seed=0):
     """One worker at a time. Most kills come once its tools run, and one in ten while it opens and restores."""
-    chance = random.Random(seed)
+    chance, warm_up = random.Random(seed), 0.0
     (directory / "effects").touch()
     for number in range(kills):
-        worker = Worker(store, directory, lease_ttl)
+        worker, began = Worker(store, directory, lease_ttl), time.monotonic()
         try:
             if number % 10 == 9:
-                time.sleep(chance.uniform(0, 0.04))
+                time.sleep(chance.uniform(0, warm_up))
             else:
                 worker.wait_until_at_work()
+                warm_up = time.monotonic() - began
                 time.sleep(chance.uniform(0, 0.15))
         finally:
             status = worker.kill()
@@ -198,6 +199,7 @@ class Audit:
     idempotent_reruns: int
     failed: Counter
     workers_cut_off: int
+    workers_that_woke: int
 
 
 async def finish_and_read(store, directory):
@@ -212,7 +214,7 @@ async def finish_and_read(store, directory):
 
 
 def holders_cut_off(journal):
-    """The runtimes that lost this session, with no orderly stop, while it had a turn running."""
+    """The runtimes that lost this session, with no orderly stop, while it had a turn running, and when."""
     holder, running = None, 0
     for event in journal:
         running += isinstance(event, ev.TurnStarted)
@@ -221,7 +223,7 @@ def holders_cut_off(journal):
             holder = None
         elif isinstance(event, ev.LeaseFence):
             if holder and running:
-                yield holder
+                yield holder, event.at
             holder = event.holder
 
 
@@ -250,6 +252,9 @@ def audit(store, directory):
         runs[effect["kind"], effect["label"]].append(effect["call_id"])
     ran = {effect["call_id"] for effect in effects}
     unknown = {call_id for call_id, status in statuses.items() if status == "unknown"}
+    cuts = [cut for journal in journals for cut in holders_cut_off(journal)]
+    fences = [event for journal in journals for event in journal if isinstance(event, ev.LeaseFence)]
+    last_seen = {fence.holder: fence.at for fence in sorted(fences, key=lambda fence: fence.at)}
     return Audit(
         lost=[job for job in accepted if not {f"done {job}", "failed"}.intersection(endings[job])]
         + [labels[call_id] for call_id, status in statuses.items() if status == "ok" and call_id not in ran],
@@ -263,5 +268,6 @@ def audit(store, directory):
         unknown_with_effect=len(unknown & ran),
         idempotent_reruns=sum(len(ids) - 1 for (tool, _), ids in runs.items() if tool == "upsert"),
         failed=failed,
-        workers_cut_off=len({holder for journal in journals for holder in holders_cut_off(journal)}),
+        workers_cut_off=len({holder for holder, _ in cuts}),
+        workers_that_woke=len({holder for holder, at in cuts if last_seen[holder] > at}),
     )

@@ -106,7 +106,7 @@ async def hoard(runtime, plan, count):
 
 
 async def recover(runtime, directory, count):
-    """Takes `count` sessions in all, once the test says go, and keeps them until they are done."""
+    """Takes `count` sessions in all, once the test says go, and like a server keeps them open."""
     print("ready", flush=True)
     mine = []
     while len(mine) < count:
@@ -115,7 +115,8 @@ async def recover(runtime, directory, count):
             mine += await runtime.recover(limit=count - len(mine))
     for session in mine:
         await session.wait_idle()
-    print(*(session.id for session in mine))
+    print(*(session.id for session in mine), flush=True)
+    await trio.sleep_forever()
 
 
 async def main(directory, store, *, plan=None, wait=False, hoards=0, recovers=0, quick=False, **options):

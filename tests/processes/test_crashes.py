@@ -100,7 +100,8 @@ def test_recover_shares_out_the_sessions_of_a_dead_worker(scene):
     wait_for(lambda: all(heir.lines for heir in heirs))
     doomed.crash()
     scene.release("recovery")
-    shares = [heir.last_words().split() for heir in heirs]
+    wait_for(lambda: all(len(heir.lines) == 2 for heir in heirs))
+    shares = [heir.lines[1].split() for heir in heirs]
     assert sorted(id for share in shares for id in share) == sorted(f"s{number}" for number in range(12))
     assert scene.labels() == ["after"] * 12 + ["cut"] * 12
     assert len(set(scene.call_ids("after"))) == 12
