@@ -182,8 +182,7 @@ class DatabaseStore(abc.ABC):
         [(found,)] = await self._query(Query("SELECT coalesce(max(version), 0) FROM looprig_schema", {}))
         if found > known:
             raise StoreError(
-                f"{self._name} has schema version {found}, and this release reads up to {known}: "
-                "upgrade looprig-trio"
+                f"{self._name} has schema version {found}, and this release reads up to {known}: upgrade looprig-trio"
             )
 
 

@@ -89,9 +89,7 @@ class _Session:
 class Group:
     """Applies writes, inside a transaction that holds the write lock."""
 
-    def __init__(
-        self, db: sqlite3.Connection, announce: Callable[[], int], is_present: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, db: sqlite3.Connection, announce: Callable[[], int], is_present: Callable[[int], bool]) -> None:
         self._db, self._announce, self._is_present = db, announce, is_present
         self._now = time.time()
         self._sessions: dict[str, _Session] = {}

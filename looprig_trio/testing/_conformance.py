@@ -145,6 +145,23 @@ async def _race(p: _Probe, attempt: Callable[[Store, int], Awaitable[object]], l
     return len(wins)
 
 
+async def _cancel(name: str, call: Callable[[], Awaitable[object]]) -> None:
+    """Cancel a call once it is under way. It is judged in turns of the scheduler, so load cannot fail it."""
+
+    async def run() -> None:
+        with scope:
+            await call()
+
+    scope = trio.CancelScope()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(run)
+        for turn in range(20):
+            await trio.lowlevel.checkpoint()
+            if turn == 2:
+                scope.cancel()
+        _expect(bool(nursery.child_tasks), False, f"whether {name} was still running after it was cancelled")
+
+
 @_check
 async def _acquire_and_release(p: _Probe) -> None:
     for epoch in (1, 2, 3):
@@ -324,13 +341,31 @@ async def _blobs_and_deletion(p: _Probe) -> None:
 
 @_check
 async def _cancellation(p: _Probe) -> None:
-    lease = await p.start("s")
+    lease, store = await p.start("s"), p.store
+    released, deleted = await p.start("released"), await p.start("deleted")
+
+    async def acquire() -> None:
+        with contextlib.suppress(LeaseHeldError):
+            await p.acquire("s", "b")
+
+    calls: dict[str, Callable[[], Awaitable[object]]] = {
+        "acquire": acquire,
+        "renew": lambda: store.renew([lease], _LONG),
+        "append": lambda: store.append(released, 1, [b"second"], _IDLE),
+        "put_blobs": lambda: store.put_blobs(lease, {_DIGEST: _BLOB}),
+        "release": lambda: store.release(released),
+        "delete": lambda: store.delete(deleted),
+        "read": lambda: store.read(lease.session_id, 0, 100),
+        "describe": lambda: store.describe(lease.session_id),
+        "list_sessions": lambda: store.list_sessions(after="", limit=100),
+        "get_blob": lambda: store.get_blob(lease.session_id, _DIGEST),
+    }
+    for name, call in calls.items():
+        await _cancel(name, call)
     for delay in (0, 0.0001, 0.001, 0.01):
         tip = (await p.row(lease)).tip
         with trio.move_on_after(delay):
             await p.store.append(lease, tip, [b"one", b"two"], _IDLE)
-        with trio.move_on_after(delay):
-            await p.store.read(lease.session_id, 0, 100)
         with contextlib.suppress(StoreError):  # exactly one of the two attempts is stored
             await p.store.append(lease, tip, [b"one", b"two"], _IDLE)
         wanted = [(tip + 1, b"one"), (tip + 2, b"two")]

@@ -2,12 +2,13 @@ import contextlib
 
 import attrs
 import pytest
+import trio
 
 from looprig_trio.errors import LeaseHeldError, LooprigError, StoreError
 from looprig_trio.stores import MemoryStore
 from looprig_trio.stores._postgres import PostgresStore
 from looprig_trio.stores._sqlite import SqliteStore
-from looprig_trio.testing._conformance import check_store
+from looprig_trio.testing import check_store
 
 from .helpers import start
 
@@ -79,6 +80,13 @@ class OverwritesBlobs(MemoryStore):
         self._owned(lease).blobs.update(blobs)
 
 
+class IgnoresCancellation(MemoryStore):
+    async def get_blob(self, *args):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(1)
+        return await super().get_blob(*args)
+
+
 class ForgetsOnClose(MemoryStore):
     async def close(self):
         self._ledgers.clear()
@@ -95,6 +103,7 @@ class ForgetsOnClose(MemoryStore):
         (SortsLikeADictionary, "code point order"),
         (FiltersAfterTheLimit, "`limit` counts rows that match `state`"),
         (OverwritesBlobs, "already there is left alone"),
+        (IgnoresCancellation, "get_blob was still running after it was cancelled"),
         (ForgetsOnClose, "records last from close to the next open"),
         (object, "object is not a Store: it lacks open, close, acquire"),
     ],

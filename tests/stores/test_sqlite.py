@@ -174,8 +174,12 @@ async def test_a_read_only_store_can_be_read(path, file_mode, directory_mode):
 async def test_a_read_only_reader_follows_a_writer(path):
     async with opened(SqliteStore(path)):
         pass
-    body = HOLD.replace("await store.open()", "input(); os.chmod(where, 0o644); await store.open()")
-    body = body.replace('print("ready")', 'os.chmod(where, 0o444); print("ready")')
+    body = """
+        input(); os.chmod(where, 0o644)
+        await store.open()
+        await store.append(await store.acquire("s", "child", 3600), 0, [b"first"], DUE)
+        os.chmod(where, 0o444); print("ready"); input()
+    """
     path.chmod(0o444)
     with Child(path, body) as child, unprivileged(path.parent):
         async with opened(SqliteStore(path)) as store:
