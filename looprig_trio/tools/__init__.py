@@ -3,5 +3,7 @@
 from .._kinds import Access, Decision
 from .._requests import Candidate, Gate, Grant, Request, Requirement
 from ._ask import ask_user
+from ._command import command
+from ._files import Files
 
-__all__ = ["Access", "Candidate", "Decision", "Gate", "Grant", "Request", "Requirement", "ask_user"]
+__all__ = ["Access", "Candidate", "Decision", "Files", "Gate", "Grant", "Request", "Requirement", "ask_user", "command"]

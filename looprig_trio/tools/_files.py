@@ -1,0 +1,250 @@
+"""Ready tools for the files under one directory."""
+
+import json
+import os
+import stat
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import trio
+
+from .._limits import KIB, MIB, check_seconds
+from .._requests import Candidate, Request, Requirement
+from .._rig import need
+from ..errors import ToolError
+from ..protocols import LoopContext, Tool, ToolContext
+from . import _tree
+from ._edit import encode, replace_text, write_atomically
+from ._function import tool
+from ._labels import label
+from ._process import open_process_group
+from ._tree import Page, Parts, to_json
+
+_SKIP = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")
+_LINE_WIDTH = 2000
+_MAX_EDIT_BYTES = 16 * MIB
+_VISITS_PER_PAGE = 100_000
+
+_Path = Annotated[str, msgspec.Meta(description="Relative to the root directory.")]
+_Glob = Annotated[str, msgspec.Meta(max_length=256, description="Only names like this, such as *.py or src/*.py.")]
+_Cursor = Annotated[str, msgspec.Meta(description="Only for paging: copy it from `next`.")]
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_Column = Annotated[int, msgspec.Meta(ge=1, le=_tree.MAX_FILE_BYTES)]
+
+
+class Files:
+    """Tools that reach the files under `root`, and no others. `None` means the session's workspace.
+
+    The tools are `read`, `list`, `search`, `write` and `edit`; `read_only` is the first three, and `all` is all.
+    The last two need "file.write", so they wait at a gate unless `Rig.access` allows that.
+
+    - `skip`: names of directories that listing and searching do not enter, unless asked for by path.
+    - `page_bytes`: about the most that one result holds. Keep it under `Limits.tool_result_bytes`.
+    - `search_timeout`: seconds after which a search is stopped.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str] | None = None,
+        *,
+        skip: Iterable[str] = _SKIP,
+        page_bytes: int = 64 * KIB,
+        search_timeout: float = 20,
+    ) -> None:
+        need(root is None or os.path.isdir(root), "root", f"{str(root)!r} is not a directory")
+        need(not isinstance(skip, str), "skip", "must be a list of names, not one string")
+        need(type(page_bytes) is int and page_bytes > 0, "page_bytes", "must be a whole number above 0")
+        check_seconds("search_timeout", search_timeout)
+        self._root = None if root is None else os.path.realpath(root)
+        self._skip, self._page_bytes, self._search_timeout = tuple(skip), page_bytes, search_timeout
+        self._changing = threading.Lock()  # two loops that edit one file must not lose each other's change
+        self.read: Tool = tool(name="read_file", idempotent=True)(self._read)
+        self.list: Tool = tool(name="list_files", idempotent=True)(self._list)
+        self.search: Tool = tool(name="search_files", idempotent=True)(self._search)
+        self.write: Tool = tool(name="write_file", prepare=self._prepare, sequential=True)(self._write)
+        self.edit: Tool = tool(name="edit_file", prepare=self._prepare, sequential=True)(self._edit)
+        self.read_only: tuple[Tool, ...] = (self.read, self.list, self.search)
+        self.all: tuple[Tool, ...] = (*self.read_only, self.write, self.edit)
+
+    def resolve(self, path: str, ctx: LoopContext | None = None) -> Path:
+        """For a tool of your own: the real path of a file or directory under the root, which need not exist.
+
+        `ToolError` if `path` leads outside, or to a FIFO, a device or a symlink loop. With no `root`, pass `ctx`.
+        """
+        root, parts = self._locate(path, ctx)
+        return Path(root, *parts)
+
+    def _locate(self, path: str, ctx: LoopContext | None) -> tuple[str, Parts]:
+        root = self._root or (os.path.realpath(ctx.workspace) if ctx and ctx.workspace else None)
+        if root is None:
+            raise ToolError("The file tools have no directory: give Files a root, or the rig a workspace.")
+        if len(path) > 4096:
+            raise _refusal(path, "The path is too long")
+        try:
+            real = os.path.realpath(os.path.join(root, path))
+            looped = os.path.realpath(real) != real  # at a loop, `realpath` leaves the rest unresolved
+        except (ValueError, RecursionError):
+            raise _refusal(path, "Not a usable path") from None
+        if not Path(real).is_relative_to(root):
+            raise _refusal(path, "Outside the root directory")
+        if looped:
+            raise _refusal(path, "Too many levels of symbolic links")
+        with _explained(path), suppress(FileNotFoundError):
+            mode = os.stat(real).st_mode
+            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+                raise _refusal(path, "Not a regular file")
+        return root, Path(real).relative_to(root).parts
+
+    def _read(
+        self,
+        path: _Path,
+        ctx: ToolContext,
+        start_line: _Positive = 1,
+        max_lines: _Positive = 2000,
+        start_column: _Column = 1,
+    ) -> str:
+        """Read a text file. After one line of JSON, each line is shown as its number, a tab and its text.
+
+        If `next` is not null there is more: call again with those arguments.
+        The lines in `cut_lines` go on past 2000 characters: use start_column to see further along them.
+        """
+        root, parts = self._locate(path, ctx)
+        page, cut, rest, number = Page(self._page_bytes), [], None, 0
+        right = start_column - 1 + _LINE_WIDTH
+        with _explained(path), _tree.open_lines(root, parts, right + 1) as lines:
+            for number, line in lines:
+                if number < start_line:
+                    continue
+                if len(page.items) == max_lines or not page.add(f"{number}\t{line[start_column - 1 : right]}"):
+                    rest = {"start_line": number}
+                    break
+                if len(line) > right:
+                    cut.append(number)
+        if start_line > max(number, 1):
+            raise _refusal(path, f"It has only {number} lines")
+        return "\n".join([to_json({"path": "/".join(parts), "next": rest, "cut_lines": cut}), *page.items])
+
+    def _list(
+        self, ctx: ToolContext, path: _Path = ".", glob: _Glob = "*", recursive: bool = True, start_path: _Cursor = ""
+    ) -> str:
+        """List what is in a directory, as JSON. Symlinks are shown and not followed.
+
+        If `next` is not null there is more: call again with those arguments added.
+        """
+        root, top = self._locate(path, ctx)
+        page, rest = Page(self._page_bytes), None
+        with _explained(path):
+            for visits, (parts, kind) in enumerate(_tree.walk(root, top, _split(start_path), self._skip, recursive)):
+                name = "/".join(parts)
+                entry = {"path": name, "kind": kind}
+                if visits == _VISITS_PER_PAGE or (_tree.matches_glob(parts, glob) and not page.add(to_json(entry))):
+                    rest = {"start_path": name}
+                    break
+        return page.to_json("entries", next=rest)
+
+    async def _search(
+        self,
+        pattern: Annotated[str, msgspec.Meta(max_length=4096, description="A Python regular expression.")],
+        ctx: ToolContext,
+        path: _Path = ".",
+        glob: _Glob = "*",
+        ignore_case: bool = False,
+        start_path: _Cursor = "",
+        start_line: _Positive = 1,
+    ) -> str:
+        """Find the lines that match a pattern, in a file or all through a directory. The result is JSON.
+
+        If `next` is not null there is more: call again with those arguments added.
+        `skipped` counts what was not searched.
+        """
+        root, top = await ctx.run_in_thread(lambda: self._locate(path, ctx))
+        job = {
+            "root": root,
+            "top": top,
+            "pattern": pattern,
+            "glob": glob,
+            "ignore_case": ignore_case,
+            "start": _split(start_path),
+            "start_line": start_line,
+            "skip": self._skip,
+            "page_bytes": self._page_bytes,
+            "timeout": self._search_timeout,
+        }
+        with trio.move_on_after(self._search_timeout):
+            return await _run_search(json.dumps(job).encode())
+        raise ToolError(f"The search took over {self._search_timeout:g} s. Use a simpler pattern or a narrower path.")
+
+    def _prepare(self, path: str, ctx: ToolContext) -> Request:
+        root, parts = self._locate(path, ctx)
+        target = os.path.join(root, *parts)
+        if os.path.isdir(target):
+            raise _refusal(path, "Is a directory")
+        match, action = label(target), f"Change {label('/'.join(parts))}"
+        rule = Candidate(kind="file.write", match=match, description=f"{action} from now on")
+        write = Requirement(kind="file.write", match=match, scope=label(root), description=action, candidates=[rule])
+        return Request(requirements=[write], summary=action)
+
+    def _write(self, path: _Path, content: str, ctx: ToolContext) -> str:
+        """Create a text file, or replace all of one. Missing directories are made."""
+        root, parts = self._locate(path, ctx)
+        data = encode(content)
+        with _explained(path), self._turn_to_change():
+            write_atomically(root, parts, data)
+        return to_json({"path": "/".join(parts), "bytes": len(data)})
+
+    def _edit(self, path: _Path, old_text: str, new_text: str, ctx: ToolContext, replace_all: bool = False) -> str:
+        """Replace old_text with new_text in a file. It must be there exactly once, unless replace_all is set."""
+        root, parts = self._locate(path, ctx)
+        old, new = encode(old_text), encode(new_text)
+        with _explained(path), self._turn_to_change():
+            with _tree.open_text_file(root, parts, _MAX_EDIT_BYTES) as file:
+                data, count = replace_text(file.read(), old, new, every=replace_all, limit=_MAX_EDIT_BYTES)
+            write_atomically(root, parts, data)
+        return to_json({"path": "/".join(parts), "replacements": count})
+
+    @contextmanager
+    def _turn_to_change(self) -> Iterator[None]:
+        if not self._changing.acquire(timeout=60):
+            raise ToolError("Nothing was changed: an earlier write has not finished. Try again later.")
+        try:
+            yield
+        finally:
+            self._changing.release()
+
+
+async def _run_search(job: bytes) -> str:
+    program = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-W", "ignore", _tree.__file__]
+    async with open_process_group(program, stderr=subprocess.DEVNULL) as process:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        try:
+            await process.stdin.send_all(job)
+            await process.stdin.aclose()
+            answer = json.loads(b"".join([chunk async for chunk in process.stdout]))
+        finally:
+            process.kill()  # it has nothing to tidy up, so it needs no grace
+    if "error" in answer:
+        raise ToolError(answer["error"])
+    return str(answer["result"])
+
+
+def _split(path: str) -> Parts:
+    return tuple(path.split("/")) if path else ()
+
+
+def _refusal(path: str, why: str | None) -> ToolError:
+    return ToolError(f"{to_json(path[:300])}: {why}.")
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _refusal(path, error.strerror) from None
