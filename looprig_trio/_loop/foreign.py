@@ -1,12 +1,12 @@
 """The worker that has a foreign agent take a whole turn."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import attrs
 import trio
 
+from .. import _probe
 from .._journal.state import Turn
 from .._kinds import Decision
 from .._rig import ForeignLoop
@@ -39,6 +39,7 @@ class Prompt(LoopScope):
 
     async def run(self) -> Stepped:
         await self._host.workspace_ready()
+        await self._host.workspace_settled()
         self.stream.attempt = 1
         engine = self._host.rig.engines[self._definition.engine]
         message = self.stream.accept(await engine.prompt(self, self.stream.emit)).message
@@ -63,19 +64,21 @@ class Prompt(LoopScope):
         if self.stream.muted:  # the turn is over
             return Decision.DENY
         if host.state.covers(requirement):
-            return Decision.APPROVE
+            await host.hub.wait_stored()  # the answer that covers it may not be stored yet
+            return Decision.APPROVE_ALWAYS
         self._asked += 1
         own = attrs.evolve(call, id=f"{self._turn.id}-{self._asked}", provider_id=call.id)
         gate = open_gate(host, self._turn, own, str(summary), [requirement])
         expires_at = gate.gate.expires_at
         try:
-            with trio.move_on_after(max(expires_at - time.time(), 0) if expires_at else float("inf")):
+            with trio.move_on_after(max(expires_at - _probe.wall_time(), 0) if expires_at else float("inf")):
                 await host.hub.until(lambda: gate.resolved)
             expire_gate(host, gate)
             await host.hub.wait_stored()
         finally:
             close_gate(host, gate, None)
-        return (gate.resolved and gate.resolved.decision) or Decision.DENY
+        decision = (gate.resolved and gate.resolved.decision) or Decision.DENY
+        return Decision.APPROVE_ALWAYS if decision is not Decision.DENY and host.state.covers(requirement) else decision
 
     async def delegation_server(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
         return await self._host.delegation_server(self._loop) if self._definition.delegates else None

@@ -1,0 +1,166 @@
+"""One agent's process, and the JSON-RPC connection to it. It is asked one thing at a time."""
+
+import subprocess
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+from acp import schema
+from pydantic import BaseModel
+
+from .._limits import KIB, MIB
+from .._text import clip, printable
+from ..errors import ModelError
+from ..tools._process import environment, open_process_group
+from ._engine import AcpEngine
+from ._wire import METHOD_NOT_FOUND, Inbox, Outbox, parse
+
+M = TypeVar("M", bound=BaseModel)
+
+PERMISSION = "session/request_permission"
+CANCELLED = {"outcome": {"outcome": "cancelled"}}
+
+_AUTH_REQUIRED = -32000
+_STDERR_KEPT, _STDERR_SHOWN = 8 * KIB, 1200
+_SECRET_LENGTH = 16  # a shorter value is more likely a setting than a key
+_LAST_WORDS_SECONDS = 1
+
+
+def dump(value: BaseModel) -> dict[str, Any]:
+    return value.model_dump(by_alias=True, exclude_none=True)
+
+
+def load(kind: type[M], value: object) -> M:
+    try:
+        return kind.model_validate(value)
+    except ValueError:
+        raise ValueError(f"a malformed {kind.__name__}: {value!r:.2000}") from None
+
+
+class Agent:
+    """`settled` is set when the last request has its answer, or the process is gone.
+
+    The `listener` gets the agent's own requests and notifications until then.
+    """
+
+    def __init__(self, engine: AcpEngine, cwd: Path) -> None:
+        self.engine, self.cwd = engine, cwd
+        self.session_id = ""
+        self.abilities = schema.AgentCapabilities()
+        self.secrets = list(engine.env.values())
+        self.outbox = Outbox()
+        self.listener: Callable[[int | str | None, str, dict[str, Any]], Awaitable[bool]] | None = None
+        self.settled, self.gone = trio.Event(), trio.Event()
+        self.ending = ""  # why
+        self._running = trio.CancelScope()
+        self._asked, self._method = 0, ""
+        self._answer: dict[str, Any] | None = None
+        self._stderr = b""
+
+    async def run(self) -> None:
+        command, env = self.engine.command, environment(self.engine.env)
+        try:
+            async with trio.open_nursery() as nursery:
+                try:
+                    async with open_process_group(command, cwd=self.cwd, env=env, stderr=subprocess.PIPE) as process:
+                        nursery.start_soon(self._keep_stderr, process)
+                        with self._running:
+                            await self._converse(process)
+                except OSError as error:
+                    self.end(f"could not be started: {error}")
+                nursery.cancel_scope.cancel()
+        finally:
+            self.end("was stopped")
+            self.gone.set()
+            self.settled.set()
+
+    def end(self, why: str) -> None:
+        """Stop its process group. The first reason counts."""
+        self.ending = self.ending or why
+        self._running.cancel()
+
+    def send(self, method: str, request: BaseModel) -> None:
+        self._asked, self._method, self._answer = self._asked + 1, method, None
+        if not self.gone.is_set():
+            self.settled = trio.Event()
+            self.outbox.put(id=self._asked, method=method, params=dump(request))
+
+    def result(self, kind: type[M]) -> M:
+        if self._answer is None:
+            raise self.failure()
+        if (error := self._answer.get("error")) is not None:
+            logged_out = isinstance(error, dict) and error.get("code") == _AUTH_REQUIRED
+            advice = ". Log in with the agent's own command, or give it a key in env" if logged_out else ""
+            raise self.error(f"answered {self._method} with an error: {error!r:.2000}{advice}")
+        try:
+            return load(kind, self._answer.get("result") or {})
+        except ValueError as misfit:
+            self.end(f"sent {misfit}")
+            raise self.failure() from None
+
+    async def ask(self, method: str, request: BaseModel, kind: type[M]) -> M:
+        self.send(method, request)
+        await self.settled.wait()
+        return self.result(kind)
+
+    def error(self, problem: str, stderr: str = "") -> ModelError:
+        """It is stored in the journal, so it shows no key that the agent was given."""
+        for secret in self.secrets:
+            if len(secret) >= _SECRET_LENGTH:
+                problem, stderr = problem.replace(secret, "<hidden>"), stderr.replace(secret, "<hidden>")
+        text = f"the agent {self.engine.command[0]!r} {printable(clip(problem, 500))}"
+        tail = "\n".join(map(printable, stderr.splitlines()))[-_STDERR_SHOWN:].strip()
+        return ModelError(f"{text}. Its stderr ended with:\n{tail}" if tail else text)
+
+    def failure(self) -> ModelError:
+        return self.error(self.ending, self._stderr.decode(errors="replace"))
+
+    async def _converse(self, process: trio.Process) -> None:
+        assert process.stdin is not None
+        assert process.stdout is not None
+
+        def lost() -> None:
+            status = process.returncode
+            self.end("closed its stdin or stdout" if status is None else f"exited with status {status}")
+
+        async def watch(wait: Callable[..., Awaitable[object]], *args: object) -> None:
+            await wait(*args)
+            await trio.sleep(_LAST_WORDS_SECONDS)  # stdout may hold more, yet never end if a descendant has it too
+            lost()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch, process.wait)
+            nursery.start_soon(watch, self.outbox.write_to, process.stdin)
+            inbox = Inbox(process.stdout)
+            try:
+                while line := await inbox.line(self.engine.max_bytes):
+                    await self._handle(parse(line))
+            except (ValueError, RecursionError) as garbage:
+                self.end(f"sent {garbage}")
+            with trio.move_on_after(_LAST_WORDS_SECONDS):
+                await process.wait()
+            lost()
+
+    async def _handle(self, message: dict[str, Any]) -> None:
+        id, method = message.get("id"), message.get("method")
+        if method is None:
+            # An error with no id says that a request could not be read.
+            if (id == self._asked or (id is None and "error" in message)) and not self.settled.is_set():
+                self._answer, self.listener = message, None
+                self.settled.set()
+            return
+        heard = self.listener is not None and await self.listener(id, method, message["params"])
+        if id is not None:
+            if not heard and method == PERMISSION:
+                self.outbox.put(id=id, result=CANCELLED)
+            elif not heard:
+                self.outbox.refuse(id, METHOD_NOT_FOUND, "Method not found")
+            await self.outbox.drain(MIB)
+
+    async def _keep_stderr(self, process: trio.Process) -> None:
+        assert process.stderr is not None
+        with suppress(trio.ClosedResourceError):
+            async for data in process.stderr:
+                self._stderr = (self._stderr + data)[-_STDERR_KEPT:]

@@ -1,0 +1,73 @@
+"""The processes of one engine in one session. They are one resource, so that they all stop at once."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from ..protocols import Emit, ForeignTurn, ModelResponse
+from ._agent import Agent
+from ._engine import AcpEngine
+from ._turn import Exchange, open_session
+
+
+class Pool:
+    """Its tables are by loop id."""
+
+    def __init__(self, engine: AcpEngine, nursery: trio.Nursery) -> None:
+        self._engine, self._nursery = engine, nursery
+        self._agents: dict[str, Agent] = {}
+        self._turns: dict[str, trio.Event] = {}  # set when the turn has let go of its agent
+        self._idle_children: dict[str, Agent] = {}  # the longest idle first
+
+    async def prompt(self, turn: ForeignTurn, emit: Emit) -> ModelResponse:
+        loop_id = turn.loop_id
+        while loop_id in self._turns:  # an interrupted turn is still waiting for the agent to stop
+            await self._turns[loop_id].wait()
+        self._turns[loop_id] = trio.Event()
+        self._idle_children.pop(loop_id, None)
+        try:
+            return await Exchange(await self._agent_of(turn), turn, emit).run()
+        finally:
+            self._turns.pop(loop_id).set()
+            if loop_id != turn.loop:  # other loops are as few as the rig's definitions
+                self._park(loop_id)
+
+    def close(self) -> None:
+        for agent in self._agents.values():
+            agent.end("was stopped")
+
+    async def _agent_of(self, turn: ForeignTurn) -> Agent:
+        if (agent := self._agents.get(turn.loop_id)) is not None:
+            if not agent.ending:
+                return agent
+            await agent.gone.wait()  # or two processes would have the agent's session open
+        cwd = self._engine.cwd or turn.workspace or Path.cwd()
+        agent = self._agents[turn.loop_id] = Agent(self._engine, cwd)
+        self._nursery.start_soon(self._keep, turn.loop_id, agent)
+        try:
+            await open_session(agent, turn)
+        except BaseException:
+            agent.end("did not start")
+            raise
+        return agent
+
+    async def _keep(self, loop_id: str, agent: Agent) -> None:
+        await agent.run()
+        del self._agents[loop_id]
+        self._idle_children.pop(loop_id, None)
+
+    def _park(self, loop_id: str) -> None:
+        if (agent := self._agents.get(loop_id)) is not None and not agent.ending:
+            self._idle_children[loop_id] = agent
+        if len(self._idle_children) > self._engine.max_idle:
+            self._idle_children.pop(next(iter(self._idle_children))).end("was stopped")
+
+
+@asynccontextmanager
+async def open_pool(engine: AcpEngine) -> AsyncIterator[Pool]:
+    async with trio.open_nursery() as nursery:
+        pool = Pool(engine, nursery)
+        yield pool
+        pool.close()
