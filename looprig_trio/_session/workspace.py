@@ -1,0 +1,291 @@
+"""A session's directory: its lease, and its checkpoints and rewinds, which run one at a time in order."""
+
+import logging
+from collections.abc import Awaitable, Callable, Container, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+
+import trio
+
+from .. import _probe
+from .._kinds import ShutdownCleanupPhase as Phase
+from .._rig import Workspace
+from .._work.jobs import Job
+from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
+from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
+from ..stores._sqlite import SqliteStore
+from ..workspace._lease import RootLease, directory_name
+from ..workspace._manifest import Tree, load
+from ..workspace._restore import Rewind, ignore_files, restorable
+from ..workspace._snapshot import BATCH_BYTES, Snapshot
+
+if TYPE_CHECKING:
+    from .supervisor import Supervisor
+
+T = TypeVar("T")
+Work: TypeAlias = Job[WorkspaceCheckpointed]
+
+log = logging.getLogger("looprig_trio")
+
+_WATCH_SECONDS = 1.0
+
+
+class SessionWorkspace:
+    root: Path
+
+    def __init__(self, session: "Supervisor", definition: Workspace) -> None:
+        assert session.lease is not None
+        self._session, self._state, self._definition = session, session.state, definition
+        self._reader, self._writer_lease = session.services.reader, session.lease
+        self._lease = RootLease(f"session {session.id!r} of {session.lease.holder}")
+        self._threads = trio.CapacityLimiter(2)  # the work, and the watch on the lease
+        self._database: str | None = None
+        self._stored: set[str] = set()
+        self._snapshot: Snapshot | None = None
+        self._queued: dict[str, Work] = {}  # by trigger, until they begin
+        self._last: Work | None = None
+        self._boundary: Work | None = None  # the latest checkpoint between two turns
+        self._rewind: Work | None = None
+        self._between_turns = True
+
+    @classmethod
+    async def open(cls, session: "Supervisor") -> Self:
+        definition = session.rig.workspace
+        assert definition is not None
+        self = cls(session, definition)
+        path = definition.root / directory_name(session.id) if definition.per_session else definition.root
+        try:
+            await self._in_thread(partial(self._lease.acquire, path))
+        except BaseException:
+            self.release()
+            raise
+        self.root = self._lease.root
+        store = self._reader._store
+        if isinstance(store, SqliteStore) and (database := Path(store._file.path)).is_relative_to(self.root):
+            self._database = str(database.relative_to(self.root))
+        return self
+
+    async def begin(self) -> None:
+        if not _probe.exploring():
+            self._session.jobs.add("watch on", "the workspace", None, self._watch).start()
+        if (started := self._state.rewinding) is not None:
+            await self._result(self._enqueue("rewind", f"to {started.checkpoint}", partial(self._resume, started)))
+
+    def release(self) -> None:
+        self._lease.release()
+
+    async def ready(self) -> None:
+        """Before a model call. A turn's first also saves whatever has changed since the last checkpoint."""
+        while self._rewind is not None and not self._rewind.finished:
+            await self._rewind.wait()
+        if not self._state.checkpoints:
+            if self._boundary is None or self._boundary.finished:
+                self._boundary = self._request("before_turn")
+            await self._result(self._boundary)
+        elif self._between_turns:
+            self._boundary = self._queued.get("after_turn") or self._request("before_turn")
+        self._between_turns = False
+
+    async def settled(self) -> None:
+        """Before anything that may edit files, so that a turn's edits are in no checkpoint from before it."""
+        if self._boundary is not None:
+            await self._boundary.wait()
+
+    def turn_ended(self) -> None:
+        self._between_turns = True
+        if self._state.checkpoints:  # otherwise the turn got no further than `ready`
+            self._boundary = self._request("after_turn")
+
+    async def checkpoint(self) -> WorkspaceCheckpointed:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self._result(self._request("manual"))
+
+    async def rewind(self, checkpoint: WorkspaceCheckpointed | int) -> WorkspaceCheckpointed:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        seq = checkpoint.seq if isinstance(checkpoint, WorkspaceCheckpointed) else checkpoint
+        target = self._state.checkpoints.get(seq) if type(seq) is int else None
+        if target is None or checkpoint not in (seq, target):
+            raise WorkspaceError(
+                f"{checkpoint!r:.200} is no checkpoint of session {self._session.id!r}; see session.checkpoints()"
+            )
+        if not self._state.idle:
+            raise WorkspaceError("a rewind needs an idle session; call wait_idle() or interrupt() first")
+        if self._rewind is not None and not self._rewind.finished:
+            raise WorkspaceError("another rewind is under way; wait for it to end")
+        self._queued.clear()  # whoever asks from now on means the files after the rewind
+        leftovers = self._session.jobs.of(Phase.LOOP_DRAIN)
+        self._rewind = self._enqueue("rewind", f"to {seq}", partial(self._rewind_to, target, leftovers))
+        return await self._result(self._rewind)
+
+    def _request(self, trigger: str) -> Work:
+        """Requests share a checkpoint that has not begun, which bounds the queue."""
+
+        async def take() -> WorkspaceCheckpointed:
+            if self._queued.get(trigger) is work:
+                del self._queued[trigger]
+            try:
+                snapshot = await self._save()
+            except WorkspaceError as error:
+                if trigger != "manual" and self._state.checkpoints:  # nobody is waiting to be told
+                    log.error("session %r has no %s checkpoint: %s", self._session.id, trigger, error)
+                raise
+            latest = self._latest()
+            if trigger == "before_turn" and latest is not None and latest.digest == snapshot.digest:
+                return latest
+            checkpoint = self._publish(snapshot, trigger)
+            await self._session.hub.wait_stored(checkpoint.seq)
+            return checkpoint
+
+        work = self._queued[trigger] = self._queued.get(trigger) or self._enqueue("checkpoint", trigger, take)
+        return work
+
+    def _enqueue(self, kind: str, name: str, fn: Callable[[], Awaitable[WorkspaceCheckpointed]]) -> Work:
+        async def in_turn(previous: Work | None) -> WorkspaceCheckpointed:
+            if previous is not None:
+                await previous.wait()
+            return await fn()
+
+        self._last = self._session.jobs.add(kind, name, Phase.CHECKPOINT_DRAIN, partial(in_turn, self._last))
+        return self._last.start()
+
+    async def _result(self, work: Work) -> WorkspaceCheckpointed:
+        await work.wait()
+        if work.returned:
+            return work.result
+        raise work.error or self._session.hub.why_closed()
+
+    def _latest(self) -> WorkspaceCheckpointed | None:
+        return next(reversed(self._state.checkpoints.values()), None)
+
+    def _publish(self, snapshot: Snapshot, trigger: str) -> WorkspaceCheckpointed:
+        event = WorkspaceCheckpointed(digest=snapshot.digest, trigger=trigger, files=snapshot.files)
+        return self._session.hub.publish(event)
+
+    async def _save(self, tracked: Container[str] = ()) -> Snapshot:
+        await self._check_lease()
+        if self._snapshot is None and (latest := self._latest()) is not None:
+            with suppress(WorkspaceError):  # then everything is offered to the store again
+                await self._load(latest)
+        snapshot = Snapshot(self._lease, self._definition, self._database, self._snapshot, tracked)
+        batches = snapshot.batches(self._stored)
+        with _closing(batches):
+            while batch := await self._in_thread(lambda: next(batches, None)):
+                await self._put(batch)
+        self._snapshot = snapshot
+        return snapshot
+
+    async def _put(self, batch: dict[str, bytes]) -> None:
+        try:
+            await self._reader._bounded(self._reader._store.put_blobs(self._writer_lease, batch))
+        except LeaseLostError as lost:
+            self._session.fault(JournalLeaseLostError(lost))
+            raise self._session.hub.why_closed() from lost
+        except LooprigError as error:
+            raise WorkspaceError(f"the checkpoint was not stored: {error}", error) from error
+        self._stored.update(batch)
+
+    async def _get(self, checkpoint: WorkspaceCheckpointed, digest: str) -> bytes:
+        await trio.lowlevel.checkpoint()
+        try:
+            return await self._reader._blob(self._session.id, digest, checkpoint.seq)
+        except LooprigError as error:
+            raise WorkspaceError(f"checkpoint {checkpoint.seq} cannot be read: {error}", error) from error
+
+    async def _load(self, checkpoint: WorkspaceCheckpointed) -> Tree:
+        tree, blobs = await load(checkpoint, partial(self._get, checkpoint))
+        self._stored |= blobs
+        return tree
+
+    async def _rewind_to(self, target: WorkspaceCheckpointed, leftovers: list[Job[Any]]) -> WorkspaceCheckpointed:
+        await self._wait_for(leftovers)
+        tree = await self._load(target)
+        snapshot = await self._save(restorable(tree, self._database))
+        rewind = await self._plan({entry.path: entry for entry in snapshot.entries()}, target, tree)
+        await self._in_thread(partial(rewind.check, snapshot.skipped))
+        for digest in set(rewind.chunks):  # a damaged checkpoint is refused before any file is touched
+            await self._get(target, digest)
+        undo = self._publish(snapshot, "rewind")
+        self._session.hub.publish(RewindStarted(checkpoint=target.seq, undo=undo.seq))
+        await self._session.hub.wait_stored()
+        try:
+            await self._apply(rewind, target)
+        except SessionError:
+            raise
+        except Exception as error:  # no turn may run on half a rewind
+            self._session.fault(error)
+            raise self._session.hub.why_closed() from error
+        return undo
+
+    async def _wait_for(self, leftovers: list[Job[Any]]) -> None:
+        """The calls of an interrupted turn may still be writing."""
+        deadline = trio.current_time() + self._session.limits.cancel_timeout
+        while running := [job for job in leftovers if not job.finished] + self._session.jobs.left_in_threads():
+            if trio.current_time() >= deadline:
+                raise WorkspaceError(f"nothing was rewound: the {running[0]} is still running; try again when it ends")
+            await trio.sleep(0.05)
+
+    async def _resume(self, started: RewindStarted) -> WorkspaceCheckpointed:
+        undo, target = self._state.checkpoints[started.undo], self._state.checkpoints[started.checkpoint]
+        await self._apply(await self._plan(await self._load(undo), target, await self._load(target)), target)
+        return undo
+
+    async def _plan(self, present: Tree, target: WorkspaceCheckpointed, tree: Tree) -> Rewind:
+        texts = {
+            entry.path: b"".join([await self._get(target, digest) for digest in entry.chunks])
+            for entry in ignore_files(tree)
+        }
+        return await self._in_thread(
+            lambda: Rewind(self._lease, restorable(present, self._database), restorable(tree, self._database), texts)
+        )
+
+    async def _apply(self, rewind: Rewind, target: WorkspaceCheckpointed) -> None:
+        steps = rewind.steps()
+
+        def advance(blobs: Any) -> list[str]:
+            with suppress(StopIteration):
+                return steps.send(blobs)
+            return []
+
+        with _closing(steps):
+            wanted = await self._in_thread(partial(advance, None))
+            while wanted:
+                blobs, size = {}, 0
+                for digest in dict.fromkeys(wanted):
+                    blobs[digest] = await self._get(target, digest)
+                    if (size := size + len(blobs[digest])) >= BATCH_BYTES:
+                        break
+                wanted = await self._in_thread(partial(advance, blobs))
+        await self._check_lease()
+        if rewind.left:
+            log.warning("a rewind left %d paths that had changed meanwhile: %r", len(rewind.left), rewind.left[:20])
+        restored = self._session.hub.publish(WorkspaceRestored(checkpoint=target.seq))
+        await self._session.hub.wait_stored(restored.seq)
+
+    async def _watch(self) -> None:
+        with suppress(LooprigError):
+            while True:
+                await trio.sleep(_WATCH_SECONDS)
+                await self._check_lease()
+
+    async def _check_lease(self) -> None:
+        if await self._in_thread(self._lease.is_lost):
+            problem = f"the workspace {str(self.root)!r} was moved or removed, and its lease with it"
+            self._session.fault(WorkspaceError(f"{problem}; restore the session to take it again"))
+        if self._session.hub.closed:
+            raise self._session.hub.why_closed()
+
+    async def _in_thread(self, fn: Callable[[], T]) -> T:
+        if _probe.exploring():
+            return fn()
+        return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._threads)
+
+
+@contextmanager
+def _closing(steps: Generator[Any, Any, Any]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # it is running in an abandoned thread, which will drop it
+            steps.close()
