@@ -233,9 +233,8 @@ class Witness:
         assert session.report is not None
         self._life_of(session).stops(session.report)
 
-    def _on_shutdown_returned(self, session: Supervisor, *failure: SessionError | None) -> None:
-        if failure:
-            self._life_of(session).returns(*failure)
+    def _on_shutdown_returned(self, session: Supervisor, failure: SessionError | None) -> None:
+        self._life_of(session).returns(failure)
 
     def _on_request(self, request: ModelRequest) -> None:
         self._life_at_work().ledger.model_is_asked(request)
