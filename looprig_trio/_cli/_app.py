@@ -1,0 +1,69 @@
+"""The commands as one program, and how it ends."""
+
+import io
+import os
+import re
+import signal
+import sys
+
+import click
+
+from .._text import printable
+from ..errors import LooprigError
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://.*|.*\bpassword\s*=.*", re.IGNORECASE | re.DOTALL)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="looprig-trio")
+def looprig() -> None:
+    """Talk to agents, serve them, and see what their sessions did."""
+
+
+def run() -> int:
+    """The exit status. A mistake gets one line; only a bug gets a traceback."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with looprig.make_context("looprig", sys.argv[1:]) as context:
+            looprig.invoke(context)
+        sys.stdout.flush()
+    except BaseException as error:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if (status := _explain(error)) is None:
+            raise
+        return status
+    return 0
+
+
+def _explain(error: BaseException) -> int | None:
+    match error:
+        case click.exceptions.Exit():
+            return error.exit_code
+        case SystemExit(code=int(status)):
+            return status
+        case KeyboardInterrupt():
+            return 128 + signal.SIGINT
+        case BrokenPipeError():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more at exit
+            return 128 + signal.SIGPIPE
+        case click.exceptions.NoArgsIsHelpError():
+            error.show()
+            return error.exit_code
+        case click.ClickException():
+            _complain(error.format_message())
+            return error.exit_code
+        case LooprigError() | OSError() | ModuleNotFoundError():
+            _complain(str(error))
+            return 1
+    return None
+
+
+def _complain(message: str) -> None:
+    # A store's URL in the wrong place comes back in a message, as an id or as an extra argument.
+    for argument in sys.argv[1:]:
+        if url := _URL.search(argument):
+            message = message.replace(url[0], "<URL>").replace(repr(url[0])[1:-1], "<URL>")
+    click.echo(f"looprig: {printable(' '.join(message.splitlines()))}", err=True)
