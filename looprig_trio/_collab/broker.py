@@ -6,7 +6,7 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import trio
@@ -91,16 +91,19 @@ class Broker:
             self._strangers.release()
             if caller is None:
                 peer.close()
-        if caller is None:
-            return
+        if caller is not None:
+            self._serve(caller, inbox, stream, peer.close)
+
+    def _serve(self, caller: Caller, inbox: Inbox, stream: trio.abc.SendStream, hang_up: Callable[[], object]) -> None:
+        """From here on nothing needs a socket, so the explorer runs it on streams in memory."""
         # The token may have come in just before `close`, which would not have seen this connection.
         if self._host.closing or caller.connections >= _CONNECTIONS_PER_LOOP:
-            peer.close()
+            hang_up()
             return
         connection = Connection(caller, inbox, stream)
 
         def ended(_: object) -> None:
-            peer.close()
+            hang_up()
             caller.connections -= 1
             self._connections.remove(connection)
 
