@@ -1,6 +1,10 @@
 """An actor runtime for LLM agents on Trio: it always stops, and never forgets or silently repeats."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import command, errors, event
+from ._function import tool
 from ._journal.status import SessionStatus
 from ._limits import Limits, ShutdownTimeouts
 from ._open import open_runtime
@@ -23,7 +27,6 @@ from .messages import (
 )
 from .protocols import Model, ModelRequest, ModelResponse, ToolContext
 from .stores import MemoryStore
-from .tools._function import tool
 
 __all__ = [
     "AssistantMessage",
@@ -60,3 +63,13 @@ __all__ = [
     "open_runtime",
     "tool",
 ]
+
+if _typing.TYPE_CHECKING:
+    from . import testing as testing
+    from . import tools as tools
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("testing", "tools"):  # on first use, since many programs need neither
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

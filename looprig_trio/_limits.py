@@ -82,6 +82,7 @@ class Limits:
     finalizer_timeout: float = seconds(4.0)
     cancel_timeout: float = seconds(1.0)
 
+    deps_timeout: float = seconds(60.0)
     subscriber_buffer: int = count(256)
     inline_record_bytes: int = count(512 * KIB, least=256)
     store_timeout: float = seconds(5.0)

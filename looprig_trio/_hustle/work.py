@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import trio
 
+from .._function import BadArgumentsError
 from .._journal.state import LoopState, Turn
 from .._kinds import EvidenceReason, OutputReason, RunStage, ToolResponseReason
 from .._rig import Hustle
@@ -34,7 +35,6 @@ from ..errors import (
 )
 from ..messages import AssistantMessage, Message, Text, ToolCall, ToolResult, UserMessage
 from ..protocols import Model, ModelRequest, Tool
-from ..tools._function import BadArgumentsError
 
 log = logging.getLogger("looprig_trio")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
+from .._function import tool
 from .._journal.state import Ending, Input, LoopState, Turn
 from .._kinds import SessionErrorKind as Kind
 from .._kinds import TurnFailureReason
@@ -19,7 +20,6 @@ from ..errors import InputRejectedError, OutcomeUnknownError, SessionError, Tool
 from ..event import DelegationRequested, InputAccepted, LoopStarted, TurnDone, TurnFailed, TurnRejected
 from ..messages import UserMessage
 from ..protocols import Tool, ToolContext
-from ..tools._function import tool
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import attrs
+import trio
 
 from .._journal.state import State
 from .._kinds import RunReasonCode, RunStage, SessionErrorKind
@@ -13,6 +14,7 @@ from .._rig import ForeignLoop
 from ..errors import (
     InvalidArgumentError,
     LeaseHeldError,
+    ResourceError,
     SessionError,
     SessionNotFoundError,
 )
@@ -77,8 +79,12 @@ async def restore(session: "Supervisor", opening: Opening) -> State:
         raise SessionNotFoundError(session.id)
     state = await services.reader._replay(session.id, tip)
     if services.deps is not None:
-        deps = services.deps(session.id)
-        session.deps = await deps if inspect.isawaitable(deps) else deps
+        with trio.move_on_after(session.limits.deps_timeout) as building:
+            deps = services.deps(session.id)
+            session.deps = await deps if inspect.isawaitable(deps) else deps
+        if building.cancelled_caught:  # or the session would hold its lease, and do nothing, for ever
+            slow = trio.TooSlowError(f"it took more than {session.limits.deps_timeout:g} s (Limits.deps_timeout)")
+            raise ResourceError("deps", "failed to open", slow)
     return state
 
 

@@ -21,7 +21,8 @@ class LeaseLostError(LooprigError):
     """The lease with this `epoch` was released, taken over, or could not be renewed."""
 
     def __init__(self, session_id: str, epoch: int, cause: BaseException | None = None) -> None:
-        super().__init__(f"the lease on session {session_id!r} (epoch {epoch}) is lost", cause)
+        why = f" ({describe(cause)})" if cause else ""
+        super().__init__(f"the lease on session {session_id!r} (epoch {epoch}) is lost{why}", cause)
         self.session_id, self.epoch = session_id, epoch
 
 

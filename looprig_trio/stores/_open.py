@@ -34,11 +34,11 @@ async def open_store(
     store: str | os.PathLike[str] | Store, timeout: float, *, create: bool = True
 ) -> AsyncIterator[Store]:
     resolved = _resolve(store, create)
+    with trio.move_on_after(2 * timeout) as opening:
+        await resolved.open()
+    if opening.cancelled_caught:
+        raise StoreError(f"the store did not open within {2 * timeout:g} s", trio.TooSlowError())
     try:
-        with trio.move_on_after(2 * timeout) as opening:
-            await resolved.open()
-        if opening.cancelled_caught:
-            raise StoreError(f"the store did not open within {2 * timeout:g} s", trio.TooSlowError())
         yield resolved
     finally:
         try:

@@ -6,13 +6,13 @@ from typing import Literal, TypeAlias, TypeVar, get_args
 
 import trio
 
+from .._function import tool
 from .._limits import check_seconds
 from .._rig import need
 from .._storage import Lease, SessionRow, Summary
 from ..errors import LooprigError, ModelError, StoreError
 from ..protocols import Model, ModelRequest, Tool
 from ..stores import MemoryStore
-from ..tools._function import tool
 from ._model import FunctionModel
 from ._run import Option, current_run
 

@@ -1,7 +1,7 @@
 import attrs
 
+from .._function import tool
 from ..protocols import ToolContext
-from ._function import tool
 
 
 @tool(name="ask_user", approval=True, idempotent=True)

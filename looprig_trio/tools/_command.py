@@ -11,12 +11,12 @@ from typing import Annotated
 import msgspec
 import trio
 
+from .._function import tool
 from .._limits import KIB, check_seconds
 from .._requests import Candidate, Request, Requirement
 from .._rig import need
 from ..errors import OutcomeUnknownError, ToolError
 from ..protocols import Tool, ToolContext
-from ._function import tool
 from ._labels import label
 from ._process import environment, open_process_group
 from ._tree import to_json

@@ -14,6 +14,7 @@ from typing import Annotated
 import msgspec
 import trio
 
+from .._function import tool
 from .._limits import KIB, MIB, check_seconds
 from .._requests import Candidate, Request, Requirement
 from .._rig import need
@@ -21,7 +22,6 @@ from ..errors import ToolError
 from ..protocols import LoopContext, Tool, ToolContext
 from . import _tree
 from ._edit import encode, replace_text, write_atomically
-from ._function import tool
 from ._labels import label
 from ._process import open_process_group
 from ._tree import Page, Parts, to_json

@@ -206,15 +206,16 @@ async def test_every_request_in_a_full_mailbox_gets_a_reply_or_a_typed_refusal(a
         except errors.SessionError as error:
             outcomes.append(error.kind)
 
+    async def do_next(jobs):
+        await jobs.pop()()
+
     async with running(loop(), store) as session, trio.open_nursery() as nursery:
-        for _ in range(150):
-            nursery.start_soon(submit)
-        nursery.start_soon(session.shutdown)
-        for _ in range(150):
-            nursery.start_soon(submit)
-        nursery.start_soon(session.shutdown)
+        # Whichever task Trio runs in the middle is the one that shuts down.
+        jobs = [*[submit] * 150, session.shutdown, *[submit] * 150]
+        for _ in range(len(jobs)):
+            nursery.start_soon(do_next, jobs)
     assert len(outcomes) == 300
-    assert names(await journal(store)).count("TurnRejected") == outcomes.count("shutting_down") > 64
+    assert names(await journal(store)).count("TurnRejected") == outcomes.count("shutting_down") == 150
 
 
 async def test_a_waiter_is_told_that_the_session_stopped_and_the_turn_resumes(nursery, autojump_clock):
@@ -333,3 +334,12 @@ async def test_leaving_while_a_session_opens_frees_its_lease(nursery, autojump_c
         await trio.sleep(1)
     async with running(loop(), store) as session:
         assert (await session.ask("go")).text == "done"
+
+
+async def test_deps_that_hang_fail_the_opening_and_free_the_lease(autojump_clock):
+    delays = [1, 1000]
+    async with lr.open_runtime(lr.Rig(loop()), store=lr.MemoryStore(), deps=lambda _: trio.sleep(delays.pop())) as rt:
+        with pytest.raises(errors.ResourceError, match=r"deps.*60 s"):
+            await rt.session("s")
+        assert await rt.list_sessions() == []
+        assert (await rt.session("s")).id == "s"

@@ -10,12 +10,12 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar, overload
 import attrs
 import msgspec
 
-from .._limits import check_seconds
-from .._requests import Request
-from .._rig import check_tool_name, need
-from .._schema import Shape
-from ..errors import DefinitionError, ToolError
-from ..protocols import Tool, ToolContext
+from ._limits import check_seconds
+from ._requests import Request
+from ._rig import check_tool_name, need
+from ._schema import Shape
+from .errors import DefinitionError, ToolError
+from .protocols import Tool, ToolContext
 
 P = ParamSpec("P")
 R = TypeVar("R")
