@@ -5,5 +5,18 @@ from .._requests import Candidate, Gate, Grant, Request, Requirement
 from ._ask import ask_user
 from ._command import command
 from ._files import Files
+from .mcp import McpServer
 
-__all__ = ["Access", "Candidate", "Decision", "Files", "Gate", "Grant", "Request", "Requirement", "ask_user", "command"]
+__all__ = [
+    "Access",
+    "Candidate",
+    "Decision",
+    "Files",
+    "Gate",
+    "Grant",
+    "McpServer",
+    "Request",
+    "Requirement",
+    "ask_user",
+    "command",
+]
