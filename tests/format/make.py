@@ -1,0 +1,228 @@
+"""Writes the fixture of the current format: `python tests/format/make.py tests/format/v1.sql`.
+
+Once a version is released its fixture is never made again. A new version gets a new file.
+"""
+
+import re
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+from unittest import mock
+
+import trio
+
+import looprig_trio as lr
+from looprig_trio import errors, tools
+from looprig_trio.stores._sqlite import SqliteStore
+from looprig_trio.testing import FunctionModel
+
+USAGE = lr.Usage(10, 5, cached_tokens=2)
+HISTORY = [
+    lr.UserMessage(["caf\u00e9 \0 \ud800", lr.Image(b"\xff\xd8", "image/jpeg")]),
+    lr.AssistantMessage([lr.Reasoning("hm", provider="acme", data="opaque"), lr.ToolCall("old", {"n": 1}, id="c1")]),
+    lr.ToolResult("c1", "no such tool", status="error"),
+    lr.AssistantMessage("cut sh", truncated=True),
+]
+
+
+@lr.tool
+async def write(text: str, ctx: lr.ToolContext) -> str:
+    (ctx.workspace / "notes.txt").write_text(text)
+    return "written"
+
+
+def to_deploy(to: str, ctx: lr.ToolContext) -> tools.Request:
+    facts = {"kind": "deploy", "match": to, "description": f"Deploy to {to}", "grant_class": "key", "grant_target": to}
+    need = tools.Requirement(**facts, scope="site", candidates=[tools.Candidate(**facts)])
+    binding = {"command": "deploy", "working_directory": ".", "expires_at_unix_milli": 2**42}
+    return tools.Request(requirements=[need], summary="Deploy", execution_id=ctx.call_id, **binding)
+
+
+@lr.tool(prepare=to_deploy)
+async def deploy(to: str) -> str:
+    return f"deployed to {to}"
+
+
+@lr.tool
+async def charge() -> None:
+    await trio.sleep_forever()
+
+
+@lr.tool(idempotent=True)
+async def fetch() -> None:
+    await trio.sleep_forever()
+
+
+class Model:
+    """Gives the replies that the story has put in `next`, and then "done". `...` streams a little and hangs."""
+
+    def __init__(self):
+        self.next = []
+
+    async def respond(self, request, emit):
+        reply = self.next.pop(0) if self.next else "done"
+        if isinstance(reply, Exception):
+            raise reply
+        if reply is ...:
+            await emit("I was say")
+            await trio.sleep_forever()
+        return lr.ModelResponse(reply, usage=USAGE)
+
+
+class Vendor:
+    async def prompt(self, turn, emit):
+        await turn.sending("vendor-session-1")
+        return lr.ModelResponse("coded")
+
+
+class Store(SqliteStore):
+    """Can hold back the write that starts a call, so that a shutdown comes before the call runs."""
+
+    holding = False
+
+    async def append(self, lease, expected, records, summary):
+        if self.holding and any(b'"ToolCallStarted"' in record for record in records):
+            self.holding = False
+            await trio.sleep(0.5)
+        await super().append(lease, expected, records, summary)
+
+
+def call(tool, **arguments):
+    return lr.ToolCall(tool, arguments, id="from-the-provider")
+
+
+async def until(condition):
+    with trio.fail_after(60):
+        while not condition():  # noqa: ASYNC110
+            await trio.sleep(0.001)
+
+
+async def wait_for(events, kind, count=1):
+    with trio.fail_after(60):
+        async for event in events:
+            if not (count := count - isinstance(event, kind)):
+                return
+
+
+def as_after_a_kill(path, copy):
+    with closing(sqlite3.connect(path)) as live, closing(sqlite3.connect(copy)) as db:
+        live.backup(db)
+    return copy
+
+
+async def turns(session, model):
+    model.next += [call("write", text="first"), "wrote it"]
+    await session.ask("Write a note.", key="note", context={"user": "ada"})
+    await session.ask("long " * 1000)  # over inline_record_bytes
+
+    model.next += [call("start_agent", agent="coder", task="Code it.")]
+    await session.ask("Delegate.")
+    model.next += [call("start_agent", agent="coder", task="Code more.", wait=False)]
+    await session.ask("Delegate, and go on.")
+    await session.wait_idle()
+
+    model.next += ["many", '{"n": 3}']
+    await session.ask("Count.", loop="counter")
+
+    model.next += [errors.ModelError("no credit")]
+    failing = await session.submit("Fail once.")
+    with suppress(errors.TurnFailedError):
+        await failing.reply()
+    await failing.retry()
+    await failing.reply()
+
+    model.next += [call("deploy", to="staging"), ...]
+    await session.submit("Deploy to staging.")
+    await until(session.gates)
+    await (await session.submit("Never mind this.")).cancel()
+    await session.submit("And be quick.", steer=True)
+    with suppress(errors.TurnRejectedError):
+        await session.submit("One too many.")
+    await session.answer(session.gates()[0].id, "approve_always", by="ada", reason="it is only staging")
+    await until(lambda: not model.next)
+    await session.interrupt()
+
+
+async def side_work(session, model):
+    await session.run_hustle("title", "Title this.")
+    model.next += [""]
+    with suppress(errors.RunError):
+        await session.run_hustle("title", "Say nothing.")
+    model.next += ["They wrote a note."]
+    await session.compact()
+
+    first = await session.checkpoint()
+    model.next += [call("write", text="second")]
+    await session.ask("Write another.")
+    await session.rewind(first)
+
+
+async def story(home):
+    """Three lives of "story", which end in a shutdown and two crashes, and one life of "parked"."""
+    model = Model()
+    rig = lr.Rig(
+        lr.Loop("main", model=model, tools=[write, deploy, charge, fetch], delegates=["coder"]),
+        lr.Loop("counter", model=model, output=dict[str, int]),
+        lr.Loop("worker", model=FunctionModel(lambda _: [call("charge"), call("fetch")]), tools=[charge, fetch]),
+        lr.Loop("asker", model=FunctionModel(lambda _: call("ask_user", question="Why?")), tools=[tools.ask_user]),
+        lr.ForeignLoop("coder", engine="vendor"),
+        hustles=[lr.Hustle("title", model=model, instructions="Title it.")],
+        engines={"vendor": Vendor()},
+        workspace=lr.Workspace(home / "files", per_session=True),
+        limits=lr.Limits(inline_record_bytes=4096, queued_inputs=1),
+    )
+
+    store = Store(home / "first.db")
+    async with lr.open_runtime(rig, store=store) as runtime:
+        parked = await runtime.session("parked")
+        await parked.submit("Ask me.", loop="asker")
+        await until(parked.gates)
+        session = await runtime.session("story", history=HISTORY)
+        await turns(session, model)
+        await side_work(session, model)
+        model.next += [call("charge")]
+        store.holding = True
+        await session.submit("Charge the card.")
+        await until(lambda: not store.holding)
+
+    async with lr.open_runtime(rig, store=home / "first.db") as runtime:
+        await runtime.session("story")
+        async with runtime.follow("story", (await runtime.status("story")).last_seq - 1) as events:
+            await wait_for(events, lr.event.ToolCallStarted)
+        second = as_after_a_kill(home / "first.db", home / "second.db")
+
+    async with lr.open_runtime(rig, store=second) as runtime, trio.open_nursery() as nursery:
+        session = await runtime.session("story")
+        await session.wait_idle()
+        model.next += [call("deploy", to="production"), ...]
+        await session.submit("Deploy to production.", key="at a gate")
+        await until(session.gates)
+        await session.submit("Then tell me.", key="queued")
+        async with session.subscribe() as events:
+            await session.submit("Work.", key="unfinished", loop="worker")
+            await wait_for(events, lr.event.ToolCallStarted, 2)
+        nursery.start_soon(session.run_hustle, "title", "Never end.")
+        await until(lambda: not model.next)
+        nursery.cancel_scope.cancel()
+        return as_after_a_kill(second, home / "third.db")
+
+
+def legible(blob):
+    with suppress(UnicodeDecodeError):
+        if (text := bytes.fromhex(blob[1]).decode("ascii")).isprintable():
+            return "CAST('{}' AS BLOB)".format(text.replace("'", "''"))
+    return blob[0]
+
+
+def main(target):
+    with tempfile.TemporaryDirectory() as home, mock.patch("socket.gethostname", return_value="example"):
+        with closing(sqlite3.connect(trio.run(story, Path(home)))) as db:
+            lines = [re.sub(r"X'([0-9A-F]*)'", legible, line) for line in db.iterdump()]
+    header = ["-- Written by make.py. Never edit it.", "PRAGMA journal_mode = WAL;"]
+    Path(target).write_text("\n".join([*header, *lines, ""]), encoding="ascii")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

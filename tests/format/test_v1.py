@@ -1,0 +1,201 @@
+"""What the first release stored still opens, whole. Nothing here shares code with make.py, which may move on."""
+
+import json
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import looprig_trio as lr
+from looprig_trio import errors, event, tools
+from looprig_trio._journal import codec
+from support import Script, journal, names, running
+
+IDS = "parked", "story"
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+@pytest.fixture
+def v1(tmp_path):
+    path = tmp_path / "store" / "v1.db"
+    path.parent.mkdir()
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(Path(__file__).with_name("v1.sql").read_text(encoding="ascii"))
+    return path
+
+
+def reading(path):
+    return lr.open_runtime(lr.Rig(lr.Loop("reader", model=Script())), store=path)
+
+
+def of(kind, events):
+    return [each for each in events if isinstance(each, kind)]
+
+
+async def test_it_holds_every_kind_of_record(v1):
+    kinds = [getattr(event, name) for name in event.__all__]
+    durable = {kind for kind in kinds if issubclass(kind, event.DurableEvent)}
+    bases = {base for kind in durable for base in kind.__bases__}
+    assert {type(each) for each in await journal(v1, "story")} == durable - bases
+
+
+async def test_every_stored_field_is_read_back(v1):
+    """A renamed field would otherwise take its default, with no error."""
+    blobs = dict(sql(v1, "SELECT digest, data FROM looprig_blobs"))
+    stored = [json.loads(data) for (data,) in sql(v1, "SELECT data FROM looprig_records ORDER BY key")]
+    assert any("blob" in record for record in stored)
+    events = [each for id in IDS for each in await journal(v1, id)]
+    for record, read in zip(stored, events, strict=True):
+        fields = json.loads(blobs[record["blob"]]) if "blob" in record else record
+        ignored = {"v": None, "crc": None}
+        assert json.loads(codec.seal(codec.to_fields(read))) | ignored == fields | ignored
+
+
+def test_it_names_no_real_host_or_path(v1):
+    with closing(sqlite3.connect(v1)) as db:
+        tables = "looprig_records", "looprig_blobs", "looprig_sessions"
+        text = repr([db.execute(f"SELECT * FROM {table}").fetchall() for table in tables])
+    assert set(re.findall(r"([\w.-]+):\d+:[0-9a-f]{8}", text)) == {"example"}
+    assert not re.findall(r"/[\w.-]+/", text)
+
+
+async def test_its_status_is_read_with_no_replay(v1):
+    async with reading(v1) as runtime:
+        parked, story = await runtime.list_sessions()
+        assert story == await runtime.status("story")
+        events = await runtime.read_events("story")
+    assert (parked.id, parked.state, parked.unfinished, parked.holder) == ("parked", "waiting_on_gate", True, None)
+    assert (story.id, story.state, story.unfinished, story.holder) == ("story", "running", True, None)
+    assert [(gate.tool, gate.arguments) for gate in story.gates] == [("deploy", {"to": "production"})]
+    spent = of(event.ModelReplied | event.HustleCompleted | event.HustleFailed, events)
+    assert story.usage == sum((each.usage for each in spent), lr.Usage()) != lr.Usage()
+    assert story.last_seq == len(events)
+    lives = of(event.LeaseFence | event.SessionStopped, events)
+    assert names(lives) == ["LeaseFence", "SessionStopped", "LeaseFence", "LeaseFence"]  # two of them crashed
+
+
+def todays_rig(model, ran, **options):
+    def to_deploy(to: str, ctx: lr.ToolContext):
+        facts = {"kind": "deploy", "match": to, "description": "Deploy", "grant_class": "key", "grant_target": to}
+        binding = {"command": "deploy", "working_directory": ".", "expires_at_unix_milli": 2**42}
+        return tools.Request(
+            requirements=[tools.Requirement(**facts, scope="site")], execution_id=ctx.call_id, **binding
+        )
+
+    @lr.tool(prepare=to_deploy)
+    async def deploy(to: str):
+        ran.append(to)
+
+    @lr.tool
+    async def charge():
+        ran.append("charge")
+
+    @lr.tool(idempotent=True)
+    async def fetch():
+        ran.append("fetch")
+
+    worker = lr.Loop("worker", model=Script("worked"), tools=[charge, fetch])
+    return lr.Rig(lr.Loop("main", model=model, tools=[deploy]), worker, **options)
+
+
+async def test_its_transcript_and_keys_are_restored(v1):
+    async with running(todays_rig(Script(), []), v1, "story") as session:
+        history = await session.history()
+        reply = await session.ask("Write a note.", key="note", context={"user": "ada"})
+    assert (reply.text, reply.usage) == ("wrote it", lr.Usage(20, 10, cached_tokens=4))
+    assert history[:5] == [
+        lr.UserMessage(["caf\u00e9 \0 \ud800", lr.Image(b"\xff\xd8", "image/jpeg")]),
+        lr.AssistantMessage(
+            [lr.Reasoning("hm", provider="acme", data="opaque"), lr.ToolCall("old", {"n": 1}, id="c1")]
+        ),
+        lr.ToolResult("c1", "no such tool", status="error"),
+        lr.AssistantMessage("cut sh", truncated=True),
+        lr.UserMessage("Write a note."),
+    ]
+    assert lr.UserMessage("long " * 1000) in history
+    assert lr.UserMessage("And be quick.") in history
+    assert lr.UserMessage("Never mind this.") not in history
+    assert lr.AssistantMessage("I was say", interrupted=True) in history
+    assert [each.status for each in history if each.role == "tool"] == ["error", *["ok"] * 5, "unknown"]
+
+
+async def test_its_unfinished_work_goes_on(v1):
+    before, ran = len(await journal(v1, "story")), []
+    model = Script("it is live", lr.ToolCall("deploy", {"to": "staging"}), "told you")
+    async with lr.open_runtime(todays_rig(model, ran), store=v1) as runtime:
+        [session] = await runtime.recover()
+        assert (await session.ask("Work.", key="unfinished", loop="worker")).text == "worked"
+        await session.answer(session.gates()[0].id, "approve")
+        assert (await session.ask("Deploy to production.", key="at a gate")).text == "it is live"
+        assert (await session.ask("Then tell me.", key="queued")).text == "told you"
+        since = await runtime.read_events("story", before)
+    assert ran == ["fetch", "production", "staging"]  # the last with no gate, by the stored approve_always
+    assert [(each.tool, each.result.status) for each in of(event.ToolCallCompleted, since)][:2] == [
+        ("charge", "unknown"),
+        ("fetch", "ok"),
+    ]
+    assert [each.reason_code for each in of(event.HustleFailed, since)] == ["canceled"]
+    assert model.requests[0].messages[0].text.endswith("They wrote a note.")
+    assert model.requests[0].messages[1].text == "Write another."
+
+
+async def test_its_parked_question_can_be_answered(v1):
+    model = Script()
+    async with running(lr.Rig(lr.Loop("asker", model=model, tools=[tools.ask_user])), v1, "parked") as session:
+        await session.answer(session.gates()[0].id, "approve", text="Because.")
+        await session.wait_idle()
+    assert model.requests[0].messages[-1].text == "Because."
+
+
+async def test_its_checkpoints_can_be_rewound_to(v1, tmp_path):
+    rig = todays_rig(Script(), [], workspace=lr.Workspace(tmp_path / "files"))
+    async with lr.open_runtime(rig, store=v1) as runtime:
+        session = await runtime.session("story", unfinished="interrupt")
+        await session.wait_idle()
+        for trigger, text in ("manual", "first"), ("rewind", "second"):
+            await session.rewind(next(each for each in session.checkpoints() if each.trigger == trigger))
+            assert (tmp_path / "files" / "notes.txt").read_text() == text
+
+
+def files(path):
+    return {each.name: each.read_bytes() for each in path.parent.iterdir()}
+
+
+def newer(column):
+    return f"""{column} = CAST('{{"v":{codec.VERSION + 1}' || substr(CAST({column} AS TEXT), 7) AS BLOB)"""
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda runtime: runtime.session("story"),
+        lambda runtime: runtime.session("story", wait=True),
+        lambda runtime: runtime.status("story"),
+        lambda runtime: runtime.read_events("story"),
+        lambda runtime: runtime.delete_session("story"),
+    ],
+    ids=["session", "wait", "status", "read_events", "delete_session"],
+)
+async def test_a_session_that_a_newer_release_has_added_to_is_refused_and_left_alone(v1, use):
+    sql(v1, f"UPDATE looprig_records SET {newer('data')} WHERE key = (SELECT max(key) FROM looprig_records)")
+    sql(v1, f"UPDATE looprig_sessions SET {newer('details')} WHERE id = 'story'")
+    before = files(v1)
+    async with reading(v1) as runtime:
+        with pytest.raises(errors.NewerFormatError, match="upgrade"):
+            await use(runtime)
+        assert await runtime.recover() == []
+    assert files(v1) == before
+
+
+async def test_newer_tables_are_refused_and_left_alone(v1):
+    sql(v1, "UPDATE looprig_schema SET version = 1000")
+    before = files(v1)
+    with pytest.raises(errors.StoreError, match="upgrade"):
+        await journal(v1, "story")
+    assert files(v1) == before
