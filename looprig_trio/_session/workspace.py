@@ -127,8 +127,9 @@ class SessionWorkspace:
                 del self._queued[trigger]
             try:
                 snapshot = await self._save()
-            except WorkspaceError as error:
-                if trigger != "manual" and self._state.checkpoints:  # nobody is waiting to be told
+            except Exception as error:
+                unheard = trigger != "manual" and self._state.checkpoints  # nobody waits for its result
+                if unheard and not self._session.hub.closed:
                     log.error("session %r has no %s checkpoint: %s", self._session.id, trigger, error)
                 raise
             latest = self._latest()

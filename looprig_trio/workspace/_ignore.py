@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pathspec import Pattern
 
 GITIGNORE = ".gitignore"
 
 # A pathspec pattern also matches all that is beneath what it names, which git's do not: that goes wrong with
 # negations. So patterns and paths both get an ending that no directory's name can have.
 _END = "\0"
+
+# In pathspec's expression: a star, and what stands between it and the next star of the same name.
+_STAR_BEFORE_STAR = re.compile(r"\[\^/\]\*((?:\[\^/\]|[^/])*?)(?=\[\^/\]\*)")
+
+# pathspec does not know git's named classes.
+_CLASSES = {"alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "digit": "0-9", "lower": "a-z", "upper": "A-Z", "space": " \t\r"}
+_CLASSES |= {"blank": " \t", "xdigit": "0-9a-fA-F"}
 
 
 class Rules:
@@ -25,22 +28,29 @@ class Rules:
     def ignore(self, path: str, is_dir: bool) -> bool:
         """For a path whose directory is not ignored."""
         subject = path[len(self._prefix) :].replace("\n", "\r") + _END  # pathspec's `**` stops at a line feed
-        for pattern, dirs_only in self._patterns:
-            if (is_dir or not dirs_only) and pattern.match_file(subject):
-                return bool(pattern.include)
+        for pattern, ignores, dirs_only in self._patterns:
+            if (is_dir or not dirs_only) and pattern.search(subject):
+                return ignores
         return self.above is not None and self.above.ignore(path, is_dir)
 
 
-def _compile(text: bytes) -> Iterator[tuple["Pattern", bool]]:
+def _compile(text: bytes) -> Iterator[tuple[re.Pattern[str], bool, bool]]:
     from pathspec import GitIgnoreSpec
 
     for line in re.split(r"\r?\n", text.decode("utf-8-sig", "surrogateescape")):
-        line = line if line.endswith("\\ ") else line.rstrip(" ")
-        glob = line.removesuffix("/")
+        line = re.sub(r"(\\.)| +\Z", r"\1", line)  # spaces at the end count only if they are escaped
+        glob = re.sub(r"\[:(\w+):\]", lambda named: _CLASSES.get(named[1], named[0]), line.removesuffix("/"))
         if glob.removeprefix("!").rpartition("/")[2] == "**":
             glob += "/*"
         if glob.removeprefix("!") and not glob.replace("\\\\", "").endswith("\\"):
             with suppress(ValueError, re.error):  # git, too, passes over a pattern that makes no sense
                 for pattern in GitIgnoreSpec.from_lines([glob + _END]).patterns:
-                    if pattern.include is not None:
-                        yield pattern, line.endswith("/")
+                    if pattern.include is not None and pattern.regex is not None:
+                        yield _mended(pattern.regex.pattern), pattern.include, line.endswith("/")
+
+
+def _mended(expression: str) -> re.Pattern[str]:
+    # Without backtracking, or a line like `***** logs *****` would hold the GIL for hours.
+    expression = _STAR_BEFORE_STAR.sub(r"(?>[^/]*?\1)", expression)
+    # In git, `[!a]` does not match a slash.
+    return re.compile(re.sub(r"(\\.)|\[\^(?!/)", lambda found: found[1] or "(?!/)[^", expression))

@@ -85,7 +85,7 @@ class Rewind:
         for path in self._directories:
             if path and (path not in self._undo or self._undo[path].kind != "dir"):
                 continue
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # it is gone, or its whole path is too long to ask about
                 ours = path and os.lstat(root / path).st_uid == os.geteuid()
                 if not (ours or os.access(root / path, os.W_OK)):
                     raise WorkspaceError(f"nothing was rewound: {str(root / path)!r} is read-only; make it writable")

@@ -1,6 +1,7 @@
 """Turning a directory into blobs: a walk that only stats, then a read of what has changed."""
 
 import os
+import re
 import stat
 import time
 from collections.abc import Container, Generator, Iterator
@@ -19,6 +20,7 @@ MAX_DEPTH = 100
 BATCH_BYTES, BATCH_BLOBS = 4 * MIB, 1000
 
 _RESERVED = frozenset({".git", NOTE_FILE, SCRATCH_FILE})
+_DATABASE_ENDINGS = re.compile(r"|-wal|-shm|-journal|-holder-[0-9a-f]+")
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "dir"}
 _SECOND = 10**9
 
@@ -34,12 +36,14 @@ class _Seen(NamedTuple):
 
 
 def entry_of(path: str, mode: int, chunks: tuple[str, ...] = (), kind: Kind | None = None) -> Entry:
-    return Entry(path, kind or _KINDS[stat.S_IFMT(mode)], 0 if stat.S_ISLNK(mode) else stat.S_IMODE(mode), chunks)
+    # A rewound file belongs to this process's user, so set-user-ID would lend it rights that its author lacked.
+    kept = 0 if stat.S_ISLNK(mode) else 0o7777 if stat.S_ISDIR(mode) else 0o777
+    return Entry(path, kind or _KINDS[stat.S_IFMT(mode)], mode & kept, chunks)
 
 
 def is_reserved(path: str, database: str | None) -> bool:
     """`database` is the path of the store's SQLite file, from the root."""
-    if database is not None and (path == database or path.startswith(database + "-")):
+    if database is not None and path.startswith(database) and _DATABASE_ENDINGS.fullmatch(path, len(database)):
         return True
     return path.rpartition("/")[2] in _RESERVED
 
@@ -141,7 +145,11 @@ class Snapshot:
             old = before.get(path)
             if old is not None and old.stamp == stamp and old.rules is rules and not all_ignored:
                 seen[path] = old
-                self._bytes += info.st_size
+                if old.entry.kind == "dir":
+                    self._directories += 1
+                    below.append((path, False))
+                else:
+                    self._bytes += info.st_size
                 continue
             ignored = all_ignored or self._is_ignored(path, info.st_mode, rules)
             if self._add(path, info, stamp, rules, ignored) == "dir":
@@ -176,7 +184,8 @@ class Snapshot:
             self._bytes += info.st_size
             self._unread[path] = info, stamp
         # An exception to the rules is noted as under none, so that the next walk judges it afresh.
-        self._seen[path] = _Seen(None, None if ignored else rules, entry_of(path, info.st_mode, kind=kind))
+        entry = entry_of(path, info.st_mode, kind=kind)
+        self._seen[path] = _Seen(stamp if kind == "dir" else None, None if ignored else rules, entry)
         if len(self._seen) > self._limits.max_files:
             self._check_size()
         return kind
