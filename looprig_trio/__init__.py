@@ -6,6 +6,7 @@ import typing as _typing
 from . import command, errors, event
 from ._function import tool
 from ._journal.status import SessionStatus
+from ._kinds import SessionState
 from ._limits import Limits, ShutdownTimeouts
 from ._open import open_runtime
 from ._rig import ForeignLoop, Hustle, Loop, Rig, Workspace
@@ -45,6 +46,7 @@ __all__ = [
     "Rig",
     "Runtime",
     "Session",
+    "SessionState",
     "SessionStatus",
     "ShutdownReport",
     "ShutdownTimeouts",

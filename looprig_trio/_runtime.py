@@ -63,7 +63,7 @@ class Runtime(Reader):
         self._sessions: dict[str, Session] = {}
         self._tasks: set[Supervisor] = set()  # also those that have stopped, and wait for stragglers
         self._failed: dict[str, Supervisor] = {}
-        self._closing = False
+        self._latched = trio.Event()
 
     async def session(
         self,
@@ -86,7 +86,7 @@ class Runtime(Reader):
         check_session_id(id)
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if self._closing:
+            if self._latched.is_set():
                 raise SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing")
             found = self._sessions.get(id)
             handle = found or self._start(id, opening)
@@ -118,7 +118,7 @@ class Runtime(Reader):
             except (LeaseHeldError, SessionNotFoundError):
                 pass  # somebody else was quicker
             except Exception:
-                if not self._closing:
+                if not self._latched.is_set():
                     log.exception("session %r could not be recovered", id)
 
         after = ""
@@ -156,18 +156,18 @@ class Runtime(Reader):
         del self._sessions[session.id]
         if session.report and session.report.errors and session.open_error is None:
             self._failed[session.id] = session
-            if len(self._failed) > _FAILURES_KEPT and not self._closing:
+            if len(self._failed) > _FAILURES_KEPT and not self._latched.is_set():
                 del self._failed[next(iter(self._failed))]  # it has been logged
 
     def _latch(self, reason: StopReason, grace: float) -> None:
-        self._closing = True
+        self._latched.set()
         for handle in self._sessions.values():
             handle._session.stop(reason, grace)
 
     async def _join(self) -> dict[str, list[Exception]]:
         """Wait for every teardown. Returns the failures that no caller has been given."""
-        for handle in list(self._sessions.values()):
-            await handle._session.stopped.wait()
+        for stopped in [handle._session.stopped for handle in self._sessions.values()]:
+            await stopped.wait()
         failures = {
             id: [error for error in session.report.errors if error not in session.received]
             for id, session in self._failed.items()

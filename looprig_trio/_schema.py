@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
-from ._text import parse_json
+from ._text import parse_json, write_json
 from .errors import DefinitionError
 
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
@@ -32,7 +32,7 @@ def _encode_custom(value: Any) -> Any:
 
 def to_json(value: object) -> str:
     """JSON text for a value of any type that a `Shape` accepts. Other objects appear as their `str`."""
-    return json.dumps(msgspec.to_builtins(value, enc_hook=_encode_custom, str_keys=True), ensure_ascii=False)
+    return write_json(msgspec.to_builtins(value, enc_hook=_encode_custom, str_keys=True))
 
 
 class Shape:

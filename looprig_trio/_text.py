@@ -9,6 +9,8 @@ def _refuse_constant(name: str) -> None:
 
 
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+write_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` with options builds an encoder for each call
 
 
 def parse_json(text: str) -> Any:
@@ -22,7 +24,7 @@ def parse_json(text: str) -> Any:
 def dump_json(value: object) -> str:
     """`ValueError` for anything that is not a JSON value."""
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        return _encode(value)
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None
 

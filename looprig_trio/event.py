@@ -25,6 +25,7 @@ __all__ = [
     "HustleStarted",
     "InputAccepted",
     "InputCancelled",
+    "Lane",
     "LeaseFence",
     "LiveEvent",
     "LoopEvent",
@@ -97,10 +98,11 @@ class SessionStarted(DurableEvent):
 
 @attrs.frozen(kw_only=True)
 class TeardownStep:
-    """One row of a teardown as it is stored: seconds taken, and what went wrong, if anything."""
+    """One row of a teardown as it is stored: seconds taken and allowed, and what went wrong, if anything."""
 
     name: str
     duration: float
+    timeout: float | None = None
     error: str = ""
 
 

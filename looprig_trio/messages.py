@@ -1,6 +1,5 @@
 """What a conversation is made of. Every value here is immutable all the way down."""
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -8,7 +7,7 @@ import attrs
 from attrs.validators import instance_of
 
 from ._kinds import ToolStatus
-from ._text import parse_json
+from ._text import parse_json, write_json
 
 __all__ = [
     "AssistantMessage",
@@ -56,7 +55,7 @@ class Reasoning:
 def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
     if isinstance(arguments, str):
         return "{}" if arguments.strip() in ("", "null") else arguments
-    return json.dumps(dict(arguments or {}), ensure_ascii=False)
+    return write_json(dict(arguments or {}))
 
 
 @attrs.frozen

@@ -85,7 +85,9 @@ class Hub:
 
     def why_closed(self) -> SessionError:
         if self.fault is not None:
-            return SessionError(SessionErrorKind.SESSION_FAULTED, cause=self.fault)
+            return SessionError(
+                SessionErrorKind.SESSION_FAULTED, "runtime.session(id) restores what was stored", self.fault
+            )
         detail = "the session stopped; runtime.session(id) restores it and carries on"
         return SessionError(SessionErrorKind.EVENT_CHANNEL_CLOSED, detail)
 

@@ -47,7 +47,8 @@ async def serve(lane: Lane, limits: Limits, check: Callable[[Run], None], mailbo
                 try:
                     check(run)
                     if owned >= limits.lane_running + limits.lane_queued:
-                        raise AdmissionError(AdmissionReason.FULL, f"the {lane} lane holds {owned} runs already")
+                        advice = "wait for one, or raise Limits.lane_queued"
+                        raise AdmissionError(AdmissionReason.FULL, f"the {lane} lane holds {owned} runs; {advice}")
                 except AdmissionError as refusal:
                     reply.fail(refusal)
                     continue

@@ -39,7 +39,8 @@ def do_nothing(_: object) -> None:
 
 def check_deadline(deadline: float | None) -> None:
     if deadline is not None and not (isinstance(deadline, int | float) and deadline > trio.current_time()):
-        raise RequestError(RequestReason.INVALID_CONTEXT, "the deadline, a trio.current_time(), has passed")
+        detail = f"the deadline must be a trio.current_time() that has not passed; got {deadline!r}"
+        raise RequestError(RequestReason.INVALID_CONTEXT, detail)
 
 
 def _as_text(hustle: Hustle, input: object) -> str:
@@ -48,7 +49,8 @@ def _as_text(hustle: Hustle, input: object) -> str:
     except ValueError as error:
         raise RequestError(RequestReason.INVALID_INPUT, f"the input is not a JSON value: {error}") from None
     if (size := size_of(text)) > hustle.max_input:
-        raise RequestError(RequestReason.INPUT_TOO_LARGE, f"{size:,} bytes; max_input is {hustle.max_input:,}")
+        detail = f"the input is {size:,} bytes, and Hustle.max_input is {hustle.max_input:,}"
+        raise RequestError(RequestReason.INPUT_TOO_LARGE, detail)
     return text
 
 

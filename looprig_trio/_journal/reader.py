@@ -23,7 +23,7 @@ from ..errors._base import describe
 from ..event import DurableEvent, SessionStopped
 from . import codec
 from .state import State
-from .status import SessionStatus, status_of
+from .status import SessionStatus, listed_status, status_of
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Reader:
             raise InvalidArgumentError(f"state must be one of {', '.join(SessionState)}; got {state!r}")
         wanted = None if state is None else str(state)
         rows = await self._bounded(self._store.list_sessions(after=after or "", limit=limit, state=wanted))
-        return [status_of(row) for row in rows]
+        return [listed_status(row) for row in rows]
 
     async def read_events(self, id: str, after: int = 0, limit: int = 1000) -> list[DurableEvent]:
         """Up to `limit` events whose `seq` is above `after`."""

@@ -1,13 +1,18 @@
 """What is stored beside each batch, so that a session can be seen with no replay."""
 
+import logging
+
 import attrs
 
 from .._kinds import SessionState
 from .._requests import Gate
 from .._storage import SessionRow, Summary
+from ..errors import ReplayDecodeError
 from ..messages import Usage
 from . import codec
 from .state import Call, LoopState, State
+
+log = logging.getLogger("looprig_trio")
 
 
 @attrs.frozen
@@ -41,7 +46,22 @@ class SessionStatus:
 
 
 def status_of(row: SessionRow) -> SessionStatus:
-    standing = codec.from_fields(codec.unseal(row.summary.details, row.id, row.tip), Standing, row.id, row.tip)
+    return _status(
+        row, codec.from_fields(codec.unseal(row.summary.details, row.id, row.tip), Standing, row.id, row.tip)
+    )
+
+
+def listed_status(row: SessionRow) -> SessionStatus:
+    """One session that is damaged, or in a newer format, must not hide the others."""
+    try:
+        return status_of(row)
+    except ReplayDecodeError as error:
+        log.warning("listed without its gates and usage: %s", error)
+        known = row.summary.state in tuple(SessionState)
+        return _status(row, Standing(SessionState(row.summary.state if known else "stopped"), row.summary.due))
+
+
+def _status(row: SessionRow, standing: Standing) -> SessionStatus:
     return SessionStatus(
         id=row.id,
         state=standing.state,

@@ -16,7 +16,7 @@ from .._kinds import TurnFailureReason
 from .._loop.calls import WaitingTool
 from .._text import clip, dump_json
 from .._work.context import CallScope
-from ..errors import InputRejectedError, OutcomeUnknownError, SessionError, ToolError
+from ..errors import InputRejectedError, OutcomeUnknownError, SessionError, ToolError, TurnRejectedError
 from ..event import DelegationRequested, InputAccepted, LoopStarted, TurnDone, TurnFailed, TurnRejected
 from ..messages import UserMessage
 from ..protocols import Tool, ToolContext
@@ -80,7 +80,7 @@ class _Parent:
         finally:
             session.team.starting.discard(child_id)
         if isinstance(decision, TurnRejected):
-            rejected = InputRejectedError(decision.reason)
+            rejected = InputRejectedError(decision.reason, TurnRejectedError(decision.reason))
             raise SessionError(Kind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=rejected)
         return state.inputs[self.call_id]
 

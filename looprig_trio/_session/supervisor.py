@@ -25,6 +25,7 @@ from .._rig import Rig
 from .._storage import Lease
 from .._work.jobs import Jobs, Threads
 from ..errors import JournalNotReadyError, LoopTerminatedError, RequestError, SessionError
+from .crowd import Crowd
 from .leases import Leases
 from .opening import Opening, begin_life, check_ledger, restore
 from .report import ShutdownReport
@@ -55,6 +56,7 @@ class Services:
     ids: Callable[[], object]
     idle_timeout: float | None
     on_keyboard_interrupt: Callable[[], None]
+    crowd: Crowd = attrs.Factory(Crowd)
 
     def mint(self, failure: Kind) -> str:
         try:
@@ -121,8 +123,8 @@ class Supervisor:
                 self.opened.set()
                 await self._wait_until_unused()
                 self.stop(StopReason.IDLE)
-        if not self.opened.is_set() and self.open_error is None:
-            self.open_error = self.why_closing()
+        if not self.opened.is_set():
+            self.open_error = self.open_error or self.why_closing()
             if self._built and self.hub.fault and self.hub.stored < self._fence:
                 self.open_error = JournalNotReadyError(self.id, self.hub.fault)
         if self._teardown is None:  # nothing was written
@@ -139,6 +141,7 @@ class Supervisor:
 
     async def _open(self) -> None:
         services = self.services
+        await services.crowd.take_turn()
         await check_ledger(self, self._opening)
         self.lease = await services.leases.acquire(self.id, self.fault)
         self.state = await restore(self, self._opening)
@@ -272,7 +275,8 @@ class Supervisor:
             raise RequestError(RequestReason.RUNTIME_UNAVAILABLE, "the rig has no hustles; see Rig(hustles=...)")
         hustle = next((hustle for hustle in self.rig.hustles if hustle.name == name), None)
         if hustle is None:
-            raise RequestError(RequestReason.UNKNOWN_DEFINITION, f"the rig has no hustle named {name!r}")
+            known = ", ".join(hustle.name for hustle in self.rig.hustles)
+            raise RequestError(RequestReason.UNKNOWN_DEFINITION, f"no hustle is named {name!r}; the rig has {known}")
         try:
             asker = turn.loop if turn and loop is None else self.team.find(loop)
         except SessionError:

@@ -49,7 +49,8 @@ class Team:
         loop_id = self.first_id if name in (None, self._rig.loops[0].name) else str(name)
         if loop_id not in self._state.loops:
             if self._rig._loop(loop_id) is None:
-                raise SessionError(Kind.LOOP_NOT_FOUND, f"the rig has no loop named {name!r}")
+                known = ", ".join(loop.name for loop in self._rig.loops)
+                raise SessionError(Kind.LOOP_NOT_FOUND, f"the rig has no loop named {name!r}; it has {known}")
             self._session.hub.publish(LoopStarted(loop=loop_id, loop_id=loop_id))
         return self._state.loops[loop_id]
 

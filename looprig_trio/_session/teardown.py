@@ -36,6 +36,22 @@ class Teardown:
         _probe.note("step", session, "latch")
 
     async def run(self) -> ShutdownReport:
+        session, crowd = self._session, self._session.services.crowd
+        bound = sum(self._timeouts.values())
+        # Waiting for a place at the store spends only what the earlier phases have left of the bound.
+        latest = trio.current_time() + bound - self._timeouts[Phase.HUB_STOP] - self._timeouts[Phase.LEASE_RELEASE]
+        await crowd.take_turn()
+        await self._stop_work()
+        await crowd.at_the_store(self._stop_journal, no_later_than=latest)
+        return ShutdownReport(
+            session_id=session.id,
+            reason=self._reason,
+            bound=bound,
+            steps=tuple(self._steps),
+            stragglers=tuple(self._stragglers),
+        )
+
+    async def _stop_work(self) -> None:
         session = self._session
         steps = [
             Step("close_hustles", session.lanes.close, 0),
@@ -45,18 +61,17 @@ class Teardown:
             self._phase(Phase.COLLAB_BROKER, self._stop_broker),
             self._phase(Phase.CHECKPOINT_DRAIN, lambda: self._join(Phase.CHECKPOINT_DRAIN)),
             self._phase(Phase.SESSION_RESOURCES, self._close_resources),
+        ]
+        await tear_down(steps, session.jobs.nursery, on_outcome=self._record)
+
+    async def _stop_journal(self) -> None:
+        session = self._session
+        steps = [
             self._phase(Phase.HUB_STOP, self._stop_hub),
             self._phase(Phase.LEASE_RELEASE, session.release_leases),
             Step("cancel_scope", self._cancel_everything, 0),
         ]
         await tear_down(steps, session.jobs.nursery, on_outcome=self._record)
-        return ShutdownReport(
-            session_id=session.id,
-            reason=self._reason,
-            bound=sum(self._timeouts.values()),
-            steps=tuple(self._steps),
-            stragglers=tuple(self._stragglers),
-        )
 
     def _phase(self, phase: Phase, run: Callable[[], Awaitable[None] | None]) -> Step:
         return Step(phase, run, self._timeouts[phase])
@@ -88,7 +103,12 @@ class Teardown:
     async def _stop_hub(self) -> None:
         hub = self._session.hub
         steps = tuple(
-            TeardownStep(name=step.name, duration=round(step.duration, 6), error="; ".join(map(describe, step.errors)))
+            TeardownStep(
+                name=step.name,
+                duration=round(step.duration, 6),
+                timeout=step.timeout,
+                error="; ".join(map(describe, step.errors)),
+            )
             for step in self._steps
         )
         stopped = hub.publish(SessionStopped(reason=self._reason, steps=steps, stragglers=tuple(self._stragglers)))

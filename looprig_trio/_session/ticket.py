@@ -1,7 +1,5 @@
 """An accepted input, and its answer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import attrs
@@ -38,20 +36,23 @@ class Reply:
     truncated: bool = False
 
 
-@contextmanager
-def calling(session: Supervisor) -> Iterator[None]:
+class calling:
     """Marks the session as in use, and notes when a caller has been told what brought it down."""
-    session.waiters += 1
-    try:
-        yield
-    except LooprigError as error:
-        told = find(error, SessionError) or find(error, SessionStoppedError)
-        if told is not None and session.closing:
-            session.received.add(told.cause)
-        raise
-    finally:
+
+    __slots__ = ("_session",)
+
+    def __init__(self, session: Supervisor) -> None:
+        self._session = session
+
+    def __enter__(self) -> None:
+        self._session.waiters += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        session = self._session
         session.waiters -= 1
         session.touch()
+        if session.closing and (told := find(error, SessionError) or find(error, SessionStoppedError)):
+            session.received.add(told.cause)
 
 
 class Ticket:

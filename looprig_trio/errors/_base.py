@@ -1,4 +1,4 @@
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._kinds import GateErrorKind, RequestValidationKind
 
@@ -19,6 +19,16 @@ class LooprigError(Exception):
 
     def _secondary(self) -> list[BaseException]:
         return []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the class with the message, which is not what these constructors take.
+        return _rebuild, (type(self), self.args, self.__cause__), self.__dict__
+
+
+def _rebuild(kind: type[E], args: tuple[Any, ...], cause: BaseException | None) -> E:
+    error = kind.__new__(kind, *args)
+    error.args, error.__cause__ = args, cause
+    return error
 
 
 def find(error: BaseException | None, kind: type[E]) -> E | None:
@@ -111,11 +121,21 @@ class OutcomeUnknownError(ToolError):
     """Raise it in a tool that cannot tell whether its effect happened. The call's status is `unknown`."""
 
 
+_MALFORMED = {
+    RequestValidationKind.INVALID_FIELD: "is empty, padded or inconsistent",
+    RequestValidationKind.DUPLICATE_REQUIREMENT: "repeats an earlier requirement",
+    RequestValidationKind.DUPLICATE_CANDIDATE: "repeats an earlier candidate",
+    RequestValidationKind.DUPLICATE_GRANT_PAIR: "sets only one of grant_class and grant_target",
+    RequestValidationKind.INVALID_COMMAND_GRANT: "needs the command as match and grant_target, in 'command.start.v1'",
+    RequestValidationKind.MISSING_GRANT_BINDING: "is needed by a requirement with a grant",
+}
+
+
 class RequestValidationError(LooprigError, ValueError):
     """A `tools.Request` is malformed at `field`. The value there is never included."""
 
     def __init__(self, kind: RequestValidationKind, field: str) -> None:
-        super().__init__(f"{kind}: the tool's request is malformed at {field}")
+        super().__init__(f"{kind}: in the tool's request, {field} {_MALFORMED[kind]}")
         self.kind, self.field = kind, field
 
 

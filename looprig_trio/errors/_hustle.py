@@ -12,6 +12,19 @@ from .._kinds import (
 )
 from ._base import LooprigError, describe
 
+_BOUNDS = {
+    "too_large": "max_output",
+    "result_too_large": "max_result",
+    "evidence_too_large": "max_evidence",
+    "rounds_exceeded": "max_rounds",
+    "calls_exceeded": "max_calls",
+    "calls_per_round_exceeded": "max_calls_per_round",
+}
+
+
+def _explained(reason: str) -> str:
+    return f"({reason}); see Hustle.{_BOUNDS[reason]}" if reason in _BOUNDS else f"({reason})"
+
 
 class RequestError(LooprigError):
     """A request to run a hustle is wrong. No run exists, and the finalizer is not called."""
@@ -89,7 +102,7 @@ class OutputError(LooprigError):
     """A hustle's answer was unusable, for `reason`. It holds nothing that the model wrote."""
 
     def __init__(self, reason: OutputReason, cause: "CallbackPanicError | None" = None) -> None:
-        super().__init__(f"the answer is unusable ({reason})", cause)
+        super().__init__(f"the answer is unusable {_explained(reason)}", cause)
         self.reason = reason
 
 
@@ -97,7 +110,7 @@ class ToolResponseError(LooprigError):
     """A hustle's model asked for tools wrongly, for `reason`. It holds nothing that the model wrote."""
 
     def __init__(self, reason: ToolResponseReason) -> None:
-        super().__init__(f"the model's tool calls are unusable ({reason})")
+        super().__init__(f"the model's tool calls are unusable {_explained(reason)}")
         self.reason = reason
 
 
@@ -105,7 +118,7 @@ class EvidenceError(LooprigError):
     """A hustle's tools failed or ran past a limit, for `reason`. It holds no arguments and no results."""
 
     def __init__(self, reason: EvidenceReason, cause: "EvidenceWorkerPanicError | None" = None) -> None:
-        super().__init__(f"gathering evidence failed ({reason})", cause)
+        super().__init__(f"gathering evidence failed {_explained(reason)}", cause)
         self.reason = reason
 
 

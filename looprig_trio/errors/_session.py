@@ -39,7 +39,7 @@ class SessionNotFoundError(LooprigError, LookupError):
     """The store has no session `session_id`."""
 
     def __init__(self, session_id: str) -> None:
-        super().__init__(f"the store has no session {session_id!r}")
+        super().__init__(f"the store has no session {session_id!r}; check the id and the store")
         self.session_id = session_id
 
 
@@ -55,7 +55,7 @@ class InputRejectedError(LooprigError):
     """A child refused its parent's message."""
 
     def __init__(self, reason: RejectReason, cause: BaseException | None = None) -> None:
-        super().__init__(f"the agent rejected the message ({reason})", cause)
+        super().__init__(f"the agent rejected the message ({reason}); wait for its answer first", cause)
         self.reason = reason
 
 
@@ -116,6 +116,8 @@ class ShutdownErrorSet(ExceptionGroup[Exception], LooprigError):
 
     def __init__(self, message: str, errors: Sequence[Exception]) -> None:
         super().__init__(message, errors)
+
+    __reduce__ = LooprigError.__reduce__
 
     def derive(self, errors: Sequence[Exception]) -> Self:  # type: ignore[override]
         return type(self)(self.message, errors)

@@ -17,7 +17,7 @@ def _resolve(store: str | os.PathLike[str] | Store, create: bool) -> Store:
     if isinstance(store, str) and store.startswith(("postgresql://", "postgres://")):
         from ._postgres import PostgresStore
 
-        return PostgresStore(store)
+        return PostgresStore(store, create=create)
     if isinstance(store, os.PathLike) or (
         isinstance(store, str) and store not in ("", ":memory:") and "://" not in store
     ):

@@ -16,14 +16,17 @@ _READERS = 2
 
 
 class PostgresStore(DatabaseStore):
-    """Sessions in the PostgreSQL database at `url`, shared by many machines. Needs the `postgres` extra."""
+    """Sessions in the PostgreSQL database at `url`, shared by many machines. Needs the `postgres` extra.
+
+    With `create=False`, a database that is not yet a store is an error.
+    """
 
     _READ, _GET_BLOB, _LIVE = tables.READ, tables.GET_BLOB, tables.LIVE
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, create: bool = True) -> None:
         from . import _postgres_pool  # imports psycopg
 
-        self._pool = _postgres_pool
+        self._pool, self._create = _postgres_pool, create
         self._server = _postgres_pool.Server(url)
         super().__init__(self._server.name)
 
@@ -38,6 +41,8 @@ class PostgresStore(DatabaseStore):
 
     async def _prepare(self) -> None:
         if not await self._query(Query(tables.HAS_TABLES, {})):
+            if not self._create:
+                raise StoreError(f"{self._name} holds no sessions: check the URL")
             await self._query(Query(tables.CREATE, {}))
         await self._check_version(tables.VERSION)
 

@@ -169,3 +169,15 @@ row("EvidenceReason.rounds_exceeded", unusable, LOOK, max_rounds=1)
 row("EvidenceReason.calls_per_round_exceeded", unusable, [LOOK, LOOK], max_calls_per_round=1)
 row("EvidenceReason.calls_exceeded", unusable, LOOK, LOOK, max_calls=1)
 row("EvidenceReason.internal EvidenceWorkerPanicError", unusable, call("look", at="secret"))
+
+
+async def while_it_runs(lane):
+    async with lr.open_runtime(hustling(hang), store=lr.MemoryStore()) as runtime, trio.open_nursery() as nursery:
+        session = await runtime.session("s")
+        nursery.start_soon(quietly, lambda: session.run_hustle("h", "x", lane=lane))
+        await trio.sleep(1)
+        return await runtime.status("s"), await runtime.read_events("s")
+
+
+row("Lane.blocking SessionState.running", while_it_runs, "blocking")
+row("Lane.background SessionState.idle", while_it_runs, "background")

@@ -238,6 +238,19 @@ async def _():
             return error, await results(session)
 
 
+async def status_after(reply, state):
+    async with lr.open_runtime(lr.Rig(loop(reply, tools=[deploy])), store=lr.MemoryStore()) as runtime:
+        session = await runtime.session("s")
+        await session.submit("go")
+        await trio.sleep(1)
+        await session.shutdown()
+        return await runtime.list_sessions(state=state)
+
+
+row("SessionState.waiting_on_gate", status_after, call("deploy"), "waiting_on_gate")
+row("SessionState.stopped", status_after, "done", "stopped")
+
+
 def need(kind="file.read", **fields):
     return tools.Requirement(kind=kind, match="x", description="Read x", **fields)
 

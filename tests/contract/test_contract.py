@@ -1,5 +1,6 @@
 """Every exported error and enum member is provoked by a case, and is in docs/errors.md."""
 
+import pickle
 import re
 from enum import Enum
 from pathlib import Path
@@ -38,7 +39,7 @@ def fields(value):
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
     own = set(dir(value)) - set(dir(ExceptionGroup)) - {"cause"} if isinstance(value, errors.LooprigError) else ()
-    return {name: getattr(value, name) for name in own if not name.startswith("_")}
+    return {name: getattr(value, name) for name in sorted(own) if not name.startswith("_")}
 
 
 def within(value):
@@ -71,7 +72,8 @@ def test_a_case_provokes_what_it_claims(case, claims, real_time, tmp_path, monke
     for error in raised:
         assert set(fields(error)) == documented()[type(error).__name__]
         assert error.cause is error.__cause__
-        assert str(error)
+        copy = pickle.loads(pickle.dumps(error))
+        assert repr([copy, copy.cause, fields(copy)]) == repr([error, error.cause, fields(error)])
         if isinstance(outcome, BaseException):
             assert errors.find(outcome, type(error))
 

@@ -190,6 +190,8 @@ async def test_a_session_that_a_newer_release_has_added_to_is_refused_and_left_a
         with pytest.raises(errors.NewerFormatError, match="upgrade"):
             await use(runtime)
         assert await runtime.recover() == []
+        listed = [(each.id, each.state, len(each.gates)) for each in await runtime.list_sessions()]
+    assert listed == [("parked", "waiting_on_gate", 1), ("story", "running", 0)]
     assert files(v1) == before
 
 
