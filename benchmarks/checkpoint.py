@@ -50,7 +50,7 @@ async def measure(scratch: Path, layout: str) -> None:
     async with lr.open_runtime(rig, store=database) as runtime:
         session = await runtime.session()
         began = time.perf_counter()
-        await session.checkpoint()
+        start = await session.checkpoint()
         first, before = time.perf_counter() - began, blob_bytes(database)
         walks, checkpoints = [], []
         for n in range(ROUNDS):
@@ -61,11 +61,14 @@ async def measure(scratch: Path, layout: str) -> None:
             await session.checkpoint()
             checkpoints.append(time.perf_counter() - walked)
             walks.append(walked - began)
+        stored, began = blob_bytes(database) - before, time.perf_counter()
+        await session.rewind(start)
+        rewind = time.perf_counter() - began
         walk, checkpoint = statistics.median(walks), statistics.median(checkpoints)
         print(
             f"{layout:18} first {first:.2f} s; stat walk {walk * 1000:.1f} ms; "
             f"checkpoint with its commits {checkpoint * 1000:.1f} ms ({checkpoint / walk:.2f}x), "
-            f"storing {(blob_bytes(database) - before) / ROUNDS / 1024:.0f} KiB"
+            f"storing {stored / ROUNDS / 1024:.0f} KiB; rewind of {ROUNDS} files {rewind:.2f} s"
         )
 
 

@@ -18,6 +18,7 @@ log = logging.getLogger("looprig_trio")
 
 _OPEN_PERMISSIONS = 64
 _CALLS_KEPT = 256
+_KILL_SECONDS = 2
 
 # The runtime keeps `approve_always` itself. The agent's own "always" may outlive the session, so it comes last.
 _OPTIONS = {
@@ -118,6 +119,8 @@ class Exchange:
         if not agent.settled.is_set():
             log.warning("session %r: %r ignored a cancel, and is killed", self._turn.session_id, agent.engine)
             agent.end("ignored a cancel")
+            with trio.move_on_after(_KILL_SECONDS, shield=True):  # until then it may edit files, and a rewind must wait
+                await agent.gone.wait()
 
     def _withdraw_permissions(self) -> None:
         for id in self._asking:

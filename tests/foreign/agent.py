@@ -89,6 +89,9 @@ class Agent:
         for piece in text.split("|"):
             await self.say(piece)
 
+    async def do_write(self, text):
+        Path("file").write_text(text)
+
     async def do_recall(self, _):
         await self.say(",".join(self.heard[:-1]))
 

@@ -277,6 +277,21 @@ async def test_finished_children_keep_few_processes_and_still_remember(vendor):
     assert len(vendor.noted("started")) == 5
 
 
+async def test_a_child_streams_and_asks_in_its_parents_session(vendor):
+    boss = lr.Loop("boss", model=Script(call("start_agent", agent="coder", task="ask 1")), delegates=["coder"])
+    rig = lr.Rig(boss, lr.ForeignLoop("coder", engine="acp"), engines={"acp": vendor.engine()})
+    async with running(rig) as session, session.subscribe() as events:
+        ticket = await session.submit("go")
+        [gate] = await gates(session, 1)
+        await session.answer(gate.id, "approve")
+        async for each in events:
+            if isinstance(each, event.TokenDelta):
+                break
+        await ticket.reply()
+        [result] = await results(session)
+    assert (gate.loop, each.loop, each.text, each.parent_call) == ("coder", "coder", "allow_once", result.call_id)
+
+
 async def test_a_missing_engine_is_refused_at_start_and_on_restore(vendor):
     store, without = lr.MemoryStore(), lr.Rig(lr.ForeignLoop("coder", engine="acp"))
     async with running(vendor.rig(), store, "old"):
