@@ -1,0 +1,86 @@
+"""`looprig serve`: a rig's sessions over HTTP, on Hypercorn."""
+
+import logging
+import os
+import secrets
+import socket
+
+import click
+import trio
+
+from .._extras import needs_extra
+from .._open import open_runtime
+from ._shared import load_rig, store_option
+
+_BACKLOG = 1024
+_RESTART_SECONDS = 0.1
+
+
+@click.command()
+@click.argument("spec", metavar="MODULE:RIG")
+@store_option
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0),
+    default=0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long running tools get after SIGTERM.",
+)
+@click.option(
+    "--idle-timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=300,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a session that nobody uses stays open.",
+)
+def serve(spec: str, store: str, host: str, port: int, grace: float, idle_timeout: float) -> None:
+    """Serve a rig's sessions over HTTP.
+
+    Requests need `Authorization: Bearer` with the token in LOOPRIG_TOKEN. If none is set, one is made and printed.
+    """
+    with needs_extra("serve"):
+        import hypercorn.trio
+
+        from ..serve import bearer_token, create_app
+
+    rig = load_rig(spec)
+    # Out of the environment, or a command that the agent runs could approve its own gates.
+    given = os.environ.pop("LOOPRIG_TOKEN", "").strip()
+    token = given or secrets.token_urlsafe(32)
+    authorize = bearer_token(token)
+    config = hypercorn.Config()
+    config.errorlog = logging.getLogger("hypercorn.error")
+    config.backlog = _BACKLOG
+    config.graceful_timeout = 1
+
+    async def run(listener: socket.socket) -> None:
+        options = {"grace": grace, "idle_timeout": idle_timeout}
+        async with open_runtime(rig, store=store, handle_signals=True, **options) as runtime:
+            app = create_app(runtime, authorize=authorize)
+            closed = app.state._service.closed
+            click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
+            # Shielded from the signal, to answer 503 during teardown. The service closes within its bound.
+            with trio.CancelScope(shield=True):
+                config.bind = [f"fd://{os.dup(listener.fileno())}"]
+                await hypercorn.trio.serve(app, config, shutdown_trigger=closed.wait)
+
+    with _listen(host, port) as listener:
+        trio.run(run, listener)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the store is opened, so that a server which cannot start takes no session from one that can."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"cannot listen on {host!r}, port {port}: {error}") from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
