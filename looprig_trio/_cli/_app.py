@@ -9,12 +9,20 @@ import sys
 import click
 
 from .._text import printable
-from ..errors import LooprigError
+from ..errors import LeaseHeldError, LooprigError
+from ._chat import chat
+from ._sessions import delete, sessions, show, tail
+from ._timeline import timeline
+from ._verify import verify
+from .serve import serve
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://.*|.*\bpassword\s*=.*", re.IGNORECASE | re.DOTALL)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    commands=[chat, serve, sessions, show, tail, verify, delete, timeline],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(package_name="looprig-trio")
 def looprig() -> None:
     """Talk to agents, serve them, and see what their sessions did."""
@@ -55,6 +63,9 @@ def _explain(error: BaseException) -> int | None:
         case click.ClickException():
             _complain(error.format_message())
             return error.exit_code
+        case LeaseHeldError():
+            _complain(f"session {error.session_id!r} is in use by {error.holder}; stop it there first")
+            return 1
         case LooprigError() | OSError() | ModuleNotFoundError():
             _complain(str(error))
             return 1

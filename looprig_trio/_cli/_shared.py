@@ -21,6 +21,7 @@ store_option = click.option(
     show_envvar=True,
     help="The path of a SQLite file, or a postgresql:// URL.",
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on each line.")
 
 
 def load_rig(spec: str) -> Rig:

@@ -1,0 +1,109 @@
+"""Events in words, and text made safe for a terminal."""
+
+import re
+from datetime import UTC, datetime
+
+from .. import event as ev
+from .._requests import Gate
+from .._text import printable
+from ..messages import Image, Message, Text, ToolCall, Usage
+
+# Controls but for tab and newline, and what reorders or breaks a line. Joiners stay: scripts and emoji need them.
+_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def prose(text: str) -> str:
+    """Any number of lines that a terminal shows and does not obey."""
+    return _OBEYED.sub(lambda found: "" if found[0] == "\r" else ascii(found[0])[1:-1], text)
+
+
+def brief(text: str, width: int = 200) -> str:
+    """The start of a text, on one line."""
+    return printable(prose(text[:width]).replace("\n", " ").replace("\t", " ")) + "…" * (len(text) > width)
+
+
+def utc(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def tokens(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
+
+
+def content(message: Message) -> str:
+    """All but the reasoning."""
+    pieces = []
+    for part in message.content:
+        match part:
+            case Text():
+                pieces.append(part.text)
+            case Image():
+                pieces.append(f"[{part.media_type}, {count(len(part.data), 'byte')}]")
+            case ToolCall():
+                pieces.append(f"{part.name} {part.arguments_json}")
+    return "\n".join(pieces)
+
+
+def short_id(event: ev.LoopEvent | ev.LiveEvent | Gate) -> str:
+    """A loop's name. A child's has enough of its id to tell it from its siblings."""
+    own = event.loop_id.removeprefix(event.loop)
+    return event.loop + (own if len(own) <= 7 else f"-{own[-6:]}")
+
+
+def question(gate: Gate) -> str:
+    return str(gate.arguments.get("question", gate.call.arguments_json))
+
+
+def gist(event: ev.DurableEvent) -> str:
+    """What an event says beyond its name. Not yet safe to print."""
+    match event:
+        case ev.LeaseFence():
+            return f"epoch {event.epoch}, held by {event.holder}"
+        case ev.SessionStopped():
+            left = [f"still running: {', '.join(event.stragglers)}"] if event.stragglers else []
+            return "\n".join([event.reason, *(step.error for step in event.steps if step.error), *left])
+        case ev.LoopStarted() if event.parent_id:
+            return f"child of {event.parent_id}"
+        case ev.HistoryImported():
+            return count(len(event.messages), "message")
+        case ev.InputAccepted() | ev.ModelReplied() | ev.OutputRejected():
+            return content(event.message)
+        case ev.TurnRejected():
+            return event.reason
+        case ev.InputCancelled() | ev.TurnFoldedInto():
+            return f"input {event.input_id}"
+        case ev.Compacted():
+            return f"{count(event.upto, 'message')}: {event.summary}"
+        case ev.ToolCallStarted() | ev.ToolCallUnstarted():
+            return event.tool
+        case ev.ToolCallCompleted():
+            return f"{event.tool} {event.result.status}: {content(event.result)}"
+        case ev.DelegationRequested():
+            return f"to {event.child_id}{'' if event.wait else ', in the background'}"
+        case ev.GateOpened():
+            return f"{event.gate.id}: {event.gate.tool} {event.gate.call.arguments_json}"
+        case ev.GateResolved():
+            said = event.text or event.reason
+            return (
+                (event.decision or "closed") + (f" by {event.by}" if event.by else "") + (f": {said}" if said else "")
+            )
+        case ev.TurnDone() if event.usage.total_tokens:
+            return f"tokens: {tokens(event.usage)}"
+        case ev.TurnFailed():
+            return f"{event.reason}: {event.detail}"
+        case ev.HustleStarted():
+            return f"{event.name} in the {event.lane} lane"
+        case ev.HustleCompleted():
+            return f"{event.name} in {event.duration:.3f} s"
+        case ev.HustleFailed():
+            return f"{event.name}: {event.reason_code} at {event.stage}"
+        case ev.WorkspaceCheckpointed():
+            return f"{count(event.files, 'file')} ({event.trigger})"
+        case ev.RewindStarted() | ev.WorkspaceRestored():
+            return f"to checkpoint {event.checkpoint}"
+    return ""

@@ -1,0 +1,75 @@
+"""The rig that the tests chat with. The first word of an input says what its model does."""
+
+import time
+
+import trio
+
+import looprig_trio as lr
+from looprig_trio.errors import ModelError
+from looprig_trio.tools import ask_user
+
+HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\r\0\ud800</script><img src=x onerror=alert(1)><!--<script>$data"
+
+
+@lr.tool(approval=True)
+async def pay(amount: int) -> str:
+    return f"paid {amount}"
+
+
+@lr.tool
+async def hang(ctx: lr.ToolContext) -> None:
+    await ctx.progress("hanging")
+    await trio.sleep_forever()
+
+
+@lr.tool
+async def block() -> None:
+    print("blocking", flush=True)
+    time.sleep(600)
+
+
+@lr.tool
+async def explode(text: str) -> None:
+    raise RuntimeError(HOSTILE)
+
+
+class Puppet:
+    def __init__(self):
+        self.attempts = 0
+
+    async def respond(self, request, emit):
+        last = request.messages[-1]
+        word, _, rest = last.text.partition(" ")
+        if last.role == "tool":
+            text = f"{last.status}: {last.text}"
+        elif word in ("hang", "block"):
+            return lr.ModelResponse(lr.ToolCall(word))
+        elif word == "pay":
+            return lr.ModelResponse(lr.ToolCall("pay", {"amount": int(rest)}))
+        elif word == "ask":
+            return lr.ModelResponse(lr.ToolCall("ask_user", {"question": rest}))
+        elif word == "delegate":
+            return lr.ModelResponse(lr.ToolCall("start_agent", {"agent": "child", "task": rest}))
+        elif word == "hostile":
+            await emit(HOSTILE)
+            return lr.ModelResponse([HOSTILE, lr.ToolCall("explode", {"text": HOSTILE}), lr.ToolCall(HOSTILE)])
+        elif word == "fail":
+            raise ModelError("the provider is down")
+        elif word == "stall":
+            await emit("so far")
+            await trio.sleep_forever()
+        elif word == "flaky" and not self.attempts:
+            self.attempts += 1
+            await emit("false start")
+            raise ModelError("overloaded", retryable=True, retry_after=0.01)
+        else:
+            text = "0123456789" * 500 if word == "flood" else f"echo {last.text}"
+        for character in text:
+            await emit(character)
+        return lr.ModelResponse(text, usage=lr.Usage(10, 5))
+
+
+main = lr.Loop("main", model=Puppet(), tools=[pay, hang, block, explode, ask_user], delegates=["child"])
+child = lr.Loop("child", model=Puppet(), tools=[pay])
+rig = lr.Rig(main, child)
+impatient = lr.Rig(main, child, limits=lr.Limits(gate_timeout=0.2, subscriber_buffer=4, input_bytes=1000))

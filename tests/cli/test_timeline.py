@@ -1,0 +1,164 @@
+import os
+import shutil
+import time
+from contextlib import ExitStack
+
+import pytest
+import trio
+import trio.testing
+from playwright.sync_api import expect
+
+import looprig_trio as lr
+from cli import release, rigs
+from cli.browser import chromium
+from looprig_trio.testing import FunctionModel
+
+RED = "rgb(214, 41, 62)"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def open_page(looprig, tmp_path):
+    """Draws a session and opens its page, which must make no request and raise no error."""
+    if shutil.which("chromium") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    html, noticed = tmp_path / "page.html", []
+
+    def open_page(store, id="s"):
+        # Playwright keeps an event loop running in this thread, so it starts once Trio is done.
+        assert looprig("timeline", id, "--store", store, "-o", html).status == 0
+        page = stack.enter_context(chromium()).new_page(viewport={"width": 1400, "height": 900})
+        for kind in "pageerror", "console", "dialog":
+            page.on(kind, lambda what: noticed.append(what))
+        page.on("request", lambda request: request.url == html.as_uri() or noticed.append(request))
+        page.goto(html.as_uri())
+        return page
+
+    with ExitStack() as stack:
+        yield open_page
+    assert not noticed
+
+
+def test_a_crash_a_gate_and_a_wedged_teardown(open_page, tmp_path):
+    release.record(store := tmp_path / "s.db", pace=0.2)
+    page = open_page(store, release.SESSION)
+    names = sorted(name.split("-")[0] for name in page.locator("#names b").all_inner_texts())
+    assert names == ["background lane", "blocking lane", "lead", "reviewer", "session", "tester"]
+    for selector, count in [(".crash", 1), (".life", 2), (".gate", 1), (".hustle", 2), (".teardown.bad", 1)]:
+        expect(page.locator(f".bar{selector}")).to_have_count(count)
+    expect(page.locator(".bar.tool[title^='run_tests · cut off by a crash']")).to_have_count(1)
+    expect(page.locator(".bar.tool.bad[title^='upload · left running']")).to_have_count(1)
+
+    wedged = page.locator(".step.bad")
+    expect(wedged.locator("code")).to_have_text("loop_drain")
+    expect(wedged).to_contain_text("waiting for tool 'upload'")
+    expect(wedged.locator(".track div")).to_have_css("background-color", RED)
+    drain, later = wedged.locator(".track div").bounding_box(), page.locator(".track div").last.bounding_box()
+    assert later["x"] >= drain["x"] + drain["width"] - 1
+
+    page.click(".bar.gate")
+    for words in "approved", "on-call", '{"version": "2.4.0"}':
+        expect(page.locator("#details")).to_contain_text(words)
+    page.locator(".bar.model").first.click()
+    expect(page.locator("#details")).to_contain_text("1,820 in, 152 out")
+    page.click("#next-failure")
+    expect(page.locator("#details")).to_contain_text("no SessionStopped")
+
+
+def test_text_stays_text(open_page, converse, tmp_path):
+    id = "</title></script><b id=injected>"
+    converse(store := tmp_path / "s.db", id, "hostile", rigs.HOSTILE, "fail")
+    page = open_page(store, id)
+    expect(page.locator("h1")).to_have_text(id)
+    page.fill("#find", "onerror")
+    page.press("#find", "Enter")
+    expect(page.locator("#details")).to_contain_text("</script><img src=x onerror=alert(1)><!--<script>$data")
+    assert page.locator("img, #injected").count() == 0
+    page.fill("#find", "provider is down")
+    page.press("#find", "Enter")
+    expect(page.locator("#matches")).to_contain_text("of 2")  # the turn, and the model call that left no record
+
+
+def test_a_session_with_nothing_in_it(open_page, converse, database):
+    converse(database, "s")
+    page = open_page(database)
+    expect(page.locator("#names b")).to_have_text(["session", "main"])
+    expect(page.locator("#stops")).to_contain_text("clean")
+
+
+@pytest.mark.parametrize(("killed", "status"), [(False, "running"), (True, "cut off by a crash")])
+def test_a_life_with_no_end(open_page, spawn, tmp_path, killed, status):
+    chat = spawn("chat", "rigs:rig", "--store", tmp_path / "s.db", "--session", "s")
+    chat.type(b"stall\n")
+    chat.expect("so far")
+    if killed:
+        chat.kill()
+        chat.wait()
+    page = open_page(tmp_path / "s.db")
+    expect(page.locator(f".bar.model[title^='model · {status}']")).to_have_count(1)
+    expect(page.locator(".bar.crash")).to_have_count(int(killed))
+    expect(page.locator("#waterfall")).to_contain_text("no teardown")
+
+
+async def long_session(store):
+    """Over 10,000 events, with one failure among them, and a day's pause after every hundred turns."""
+
+    @lr.tool
+    async def look(turn: str) -> str:
+        await trio.sleep(0.2)
+        if turn == "777":
+            raise lr.ToolError("the needle")
+        return "hay"
+
+    async def respond(request):
+        await trio.sleep(0.5)
+        last = request.messages[-1]
+        calls = [lr.ToolCall("look", {"turn": last.text + "+" * n}) for n in range(3)]
+        return lr.ModelResponse(calls if last.role == "user" else "done", usage=lr.Usage(100, 10))
+
+    rig = lr.Rig(lr.Loop("main", model=FunctionModel(respond), tools=[look]))
+    async with lr.open_runtime(rig, store=store, lease_ttl=10**8) as runtime:
+        session = await runtime.session("s")
+        for turn in range(1, 920):
+            await session.ask(str(turn))
+            await trio.sleep(0 if turn % 100 else 86400)
+
+
+def test_ten_thousand_events(open_page, monkeypatch):
+    store = lr.MemoryStore()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1.8e9 + trio.current_time())
+        trio.run(long_session, store, clock=trio.testing.MockClock(autojump_threshold=0))
+    monkeypatch.setattr("looprig_trio.stores._open._resolve", lambda *_: store)  # a file would sync 4,000 times
+    page = open_page("in memory")
+    expect(page.locator("#subtitle")).to_contain_text("10,113 events")
+    assert page.locator(".bar").count() < 1500
+    expect(page.locator("#axis .fold")).to_have_count(9)
+    expect(page.locator(".bar.bad")).to_have_count(1)
+
+    page.click("#next-failure")
+    expect(page.locator("#details")).to_contain_text("the needle")
+    needle = page.locator(".bar.selected:not(.thin)")
+    needle.dblclick()
+    expect(needle).to_have_text("look · error")
+    page.wait_for_function("() => document.querySelector('.bar.selected').offsetWidth > 400")
+    before = needle.evaluate("bar => bar.offsetLeft")
+    box = needle.bounding_box()
+    page.mouse.move(box["x"] + 200, box["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 100, box["y"] + 5, steps=4)
+    page.mouse.up()
+    page.wait_for_function(
+        "x => Math.abs(document.querySelector('.bar.selected').offsetLeft - x) < 2", arg=before - 100
+    )
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, 100)
+    page.keyboard.up("Control")
+    page.wait_for_function("() => document.querySelector('.bar.selected').offsetWidth < 400")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#details")).not_to_contain_text("the needle")
+
+    page.click("#fit")
+    page.uncheck("#fold")
+    expect(page.locator("#axis .fold")).to_have_count(0)
+    expect(page.locator("#axis")).to_contain_text("8d 0:00:00")
