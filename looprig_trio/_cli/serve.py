@@ -13,7 +13,6 @@ from .._open import open_runtime
 from ._shared import load_rig, store_option
 
 _BACKLOG = 1024
-_RESTART_SECONDS = 0.1
 
 
 @click.command()
@@ -58,15 +57,17 @@ def serve(spec: str, store: str, host: str, port: int, grace: float, idle_timeou
     config.graceful_timeout = 1
 
     async def run(listener: socket.socket) -> None:
-        options = {"grace": grace, "idle_timeout": idle_timeout}
-        async with open_runtime(rig, store=store, handle_signals=True, **options) as runtime:
+        async with open_runtime(
+            rig, store=store, grace=grace, idle_timeout=idle_timeout, handle_signals=True
+        ) as runtime:
             app = create_app(runtime, authorize=authorize)
             closed = app.state._service.closed
             click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
             # Shielded from the signal, to answer 503 during teardown. The service closes within its bound.
             with trio.CancelScope(shield=True):
                 config.bind = [f"fd://{os.dup(listener.fileno())}"]
-                await hypercorn.trio.serve(app, config, shutdown_trigger=closed.wait)
+                # Starlette and Hypercorn each have their own types for ASGI.
+                await hypercorn.trio.serve(app, config, shutdown_trigger=closed.wait)  # type: ignore[arg-type]
 
     with _listen(host, port) as listener:
         trio.run(run, listener)

@@ -16,7 +16,12 @@ from ._answers import Problem
 
 MAX_SECONDS = 300
 _MAX_DEPTH = 100
-_JSON_NAMES = {str: "text", bool: "true or false", int | float: "a number", str | list: "text, or a list of parts"}
+_JSON_NAMES: dict[type | UnionType, str] = {
+    str: "text",
+    bool: "true or false",
+    int | float: "a number",
+    str | list: "text, or a list of parts",
+}
 
 _Kinds = Mapping[str, type | UnionType]
 

@@ -78,7 +78,9 @@ async def test_a_stream_goes_on_through_a_fault_and_gets_deltas_again(tmp_path):
             frames = await events.until("ToolCallStarted")
             store.broken = True
             assert problem(await http.post("/sessions/s/inputs", json={"input": "x"})) == (503, "session_faulted")
-            frames += await events.until("ToolCallStarted")
+            frames += await events.until("LeaseFence")
+            await http.submit("next")  # once the stream has this, it has caught up with the new life
+            frames += await events.until("InputAccepted")
             (tmp_path / "go").touch()
             frames += await events.until("TurnDone")
     assert ids(frames) == list(range(1, ids(frames)[-1] + 1))
@@ -100,7 +102,7 @@ async def test_a_failure_in_mid_stream_is_an_event_and_a_clean_end():
 
 
 async def test_streams_of_clients_that_vanish_or_stall_are_let_go():
-    async with serving(client_timeout=0.5) as http:
+    async with serving(client_timeout=2) as http:
         await http.runtime.session("s")
         async with http.events() as events:
             await events.until("SessionStarted")

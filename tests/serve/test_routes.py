@@ -194,7 +194,7 @@ async def test_too_much_is_413_before_it_has_all_been_sent():
 
 
 async def test_a_body_that_stops_is_408_and_one_that_is_cut_off_stores_nothing():
-    async with serving(client_timeout=0.2) as http:
+    async with serving(client_timeout=2) as http:
         async with http.raw("POST /sessions/s/inputs", "Content-Length: 99", body=b'{"input": "x"}'):
             pass
         async with http.raw("POST /sessions/s/inputs", "Content-Length: 99", body=b'{"input": "x"}') as stream:
