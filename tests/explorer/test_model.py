@@ -186,7 +186,7 @@ class Real:
         seen, stopped = [], self.stopped
 
         async def read():
-            with suppress(errors.StoreError):  # it read from the journal after a crash
+            with suppress(errors.ReplayReadError):  # it read from the journal after a crash
                 async with self.session.subscribe(after) as events:
                     if lazy:
                         await stopped.wait()
@@ -341,15 +341,16 @@ def test_operations_that_overlap_on_a_faulty_store_lose_and_repeat_nothing(progr
     """Each operation follows the last by a few passes of the scheduler, so it lands in the middle of things."""
 
     async def scenario():
-        real, names = Real(FaultyStore(script=faults)), []
+        real, names, lives = Real(FaultyStore(script=faults)), [], iter(program)
 
-        async def live(unfinished, steps, ending):
-            async with real.life(unfinished):
-                for step, passes in steps:
-                    apply(step, names, real)
-                    for _ in range(passes):
-                        await trio.lowlevel.checkpoint()
-                await real.stop(ending)
+        async def live():
+            for unfinished, steps, ending in lives:  # after a fault, it goes on with the next
+                async with real.life(unfinished):
+                    for step, passes in steps:
+                        apply(step, names, real)
+                        for _ in range(passes):
+                            await trio.lowlevel.checkpoint()
+                    await real.stop(ending)
 
         async def finish():
             async with real.life("resume"):
@@ -360,8 +361,7 @@ def test_operations_that_overlap_on_a_faulty_store_lose_and_repeat_nothing(progr
                     await trio.sleep(10)
                 await real.session.wait_idle()
 
-        for life in program:
-            await real.store.survive(partial(live, *life))
+        await real.store.survive(live)
         real.holding = False
         await real.store.survive(finish)
         assert real.outcomes.keys() >= real.tickets.keys()
