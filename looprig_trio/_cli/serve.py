@@ -1,6 +1,5 @@
 """`looprig serve`: a rig's sessions over HTTP, on Hypercorn."""
 
-import logging
 import os
 import secrets
 import socket
@@ -42,32 +41,21 @@ def serve(spec: str, store: str, host: str, port: int, grace: float, idle_timeou
     Requests need `Authorization: Bearer` with the token in LOOPRIG_TOKEN. If none is set, one is made and printed.
     """
     with needs_extra("serve"):
-        import hypercorn.trio
-
         from ..serve import bearer_token, create_app
+        from ..serve._server import serve_app
 
     rig = load_rig(spec)
     # Out of the environment, or a command that the agent runs could approve its own gates.
     given = os.environ.pop("LOOPRIG_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)
     authorize = bearer_token(token)
-    config = hypercorn.Config()
-    config.errorlog = logging.getLogger("hypercorn.error")
-    config.backlog = _BACKLOG
-    config.graceful_timeout = 1
 
     async def run(listener: socket.socket) -> None:
-        async with open_runtime(
-            rig, store=store, grace=grace, idle_timeout=idle_timeout, handle_signals=True
-        ) as runtime:
+        opening = open_runtime(rig, store=store, grace=grace, idle_timeout=idle_timeout, handle_signals=True)
+        async with opening as runtime:
             app = create_app(runtime, authorize=authorize)
-            closed = app.state._service.closed
             click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
-            # Shielded from the signal, to answer 503 during teardown. The service closes within its bound.
-            with trio.CancelScope(shield=True):
-                config.bind = [f"fd://{os.dup(listener.fileno())}"]
-                # Starlette and Hypercorn each have their own types for ASGI.
-                await hypercorn.trio.serve(app, config, shutdown_trigger=closed.wait)  # type: ignore[arg-type]
+            await serve_app(app, listener)
 
     with _listen(host, port) as listener:
         trio.run(run, listener)

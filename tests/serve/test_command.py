@@ -4,7 +4,7 @@ import socket
 import pytest
 import trio
 
-from serve.helpers import Client, Server, problem
+from serve.helpers import TOKEN, Client, Server, problem, read_all
 from support import until
 
 
@@ -61,6 +61,22 @@ async def test_grace_lets_a_tool_finish_while_new_work_is_503_and_no_client_hold
                 *_, result, stopped = await events.until()
                 assert (result["data"]["result"]["status"], stopped["event"]) == ("ok", "SessionStopped")
                 assert (await server.status(), server.log) == (143, "")
+
+
+async def test_a_request_that_breaks_hypercorn_costs_only_its_own_connection(tmp_path):
+    with looprig_serve(tmp_path) as server:
+        async with Client(await server.url()) as http:
+            await http.ask("hi")
+            async with http.events() as events:
+                await events.until("TurnDone")
+                async with http.raw("GET /health", "Upgrade: h2c", "HTTP2-Settings: x") as malformed:
+                    await read_all(malformed)
+                await until(lambda: server.log.endswith("\n"))
+                await http.ask("again")
+                assert (await events.until("TurnDone"))[-1]["data"]["text"] == "got again"
+    [line] = server.log.splitlines()
+    assert "a connection was closed" in line
+    assert TOKEN not in line
 
 
 async def test_a_token_is_made_and_printed_and_idle_sessions_are_let_go(tmp_path):
