@@ -8,7 +8,7 @@ import msgspec
 from ..messages import AssistantMessage, Part, Reasoning, Text, ToolCall, Usage
 from ._failures import malformed, provider_error
 from ._history import valid_unicode
-from ._stream import REFUSAL, Assembler, decode
+from ._stream import REFUSAL, Assembler, decode, error_in
 
 PROVIDER = "anthropic"
 # `Reasoning.data` is a signature, or this and the data of a redacted block.
@@ -73,7 +73,7 @@ class MessageAssembler(Assembler):
             self._blocks.append(started)
             return block.text or "" if block.type == "text" else ""
         if event.type == "error" or event.error:
-            raise provider_error(event.error or json.loads(data.decode(errors="replace")))
+            raise provider_error(event.error) if event.error else error_in(data)
         if event.type == "message_start" and isinstance(event.message, _Message):
             self._count(event.message.usage or {})
         elif event.type == "message_delta":

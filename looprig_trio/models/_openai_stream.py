@@ -9,7 +9,7 @@ import msgspec
 from ..messages import AssistantMessage, Part, Reasoning, Text, ToolCall, Usage
 from ._failures import malformed, provider_error
 from ._history import is_json, valid_unicode
-from ._stream import REFUSAL, Assembler, decode
+from ._stream import REFUSAL, Assembler, decode, error_in
 
 
 class _Function(msgspec.Struct):
@@ -153,7 +153,7 @@ class ChatAssembler(Assembler):
             return None
         chunk = decode(_decoder, data)
         if chunk.error or chunk.object == "error":
-            raise provider_error(chunk.error or json.loads(data.decode(errors="replace")))
+            raise provider_error(chunk.error) if chunk.error else error_in(data)
         if usage := chunk.usage:
             cached = (usage.prompt_tokens_details or _Details()).cached_tokens
             self.usage = Usage(usage.prompt_tokens, usage.completion_tokens, cached_tokens=cached)

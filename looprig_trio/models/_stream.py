@@ -23,6 +23,7 @@ T = TypeVar("T")
 _SECONDS_FOR_BODY_END = 0.25
 CLOSE_SECONDS = 1
 REFUSAL = "The model declined to answer."
+_ANYTHING = msgspec.json.Decoder()
 
 
 class Assembler(ABC):
@@ -53,6 +54,11 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
             return event
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise malformed(f"{error}, in the event {data.decode(errors='replace')}") from None
+
+
+def error_in(data: bytes) -> ModelError:
+    """From an event that is itself the error. Fields that were skipped until now may not be readable."""
+    return provider_error(decode(_ANYTHING, data))
 
 
 class _Events:
