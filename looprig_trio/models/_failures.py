@@ -34,7 +34,10 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
         status = code
     kinds = " ".join(kind for kind in (fields.get("type"), code) if isinstance(kind, str))
     said = fields.get("message") or fields.get("detail") or error or "no reason given"
-    text = f"{said} ({kinds})" if kinds else str(said)
+    try:
+        text = f"{said} ({kinds})" if kinds else str(said)
+    except RecursionError:  # printing takes more of the stack than parsing did
+        text = kinds or "the reason is nested too deeply to show"
     too_long = status == 413 or (status != 429 and bool(_too_long(text)))
     retryable = not _is_final(kinds) if status is None or status == 429 else status in (408, 409) or status >= 500
     where = f"HTTP {status}" if headers is not None else f"error {status or 'event'} in the stream"

@@ -153,7 +153,7 @@ def test_a_spoilt_stream_gives_a_valid_reply_or_a_model_error(provider, parts, d
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_an_error_event_that_cannot_be_parsed_whole_is_a_model_error(provider):
-    near_the_limit = range(sys.getrecursionlimit() - 100, sys.getrecursionlimit(), 2)
+    near_the_limit = range(sys.getrecursionlimit() - 100, sys.getrecursionlimit())
     for value in b"9" * 5000, *(b"[" * depth + b"]" * depth for depth in near_the_limit):
         event = b'data: {"type": "error", "object": "error", "more": %s}\n\n' % value
         assert isinstance(trio.run(assemble, provider, event, 4096)[0], ModelError)
