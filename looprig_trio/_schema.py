@@ -1,7 +1,6 @@
 """From a Python type to a JSON schema, and strictly back from JSON values."""
 
 import json
-from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -99,7 +98,7 @@ def _give_enums_a_type(node: object) -> None:
 
 def _refuse_unknown_fields(value: Any, info: types.Type, path: str) -> None:
     """msgspec drops them from attrs classes and dataclasses, so a misspelt one would pass as its default."""
-    if not isinstance(value, Mapping | list):
+    if not isinstance(value, (dict, list)):
         return
     match info:
         case types.Metadata(type=inner):

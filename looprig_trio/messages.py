@@ -93,13 +93,16 @@ Content: TypeAlias = str | Part | Iterable[str | Part]
 def _parts(content: Content, allowed: tuple[type[Part], ...]) -> tuple[Part, ...]:
     if isinstance(content, str):
         return (Text(content),)
-    items = content if isinstance(content, Iterable) and not isinstance(content, Mapping | bytes) else [content]
+    if type(content) in allowed:
+        return (content,)  # type: ignore[return-value]
+    is_many = type(content) is list or (isinstance(content, Iterable) and not isinstance(content, Mapping | bytes))
+    items: Any = content if is_many else [content]
     parts = tuple([Text(item) if isinstance(item, str) else item for item in items])
     for part in parts:
         if type(part) not in allowed:
             names = ", ".join(kind.__name__ for kind in allowed)
             raise TypeError(f"content must be made of str, {names}; got {type(part).__name__}")
-    return parts  # type: ignore[return-value]
+    return parts
 
 
 def _shown_parts(content: Content) -> tuple[Part, ...]:
@@ -165,7 +168,7 @@ Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 
 def _as_count(tokens: int | None) -> int:
     # An odd number from a provider is no reason to fail a turn.
-    return int(tokens) if isinstance(tokens, int | float) and 0 < tokens < 2**63 else 0
+    return int(tokens) if isinstance(tokens, (int, float)) and 0 < tokens < 2**63 else 0
 
 
 @attrs.frozen

@@ -90,8 +90,8 @@ class Mailbox(Generic[M]):
     __slots__ = ("_ordinary", "_priority", "_reader", "_unanswered")
 
     def __init__(self, capacity: int, priority_capacity: int) -> None:
-        self._ordinary = Lane[M](capacity)
-        self._priority = Lane[M](priority_capacity)
+        self._ordinary: Lane[M] = Lane(capacity)
+        self._priority: Lane[M] = Lane(priority_capacity)
         self._reader: Task | None = None
         self._unanswered: dict[ReplyTo[Any], None] = {}
 

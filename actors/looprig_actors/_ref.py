@@ -119,6 +119,6 @@ def spawn(
     Its owner must then stop it or call `cancel` on every path out.
     """
     name = name or str(getattr(actor, "__name__", "actor"))
-    ref = Ref(name, Mailbox[M](capacity, priority_capacity), trio.CancelScope(shield=shield))
+    ref: Ref[M] = Ref(name, Mailbox(capacity, priority_capacity), trio.CancelScope(shield=shield))
     nursery.start_soon(ref._run, actor, on_crash, name=name)
     return ref

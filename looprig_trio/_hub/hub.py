@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
 import trio
-from trio_util import AsyncValue
 
 from looprig_actors import Mailbox, spawn
 
@@ -45,7 +44,7 @@ class Hub:
         self.ended = self.closed = False
         self.subscriptions: dict[Subscription, None] = {}
         self._final: Standing | None = None
-        self._changes = AsyncValue(0)
+        self._waiting: dict[trio.Event, Callable[[], object]] = {}
         self._ref = spawn(nursery, self._serve, name="hub", shield=True, on_crash=self.fail)
 
     def publish(self, event: E) -> E:
@@ -81,7 +80,12 @@ class Hub:
         while not ready():
             if self.closed:
                 raise self.why_closed()
-            await self._changes.wait_value(lambda _: self.closed or bool(ready()))
+            woken = trio.Event()
+            self._waiting[woken] = ready
+            try:
+                await woken.wait()
+            finally:
+                del self._waiting[woken]
 
     def why_closed(self) -> SessionError:
         if self.fault is not None:
@@ -101,7 +105,7 @@ class Hub:
         self.closed = True
         self._final = self.standing
         self._ref.cancel()
-        self._changes.value += 1
+        self._wake_those_ready()
         for subscription in self.subscriptions:
             subscription._wake()
 
@@ -136,7 +140,12 @@ class Hub:
         self.ended = type(events[-1]) is SessionStopped
         for subscription in self.subscriptions:
             subscription._offer_durable(events)
-        self._changes.value += 1
+        self._wake_those_ready()
+
+    def _wake_those_ready(self) -> None:
+        for woken, ready in self._waiting.items():
+            if self.closed or ready():
+                woken.set()
 
     def _blame(self, events: Sequence[DurableEvent], error: LooprigError) -> LooprigError:
         for event in events:

@@ -43,7 +43,7 @@ class Messages(Sequence[Message]):
     @overload
     def __getitem__(self, index: slice) -> tuple[Message, ...]: ...
     def __getitem__(self, index: int | slice) -> Message | tuple[Message, ...]:
-        where = range(len(self))[index]
+        where = range(len(self._head) + len(self._span))[index]
         if isinstance(where, range):
             return tuple(self[each] for each in where)
         return self._head[where] if where < len(self._head) else self._items[self._span[where - len(self._head)]]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import attrs
@@ -18,9 +19,11 @@ from ..errors import (
     StoreError,
 )
 from ..event import DurableEvent
+from ..stores import MemoryStore
 from . import codec
 
 _TRIES = 3
+_NEVER_WAITS = MemoryStore.append  # so it gets no deadline, which would cost more than the write
 
 
 @attrs.frozen
@@ -38,14 +41,15 @@ class Writer:
                 if len(record) > self.limits.inline_record_bytes:
                     records[index] = await self._offload(record, expected + index + 1)
             write = partial(self.store.append, self.lease, expected, records, summary)
-            if (failure := await self._attempt(write)) is not None:
+            instant = getattr(write.func, "__func__", None) is _NEVER_WAITS
+            if (failure := await self._attempt(write, instant=instant)) is not None:
                 await self._settle(failure, write, expected, records[0])
         except LeaseLostError as lost:
             raise JournalLeaseLostError(lost) from lost
 
-    async def _attempt(self, call: Callable[[], Awaitable[object]]) -> Exception | None:
+    async def _attempt(self, call: Callable[[], Awaitable[object]], *, instant: bool = False) -> Exception | None:
         try:
-            with trio.CancelScope(deadline=trio.current_time() + self.limits.store_timeout):
+            with nullcontext() if instant else trio.move_on_at(trio.current_time() + self.limits.store_timeout):
                 await call()
                 return None
         except Exception as error:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-import attrs
 import trio
 
 from looprig_actors import Mailbox, spawn
@@ -234,7 +233,8 @@ class LoopActor:
     def _stepped(self, turn: Turn, stepped: Stepped) -> None:
         message = stepped.message
         if message.tool_calls:
-            self._replied(turn, attrs.evolve(message, content=_with_own_ids(turn, message.content)))
+            content = _with_own_ids(turn, message.content)
+            self._replied(turn, AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated))
             self._dispatch(turn, stepped.tools)
         elif not message.text and self._prompt is None:
             self._keep_what_streamed(turn, text=False)

@@ -74,9 +74,11 @@ async def load_tools(host: Host, loop: Loop, turn: Turn) -> dict[str, Tool]:
 async def take_step(host: Host, loop: Loop, turn: Turn, stream: Stream) -> Stepped:
     await host.workspace_ready()
     tools = await load_tools(host, loop, turn)
-    instructions = loop.instructions if isinstance(loop.instructions, str) else loop.instructions(host.deps)
-    if inspect.isawaitable(instructions):
-        instructions = await instructions
+    if isinstance(loop.instructions, str):
+        instructions = loop.instructions
+    else:
+        made = loop.instructions(host.deps)
+        instructions = await made if inspect.isawaitable(made) else made
 
     def request() -> ModelRequest:
         return ModelRequest(

@@ -264,7 +264,7 @@ class Session:
             context_json = None if context is None else dump_json(context)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"input is text or parts, and context is JSON: {error}") from None
-        if not isinstance(key, str | None):
+        if key is not None and not isinstance(key, str):
             raise InvalidArgumentError(f"key must be text; got {key!r}")
         size = size_of(message.text) + size_of(context_json or "") + size_of(key or "")
         size += sum(len(part.data) for part in message.content if isinstance(part, Image))

@@ -12,6 +12,7 @@ from ..protocols import Model, ModelRequest, ModelResponse
 from .jobs import sole_error
 
 _DELTAS_PER_YIELD = 32
+_NOTHING = Usage()
 
 
 class Inference:
@@ -19,7 +20,7 @@ class Inference:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._spent = self._spending = Usage()
+        self._spent = self._spending = _NOTHING
         self._deadline = 0.0
         self._unyielded = 0
         self.attempt = 0
@@ -56,7 +57,7 @@ class Inference:
 
     async def _attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
         self.attempt += 1
-        self._spent, self._spending = self.usage, Usage()
+        self._spent, self._spending = self.usage, _NOTHING
         first = self._limits.first_event_timeout or self._limits.silence_timeout
         self._deadline = 0.0
         with trio.CancelScope(deadline=trio.current_time() + first) as self._silence:

@@ -57,7 +57,7 @@ class Job(Generic[T]):
         if not self.finished:
             self.jobs.running[self] = None
             # From the session's own context, so that a worker inherits no caller's variables.
-            self.jobs.context.run(lambda: self.jobs.nursery.start_soon(self._run, name=self))
+            self.jobs.context.run(lambda: self.jobs.nursery.start_soon(self._run, name=repr(self)))
         return self
 
     def cancel(self, *, wait_for_threads: bool = False) -> None:

@@ -1,8 +1,6 @@
 """From what a tool returned or raised to what the model is shown."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
 
 from .._kinds import ToolStatus
 from .._limits import Limits
@@ -18,10 +16,11 @@ log = logging.getLogger("looprig_trio")
 def parts_of(value: object) -> list[Text | Image]:
     if isinstance(value, str):
         return [Text(value)]
-    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
-    some_parts = any(isinstance(item, Text | Image) for item in items)
-    if some_parts and all(isinstance(item, str | Text | Image) for item in items):
-        return [Text(item) if isinstance(item, str) else item for item in items]
+    if isinstance(value, (Text, Image)):
+        return [value]
+    if isinstance(value, (list, tuple)) and any(isinstance(item, (Text, Image)) for item in value):  # noqa: SIM102
+        if all(isinstance(item, (str, Text, Image)) for item in value):
+            return [Text(item) if isinstance(item, str) else item for item in value]
     try:
         return [Text(to_json(value))]
     except Exception:

@@ -343,3 +343,20 @@ async def test_deps_that_hang_fail_the_opening_and_free_the_lease(autojump_clock
             await rt.session("s")
         assert await rt.list_sessions() == []
         assert (await rt.session("s")).id == "s"
+
+
+async def test_a_crowd_queues_for_a_slow_store_and_every_session_stops_cleanly(autojump_clock):
+    class OneAtATime(lr.MemoryStore):
+        """Releasing 600 leases takes it 3 s, and `lease_release` allows 2."""
+
+        line = trio.Lock()
+
+        async def release(self, lease):
+            async with self.line:
+                await trio.sleep(0.005)
+            await super().release(lease)
+
+    async with lr.open_runtime(lr.Rig(loop()), store=OneAtATime()) as runtime:
+        sessions = [await runtime.session() for _ in range(600)]
+    assert [session.shutdown_report.errors for session in sessions] == [()] * 600
+    assert trio.current_time() == pytest.approx(3)
