@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,6 +12,8 @@ from ..errors import DefinitionError, StoreError
 log = logging.getLogger("looprig_trio")
 
 _CLOSE_SECONDS = 0.9  # what the default shutdown bound leaves of 30
+# A URL, a mistyped one or libpq's keywords must not become a file's name, nor be quoted with their password.
+_NO_PATH = re.compile(r"^$|^:memory:$|://|^postgres(ql)?:/|\bpassword\s*=")
 
 
 def _resolve(store: str | os.PathLike[str] | Store, create: bool) -> Store:
@@ -18,9 +21,7 @@ def _resolve(store: str | os.PathLike[str] | Store, create: bool) -> Store:
         from ._postgres import PostgresStore
 
         return PostgresStore(store, create=create)
-    if isinstance(store, os.PathLike) or (
-        isinstance(store, str) and store not in ("", ":memory:") and "://" not in store
-    ):
+    if isinstance(store, str | os.PathLike) and not _NO_PATH.search(os.fsdecode(store)):
         from ._sqlite import SqliteStore
 
         return SqliteStore(store, create=create)

@@ -1,6 +1,7 @@
 """A store's faults, as the user of a runtime meets them: a clear error, an end to shutdown, and nothing lost."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 import trio
@@ -129,3 +130,16 @@ async def test_a_server_that_hangs_in_mid_turn(postgres_server, postgres_url):
         error = await agent.fail(postgres_url)
     assert find(error, StoreError) or find(error, AmbiguousAckError)
     assert await agent.resume(postgres_url) in ("ok", "unknown")  # the write may land as the server wakes
+
+
+@pytest.mark.parametrize(
+    "store",
+    ["postgresql:/u:secret@host/db", Path("postgres://u:secret@host/db"), "user=u password=secret", "x://secret"],
+)
+async def test_a_mistyped_url_is_neither_a_file_nor_quoted(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(lr.errors.DefinitionError, match="postgresql:// URL") as caught:
+        async with lr.open_runtime(lr.Rig(lr.Loop("main", model=Script())), store=store):
+            pass
+    assert "secret" not in str(caught.value)
+    assert list(tmp_path.iterdir()) == []
