@@ -25,6 +25,7 @@ MODULES = [
     "looprig_trio.workspace",
     "looprig_actors",
 ]
+HANDED_OUT = {"Mailbox", "Ref", "ReplyTo", "Runtime", "Session", "Ticket"}  # users do not construct these
 
 HEAD = """# API reference
 
@@ -77,14 +78,7 @@ def describe_class(name: str, kind: type) -> list[str]:
         return [inspect.cleandoc(kind.__doc__), ", ".join(f"`{member.value}`" for member in kind)]
     found, blocks = members(kind), [inspect.cleandoc(kind.__doc__)]
     if "__init__" in found:
-        if not getattr(kind, "_is_protocol", False) and name not in (
-            "Runtime",
-            "Session",
-            "Ticket",
-            "Ref",
-            "ReplyTo",
-            "Mailbox",
-        ):
+        if name not in HANDED_OUT:
             blocks.insert(0, f"`{signature(found['__init__'][1], name)}`")
     elif attrs.has(kind):
         blocks.insert(0, f"`{name}({fields(kind)})`")
