@@ -1,0 +1,84 @@
+"""The project's own benchmarks still run, and pass their own checks. No figure is judged."""
+
+import importlib
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from processes.effects import record, recorded
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+SHARED = ["turn --size 1", "many --size 20 --mode sqlite", "stream --size 300", "ask --size 10", "http --size 10"]
+GROWTH = ["length --size 100", "restore --size 10", "idle --size 20", "churn --size 20 --mode sqlite"]
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+
+def run(script, *arguments):
+    done = subprocess.run(
+        [sys.executable, BENCHMARKS / script, *arguments], capture_output=True, text=True, timeout=170
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def benchmark_module(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [(script, each) for script in ("ours.py", "floor.py") for each in SHARED]
+    + [("growth.py", each) for each in GROWTH],
+)
+def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
+    with benchmark_module("provider").provider() as url:
+        http = ["--mode", "http", "--url", url] if arguments.startswith("http") else []
+        figures = json.loads(run(script, *arguments.split(), *http))
+    assert figures
+    assert all(math.isfinite(figure) for figure in figures.values())
+    assert not figures.get("unclean")
+
+
+@pytest.fixture(scope="module")
+def soaked(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("soak") / "kept"
+    return directory, run("soak.py", "--minutes", "0.06", "--sessions", "6", "--keep", directory)
+
+
+def test_a_short_soak_breaks_no_rule(soaked):
+    assert soaked[1].split()[-2:] == ["violations", "0"]
+
+
+def test_the_audit_of_the_soak_notices_what_is_broken(soaked, tmp_path, benchmark_module):
+    soak, directory = benchmark_module("soak"), shutil.copytree(soaked[0], tmp_path / "copy")
+    lines = recorded(directory)
+    last = {line["kind"]: line for line in lines}
+    for line in (
+        last["charge"],
+        last["finalized"],
+        last["charge"] | {"label": "nobody asked", "call_id": "for this"},
+        last["accepted"] | {"label": "never stored"},
+        last["read"] | {"checksum": last["read"]["checksum"] + 1},
+        last["shutdown"] | {"seconds": 30, "failures": ["hub_stop"]},
+        *[last["sample"] | {"MiB": 10**4, "descriptors": 10**4}] * (soak.SAMPLES // 3),
+    ):
+        record(directory, **line)
+    assert soak.Audit(directory).violations.keys() == {
+        "no tool runs twice",
+        "finalizers run once",
+        "effects are reported",
+        "every input ends once",
+        "readers see no gap or repeat",
+        "shutdowns keep their bound",
+        "only wedged tools spoil a shutdown",
+        "MiB stay level",
+        "descriptors stay level",
+    }
