@@ -25,7 +25,7 @@ def make_rig(model=None):
 
 def finished_turn():
     call = lr.ToolCall("add", {"a": 1, "b": 2}, id=script.new_id())
-    result = lr.ToolResult("3", call_id=call.id)
+    result = lr.ToolResult(call.id, "3")
     return [lr.UserMessage(QUESTION), lr.AssistantMessage(call), result, lr.AssistantMessage(ANSWER)]
 
 
