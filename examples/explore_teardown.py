@@ -1,5 +1,7 @@
 """The explorer finds a use-after-close in an agent, and passes once it is mended. It needs no model and no key.
 
+    uv run examples/explore_teardown.py
+
 The agent saves notes through a connection. Its author left the slow write to a background task, which the
 session knows nothing of, so teardown may close the connection first. A tool that waits for its write is safe:
 resources close only after tools have ended.

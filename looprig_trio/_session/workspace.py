@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import trio
 
-from .. import _probe
 from .._kinds import ShutdownCleanupPhase as Phase
 from .._rig import Workspace
 from .._work.jobs import Job
@@ -68,8 +67,7 @@ class SessionWorkspace:
         return self
 
     async def begin(self) -> None:
-        if not _probe.exploring():
-            self._session.jobs.add("watch on", "the workspace", None, self._watch).start()
+        self._session.jobs.add("watch on", "the workspace", None, self._watch).start()
         if (started := self._state.rewinding) is not None:
             await self._result(self._enqueue("rewind", f"to {started.checkpoint}", partial(self._resume, started)))
 
@@ -169,13 +167,16 @@ class SessionWorkspace:
         if self._snapshot is None and (latest := self._latest()) is not None:
             with suppress(WorkspaceError):  # then everything is offered to the store again
                 await self._load(latest)
-        snapshot = Snapshot(self._lease, self._definition, self._database, self._snapshot, tracked)
+        snapshot = self._look(tracked)
         batches = snapshot.batches(self._stored)
         with _closing(batches):
             while batch := await self._in_thread(lambda: next(batches, None)):
                 await self._put(batch)
         self._snapshot = snapshot
         return snapshot
+
+    def _look(self, tracked: Container[str]) -> Snapshot:
+        return Snapshot(self._lease, self._definition, self._database, self._snapshot, tracked)
 
     async def _put(self, batch: dict[str, bytes]) -> None:
         try:
@@ -278,8 +279,6 @@ class SessionWorkspace:
             raise self._session.hub.why_closed()
 
     async def _in_thread(self, fn: Callable[[], T]) -> T:
-        if _probe.exploring():
-            return fn()
         return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._threads)
 
 

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import trio
@@ -41,6 +42,8 @@ _NO_TASK = "no task is left but named stragglers"
 _WAITS_FOR = {
     "loop_drain": ("tool", "model of loop", "tools of loop", "foreign loop"),
     "hustle_drain": ("hustle", "finalizer of hustle"),
+    "collab_broker": ("broker", "broker connection of loop"),
+    "checkpoint_drain": ("checkpoint", "rewind"),
     "session_resources": ("resource",),
 }
 
@@ -69,6 +72,7 @@ class _Life:
     nursery: trio.Nursery
     schedule: dict[str, float]
     report: ShutdownReport | None = None
+    root: Path | None = None  # of the workspace, while it holds that
     released = store_failed = swept = False
 
     def __init__(self, ledger: Ledger, lease: Lease, ttl: float) -> None:
@@ -101,8 +105,13 @@ class _Life:
             if isinstance(self.ledger.events[self.last - 1], ev.SessionStopped):
                 require("session_resources" in self.steps, _ORDER, "SessionStopped came before the resources closed")
 
+    def releases_root(self) -> None:
+        self.root = None
+        require(self.session is None or "hub_stop" in self.steps, _ORDER, "the workspace is released before hub_stop")
+
     def releases(self) -> None:
         self.released = True
+        require(self.root is None, _ORDER, "the writer lease is released before the workspace")
         if self.ledger.stored.lease == self.lease:
             self.ledger.stored.expires = trio.current_time() + self.ttl
         if self.session is not None and not self.store_failed and not self.in_store:
@@ -191,6 +200,10 @@ class Witness:
             self._fail(broken.rule, str(broken))
 
     def substitute(self, what: str, real: T) -> T:
+        if what == "workspace":
+            from ._disk import MemoryWorkspace  # as in the runtime, a rig with no workspace imports none of it
+
+            return cast(T, MemoryWorkspace)
         if what != "store":
             return cast(T, self.doubles.get(what, real))
         if isinstance(real, MemoryStore):
@@ -211,7 +224,7 @@ class Witness:
             with self.judging():
                 hear(*details)
 
-    def _life_of(self, session: Supervisor) -> _Life:
+    def life_of(self, session: Supervisor) -> _Life:
         assert session.lease is not None
         return self.lives[session.lease]
 
@@ -221,20 +234,20 @@ class Witness:
         return next(life for life in self.lives.values() if life.session and life.session.jobs is job.jobs)
 
     def _on_opened(self, session: Supervisor) -> None:
-        life = self._life_of(session)
+        life = self.life_of(session)
         life.session, life.nursery, life.schedule = session, session.jobs.nursery, _schedule(session.limits)
         self._story.tell(f"session {session.id!r} {'is restored' if life.first else 'opens'}")
 
     def _on_step(self, session: Supervisor, step: str) -> None:
         self._story.tell_item(f"teardown of {session.id!r}:", str(step))
-        self._life_of(session).finishes(str(step))
+        self.life_of(session).finishes(str(step))
 
     def _on_stopped(self, session: Supervisor) -> None:
         assert session.report is not None
-        self._life_of(session).stops(session.report)
+        self.life_of(session).stops(session.report)
 
     def _on_shutdown_returned(self, session: Supervisor, failure: SessionError | None) -> None:
-        self._life_of(session).returns(failure)
+        self.life_of(session).returns(failure)
 
     def _on_request(self, request: ModelRequest) -> None:
         self._life_at_work().ledger.model_is_asked(request)

@@ -1,0 +1,86 @@
+"""The real order of a workspace's checkpoints and rewinds, on an empty directory in memory."""
+
+import os
+from collections.abc import Callable, Container, Generator
+from pathlib import Path
+from typing import TypeVar
+
+from .._rig import Workspace
+from .._session.supervisor import Supervisor
+from .._session.workspace import SessionWorkspace
+from ..errors import WorkspaceBusyError
+from ..event import WorkspaceCheckpointed
+from ..workspace._lease import RootLease
+from ..workspace._manifest import Tree, digest_of, manifest_of
+from ..workspace._restore import Rewind, Steps
+from ..workspace._snapshot import Snapshot
+from ._run import current_run, pause
+
+T = TypeVar("T")
+
+
+class _RootLease(RootLease):
+    def __init__(self, session: Supervisor) -> None:
+        super().__init__(session.id)
+        run = current_run.get()
+        assert run is not None
+        self._witness, self._life = run.witness, run.witness.life_of(session)
+
+    def acquire(self, path: Path) -> None:
+        self.root = Path(os.path.abspath(path))
+        for life in self._witness.lives.values():
+            crashed = life.ledger.stored.lease != life.lease
+            if life.root is not None and self.root.is_relative_to(life.root) and not crashed:
+                raise WorkspaceBusyError(str(life.root), f"session {life.lease.session_id!r}")
+        self._life.root = self.root
+
+    def is_lost(self) -> bool:
+        self.check()
+        return False
+
+    def release(self) -> None:
+        super().release()
+        with self._witness.judging():
+            self._life.releases_root()
+
+
+class _Snapshot(Snapshot):
+    def batches(self, stored: Container[str]) -> Generator[dict[str, bytes], None, None]:
+        """Whatever is `stored`, as if a file had changed: so each checkpoint meets the store."""
+        manifest = manifest_of([])
+        self.digest = digest_of(manifest)
+        yield {self.digest: manifest}
+
+
+class _Rewind(Rewind):
+    def steps(self) -> Steps:
+        self._lease.check()
+        yield from ()
+
+
+class MemoryWorkspace(SessionWorkspace):
+    """It waits at a pause where the real one reads or rewrites the files."""
+
+    def __init__(self, session: Supervisor, definition: Workspace) -> None:
+        super().__init__(session, definition)
+        self._lease = _RootLease(session)
+
+    async def _save(self, tracked: Container[str] = ()) -> Snapshot:
+        await pause("the disk is read")
+        return await super()._save(tracked)
+
+    def _look(self, tracked: Container[str]) -> Snapshot:
+        return _Snapshot(self._lease, self._definition, None, None)
+
+    async def _plan(self, present: Tree, target: WorkspaceCheckpointed, tree: Tree) -> Rewind:
+        return _Rewind(self._lease, {}, {}, {})
+
+    async def _apply(self, rewind: Rewind, target: WorkspaceCheckpointed) -> None:
+        await pause("the disk is rewound")
+        await super()._apply(rewind, target)
+
+    async def _watch(self) -> None:
+        """Nothing can move this directory."""
+
+    async def _in_thread(self, fn: Callable[[], T]) -> T:
+        return fn()

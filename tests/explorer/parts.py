@@ -1,0 +1,38 @@
+"""What the scenarios share."""
+
+from contextlib import suppress
+
+import trio
+import trio.testing
+
+from looprig_trio import errors
+from looprig_trio._collab.broker import Broker
+from looprig_trio._collab.server import Caller
+from looprig_trio.foreign._wire import Inbox
+from looprig_trio.testing._run import current_run
+
+
+def use_memory_broker():
+    """Returns the agents' ends of the connections. Those hold nothing, so an answer that is not read is stuck."""
+    agents = []
+
+    class MemoryBroker(Broker):
+        async def endpoint(self, loop):
+            ours, theirs = trio.testing.lockstep_stream_pair()
+            self._serve(Caller(self._host, loop), Inbox(ours), ours, hang_up=lambda: None)
+            agents.append(theirs)
+            return [], {}
+
+    current_run.get().witness.doubles["broker"] = MemoryBroker
+    return agents
+
+
+async def quietly(fn, *arguments):
+    """For a caller that the session's end may cut off."""
+    with suppress(errors.SessionError, errors.SessionStoppedError):
+        await fn(*arguments)
+
+
+def causes(failure):
+    cause = failure.cause
+    return list(cause.exceptions) if isinstance(cause, errors.ShutdownErrorSet) else [cause]
