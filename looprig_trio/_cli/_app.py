@@ -16,7 +16,8 @@ from ._timeline import timeline
 from ._verify import verify
 from .serve import serve
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://.*|.*\bpassword\s*=.*", re.IGNORECASE | re.DOTALL)
+# What may hold a password: a URL, one whose scheme is mistyped or left out, and libpq's keywords.
+_URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.IGNORECASE | re.DOTALL)
 
 
 @click.group(
@@ -73,8 +74,9 @@ def _explain(error: BaseException) -> int | None:
 
 
 def _complain(message: str) -> None:
-    # A store's URL in the wrong place comes back in a message, as an id or as an extra argument.
-    for argument in sys.argv[1:]:
+    # A store's URL that is mistyped or misplaced comes back in a message: as a path, an id or an extra argument.
+    for argument in *sys.argv[1:], os.environ.get("LOOPRIG_STORE", ""):
         if url := _URL.search(argument):
-            message = message.replace(url[0], "<URL>").replace(repr(url[0])[1:-1], "<URL>")
+            for form in url[0], os.path.normpath(url[0]):
+                message = message.replace(form, "<URL>").replace(repr(form)[1:-1], "<URL>")
     click.echo(f"looprig: {printable(' '.join(message.splitlines()))}", err=True)

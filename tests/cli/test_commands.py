@@ -14,16 +14,23 @@ from cli import rigs
 from looprig_trio._journal import codec
 
 READS = [["sessions"], ["show", "s"], ["tail", "s"], ["verify"], ["timeline", "s", "-o", "-"]]
+# How each store's tables name session 's' and a record's position.
+SQLITE = {
+    "records": "key >> 32 = (SELECT number FROM looprig_sessions WHERE id = 's')",
+    "blobs": "session = (SELECT number FROM looprig_sessions WHERE id = 's')",
+    "seq": "key & 0xFFFFFFFF",
+}
+POSTGRES = {"records": "session_id = 's'", "blobs": "session_id = 's'", "seq": "seq"}
 
 
 def sql(store, statement):
     if isinstance(store, Path):
         with closing(sqlite3.connect(store)) as db, db:
-            return db.execute(statement).fetchall()
+            return db.execute(statement.format_map(SQLITE)).fetchall()
     import psycopg
 
     with psycopg.connect(store) as db:
-        cursor = db.execute(statement)
+        cursor = db.execute(statement.format_map(POSTGRES))
         return cursor.fetchall() if cursor.description else []
 
 
@@ -105,12 +112,12 @@ def test_text_stays_text(looprig, converse, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "seqs", "words"),
     [
-        ("DELETE FROM looprig_records WHERE session_id = 's' AND seq IN (4, 6)", [4, 6], "it is missing"),
-        ("DELETE FROM looprig_records WHERE session_id = 's' AND seq = 8", [8], "it is missing"),
+        ("DELETE FROM looprig_records WHERE {records} AND {seq} IN (4, 6)", [4, 6], "it is missing"),
+        ("DELETE FROM looprig_records WHERE {records} AND {seq} = 8", [8], "it is missing"),
         ("UPDATE looprig_sessions SET tip = 7 WHERE id = 's'", [8], "past its end"),
-        ("DELETE FROM looprig_blobs WHERE session_id = 's'", [4, 6, 7], "is missing"),
-        ("UPDATE looprig_blobs SET data = substr(data, 2) WHERE session_id = 's'", [4, 6, 7], "damaged blob"),
-        ("UPDATE looprig_records SET data = substr(data, 2) WHERE session_id = 's' AND seq = 5", [5], "not a record"),
+        ("DELETE FROM looprig_blobs WHERE {blobs}", [4, 6, 7], "is missing"),
+        ("UPDATE looprig_blobs SET data = substr(data, 2) WHERE {blobs}", [4, 6, 7], "damaged blob"),
+        ("UPDATE looprig_records SET data = substr(data, 2) WHERE {records} AND {seq} = 5", [5], "not a record"),
     ],
 )
 def test_verify_finds_damage(looprig, converse, database, damage, seqs, words):
@@ -130,10 +137,10 @@ def test_verify_finds_damage(looprig, converse, database, damage, seqs, words):
 def test_verify_replays_and_show_prints_up_to_the_damage(looprig, converse, tmp_path):
     converse(store := tmp_path / "s.db", "s", "hello")
     stray = codec.seal(codec.to_fields(lr.event.TurnStarted(seq=5, loop="main", loop_id="main", turn_id="?")))
-    sql(store, f"UPDATE looprig_records SET data = x'{stray.hex()}' WHERE seq = 5")
+    sql(store, f"UPDATE looprig_records SET data = x'{stray.hex()}' WHERE {{seq}} = 5")
     assert "record 5 of session 's' cannot be decoded: it contradicts" in looprig("verify", "--store", store).out
     looprig("timeline", "s", "--store", store, "-o", "-").complains("record 5")
-    sql(store, "UPDATE looprig_records SET data = x'00' WHERE seq = 5")
+    sql(store, "UPDATE looprig_records SET data = x'00' WHERE {seq} = 5")
     shown = looprig("show", "s", "--store", store, "--json")
     shown.complains("record 5")
     assert len(shown.json) == 4
@@ -153,7 +160,7 @@ def test_verify_reads_the_files_of_checkpoints(looprig, converse, database, tmp_
     looprig("verify", "--store", database).complains("found damage")
 
 
-def test_no_password_is_printed(looprig, converse, postgres_server, tmp_path):
+def test_no_password_is_printed(looprig, converse, postgres_server, tmp_path, monkeypatch):
     converse(store := tmp_path / "s.db", "s")
     url = postgres_server.url("postgres", "nobody:hunter2")
     for arguments in [
@@ -161,6 +168,9 @@ def test_no_password_is_printed(looprig, converse, postgres_server, tmp_path):
         ["sessions", "--store", url.replace("hunter2", "hunter2@hunter2/")],
         ["sessions", "--store", url.replace("postgresql", "postgresql+psycopg")],
         ["sessions", "--store", url.replace("://", ":/")],
+        ["sessions", "--store", url.replace("://", "//")],
+        ["sessions", "--store", url.removeprefix("postgresql://")],
+        ["sessions", "--store", url.replace("://", ":/") + "/"],
         ["sessions", "--store", "user=nobody password=hunter2"],
         ["sessions", "--store", store, url],
         ["sessions", f"--stor={url}"],
@@ -172,6 +182,10 @@ def test_no_password_is_printed(looprig, converse, postgres_server, tmp_path):
         done = looprig(*arguments)
         assert done.status in (1, 2)
         assert "hunter2" not in done.out + done.err, arguments
+        if arguments[1:-1] == ["--store"]:
+            with monkeypatch.context() as patch:
+                patch.setenv("LOOPRIG_STORE", arguments[-1])
+                assert "hunter2" not in looprig("sessions").err, arguments
 
 
 def test_mistakes_get_one_line(looprig, converse, tmp_path, monkeypatch):

@@ -52,9 +52,17 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, tmp_path):
     wedged = page.locator(".step.bad")
     expect(wedged.locator("code")).to_have_text("loop_drain")
     expect(wedged).to_contain_text("waiting for tool 'upload'")
-    expect(wedged.locator(".track div")).to_have_css("background-color", RED)
-    drain, later = wedged.locator(".track div").bounding_box(), page.locator(".track div").last.bounding_box()
+    expect(wedged.locator(".took")).to_have_css("background-color", RED)
+    drain, later = wedged.locator(".took").bounding_box(), page.locator(".step .took").last.bounding_box()
     assert later["x"] >= drain["x"] + drain["width"] - 1
+    resources = page.locator(".step", has_text="session_resources")
+    expect(wedged.locator(".deadline")).to_have_text("of 300 ms")
+    expect(resources.locator(".deadline")).to_have_text("of 5 s")
+    short, long = (step.locator(".allowed").bounding_box() for step in (wedged, resources))
+    assert short["width"] / long["width"] == pytest.approx(0.3 / 5, rel=0.02)
+    assert (short["x"], long["x"]) == (drain["x"], later["x"])
+    assert drain["width"] >= short["width"] - 1
+    expect(page.locator(".step", has_text="latch").locator(".allowed")).to_have_count(0)
 
     page.click(".bar.gate")
     for words in "approved", "on-call", '{"version": "2.4.0"}':

@@ -243,16 +243,21 @@ function visit(test, direction = 1) {
 }
 
 function showTeardown(index) {
-  const { steps } = data.teardowns[index], total = steps.reduce((sum, step) => sum + step.duration, 0) || 1;
   let reached = 0;
+  const steps = data.teardowns[index].steps.map((step) => ({ ...step, start: (reached += step.duration) - step.duration }));
+  const scale = Math.max(reached, ...steps.map((step) => step.start + (step.timeout ?? 0))) || 1;
+  const span = (className, start, seconds) => {
+    const made = element("div", className);
+    Object.assign(made.style, { left: `${(100 * start) / scale}%`, width: `${(100 * seconds) / scale}%` });
+    return made;
+  };
   byId("stops").selectedIndex = index;
   byId("waterfall").replaceChildren(...steps.map((step) => {
-    const [line, track, fill] = [element("div", step.error ? "step bad" : "step"), element("div", "track"), element("div")];
-    Object.assign(fill.style, { left: `${(100 * reached) / total}%`, width: `${(100 * step.duration) / total}%` });
-    reached += step.duration;
-    track.append(fill);
+    const [line, track] = [element("div", step.error ? "step bad" : "step"), element("div", "track")];
+    if (step.timeout !== null) track.append(span("allowed", step.start, step.timeout));
+    track.append(span("took", step.start, step.duration));
     line.append(element("code", "", step.name), track, element("span", "", duration(step.duration)));
-    line.append(element("span", "deadline", step.timeout ? `of ${duration(step.timeout)}` : ""));
+    line.append(element("span", "deadline", step.timeout === null ? "" : `of ${duration(step.timeout)}`));
     if (step.error) line.append(element("p", "", step.error));
     return line;
   }));
@@ -277,7 +282,7 @@ function summarise() {
   );
   byId("spending").style.display = data.spending.length ? "" : "none";
   byId("next-failure").hidden = !bars.some((bar) => bar.bad);
-  byId("stops").hidden = !data.teardowns.length;
+  byId("stops").hidden = byId("key").hidden = !data.teardowns.length;
   for (const each of data.teardowns) {
     byId("stops").append(element("option", "", `${each.facts.Reason} at ${elapsed(each.start, 0.1)}: ${each.status}`));
   }
