@@ -83,7 +83,7 @@ class _File:
                 raise self.error("there is no such file; check the path")
         elif not path.is_file() or path.stat().st_size == 1:  # SQLite would overwrite a file of one byte
             raise self.error(_NO_DATABASE)
-        return sqlite3.connect(f"{path.as_uri()}?{options}", _BUSY_WAIT, isolation_level=None, uri=True)
+        return sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
 
     def is_read_only(self) -> bool:
         paths = (self.path, os.path.dirname(self.path))
