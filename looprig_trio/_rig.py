@@ -1,5 +1,6 @@
 """Definitions: frozen, and checked on construction."""
 
+import inspect
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -55,6 +56,16 @@ def _tools(items: Iterable[Tool | Toolset]) -> tuple[Any, ...]:
     return _listed("tools")(items)
 
 
+def _not_a_tool(item: object) -> str:
+    if isinstance(item, list | tuple):
+        return "has a list inside the list; unpack it, as in [*files.all, other]"
+    if inspect.isfunction(item) and item.__module__.startswith(f"{__package__}."):
+        return f"call {item.__name__}() to make the tool"
+    if callable(item):
+        return f"{item!r:.200} is not a tool; decorate it with @tool"
+    return f"a {type(item).__name__} is not a tool; pass its tools, as in Files(root).all"
+
+
 def _delegates(names: Iterable[str]) -> tuple[str, ...]:
     names = _listed("delegates")(names)
     need(all(isinstance(name, str) for name in names), "delegates", "must be the names of loops")
@@ -91,7 +102,8 @@ class Loop:
         told = isinstance(self.instructions, str) or callable(self.instructions)
         need(told, "instructions", "must be text or a function of deps")
         for tool in self.tools:
-            need(isinstance(tool, Tool | Toolset), "tools", f"{tool!r} is not a tool; decorate it with @tool")
+            if not isinstance(tool, Tool | Toolset):
+                raise DefinitionError("tools", _not_a_tool(tool))
         names = [tool.name for tool in self.tools if isinstance(tool, Tool)]
         _check_unique("tools", [*names, *(DELEGATION_TOOLS if self.delegates else ())])
         sized = self.compact is None or (type(self.compact) is int and self.compact > 0)
@@ -144,7 +156,8 @@ class Hustle:
         need(isinstance(self.instructions, str), "instructions", "must be text")
         need(self.lane in tuple(Lane), "lane", f"must be 'blocking' or 'background'; got {self.lane!r}")
         for tool in self.tools:
-            need(isinstance(tool, Tool), "tools", f"{tool!r} is not a tool; decorate it with @tool")
+            if not isinstance(tool, Tool):
+                raise DefinitionError("tools", _not_a_tool(tool))
             need(not tool.approval, "tools", f"{tool.name!r} needs approval, and a hustle opens no gate")
         _check_unique("tools", [tool.name for tool in self.tools])
         if self.output is not None:
@@ -153,7 +166,7 @@ class Hustle:
 
 def _as_root(root: str | os.PathLike[str]) -> Path:
     need(isinstance(root, str | os.PathLike) and os.fspath(root), "root", f"must be a path; got {root!r}")
-    return Path(root).absolute()
+    return Path(os.path.expanduser(root)).absolute()
 
 
 @attrs.frozen(kw_only=True)
@@ -208,7 +221,8 @@ class Rig:
         need(engines_fit, "engines", "must map names to objects with prompt(), such as AcpEngine")
         if isinstance(access, Mapping):
             access = MappingProxyType(dict(access))
-            need(all(v in tuple(Access) for v in access.values()), "access", "says 'allow', 'gate' or 'deny'")
+            for kind, said in access.items():
+                need(said in tuple(Access), "access", f"says 'allow', 'gate' or 'deny'; got {said!r} for {kind!r}")
         else:
             need(access is None or callable(access), "access", "must be a function or a mapping")
         names = [loop.name for loop in loops]

@@ -155,7 +155,7 @@ class Calls:
         self._cancel_timer(work)
         host, call = self._host, work.call
         if job.error is not None:
-            self._refuse(work, results.failure(call.request.id, work.tool.name, job.error, host.limits))
+            self._refuse(work, results.unprepared(call.request.id, work.tool.name, job.error, host.limits))
         elif not job.returned:
             self._drop(work)
         elif job.result.denial:

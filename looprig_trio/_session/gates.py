@@ -7,7 +7,7 @@ from .._kinds import Decision
 from .._kinds import GateErrorKind as Kind
 from .._text import size_of
 from .._work.access import close_gate
-from ..errors import GateError, InputTooLargeError
+from ..errors import GateError, InputTooLargeError, InvalidArgumentError
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 async def answer(
     session: "Supervisor", gate_id: str, said: str, by: str | None, reason: str | None, text: str | None
 ) -> Decision:
+    if not isinstance(gate_id, str):
+        raise InvalidArgumentError(f"answer() takes a gate's id, such as gate.id; got a {type(gate_id).__name__}")
     gate = session.state.gates.get(gate_id)
     if gate is None:
         raise GateError(Kind.NOT_FOUND, gate_id, "is not one of this session's; see session.gates()")

@@ -79,7 +79,10 @@ async def _ask_policy(policy: Policy | None, requirement: Requirement) -> Access
     if policy is None:
         return Access.GATE
     said = policy.get(requirement.kind, Access.GATE) if isinstance(policy, Mapping) else policy(requirement)
-    return Access(await said if inspect.isawaitable(said) else said)
+    said = await said if inspect.isawaitable(said) else said
+    if said not in tuple(Access):
+        raise ValueError(f"a policy returns 'allow', 'gate' or 'deny'; got {said!r:.100}")
+    return Access(said)
 
 
 def open_gate(

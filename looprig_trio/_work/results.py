@@ -6,7 +6,7 @@ from .._kinds import ToolStatus
 from .._limits import Limits
 from .._schema import to_json
 from .._text import clip, size_of
-from ..errors import OutcomeUnknownError, ToolError
+from ..errors import OutcomeUnknownError, RequestValidationError, ToolError
 from ..errors._base import describe
 from ..messages import Image, Text, ToolResult
 
@@ -49,6 +49,14 @@ def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> To
     if isinstance(error, OutcomeUnknownError):
         return unknown(call_id, text)
     return ToolResult(call_id, text, status=ToolStatus.ERROR)
+
+
+def unprepared(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:
+    if isinstance(error, ToolError):
+        return failure(call_id, tool, error, limits)
+    log.error("preparing a call to %r raised", tool, exc_info=error)
+    why = describe(error) if isinstance(error, RequestValidationError) else type(error).__name__  # that has no values
+    return ToolResult(call_id, f"Not run: preparing it failed with {why}", status=ToolStatus.ERROR)
 
 
 def unknown(call_id: str, why: str) -> ToolResult:

@@ -32,7 +32,7 @@ def _as_env(env: Mapping[str, str] | None) -> Mapping[str, str]:
 
 def _as_cwd(cwd: str | os.PathLike[str] | None) -> Path | None:
     need(cwd is None or isinstance(cwd, os.PathLike) or _is_text(cwd), "cwd", f"must be a path; got {cwd!r}")
-    return None if cwd is None else Path(cwd).absolute()
+    return None if cwd is None else Path(os.path.expanduser(cwd)).absolute()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -57,8 +57,10 @@ def create_app(
     - `client_timeout`: seconds for which a client may stop sending its request, or reading the response.
     - `max_body`: bytes in a request's body. By default, twice `Limits.input_bytes` and 4 KiB.
     """
-    need(isinstance(runtime, Runtime), "runtime", f"must be what `async with open_runtime(...)` gives; got {runtime!r}")
-    need(callable(authorize), "authorize", "must be a function of the request, such as bearer_token(...)")
+    given = type(runtime).__name__
+    need(isinstance(runtime, Runtime), "runtime", f"must be what `async with open_runtime(...)` gives; got a {given}")
+    usable = callable(authorize) and authorize is not cast(object, bearer_token)
+    need(usable, "authorize", "must be a function of the request, such as bearer_token(TOKEN)")
     check_seconds("recover_every", recover_every)
     check_seconds("keep_alive", keep_alive)
     check_seconds("client_timeout", client_timeout)
@@ -79,6 +81,9 @@ def create_app(
 
     async def no_route(request: Request, error: Exception) -> Response:
         async def refuse(*_: object) -> Response:
+            if isinstance(error, HTTPException) and error.status_code == 404:
+                paths = ", ".join(path.replace(":path", "") for _, path, _ in _ROUTES)
+                raise Problem(404, "not_found", f"there is no such route; there are {paths}")
             raise error
 
         return await handle(refuse, request)

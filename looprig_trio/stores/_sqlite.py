@@ -49,7 +49,7 @@ class SqliteStore(DatabaseStore):
         path = os.fsdecode(path)
         if path in ("", ":memory:") or "\0" in path:
             raise InvalidArgumentError(f"{path!r} names no file: pass a file's path, or MemoryStore()")
-        self._file = _File(os.path.realpath(path), create)
+        self._file = _File(os.path.realpath(os.path.expanduser(path)), create)
         super().__init__(self._file.name)
 
     def __repr__(self) -> str:

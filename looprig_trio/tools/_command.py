@@ -44,6 +44,7 @@ def command(
     - `timeout`: seconds after which the program and all that it started are killed.
     - `output_bytes`: how much is kept of stdout, and of stderr: half from the start and half from the end.
     """
+    cwd = cwd and os.path.expanduser(cwd)
     need(cwd is None or os.path.isdir(cwd), "cwd", f"{str(cwd)!r} is not a directory")
     need(type(output_bytes) is int and output_bytes > 1, "output_bytes", "must be a whole number above 1")
     check_seconds("timeout", timeout)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -30,6 +31,7 @@ _SKIP = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")
 _LINE_WIDTH = 2000
 _MAX_EDIT_BYTES = 16 * MIB
 _VISITS_PER_PAGE = 100_000
+_SIDE_FILE = re.compile(r"-(wal|shm|holder-[0-9a-f]+)\Z")
 
 _Path = Annotated[str, msgspec.Meta(description="Relative to the root directory.")]
 _Glob = Annotated[str, msgspec.Meta(max_length=256, description="Only names like this, such as *.py or src/*.py.")]
@@ -57,6 +59,7 @@ class Files:
         page_bytes: int = 64 * KIB,
         search_timeout: float = 20,
     ) -> None:
+        root = root and os.path.expanduser(root)
         need(root is None or os.path.isdir(root), "root", f"{str(root)!r} is not a directory")
         need(not isinstance(skip, str), "skip", "must be a list of names, not one string")
         need(type(page_bytes) is int and page_bytes > 0, "page_bytes", "must be a whole number above 0")
@@ -75,7 +78,8 @@ class Files:
     def resolve(self, path: str, ctx: LoopContext | None = None) -> Path:
         """For a tool of your own: the real path of a file or directory under the root, which need not exist.
 
-        `ToolError` if `path` leads outside, or to a FIFO, a device or a symlink loop. With no `root`, pass `ctx`.
+        `ToolError` if `path` leads outside, or to a FIFO, a device, a symlink loop or a SQLite database in use.
+        With no `root`, pass `ctx`.
         """
         root, parts = self._locate(path, ctx)
         return Path(root, *parts)
@@ -95,6 +99,9 @@ class Files:
             raise _refusal(path, "Outside the root directory")
         if looped:
             raise _refusal(path, "Too many levels of symbolic links")
+        # Even a read would do harm: closing a file drops the locks that SQLite holds on it in this process.
+        if os.path.exists(_SIDE_FILE.sub("", real) + "-shm"):
+            raise _refusal(path, "Part of a SQLite database that is in use")
         with _explained(path), suppress(FileNotFoundError):
             mode = os.stat(real).st_mode
             if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
@@ -180,19 +187,24 @@ class Files:
             return await _run_search(json.dumps(job).encode())
         raise ToolError(f"The search took over {self._search_timeout:g} s. Use a simpler pattern or a narrower path.")
 
-    def _prepare(self, path: str, ctx: ToolContext) -> Request:
+    def _locate_to_change(self, path: str, ctx: ToolContext) -> tuple[str, Parts]:
         root, parts = self._locate(path, ctx)
-        target = os.path.join(root, *parts)
-        if os.path.isdir(target):
+        if path.endswith(("/", "/.")) or os.path.isdir(os.path.join(root, *parts)):
             raise _refusal(path, "Is a directory")
-        match, action = label(target), f"Change {label('/'.join(parts))}"
+        if ".git" in map(str.lower, parts):  # no rewind undoes that, and a hook or a setting there runs programs
+            raise _refusal(path, "Only git may change .git")
+        return root, parts
+
+    def _prepare(self, path: str, ctx: ToolContext) -> Request:
+        root, parts = self._locate_to_change(path, ctx)
+        match, action = label(os.path.join(root, *parts)), f"Change {label('/'.join(parts))}"
         rule = Candidate(kind="file.write", match=match, description=f"{action} from now on")
         write = Requirement(kind="file.write", match=match, scope=label(root), description=action, candidates=[rule])
         return Request(requirements=[write], summary=action)
 
     def _write(self, path: _Path, content: str, ctx: ToolContext) -> str:
         """Create a text file, or replace all of one. Missing directories are made."""
-        root, parts = self._locate(path, ctx)
+        root, parts = self._locate_to_change(path, ctx)
         data = encode(content)
         with _explained(path), self._turn_to_change():
             write_atomically(root, parts, data)
@@ -200,7 +212,7 @@ class Files:
 
     def _edit(self, path: _Path, old_text: str, new_text: str, ctx: ToolContext, replace_all: bool = False) -> str:
         """Replace old_text with new_text in a file. It must be there exactly once, unless replace_all is set."""
-        root, parts = self._locate(path, ctx)
+        root, parts = self._locate_to_change(path, ctx)
         old, new = encode(old_text), encode(new_text)
         with _explained(path), self._turn_to_change():
             with _tree.open_text_file(root, parts, _MAX_EDIT_BYTES) as file:

@@ -152,7 +152,6 @@ def _offered(server: "McpServer", found: dict[str, types.Tool]) -> list[Tool]:
             schema=found[name].input_schema,
             run=partial(_call, server, name),
             approval=name in gated,
-            timeout=server.timeout,
         )
         for name, shown in valid_names([name for name in found if name in wanted], server.prefix).items()
     ]
@@ -172,7 +171,10 @@ async def _call(server: "McpServer", name: str, arguments: dict[str, Any], ctx: 
         assert connection.client is not None
         http_statuses.set(statuses := list[int]())
         try:
-            result = await connection.client.call_tool(name, arguments, progress_callback=show)
+            with trio.fail_after(server.timeout):  # not the tool's own, which would count a restart as well
+                result = await connection.client.call_tool(name, arguments, progress_callback=show)
+        except trio.TooSlowError:
+            raise OutcomeUnknownError(f"it timed out after {server.timeout:g} s.") from None
         except SessionNotFoundError:
             connection.retired.set()  # the server has restarted, and turned the call away unread
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -46,7 +47,8 @@ class Stdio:
     async def open(self) -> AsyncIterator[Any]:
         server = self._server
         env = environment(server.env)
-        async with open_process_group(server.command or (), cwd=server.cwd, env=env, stderr=subprocess.PIPE) as process:
+        cwd = server.cwd and os.path.expanduser(server.cwd)  # noqa: ASYNC240
+        async with open_process_group(server.command or (), cwd=cwd, env=env, stderr=subprocess.PIPE) as process:
             deliver, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
             outgoing, unsent = anyio.create_memory_object_stream[SessionMessage](_UNSENT_MESSAGES)
             with deliver, incoming, outgoing, unsent:

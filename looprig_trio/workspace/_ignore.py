@@ -1,5 +1,7 @@
 """What the .gitignore files leave out."""
 
+import codecs
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,17 +29,23 @@ class Rules:
 
     def ignore(self, path: str, is_dir: bool) -> bool:
         """For a path whose directory is not ignored."""
-        subject = path[len(self._prefix) :].replace("\n", "\r") + _END  # pathspec's `**` stops at a line feed
+        subject = _bytewise(os.fsencode(path[len(self._prefix) :]))
+        subject = subject.replace("\n", "\r") + _END  # pathspec's `**` stops at a line feed
         for pattern, ignores, dirs_only in self._patterns:
             if (is_dir or not dirs_only) and pattern.search(subject):
                 return ignores
         return self.above is not None and self.above.ignore(path, is_dir)
 
 
+def _bytewise(data: bytes) -> str:
+    """Git matches bytes, whatever the locale."""
+    return data.decode("ascii", "surrogateescape")
+
+
 def _compile(text: bytes) -> Iterator[tuple[re.Pattern[str], bool, bool]]:
     from pathspec import GitIgnoreSpec
 
-    for line in re.split(r"\r?\n", text.decode("utf-8-sig", "surrogateescape")):
+    for line in re.split(r"\r?\n", _bytewise(text.removeprefix(codecs.BOM_UTF8))):
         line = re.sub(r"(\\.)| +\Z", r"\1", line)  # spaces at the end count only if they are escaped
         glob = re.sub(r"\[:(\w+):\]", lambda named: _CLASSES.get(named[1], named[0]), line.removesuffix("/"))
         if glob.removeprefix("!").rpartition("/")[2] == "**":

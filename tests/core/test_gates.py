@@ -98,6 +98,8 @@ async def test_the_first_decision_wins(office, autojump_clock):
         for gate_id, decision, kind in ("nope", "approve", "not_found"), (gate.id, "yes", "action_invalid"):
             with pytest.raises(errors.GateError, match=kind):
                 await session.answer(gate_id, decision)
+        with pytest.raises(errors.InvalidArgumentError, match=r"gate\.id"):
+            await session.answer(gate, "approve")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.answer, gate.id, "approve")
             nursery.start_soon(session.answer, gate.id, "approve")
@@ -206,7 +208,7 @@ async def test_a_call_that_cannot_be_prepared_is_an_error_and_does_not_run(prepa
     async with running(lr.Loop("main", model=Script(call("act")), tools=[act])) as session:
         await session.ask("go")
         [result] = await results(session)
-    assert (result.status, "AssertionError" in result.text) == ("error", False)
+    assert (result.status, result.text[:8], "AssertionError" in result.text) == ("error", "Not run:", False)
 
 
 async def test_nobody_is_asked_about_bad_arguments(office, autojump_clock):

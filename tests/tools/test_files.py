@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import looprig_trio as lr
-from looprig_trio.tools import Files
+from looprig_trio.tools import Files, command
 from support import Script, call, results, running, until
 
 
@@ -276,3 +276,41 @@ async def test_a_missing_root_is_named(root):
     with pytest.raises(lr.errors.DefinitionError, match="nowhere"):
         Files(root / "nowhere")
     assert "give Files a root" in (await use(Files(), "list_files")).text
+
+
+@pytest.mark.parametrize("path", [".git/config", "sub/.GIT/hooks/pre-commit", "link/config", "new/", "new/."])
+async def test_git_and_directories_are_not_written(root, path):
+    (root / ".git").mkdir()
+    (root / ".git/config").write_text("old")
+    (root / "link").symlink_to(".git")
+    assert (await use(root, "write_file", path=path, content="new")).status == "error"
+    assert (await use(root, "edit_file", path=path, old_text="old", new_text="new")).status == "error"
+    assert (await read(root, ".git/config"))[1] == ["1\told"]
+    assert sorted(os.listdir(root)) == [".git", "link"]
+
+
+async def test_a_store_in_use_is_out_of_reach(root):
+    async with running(lr.Loop("a", model=Script()), root / "s.db"):
+        names = os.listdir(root)
+        assert len(names) == 4
+        for name in names:
+            assert "in use" in (await use(root, "write_file", path=name, content="")).text
+            assert "in use" in (await use(root, "read_file", path=name)).text
+        assert (await use(root, "write_file", path="s.db.txt", content="")).status == "ok"
+
+
+async def test_a_tilde_is_the_home_directory(root, monkeypatch):
+    monkeypatch.setenv("HOME", str(root.parent))
+    assert Files("~/root").resolve(".") == lr.Workspace("~/root").root == root
+    async with running(lr.Loop("a", model=Script()), "~/root/s.db"):
+        assert "s.db" in os.listdir(root)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [(Files().all, "unpack it"), (Files(), r"\.all"), (command, r"call command\(\)"), (use, "@tool")],
+    ids=range(4),
+)
+def test_what_is_no_tool_gets_advice(mistake, advice):
+    with pytest.raises(lr.errors.DefinitionError, match=advice):
+        lr.Loop("a", model=Script(), tools=[mistake])

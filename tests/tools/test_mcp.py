@@ -130,6 +130,13 @@ async def test_a_call_that_times_out_is_unknown_and_the_connection_goes_on(tmp_p
     assert len(noted(tmp_path, "pids")) == 1
 
 
+async def test_a_restart_does_not_count_against_the_timeout_of_a_call(tmp_path):
+    slow = ["sh", "-c", 'test -e "$3/pids" && sleep 2; exec "$@"', "sh", *SERVER, str(tmp_path)]
+    async with agent(McpServer("local", command=slow, timeout=2, connect_timeout=90)) as use:
+        await use(call("die"))
+        assert await use(call("echo", text="a")) == [("ok", "a")]
+
+
 async def test_a_gated_call_is_sent_once_by_the_session_that_is_restored(tmp_path, alive):
     server, store = stdio(tmp_path, approval=True), lr.MemoryStore()
     rig = lr.Rig(lr.Loop("a", model=Script(call("echo", text="a")), tools=[server]))

@@ -166,10 +166,12 @@ async def test_gitignore_as_people_save_it(root, text):
         "src[!a]top\n*.[!l]*",
         "v[[:digit:]]",
         "a\\  ",
+        "?",
+        "??",
         "[\n\\\n!\n/\n[z-a]",
         "*" * 40 + " logs " + "*" * 40 + "\n" + "*x" * 40 + "y",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 async def test_gitignore_agrees_with_git(root, tmp_path, text):
     write(root, dict.fromkeys([*NAMES, "x" * 200], "x") | {".gitignore": text})
