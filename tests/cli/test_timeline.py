@@ -72,6 +72,13 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, tmp_path):
     page.click("#next-failure")
     expect(page.locator("#details")).to_contain_text("no SessionStopped")
 
+    for width, height in (800, 600), (390, 800):
+        page.set_viewport_size({"width": width, "height": height})
+        for panel in "#scroller", "#teardown":
+            assert page.locator(panel).evaluate("panel => panel.scrollHeight <= panel.clientHeight")
+        assert page.locator("#teardown h2").bounding_box()["height"] < 30
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
 
 def test_text_stays_text(open_page, converse, tmp_path):
     id = "</title></script><b id=injected>"
@@ -142,6 +149,7 @@ def test_ten_thousand_events(open_page, monkeypatch):
     expect(page.locator("#subtitle")).to_contain_text("10,113 events")
     assert page.locator(".bar").count() < 1500
     expect(page.locator("#axis .fold")).to_have_count(9)
+    expect(page.locator("#axis .tick").nth(1)).to_have_text("1d 0:02:00")  # where the first fold ends
     expect(page.locator(".bar.bad")).to_have_count(1)
 
     page.click("#next-failure")

@@ -148,7 +148,10 @@ function drawTime(drawn, axis) {
   const steps = least < 10 ? [1, 2, 5, 10].map((n) => n * power) : [15, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200];
   const step = steps.find((size) => size >= least) ?? Math.ceil(least / 86400) * 86400;
   for (let pixel = 0; pixel < width; ) {
-    const time = Math.max(Math.ceil(timeAt(pixel) / step) * step, 0), label = elapsed(time, step);
+    const round = Math.max(Math.ceil(timeAt(pixel) / step) * step, 0);
+    // A time inside a fold says nothing, so the tick moves to where work goes on.
+    const time = folds.find(([start, end]) => start < round && round < end)?.[1] ?? round;
+    const label = elapsed(time, time === round ? step : Math.min(step, 1));
     const left = pixelOf(time), right = left + 7 * label.length + 8;
     const fits = right < width && !labelled.some((box) => right > box.left && left < box.left + box.width);
     if (fits) {
