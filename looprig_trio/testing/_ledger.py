@@ -49,8 +49,8 @@ class Ledger:
         self._turns: dict[str, str] = {}  # by loop
         self._gates: set[str] = set()
 
-    def catch_up(self) -> None:
-        for record in self.stored.records[len(self.events) :]:
+    def catch_up(self, until: int | None = None) -> None:
+        for record in self.stored.records[len(self.events) : until]:
             seq = len(self.events) + 1
             fields = codec.unseal(record, self.id, seq)
             if "blob" in fields:

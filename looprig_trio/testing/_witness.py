@@ -96,12 +96,14 @@ class _Life:
         require("hub_stop" not in self.steps, STOPPED_LAST, "an append came after hub_stop")
 
     def wrote(self, expected: int, records: Sequence[bytes]) -> None:
-        """Whatever the store answered."""
-        if self.ledger.stored.records[expected : expected + len(records)] == list(records):
-            self.last = expected + len(records)
-            self.ledger.catch_up()
-            fenced = self.ledger.epoch == self.lease.epoch or self.last < len(self.ledger.events)
+        """Whatever the store answered, and wherever it put them."""
+        if records[0] in self.ledger.stored.records[expected:]:
+            position = self.ledger.stored.records.index(records[0], expected)
+            self.ledger.catch_up(until=position)
+            fenced = self.ledger.epoch <= self.lease.epoch or position < len(self.ledger.events)
             require(fenced, "nothing is stored behind a fence", f"epoch {self.lease.epoch} still writes")
+            self.last = position + len(records)
+            self.ledger.catch_up()
             if isinstance(self.ledger.events[self.last - 1], ev.SessionStopped):
                 require("session_resources" in self.steps, _ORDER, "SessionStopped came before the resources closed")
 

@@ -127,7 +127,8 @@ class Real:
 
     def repeat(self, name):
         async def repeat():
-            assert (await self.session.submit(name, steer=self.keyed[name], key=name)).id == self.tickets[name]
+            ticket = await self.session.submit(name, steer=self.keyed[name], key=name)
+            assert ticket.id == self.tickets[name], "a key gave a second ticket"
 
         if name in self.keyed:
             self.start(repeat)
@@ -193,8 +194,8 @@ class Real:
                     async for each in events:
                         if isinstance(each, event.DurableEvent):
                             seen.append(each)
-                assert not seen or isinstance(seen[-1], event.SessionStopped)
-                assert seen or after
+                assert not seen or isinstance(seen[-1], event.SessionStopped), "a subscriber missed events"
+                assert seen or after, "a subscriber missed events"
 
         self.readers.append((after, seen))
         self.start(read)
@@ -252,7 +253,8 @@ class Real:
         stored = await journal(self.store)
         for after, seen in self.readers:
             if seen:
-                assert seen == stored[seen[0].seq - 1 if after is None else after :][: len(seen)]
+                start = seen[0].seq - 1 if after is None else after
+                assert seen == stored[start : start + len(seen)], "a subscriber missed events"
 
 
 def operation(name, *arguments):
@@ -317,10 +319,10 @@ def test_after_each_operation_the_session_is_as_the_reference_says(program, shuf
         for unfinished, steps, ending in program:
             async with real.life(unfinished):
                 reference.restore(unfinished)
-                assert await real.observe() == reference.observe()
+                assert await real.observe() == reference.observe(), "unlike the reference on opening"
                 for step in steps:
                     apply(step, names, real, reference)
-                    assert await real.observe() == reference.observe(), step
+                    assert await real.observe() == reference.observe(), f"unlike the reference after {step}"
                 ending = "shutdown" if ending == "crash" and not reference.may_crash() else ending
                 await real.stop(ending)
                 reference.stop(ending)

@@ -1,5 +1,6 @@
 """Turns, gates, hustles, children and workspaces, raced by shutdowns, interruptions and a faulty store."""
 
+import itertools
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -115,6 +116,37 @@ def test_a_runtime_that_was_taken_for_dead_stores_nothing_more():
     assert explore(scenario, max_runs=SAMPLE, max_deadlines=0).runs == len(answers)
 
 
+def test_a_result_that_comes_after_a_timeout_or_an_interruption_is_dropped():
+    seen = set()
+
+    async def scenario():
+        @lr.tool(timeout=10)
+        async def stubborn() -> str:
+            with trio.CancelScope(shield=True):
+                await pause("stubborn")
+            return "late"
+
+        async with running(lr.Loop("a", model=FunctionModel(reply), tools=[stubborn, paying([])])) as session:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(at_some_moment, session.interrupt)
+                with suppress(errors.TurnInterruptedError):
+                    await session.ask("go")
+            settled = await results(session)
+            await pause("later")
+            assert await results(session) == settled
+            seen.add(tuple(result.status for result in settled))
+            with suppress(errors.SessionError):
+                await session.shutdown()
+            failures = set(map(type, session.shutdown_report.errors))
+            assert failures <= {errors.ShutdownCleanupTimeoutError}, "a late result crashed the loop"
+
+    def reply(request):
+        return "done" if request.messages[-1].role == "tool" else [call("stubborn"), call("pay", cents=1)]
+
+    assert explore(scenario, max_deadlines=1).exhausted
+    assert seen == set(itertools.product(["ok", "unknown"], repeat=2))
+
+
 def test_the_first_answer_to_a_gate_wins():
     answers = set()
 
@@ -139,7 +171,7 @@ def test_the_first_answer_to_a_gate_wins():
 
         rig = lr.Rig(lr.Loop("a", model=calling(call("pay", cents=1)), tools=[paying(payments, approval=True)]))
         answers.add(await answer_through_faults(rig, FaultyStore(faults=["slow"]), approve, deny, interrupt))
-        assert len(won) <= 1
+        assert len(won) <= 1, "two answers won"
         assert not payments or won == {"approve"}
 
     explore(scenario, max_runs=SAMPLE, max_deadlines=0)
@@ -246,7 +278,7 @@ def test_resources_close_last_first_after_the_tools_and_whatever_the_others_do()
             finally:
                 with trio.CancelScope(shield=True):
                     await pause("tidying up")
-                assert not closed
+                assert not closed, "a resource closed under a tool"
 
         async with running(lr.Loop("a", model=calling(call("use")), tools=[use])) as session:
             for name in "ab":
@@ -257,7 +289,7 @@ def test_resources_close_last_first_after_the_tools_and_whatever_the_others_do()
                 await pause("shutdown")
                 with pytest.raises(errors.SessionError) as caught:
                     await session.shutdown()
-                assert closed == ["b", "a"]
+                assert closed == ["b", "a"], "resources closed out of order"
         assert causes(caught.value) == list(session.shutdown_report.errors)
 
     explore(scenario, max_runs=SAMPLE, max_deadlines=0)

@@ -110,8 +110,8 @@ class Parts:
             session = await runtime.session("s")
             await session.resource("log", partial(self.resource, "log", None))
             await session.resource("db", partial(self.resource, "db", "session_resources"))
+            await session.submit("go", loop="foreign")  # first, so that there is a loop behind it to hold up
             await session.submit("go")
-            await session.submit("go", loop="foreign")
             nursery.start_soon(self.hustle, session)
             for _ in range(3):
                 await self.at_work.acquire()
@@ -153,7 +153,7 @@ async def shut_down(session, wedged, cancelled, wait):
                 await session.shutdown()
             except errors.SessionError as error:
                 failure = error
-        assert session.shutdown_report is not None
+        assert session.shutdown_report is not None, "a caller left before teardown was over"
         assert trio.current_time() - called <= session.shutdown_report.duration <= session.shutdown_bound
         assert scope.cancelled_caught == (scope.cancel_called and not wedged)
         if wedged:
@@ -174,8 +174,10 @@ def scenario(wedged, callers, wait):
         failed = {step.name: (step.duration, *step.stragglers) for step in session.shutdown_report.steps if step.errors}
         assert failed == {phase: PHASES[phase] for phase in wedged}
         assert list(parts.stopped)[3:] == ["db", "log"]
-        assert parts.stopped["upload"] == parts.stopped["foreign"] == parts.stopped["title"]
-        assert len(parts.finalized) == 1
+        assert parts.stopped["upload"] == parts.stopped["foreign"] == parts.stopped["title"], (
+            "one stop waited for another"
+        )
+        assert len(parts.finalized) == 1, "the hustle was not finalized once"
 
     return run
 

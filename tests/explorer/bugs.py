@@ -1,0 +1,326 @@
+"""The bugs that tests/planted_bugs.py plants. Each is an exact replacement in one source file."""
+
+from typing import NamedTuple
+
+
+class Bug(NamedTuple):
+    """`test` is tried first, to save time. A failure counts only if it has `symptom` in its message."""
+
+    name: str
+    path: str
+    old: str
+    new: str
+    test: str
+    symptom: str
+
+    def plant(self, source):
+        if (count := source.count(self.old)) != 1:
+            raise ValueError(f"{self.name!r} fits {self.path} in {count} places; update tests/explorer/bugs.py")
+        return source.replace(self.old, self.new)
+
+
+KERNEL = "actors/looprig_actors/_teardown.py"
+TEARDOWN = "looprig_trio/_session/teardown.py"
+HANDLE = "looprig_trio/_session/handle.py"
+ACTOR = "looprig_trio/_loop/actor.py"
+CALLS = "looprig_trio/_loop/calls.py"
+HUSTLE = "looprig_trio/_hustle/run.py"
+
+WEDGED = "test_each_combination_of_wedged_phases_and_callers"
+CALLERS = "test_every_order_of_two_callers_and_a_cancellation"
+TURN = "test_a_turn_outlives_any_fault_and_a_shutdown"
+RESOURCES = "test_resources_close_last_first_after_the_tools_and_whatever_the_others_do"
+FINALIZER = "test_a_hustle_is_finalized_once_and_keeps_its_own_error"
+MODEL = "test_after_each_operation_the_session_is_as_the_reference_says"
+OVERLAP = "test_operations_that_overlap_on_a_faulty_store_lose_and_repeat_nothing"
+
+BUGS = [
+    Bug(
+        "one deadline is shared by all phases",
+        KERNEL,
+        """        for step in steps:
+""",
+        """        deadline = trio.current_time() + sum(step.timeout for step in steps)
+        for step in steps:
+            step = attrs.evolve(step, timeout=max(deadline - trio.current_time(), 0))
+""",
+        WEDGED,
+        "each phase has a deadline of its own",
+    ),
+    Bug(
+        "the lease is released before SessionStopped",
+        TEARDOWN,
+        """        stopped = hub.publish(SessionStopped(""",
+        """        await self._session.release_leases()
+        stopped = hub.publish(SessionStopped(""",
+        TURN,
+        "the lease is released, and SessionStopped is not stored",
+    ),
+    Bug(
+        "shutdown is sent to loops one by one",
+        TEARDOWN,
+        """            for received in self._unreceived.values():
+                await received.wait()
+
+        self._unreceived = self._session.team.send_shutdown(self._loops, self._grace)
+        return wait() if self._unreceived else None
+""",
+        """            unsent = list(self._loops)
+            try:
+                while unsent:
+                    self._unreceived = self._session.team.send_shutdown([unsent.pop(0)], self._grace)
+                    for received in self._unreceived.values():
+                        await received.wait()
+            finally:
+                self._session.team.send_shutdown(unsent, self._grace)
+
+        return wait()
+""",
+        WEDGED,
+        "one stop waited for another",
+    ),
+    Bug(
+        "a finalizer's error replaces the primary",
+        HUSTLE,
+        """                if self.error is None:
+                    self.error = error
+                else:
+                    self.error._attach("finalizer_err", error)
+""",
+        """                self.error = error
+""",
+        FINALIZER,
+        "the caller got another error than the finalizer",
+    ),
+    Bug(
+        "a result is stored after the fence",
+        "looprig_trio/stores/_memory.py",
+        """        ledger = self._owned(lease)
+        if expected != len(ledger.records):
+""",
+        """        ledger = self._ledgers[lease.session_id]
+        if expected > len(ledger.records):
+""",
+        "test_a_runtime_that_was_taken_for_dead_stores_nothing_more",
+        "nothing is stored behind a fence",
+    ),
+    Bug(
+        "a tool's late result is stored after its call was closed",
+        CALLS,
+        """        if work not in self._live:
+            return
+        self._drop(work)
+""",
+        """        if work not in self._live and not job.returned:
+            return
+        self._drop(work)
+""",
+        "test_a_result_that_comes_after_a_timeout_or_an_interruption_is_dropped",
+        "a late result crashed the loop",
+    ),
+    Bug(
+        "teardown does not wait until SessionStopped is stored",
+        TEARDOWN,
+        """        await hub.until(lambda: hub.stored >= stopped.seq or hub.fault)
+""",
+        """        await trio.lowlevel.checkpoint()
+""",
+        TURN,
+        "SessionStopped is last",
+    ),
+    Bug(
+        "a step that fails ends the teardown",
+        KERNEL,
+        """    return outcomes
+""",
+        """            if outcomes[-1].timed_out or outcomes[-1].error:
+                break
+    return outcomes
+""",
+        WEDGED,
+        "teardown runs once, in order",
+    ),
+    Bug(
+        "the grace is not added to the deadline of loop_drain",
+        TEARDOWN,
+        """        self._timeouts[Phase.LOOP_DRAIN] += grace
+""",
+        "",
+        "test_grace_lets_a_tool_finish_and_no_more_than_that",
+        "loop_drain timed out after 6 s",
+    ),
+    Bug(
+        "loop_drain forgets the tools of interrupted turns",
+        TEARDOWN,
+        """        await self._session.jobs.join(Phase.LOOP_DRAIN)""",
+        "",
+        RESOURCES,
+        "a resource closed under a tool",
+    ),
+    Bug(
+        "the lanes' actors are left running",
+        TEARDOWN,
+        """        self._session.lanes.cancel()
+""",
+        "",
+        FINALIZER,
+        "no task is left but named stragglers",
+    ),
+    Bug(
+        "a cancelled caller leaves shutdown() before teardown is over",
+        HANDLE,
+        """        with trio.CancelScope(shield=True):  # bounded by the phases' deadlines
+            await session.stopped.wait()
+""",
+        """        await session.stopped.wait()
+""",
+        CALLERS,
+        "a caller left before teardown was over",
+    ),
+    Bug(
+        "only the first caller of shutdown() hears of a failure",
+        HANDLE,
+        """        errors = session.report.errors
+""",
+        """        errors = tuple(error for error in session.report.errors if error not in session.received)
+""",
+        CALLERS,
+        "every caller of shutdown() gets the same result",
+    ),
+    Bug(
+        "resources close in the order of their opening",
+        "looprig_trio/_session/resources.py",
+        "resource = resources.pop()",
+        "resource = resources.pop(0)",
+        RESOURCES,
+        "resources closed out of order",
+    ),
+    Bug(
+        "the writer lease is released before the workspace",
+        "looprig_trio/_session/supervisor.py",
+        """        try:
+            if self.workspace is not None:
+                self.workspace.release()
+        finally:
+            await self.services.leases.release(self.lease)
+""",
+        """        try:
+            await self.services.leases.release(self.lease)
+        finally:
+            if self.workspace is not None:
+                self.workspace.release()
+""",
+        "test_one_session_at_a_time_has_the_workspace",
+        "the writer lease is released before the workspace",
+    ),
+    Bug(
+        "a hustle that shutdown cuts off is not finalized",
+        HUSTLE,
+        """            self.error = error
+            await self._call_finalizer(""",
+        """            self.error = error
+            if self._host.closing:
+                return
+            await self._call_finalizer(""",
+        WEDGED,
+        "the hustle was not finalized once",
+    ),
+    Bug(
+        "a tool runs before its start is stored",
+        CALLS,
+        "hub.when_stored(work.running.start)",
+        "work.running.start()",
+        TURN,
+        "nothing is acted on before it is stored",
+    ),
+    Bug(
+        "a restore repeats a tool that is not idempotent",
+        CALLS,
+        "if call.started and not (tool and tool.idempotent):",
+        "if call.started and not tool:",
+        TURN,
+        "no tool runs twice",
+    ),
+    Bug(
+        "a call that is interrupted as it runs is recorded as not started",
+        CALLS,
+        "results.unknown(call_id, why) if call.started else results.not_started(call_id, why)",
+        "results.not_started(call_id, why)",
+        "test_parallel_calls_under_several_faults",
+        "ran, and is recorded as not_started",
+    ),
+    Bug(
+        "a write that the store is unsure of is taken as stored",
+        "looprig_trio/_journal/writer.py",
+        """            if found == record:
+""",
+        """            if found is not None:
+""",
+        TURN,
+        "teardown is called clean, and SessionStopped is not stored",
+    ),
+    Bug(
+        "submit() returns before the input is stored",
+        HANDLE,
+        """            await self._session.hub.wait_stored(ticket._input.accepted.seq)
+""",
+        "",
+        OVERLAP,
+        "has no ticket",
+    ),
+    Bug(
+        "a stopped session is listed as having nothing to do",
+        "looprig_trio/_journal/status.py",
+        "due = 0.0 if state.busy or state.rewinding else None",
+        "due = 0.0 if (state.busy or state.rewinding) and not state.stopped else None",
+        WEDGED,
+        "every accepted input is answered or resumable",
+    ),
+    Bug(
+        "a loop changes the state with no event",
+        ACTOR,
+        """        self._stream = Stream(self._host, turn)
+""",
+        """        self._stream = Stream(self._host, turn)
+        turn.steps += 1
+""",
+        TURN,
+        "replayed state equals live state",
+    ),
+    Bug(
+        "the second answer to a gate is told that it won",
+        "looprig_trio/_session/gates.py",
+        """    stored = gate.resolved.decision
+""",
+        """    stored = gate.resolved.decision and decision
+""",
+        "test_the_first_answer_to_a_gate_wins",
+        "two answers won",
+    ),
+    Bug(
+        "a key is forgotten once its input is answered",
+        ACTOR,
+        "(earlier := state.keys.get(offer.key)):",
+        "(earlier := state.keys.get(offer.key)) and earlier.end is None:",
+        MODEL,
+        "a key gave a second ticket",
+    ),
+    Bug(
+        "a subscriber that falls behind skips events",
+        "looprig_trio/_hub/subscription.py",
+        """                self._seen += 1
+""",
+        """            self._seen = max(self._seen, event.seq)
+""",
+        MODEL,
+        "a subscriber missed events",
+    ),
+    Bug(
+        "a child works on after its parent's turn is withdrawn",
+        "looprig_trio/_session/team.py",
+        "                self.wake(child)",
+        "                pass",
+        MODEL,
+        "unlike the reference after ('withdraw'",
+    ),
+]
