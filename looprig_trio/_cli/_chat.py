@@ -3,6 +3,7 @@
 import math
 import shlex
 import signal
+import sys
 import time
 from contextlib import suppress
 from types import FrameType
@@ -43,14 +44,16 @@ def chat(spec: str, store: str | None, id: str | None) -> None:
     """
     if id is not None and store is None:
         raise click.UsageError("--session needs --store, which is where sessions are kept")
+    if sys.stdin is None:  # its descriptor would go to the next file opened, and we would wait on that
+        raise click.UsageError("standard input is closed; chat needs a terminal, a pipe or a file")
     rig = load_rig(spec)
-    log_safely()
     if not trio.run(_chat, rig, store, id):
         raise click.exceptions.Exit(1)
 
 
 async def _chat(rig: Rig, store: str | None, id: str | None) -> bool:
     keyboard, screen = Keyboard(rig.limits.input_bytes), Screen(rig.loops[0].name)
+    log_safely(screen)
     async with open_runtime(rig, store=MemoryStore() if store is None else store, handle_signals=True) as runtime:
         seen = 0
         if id is not None:
@@ -151,5 +154,5 @@ class _Conversation:
 
     async def _read(self, prompt: str) -> str:
         if (line := await self._keyboard.read(prompt)) is None:
-            raise click.ClickException("the input ended at a gate, which stays open in the store")
+            raise click.ClickException("the input ended at a gate; a session in a --store asks again when resumed")
         return line.strip()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import select
 import sys
 
@@ -17,6 +18,9 @@ from ._words import brief, content, gist, prose, question, short_id, tokens
 _STDIN = 0
 _PASTE_SECONDS = 0.03
 _TERMINAL_LINE_BYTES = 4095  # Linux drops what is typed past this, and says nothing
+_CURSOR_KEY = re.compile(
+    r"\x1b[\[O][\d;]*[A-DFH~]"
+)  # arrows, Home, End and Delete, which a terminal leaves in the line
 
 
 class Keyboard:
@@ -45,9 +49,12 @@ class Keyboard:
             lines = [line]
             while await self._ready(_PASTE_SECONDS) and (line := await self._line()) is not None:
                 lines.append(line)
-            if all(len(line.encode()) < _TERMINAL_LINE_BYTES for line in lines):
+            if any(len(line.encode()) >= _TERMINAL_LINE_BYTES for line in lines):
+                click.echo("Not sent: the terminal cuts off a line that long. Break it, or pipe it in.", err=True)
+            elif any(_CURSOR_KEY.search(line) for line in lines):
+                click.echo("Not sent: cursor keys do not edit here. Use Backspace, Ctrl-W or Ctrl-U.", err=True)
+            else:
                 return "\n".join(lines)
-            click.secho("Not sent: the terminal cuts off a line that long. Break it, or pipe it in.", err=True)
 
     def forget_typing(self) -> None:
         """What was typed before a question was shown is no answer to it."""
@@ -89,7 +96,7 @@ class Screen:
         self._first_loop = first_loop
         self._streamed: list[str] = []
         self._offset = 0
-        self._mid_line = False
+        self.mid_line = False
         self.failed = False
 
     def show(self, event: ev.Event) -> None:
@@ -156,21 +163,25 @@ class Screen:
 
     def _write(self, text: str) -> None:
         if text := prose(text):
+            self.mid_line = not text.endswith("\n")
             click.echo(text, nl=False)
-            self._mid_line = not text.endswith("\n")
 
     def _end_line(self) -> None:
-        if self._mid_line:
+        if self.mid_line:
             self._write("\n")
 
 
 class _SafeFormatter(logging.Formatter):
+    def __init__(self, screen: Screen) -> None:
+        super().__init__()
+        self._screen = screen
+
     def format(self, record: logging.LogRecord) -> str:
-        return prose(super().format(record))
+        return "\n" * self._screen.mid_line + prose(super().format(record))
 
 
-def log_safely() -> None:
+def log_safely(screen: Screen) -> None:
     """A tool's traceback may quote a model. Does nothing if the rig's module has set up logging."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_SafeFormatter())
+    handler.setFormatter(_SafeFormatter(screen))
     logging.basicConfig(handlers=[handler])

@@ -1,5 +1,6 @@
 """The rig that the tests chat with. The first word of an input says what its model does."""
 
+import logging
 import time
 
 import trio
@@ -58,6 +59,11 @@ class Puppet:
         elif word == "stall":
             await emit("so far")
             await trio.sleep_forever()
+        elif word == "warn":
+            await emit("so far")
+            await trio.to_thread.run_sync(input)  # the test says when that has been shown
+            logging.getLogger("rigs").warning("careful")
+            return lr.ModelResponse("so far")
         elif word == "flaky" and not self.attempts:
             self.attempts += 1
             await emit("false start")

@@ -3,8 +3,11 @@ import pty
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+
+from cli.conftest import LOOPRIG, Outcome
 
 
 @pytest.fixture
@@ -74,6 +77,12 @@ def test_bad_input_is_refused(spawn, data, complaint):
     assert complaint in done.err.splitlines()[-1]
 
 
+def test_a_closed_standard_input_is_refused():
+    command = ["sh", "-c", '"$0" chat rigs:rig <&-', LOOPRIG]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=60)
+    Outcome(done.returncode, done.stdout, done.stderr).complains("standard input is closed", status=2)
+
+
 def test_no_text_reaches_the_terminal_as_a_command(spawn):
     done = spawn("chat", "rigs:rig").finish(b"hostile\nask \x1b[2J\nx\n")
     assert done.out.startswith(r"\x1b]0;title\x07\x1b[2J\x9b31m\u202e\x00\ud800</script>")
@@ -133,6 +142,26 @@ def test_a_terminal_takes_a_paste_whole_and_no_answer_typed_ahead(terminal):
     chat.type(b"\x04")
     done = chat.finish(None)
     assert (done.status, done.out) == (0, "echo two\nlines\nok: paid 1\n")
+
+
+@pytest.mark.parametrize("key", [b"\x1b[A", b"\x1bOD", b"\x1b[1;5D", b"\x1b[3~"])
+def test_a_line_with_a_cursor_key_is_not_sent(terminal, key):
+    chat = terminal("rigs:rig")
+    chat.type(b"helo" + key + b"l\n")
+    chat.expect("Ctrl-U.\n> ")
+    chat.type(b"helo\x7flo\n")
+    chat.expect("5 out\n> ")
+    chat.type(b"\x04")
+    assert chat.finish(None).out == "echo hello\n"
+
+
+def test_a_log_record_starts_its_own_line_and_leaves_the_reply_whole(spawn):
+    chat = spawn("chat", "rigs:rig")
+    chat.type(b"warn\n")
+    chat.expect("so far")
+    done = chat.finish(b"\n")
+    assert done.out == "so far\n"
+    assert done.err.endswith("\n\ncareful\n")
 
 
 def test_an_expired_gate_takes_its_prompt_away(terminal):
