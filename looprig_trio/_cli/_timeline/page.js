@@ -151,7 +151,7 @@ function drawTime(drawn, axis) {
     const round = Math.max(Math.ceil(timeAt(pixel) / step) * step, 0);
     // A time inside a fold says nothing, so the tick moves to where work goes on.
     const time = folds.find(([start, end]) => start < round && round < end)?.[1] ?? round;
-    const label = elapsed(time, time === round ? step : Math.min(step, 1));
+    const label = elapsed(time, time === round ? step : Math.min(step / 10, 1));
     const left = pixelOf(time), right = left + 7 * label.length + 8;
     const fits = right < width && !labelled.some((box) => right > box.left && left < box.left + box.width);
     if (fits) {
