@@ -40,7 +40,7 @@ class _RootLease(RootLease):
 
     def release(self) -> None:
         super().release()
-        with self._witness.judging():
+        with self._witness.judging:
             self._life.releases_root()
 
 

@@ -165,7 +165,9 @@ class _Tree:
         taken = branches[0]
         if len(branches) > 1 and not self._first:
             [taken] = self._random.choices(branches, [self._weight(options[branch]) for branch in branches])
-        self._path.append(node.children.setdefault(taken, _Node()))
+        if taken not in node.children:
+            node.children[taken] = _Node()
+        self._path.append(node.children[taken])
         return taken
 
     def _weight(self, option: Option) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Literal, TypeAlias, TypeVar, get_args
 
 import trio
@@ -28,6 +29,11 @@ _FAULTS: dict[Fault, str] = {
     "lost": "is not stored, but the store cannot say so",
     "crash": "is stored, and the process crashes",
 }
+
+
+@lru_cache(maxsize=1024)
+def _options(write: str, faults: tuple[Fault, ...]) -> tuple[Option, ...]:
+    return Option(f"{write} is stored"), *[Option(f"{write} {_FAULTS[fault]}", rare=True) for fault in faults]
 
 
 class FaultyStore(MemoryStore):
@@ -133,8 +139,7 @@ class FaultyStore(MemoryStore):
             return self._script.get(self.writes)
         if (run := current_run.get()) is None or self._suffered >= self._max_faults:
             return None
-        faulty = [Option(f"{write} {_FAULTS[fault]}", rare=True) for fault in self._faults]
-        return (None, *self._faults)[run.choose([Option(f"{write} is stored"), *faulty])]
+        return (None, *self._faults)[run.choose(_options(write, self._faults))]
 
     def _check_up(self) -> None:
         if self._down:

@@ -1,6 +1,5 @@
 """The rules of a journal, checked on what a store holds. It shares nothing with the runtime's own fold."""
 
-from collections import Counter
 from typing import Any
 
 import attrs
@@ -38,7 +37,7 @@ class Ledger:
         self.id, self.stored = session_id, stored
         self.events: list[ev.DurableEvent] = []
         self.epoch = 0
-        self.ran = Counter[str]()
+        self.ran: set[str] = set()
         self.open_hustles: set[str] = set()
         self._inherited = len(stored.records)  # from before the run, so nobody saw their tools
         self._calls: dict[str, str] = {}  # those with no result, and their turns
@@ -120,9 +119,9 @@ class Ledger:
         self._started.discard(id)
         status = event.result.status if isinstance(event, ev.ToolCallCompleted) else ToolStatus.NOT_STARTED
         if status in (ToolStatus.NOT_STARTED, ToolStatus.DENIED):
-            require(not self.ran[id], RUNS_ONCE, f"{call} ran, and is recorded as {status}")
+            require(id not in self.ran, RUNS_ONCE, f"{call} ran, and is recorded as {status}")
         elif status is ToolStatus.OK and event.seq > self._inherited:
-            require(self.ran[id], ONE_RESULT, f"{call} never ran, and is recorded as ok")
+            require(id in self.ran, ONE_RESULT, f"{call} never ran, and is recorded as ok")
         if isinstance(event, ev.ToolCallCompleted):
             del self._calls[id]
             self._answered.add(id)
@@ -132,8 +131,8 @@ class Ledger:
         call = f"call {call_id} of {name!r}"
         require(call_id not in self._answered, RUNS_ONCE, f"{call} runs after its result was stored")
         require(call_id in self._started, STORED_FIRST, f"{call} runs, and the journal does not say that it started")
-        require(idempotent or not self.ran[call_id], RUNS_ONCE, f"{call} runs again, and is not idempotent")
-        self.ran[call_id] += 1
+        require(idempotent or call_id not in self.ran, RUNS_ONCE, f"{call} runs again, and is not idempotent")
+        self.ran.add(call_id)
 
     def model_is_asked(self, request: ModelRequest) -> None:
         self.catch_up()

@@ -4,7 +4,6 @@ import logging
 import math
 import random
 import traceback
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, NoReturn, TypeAlias
 
@@ -162,9 +161,10 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         return 0
 
     def _move_on(self, deadline: float) -> None:
-        options, seen = [], Counter[str]()
+        options: list[Option] = []
+        seen: dict[str, int] = {}
         for label in self._paused.values():
-            seen[label] += 1
+            seen[label] = seen.get(label, 0) + 1
             options.append(Option(f"{label!r} #{seen[label]}" if seen[label] > 1 else repr(label)))
         if deadline < math.inf and (self._deadlines_left or not options):
             options.append(_DEADLINE)

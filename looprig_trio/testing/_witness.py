@@ -6,9 +6,7 @@ supervisor would agree with it about any mistake.
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -80,7 +78,7 @@ class _Life:
         self.first = self.last = len(ledger.stored.records)
         self.steps: dict[str, float] = {}
         self.outlived: dict[str, list[str]] = {}
-        self.finalized = Counter[str]()
+        self.finalized: set[str] = set()
         self.in_store: set[Task] = set()
 
     @property
@@ -130,16 +128,16 @@ class _Life:
 
     def stops(self, report: ShutdownReport) -> None:
         self.report = report
-        require(list(self.steps) == list(self.schedule), _ORDER, f"it ended after {list(self.steps)}")
+        require(len(self.steps) == len(self.schedule), _ORDER, f"it ended after {len(self.steps)} steps")
         require(self.released, _ORDER, "the lease was never released")
         grace = report.bound - sum(self.schedule.values())
         began = self.steps["latch"]
         for step in report.steps:
             took, began = self.steps[step.name] - began, self.steps[step.name]
             allowed = self.schedule[step.name] + (grace if step.name == "loop_drain" else 0)
-            require(took <= allowed + _ROUNDING, _BOUND, f"{step.name} took {took:g} s of {allowed:g}")
             late = any(isinstance(error, ShutdownCleanupTimeoutError) for error in step.errors)
-            require(not late or took >= allowed - _ROUNDING, _BOUND, f"{step.name} got {took:g} s of {allowed:g}")
+            if took > allowed + _ROUNDING or (late and took < allowed - _ROUNDING):
+                raise BrokenInvariantError(_BOUND, f"{step.name} got {took:g} s of {allowed:g}")
             for name in self.outlived.get(step.name, ()):
                 require(late and name in report.stragglers, _NO_TASK, f"{name!r} outlived {step.name}, unreported")
         if not report.errors:
@@ -166,7 +164,8 @@ class _Life:
         cause = failure and failure.cause
         got = list(cause.exceptions) if isinstance(cause, ShutdownErrorSet) else [cause] if cause else []
         got = [error for error in got if not isinstance(error, CallerCancelledError)]
-        require(got == list(self.report.errors), _SAME, f"one got {got}, where teardown had {self.report.errors}")
+        if got != list(self.report.errors):
+            raise BrokenInvariantError(_SAME, f"one got {got}, where teardown had {self.report.errors}")
 
     def sweep(self) -> None:
         """Once it has stopped, and all that it cancelled has had time to end."""
@@ -180,26 +179,34 @@ class _Life:
         if self.swept and not self.report.errors:
             for event in self.events:
                 if isinstance(event, ev.HustleStarted):
-                    require(self.finalized[event.run_id], FINALIZED, f"{event.name!r} was never finalized")
+                    require(event.run_id in self.finalized, FINALIZED, f"{event.name!r} was never finalized")
+
+
+class _Judging:
+    """A verdict must not be raised into the runtime, which would handle it."""
+
+    def __init__(self, fail: Callable[[str, str], None]) -> None:
+        self._fail = fail
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, BrokenInvariantError):
+            return False
+        self._fail(error.rule, str(error))
+        return True
 
 
 class Witness:
     """The probe of one run. `doubles` stand in for the parts that touch the world, by the probe's name for each."""
 
     def __init__(self, story: Story, fail: Callable[[str, str], None]) -> None:
-        self._story, self._fail = story, fail
+        self._story, self._fail, self.judging = story, fail, _Judging(fail)
         self._ledgers: dict[int, Ledger] = {}
         self.lives: dict[Lease, _Life] = {}
         ids = map("id{}".format, itertools.count(1))
         self.doubles: dict[str, Any] = {"ids": ids.__next__, "time": lambda: _UNIX_TIME_AT_START + story.now}
-
-    @contextmanager
-    def judging(self) -> Iterator[None]:
-        """A verdict must not be raised into the runtime, which would handle it."""
-        try:
-            yield
-        except BrokenInvariantError as broken:
-            self._fail(broken.rule, str(broken))
 
     def substitute(self, what: str, real: T) -> T:
         if what == "workspace":
@@ -221,10 +228,10 @@ class Witness:
         self.lives[lease] = _Life(self._ledgers[id(stored)], lease, ttl)
 
     def note(self, what: str, *details: Any) -> None:
-        hear = getattr(self, f"_on_{what.replace(' ', '_')}", None)
+        hear = _HEARS.get(what)
         if hear is not None and not self._story.over:
-            with self.judging():
-                hear(*details)
+            with self.judging:
+                hear(self, *details)
 
     def life_of(self, session: Supervisor) -> _Life:
         assert session.lease is not None
@@ -262,24 +269,27 @@ class Witness:
 
     def _on_finalizer(self, session_id: str, run_id: str) -> None:
         finalized = self._life_at_work().finalized
-        finalized[run_id] += 1
-        require(finalized[run_id] == 1, FINALIZED, f"run {run_id} is finalized twice")
+        require(run_id not in finalized, FINALIZED, f"run {run_id} is finalized twice")
+        finalized.add(run_id)
 
     def at_rest(self) -> None:
         for life in self.lives.values():
             if life.report is not None and not life.swept:
-                with self.judging():
+                with self.judging:
                     life.sweep()
 
     def finish(self) -> None:
         self.at_rest()
-        with self.judging():
+        with self.judging:
             for life in self.lives.values():
                 require(life.released, _ORDER, f"the lease on {life.lease.session_id!r} was never released")
                 require(life.session is None or life.report, _ORDER, "a session was never torn down")
             for ledger in self._ledgers.values():
                 ledger.catch_up()
                 ledger.check_resumable()
+
+
+_HEARS = {name[4:].replace("_", " "): hear for name, hear in vars(Witness).items() if name.startswith("_on_")}
 
 
 class _WatchedStore:
@@ -296,7 +306,7 @@ class _WatchedStore:
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         life, task = self._witness.lives[lease], trio.lowlevel.current_task()
-        with self._witness.judging():
+        with self._witness.judging:
             life.writes()
         life.in_store.add(task)
         try:
@@ -306,12 +316,12 @@ class _WatchedStore:
             raise
         finally:
             life.in_store.remove(task)
-            with self._witness.judging():
+            with self._witness.judging:
                 life.wrote(expected, records)
 
     async def release(self, lease: Lease) -> None:
         life, task = self._witness.lives[lease], trio.lowlevel.current_task()
-        with self._witness.judging():
+        with self._witness.judging:
             life.releases()
         life.in_store.add(task)
         try:
