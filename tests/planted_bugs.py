@@ -4,7 +4,6 @@ Arguments pick the bugs whose names contain one of them.
 """
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -20,10 +19,11 @@ FILES = ["pyproject.toml", "tests/support.py"]
 TESTS = [f"tests/explorer/test_{name}.py" for name in ("scenarios", "model", "wedged")]
 TIMEOUT = 600
 
-# The runtime logs what crashes an actor, so these are looked for in the whole story.
-BROKEN_PATCH = re.compile(r"\b(Syntax|Indentation|Import|ModuleNotFound|Name|UnboundLocal|Attribute|Type)Error\b")
-
+# The runtime makes results and reports of exceptions, so a patch that has gone stale could pass for a caught bug.
+# Hence the planted file is traced, and the errors that such a patch raises are written down.
 CONFTEST = """
+import os
+import sys
 from pathlib import Path
 
 import looprig_actors
@@ -31,11 +31,23 @@ import looprig_trio
 
 for package in looprig_actors, looprig_trio:
     assert Path(package.__file__).is_relative_to(Path(__file__).parents[1]), f"{package} is not the copy"
+
+
+def trace(frame, event, argument):
+    if event == "exception" and issubclass(argument[0], NameError | AttributeError | TypeError | ImportError):
+        Path("stale.txt").write_text(f"line {frame.f_lineno}: {argument[1]!r}")
+    if frame.f_code.co_filename == PLANTED:
+        frame.f_trace_lines = False
+        return trace
+
+
+if PLANTED := os.environ["PLANTED"]:
+    sys.settrace(trace)
 """
 
 
 class NoVerdictError(Exception):
-    """The tests hung, or could not run."""
+    """The tests hung or could not run, or the patch no longer works."""
 
 
 def make_copy(copy):
@@ -46,10 +58,11 @@ def make_copy(copy):
     (copy / "tests/conftest.py").write_text(CONFTEST)
 
 
-def first_failure(copy, *options):
+def first_failure(copy, *options, planted=""):
     """The name of the first test to fail and its message, or `None`."""
-    report = copy / "report.xml"
+    report, stale = copy / "report.xml", copy / "stale.txt"
     report.unlink(missing_ok=True)
+    stale.unlink(missing_ok=True)
     # No bytecode: it is matched by size and whole seconds, and so could outlive a bug.
     # No timeout of pytest's: it would look like a failure.
     command = [sys.executable, "-B", "-m", "pytest", "-xq", "--timeout=0", f"--junitxml={report}", *options, *TESTS]
@@ -57,11 +70,14 @@ def first_failure(copy, *options):
         **{name: value for name, value in os.environ.items() if not name.startswith(("LOOPRIG_MODEL_", "PYTEST_"))},
         "PYTHONPATH": os.pathsep.join([str(copy), str(copy / "actors")]),
         "LOOPRIG_MODEL_PHASES": "generate",
+        "PLANTED": str(planted),
     }
     try:
         done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     except subprocess.TimeoutExpired:
         raise NoVerdictError(f"the tests did not end in {TIMEOUT} s") from None
+    if stale.exists():
+        raise NoVerdictError(f"the patch is broken, at {stale.read_text()}")
     if done.returncode == 0:
         return None
     if done.returncode == 1 and report.exists():
@@ -76,7 +92,8 @@ def judge(copy, bug):
     source = path.read_text("utf-8")
     path.write_text(bug.plant(source), "utf-8")
     try:
-        failure = first_failure(copy, "-k", bug.test) or first_failure(copy, "-k", f"not {bug.test}")
+        failure = first_failure(copy, "-k", bug.test, planted=path)
+        failure = failure or first_failure(copy, "-k", f"not {bug.test}", planted=path)
     except NoVerdictError as error:
         return "NO VERDICT", str(error)
     finally:
@@ -85,7 +102,7 @@ def judge(copy, bug):
         return "SURVIVED", "every test passes"
     test, message = failure
     headline = message.partition("\n")[0].rpartition("ExplorationError: ")[2]
-    if bug.symptom not in headline or BROKEN_PATCH.search(message):
+    if bug.symptom not in headline:
         return "WRONG REASON", f"{test}\nexpected {bug.symptom!r}, and got:\n{message}"
     return "caught", f"{test}\n{headline[:200]}"
 

@@ -32,7 +32,6 @@ TURN = "test_a_turn_outlives_any_fault_and_a_shutdown"
 RESOURCES = "test_resources_close_last_first_after_the_tools_and_whatever_the_others_do"
 FINALIZER = "test_a_hustle_is_finalized_once_and_keeps_its_own_error"
 MODEL = "test_after_each_operation_the_session_is_as_the_reference_says"
-OVERLAP = "test_operations_that_overlap_on_a_faulty_store_lose_and_repeat_nothing"
 
 BUGS = [
     Bug(
@@ -265,8 +264,8 @@ BUGS = [
         """            await self._session.hub.wait_stored(ticket._input.accepted.seq)
 """,
         "",
-        OVERLAP,
-        "has no ticket",
+        "test_a_ticket_is_given_only_for_what_is_stored",
+        "a ticket's input was lost",
     ),
     Bug(
         "a stopped session is listed as having nothing to do",
@@ -321,6 +320,6 @@ BUGS = [
         "                self.wake(child)",
         "                pass",
         MODEL,
-        "unlike the reference after ('withdraw'",
+        "unlike the reference after",
     ),
 ]

@@ -88,6 +88,22 @@ def test_a_turn_outlives_any_fault_and_a_shutdown(idempotent):
     assert answers == ({"ok"} if idempotent else {"ok", "unknown"})
 
 
+def test_a_ticket_is_given_only_for_what_is_stored():
+    async def scenario():
+        store, tickets = FaultyStore(), set()
+
+        async def life():
+            async with running(lr.Loop("a", model=calling()), store) as session:
+                tickets.add((await session.submit("go", key="k")).id)
+
+        await store.survive(life)
+        await store.survive(life)
+        accepted = {each.input_id for each in await journal(store) if isinstance(each, event.InputAccepted)}
+        assert tickets == accepted, "a ticket's input was lost"
+
+    assert explore(scenario, max_deadlines=0).exhausted
+
+
 def test_parallel_calls_under_several_faults():
     async def scenario():
         payments = []
