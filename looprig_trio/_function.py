@@ -60,7 +60,8 @@ class _Function:
     async def call(self, arguments: dict[str, Any], ctx: ToolContext, *, in_thread: bool) -> Any:
         call = partial(self.fn, **arguments, **dict.fromkeys(self._context, ctx))
         result = await ctx.run_in_thread(call) if in_thread and not self._is_async else call()
-        return await result if inspect.isawaitable(result) else result
+        result = await result if inspect.isawaitable(result) else result
+        return await result if inspect.iscoroutine(result) else result  # or a missing `await` would pass for success
 
 
 _CONTEXT_TYPES = (ToolContext, ToolContext | None)
@@ -86,6 +87,7 @@ class _Parameters:
         for name, parameter in function.parameters.items():
             by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             need(by_name, name, "a tool's parameters are passed by name, so *, ** and / are not allowed")
+            need(name != "ctx" or name in function.hints, name, "needs a type, such as ctx: ToolContext")
             hint = _described(function.hints.get(name, Any), name, docstring)
             Shape(hint, name)  # so that the error names this parameter
             if parameter.default is parameter.empty:

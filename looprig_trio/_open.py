@@ -11,7 +11,7 @@ import trio
 from . import _probe
 from ._kinds import StopReason
 from ._limits import check_seconds, shutdown_bound
-from ._rig import Rig, need
+from ._rig import Rig, need, takes_one_argument
 from ._runtime import Runtime, random_id
 from ._session.handle import failed_shutdown
 from ._signals import Watchdog
@@ -44,8 +44,10 @@ async def open_runtime(
     - `handle_signals`: SIGINT or SIGTERM shuts down in order, and ends the process within the bound.
     - `ids`: mints the ids of sessions, inputs, children and runs. They must never repeat.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("looprig-trio runs on Trio, not asyncio: start the program with trio.run(main)")
     need(isinstance(rig, Rig), "rig", f"must be a Rig, such as Rig(Loop(...)); got {rig!r}")
-    need(deps is None or callable(deps), "deps", "must be a function of the session's id")
+    need(deps is None or takes_one_argument(deps), "deps", "must be a function of the session's id")
     need(callable(ids), "ids", "must be a function")
     check_seconds("grace", grace, zero=True)
     check_seconds("lease_ttl", lease_ttl)

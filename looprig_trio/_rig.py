@@ -27,6 +27,16 @@ def need(condition: object, field: str, problem: str) -> None:
         raise DefinitionError(field, problem)
 
 
+def takes_one_argument(fn: Any) -> bool:
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in with no signature
+        pass
+    return True
+
+
 def check_name(name: object) -> None:
     fits = isinstance(name, str) and name.isprintable() and name == name.strip() and 0 < len(name) <= 64
     need(fits, "name", f"must be 1 to 64 printable characters with no space at either end; got {name!r}")
@@ -99,7 +109,7 @@ class Loop:
     def __attrs_post_init__(self) -> None:
         check_name(self.name)
         _check_model(self.model)
-        told = isinstance(self.instructions, str) or callable(self.instructions)
+        told = isinstance(self.instructions, str) or takes_one_argument(self.instructions)
         need(told, "instructions", "must be text or a function of deps")
         for tool in self.tools:
             if not isinstance(tool, Tool | Toolset):
@@ -209,11 +219,8 @@ class Rig:
     ) -> None:
         hustles = _listed("hustles")(hustles)
         need(loops, "loops", "a rig needs at least one loop")
-        need(
-            all(isinstance(loop, Loop | ForeignLoop) for loop in loops),
-            "loops",
-            "must be Loops or ForeignLoops",
-        )
+        loops_fit = all(isinstance(loop, Loop | ForeignLoop) for loop in loops)
+        need(loops_fit, "loops", "must be Loops or ForeignLoops, each an argument of its own: Rig(first, second)")
         need(all(isinstance(hustle, Hustle) for hustle in hustles), "hustles", "must be Hustles")
         need(isinstance(limits, Limits), "limits", f"must be a Limits; got {limits!r}")
         need(isinstance(workspace, Workspace | None), "workspace", f"must be a Workspace; got {workspace!r}")
@@ -224,7 +231,11 @@ class Rig:
             for kind, said in access.items():
                 need(said in tuple(Access), "access", f"says 'allow', 'gate' or 'deny'; got {said!r} for {kind!r}")
         else:
-            need(access is None or callable(access), "access", "must be a function or a mapping")
+            need(
+                access is None or takes_one_argument(access),
+                "access",
+                "must be a function of a requirement, or a mapping",
+            )
         names = [loop.name for loop in loops]
         _check_unique("loops", names)
         _check_unique("hustles", [hustle.name for hustle in hustles])

@@ -55,7 +55,11 @@ class Shape:
         return converted
 
     def parse(self, text: str) -> Any:
-        return self.convert(parse_json(text))
+        try:
+            value = parse_json(text)
+        except ValueError as error:
+            raise ValueError(f"it is not JSON ({error})") from None
+        return self.convert(value)
 
 
 def _schema_of(kind: Any) -> dict[str, Any]:

@@ -35,11 +35,16 @@ class Text:
     text: str = attrs.field(validator=_is_str)
 
 
+def _is_bytes(_: Any, __: Any, data: Any) -> None:
+    if not isinstance(data, bytes):
+        raise TypeError(f"an Image takes bytes, such as Path(name).read_bytes(); got a {type(data).__name__}")
+
+
 @attrs.frozen
 class Image:
     """The bytes of an image file."""
 
-    data: bytes = attrs.field(validator=instance_of(bytes), repr=lambda data: f"<{len(data)} bytes>")
+    data: bytes = attrs.field(validator=_is_bytes, repr=lambda data: f"<{len(data)} bytes>")
     media_type: str = attrs.field(default="image/png", validator=_is_str)
 
 

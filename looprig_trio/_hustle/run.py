@@ -111,7 +111,9 @@ class Run:
             self._duration = trio.current_time() - began
             return self._judge(worker.result if worker.returned else worker.error)
 
-        reason, cause = self._stopped or (QueueFailureReason.TIMEOUT, trio.TooSlowError())
+        own = self._scope.deadline < self.deadline
+        limit = f"the hustle's timeout of {work.hustle.timeout:g} s" if own else "the caller's deadline"
+        reason, cause = self._stopped or (QueueFailureReason.TIMEOUT, trio.TooSlowError(f"{limit} has passed"))
         if worker is None:
             return QueueFailureError(self.name, self.id, reason, cause)
         self._duration = trio.current_time() - began

@@ -110,7 +110,9 @@ class Work:
             output = shape.parse(text) if shape else text
             reason = OutputReason.REJECTED
             if inspect.isawaitable(checked := self.validate(output)):
-                await checked
+                checked = await checked
+            if checked is False:
+                return OutputError(reason)
         except ValueError:
             return OutputError(reason)
         except Exception:

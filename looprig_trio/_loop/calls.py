@@ -17,7 +17,7 @@ from .._work.access import Screening, expire_gate, needs_screening, open_gate, s
 from .._work.context import CallScope
 from .._work.host import Host
 from .._work.jobs import Job
-from ..errors import ToolError
+from ..errors import SessionError, ToolError
 from ..event import ToolCallCompleted, ToolCallStarted, ToolCallUnstarted
 from ..messages import ToolResult
 from ..protocols import Tool
@@ -205,7 +205,7 @@ class Calls:
             self._complete(work.call, job.result)
         elif not job.began and not work.repeat:
             self._host.hub.publish(ToolCallUnstarted(**self._turn.tags, call_id=call_id, tool=work.tool.name))
-        elif job.error is not None:
+        elif job.error is not None and not (self._host.closing and isinstance(job.error, SessionError)):
             failure = results.failure(call_id, work.tool.name, job.error, self._host.limits)
             # An exception while stopping is likely to come of that, and says nothing about the effect.
             if isinstance(job.error, ToolError) or not (self._stopping or self._host.closing):

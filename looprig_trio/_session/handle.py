@@ -23,6 +23,7 @@ from ..errors import (
     SessionError,
     SessionStoppedError,
     ShutdownReentryError,
+    TurnFailedError,
     TurnRejectedError,
     WorkspaceError,
 )
@@ -93,6 +94,10 @@ class Session:
             offer = self._checked(input, key, context, steer, loop)
             try:
                 return await (await self._offer(offer)).reply()
+            except TurnFailedError as error:
+                if key is not None and (earlier := session.state.keys[key].id) != offer.input_id:
+                    error.add_note(f"The key names an earlier turn. session.ticket({earlier!r}).retry() continues it.")
+                raise
             except BaseException as error:
                 if key is None and not session.closing and not isinstance(error, Exception):
                     # On the ordinary lane: the input itself may still be waiting there.
@@ -159,8 +164,9 @@ class Session:
     ) -> Any:
         """Run a hustle on a JSON value, and return its output.
 
-        `validate(output)` rejects with `ValueError`. Once the run is admitted, `finalize(outcome)` is called
-        exactly once. `deadline` is a `trio.current_time()`. `lane` overrides the hustle's own.
+        `validate(output)` rejects by raising `ValueError` or returning `False`. Once the run is admitted,
+        `finalize(outcome)` is called exactly once. `deadline` is a `trio.current_time()`. `lane` overrides the
+        hustle's own.
         """
         with calling(self._session):
             return await self._session.run_hustle(

@@ -13,7 +13,7 @@ class LeaseHeldError(LooprigError):
     """Another runtime, `holder`, owns the session."""
 
     def __init__(self, session_id: str, holder: str) -> None:
-        super().__init__(f"session {session_id!r} is held by {holder}; pass wait=True to wait for it")
+        super().__init__(f"session {session_id!r} is held by {holder}; shut it down there, or open it with wait=True")
         self.session_id, self.holder = session_id, holder
 
 

@@ -41,7 +41,7 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
     too_long = status == 413 or (status != 429 and bool(_too_long(text)))
     retryable = not _is_final(kinds) if status is None or status == 429 else status in (408, 409) or status >= 500
     where = f"HTTP {status}" if headers is not None else f"error {status or 'event'} in the stream"
-    advice = "shorten or compact the conversation" if too_long else _ADVICE.get(status or 0)
+    advice = "call session.compact(), or set Loop(compact=...)" if too_long else _ADVICE.get(status or 0)
     return ModelError(
         f"{where}, {advice}: {text}" if advice else f"{where}: {text}",
         retryable=retryable and not too_long,

@@ -28,6 +28,7 @@ _SETTINGS = """
 _WRONG_LOGIN = re.compile("authentication failed|no password supplied|does not exist|pg_hba.conf")
 _ADVICE = {
     "25006": "it is read-only; connect to the primary",
+    "3F000": "create the schema that search_path names",
     "42501": "grant this user the rights to the looprig_ tables, or to create them",
     "53100": "free some disk space on the server",
     "55P03": "another client holds a lock on its tables; end that client's transaction",
@@ -78,7 +79,7 @@ def _parse(url: str) -> dict[str, Any]:
         pass
     raise InvalidArgumentError(
         "the PostgreSQL URL is not valid: write postgresql://user:password@host:port/database, "
-        "and percent-encode any special characters"
+        "percent-encode any special characters, and use only libpq's options after a ?"
     )
 
 

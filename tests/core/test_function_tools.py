@@ -172,6 +172,16 @@ async def test_the_model_sees_a_tool_errors_message_and_only_the_type_of_any_oth
     assert ("password" in caplog.text) == ("password" in str(error))
 
 
+async def test_a_missing_await_does_not_pass_for_success():
+    @lr.tool
+    async def forgetful():
+        return trio.to_thread.run_sync(lambda: "the work")
+
+    async with running(lr.Loop("a", model=Script(call("forgetful")), tools=[forgetful])) as session:
+        await session.ask("go")
+        assert (await results(session))[0].text == "the work"
+
+
 async def test_a_large_result_keeps_its_head_and_tail():
     [result] = await outcome(taking(str, []), call("take", value="head" + "é" * 10**6 + "tail"))
     assert (result.text[:4], result.text[-4:], "truncated" in result.text) == ("head", "tail", True)
@@ -282,6 +292,9 @@ MODEL = Script()
     [
         (lambda: lr.tool(lambda: 1), "name"),
         (lambda: lr.tool(name="x")(lambda *args: 1), "args"),
+        (lambda: lr.tool(name="x")(lambda ctx: 1), "ctx"),
+        (lambda: lr.Loop("a", model=MODEL, instructions=lambda: ""), "instructions"),
+        (lambda: lr.Rig(lr.Loop("a", model=MODEL), access=lambda: "allow"), "access"),
         (lambda: lr.tool(generator), "tool"),
         (lambda: lr.tool(unreadable), "value"),
         (lambda: lr.tool(timeout=0), "timeout"),

@@ -250,6 +250,7 @@ REDACTED = [
     ([SECRET], {"output": int}, None, errors.OutputError, "invalid_json"),
     ([cut(SECRET)], {}, None, errors.OutputError, "finish_reason"),
     ([SECRET], {}, reject, errors.OutputError, "rejected"),
+    ([SECRET], {}, lambda _: False, errors.OutputError, "rejected"),
     ([SECRET], {}, panic, errors.CallbackPanicError, None),
     ([KeyError(SECRET)], {}, None, errors.WorkerPanicError, None),
     ([LOOK], TOOLS | {"max_output": 5}, None, errors.ToolResponseError, "too_large"),

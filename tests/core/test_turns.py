@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import dataclasses
 import itertools
@@ -365,3 +366,22 @@ async def test_a_replay_goes_past_the_stop_of_an_earlier_life(autojump_clock):
         assert [each async for each in events if isinstance(each, event.DurableEvent)] == await journal(store)
     with pytest.raises(errors.InvalidArgumentError, match="async with"):
         await anext(session.subscribe())
+
+
+async def test_a_key_repeats_its_failure_and_says_how_to_go_on():
+    async with running(lr.Loop("a", model=Script(errors.ModelError("wrong key")))) as session:
+        for notes in 0, 1:
+            with pytest.raises(errors.TurnFailedError, match="wrong key") as caught:
+                await session.ask("go", key="k")
+            assert len(getattr(caught.value, "__notes__", [])) == notes
+        await session.ticket(caught.value.__notes__[0].split("'")[1]).retry()
+        assert (await session.ask("go", key="k")).text == "done"
+
+
+def test_asyncio_is_told_to_use_trio():
+    async def main():
+        async with running(lr.Loop("a", model=Script())):
+            pass
+
+    with pytest.raises(RuntimeError, match=r"trio\.run"):
+        asyncio.run(main())
