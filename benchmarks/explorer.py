@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -25,8 +26,8 @@ async def reply(request: lr.ModelRequest) -> str | lr.ToolCall:
 rig = lr.Rig(lr.Loop("agent", model=FunctionModel(reply), tools=[work]))
 
 
-async def scenario() -> None:
-    """One turn with one tool call, raced by a shutdown, on a store that may fail."""
+async def scenario(make_store: type) -> None:
+    """One turn with one tool call, raced by a shutdown."""
 
     async def stop() -> None:
         await pause("shutdown")
@@ -34,7 +35,7 @@ async def scenario() -> None:
             await session.shutdown()
 
     with suppress(lr.errors.LooprigError):
-        async with lr.open_runtime(rig, store=FaultyStore()) as runtime:
+        async with lr.open_runtime(rig, store=make_store()) as runtime:
             session = await runtime.session("s")
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(stop)
@@ -43,11 +44,13 @@ async def scenario() -> None:
 
 
 def main() -> None:
-    explore(scenario, max_runs=1)  # the codec is built on first use
-    began, cpu = time.perf_counter(), time.process_time()
-    result = explore(scenario, max_runs=2000)
-    took, cpu = time.perf_counter() - began, time.process_time() - cpu
-    print(f"{result}: {result.runs / took:.0f} runs a second ({result.runs / cpu:.0f} a second of CPU time)")
+    for make_store in lr.MemoryStore, FaultyStore:
+        search = partial(explore, partial(scenario, make_store), max_runs=2000)
+        result = search()  # the codec is built on first use
+        runs, began = 0, time.perf_counter()
+        while runs < 1000:
+            runs += search().runs
+        print(f"{make_store.__name__}, {result}: {runs / (time.perf_counter() - began):.0f} runs a second")
 
 
 if __name__ == "__main__":

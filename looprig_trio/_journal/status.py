@@ -75,7 +75,7 @@ def _status(row: SessionRow, standing: Standing) -> SessionStatus:
 
 
 def standing_of(state: State) -> Standing:
-    gates = tuple([open.gate for open in state.open_gates.values()])
+    gates = tuple([open.gate for open in state.open_gates.values()]) if state.open_gates else ()
     due = 0.0 if state.busy or state.rewinding else None
     if gates and all(_waits_for_a_person(loop, state) for loop in state.busy.values()):
         # A foreign agent's request lives in its process, so that session cannot be parked.

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import attrs
@@ -49,7 +48,10 @@ class Writer:
 
     async def _attempt(self, call: Callable[[], Awaitable[object]], *, instant: bool = False) -> Exception | None:
         try:
-            with nullcontext() if instant else trio.move_on_at(trio.current_time() + self.limits.store_timeout):
+            if instant:
+                await call()
+                return None
+            with trio.CancelScope(relative_deadline=self.limits.store_timeout):
                 await call()
                 return None
         except Exception as error:

@@ -103,7 +103,7 @@ class MemoryStore:
 
     def _owned(self, lease: Lease) -> _Ledger:
         ledger = self._ledgers.get(lease.session_id)
-        if ledger is None or ledger.lease != lease:
+        if ledger is None or (ledger.lease is not lease and ledger.lease != lease):
             raise LeaseLostError(lease.session_id, lease.epoch)
         return ledger
 
