@@ -172,15 +172,15 @@ class Screen:
 
 
 class _SafeFormatter(logging.Formatter):
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: Screen | None) -> None:
         super().__init__()
         self._screen = screen
 
     def format(self, record: logging.LogRecord) -> str:
-        return "\n" * self._screen.mid_line + prose(super().format(record))
+        return ("\n" if self._screen and self._screen.mid_line else "") + prose(super().format(record))
 
 
-def log_safely(screen: Screen) -> None:
+def log_safely(screen: Screen | None = None) -> None:
     """A tool's traceback may quote a model. Does nothing if the rig's module has set up logging."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_SafeFormatter(screen))

@@ -6,11 +6,12 @@ import click
 
 from .._journal.reader import Reader
 from .._journal.state import State
-from .._journal.status import status_of
+from .._journal.status import standing_of, status_of
 from .._storage import SessionRow
 from .._text import printable
 from ..errors import LooprigError, ReplayDecodeError, StoreError, WorkspaceError, find
 from ..event import DurableEvent, WorkspaceCheckpointed
+from ..stores._sqlite import SqliteStore
 from ..workspace import list_blobs
 from ._reading import RECORD_ERRORS, each_event, each_row, with_reader
 from ._shared import json_option, store_option
@@ -38,6 +39,8 @@ def verify(ids: tuple[str, ...], store: str, as_json: bool) -> None:
             await visit(row)
         if not ids:
             await each_row(reader, visit)
+            if isinstance(reader._store, SqliteStore) and (damage := await reader._store.find_damage()):
+                raise click.ClickException(f"found damage in the file: {damage}")
 
     with_reader(store, job)
     if not all(verdicts):
@@ -64,10 +67,13 @@ class _Check:
         try:
             status_of(self._row)
         except ReplayDecodeError as error:
-            self.problems.append((tip, f"the summary that was stored with {error}"))
+            self.problems.append((tip, str(error)))
         beyond = await self._reader._bounded(self._reader._store.read(self._id, tip, 1))
         if beyond and (await self._reader._row(self._id)).tip < (seq := beyond[0][0]):
             self.problems.append((seq, f"record {seq} of session {self._id!r} lies past its end, which is {tip}"))
+        standing, stored = standing_of(self._state), self._row.summary
+        if not self.problems and (standing.state, standing.due) != (stored.state, stored.due):
+            self.problems.append((tip, f"the summary of session {self._id!r} disagrees with its journal"))
 
     def report(self, as_json: bool) -> None:
         if as_json:

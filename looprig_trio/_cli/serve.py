@@ -10,6 +10,7 @@ import trio
 from .._extras import needs_extra
 from .._open import open_runtime
 from ._shared import load_rig, store_option
+from ._terminal import log_safely
 
 _BACKLOG = 1024
 
@@ -45,6 +46,7 @@ def serve(spec: str, store: str, host: str, port: int, grace: float, idle_timeou
         from ..serve._server import serve_app
 
     rig = load_rig(spec)
+    log_safely()
     # Out of the environment, or a command that the agent runs could approve its own gates.
     given = os.environ.pop("LOOPRIG_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)

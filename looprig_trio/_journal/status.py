@@ -7,7 +7,7 @@ import attrs
 from .._kinds import SessionState
 from .._requests import Gate
 from .._storage import SessionRow, Summary
-from ..errors import ReplayDecodeError
+from ..errors import NewerFormatError, ReplayDecodeError
 from ..messages import Usage
 from . import codec
 from .state import Call, LoopState, State
@@ -46,9 +46,14 @@ class SessionStatus:
 
 
 def status_of(row: SessionRow) -> SessionStatus:
-    return _status(
-        row, codec.from_fields(codec.unseal(row.summary.details, row.id, row.tip), Standing, row.id, row.tip)
-    )
+    try:
+        fields = codec.unseal(row.summary.details, row.id, row.tip)
+        return _status(row, codec.from_fields(fields, Standing, row.id, row.tip))
+    except NewerFormatError:
+        raise
+    except ReplayDecodeError as error:
+        detail = "the summary stored with it is damaged; restoring the session writes a new one"
+        raise ReplayDecodeError(row.id, row.tip, detail, error.cause) from error.cause
 
 
 def listed_status(row: SessionRow) -> SessionStatus:

@@ -192,7 +192,7 @@ class Calls:
             self._set_timer(work, tool.timeout, partial(self._overran, work))
 
     async def _run(self, work: _Work) -> ToolResult:
-        _probe.note("tool", self._host.id, work.ctx.call_id, work.tool)
+        _probe.note("tool", self._host.id, work.call.request, work.tool)
         return results.success(work.ctx.call_id, await work.tool.run(work.arguments, work.ctx), self._host.limits)
 
     def _ran(self, work: _Work, job: Job[Any]) -> None:

@@ -105,6 +105,7 @@ def open_gate(
         question=question,
         expires_at=None if timeout is None else _probe.wall_time() + timeout,
     )
+    _probe.note("gate", gate)
     host.hub.publish(GateOpened(**turn.tags, gate=gate))
     return host.state.gates[gate.id]
 

@@ -53,6 +53,8 @@ async def events(service: Service, request: Request) -> Response:
 
 async def submit(service: Service, request: Request) -> Response:
     id, key = request.path_params["id"], request.headers.get("idempotency-key")
+    if id in (".", ".."):
+        raise Problem(400, "invalid_argument", f"a session cannot be called {id!r} here: clients drop that from a URL")
     optional = {"context": object, "steer": bool, "loop": str}
     options = await read_body(request, service.max_body, {"input": str | list}, optional)
     message = message_of(options.pop("input"), options.get("context"), key, service.rig.limits.input_bytes)

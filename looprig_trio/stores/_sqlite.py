@@ -55,6 +55,11 @@ class SqliteStore(DatabaseStore):
     def __repr__(self) -> str:
         return f"SqliteStore({self._file.path!r})"
 
+    async def find_damage(self) -> str | None:
+        """The first thing that is wrong with the file apart from its sessions. It reads every page."""
+        rows = await self._query(Query(tables.DAMAGE, {}))
+        return rows[0][0] if rows else None
+
     def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
         return Workers(self._name, _Writer(self._file).serve), Workers(self._name, _Reader(self._file).serve)
 
@@ -78,11 +83,12 @@ class _File:
         path = Path(self.path)
         if not path.parent.is_dir():
             raise self.error("its directory does not exist; create it, or check the path")
-        if not path.exists():
+        try:
+            if path.stat().st_size == 1 or not path.is_file():  # SQLite would overwrite a file of one byte
+                raise self.error(_NO_DATABASE)
+        except FileNotFoundError:
             if not self.create:
-                raise self.error("there is no such file; check the path")
-        elif not path.is_file() or path.stat().st_size == 1:  # SQLite would overwrite a file of one byte
-            raise self.error(_NO_DATABASE)
+                raise self.error("there is no such file; check the path") from None
         return sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
 
     def is_read_only(self) -> bool:

@@ -39,6 +39,10 @@ READ = """
 GET_BLOB = """
     SELECT CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_blobs ON session = number
     WHERE id = :id AND digest = :digest"""
+DAMAGE = """
+    SELECT quick_check FROM pragma_quick_check WHERE quick_check != 'ok' UNION ALL
+    SELECT 'it has records that belong to no session' FROM looprig_records
+    WHERE key >> 32 NOT IN (SELECT number FROM looprig_sessions WHERE tip > 0) LIMIT 1"""
 LIVE = "holder IS NOT NULL AND expires > :now AND is_present(process)"
 
 _LOAD = """

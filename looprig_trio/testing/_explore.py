@@ -13,10 +13,15 @@ from .._text import printable
 from ..errors import InvalidArgumentError, LooprigError
 from . import _internals
 from ._run import Chooser, OffCourseError, Option, Run, Scenario
+from ._story import Failure
+
+log = logging.getLogger("looprig_trio")
 
 _SHRINK_RUNS = 500
 _SHRINK_BATCHES = 100_000
 _RARE_WEIGHT = 0.1
+_MOST_RAISED = 20
+_REPLAY = re.compile(r"s(\d{1,99})d(\d{1,99})(x?)((?:-\d{1,9})*)")  # seed, deadlines, strict, choices
 
 _NOT_DETERMINISTIC = (
     "the scenario is not deterministic: {}. Make all its state inside it, and keep random numbers, "
@@ -26,13 +31,21 @@ _NOT_DETERMINISTIC = (
 
 @attrs.frozen(kw_only=True)
 class Exploration:
-    """No order failed in `runs` runs. If it is `exhausted` those were all of them, and otherwise a sample."""
+    """No order failed in `runs` runs. If it is `exhausted` those were all of them, and otherwise a sample.
+
+    `raised` describes each distinct exception of a tool, model or callback that the runtime handled.
+    """
 
     runs: int
     exhausted: bool
+    raised: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"all {self.runs:,} orders pass" if self.exhausted else f"a sample of {self.runs:,} orders passes"
+        if self.runs == 1:
+            verdict = "the only order passes" if self.exhausted else "one order passes"
+        else:
+            verdict = f"all {self.runs:,} orders pass" if self.exhausted else f"a sample of {self.runs:,} orders passes"
+        return ", but ".join([verdict, *self.raised])
 
 
 class ExplorationError(LooprigError, AssertionError):
@@ -47,13 +60,21 @@ class ExplorationError(LooprigError, AssertionError):
 
 
 def explore(
-    scenario: Scenario, *, max_runs: int = 2000, max_deadlines: int = 2, seed: int = 0, replay: str | None = None
+    scenario: Scenario,
+    *,
+    max_runs: int = 2000,
+    max_deadlines: int = 2,
+    seed: int = 0,
+    strict: bool = False,
+    replay: str | None = None,
 ) -> Exploration:
     """Run `async scenario()` on a virtual clock, once for each order of pauses, deadlines and faults.
 
     - `max_runs`: with more orders than this, they are sampled.
     - `max_deadlines`: how often in one run a deadline may pass while a task is held at a pause.
     - `seed`: picks the sample, and the order of tasks that are runnable together.
+    - `strict`: an exception in a tool, model or callback fails the order, unless it is one of this package's, such
+      as `ToolError`. Otherwise only a failed `assert` does, and each of the others is logged once.
     - `replay`: runs just the order of an earlier `ExplorationError`.
 
     Raises `ExplorationError` if the scenario raises, hangs, or breaks an invariant of the runtime.
@@ -66,10 +87,10 @@ def explore(
         if type(value) is not int or value < least:
             raise InvalidArgumentError(f"{name} must be a whole number, {least} or more; got {value!r}")
     if replay is not None:
-        return _replay(scenario, replay)
+        return _replay(scenario, replay, strict)
 
     tree, runs = _Tree(seed), 0
-    with _Player(scenario, seed, max_deadlines).in_charge() as player:
+    with _Player(scenario, seed, max_deadlines, strict).in_charge() as player:
         while runs < max_runs and not tree.root.finished:
             runs += 1
             run = player.play(tree.choose)
@@ -77,25 +98,26 @@ def explore(
                 tree.end(run)
             if run.failure is not None:
                 raise player.error(_shrink(player, run), runs)
-    return Exploration(runs=runs, exhausted=tree.root.finished)
+    return player.result(runs, tree.root.finished)
 
 
-def _replay(scenario: Scenario, replay: str) -> Exploration:
-    parsed = re.fullmatch(r"s(\d{1,99})d(\d{1,99})((?:-\d{1,9})*)", replay.strip()) if isinstance(replay, str) else None
+def _replay(scenario: Scenario, replay: str, strict: bool) -> Exploration:
+    parsed = _REPLAY.fullmatch(replay.strip()) if isinstance(replay, str) else None
     if parsed is None:
         raise InvalidArgumentError(f"replay must be the .replay of an ExplorationError; got {replay!r}")
-    with _Player(scenario, int(parsed[1]), int(parsed[2])).in_charge() as player:
-        run = player.play(_by_number([int(number) for number in parsed[3].split("-")[1:]]))
+    with _Player(scenario, int(parsed[1]), int(parsed[2]), strict or bool(parsed[3])).in_charge() as player:
+        run = player.play(_by_number([int(number) for number in parsed[4].split("-")[1:]]))
         if run.failure is not None:
             raise player.error(run, 1)
-    return Exploration(runs=1, exhausted=False)
+    return player.result(1, False)
 
 
 class _Player:
     _run: Run
 
-    def __init__(self, scenario: Scenario, seed: int, max_deadlines: int) -> None:
-        self._scenario, self._seed, self._max_deadlines = scenario, seed, max_deadlines
+    def __init__(self, scenario: Scenario, seed: int, max_deadlines: int, strict: bool) -> None:
+        self._scenario, self._seed, self._max_deadlines, self._strict = scenario, seed, max_deadlines, bool(strict)
+        self._raised: dict[str, Failure] = {}
 
     @contextmanager
     def in_charge(self) -> Iterator["_Player"]:
@@ -114,16 +136,25 @@ class _Player:
                 logger.removeFilter(into_the_story)
 
     def play(self, chooser: Chooser) -> Run:
-        self._run = Run(chooser, self._seed, self._max_deadlines)
+        self._run = Run(chooser, self._seed, self._max_deadlines, self._strict)
         self._run.execute(self._scenario)
+        for handled in self._run.handled:
+            if len(self._raised) < _MOST_RAISED:
+                self._raised.setdefault(handled.kind, handled)
         return self._run
+
+    def result(self, runs: int, exhausted: bool) -> Exploration:
+        raised = {printable(each.message): each.cause for each in self._raised.values()}
+        for message, cause in raised.items():
+            log.warning("%s. With strict=True, explore() fails on that", message, exc_info=cause)
+        return Exploration(runs=runs, exhausted=exhausted, raised=tuple(raised))
 
     def error(self, run: Run, runs: int) -> ExplorationError:
         assert run.failure is not None
         numbers = _numbers(run)
         while numbers and not numbers[-1]:
             numbers.pop()
-        replay = "-".join([f"s{self._seed}d{self._max_deadlines}", *map(str, numbers)])
+        replay = "-".join([f"s{self._seed}d{self._max_deadlines}{'x' * self._strict}", *map(str, numbers)])
         lines = [*map(printable, run.failure.message.splitlines()), ""]
         if story := run.story.lines():
             lines += ["The shortest order found:", *story, ""]
@@ -221,7 +252,8 @@ def _by_preference(plan: list[Option]) -> Chooser:
 
 
 def _size(run: Run) -> tuple[int, int, list[int]]:
-    return len(run.steps), sum(step.options[step.taken].rare for step in run.steps), _numbers(run)
+    # Faults and deadlines count first: a needless one can cut a run short, and would mislead its reader.
+    return sum(step.options[step.taken].rare for step in run.steps), len(run.steps), _numbers(run)
 
 
 def _variations(run: Run) -> Iterator[list[Option]]:

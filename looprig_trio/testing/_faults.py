@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias, TypeVar, get_args
 import trio
 
 from .._function import tool
+from .._journal import codec
 from .._limits import check_seconds
 from .._rig import need
 from .._storage import Lease, SessionRow, Summary
@@ -15,7 +16,7 @@ from ..errors import LooprigError, ModelError, StoreError
 from ..protocols import Model, ModelRequest, Tool
 from ..stores import MemoryStore
 from ._model import FunctionModel
-from ._run import Option, current_run
+from ._run import OnPurposeError, Option, current_run
 
 T = TypeVar("T")
 
@@ -121,7 +122,8 @@ class FaultyStore(MemoryStore):
             return await super().append(lease, expected, records, summary)
         self._suffered += 1
         if run is not None:
-            run.story.tell(f"{write} {_FAULTS[fault]}")
+            held = [codec.unseal(record, lease.session_id, 0).get("type", "a large record") for record in records]
+            run.story.tell(f"{write} ({', '.join(held)}) {_FAULTS[fault]}")
         if fault == "slow":
             if run is None:
                 await trio.sleep(self._delay)
@@ -162,7 +164,7 @@ class Misbehaviour:
         """A tool with no parameters. If it gets that far, it returns "done"."""
 
         async def misbehave() -> str:
-            await self._happen(f"tool {name!r}", RuntimeError)
+            await self._happen(f"tool {name!r}", OnPurposeError)
             return "done"
 
         return tool(name=name, idempotent=idempotent)(misbehave)
@@ -180,11 +182,11 @@ class Misbehaviour:
     async def resource(self) -> AsyncIterator[None]:
         """A factory for `resource(key, factory)`. It opens at once, and misbehaves as it closes."""
         yield
-        await self._happen("a closing resource", RuntimeError)
+        await self._happen("a closing resource", OnPurposeError)
 
     async def finalizer(self, outcome: object) -> None:
         """For `run_hustle(finalize=...)`."""
-        await self._happen("a finalizer", RuntimeError)
+        await self._happen("a finalizer", OnPurposeError)
 
     async def _happen(self, who: str, failure: Callable[[str], Exception]) -> None:
         way = self._ways[0]

@@ -16,7 +16,7 @@ from ..errors import LooprigError, find
 from ..errors._base import describe
 from . import _internals
 from ._story import Failure, Story
-from ._tasks import family, name_of, who_waits
+from ._tasks import family, name_of, users_line, who_waits
 from ._witness import Witness
 
 Scenario: TypeAlias = Callable[[], Awaitable[object]]
@@ -51,6 +51,10 @@ class OffCourseError(Exception):
     """A chooser's way to say that the run is not offering what it expected."""
 
 
+class OnPurposeError(RuntimeError):
+    """How a `Misbehaviour` fails."""
+
+
 async def pause(label: str) -> None:
     """A point at which `explore` chooses who goes next. It can be cancelled. Elsewhere it is a plain checkpoint."""
     if (run := current_run.get()) is None:
@@ -63,8 +67,8 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
     _main: Task
     _root: Task
 
-    def __init__(self, chooser: Chooser, seed: int, max_deadlines: int) -> None:
-        self._chooser, self._deadlines_left = chooser, max_deadlines
+    def __init__(self, chooser: Chooser, seed: int, max_deadlines: int, strict: bool) -> None:
+        self._chooser, self._deadlines_left, self._strict = chooser, max_deadlines, strict
         self._shuffle = random.Random(seed).shuffle
         self._scope = trio.CancelScope()
         self._paused: dict[Task, str] = {}
@@ -75,6 +79,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         self.steps: list[Step] = []
         self.story = Story()
         self.failure: Failure | None = None
+        self.handled: list[Failure] = []
         self.witness = Witness(self.story, self.fail)
 
     def execute(self, scenario: Scenario) -> None:
@@ -96,7 +101,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         except BaseException as error:
             if find(error, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
-            self._raised("the scenario", sole_error(error))
+            self.fail(*_raised("the scenario raised", sole_error(error)))
         else:
             if self.failure is None:
                 self.witness.finish()
@@ -107,10 +112,6 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             self.failure = Failure(kind, message, cause)
             self.story.over = True
             self._busy = 0
-
-    def _raised(self, who: str, error: BaseException) -> None:
-        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        self.fail(f"{type(error).__name__} at {places[-1:]}", f"{who} raised {_line(error)}", error)
 
     def choose(self, options: Sequence[Option]) -> int:
         if self.failure is not None:
@@ -205,23 +206,37 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
 
     def on_thread(self) -> NoReturn:
         advice = "Use MemoryStore() in place of a path or URL, and an in-memory double for the rest"
-        self.fail("unseen", f"the scenario uses a thread, as SQLite, files and name look-ups do, {_UNSEEN}. {advice}.")
+        what = f"a thread{users_line()}, as SQLite, files, processes and name look-ups do"
+        self.fail("unseen", f"the scenario uses {what}, {_UNSEEN}. {advice}.")
         raise LooprigError("no thread may start in an exploration")
 
     def task_exited(self, task: Task) -> None:
-        # The runtime makes a result of whatever a tool or a model raises, and that would hide a failed assert.
-        if (job := task.context.get(current_job)) is not None and (error := find(job.error, AssertionError)):
-            self._raised(f"the {job}", error)
+        if (job := task.context.get(current_job)) is not None and job.error is not None:
+            self._notice(f"the {job} raised", job.error)
+
+    def _notice(self, what: str, error: BaseException) -> None:
+        """The runtime makes a result of whatever a tool or a model raises, and that would hide a bug."""
+        if (failed := find(error, AssertionError)) is not None:
+            self.fail(*_raised(what, failed))
+        elif isinstance(error, Exception) and not isinstance(error, LooprigError | OnPurposeError):
+            if self._strict:
+                self.fail(*_raised(what, error))
+            else:
+                self.handled.append(_raised(what, error))
 
     def on_log(self, record: logging.LogRecord) -> None:
-        error = record.exc_info[1] if record.exc_info else None
-        if (failed := find(error, AssertionError)) is not None:
-            self._raised(f"{record.getMessage()}: it", failed)
-        elif record.levelno >= logging.WARNING:
+        if (error := record.exc_info[1] if record.exc_info else None) is not None:
+            self._notice(f"{record.getMessage()}:", error)
+        if record.levelno >= logging.WARNING:
             said = record.getMessage().partition("\n")[0]
             self.story.tell(
                 f"logged: {said}: {_line(error)}" if error and str(error) not in said else f"logged: {said}"
             )
+
+
+def _raised(what: str, error: BaseException) -> Failure:
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return Failure(f"{type(error).__name__} at {places[-1:]}", f"{what} {_line(error)}", error)
 
 
 def _line(error: BaseException) -> str:

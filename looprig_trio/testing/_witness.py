@@ -16,16 +16,18 @@ from trio.lowlevel import Task
 from .. import event as ev
 from .._journal.state import State
 from .._limits import Limits
+from .._requests import Gate
 from .._session.report import ShutdownReport
 from .._session.supervisor import Supervisor
 from .._storage import Lease, Summary
 from .._work.jobs import current_job
 from ..errors import CallerCancelledError, SessionError, ShutdownCleanupTimeoutError, ShutdownErrorSet
+from ..messages import ToolCall
 from ..protocols import ModelRequest, Tool
 from ..stores import MemoryStore
 from ._ledger import FINALIZED, STOPPED_LAST, BrokenInvariantError, Ledger, difference, require
 from ._story import Story
-from ._tasks import family, name_of
+from ._tasks import family, label, name_of
 
 T = TypeVar("T")
 
@@ -204,6 +206,7 @@ class Witness:
     def __init__(self, story: Story, fail: Callable[[str, str], None]) -> None:
         self._story, self._fail, self.judging = story, fail, _Judging(fail)
         self._ledgers: dict[int, Ledger] = {}
+        self._calls: dict[str, int] = {}
         self.lives: dict[Lease, _Life] = {}
         ids = map("id{}".format, itertools.count(1))
         self.doubles: dict[str, Any] = {"ids": ids.__next__, "time": lambda: _UNIX_TIME_AT_START + story.now}
@@ -261,11 +264,16 @@ class Witness:
     def _on_request(self, request: ModelRequest) -> None:
         self._life_at_work().ledger.model_is_asked(request)
 
-    def _on_tool(self, session_id: str, call_id: str, tool: Tool) -> None:
-        self._story.tell(f"tool {tool.name!r} starts")
+    def _on_tool(self, session_id: str, call: ToolCall, tool: Tool) -> None:
+        nth = self._calls[tool.name] = self._calls.get(tool.name, 0) + 1
+        label.set(name := f"tool {tool.name!r}" + f" #{nth}" * (nth > 1))
+        self._story.tell(f"{name} starts" + f" with {call.arguments_json:.80}" * (call.arguments_json != "{}"))
         life = self._life_at_work()
         require("loop_drain" not in life.steps, _ORDER, f"{tool.name!r} starts after loop_drain")
-        life.ledger.tool_runs(call_id, tool.name, idempotent=tool.idempotent)
+        life.ledger.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
+
+    def _on_gate(self, gate: Gate) -> None:
+        self._story.tell(f"a call to {gate.tool!r} waits at a gate")
 
     def _on_finalizer(self, session_id: str, run_id: str) -> None:
         finalized = self._life_at_work().finalized

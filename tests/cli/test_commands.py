@@ -148,6 +148,28 @@ def test_verify_replays_and_show_prints_up_to_the_damage(looprig, converse, tmp_
     assert "There may be more" in looprig("verify", "--store", store).out
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE looprig_sessions SET tip = 0",
+        "DELETE FROM looprig_sessions",
+        "UPDATE looprig_sessions SET due = 0",
+        None,
+    ],
+)
+def test_verify_looks_beyond_the_records(looprig, converse, tmp_path, damage):
+    converse(store := tmp_path / "s.db", "s", "hello")
+    if damage:
+        sql(store, damage)
+    else:
+        with closing(sqlite3.connect(store)) as db:
+            [(page,)] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'looprig_sessions_due'")
+        with store.open("r+b") as file:
+            file.seek((page - 1) * 4096)
+            file.write(bytes(4096))
+    looprig("verify", "--store", store).complains("damage")
+
+
 def test_verify_reads_the_files_of_checkpoints(looprig, converse, database, tmp_path):
     (root := tmp_path / "root").mkdir()
     (root / "notes").write_bytes(b"precious")

@@ -18,6 +18,6 @@ def test_the_manual_runs():
     names = {}
     exec("\n".join(blocks), names)
     tests = [test for name, test in names.items() if name.startswith("test_")]
-    assert len(tests) == 2
+    assert len(tests) == 3
     for test in tests:
         test()

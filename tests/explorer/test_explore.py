@@ -176,7 +176,7 @@ def test_threads_sockets_and_sqlite_are_told_so(tmp_path):
         async with running(lr.Loop("a", model=Script()), tmp_path / "s.db"):
             pass
 
-    assert "uses a thread" in str(failure(thread))
+    assert "uses a thread at test_explore.py" in str(failure(thread))
     assert "uses a socket" in str(failure(socket))
     assert "MemoryStore()" in str(failure(sqlite))
 
@@ -196,9 +196,54 @@ def test_a_plain_function_tool_works_and_its_asserts_count(caplog):
         return run
 
     assert explore(scenario(2, "ok")).exhausted
-    assert explore(scenario(0, "error")).exhausted
     assert "the tool 'halve' raised AssertionError: odd" in str(failure(scenario(3, "error")))
+    strictly = failure(scenario(0, "error"), strict=True)
+    assert isinstance(failure(scenario(0, "error"), replay=strictly.replay).cause, ZeroDivisionError)
     assert not caplog.records
+    assert "passes, but the tool 'halve' raised ZeroDivisionError" in str(explore(scenario(0, "error")))
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
+
+
+def test_strictness_lets_deliberate_failures_pass():
+    @lr.tool
+    async def refuse() -> None:
+        raise lr.ToolError("no")
+
+    async def scenario():
+        model = Script([call("refuse"), call("misbehave")])
+        async with running(lr.Loop("a", model=model, tools=[refuse, Misbehaviour("fails").tool()])) as session:
+            await session.ask("go")
+
+    assert explore(scenario, strict=True).raised == ()
+
+
+def test_a_story_tells_calls_apart_and_shows_gates_and_what_a_write_held():
+    async def buy(seat: int) -> None:
+        await pause("read")
+
+    async def scenario():
+        model = Script([call("buy", seat=1), call("buy", seat=2), call("gated", seat=3)])
+        tools = [lr.tool(buy), lr.tool(name="gated", approval=True)(buy)]
+        async with running(lr.Loop("a", model=model, tools=tools), FaultyStore(script={2: "slow"})) as session:
+            await session.ask("go")
+
+    story = str(failure(scenario, max_deadlines=0))
+    assert "write 2 (InputAccepted, TurnStarted) is slow" in story
+    assert """tool 'buy' #2 starts with {"seat": 2}""" in story
+    assert "tool 'buy' #2 goes on from the pause 'read'" in story
+    assert "a call to 'gated' waits at a gate" in story
+
+
+def test_a_fault_that_a_failure_does_not_need_is_left_out_of_its_story():
+    async def scenario():
+        store = FaultyStore(faults=["failed"])
+        with suppress(lr.errors.LooprigError):
+            async with running(lr.Loop("a", model=Script()), store) as session:
+                await session.ask("go")
+        await racing("ab", 1, "ab".index)()
+
+    for seed in range(5):
+        assert "fails" not in str(failure(scenario, seed=seed))
 
 
 @pytest.mark.parametrize("options", [{"max_runs": 0}, {"seed": "x"}, {"max_deadlines": -1}, {"replay": "nonsense"}])

@@ -63,7 +63,13 @@ async def environ(path: str) -> str:
     return os.environ.get(path, "unset")
 
 
-TOOLS = [polite, shielded, blocking, gated, environ]
+@lr.tool
+async def crash(path: str) -> str:
+    """Raise an error that quotes the model."""
+    raise ValueError(path)
+
+
+TOOLS = [polite, shielded, blocking, gated, environ, crash]
 
 
 async def obey(request):

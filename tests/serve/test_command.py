@@ -79,6 +79,14 @@ async def test_a_request_that_breaks_hypercorn_costs_only_its_own_connection(tmp
     assert TOKEN not in line
 
 
+async def test_the_log_passes_no_command_to_a_terminal(tmp_path):
+    with looprig_serve(tmp_path) as server:
+        async with Client(await server.url()) as http:
+            await http.ask("crash \x1b[2J")
+    assert "ValueError: \\x1b[2J" in server.log
+    assert "\x1b" not in server.log
+
+
 async def test_a_token_is_made_and_printed_and_idle_sessions_are_let_go(tmp_path):
     with looprig_serve(tmp_path, "serve.helpers:rig", "--idle-timeout", "0.2", token="") as server:
         async with Client(await server.url()) as http:

@@ -129,6 +129,7 @@ async def test_odd_ids_name_their_own_sessions_and_are_listed_in_pages(store):
         second = await http.read(f"/sessions?limit=4&after={quote(first['next'])}")
         assert [status["id"] for status in first["sessions"] + second["sessions"]] == odd
         assert second["next"] is None
+        assert problem(await http.post("/sessions/%2E%2E/inputs", json={"input": "x"})) == (400, "invalid_argument")
 
 
 async def test_unknown_paths_methods_and_ids_are_problems():
