@@ -53,8 +53,8 @@ class Opening:
     history: tuple[Message, ...] = attrs.field(converter=_valid_history)
 
 
-async def check_ledger(session: "Supervisor", opening: Opening) -> None:
-    """Taking the lease is a write too, so this only reads."""
+async def check_ledger(session: "Supervisor", opening: Opening) -> bool:
+    """Returns whether the session exists. Taking the lease is a write too, so this only reads."""
     reader = session.services.reader
     for loop in session.rig.loops:
         if isinstance(loop, ForeignLoop) and loop.engine not in session.rig.engines:
@@ -64,17 +64,20 @@ async def check_ledger(session: "Supervisor", opening: Opening) -> None:
         row = await reader._row(session.id)
     except SessionNotFoundError:
         if opening.create:
-            return
+            return False
         raise
     if row.holder is not None and row.holder != session.services.leases.holder:
         raise LeaseHeldError(session.id, row.holder)
     await reader._page(session.id, row.tip - 1, row.tip)  # a newer release would have written the last record
+    return True
 
 
-async def restore(session: "Supervisor", opening: Opening) -> State:
+async def restore(session: "Supervisor", opening: Opening, existed: bool) -> State:
     services, tip = session.services, 0
-    with suppress(SessionNotFoundError):
-        tip = (await services.reader._row(session.id)).tip
+    assert session.lease is not None
+    if existed or session.lease.epoch > 1:  # otherwise nobody can have written since it was checked
+        with suppress(SessionNotFoundError):
+            tip = (await services.reader._row(session.id)).tip
     if not (tip or opening.create):  # deleted since it was checked
         raise SessionNotFoundError(session.id)
     state = await services.reader._replay(session.id, tip)

@@ -142,9 +142,9 @@ class Supervisor:
     async def _open(self) -> None:
         services = self.services
         await services.crowd.take_turn()
-        await check_ledger(self, self._opening)
+        existed = await check_ledger(self, self._opening)
         self.lease = await services.leases.acquire(self.id, self.fault)
-        self.state = await restore(self, self._opening)
+        self.state = await restore(self, self._opening, existed)
         if self.rig.workspace is not None:
             from .workspace import SessionWorkspace
 

@@ -163,6 +163,7 @@ class _Writer(_Connected):
             db.execute("PRAGMA fullfsync = ON")  # macOS does not sync the drive otherwise
             db.execute("PRAGMA journal_mode = WAL")
             db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
+            db.execute("PRAGMA wal_autocheckpoint = 200")  # reuses the log sooner: syncing a file that grows is slower
             db.execute("PRAGMA temp_store = MEMORY")
             if not db.execute(_HAS_TABLES).fetchall():
                 db.execute("BEGIN IMMEDIATE")
