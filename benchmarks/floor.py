@@ -123,20 +123,24 @@ async def _stream_through_a_channel(seen):
 
 async def ask(side, size=20_000):
     """`size` round trips between two tasks that wake each other, with no mailbox."""
-    asker, actor = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
+    asker, wake, wait = trio.lowlevel.current_task(), trio.lowlevel.reschedule, trio.lowlevel.wait_task_rescheduled
+
+    def on_cancel(_):
+        return trio.lowlevel.Abort.SUCCEEDED
 
     async def echo():
         while True:
-            asker.unpark()
-            await actor.park()
+            wake(asker)
+            await wait(on_cancel)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(echo)
-        await asker.park()
+        [actor] = nursery.child_tasks
+        await wait(on_cancel)
         began = now()
         for _ in range(size):
-            actor.unpark()
-            await asker.park()
+            wake(actor)
+            await wait(on_cancel)
         nursery.cancel_scope.cancel()
     return {"seconds": (now() - began) / size}
 

@@ -20,11 +20,11 @@ R = TypeVar("R")
 class ReplyTo(Generic[R]):
     """Where an actor puts its answer to one `ask`. The first answer counts, and answering never waits."""
 
-    __slots__ = ("_done", "_error", "_unanswered", "_value")
+    __slots__ = ("_asker", "_error", "_unanswered", "_value")
     _value: R
 
     def __init__(self, unanswered: "dict[ReplyTo[Any], None]") -> None:
-        self._done = trio.Event()
+        self._asker: Task | None = None
         self._error: BaseException | None = None
         self._unanswered = unanswered
         unanswered[self] = None
@@ -39,15 +39,26 @@ class ReplyTo(Generic[R]):
         if self._finish():
             self._error = error
 
+    @trio.lowlevel.enable_ki_protection
     def _finish(self) -> bool:
-        if self._done.is_set():
+        if self not in self._unanswered:
             return False
         del self._unanswered[self]
-        self._done.set()
+        if self._asker is not None:
+            trio.lowlevel.reschedule(self._asker)
         return True
 
+    def _stop_waiting(self, _: object) -> Abort:
+        self._asker = None
+        return Abort.SUCCEEDED
+
+    @trio.lowlevel.enable_ki_protection
     async def _wait(self) -> R:
-        await self._done.wait()
+        if self in self._unanswered:
+            self._asker = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+        else:
+            await trio.lowlevel.checkpoint()
         if self._error is not None:
             raise self._error
         return self._value

@@ -23,7 +23,7 @@ from .subscription import Subscription
 
 E = TypeVar("E", bound=DurableEvent)
 
-_Mail: TypeAlias = DurableEvent | Callable[[], object]
+_Batch: TypeAlias = tuple[list[DurableEvent], list[Callable[[], object]]]  # what to store, and what to do then
 
 
 class Hub:
@@ -44,16 +44,18 @@ class Hub:
         self.ended = self.closed = False
         self.subscriptions: dict[Subscription, None] = {}
         self._final: Standing | None = None
+        self._batch: _Batch | None = None  # it is in the mailbox, and grows until the actor takes it
         self._waiting: dict[trio.Event, Callable[[], object]] = {}
         self._ref = spawn(nursery, self._serve, name="hub", shield=True, on_crash=self.fail)
 
+    @trio.lowlevel.enable_ki_protection
     def publish(self, event: E) -> E:
         """Everything published with no checkpoint in between is stored together or not at all."""
         object.__setattr__(event, "seq", self._state.seq + 1)
         object.__setattr__(event, "at", time.time())
         self._state.apply(event)
         if self._final is None:
-            self._ref.post(event)
+            (self._batch or self._post_batch())[0].append(event)
             if type(event) is SessionStopped:
                 self._final = standing_of(self._state)
         return event
@@ -65,10 +67,11 @@ class Hub:
             filling |= subscription._offer_live(event)
         return filling
 
+    @trio.lowlevel.enable_ki_protection
     def when_stored(self, act: Callable[[], object]) -> None:
         """Call `act` once all that has been published is stored: never, if that fails."""
         if self._final is None:
-            self._ref.post(act)
+            (self._batch or self._post_batch())[1].append(act)
 
     async def wait_stored(self, seq: int | None = None) -> None:
         wanted = self._state.seq if seq is None else seq
@@ -109,18 +112,18 @@ class Hub:
         for subscription in self.subscriptions:
             subscription._wake()
 
+    def _post_batch(self) -> _Batch:
+        self._batch = [], []
+        self._ref.post(self._batch)
+        return self._batch
+
     @trio.lowlevel.enable_ki_protection
-    async def _serve(self, mailbox: Mailbox[_Mail]) -> None:
+    async def _serve(self, mailbox: Mailbox[_Batch]) -> None:
         # The hub waits for the store in its own task: each write is bounded, and all that it could do
-        # meanwhile is let the next batch gather, which the mailbox does.
+        # meanwhile is let the next batch gather.
         while not self.closed:
-            await mailbox.wait()
-            events, acts = [], []
-            for mail in mailbox.drain():
-                if isinstance(mail, DurableEvent):
-                    events.append(mail)
-                else:
-                    acts.append(mail)
+            events, acts = await mailbox.receive()
+            self._batch = None
             if events:
                 await self._store(events)
             for act in () if self.closed else acts:

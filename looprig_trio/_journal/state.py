@@ -124,6 +124,7 @@ class Turn:
 
     id: str
     loop: "LoopState"
+    tags: TurnTags
     inputs: list[Input]
     calls: dict[str, Call] = attrs.Factory(dict)
     open_calls: int = 0
@@ -134,10 +135,6 @@ class Turn:
     prompt_sent: bool = False
     usage: Usage = Usage()
     end: Ending | None = None
-
-    @property
-    def tags(self) -> TurnTags:
-        return {**self.loop.tags, "turn_id": self.id}
 
     @property
     def budget(self) -> Budget:
@@ -296,7 +293,7 @@ def _input_cancelled(state: State, event: ev.InputCancelled) -> None:
 @_folds
 def _turn_started(state: State, event: ev.TurnStarted) -> None:
     loop = state.loops[event.loop_id]
-    loop.turn = loop.last_turn = Turn(event.turn_id, loop, [])
+    loop.turn = loop.last_turn = Turn(event.turn_id, loop, {**loop.tags, "turn_id": event.turn_id}, [])
     _take_input(loop.turn, event.turn_id)
 
 

@@ -13,6 +13,7 @@ from ..errors import LeaseHeldError, LeaseLostError, StoreError
 from ._workers import Call, Workers
 
 _GROUP_WRITES = 512
+_GROUP_LOOKUPS = 64
 _GROUP_BYTES = 8 * 2**20
 _CLOSE_WAIT = 1.0
 _MAX_CLAIMS = 10_000
@@ -170,7 +171,8 @@ class DatabaseStore(abc.ABC):
         return verdicts
 
     async def _query(self, query: Query) -> list[Any]:
-        rows: list[Any] = await self._running()[1].submit(Call(query, 1))
+        share = 1 / _GROUP_LOOKUPS if query.params.get("limit") == 1 else 1
+        rows: list[Any] = await self._running()[1].submit(Call(query, share))
         return rows
 
     def _running(self) -> tuple[Workers[Writes], Workers[Query]]:

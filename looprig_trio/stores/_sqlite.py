@@ -202,7 +202,7 @@ class _Reader(_Connected):
     def serve(self, queue: Workers[Query]) -> None:
         try:
             while queue.wait():
-                for call in queue.take():
+                for call in (calls := queue.take()):
                     answer = functools.partial(self._answer, call.job)
                     try:
                         call.result = _patiently(answer, call.posted + _PATIENCE, queue.closed)
@@ -210,7 +210,7 @@ class _Reader(_Connected):
                         call.result = self._file.explain(error)
                         if _is_busy(error):
                             queue.refuse(functools.partial(self._file.explain, error), older_than=_PATIENCE)
-                    finish([call])
+                finish(calls)
         finally:
             self._disconnect()
 
