@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 import looprig_trio as lr
@@ -306,7 +306,7 @@ def generated(**strategies):
         database=None,
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
-        phases=os.environ.get("LOOPRIG_MODEL_PHASES", "generate shrink").split(),
+        phases=os.environ.get("LOOPRIG_MODEL_PHASES", "explicit generate shrink").split(),
     )
     fixed = seed(int(os.environ.get("LOOPRIG_MODEL_SEED", "0")))
     return lambda test: fixed(chosen(given(shuffle=st.integers(0, 2**16), **strategies)(test)))
@@ -339,6 +339,15 @@ def test_after_each_operation_the_session_is_as_the_reference_says(program, shuf
         st.integers(1, 30), st.sampled_from(["slow", "failed", "ambiguous", "lost", "crash"]), max_size=3
     ),
 )
+@example(
+    program=[
+        ("resume", [], "shutdown"),
+        ("resume", [(("submit", "tool", False, "submit"), 3)], "shutdown"),
+        ("resume", [(("submit", "gated", False, "submit"), 2)], "shutdown"),
+    ],
+    faults={10: "slow"},
+    shuffle=0,
+)
 def test_operations_that_overlap_on_a_faulty_store_lose_and_repeat_nothing(program, faults, shuffle):
     """Each operation follows the last by a few passes of the scheduler, so it lands in the middle of things."""
 
@@ -357,7 +366,7 @@ def test_operations_that_overlap_on_a_faulty_store_lose_and_repeat_nothing(progr
         async def finish():
             async with real.life("resume"):
                 await real.watch_tickets()
-                await pause("at rest")
+                await trio.sleep(10)  # unlike a pause, this outlasts a slow write, behind which a gate may open
                 while real.session.gates() and not real.session.shutdown_report:
                     real.answer("approve")
                     await trio.sleep(10)
