@@ -86,8 +86,7 @@ class Runtime(Reader):
         check_session_id(id)
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if self._latched.is_set():
-                raise SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing")
+            self._check_open()
             found = self._sessions.get(id)
             handle = found or self._start(id, opening)
             session = handle._session
@@ -137,6 +136,10 @@ class Runtime(Reader):
         """Remove a session's records and blobs. `LeaseHeldError` while it runs, here or elsewhere."""
         await delete_session(self, self._services.leases, id)
         self._failed.pop(id, None)
+
+    def _check_open(self) -> None:
+        if self._latched.is_set():
+            raise SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing")
 
     def _start(self, id: str, opening: Opening) -> Session:
         session = Supervisor(self._services, id, opening)

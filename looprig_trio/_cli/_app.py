@@ -10,6 +10,7 @@ import click
 
 from .._text import printable
 from ..errors import LeaseHeldError, LooprigError
+from ..errors._base import first_error
 from ._chat import chat
 from ._sessions import delete, sessions, show, tail
 from ._timeline import timeline
@@ -39,9 +40,7 @@ def run() -> int:
             looprig.invoke(context)
         sys.stdout.flush()
     except BaseException as error:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if (status := _explain(error)) is None:
+        if (status := _explain(first_error(error))) is None:
             raise
         return status
     return 0

@@ -272,10 +272,7 @@ class Session:
             raise InvalidArgumentError(f"input is text or parts, and context is JSON: {error}") from None
         if key is not None and not isinstance(key, str):
             raise InvalidArgumentError(f"key must be text; got {key!r}")
-        size = size_of(message.text) + size_of(context_json or "") + size_of(key or "")
-        size += sum(len(part.data) for part in message.content if isinstance(part, Image))
-        if size > session.limits.input_bytes:
-            raise InputTooLargeError(size, session.limits.input_bytes)
+        check_input_size(message, context_json, key, session.limits.input_bytes)
         return InputAccepted(
             **session.team.find(loop).tags,
             input_id=session.mint(SessionErrorKind.ID_GENERATION_FAILED),
@@ -293,6 +290,13 @@ class Session:
             reused = SessionError(SessionErrorKind.ID_GENERATION_FAILED, "ids() gave an id that is in use")
             raise TurnRejectedError(decision.reason, reused if decision.reason is RejectReason.INTERNAL else None)
         return Ticket(session, session.state.inputs[decision.input_id])
+
+
+def check_input_size(message: UserMessage, context_json: str | None, key: str | None, limit: int) -> None:
+    size = size_of(message.text) + size_of(context_json or "") + size_of(key or "")
+    size += sum(len(part.data) for part in message.content if isinstance(part, Image))
+    if size > limit:
+        raise InputTooLargeError(size, limit)
 
 
 def failed_shutdown(detail: str, errors: tuple[Exception, ...]) -> SessionError:

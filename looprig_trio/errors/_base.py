@@ -49,6 +49,13 @@ def find(error: BaseException | None, kind: type[E]) -> E | None:
     return None
 
 
+def first_error(error: BaseException) -> BaseException:
+    """The first exception in a group, however deep; or `error` itself."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def describe(error: BaseException) -> str:
     """One line about any error, even one whose `__str__` is broken."""
     try:

@@ -9,8 +9,9 @@ from urllib.parse import unquote
 
 from starlette.requests import Request
 
-from .._text import dump_json, parse_json, size_of
-from ..errors import InputTooLargeError, InvalidArgumentError
+from .._session.handle import check_input_size
+from .._text import dump_json, parse_json
+from ..errors import InvalidArgumentError
 from ..messages import Image, Text, UserMessage
 from ._answers import Problem
 
@@ -84,11 +85,9 @@ def message_of(input: str | list[Any], context: object, key: str | None, limit: 
     if key == "":
         raise InvalidArgumentError("Idempotency-Key is empty")
     parts = [Text(input)] if isinstance(input, str) else [_part(f"input[{n}]", part) for n, part in enumerate(input)]
-    size = sum(size_of(part.text) if isinstance(part, Text) else len(part.data) for part in parts)
-    size += size_of(key or "") + _context_size(context)
-    if size > limit:
-        raise InputTooLargeError(size, limit)
-    return UserMessage(parts)
+    message = UserMessage(parts)
+    check_input_size(message, _context_json(context), key, limit)
+    return message
 
 
 def _part(where: str, part: object) -> Text | Image:
@@ -111,7 +110,7 @@ def _part(where: str, part: object) -> Text | Image:
     return Image(data, image["media_type"])
 
 
-def _context_size(context: object) -> int:
+def _context_json(context: object) -> str | None:
     # What only just parses here would overflow the stack of a tool that reads it.
     level = [context]
     for _ in range(_MAX_DEPTH + 1):
@@ -120,6 +119,6 @@ def _context_size(context: object) -> int:
     if nested:
         raise InvalidArgumentError(f"context is nested more than {_MAX_DEPTH} levels deep")
     try:
-        return 0 if context is None else size_of(dump_json(context))
+        return None if context is None else dump_json(context)
     except ValueError as error:
         raise InvalidArgumentError(f"context cannot be stored: {error}") from None

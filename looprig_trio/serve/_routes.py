@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1
 
 
 async def health(service: Service, request: Request) -> Response:
-    service.check_open()
+    service.runtime._check_open()
     await service.runtime.list_sessions(limit=1)
     return json_response({"status": "ok"})
 
@@ -97,7 +97,7 @@ async def _wait_for_end(service: Service, id: str, input_id: str, deadline: floa
     state = await runtime._replay(id, (await runtime.status(id)).last_seq)
     input = find(state.inputs)
     while input.end is None and trio.current_time() < deadline:
-        service.check_open()
+        service.runtime._check_open()
         await trio.sleep(_POLL_SECONDS)
         for event in await runtime.read_events(id, state.seq):
             state.apply(event)

@@ -16,6 +16,8 @@ from hypercorn.typing import ConnectionState
 from starlette.applications import Starlette
 from trio_util import move_on_when
 
+from ..errors._base import first_error
+
 log = logging.getLogger("looprig_trio")
 
 _CLOSE_SECONDS = 1
@@ -32,7 +34,7 @@ async def serve_app(app: Starlette, listener: socket.socket) -> None:
             await TCPServer(wrapped, config, context, ConnectionState({}), stream).run()  # type: ignore[arg-type]
         except* Exception as failure:
             # The type alone, as Hypercorn's exceptions quote the request, token and all.
-            log.warning("a connection was closed, as Hypercorn raised %s", _first_type(failure))
+            log.warning("a connection was closed, as Hypercorn raised %s", type(first_error(failure)))
 
     listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
     # Shielded from a signal, to answer 503 during teardown. The service closes within its bound.
@@ -42,7 +44,3 @@ async def serve_app(app: Starlette, listener: socket.socket) -> None:
                 await trio.serve_listeners(converse, listeners, handler_nursery=connections)
             await context.terminated.set()  # which closes the idle ones
             connections.cancel_scope.relative_deadline = _CLOSE_SECONDS
-
-
-def _first_type(error: BaseException) -> type:
-    return _first_type(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else type(error)

@@ -5,10 +5,8 @@ import logging
 import trio
 from trio_util import AsyncValue, move_on_when
 
-from .._kinds import SessionErrorKind
 from .._runtime import Runtime
 from .._session.handle import Session
-from ..errors import SessionError
 
 log = logging.getLogger("looprig_trio")
 
@@ -29,12 +27,8 @@ class Service:
         self.stopped, self.closed = trio.Event(), trio.Event()
 
     def start(self, recover_every: float) -> None:
-        self.check_open()
+        self.runtime._check_open()
         self.runtime._nursery.start_soon(self._run, recover_every, name="looprig recovery")
-
-    def check_open(self) -> None:
-        if self.runtime._latched.is_set():
-            raise SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing")
 
     async def owned(self, id: str) -> Session | None:
         """The session, if it runs here. This never restores one, nor counts as using it."""

@@ -15,7 +15,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from .._text import printable
 from ..errors import DefinitionError, OutcomeUnknownError, ResourceError, ToolError, find
-from ..errors._base import describe
+from ..errors._base import describe, first_error
 from ..protocols import LoopContext, Tool, ToolContext
 from ._edit import encode
 from ._mcp_transport import Stdio, http_statuses, open_http
@@ -62,7 +62,7 @@ class _Connection:
                     self.settled.set()
                     await self.retired.wait()
         except Exception as error:
-            self.error = self._explain(error, statuses)
+            self.error = self._explain(first_error(error), statuses)
             if self.client is not None:
                 log.warning("the connection to the MCP server %r broke: %s", server.name, self.error)
         finally:
@@ -70,9 +70,7 @@ class _Connection:
             self.settled.set()
             self.closed.set()
 
-    def _explain(self, error: Exception, statuses: list[int]) -> Exception:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
+    def _explain(self, error: BaseException, statuses: list[int]) -> Exception:
         if isinstance(error, DefinitionError):
             return error
         if isinstance(error, trio.TooSlowError):
