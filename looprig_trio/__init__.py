@@ -4,13 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from . import command, errors, event
-from ._function import tool
+from ._base.kinds import SessionState
 from ._journal.status import SessionStatus
-from ._kinds import SessionState
-from ._limits import Limits, ShutdownTimeouts
-from ._open import open_runtime
-from ._rig import ForeignLoop, Hustle, Loop, Rig, Workspace
-from ._runtime import Runtime
+from ._rig.definitions import ForeignLoop, Hustle, Loop, Rig, Workspace
+from ._rig.function import tool
+from ._rig.limits import Limits, ShutdownTimeouts
+from ._runtime.hosting import open_runtime
+from ._runtime.runtime import Runtime
 from ._session.handle import Session
 from ._session.report import ShutdownReport
 from ._session.ticket import Reply, Ticket

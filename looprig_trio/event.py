@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
-from ._kinds import Decision, Lane, RejectReason, RunReasonCode, RunStage, StopReason, TurnFailureReason
-from ._requests import Gate
+from ._base.kinds import Decision, Lane, RejectReason, RunReasonCode, RunStage, StopReason, TurnFailureReason
 from .messages import AssistantMessage, Message, ToolResult, Usage, UserMessage
+from .protocols._access import Gate
 
 __all__ = [
     "Compacted",

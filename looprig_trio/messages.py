@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import attrs
 from attrs.validators import instance_of
 
-from ._kinds import ToolStatus
-from ._text import parse_json, write_json
+from ._base.kinds import ToolStatus
+from ._base.text import parse_json, write_json
 
 __all__ = [
     "AssistantMessage",

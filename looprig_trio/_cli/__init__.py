@@ -2,7 +2,7 @@
 
 import sys
 
-from .._extras import needs_extra
+from .._base.extras import needs_extra
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from .._text import printable
+from .._base.text import printable
 from ..errors import LeaseHeldError, LooprigError
 from ..errors._base import first_error
 from ._chat import chat

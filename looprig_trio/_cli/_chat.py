@@ -11,13 +11,13 @@ from types import FrameType
 import click
 import trio
 
-from .._kinds import Decision
-from .._open import open_runtime
-from .._requests import Gate
-from .._rig import Rig
+from .._base.kinds import Decision
+from .._rig.definitions import Rig
+from .._runtime.hosting import open_runtime
 from .._session.handle import Session
 from ..errors import GateError, SessionNotFoundError
 from ..event import DurableEvent
+from ..protocols._access import Gate
 from ..stores import MemoryStore
 from ._shared import load_rig
 from ._terminal import Keyboard, Screen, log_safely

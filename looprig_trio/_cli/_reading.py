@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from .._journal.reader import PAGE, Reader
-from .._limits import Limits
-from .._storage import SessionRow
+from .._rig.limits import Limits
 from ..errors import BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
 from ..event import DurableEvent
+from ..protocols._store import SessionRow
 from ..stores._open import open_store
 
 RECORD_ERRORS = BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError

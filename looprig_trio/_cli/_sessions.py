@@ -6,16 +6,16 @@ from functools import partial
 
 import click
 
+from .._base.kinds import SessionState
+from .._base.text import printable
+from .._journal.leases import Leases
 from .._journal.reader import Reader
 from .._journal.status import SessionStatus, status_of
 from .._journal.wire import event_json, status_json
-from .._kinds import SessionState
-from .._runtime import delete_session
-from .._session.leases import Leases
-from .._storage import SessionRow
-from .._text import printable
+from .._runtime.runtime import delete_session
 from ..errors import ReplayDecodeError
 from ..event import DurableEvent, LoopEvent
+from ..protocols._store import SessionRow
 from ._reading import each_event, each_row, with_reader
 from ._shared import json_option, store_option
 from ._words import brief, count, gist, prose, short_id, tokens, utc

@@ -10,7 +10,7 @@ from types import ModuleType
 
 import click
 
-from .._rig import Rig
+from .._rig.definitions import Rig
 from ..errors._base import describe
 
 store_option = click.option(

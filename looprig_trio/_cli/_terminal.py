@@ -10,9 +10,9 @@ import click
 import trio
 
 from .. import event as ev
-from .._kinds import ToolStatus
-from .._requests import Gate
-from .._text import printable
+from .._base.kinds import ToolStatus
+from .._base.text import printable
+from ..protocols._access import Gate
 from ._words import brief, content, gist, prose, question, short_id, tokens
 
 _STDIN = 0

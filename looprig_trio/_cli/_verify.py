@@ -4,13 +4,13 @@ import json
 
 import click
 
+from .._base.text import printable
 from .._journal.reader import Reader
-from .._journal.state import State
 from .._journal.status import standing_of, status_of
-from .._storage import SessionRow
-from .._text import printable
+from .._state.fold import State
 from ..errors import LooprigError, ReplayDecodeError, StoreError, WorkspaceError, find
 from ..event import DurableEvent, WorkspaceCheckpointed
+from ..protocols._store import SessionRow
 from ..stores._sqlite import SqliteStore
 from ..workspace import list_blobs
 from ._reading import RECORD_ERRORS, each_event, each_row, with_reader

@@ -4,9 +4,9 @@ import re
 from datetime import UTC, datetime
 
 from .. import event as ev
-from .._requests import Gate
-from .._text import printable
+from .._base.text import printable
 from ..messages import Image, Message, Text, ToolCall, Usage
+from ..protocols._access import Gate
 
 # Controls but for tab and newline, and what reorders or breaks a line. Joiners stay: scripts and emoji need them.
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -7,8 +7,8 @@ import socket
 import click
 import trio
 
-from .._extras import needs_extra
-from .._open import open_runtime
+from .._base.extras import needs_extra
+from .._runtime.hosting import open_runtime
 from ._shared import load_rig, store_option
 from ._terminal import log_safely
 

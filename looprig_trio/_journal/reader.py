@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 
 import trio
 
-from .._kinds import SessionState
-from .._storage import SessionRow, Store
+from .._base.kinds import SessionState
+from .._state.fold import State
 from ..errors import (
     BlobIntegrityError,
     BlobUnavailableError,
@@ -21,8 +21,8 @@ from ..errors import (
 )
 from ..errors._base import describe
 from ..event import DurableEvent, SessionStopped
+from ..protocols._store import SessionRow, Store
 from . import codec
-from .state import State
 from .status import SessionStatus, listed_status, status_of
 
 T = TypeVar("T")

@@ -4,13 +4,13 @@ import logging
 
 import attrs
 
-from .._kinds import SessionState
-from .._requests import Gate
-from .._storage import SessionRow, Summary
+from .._base.kinds import SessionState
+from .._state.fold import Call, LoopState, State
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..messages import Usage
+from ..protocols._access import Gate
+from ..protocols._store import SessionRow, Summary
 from . import codec
-from .state import Call, LoopState, State
 
 log = logging.getLogger("looprig_trio")
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import attrs
 
-from .._requests import Gate
-from .._text import dump_json
+from .._base.text import dump_json
 from ..event import Event
 from ..messages import Message, Part
+from ..protocols._access import Gate
 from .codec import _tag_members
 from .status import SessionStatus
 

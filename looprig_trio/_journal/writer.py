@@ -7,8 +7,7 @@ from functools import partial
 import attrs
 import trio
 
-from .._limits import Limits
-from .._storage import Lease, Store, Summary
+from .._rig.limits import Limits
 from ..errors import (
     AmbiguousAckError,
     AppendError,
@@ -18,6 +17,7 @@ from ..errors import (
     StoreError,
 )
 from ..event import DurableEvent
+from ..protocols._store import Lease, Store, Summary
 from ..stores import MemoryStore
 from . import codec
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
-from .._function import tool
-from .._journal.state import Ending, Input, LoopState, Turn
-from .._kinds import SessionErrorKind as Kind
-from .._kinds import TurnFailureReason
-from .._loop.calls import WaitingTool
-from .._text import clip, dump_json
-from .._work.context import CallScope
+from .._actors.loop.calls import WaitingTool
+from .._base.kinds import SessionErrorKind as Kind
+from .._base.kinds import TurnFailureReason
+from .._base.text import clip, dump_json
+from .._jobs.context import CallScope
+from .._rig.function import tool
+from .._state.fold import Ending, Input, LoopState, Turn
 from ..errors import InputRejectedError, OutcomeUnknownError, SessionError, ToolError, TurnRejectedError
 from ..event import DelegationRequested, InputAccepted, LoopStarted, TurnDone, TurnFailed, TurnRejected
 from ..messages import UserMessage

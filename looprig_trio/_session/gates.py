@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from .._journal.state import GateState
-from .._kinds import Decision
-from .._kinds import GateErrorKind as Kind
-from .._text import size_of
-from .._work.access import close_gate
+from .._base.kinds import Decision
+from .._base.kinds import GateErrorKind as Kind
+from .._base.text import size_of
+from .._jobs.access import close_gate
+from .._state.fold import GateState
 from ..errors import GateError, InputTooLargeError, InvalidArgumentError
 
 if TYPE_CHECKING:

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
-from .. import _probe
-from .._hub.subscription import Subscription
-from .._hustle.lanes import do_nothing
+from .._actors.hub.subscription import Subscription
+from .._actors.lane.lanes import do_nothing
+from .._base import probe as _probe
+from .._base.kinds import Decision, RejectReason, SessionErrorKind, StopReason
+from .._base.text import dump_json, size_of
+from .._jobs.jobs import current_job
 from .._journal.reader import check_count
-from .._kinds import Decision, RejectReason, SessionErrorKind, StopReason
-from .._limits import check_seconds, shutdown_bound
-from .._requests import Gate
-from .._text import dump_json, size_of
-from .._work.jobs import current_job
+from .._rig.limits import check_seconds, shutdown_bound
 from ..errors import (
     CallerCancelledError,
     InputTooLargeError,
@@ -30,6 +29,7 @@ from ..errors import (
 from ..event import InputAccepted, TurnRejected, WorkspaceCheckpointed
 from ..messages import Content, Image, Message, Usage, UserMessage
 from ..protocols import HustleOutcome
+from ..protocols._access import Gate
 from . import gates
 from .report import ShutdownReport, combine
 from .supervisor import Supervisor

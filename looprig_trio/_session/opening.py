@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import attrs
 import trio
 
-from .._journal.state import State
-from .._kinds import RunReasonCode, RunStage, SessionErrorKind
-from .._rig import ForeignLoop
+from .._base.kinds import RunReasonCode, RunStage, SessionErrorKind
+from .._rig.definitions import ForeignLoop
+from .._state.fold import State
 from ..errors import (
     InvalidArgumentError,
     LeaseHeldError,

@@ -2,8 +2,8 @@
 
 import attrs
 
-from .._kinds import StopReason
-from .._text import printable
+from .._base.kinds import StopReason
+from .._base.text import printable
 from ..errors import ShutdownCleanupTimeoutError, ShutdownErrorSet
 from ..errors._base import describe
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._kinds import SessionErrorKind
-from .._kinds import ShutdownCleanupPhase as Phase
-from .._work.jobs import Job, Jobs
+from .._base.kinds import SessionErrorKind
+from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._jobs.jobs import Job, Jobs
 from ..errors import ResourceError, SessionError
 
 T = TypeVar("T")

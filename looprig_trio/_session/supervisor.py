@@ -10,31 +10,31 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import attrs
 import trio
 
-from .. import _probe
-from .._hub.hub import Hub
-from .._hustle import compaction
-from .._hustle.lanes import Lanes, check_deadline
+from .._actors.hub.hub import Hub
+from .._actors.lane import compaction
+from .._actors.lane.lanes import Lanes, check_deadline
+from .._base import probe as _probe
+from .._base.kinds import RequestReason, StopReason
+from .._base.kinds import SessionErrorKind as Kind
+from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._jobs.jobs import Jobs, Threads
+from .._journal.leases import Leases
 from .._journal.reader import Reader
-from .._journal.state import LoopState, State, Turn
 from .._journal.writer import Writer
-from .._kinds import RequestReason, StopReason
-from .._kinds import SessionErrorKind as Kind
-from .._kinds import ShutdownCleanupPhase as Phase
-from .._limits import phase_timeouts
-from .._rig import Rig
-from .._storage import Lease
-from .._work.jobs import Jobs, Threads
+from .._rig.definitions import Rig
+from .._rig.limits import phase_timeouts
+from .._state.fold import LoopState, State, Turn
 from ..errors import JournalNotReadyError, LoopTerminatedError, RequestError, SessionError
-from .crowd import Crowd
-from .leases import Leases
+from ..protocols._store import Lease
+from .loops import Team
 from .opening import Opening, begin_life, check_ledger, restore
+from .pacing import Crowd
 from .report import ShutdownReport
 from .resources import Resources
-from .team import Team
 from .teardown import Teardown
 
 if TYPE_CHECKING:
-    from .._collab.broker import Broker
+    from .broker.listener import Broker
     from .workspace import SessionWorkspace
 
 T = TypeVar("T")
@@ -286,7 +286,7 @@ class Supervisor:
     async def delegation_server(self, loop: LoopState) -> tuple[Sequence[str], Mapping[str, str]]:
         self.check_open()
         if self.broker is None:
-            from .._collab.broker import Broker
+            from .broker.listener import Broker
 
             self.broker = _probe.substitute("broker", Broker)(self)
         return await self.broker.endpoint(loop)

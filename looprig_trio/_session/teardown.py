@@ -8,12 +8,12 @@ import trio
 
 from looprig_actors import Step, StepOutcome, tear_down
 
-from .. import _probe
-from .._kinds import ShutdownCleanupPhase as Phase
-from .._kinds import StopReason
-from .._limits import phase_timeouts
-from .._loop.actor import LoopActor
-from .._work.jobs import Job
+from .._actors.loop.actor import LoopActor
+from .._base import probe as _probe
+from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.kinds import StopReason
+from .._jobs.jobs import Job
+from .._rig.limits import phase_timeouts
 from ..errors import ShutdownCleanupTimeoutError
 from ..errors._base import describe
 from ..event import SessionStopped, TeardownStep

@@ -4,9 +4,9 @@ from typing import Any
 
 import attrs
 
-from .._journal.state import Input
-from .._kinds import CommitCancelReason, SessionErrorKind
-from .._rig import Loop
+from .._base.kinds import CommitCancelReason, SessionErrorKind
+from .._rig.definitions import Loop
+from .._state.fold import Input
 from ..errors import (
     CommitError,
     LooprigError,

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import trio
 
-from .._kinds import ShutdownCleanupPhase as Phase
-from .._rig import Workspace
-from .._work.jobs import Job
+from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._jobs.jobs import Job
+from .._rig.definitions import Workspace
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
 from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
 from ..stores._sqlite import SqliteStore

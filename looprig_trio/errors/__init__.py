@@ -1,6 +1,6 @@
 """Every error, and the kinds and reasons that they carry. docs/errors.md gives the trigger of each."""
 
-from .._kinds import (
+from .._base.kinds import (
     AdmissionReason,
     CommitCancelReason,
     EvidenceReason,

@@ -1,6 +1,6 @@
 from typing import Any, TypeVar
 
-from .._kinds import GateErrorKind, RequestValidationKind
+from .._base.kinds import GateErrorKind, RequestValidationKind
 
 E = TypeVar("E", bound=BaseException)
 

@@ -1,6 +1,6 @@
 import traceback
 
-from .._kinds import (
+from .._base.kinds import (
     AdmissionReason,
     EvidenceReason,
     OutputReason,

@@ -3,7 +3,7 @@ from typing import Self
 
 import trio
 
-from .._kinds import (
+from .._base.kinds import (
     CommitCancelReason,
     RejectReason,
     SessionErrorKind,

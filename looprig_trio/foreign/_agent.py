@@ -10,12 +10,12 @@ import trio
 from acp import schema
 from pydantic import BaseModel
 
-from .._limits import KIB, MIB
-from .._text import clip, printable
+from .._base.text import clip, printable
+from .._pipes.jsonrpc import METHOD_NOT_FOUND, Inbox, Outbox, parse
+from .._pipes.process import environment, open_process_group
+from .._rig.limits import KIB, MIB
 from ..errors import ModelError
-from ..tools._process import environment, open_process_group
 from ._engine import AcpEngine
-from ._wire import METHOD_NOT_FOUND, Inbox, Outbox, parse
 
 M = TypeVar("M", bound=BaseModel)
 

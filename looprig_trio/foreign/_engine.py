@@ -6,9 +6,9 @@ from types import MappingProxyType
 
 import attrs
 
-from .._extras import needs_extra
-from .._limits import MIB, count, seconds
-from .._rig import need
+from .._base.extras import needs_extra
+from .._rig.definitions import need
+from .._rig.limits import MIB, count, seconds
 from ..protocols import Emit, ForeignTurn, ModelResponse
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import trio
 from acp import PROTOCOL_VERSION, schema
 
-from .._kinds import Decision
-from .._text import size_of
+from .._base.kinds import Decision
+from .._base.text import size_of
 from ..errors import ModelError
 from ..messages import AssistantMessage, Image, Reasoning, Text, ToolCall, Usage
 from ..protocols import Emit, ForeignTurn, ModelResponse

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .._extras import needs_extra
+from .._base.extras import needs_extra
 
 with needs_extra("anthropic"):
     import anthropic

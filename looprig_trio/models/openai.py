@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._extras import needs_extra
+from .._base.extras import needs_extra
 
 with needs_extra("openai"):
     import openai

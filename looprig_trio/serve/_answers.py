@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from .. import errors
-from .._kinds import GateErrorKind, RejectReason, SessionErrorKind
+from .._base.kinds import GateErrorKind, RejectReason, SessionErrorKind
 
 log = logging.getLogger("looprig_trio")
 

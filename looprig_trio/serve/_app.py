@@ -15,9 +15,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .._limits import KIB, check_seconds
-from .._rig import need
-from .._runtime import Runtime
+from .._rig.definitions import need
+from .._rig.limits import KIB, check_seconds
+from .._runtime.runtime import Runtime
 from . import _routes
 from ._answers import Problem, answer_to
 from ._exchange import detach

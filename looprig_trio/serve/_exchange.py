@@ -14,8 +14,8 @@ from contextlib import suppress
 import trio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._kinds import SessionErrorKind
-from .._limits import KIB
+from .._base.kinds import SessionErrorKind
+from .._rig.limits import KIB
 from ._answers import Problem
 from ._service import Service
 

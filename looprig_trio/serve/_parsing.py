@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from starlette.requests import Request
 
+from .._base.text import dump_json, parse_json
 from .._session.handle import check_input_size
-from .._text import dump_json, parse_json
 from ..errors import InvalidArgumentError
 from ..messages import Image, Text, UserMessage
 from ._answers import Problem

@@ -8,9 +8,9 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .._journal.state import Input
 from .._journal.wire import status_json, value_json
 from .._session.report import ShutdownReport
+from .._state.fold import Input
 from ..errors import LeaseHeldError, LooprigError, SessionError
 from ..errors._base import describe
 from ..event import DurableEvent, TurnDone, TurnFailed

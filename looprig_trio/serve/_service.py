@@ -5,7 +5,7 @@ import logging
 import trio
 from trio_util import AsyncValue, move_on_when
 
-from .._runtime import Runtime
+from .._runtime.runtime import Runtime
 from .._session.handle import Session
 
 log = logging.getLogger("looprig_trio")

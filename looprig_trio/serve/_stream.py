@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 from trio_util import move_on_when
 
 from .._journal.wire import event_json
-from .._limits import KIB
+from .._rig.limits import KIB
 from ..errors import LooprigError, SessionError, find
 from ..event import DurableEvent, Event
 from ._answers import problem_of, to_json

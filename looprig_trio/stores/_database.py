@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import attrs
 import trio
 
-from .._storage import Lease, SessionRow, Summary
 from ..errors import LeaseHeldError, LeaseLostError, StoreError
+from ..protocols._store import Lease, SessionRow, Summary
 from ._workers import Call, Workers
 
 _GROUP_WRITES = 512

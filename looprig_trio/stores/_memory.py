@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import attrs
 import trio
 
-from .._storage import Lease, SessionRow, Summary
 from ..errors import LeaseHeldError, LeaseLostError, StoreError
+from ..protocols._store import Lease, SessionRow, Summary
 
 
 @attrs.define

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from .._storage import Store
 from ..errors import DefinitionError, StoreError
+from ..protocols._store import Store
 
 log = logging.getLogger("looprig_trio")
 

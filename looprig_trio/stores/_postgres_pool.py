@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from .._extras import needs_extra
+from .._base.extras import needs_extra
 from ..errors import InvalidArgumentError, StoreError
 from . import _postgres_tables as tables
 from ._database import Query, Verdict, Writes, commit_group

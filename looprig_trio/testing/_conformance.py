@@ -10,9 +10,9 @@ from typing import Any
 import attrs
 import trio
 
-from .._storage import Lease, SessionRow, Store, Summary
 from ..errors import LeaseHeldError, LeaseLostError, LooprigError, StoreError
 from ..errors._base import describe
+from ..protocols._store import Lease, SessionRow, Store, Summary
 
 _LONG, _SHORT = 3600.0, 0.05
 _CHECK_TIMEOUT = 60

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Generator
 from pathlib import Path
 from typing import TypeVar
 
-from .._rig import Workspace
+from .._rig.definitions import Workspace
 from .._session.supervisor import Supervisor
 from .._session.workspace import SessionWorkspace
 from ..errors import WorkspaceBusyError

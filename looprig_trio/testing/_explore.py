@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import attrs
 import trio
 
-from .._text import printable
+from .._base.text import printable
 from ..errors import InvalidArgumentError, LooprigError
 from . import _internals
 from ._run import Chooser, OffCourseError, Option, Run, Scenario

@@ -7,13 +7,13 @@ from typing import Literal, TypeAlias, TypeVar, get_args
 
 import trio
 
-from .._function import tool
 from .._journal import codec
-from .._limits import check_seconds
-from .._rig import need
-from .._storage import Lease, SessionRow, Summary
+from .._rig.definitions import need
+from .._rig.function import tool
+from .._rig.limits import check_seconds
 from ..errors import LooprigError, ModelError, StoreError
 from ..protocols import Model, ModelRequest, Tool
+from ..protocols._store import Lease, SessionRow, Summary
 from ..stores import MemoryStore
 from ._model import FunctionModel
 from ._run import OnPurposeError, Option, current_run

@@ -5,8 +5,8 @@ from typing import Any
 import attrs
 
 from .. import event as ev
+from .._base.kinds import SessionState, ToolStatus
 from .._journal import codec
-from .._kinds import SessionState, ToolStatus
 from ..protocols import ModelRequest
 from ..stores._memory import _Ledger
 

@@ -2,7 +2,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from .._rig import need
+from .._rig.definitions import need
 from ..messages import AssistantMessage, Content
 from ..protocols import Emit, ModelRequest, ModelResponse
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, NoReturn, TypeAlias
 import trio
 from trio.lowlevel import Task
 
-from .. import _probe
-from .._work.jobs import current_job, sole_error
+from .._base import probe as _probe
+from .._jobs.jobs import current_job, sole_error
 from ..errors import LooprigError, find
 from ..errors._base import describe
 from . import _internals

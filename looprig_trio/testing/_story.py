@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._text import printable
+from .._base.text import printable
 
 _MOST_LINES = 120
 

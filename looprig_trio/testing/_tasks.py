@@ -10,7 +10,7 @@ from types import FrameType
 
 from trio.lowlevel import Task
 
-from .._work.jobs import current_job
+from .._jobs.jobs import current_job
 
 _PLUMBING = ("trio", "trio_util", "contextlib", "outcome")
 _OURS = ("looprig_trio", "looprig_actors")

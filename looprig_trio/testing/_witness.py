@@ -14,16 +14,16 @@ import trio
 from trio.lowlevel import Task
 
 from .. import event as ev
-from .._journal.state import State
-from .._limits import Limits
-from .._requests import Gate
+from .._jobs.jobs import current_job
+from .._rig.limits import Limits
 from .._session.report import ShutdownReport
 from .._session.supervisor import Supervisor
-from .._storage import Lease, Summary
-from .._work.jobs import current_job
+from .._state.fold import State
 from ..errors import CallerCancelledError, SessionError, ShutdownCleanupTimeoutError, ShutdownErrorSet
 from ..messages import ToolCall
 from ..protocols import ModelRequest, Tool
+from ..protocols._access import Gate
+from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
 from ._ledger import FINALIZED, STOPPED_LAST, BrokenInvariantError, Ledger, difference, require
 from ._story import Story

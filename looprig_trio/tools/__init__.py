@@ -1,7 +1,7 @@
 """Ready tools, and the values with which a tool says what it needs permission for."""
 
-from .._kinds import Access, Decision
-from .._requests import Candidate, Gate, Grant, Request, Requirement
+from .._base.kinds import Access, Decision
+from ..protocols._access import Candidate, Gate, Grant, Request, Requirement
 from ._ask import ask_user
 from ._command import command
 from ._files import Files

@@ -1,6 +1,6 @@
 import attrs
 
-from .._function import tool
+from .._rig.function import tool
 from ..protocols import ToolContext
 
 

@@ -11,14 +11,14 @@ from typing import Annotated
 import msgspec
 import trio
 
-from .._function import tool
-from .._limits import KIB, check_seconds
-from .._requests import Candidate, Request, Requirement
-from .._rig import need
+from .._pipes.process import environment, open_process_group
+from .._rig.definitions import need
+from .._rig.function import tool
+from .._rig.limits import KIB, check_seconds
 from ..errors import OutcomeUnknownError, ToolError
 from ..protocols import Tool, ToolContext
+from ..protocols._access import Candidate, Request, Requirement
 from ._labels import label
-from ._process import environment, open_process_group
 from ._tree import to_json
 
 _GRANT_SECONDS = 3600  # from the last `prepare`, which comes after the approval

@@ -15,16 +15,16 @@ from typing import Annotated
 import msgspec
 import trio
 
-from .._function import tool
-from .._limits import KIB, MIB, check_seconds
-from .._requests import Candidate, Request, Requirement
-from .._rig import need
+from .._pipes.process import open_process_group
+from .._rig.definitions import need
+from .._rig.function import tool
+from .._rig.limits import KIB, MIB, check_seconds
 from ..errors import ToolError
 from ..protocols import LoopContext, Tool, ToolContext
+from ..protocols._access import Candidate, Request, Requirement
 from . import _tree
 from ._edit import encode, replace_text, write_atomically
 from ._labels import label
-from ._process import open_process_group
 from ._tree import Page, Parts, to_json
 
 _SKIP = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")

@@ -1,4 +1,4 @@
-from .._text import printable
+from .._base.text import printable
 
 
 def label(text: str) -> str:

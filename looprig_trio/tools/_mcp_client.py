@@ -13,7 +13,7 @@ import trio
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from .._text import printable
+from .._base.text import printable
 from ..errors import DefinitionError, OutcomeUnknownError, ResourceError, ToolError, find
 from ..errors._base import describe, first_error
 from ..protocols import LoopContext, Tool, ToolContext

@@ -17,8 +17,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
-from .._limits import MIB
-from ._process import environment, open_process_group
+from .._pipes.process import environment, open_process_group
+from .._rig.limits import MIB
 
 if TYPE_CHECKING:
     from .mcp import McpServer

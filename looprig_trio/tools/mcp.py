@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from .._extras import needs_extra
-from .._limits import check_seconds
-from .._rig import check_name, need
+from .._base.extras import needs_extra
+from .._rig.definitions import check_name, need
+from .._rig.limits import check_seconds
 from ..protocols import LoopContext, Tool
 
 __all__ = ["McpServer"]

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias, get_args
 
 import attrs
 
-from .._limits import MIB
+from .._rig.limits import MIB
 from ..errors import WorkspaceError
 from ..event import WorkspaceCheckpointed
 

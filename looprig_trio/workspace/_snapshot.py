@@ -7,8 +7,8 @@ import time
 from collections.abc import Container, Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
-from .._limits import MIB
-from .._rig import Workspace
+from .._rig.definitions import Workspace
+from .._rig.limits import MIB
 from ..errors import WorkspaceError
 from ._cursor import GONE, Cursor
 from ._ignore import GITIGNORE, Rules

@@ -22,9 +22,9 @@ class Bug(NamedTuple):
 KERNEL = "actors/looprig_actors/_teardown.py"
 TEARDOWN = "looprig_trio/_session/teardown.py"
 HANDLE = "looprig_trio/_session/handle.py"
-ACTOR = "looprig_trio/_loop/actor.py"
-CALLS = "looprig_trio/_loop/calls.py"
-HUSTLE = "looprig_trio/_hustle/run.py"
+ACTOR = "looprig_trio/_actors/loop/actor.py"
+CALLS = "looprig_trio/_actors/loop/calls.py"
+HUSTLE = "looprig_trio/_actors/lane/run.py"
 
 WEDGED = "test_each_combination_of_wedged_phases_and_callers"
 CALLERS = "test_every_order_of_two_callers_and_a_cancellation"
@@ -306,7 +306,7 @@ BUGS = [
     ),
     Bug(
         "a subscriber that falls behind skips events",
-        "looprig_trio/_hub/subscription.py",
+        "looprig_trio/_actors/hub/subscription.py",
         """                self._seen += 1
 """,
         """            self._seen = max(self._seen, event.seq)
@@ -316,7 +316,7 @@ BUGS = [
     ),
     Bug(
         "a child works on after its parent's turn is withdrawn",
-        "looprig_trio/_session/team.py",
+        "looprig_trio/_session/loops.py",
         "                self.wake(child)",
         "                pass",
         MODEL,

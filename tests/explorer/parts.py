@@ -6,9 +6,9 @@ import trio
 import trio.testing
 
 from looprig_trio import errors
-from looprig_trio._collab.broker import Broker
-from looprig_trio._collab.server import Caller
-from looprig_trio.foreign._wire import Inbox
+from looprig_trio._pipes.jsonrpc import Inbox
+from looprig_trio._session.broker.listener import Broker
+from looprig_trio._session.broker.server import Caller
 from looprig_trio.testing._run import current_run
 
 

@@ -5,9 +5,9 @@ import time
 import attrs
 
 from ... import event as ev
-from ..._journal.state import State
-from ..._kinds import Decision, ToolStatus, TurnFailureReason
-from ..._text import clip
+from ..._base.kinds import Decision, ToolStatus, TurnFailureReason
+from ..._base.text import clip
+from ..._state.fold import State
 from ...errors import ReplayDecodeError
 from ...messages import Reasoning, Usage
 from .._words import content, gist, question, short_id, tokens

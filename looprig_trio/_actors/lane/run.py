@@ -1,0 +1,191 @@
+"""An owned run: one start record, one terminal record and one finalizer call, whatever cancels it."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import trio
+
+from ..._base import probe as _probe
+from ..._base.kinds import Lane, QueueFailureReason, RunReasonCode, RunStage, SessionErrorKind
+from ..._base.kinds import ShutdownCleanupPhase as Phase
+from ..._rig.definitions import Loop
+from ...errors import (
+    CallbackPanicError,
+    CallerCancelledError,
+    FinalizerError,
+    ModelError,
+    QueueFailureError,
+    RunError,
+    SessionError,
+    WorkerPanicError,
+    WorkerPoisonError,
+)
+from ...event import HustleCompleted, HustleFailed, HustleStarted
+from ...protocols import HustleOutcome
+from .work import Output, Work
+
+log = logging.getLogger("looprig_trio")
+
+
+class Owner(Protocol):
+    def own(self, run: "Run") -> None: ...
+    def vacate(self, run: "Run") -> None: ...
+    def release(self, run: "Run") -> None: ...
+    def poison(self, error: WorkerPoisonError) -> None: ...
+
+
+class Run:
+    """Once it is `done`, it has an `error` or an `output`."""
+
+    def __init__(
+        self, owner: Owner, work: Work, lane: Lane, finalize: Callable[[HustleOutcome], object], deadline: float
+    ) -> None:
+        self._owner, self._work, self._finalize = owner, work, finalize
+        self._host, self.id, self.name = work.host, work.run_id, work.hustle.name
+        self.lane, self.deadline = lane, deadline
+        self._scope = trio.CancelScope(deadline=deadline, shield=True)
+        self._stopped: tuple[QueueFailureReason, BaseException | None] | None = None
+        self._slot = trio.Event()
+        self._duration = 0.0
+        self.done = trio.Event()
+        self.abandoned = False  # by its caller
+        self.output: Any = None
+        self.error: RunError | QueueFailureError | FinalizerError | None = None
+
+    def begin(self) -> None:
+        work = self._work
+        turn_id = work.turn.id if work.turn else None
+        started = HustleStarted(run_id=self.id, name=self.name, lane=self.lane, loop_id=work.loop.id, turn_id=turn_id)
+        self._owner.own(self)
+        self._started = self._host.hub.publish(started).seq
+        self._host.jobs.add("hustle", self.name, Phase.HUSTLE_DRAIN, self._live).start()
+
+    def grant_slot(self) -> None:
+        self._slot.set()
+
+    def stop(self, reason: QueueFailureReason, cause: BaseException | None = None) -> None:
+        """The first reason counts."""
+        if not self._scope.cancel_called and trio.current_time() < self._scope.deadline:
+            self._stopped = reason, cause
+        self._scope.cancel()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _live(self) -> None:
+        error: RunError | QueueFailureError | None = None
+        try:
+            try:
+                with trio.CancelScope(shield=True):  # ends with the write, or with the hub
+                    await self._host.hub.wait_stored(self._started)
+            except SessionError as fault:
+                error = self._failure(RunStage.QUEUE, RunReasonCode.INTERNAL, fault)
+            else:
+                error = await self._record(await self._execute())
+            self._owner.vacate(self)
+            self.error = error
+            await self._call_finalizer(HustleOutcome(run_id=self.id, name=self.name, output=self.output, error=error))
+        finally:
+            self._owner.release(self)
+            self.done.set()
+
+    async def _execute(self) -> Output | RunError | QueueFailureError:
+        work, worker = self._work, None
+        with self._scope:
+            await self._slot.wait()
+            await trio.lowlevel.checkpoint_if_cancelled()
+            began = trio.current_time()
+            self._scope.deadline = min(self.deadline, began + work.hustle.timeout)
+            model = work.hustle.model
+            if isinstance(model, str):
+                definition = self._host.team.definition(work.loop)
+                if not isinstance(definition, Loop):
+                    missing = SessionError(SessionErrorKind.LOOP_NOT_FOUND, f"{work.loop.name!r} has no model")
+                    return self._failure(RunStage.MODEL_RESOLUTION, RunReasonCode.MODEL_RESOLUTION, missing)
+                model = definition.model
+            work.stage = RunStage.INFERENCE
+            worker = self._host.jobs.add("hustle", self.name, Phase.HUSTLE_DRAIN, partial(work.run, model)).start()
+            await worker.wait()
+            await trio.lowlevel.checkpoint()  # so that a validator which blocked past the deadline is late
+            self._duration = trio.current_time() - began
+            return self._judge(worker.result if worker.returned else worker.error)
+
+        own = self._scope.deadline < self.deadline
+        limit = f"the hustle's timeout of {work.hustle.timeout:g} s" if own else "the caller's deadline"
+        reason, cause = self._stopped or (QueueFailureReason.TIMEOUT, trio.TooSlowError(f"{limit} has passed"))
+        if worker is None:
+            return QueueFailureError(self.name, self.id, reason, cause)
+        self._duration = trio.current_time() - began
+        code = RunReasonCode.TIMEOUT if reason is QueueFailureReason.TIMEOUT else RunReasonCode.CANCELED
+        error = self._failure(work.stage, code, cause)
+        worker.cancel()
+        with trio.move_on_after(self._host.limits.cancel_timeout, shield=True):
+            await worker.wait()
+        if not worker.finished:
+            poison = WorkerPoisonError(self.id, cause or CallerCancelledError())
+            error._attach("cleanup_err", poison)
+            self._owner.poison(poison)
+        return error
+
+    def _judge(self, result: Output | BaseException | None) -> Output | RunError:
+        stage = self._work.stage
+        if isinstance(result, Output):
+            return result
+        if result is None:  # Ctrl-C landed in the worker
+            return self._failure(stage, RunReasonCode.CANCELED, None)
+        if isinstance(result, ModelError) and stage is RunStage.INFERENCE:
+            return self._failure(stage, RunReasonCode.INFERENCE, result)
+        if result.__traceback__ is None:  # the worker returned it
+            panicked = isinstance(result.__cause__, CallbackPanicError)
+            return self._failure(stage, RunReasonCode.INTERNAL if panicked else RunReasonCode.INVALID_OUTPUT, result)
+        log.error("the worker of the hustle %r raised", self.name, exc_info=result)
+        return self._failure(stage, RunReasonCode.INTERNAL, WorkerPanicError(self.id))
+
+    async def _record(self, result: Output | RunError | QueueFailureError) -> RunError | QueueFailureError | None:
+        facts: dict[str, Any] = {
+            "run_id": self.id,
+            "name": self.name,
+            "usage": self._work.inference.usage,
+            "duration": round(self._duration, 6),
+        }
+        if isinstance(result, Output):
+            self._host.hub.publish(HustleCompleted(**facts))
+        else:
+            self._host.hub.publish(HustleFailed(**facts, stage=result.stage, reason_code=result.reason_code))
+        try:
+            with trio.CancelScope(shield=True):  # ends with the write, or with the hub
+                await self._host.hub.wait_stored()
+        except SessionError as fault:
+            if isinstance(result, Output):
+                return self._failure(RunStage.TERMINAL, RunReasonCode.TERMINAL, fault)
+            result._attach("terminal_err", fault)
+        if not isinstance(result, Output):
+            return result
+        self.output = result.value
+        return None
+
+    async def _call_finalizer(self, outcome: HustleOutcome) -> None:
+        async def finalize() -> None:
+            _probe.note("finalizer", self._host.id, self.id)
+            if inspect.isawaitable(finalizing := self._finalize(outcome)):
+                await finalizing
+
+        timeout = self._host.limits.finalizer_timeout
+        job = self._host.jobs.add("finalizer of hustle", self.name, Phase.HUSTLE_DRAIN, finalize)
+        try:
+            with trio.move_on_after(timeout, shield=True):
+                await job.start().wait()
+            if self._host.closing and not job.finished:
+                await job.wait()  # now it is a straggler, which teardown names and then cancels
+        finally:
+            if not job.returned:
+                job.cancel()
+                error = FinalizerError(self.id, job.error or trio.TooSlowError(f"it took over {timeout:g} s"))
+                if self.error is None:
+                    self.error = error
+                else:
+                    self.error._attach("finalizer_err", error)
+
+    def _failure(self, stage: RunStage, code: RunReasonCode, cause: BaseException | None) -> RunError:
+        return RunError(self.name, self.id, stage, code, cause)

@@ -1,0 +1,185 @@
+"""The worker of one run: model calls, evidence, and the checks on the answer.
+
+Its errors may keep nothing that a provider wrote. So they are returned, never raised: a raised error would
+hold these frames, and with them the messages.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import trio
+
+from ..._base.kinds import EvidenceReason, OutputReason, RunStage, ToolResponseReason
+from ..._base.text import size_of
+from ..._jobs.access import needs_screening, screen
+from ..._jobs.context import CallScope
+from ..._jobs.host import Host
+from ..._jobs.jobs import sole_error
+from ..._jobs.model_call import Inference
+from ..._jobs.results import parts_of
+from ..._rig.definitions import Hustle
+from ..._rig.function import BadArgumentsError
+from ..._state.fold import LoopState, Turn
+from ...errors import (
+    CallbackPanicError,
+    EvidenceError,
+    EvidenceWorkerPanicError,
+    LooprigError,
+    ModelError,
+    OutputError,
+    ToolError,
+    ToolResponseError,
+)
+from ...messages import AssistantMessage, Message, Text, ToolCall, ToolResult, UserMessage
+from ...protocols import Model, ModelRequest, Tool
+
+log = logging.getLogger("looprig_trio")
+
+
+@attrs.frozen
+class Output:
+    value: Any
+
+
+@attrs.define(eq=False)
+class Work:
+    host: Host
+    hustle: Hustle
+    run_id: str
+    input: str
+    validate: Callable[[Any], object]
+    loop: LoopState
+    turn: Turn | None
+    inference: Inference
+    stage: RunStage = RunStage.MODEL_RESOLUTION
+    _calls: int = 0
+    _evidence_bytes: int = 0
+
+    async def run(self, model: Model) -> Output | LooprigError:
+        hustle = self.hustle
+        messages: list[Message] = [UserMessage(self.input)]
+        for rounds_left in reversed(range(hustle.max_rounds)):
+            self.stage = RunStage.INFERENCE
+            self._check_budget()
+            request = ModelRequest(
+                messages=tuple(messages),
+                instructions=hustle.instructions,
+                tools=hustle.tools,
+                output_schema=hustle._shape.schema if hustle._shape else None,
+                loop=hustle.name,
+                session_id=self.host.id,
+            )
+            reply = (await self.inference.ask(model, request)).message
+            await trio.lowlevel.checkpoint_if_cancelled()  # a late reply changes nothing
+            self.stage = RunStage.OUTPUT
+            if not (reply.tool_calls and hustle.tools):
+                return await self._answer(reply)
+            if (error := self._check_calls(reply)) is not None:
+                return error
+            if not rounds_left:
+                break
+            reply = attrs.evolve(reply, content=[self._own(part) for part in reply.content])
+            messages.append(reply)
+            for call in reply.tool_calls:
+                result = await self._gather(call)
+                if isinstance(result, LooprigError):
+                    return result
+                messages.append(result)
+        return EvidenceError(EvidenceReason.ROUNDS_EXCEEDED)
+
+    def _check_budget(self) -> None:
+        limit = self.host.limits.tokens_per_turn
+        if self.turn and limit is not None and self.turn.budget.spent + self.inference.usage.total_tokens >= limit:
+            raise ModelError("the turn has spent its tokens (Limits.tokens_per_turn)")
+
+    async def _answer(self, reply: AssistantMessage) -> Output | OutputError:
+        text, shape = reply.text, self.hustle._shape
+        for reason, wrong in (
+            (OutputReason.INVALID_SHAPE, bool(reply.tool_calls)),
+            (OutputReason.FINISH_REASON, reply.truncated),
+            (OutputReason.EMPTY_TEXT, not text.strip()),
+            (OutputReason.TOO_LARGE, size_of(text) > self.hustle.max_output),
+        ):
+            if wrong:
+                return OutputError(reason)
+        reason = OutputReason.INVALID_JSON
+        try:
+            output = shape.parse(text) if shape else text
+            reason = OutputReason.REJECTED
+            if inspect.isawaitable(checked := self.validate(output)):
+                checked = await checked
+            if checked is False:
+                return OutputError(reason)
+        except ValueError:
+            return OutputError(reason)
+        except Exception:
+            log.exception("the validator of the hustle %r raised", self.hustle.name)
+            return OutputError(reason, CallbackPanicError(RunStage.OUTPUT))
+        return Output(output)
+
+    def _check_calls(self, reply: AssistantMessage) -> ToolResponseError | EvidenceError | None:
+        hustle, calls = self.hustle, reply.tool_calls
+        if sum(size_of(call.arguments_json) for call in calls) > hustle.max_output:
+            return ToolResponseError(ToolResponseReason.TOO_LARGE)
+        if reply.truncated:
+            return ToolResponseError(ToolResponseReason.FINISH_REASON)
+        ids = [call.id for call in calls if call.id]
+        if len(set(ids)) < len(ids):
+            return ToolResponseError(ToolResponseReason.DUPLICATE_CALL_ID)
+        for call in calls:
+            if self._tool(call) is None:
+                return ToolResponseError(ToolResponseReason.UNKNOWN_TOOL)
+            try:
+                call.parse_arguments()
+            except ValueError:
+                return ToolResponseError(ToolResponseReason.MALFORMED_ARGUMENTS)
+        if len(calls) > hustle.max_calls_per_round:
+            return EvidenceError(EvidenceReason.CALLS_PER_ROUND_EXCEEDED)
+        if self._calls + len(calls) > hustle.max_calls:
+            return EvidenceError(EvidenceReason.CALLS_EXCEEDED)
+        return None
+
+    def _tool(self, call: ToolCall) -> Tool | None:
+        return next((tool for tool in self.hustle.tools if tool.name == call.name), None)
+
+    def _own(self, part: Any) -> Any:
+        if not isinstance(part, ToolCall):
+            return part
+        self._calls += 1
+        return attrs.evolve(part, id=f"{self.run_id}-{self._calls}", provider_id=part.id)
+
+    async def _gather(self, call: ToolCall) -> ToolResult | EvidenceError | ToolResponseError:
+        tool = self._tool(call)
+        assert tool is not None
+        ctx = CallScope(self.host, self.loop, self.turn, call.id, tool.name)
+        reason = EvidenceReason.PREPARATION
+        try:
+            if needs_screening(tool):
+                screening = await screen(tool, call.arguments, ctx, self.host.rig.access)
+                if screening.denial or screening.gated:
+                    return EvidenceError(EvidenceReason.ACCESS_REFUSED)
+            reason = EvidenceReason.EXECUTION
+            with trio.move_on_after(tool.timeout or float("inf")):
+                return self._keep(call, await tool.run(call.arguments, ctx))
+        except Exception as error:
+            if isinstance(error, BadArgumentsError):
+                return ToolResponseError(ToolResponseReason.MALFORMED_ARGUMENTS)
+            if not isinstance(sole_error(error), ToolError):
+                log.exception("the tool %r of the hustle %r raised", tool.name, self.hustle.name)
+                return EvidenceError(EvidenceReason.INTERNAL, EvidenceWorkerPanicError(self.run_id))
+        return EvidenceError(reason)
+
+    def _keep(self, call: ToolCall, value: object) -> ToolResult | EvidenceError:
+        result = ToolResult(call.id, parts_of(value))
+        size = size_of(result.text)
+        self._evidence_bytes += size
+        if not all(isinstance(part, Text) for part in result.content):
+            return EvidenceError(EvidenceReason.INVALID_RESULT)
+        if size > self.hustle.max_result:
+            return EvidenceError(EvidenceReason.RESULT_TOO_LARGE)
+        if self._evidence_bytes > self.hustle.max_evidence:
+            return EvidenceError(EvidenceReason.EVIDENCE_TOO_LARGE)
+        return result

@@ -1,0 +1,72 @@
+"""From what a tool returned or raised to what the model is shown."""
+
+import logging
+
+from .._base.kinds import ToolStatus
+from .._base.text import clip, size_of
+from .._rig.limits import Limits
+from .._rig.schema import to_json
+from ..errors import OutcomeUnknownError, RequestValidationError, ToolError
+from ..errors._base import describe
+from ..messages import Image, Text, ToolResult
+
+log = logging.getLogger("looprig_trio")
+
+
+def parts_of(value: object) -> list[Text | Image]:
+    if isinstance(value, str):
+        return [Text(value)]
+    if isinstance(value, (Text, Image)):
+        return [value]
+    if isinstance(value, (list, tuple)) and any(isinstance(item, (Text, Image)) for item in value):  # noqa: SIM102
+        if all(isinstance(item, (str, Text, Image)) for item in value):
+            return [Text(item) if isinstance(item, str) else item for item in value]
+    try:
+        return [Text(to_json(value))]
+    except Exception:
+        # The effect has happened, so this must not read as a failure that is worth another call.
+        log.exception("a tool's result cannot be turned into JSON")
+        return [Text(f"The call succeeded, but its result, a {type(value).__name__}, cannot be shown.")]
+
+
+def success(call_id: str, value: object, limits: Limits) -> ToolResult:
+    parts = parts_of(value)
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    images = [part for part in parts if isinstance(part, Image)]
+    if images and (size := sum(len(image.data) for image in images)) > limits.input_bytes:
+        texts.append(f"\n[{size:,} bytes of images left out: too large]")
+        parts, images = [Text(text) for text in texts], []
+    if sum(map(size_of, texts)) > limits.tool_result_bytes:
+        parts = [Text(clip("".join(texts), limits.tool_result_bytes)), *images]
+    return ToolResult(call_id, parts)
+
+
+def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:
+    if not isinstance(error, ToolError):
+        log.error("the tool %r raised", tool, exc_info=error)
+        return ToolResult(call_id, f"The tool failed with {type(error).__name__}.", status=ToolStatus.ERROR)
+    text = clip(str(error.args[0]) if error.args else describe(error), limits.tool_result_bytes)
+    if isinstance(error, OutcomeUnknownError):
+        return unknown(call_id, text)
+    return ToolResult(call_id, text, status=ToolStatus.ERROR)
+
+
+def unprepared(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:
+    if isinstance(error, ToolError):
+        return failure(call_id, tool, error, limits)
+    log.error("preparing a call to %r raised", tool, exc_info=error)
+    why = describe(error) if isinstance(error, RequestValidationError) else type(error).__name__  # that has no values
+    return ToolResult(call_id, f"Not run: preparing it failed with {why}", status=ToolStatus.ERROR)
+
+
+def unknown(call_id: str, why: str) -> ToolResult:
+    text = f"Outcome unknown: {why} It may or may not have taken effect, so check before you repeat it."
+    return ToolResult(call_id, text, status=ToolStatus.UNKNOWN)
+
+
+def not_started(call_id: str, why: str) -> ToolResult:
+    return ToolResult(call_id, f"Not started: {why} It had no effect.", status=ToolStatus.NOT_STARTED)
+
+
+def denied(call_id: str, why: str) -> ToolResult:
+    return ToolResult(call_id, f"Denied, and not run: {why}", status=ToolStatus.DENIED)

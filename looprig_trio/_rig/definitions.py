@@ -1,0 +1,248 @@
+"""Definitions: frozen, and checked on construction."""
+
+import inspect
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from .._base.kinds import Access, Lane
+from ..errors import DefinitionError
+from ..protocols import Engine, Model, Tool, Toolset
+from ..protocols._access import Requirement
+from .limits import KIB, MIB, Limits, count, seconds
+from .schema import Shape
+
+DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
+
+Policy: TypeAlias = Mapping[str, str] | Callable[[Requirement], str | Awaitable[str]]
+
+
+def need(condition: object, field: str, problem: str) -> None:
+    if not condition:
+        raise DefinitionError(field, problem)
+
+
+def takes_one_argument(fn: Any) -> bool:
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in with no signature
+        pass
+    return True
+
+
+def check_name(name: object) -> None:
+    fits = isinstance(name, str) and name.isprintable() and name == name.strip() and 0 < len(name) <= 64
+    need(fits, "name", f"must be 1 to 64 printable characters with no space at either end; got {name!r}")
+
+
+def check_tool_name(name: str) -> None:
+    fits = isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
+    need(fits, "name", f"providers take 1 to 64 ASCII letters, digits, _ and - as a tool's name; got {name!r}")
+
+
+def _check_unique(field: str, names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        need(name not in seen, field, f"the name {name!r} is used twice")
+        seen.add(name)
+
+
+def _listed(field: str) -> Callable[[Iterable[Any]], tuple[Any, ...]]:
+    def convert(items: Iterable[Any]) -> tuple[Any, ...]:
+        need(isinstance(items, Iterable) and not isinstance(items, str), field, f"must be a list; got {items!r}")
+        return tuple(items)
+
+    return convert
+
+
+def _tools(items: Iterable[Tool | Toolset]) -> tuple[Any, ...]:
+    return _listed("tools")(items)
+
+
+def _not_a_tool(item: object) -> str:
+    if isinstance(item, list | tuple):
+        return "has a list inside the list; unpack it, as in [*files.all, other]"
+    if inspect.isfunction(item) and item.__module__.startswith("looprig_trio."):
+        return f"call {item.__name__}() to make the tool"
+    if callable(item):
+        return f"{item!r:.200} is not a tool; decorate it with @tool"
+    return f"a {type(item).__name__} is not a tool; pass its tools, as in Files(root).all"
+
+
+def _delegates(names: Iterable[str]) -> tuple[str, ...]:
+    names = _listed("delegates")(names)
+    need(all(isinstance(name, str) for name in names), "delegates", "must be the names of loops")
+    _check_unique("delegates", names)
+    return names
+
+
+def _check_model(model: object) -> None:
+    fits = isinstance(model, Model) and not isinstance(model, type)
+    need(fits, "model", f"must be an object with respond(), such as OpenAIModel(name); got {model!r}")
+
+
+@attrs.frozen(eq=False)
+class Loop:
+    """One agent.
+
+    `instructions` is text, or a function of the session's `deps`. `delegates` names the loops that it may
+    start. `output` is a type for a structured answer. `compact` is the model's context size in tokens: at
+    four fifths of it, older messages are replaced by a summary.
+    """
+
+    name: str
+    model: Model = attrs.field(kw_only=True)
+    instructions: str | Callable[[Any], str | Awaitable[str]] = attrs.field(default="", kw_only=True)
+    tools: tuple[Tool | Toolset, ...] = attrs.field(default=(), kw_only=True, converter=_tools)
+    delegates: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_delegates)
+    output: Any = attrs.field(default=None, kw_only=True)
+    compact: int | None = attrs.field(default=None, kw_only=True)
+    _shape: Shape | None = attrs.field(default=None, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name)
+        _check_model(self.model)
+        told = isinstance(self.instructions, str) or takes_one_argument(self.instructions)
+        need(told, "instructions", "must be text or a function of deps")
+        for tool in self.tools:
+            if not isinstance(tool, Tool | Toolset):
+                raise DefinitionError("tools", _not_a_tool(tool))
+        names = [tool.name for tool in self.tools if isinstance(tool, Tool)]
+        _check_unique("tools", [*names, *(DELEGATION_TOOLS if self.delegates else ())])
+        sized = self.compact is None or (type(self.compact) is int and self.compact > 0)
+        need(sized, "compact", f"must be the model's context size in tokens; got {self.compact!r}")
+        if self.output is not None:
+            object.__setattr__(self, "_shape", Shape(self.output, "output"))
+
+
+@attrs.frozen(eq=False)
+class ForeignLoop:
+    """An agent in another process, driven by `Rig.engines[engine]`."""
+
+    name: str
+    engine: str = attrs.field(kw_only=True)
+    delegates: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_delegates)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name)
+        need(isinstance(self.engine, str) and self.engine, "engine", "must be a key of Rig.engines")
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Hustle:
+    """A bounded side call to a model, outside every conversation.
+
+    `model="loop"` uses that of the loop which asks. `timeout` starts when the run leaves its queue. `tools`
+    gather evidence, within the `max_` bounds. Sizes are in bytes.
+    """
+
+    name: str = attrs.field(kw_only=False)
+    model: Model | Literal["loop"]
+    instructions: str
+    lane: Lane | str = "background"
+    output: Any = None
+    tools: tuple[Tool, ...] = attrs.field(default=(), converter=_tools)
+    timeout: float = seconds(60.0)
+    max_input: int = count(MIB)
+    max_output: int = count(MIB)
+    max_rounds: int = count(8)
+    max_calls: int = count(32)
+    max_calls_per_round: int = count(8)
+    max_result: int = count(256 * KIB)
+    max_evidence: int = count(MIB)
+    _shape: Shape | None = attrs.field(default=None, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name)
+        if self.model != "loop":
+            _check_model(self.model)
+        need(isinstance(self.instructions, str), "instructions", "must be text")
+        need(self.lane in tuple(Lane), "lane", f"must be 'blocking' or 'background'; got {self.lane!r}")
+        for tool in self.tools:
+            if not isinstance(tool, Tool):
+                raise DefinitionError("tools", _not_a_tool(tool))
+            need(not tool.approval, "tools", f"{tool.name!r} needs approval, and a hustle opens no gate")
+        _check_unique("tools", [tool.name for tool in self.tools])
+        if self.output is not None:
+            object.__setattr__(self, "_shape", Shape(self.output, "output"))
+
+
+def _as_root(root: str | os.PathLike[str]) -> Path:
+    need(isinstance(root, str | os.PathLike) and os.fspath(root), "root", f"must be a path; got {root!r}")
+    return Path(os.path.expanduser(root)).absolute()
+
+
+@attrs.frozen(kw_only=True)
+class Workspace:
+    """A directory that one session at a time works in, with checkpoints of its files.
+
+    With `per_session`, each session gets a subdirectory of its own. A tree of more than `max_files` files or
+    `max_bytes` bytes, not counting what is ignored, is refused.
+    """
+
+    root: Path = attrs.field(kw_only=False, converter=_as_root)
+    per_session: bool = False
+    max_files: int = count(100_000)
+    max_bytes: int = count(1024 * MIB)
+
+
+@attrs.frozen(init=False, eq=False)
+class Rig:
+    """A set of definitions. The first loop takes a session's input.
+
+    `access` says "allow", "gate" or "deny" of each requirement that a tool's `prepare` lists. It is a function
+    of the requirement, or a mapping from its kind. What it does not mention is gated.
+    """
+
+    loops: tuple[Loop | ForeignLoop, ...]
+    hustles: tuple[Hustle, ...]
+    limits: Limits
+    access: Policy | None
+    workspace: Workspace | None
+    engines: Mapping[str, Engine]
+
+    def __init__(
+        self,
+        *loops: Loop | ForeignLoop,
+        hustles: Iterable[Hustle] = (),
+        limits: Limits = Limits(),  # noqa: B008 (frozen)
+        access: Policy | None = None,
+        workspace: Workspace | None = None,
+        engines: Mapping[str, Engine] = MappingProxyType({}),
+    ) -> None:
+        hustles = _listed("hustles")(hustles)
+        need(loops, "loops", "a rig needs at least one loop")
+        loops_fit = all(isinstance(loop, Loop | ForeignLoop) for loop in loops)
+        need(loops_fit, "loops", "must be Loops or ForeignLoops, each an argument of its own: Rig(first, second)")
+        need(all(isinstance(hustle, Hustle) for hustle in hustles), "hustles", "must be Hustles")
+        need(isinstance(limits, Limits), "limits", f"must be a Limits; got {limits!r}")
+        need(isinstance(workspace, Workspace | None), "workspace", f"must be a Workspace; got {workspace!r}")
+        engines_fit = isinstance(engines, Mapping) and all(isinstance(e, Engine) for e in engines.values())
+        need(engines_fit, "engines", "must map names to objects with prompt(), such as AcpEngine")
+        if isinstance(access, Mapping):
+            access = MappingProxyType(dict(access))
+            for kind, said in access.items():
+                need(said in tuple(Access), "access", f"says 'allow', 'gate' or 'deny'; got {said!r} for {kind!r}")
+        else:
+            need(
+                access is None or takes_one_argument(access),
+                "access",
+                "must be a function of a requirement, or a mapping",
+            )
+        names = [loop.name for loop in loops]
+        _check_unique("loops", names)
+        _check_unique("hustles", [hustle.name for hustle in hustles])
+        for loop in loops:
+            for name in loop.delegates:
+                need(name in names, "delegates", f"{loop.name!r} names {name!r}, which is no loop of this rig")
+        self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)))
+
+    def _loop(self, name: str) -> Loop | ForeignLoop | None:
+        return next((loop for loop in self.loops if loop.name == name), None)
