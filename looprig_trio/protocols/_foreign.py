@@ -1,0 +1,42 @@
+"""An agent in another process."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
+
+from .._base.kinds import Decision
+from ..messages import ToolCall, UserMessage
+from ._model import Emit, ModelResponse
+from ._tool import LoopContext
+
+
+class ForeignTurn(LoopContext, Protocol):
+    """One turn of a `ForeignLoop`, as its engine sees it."""
+
+    @property
+    def message(self) -> UserMessage:
+        """The input."""
+
+    @property
+    def session_ref(self) -> str | None:
+        """The agent's own id for this conversation, as last passed to `sending`."""
+
+    async def sending(self, session_ref: str) -> None:
+        """Store that the prompt is about to go out. From then on it is never sent again."""
+
+    async def ask_permission(self, call: ToolCall, summary: str = "") -> Decision:
+        """Open a gate and wait for its answer."""
+
+    async def delegation_server(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
+        """The command and environment of a stdio MCP server with the delegation tools, given delegates."""
+
+    def cancelling(self) -> AbstractContextManager[None]:
+        """Wraps sending a cancellation to the agent. In teardown, `loop_send` waits for it."""
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """Drives an agent in another process. It keeps that process as a session resource."""
+
+    async def prompt(self, turn: ForeignTurn, emit: Emit) -> ModelResponse:
+        """Take the turn to its answer, or raise `ModelError`. There are no retries and no silence deadline."""

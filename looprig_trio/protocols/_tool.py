@@ -1,0 +1,95 @@
+"""A tool, and what it can reach of its session."""
+
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import attrs
+
+from ._access import Grant, Request
+
+T = TypeVar("T")
+
+
+class LoopContext(Protocol):
+    """What code that works for a loop can reach of its session."""
+
+    @property
+    def session_id(self) -> str:
+        """The session's id."""
+
+    @property
+    def loop(self) -> str:
+        """The name of the loop's definition."""
+
+    @property
+    def loop_id(self) -> str:
+        """The id of this instance of it."""
+
+    @property
+    def deps(self) -> Any:
+        """What `open_runtime(deps=...)` built for this session."""
+
+    @property
+    def workspace(self) -> Path | None:
+        """The session's directory, if the rig has a workspace."""
+
+    async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+        """The same as `Session.resource`."""
+
+
+class ToolContext(LoopContext, Protocol):
+    """A tool gets one through a parameter of this type, which the model does not see."""
+
+    @property
+    def call_id(self) -> str:
+        """Made by the runtime and the same after a restart, so it serves as an idempotency key."""
+
+    @property
+    def context(self) -> Any:
+        """The JSON value submitted with the turn's input. Children inherit it."""
+
+    @property
+    def grants(self) -> tuple[Grant, ...]:
+        """One for each approved requirement of this call that asked for a grant."""
+
+    @property
+    def answer(self) -> str | None:
+        """The `text` that came with this call's approval."""
+
+    def progress(self, text: str) -> Awaitable[None]:
+        """Show subscribers a `ToolProgress`. It is sent at once, from a thread too; awaiting is optional."""
+
+    async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
+        """The same as `Session.run_hustle`, at the cost of this turn."""
+
+    async def run_in_thread(self, fn: Callable[[], T]) -> T:
+        """Run blocking code as a plain-function tool is run: capped, and named if it is left behind."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Tool:
+    """A tool as the runtime sees it. `@tool` makes one from a function, and documents the options.
+
+    `run` and `prepare` take the arguments as JSON values. A `question` is a gate that asks for text.
+    """
+
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+    run: Callable[[dict[str, Any], ToolContext], Awaitable[object]] = attrs.field(repr=False)
+    prepare: Callable[[dict[str, Any], ToolContext], Awaitable[Request]] | None = None
+    idempotent: bool = False
+    approval: bool = False
+    question: bool = False
+    sequential: bool = False
+    timeout: float | None = None
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that are known only once a session runs, such as those of an MCP server."""
+
+    async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
+        """Called before each model call, so keep the list in a resource."""
