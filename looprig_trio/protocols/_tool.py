@@ -73,6 +73,9 @@ class Tool:
     """A tool as the runtime sees it. `@tool` makes one from a function, and documents the options.
 
     `run` and `prepare` take the arguments as JSON values. A `question` is a gate that asks for text.
+
+    `normalize` gives a call's arguments as JSON values, just as they will run, or raises `ToolError`. A gate shows
+    what it gives. `run` and `prepare` still get the arguments as they were written, so nothing is applied twice.
     """
 
     name: str
@@ -80,6 +83,7 @@ class Tool:
     schema: Mapping[str, Any]
     run: Callable[[dict[str, Any], ToolContext], Awaitable[object]] = attrs.field(repr=False)
     prepare: Callable[[dict[str, Any], ToolContext], Awaitable[Request]] | None = None
+    normalize: Callable[[dict[str, Any]], dict[str, Any]] | None = attrs.field(default=None, repr=False)
     idempotent: bool = False
     approval: bool = False
     question: bool = False
