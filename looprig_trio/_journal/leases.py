@@ -5,20 +5,24 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import trio
 
+from .._rig.limits import Limits
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
 from ..protocols._store import Lease
-from .reader import Reader
+from .ledgers import Ledgers
+from .writer import Writer
 
 log = logging.getLogger("looprig_trio")
 
 
 class Leases:
-    def __init__(self, reader: Reader, ttl: float) -> None:
-        self._store, self._bounded, self._ttl = reader._store, reader._bounded, ttl
+    def __init__(self, ledgers: Ledgers | Any, ttl: float) -> None:
+        if not isinstance(ledgers, Ledgers):
+            ledgers = Ledgers(ledgers._store, ledgers._timeout)
+        self._store, self._bounded, self._ttl = ledgers.store, ledgers.bounded, ttl
         self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
         self._held: dict[Lease, tuple[float, Callable[[Exception], None]]] = {}
         self._unreleased: dict[str, Lease] = {}  # given up while the store could not be told
@@ -30,6 +34,9 @@ class Leases:
         lease = await self._bounded(self._store.acquire(session_id, self.holder, self._ttl))
         self._held[lease] = asked, on_lost
         return lease
+
+    def writer(self, lease: Lease, limits: Limits) -> Writer:
+        return Writer(self._store, lease, limits)
 
     async def release(self, lease: Lease) -> None:
         self._held.pop(lease, None)  # so that it lapses even if the store cannot be told

@@ -52,6 +52,11 @@ class SqliteStore(DatabaseStore):
         self._file = _File(os.path.realpath(os.path.expanduser(path)), create)
         super().__init__(self._file.name)
 
+    @property
+    def path(self) -> str:
+        """The file's absolute path, with links resolved."""
+        return self._file.path
+
     def __repr__(self) -> str:
         return f"SqliteStore({self._file.path!r})"
 

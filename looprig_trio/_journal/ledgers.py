@@ -1,0 +1,85 @@
+"""Calls to a store, each with a deadline, and the decoding of what they return. Nothing is skipped."""
+
+import hashlib
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import trio
+
+from ..errors import (
+    BlobIntegrityError,
+    BlobUnavailableError,
+    InvalidArgumentError,
+    LooprigError,
+    ReplayReadError,
+    SessionNotFoundError,
+    StoreError,
+)
+from ..errors._base import describe
+from ..event import DurableEvent
+from ..protocols._store import SessionRow, Store
+from . import codec
+
+T = TypeVar("T")
+
+PAGE = 256
+
+
+def check_session_id(session_id: object) -> None:
+    if not (isinstance(session_id, str) and session_id.isprintable() and 0 < len(session_id) <= 200):
+        raise InvalidArgumentError(f"a session id is 1 to 200 printable characters; got {session_id!r:.250}")
+
+
+class Ledgers:
+    def __init__(self, store: Store, timeout: float) -> None:
+        self.store, self.timeout = store, timeout
+
+    async def bounded(self, call: Awaitable[T]) -> T:
+        """Await a call to the store. Whatever goes wrong is a `LooprigError`."""
+        try:
+            with trio.move_on_after(self.timeout):
+                return await call
+        except LooprigError:
+            raise
+        except Exception as error:
+            raise StoreError(f"the store failed: {describe(error)}", error) from error
+        raise StoreError(f"the store did not answer within {self.timeout:g} s", trio.TooSlowError())
+
+    async def row(self, id: str) -> SessionRow:
+        check_session_id(id)
+        row = await self.bounded(self.store.describe(id))
+        if row is None:
+            raise SessionNotFoundError(id)
+        return row
+
+    async def page(self, id: str, after: int, end: int) -> list[DurableEvent]:
+        """At least one of the events after `after` and up to `end`, which must exist."""
+        await trio.lowlevel.checkpoint()
+        try:
+            rows = await self.bounded(self.store.read(id, after, min(PAGE, end - after)))
+        except LooprigError as error:
+            raise ReplayReadError(id, after + 1, str(error), error) from error
+        events: list[DurableEvent] = []
+        for expected, (seq, record) in enumerate(rows, after + 1):
+            if seq != expected:
+                break
+            fields = codec.unseal(record, id, seq)
+            if "blob" in fields:  # ends the page, which bounds its size
+                fields = codec.unseal(await self.blob(id, fields["blob"], seq), id, seq)
+                return [*events, codec.to_event(fields, id, seq)]
+            events.append(codec.to_event(fields, id, seq))
+        if not events:
+            raise ReplayReadError(id, after + 1, "it is missing")
+        return events
+
+    async def blob(self, id: str, digest: str, seq: int) -> bytes:
+        """The blob that the record at `seq` points to, checked against its digest."""
+        try:
+            data = await self.bounded(self.store.get_blob(id, digest))
+        except LooprigError as error:
+            raise BlobUnavailableError(id, seq, f"{digest}: {error}", error) from error
+        if data is None:
+            raise BlobUnavailableError(id, seq, f"{digest} is missing")
+        if (actual := hashlib.sha256(data).hexdigest()) != digest:
+            raise BlobIntegrityError(id, seq, f"expected {digest}, found {actual}")
+        return data
