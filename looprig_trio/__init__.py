@@ -17,6 +17,7 @@ from ._session.ticket import Reply, Ticket
 from .errors import ToolError
 from .messages import (
     AssistantMessage,
+    Document,
     Image,
     Message,
     Reasoning,
@@ -31,6 +32,7 @@ from .stores import MemoryStore
 
 __all__ = [
     "AssistantMessage",
+    "Document",
     "ForeignLoop",
     "Hustle",
     "Image",

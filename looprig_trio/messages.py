@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import attrs
-from attrs.validators import instance_of
+from attrs.validators import instance_of, optional
 
 from ._base.kinds import ToolStatus
 from ._base.text import parse_json, write_json
@@ -12,6 +12,7 @@ from ._base.text import parse_json, write_json
 __all__ = [
     "AssistantMessage",
     "Content",
+    "Document",
     "Image",
     "Message",
     "Part",
@@ -35,22 +36,39 @@ class Text:
     text: str = attrs.field(validator=_is_str)
 
 
-def _is_bytes(_: Any, __: Any, data: Any) -> None:
+def _is_bytes(part: object, _: Any, data: Any) -> None:
     if not isinstance(data, bytes):
-        raise TypeError(f"an Image takes bytes, such as Path(name).read_bytes(); got a {type(data).__name__}")
+        kind = "an Image" if isinstance(part, Image) else "a Document"
+        raise TypeError(f"{kind} takes bytes, such as Path(name).read_bytes(); got a {type(data).__name__}")
+
+
+def _size_only(data: bytes) -> str:
+    return f"<{len(data)} bytes>"
 
 
 @attrs.frozen
 class Image:
     """The bytes of an image file."""
 
-    data: bytes = attrs.field(validator=_is_bytes, repr=lambda data: f"<{len(data)} bytes>")
+    data: bytes = attrs.field(validator=_is_bytes, repr=_size_only)
     media_type: str = attrs.field(default="image/png", validator=_is_str)
 
 
 @attrs.frozen
+class Document:
+    """The bytes of a file for the model to read, such as a PDF. The model is told its `name`."""
+
+    data: bytes = attrs.field(validator=_is_bytes, repr=_size_only)
+    media_type: str = attrs.field(validator=_is_str)
+    name: str | None = attrs.field(default=None, kw_only=True, validator=optional(_is_str))
+
+
+@attrs.frozen
 class Reasoning:
-    """A model's thinking. `data` is opaque, and goes back unchanged to the `provider` that made it alone."""
+    """A model's thinking, or anything else that its server wants back, such as the work of the server's own tools.
+
+    `data` is opaque, and goes back unchanged to the `provider` that made it alone.
+    """
 
     text: str = attrs.field(default="", validator=_is_str)
     provider: str = attrs.field(default="", kw_only=True, validator=_is_str)
@@ -91,7 +109,7 @@ class ToolCall:
             return {}
 
 
-Part: TypeAlias = Text | Image | Reasoning | ToolCall
+Part: TypeAlias = Text | Image | Document | Reasoning | ToolCall
 Content: TypeAlias = str | Part | Iterable[str | Part]
 
 
@@ -111,7 +129,7 @@ def _parts(content: Content, allowed: tuple[type[Part], ...]) -> tuple[Part, ...
 
 
 def _shown_parts(content: Content) -> tuple[Part, ...]:
-    return _parts(content, (Text, Image))
+    return _parts(content, (Text, Image, Document))
 
 
 def _reply_parts(content: Content) -> tuple[Part, ...]:
@@ -130,7 +148,7 @@ class _HasText:
 
 @attrs.frozen
 class UserMessage(_HasText):
-    """Text and images for the model."""
+    """Text, images and documents for the model."""
 
     role: ClassVar[Literal["user"]] = "user"
     content: tuple[Part, ...] = attrs.field(converter=_shown_parts)
