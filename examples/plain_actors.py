@@ -4,11 +4,10 @@ uv run examples/plain_actors.py
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import trio
 
-from looprig_actors import ActorExitedError, Mailbox, Ref, ReplyTo, Step, spawn, tear_down
+from looprig_actors import ActorExitedError, Mailbox, ReplyTo, Step, spawn, tear_down
 
 
 @dataclass
@@ -21,30 +20,18 @@ class Total:
     reply: ReplyTo[int]
 
 
-@dataclass
-class Stop:
-    pass
-
-
-async def counter(mailbox: Mailbox[Add | Total | Stop]) -> None:
+async def counter(mailbox: Mailbox[Add | Total]) -> None:
     total = 0
-    async for message in mailbox:
+    async for message in mailbox:  # ends after `stop`, once the mail is read
         match message:
             case Add(amount):
                 total += amount
             case Total(reply):
                 reply.send(total)
-            case Stop():
-                return
 
 
-async def deaf(mailbox: Mailbox[Add | Total | Stop]) -> None:
+async def deaf(mailbox: Mailbox[Add | Total]) -> None:
     await trio.sleep_forever()
-
-
-async def stop(actor: Ref[Add | Total | Stop]) -> None:
-    await actor.tell(Stop(), priority=True)  # the priority lane has room even when the mailbox is full
-    await actor.wait_exit()
 
 
 async def main() -> None:
@@ -55,8 +42,8 @@ async def main() -> None:
         print("total:", await counting.ask(Total))
 
         steps = [
-            Step("stop deaf", partial(stop, stuck), timeout=0.2),
-            Step("stop counter", partial(stop, counting), timeout=5),
+            Step("stop deaf", stuck.stop, timeout=0.2),
+            Step("stop counter", counting.stop, timeout=5),
             Step("cancel the rest", nursery.cancel_scope.cancel, timeout=0),
         ]
         for outcome in await tear_down(steps, nursery):

@@ -1,13 +1,15 @@
-"""Everybody else's side of an actor."""
+"""Everybody else's side of an actor, and the task that runs it."""
 
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 import trio
+from trio.lowlevel import Task, current_task, disable_ki_protection, enable_ki_protection
 
-from ._errors import ActorExitedError, MailboxFullError
-from ._mailbox import Mailbox, ReplyTo
+from ._errors import ActorError, ActorExitedError, MailboxFullError
+from ._mailbox import Mailbox
+from ._reply import Answer, PendingReply, ReplyTo
 
 M = TypeVar("M")
 R = TypeVar("R")
@@ -16,53 +18,104 @@ log = logging.getLogger("looprig_actors")
 
 
 class Ref(Generic[M]):
-    """A handle on an actor that takes messages of type `M`. `spawn` makes one."""
+    """A handle on an actor that takes messages of type `M`. `spawn` makes one.
 
-    __slots__ = ("_crash", "_exited", "_mailbox", "_scope", "name")
+    A call in which an actor would wait for itself raises `ActorError` at once, and has done nothing.
+    """
+
+    __slots__ = ("_crash", "_exited", "_mailbox", "_queue", "_scope", "_task", "name")
 
     def __init__(self, name: str, mailbox: Mailbox[M], scope: trio.CancelScope) -> None:
-        self.name = name
         self._mailbox = mailbox
+        self._queue = mailbox._queue  # a ref is the sending end of its mailbox, so the two share this
+        self.name = self._queue.name = name
         self._scope = scope
+        self._task: Task | None = None
         self._exited = trio.Event()
         self._crash: Exception | None = None
 
+    @enable_ki_protection
     async def tell(self, message: M, *, priority: bool = False) -> None:
-        """Send a message, waiting for room. A cancelled `tell` has sent nothing."""
+        """Send a message, waiting for room. A cancelled `tell` has sent nothing.
+
+        Raises `ActorExitedError` if the actor has been stopped, or ends before there is room.
+        """
         await self._send(message, priority)
+        # The message is in, so it is too late to raise Cancelled.
         await trio.lowlevel.cancel_shielded_checkpoint()
 
+    @enable_ki_protection
     def tell_nowait(self, message: M, *, priority: bool = False) -> None:
-        """Send a message, or raise `MailboxFullError`."""
-        if self._exited.is_set():
-            raise ActorExitedError(self.name, self._crash)
-        lane = self._mailbox._priority if priority else self._mailbox._ordinary
+        """Send a message, or raise `MailboxFullError`, or `ActorExitedError` if the actor has ended or been stopped."""
+        queue = self._queue
+        if not queue.accepting:
+            raise self._refusal()
+        lane = queue.priority if priority else queue.ordinary
         if len(lane.messages) >= lane.capacity:
             raise MailboxFullError(f"the mailbox of {self.name!r} holds {lane.capacity} messages already")
-        self._mailbox._put(lane, message)
+        queue.put(lane, message)
 
+    @enable_ki_protection
     def post(self, message: M, *, priority: bool = False) -> None:
         """Deliver a message whose number something else bounds, such as the result of the actor's own worker.
 
-        It needs no room, so it can neither wait nor fail. After the actor has exited it does nothing.
+        It needs no room, so it can neither wait nor fail. After the actor has ended or been stopped it does nothing.
         """
-        if not self._exited.is_set():
-            self._mailbox._put(self._mailbox._priority if priority else self._mailbox._ordinary, message)
+        queue = self._queue
+        if queue.accepting:
+            queue.put(queue.priority if priority else queue.ordinary, message)
 
+    @enable_ki_protection
     async def ask(self, make: Callable[[ReplyTo[R]], M], *, priority: bool = False) -> R:
-        """Send `make(reply_to)` and wait for the answer, or for `ActorExitedError`.
+        """Send `make(reply_to)` and return the answer, or raise the error that the actor answers with.
 
-        Cancelling ends the wait, but does not take back a message that was sent.
+        Raises `ActorExitedError` if the actor has been stopped, or ends without answering. Cancelling ends the wait,
+        but does not take back a message that was sent.
         """
-        reply: ReplyTo[R] = ReplyTo(self._mailbox._unanswered)
+        self._refuse_own_actor()
+        unanswered = self._queue.unanswered
+        reply: ReplyTo[R] = ReplyTo(unanswered)
+        message = make(reply)
+        answer: Answer[R] = Answer(message)
+        unanswered[reply] = answer
         try:
-            await self._send(make(reply), priority)
-            return await reply._wait()
+            await self._send(message, priority)
+            return await answer.wait()
         finally:
-            reply._finish()
+            # Or an actor that never answers would collect a request for every asker that gave up.
+            unanswered.pop(reply, None)
 
+    @enable_ki_protection
+    def ask_nowait(self, make: Callable[[ReplyTo[R]], M], *, priority: bool = False) -> PendingReply[R]:
+        """Deliver `make(reply_to)` now, as `post` does, and return something on which to wait for the answer.
+
+        With it one task can ask many actors, and a full mailbox at one keeps no other from hearing. If the actor has
+        ended or been stopped, it is the wait that raises `ActorExitedError`.
+        """
+        reply: ReplyTo[R] = ReplyTo(self._queue.unanswered)
+        message = make(reply)
+        answer: Answer[R] = Answer(message)
+        self._queue.unanswered[reply] = answer
+        if self._queue.accepting:
+            self.post(message, priority=priority)
+        else:
+            reply.fail(self._refusal())
+        return PendingReply(answer, self._refuse_own_actor)
+
+    @enable_ki_protection
+    async def stop(self) -> Exception | None:
+        """Refuse new mail, let the actor read what was sent, and wait until it has ended. Returns its crash, if any.
+
+        The messages of senders that are waiting for room count as sent. Cancelling ends the wait, and the actor
+        still stops.
+        """
+        self._refuse_own_tasks()
+        self._queue.stop_accepting()
+        return await self.wait_exit()
+
+    @enable_ki_protection
     def cancel(self) -> None:
-        """Cancel the actor's task, shielded or not."""
+        """Cancel the actor's task, shielded or not. Its unread mail is dropped."""
         self._scope.cancel()
 
     @property
@@ -70,8 +123,10 @@ class Ref(Generic[M]):
         """Whether the actor's task has ended."""
         return self._exited.is_set()
 
+    @enable_ki_protection
     async def wait_exit(self) -> Exception | None:
-        """Wait until the actor has ended. Returns the exception that it crashed with, if any."""
+        """Wait until the actor has ended. Returns its crash, if any. Cancelling does nothing to the actor."""
+        self._refuse_own_tasks()
         await self._exited.wait()
         return self._crash
 
@@ -81,27 +136,61 @@ class Ref(Generic[M]):
             self.tell_nowait(message, priority=priority)
             return
         except MailboxFullError:
-            lane = self._mailbox._priority if priority else self._mailbox._ordinary
+            lane = self._queue.priority if priority else self._queue.ordinary
+        self._refuse_own_actor()
         await lane.wait_to_put(message)
 
+    def _refusal(self) -> ActorExitedError:
+        return ActorExitedError(self.name, self._crash, running=not self.exited)
+
+    def _refuse_own_actor(self) -> None:
+        """While the task that reads the mailbox waits, no answer and no room can come. Its workers may wait."""
+        task = current_task()
+        if task is self._task or task is self._queue.reader:
+            raise ActorError(f"actor {self.name!r} would wait for itself: it cannot read its mail while it waits")
+
+    def _refuse_own_tasks(self) -> None:
+        """An actor ends only after every task in its nurseries, so none of those can see it end."""
+        task: Task | None = current_task()
+        while task is not None:
+            if task is self._task:
+                raise ActorError(f"actor {self.name!r} would wait for itself: it cannot end while its own task waits")
+            task = task.parent_nursery.parent_task if task.parent_nursery else None
+
+    @enable_ki_protection
     async def _run(
         self,
         actor: Callable[[Mailbox[M]], Awaitable[object]],
         on_crash: Callable[[Exception], object] | None,
+        interruptible: bool,
     ) -> None:
+        self._task = current_task()
         try:
             with self._scope:
-                await actor(self._mailbox)
-        except Exception as crash:
-            self._crash = crash
-            log.exception("actor %r crashed", self.name)
+                await (_interruptibly(actor, self._mailbox) if interruptible else actor(self._mailbox))
+        except Exception as error:
+            # An actor that calls `receive` in a loop of its own need not catch the end of its mail.
+            read_everything = not self._queue.accepting and len(self._mailbox) == 0
+            if not (isinstance(error, trio.EndOfChannel) and read_everything):
+                self._crash = error
+                log.exception("actor %r crashed", self.name)
         finally:
             self._exited.set()
-            self._mailbox._close(self.name, self._crash)
+            self._queue.close(self._refusal)
+            for reply in list(self._queue.unanswered):
+                reply.fail(self._refusal())
+            self._task = self._queue.reader = None
         if self._crash is not None and on_crash is not None:
             on_crash(self._crash)
 
 
+@disable_ki_protection
+async def _interruptibly(actor: Callable[[Mailbox[M]], Awaitable[object]], mailbox: Mailbox[M]) -> None:
+    """Without this frame the actor would inherit the protection of `_run`, and Ctrl-C could not end a busy loop."""
+    await actor(mailbox)
+
+
+@enable_ki_protection
 def spawn(
     nursery: trio.Nursery,
     actor: Callable[[Mailbox[M]], Awaitable[object]],
@@ -110,15 +199,19 @@ def spawn(
     capacity: int = 64,
     priority_capacity: int = 8,
     shield: bool = False,
+    interruptible: bool = True,
     on_crash: Callable[[Exception], object] | None = None,
 ) -> Ref[M]:
-    """Run `actor(mailbox)` in `nursery`.
+    """Run `actor(mailbox)` in `nursery`. Raises `ValueError` for a capacity below 1.
 
     A crash does not reach the nursery: it is logged, passed to `on_crash` and returned by `wait_exit`.
     With `shield`, the nursery's cancellation does not reach the actor, so that it can be stopped in order.
     Its owner must then stop it or call `cancel` on every path out.
+
+    Ctrl-C can raise KeyboardInterrupt in the actor, as in any task, and that does reach the nursery. With
+    `interruptible=False`, Trio hands it to the main task instead; such an actor must never block or spin.
     """
     name = name or str(getattr(actor, "__name__", "actor"))
     ref: Ref[M] = Ref(name, Mailbox(capacity, priority_capacity), trio.CancelScope(shield=shield))
-    nursery.start_soon(ref._run, actor, on_crash, name=name)
+    nursery.start_soon(ref._run, actor, on_crash, interruptible, name=name)
     return ref

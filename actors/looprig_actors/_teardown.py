@@ -31,6 +31,7 @@ class StepOutcome:
     error: Exception | None = None
 
 
+@trio.lowlevel.enable_ki_protection
 async def tear_down(
     steps: Iterable[Step],
     nursery: trio.Nursery,
@@ -41,17 +42,34 @@ async def tear_down(
 
     This takes at most the sum of the timeouts. Steps run as tasks in `nursery`, so one that ignores the
     cancellation at its deadline holds up that nursery and nothing else. `on_outcome` is called after each.
+
+    It always lets other tasks run, but never raises `trio.Cancelled`, since the caller would lose the outcomes.
+    A KeyboardInterrupt that arrives meanwhile is raised after the last step.
     """
+    interrupts: list[KeyboardInterrupt] = []
+    ended = await _run_steps(steps, nursery, on_outcome, interrupts)
+    await trio.lowlevel.cancel_shielded_checkpoint()
+    if interrupts:
+        raise interrupts[0]
+    return ended
+
+
+async def _run_steps(
+    steps: Iterable[Step],
+    nursery: trio.Nursery,
+    on_outcome: Callable[[StepOutcome], object] | None,
+    interrupts: list[KeyboardInterrupt],
+) -> list[StepOutcome]:
     outcomes = []
     with trio.CancelScope(shield=True):
         for step in steps:
-            outcomes.append(await _run_step(step, nursery))
+            outcomes.append(await _run_step(step, nursery, interrupts))
             if on_outcome is not None:
                 on_outcome(outcomes[-1])
     return outcomes
 
 
-async def _run_step(step: Step, nursery: trio.Nursery) -> StepOutcome:
+async def _run_step(step: Step, nursery: trio.Nursery, interrupts: list[KeyboardInterrupt]) -> StepOutcome:
     began = trio.current_time()
     try:
         work = step.run()
@@ -62,7 +80,7 @@ async def _run_step(step: Step, nursery: trio.Nursery) -> StepOutcome:
 
     done = trio.Event()
     errors: list[Exception] = []
-    scope = trio.CancelScope(shield=True)
+    scope = trio.CancelScope(shield=True)  # the nursery may be cancelled already, and the step still gets its time
 
     @trio.lowlevel.enable_ki_protection
     async def run() -> None:
@@ -75,7 +93,13 @@ async def _run_step(step: Step, nursery: trio.Nursery) -> StepOutcome:
 
     nursery.start_soon(run, name=f"teardown: {step.name}")
     with trio.move_on_after(step.timeout):
-        await done.wait()
+        while not done.is_set():
+            try:
+                await done.wait()
+            except KeyboardInterrupt as interrupt:
+                # Trio wakes a waiting main task with this, through any shield. To leave now would skip the later
+                # steps, and nobody would cancel this one.
+                interrupts.append(interrupt)
     scope.cancel()
     # Judged by the completion signal: a shield inside the step would hide the deadline from a cancel scope.
     return StepOutcome(step, trio.current_time() - began, not done.is_set(), errors[0] if errors else None)

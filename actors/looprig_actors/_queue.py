@@ -1,0 +1,123 @@
+"""The state that a `Mailbox` and its `Ref` share.
+
+These are deques and parked tasks, not memory channels, because an actor has to wait on two lanes at once.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import outcome
+import trio
+from trio.lowlevel import Abort, Task
+
+from ._errors import ActorExitedError
+from ._reply import Unanswered
+
+M = TypeVar("M")
+
+
+class Lane(Generic[M]):
+    """A bounded queue, and the senders that wait for room in it, first come first served.
+
+    A sender waits only while the lane is full, so a lane with no messages has no blocked senders either.
+    """
+
+    __slots__ = ("blocked", "capacity", "messages")
+
+    def __init__(self, capacity: int) -> None:
+        if capacity < 1:
+            raise ValueError(f"a mailbox needs a capacity of at least 1, not {capacity}")
+        self.capacity = capacity
+        self.messages: deque[M] = deque()
+        self.blocked: dict[Task, M] = {}
+
+    def take(self) -> M:
+        message = self.messages.popleft()
+        # `post` can overfill a lane, so taking one message does not always make room.
+        if self.blocked and len(self.messages) < self.capacity:
+            # The message moves in now. If its sender did that on waking, a newcomer could take the place first.
+            sender = next(iter(self.blocked))
+            self.messages.append(self.blocked.pop(sender))
+            trio.lowlevel.reschedule(sender)
+        return message
+
+    async def wait_to_put(self, message: M) -> None:
+        sender = trio.lowlevel.current_task()
+        self.blocked[sender] = message
+
+        def withdraw(_: object) -> Abort:
+            del self.blocked[sender]
+            return Abort.SUCCEEDED
+
+        await trio.lowlevel.wait_task_rescheduled(withdraw)
+
+
+class Queue(Generic[M]):
+    """Two lanes, their reader and the open requests. It goes from accepting mail, to only handing it out, to closed."""
+
+    __slots__ = ("_parked", "accepting", "closed", "name", "ordinary", "priority", "reader", "unanswered")
+
+    def __init__(self, capacity: int, priority_capacity: int) -> None:
+        self.name = "actor"
+        self.ordinary: Lane[M] = Lane(capacity)
+        self.priority: Lane[M] = Lane(priority_capacity)
+        self.unanswered: Unanswered = {}
+        self.accepting = True
+        self.closed = False
+        self.reader: Task | None = None  # the last task to read: the actor's own, unless a child reads for it
+        self._parked: Task | None = None
+
+    def put(self, lane: Lane[M], message: M) -> None:
+        lane.messages.append(message)
+        self._wake_reader()
+
+    async def wait_for_mail(self) -> Lane[M]:
+        """Return the lane to read next, after at least one checkpoint."""
+        if self._parked is not None:
+            raise trio.BusyResourceError("a mailbox has one reader")
+        self.reader = reader = trio.lowlevel.current_task()
+        # Parking is a checkpoint already, and a second one would cost every message a trip through the scheduler.
+        if self.priority.messages or self.ordinary.messages or not self.accepting:
+            await trio.lowlevel.checkpoint()
+        while True:
+            if self.priority.messages:
+                return self.priority
+            if self.ordinary.messages:
+                return self.ordinary
+            if self.closed:
+                raise trio.ClosedResourceError("the mailbox is closed")
+            if not self.accepting:
+                raise trio.EndOfChannel
+            if self._parked is not None:  # it came while this task was at a checkpoint
+                raise trio.BusyResourceError("a mailbox has one reader")
+            self._parked = reader
+            await trio.lowlevel.wait_task_rescheduled(self._unpark)
+
+    def stop_accepting(self) -> None:
+        self.accepting = False
+        self._wake_reader()
+
+    def close(self, refusal: Callable[[], ActorExitedError]) -> None:
+        """Drop the unread mail, and refuse whoever sent it. A request that was read can still be answered."""
+        self.closed = True
+        self.stop_accepting()
+        unread: set[int] = set()
+        for lane in self.ordinary, self.priority:
+            unread.update(map(id, lane.messages))
+            lane.messages.clear()
+            for sender in lane.blocked:
+                trio.lowlevel.reschedule(sender, outcome.Error(refusal()))
+            lane.blocked.clear()
+        for reply, answer in list(self.unanswered.items()):
+            if id(answer.request) in unread:
+                reply.fail(refusal())
+
+    def _wake_reader(self) -> None:
+        if self._parked is not None:
+            trio.lowlevel.reschedule(self._parked)
+            self._parked = None
+
+    def _unpark(self, _: object) -> Abort:
+        self._parked = None
+        return Abort.SUCCEEDED
