@@ -13,6 +13,11 @@ def install(session: nox.Session, *groups: str) -> None:
     session.install("--editable", ".[all]", *nox.project.dependency_groups(PROJECT, *groups))
 
 
+def run_tests(session: nox.Session, *options: str) -> None:
+    # A few tests take most of the time, so a worker that has run out takes over part of another's share.
+    session.run("pytest", "--numprocesses=auto", "--dist=worksteal", *options, *session.posargs)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on everything; strict mypy and the layer rules on the source."""
@@ -25,16 +30,38 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite, with branch coverage. Arguments after `--` go to pytest."""
+    """The test suite, on every core. Arguments after `--` go to pytest."""
     install(session, "test")
-    session.run("pytest", "--cov", *session.posargs)
+    run_tests(session)
+
+
+@nox.session
+def coverage(session: nox.Session) -> None:
+    """The test suite with branch coverage, which makes it much slower."""
+    install(session, "test")
+    run_tests(session, "--cov")
+
+
+@nox.session(python=nox.project.python_versions(PROJECT)[0], reuse_venv=False)
+def lowest(session: nox.Session) -> None:
+    """The test suite on the oldest Python, with the lowest allowed version of each direct dependency."""
+    extras = PROJECT["project"]["optional-dependencies"]
+    direct = PROJECT["project"]["dependencies"] + [each for name in extras if name != "all" for each in extras[name]]
+    # Exact pins, since a resolver that merely prefers old versions would pass over a bound that cannot be met.
+    session.install(
+        "--editable",
+        ".[all]",
+        *(requirement.replace(">=", "==") for requirement in direct),
+        *nox.project.dependency_groups(PROJECT, "test"),
+    )
+    run_tests(session)
 
 
 @nox.session(python=nox.project.python_versions(PROJECT))
 def versions(session: nox.Session) -> None:
     """The test suite on every supported Python."""
     install(session, "test")
-    session.run("pytest", *session.posargs)
+    run_tests(session)
 
 
 @nox.session

@@ -1,6 +1,14 @@
+import os
+import sys
+
 import pytest
 
 pytest_plugins = ["postgres"]
+
+# Container images often turn bytecode off. Each of the hundreds of processes that the tests start would then compile
+# Trio and the provider SDKs again, which takes several times as long as importing them.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @pytest.fixture(params=["memory", "sqlite"])

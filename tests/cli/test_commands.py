@@ -234,7 +234,7 @@ def test_a_missing_extra_names_its_install_command(missing, extra):
     command = [sys.executable, "-c", code, "sessions", "--store", "postgresql:///never_reached"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert f"pip install 'looprig-trio[{extra}]'" in done.stderr
+    assert f"in a clone of looprig-trio, run pip install '.[{extra}]'" in done.stderr
 
 
 @pytest.mark.parametrize("command", [["show", "s"], READS[-1], ["chat", "cli.rigs:rig", "--session", "s"]])

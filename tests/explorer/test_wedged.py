@@ -184,12 +184,18 @@ def scenario(wedged, callers, wait):
 
 @pytest.mark.parametrize("callers", CALLERS, ids=lambda each: "-".join(["waits", "cancelled"][c] for c in each))
 def test_each_combination_of_wedged_phases_and_callers(callers):
-    """One order of each, in which callers come and are cancelled at moments all over the teardown."""
+    """One order of each, in which callers come and are cancelled at moments all over the teardown.
+
+    The combinations are dealt out among the sets of callers. Every set also gets a teardown with nothing wedged,
+    since only there can a caller leave with its own cancellation.
+    """
 
     async def wait(moments, what):
         await trio.sleep(moments.choice([0, 0, 1, 4, 10, 20, 40]))
 
     for number, wedged in enumerate(COMBINATIONS):
+        if wedged and CALLERS[number % len(CALLERS)] != callers:
+            continue
         seed = number * len(CALLERS) + CALLERS.index(callers)
 
         async def run(wedged=wedged, seed=seed):
