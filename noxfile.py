@@ -51,7 +51,7 @@ def lowest(session: nox.Session) -> None:
     session.install(
         "--editable",
         ".[all]",
-        *(requirement.replace(">=", "==") for requirement in direct),
+        *(requirement.replace(">=", "==", 1) for requirement in direct),
         *nox.project.dependency_groups(PROJECT, "test"),
     )
     run_tests(session)
