@@ -2,11 +2,27 @@ from ._base import LooprigError, describe
 
 
 class StoreError(LooprigError):
-    """A store could not do what was asked. If `uncertain`, a write may have taken effect all the same."""
+    """A store could not do what was asked.
 
-    def __init__(self, message: str, cause: BaseException | None = None, *, uncertain: bool = False) -> None:
+    If `uncertain`, a write may have taken effect all the same. If `passing`, the same call may succeed later,
+    as when a server is restarting.
+    """
+
+    passing = False  # for a subclass that does not call this constructor
+
+    def __init__(
+        self, message: str, cause: BaseException | None = None, *, uncertain: bool = False, passing: bool = False
+    ) -> None:
         super().__init__(message, cause)
-        self.uncertain = uncertain
+        self.uncertain, self.passing = uncertain, passing
+
+
+class InboxFullError(LooprigError):
+    """Too many commands wait for the session's owner. This one was not stored."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"the inbox of session {session_id!r} is full; retry once a runtime has caught up with it")
+        self.session_id = session_id
 
 
 class LeaseHeldError(LooprigError):

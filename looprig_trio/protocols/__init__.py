@@ -2,7 +2,7 @@
 
 from ._foreign import Engine, ForeignTurn
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
-from ._store import Lease, SessionRow, Store, Summary
+from ._store import Inbox, Lease, Mail, Notifications, SessionRow, Setback, Setbacks, Snapshots, Store, Summary
 from ._tool import LoopContext, Tool, ToolContext, Toolset
 
 __all__ = [
@@ -10,12 +10,18 @@ __all__ = [
     "Engine",
     "ForeignTurn",
     "HustleOutcome",
+    "Inbox",
     "Lease",
     "LoopContext",
+    "Mail",
     "Model",
     "ModelRequest",
     "ModelResponse",
+    "Notifications",
     "SessionRow",
+    "Setback",
+    "Setbacks",
+    "Snapshots",
     "Store",
     "Summary",
     "Tool",

@@ -1,9 +1,13 @@
-"""What the runtime needs of a store. Records are opaque bytes to it."""
+"""What the runtime needs of a store, `Store`, and four more things that a store may offer. All data is opaque to it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol, runtime_checkable
 
 import attrs
+import trio
+
+NOTICE_BYTES = 5000
 
 
 @attrs.frozen
@@ -28,14 +32,38 @@ class Summary:
 
 
 @attrs.frozen
+class Setback:
+    """Why a session could not be opened, the Unix time of the next try, and how many tries have failed."""
+
+    reason: str
+    retry_at: float
+    failures: int = 1
+
+
+@attrs.frozen
+class Mail:
+    """A command in an inbox. `posted_at` is a Unix time, by the store's clock."""
+
+    position: int
+    id: str
+    data: bytes
+    posted_at: float
+
+
+@attrs.frozen
 class SessionRow:
-    """`tip` is the position of the last record. `holder` is set while a lease is live. Times are Unix times."""
+    """`tip` is the position of the last record. `holder` is set while a lease is live. Times are Unix times.
+
+    Only a store with an `Inbox` sets `has_mail`, and only one with `Setbacks` sets `setback`.
+    """
 
     id: str
     tip: int
     summary: Summary
     holder: str | None
     updated_at: float
+    has_mail: bool = False
+    setback: Setback | None = None
 
 
 @runtime_checkable
@@ -43,7 +71,8 @@ class Store(Protocol):
     """Ledgers, leases and blobs. `looprig_trio.testing.check_store` tests an implementation.
 
     Every method obeys cancellation at once; a cancelled write may still take effect. A write is atomic, and
-    durable when it returns. A failure is a `StoreError`, `uncertain` if the write may have happened.
+    durable when it returns. A failure is a `StoreError`, `uncertain` if the write may have happened, and
+    `passing` if the same call may succeed later.
 
     A lease is *current* until it is released or another is acquired, and *live* while it is current and
     less than `ttl` seconds past its last renewal, by the store's clock. Writes need a current lease, checked
@@ -93,4 +122,86 @@ class Store(Protocol):
         """A blob of this session."""
 
     async def delete(self, lease: Lease) -> None:
-        """Remove the session's records, blobs and lease."""
+        """Remove the session's records, blobs and lease, and whatever else the store keeps for it."""
+
+
+@runtime_checkable
+class Inbox(Protocol):
+    """Commands that wait in a `Store` for whoever owns their session. The rules of `Store` hold here too.
+
+    A session's positions are above 0, only grow, are never reused, and may have gaps. Once a position can be
+    read, no lower one appears. So a journal can record the last position that was applied.
+
+    A session with mail and no live lease is due, whatever time `list_sessions` is given as `due_by`.
+    """
+
+    async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
+        """Add a command, with no lease, and return its position. `id` is printable, and 200 characters at most.
+
+        If a command with that `id` is still there, add nothing and return that one's position. Raises
+        `SessionNotFoundError` if the session has no records, and `InboxFullError` past the store's bound,
+        which is higher for an `urgent` command. An empty inbox takes a command of any size.
+
+        A store with `Notifications` publishes the session's id, in UTF-8, on the channel named as its holder.
+        """
+
+    async def read_inbox(self, session_id: str, after: int, limit: int) -> Sequence[Mail]:
+        """Up to `limit` commands above position `after`, in order. Large ones make a page shorter, but not empty."""
+
+    async def clear_inbox(self, lease: Lease, through: int) -> None:
+        """Remove the commands up to and including position `through`."""
+
+    async def find_mail(self, holder: str) -> Mapping[str, int]:
+        """The last position in each inbox that has mail and whose current lease is this holder's, by session id.
+
+        Sessions with no mail add nothing to its cost.
+        """
+
+    async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
+        """The tip of each of these sessions that has records."""
+
+
+@runtime_checkable
+class Notifications(Protocol):
+    """Hints between the runtimes that share a `Store`. Any of them may be lost, so polling must be enough.
+
+    Those that one store object publishes on one channel arrive in order, and once at most.
+    """
+
+    def publish(self, channel: str, payload: bytes) -> None:
+        """Send `payload` to those who listen to `channel` now, here or elsewhere. It never waits.
+
+        `InvalidArgumentError` if it is over 5,000 bytes. Trouble with the store only loses it.
+        """
+
+    def listen(self, channel: str) -> AbstractAsyncContextManager[trio.abc.ReceiveChannel[bytes]]:
+        """Receive what is published on `channel` once the block has been entered. A slow reader misses some.
+
+        Trouble with the store raises nothing, and delays entering by a second at most.
+        """
+
+
+@runtime_checkable
+class Snapshots(Protocol):
+    """One cached state for each session of a `Store`. The rules of `Store` hold here too."""
+
+    async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
+        """Keep `data` as the state after record `seq`, in place of the snapshot before.
+
+        `StoreError` if the session has no such record.
+        """
+
+    async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
+        """The `seq` and `data` that were put last."""
+
+
+@runtime_checkable
+class Setbacks(Protocol):
+    """Notes on the sessions of a `Store` that could not be opened. The rules of `Store` hold here too."""
+
+    async def note_setback(self, session_id: str, setback: Setback | None) -> None:
+        """Show `setback` in the session's row until the next append or the next note. It needs no lease.
+
+        `list_sessions` skips the session, mail or not, while `due_by` is before `retry_at`. Does nothing if the
+        session has no records.
+        """

@@ -1,0 +1,21 @@
+"""The bounds that the built-in stores share."""
+
+INBOX_COMMANDS = 256
+INBOX_BYTES = 64 * 2**20
+URGENT_COMMANDS = 512
+URGENT_BYTES = 64 * 2**10
+"""A larger command is bounded like any other, urgent or not."""
+
+PAGE_BYTES = 8 * 2**20
+"""A page of an inbox ends with the command that takes it to this size."""
+
+PIECE_ROWS = 2000
+PIECE_BYTES = 4 * 2**20
+"""A piece of a delete ends with the row that takes it to this size."""
+
+
+def inbox_has_room(commands: int, used: int, size: int, *, urgent: bool) -> bool:
+    """Whether an inbox that holds `used` bytes in so many commands takes one more, of `size` bytes."""
+    if urgent and size <= URGENT_BYTES:
+        return commands < URGENT_COMMANDS
+    return commands == 0 or (commands < INBOX_COMMANDS and used + size <= INBOX_BYTES)
