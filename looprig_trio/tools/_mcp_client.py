@@ -1,89 +1,33 @@
-"""A session's connections to MCP servers: opened on use, opened again when lost, and closed together."""
+"""A session's MCP servers as tools. Connections are opened on use, opened again when lost, and closed together."""
 
 import json
 import logging
-import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx2
 import trio
-from mcp import Client, types
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp import types
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from .._base.text import printable
-from ..errors import DefinitionError, OutcomeUnknownError, ResourceError, ToolError, find
-from ..errors._base import describe, first_error
+from .._base.text import clip
+from .._rig.limits import KIB
+from ..errors import OutcomeUnknownError, ResourceError, ToolError, find
 from ..protocols import LoopContext, Tool, ToolContext
-from ._edit import encode
-from ._mcp_transport import Stdio, http_statuses, open_http
+from ..protocols._access import Candidate, Request, Requirement
+from ._labels import label
+from ._mcp_connection import Connection, NotSentError
+from ._mcp_options import ServerOptions
+from ._mcp_transport import http_statuses
 from ._mcp_values import content_of, valid_names
-
-if TYPE_CHECKING:
-    from .mcp import McpServer
 
 log = logging.getLogger("looprig_trio")
 
-_MAX_PAGES = 1000
+_MAX_INSTRUCTIONS = 32 * KIB
 # The SDK makes these up when it has no usable reply, so they say nothing of what the server did.
 _NO_REPLY = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.INVALID_REQUEST, types.REQUEST_TIMEOUT)
-
-
-class _Connection:
-    """One life of a connection. Once `settled`, it has a `client` and `tools`, or an `error`."""
-
-    client: Client | None = None
-    tools: Sequence[Tool] = ()
-    error: Exception = ConnectionError("the session is closing")
-
-    def __init__(self, server: "McpServer") -> None:
-        self._server = server
-        self.settled, self.retired, self.closed = trio.Event(), trio.Event(), trio.Event()
-        self._stdio = Stdio(server, self.retired.set)
-
-    @property
-    def lost(self) -> bool:
-        return self.settled.is_set() and (self._stdio.gone or self.retired.is_set())
-
-    async def hold(self, previous: "_Connection | None") -> None:
-        server, statuses = self._server, list[int]()
-        http_statuses.set(statuses)
-        try:
-            if previous is not None:
-                await previous.closed.wait()  # it may have a port or a lock that the new process needs
-                previous = None
-            with trio.fail_after(server.connect_timeout) as handshake:
-                transport = self._stdio.open() if server.url is None else open_http(server)
-                async with Client(transport, cache=None, validate_tool_results=False) as client:
-                    self.tools = _offered(server, await _list_tools(client))
-                    handshake.deadline, self.client = math.inf, client
-                    self.settled.set()
-                    await self.retired.wait()
-        except Exception as error:
-            self.error = self._explain(first_error(error), statuses)
-            if self.client is not None:
-                log.warning("the connection to the MCP server %r broke: %s", server.name, self.error)
-        finally:
-            self.retired.set()
-            self.settled.set()
-            self.closed.set()
-
-    def _explain(self, error: BaseException, statuses: list[int]) -> Exception:
-        if isinstance(error, DefinitionError):
-            return error
-        if isinstance(error, trio.TooSlowError):
-            why = f"was not ready within its connect_timeout of {self._server.connect_timeout:g} s"
-        elif statuses and statuses[-1] >= 400:
-            why = f"answered HTTP {statuses[-1]}; check its url and headers"
-        else:
-            why = f"gave no connection ({describe(error.__cause__ or error)})"
-        if said := self._stdio.last_words.decode(errors="replace").strip():
-            why += f". Its stderr ends: {said}"
-        explained = ConnectionError(printable(f"the MCP server {why}"))
-        explained.__cause__ = error
-        return explained
 
 
 class _Connections:
@@ -91,20 +35,26 @@ class _Connections:
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._latest: dict[McpServer, _Connection] = {}
-        self.tools: dict[McpServer, Sequence[Tool]] = {}
+        self._latest: dict[ServerOptions, Connection] = {}
+        self._last_opened: dict[ServerOptions, Connection] = {}
 
-    async def get(self, server: "McpServer") -> _Connection:
+    async def get(self, server: ServerOptions) -> Connection:
+        """An open connection, or `ResourceError`."""
         connection = self._latest.get(server)
         if connection is None or connection.lost:
-            previous, connection = connection, _Connection(server)
+            previous = connection
+            connection = Connection(server, partial(_offered, server), check_names=server not in self._last_opened)
             self._latest[server] = connection
             self._nursery.start_soon(connection.hold, previous, name=f"MCP server {server.name}")
         await connection.settled.wait()
-        if connection.client is None:
+        if not connection.opened:
             raise ResourceError(server.name, "failed to open", connection.error)
-        self.tools[server] = connection.tools
+        self._last_opened[server] = connection
         return connection
+
+    async def last_opened(self, server: ServerOptions) -> Connection:
+        """It may be lost. A server that has died keeps its tools, so that the turn goes on and a call restarts it."""
+        return self._last_opened.get(server) or await self.get(server)
 
 
 @asynccontextmanager
@@ -118,71 +68,72 @@ async def _connections(ctx: LoopContext) -> _Connections:
     return await ctx.resource("MCP servers", _open_connections)
 
 
-async def tools_of(server: "McpServer", ctx: LoopContext) -> Sequence[Tool]:
-    """A server that has died keeps its tools, so that the turn goes on and the next call restarts it."""
-    connections = await _connections(ctx)
-    if server not in connections.tools:
-        await connections.get(server)
-    return connections.tools[server]
+async def tools_of(server: ServerOptions, ctx: LoopContext) -> Sequence[Tool]:
+    connection = await (await _connections(ctx)).last_opened(server)
+    return await connection.current_tools()
 
 
-async def _list_tools(client: Client) -> dict[str, types.Tool]:
-    found: dict[str, types.Tool] = {}
-    cursor = None
-    for _ in range(_MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        found |= {tool.name: tool for tool in page.tools}
-        if not (cursor := page.next_cursor):
-            return found
-    raise ValueError(f"its list of tools goes on past {_MAX_PAGES} pages")
+async def instructions_of(server: ServerOptions, ctx: LoopContext) -> str:
+    connection = await (await _connections(ctx)).last_opened(server)
+    if not (text := connection.instructions.strip()):
+        return ""
+    naming = f", whose tools' names start with {server.prefix!r} here" if server.prefix else ""
+    return f"From the MCP server {server.name!r}{naming}:\n{clip(text, _MAX_INSTRUCTIONS)}"
 
 
-def _offered(server: "McpServer", found: dict[str, types.Tool]) -> list[Tool]:
-    gated = (found if server.approval else ()) if isinstance(server.approval, bool) else server.approval
-    wanted = found if server.only is None else server.only
-    for field, names in ("approval", gated), ("only", wanted):
-        if missing := sorted(set(names) - set(found)):  # or a slip of the pen would leave a tool ungated
-            raise DefinitionError(field, f"the server has no tool {missing[0]!r}; it has {sorted(found)}")
+def _offered(server: ServerOptions, found: dict[str, types.Tool]) -> list[Tool]:
+    wanted = [name for name in found if (server.only is None or name in server.only) and name not in server.exclude]
     return [
         Tool(
             name=shown,
             description=found[name].description or "",
             schema=found[name].input_schema,
             run=partial(_call, server, name),
-            approval=name in gated,
+            prepare=partial(_request, server, name) if server.policy else None,
+            approval=server.approval if isinstance(server.approval, bool) else name in server.approval,
         )
-        for name, shown in valid_names([name for name in found if name in wanted], server.prefix).items()
+        for name, shown in valid_names(wanted, server.prefix).items()
     ]
 
 
-async def _call(server: "McpServer", name: str, arguments: dict[str, Any], ctx: ToolContext) -> object:
+async def _request(server: ServerOptions, name: str, arguments: dict[str, Any], ctx: ToolContext) -> Request:
+    # The first slash parts the server from the tool, so that one server's approval never covers another's tool.
+    match = label(server.name).replace("/", r"\x2f") + "/" + label(name)
+    what = f"Call {name!r} on the MCP server {server.name!r}"
+    always = Candidate(kind="mcp.call", match=match, description=f"{what}, with any arguments")
+    needed = Requirement(kind="mcp.call", scope=server.name, match=match, description=what, candidates=[always])
+    return Request(requirements=[needed], summary=what)
+
+
+async def _call(server: ServerOptions, name: str, arguments: dict[str, Any], ctx: ToolContext) -> object:
     async def show(progress: float, total: float | None, message: str | None) -> None:
         await ctx.progress(message or (f"{progress:g}" if total is None else f"{progress:g} of {total:g}"))
 
-    encode(json.dumps(arguments, ensure_ascii=False))  # what cannot be sent must not break the connection
+    try:
+        json.dumps(arguments, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # what cannot be sent must not break the connection
+        raise ToolError("Not run: the arguments hold a lone surrogate, which is no character.") from None
     for _ in range(2):
         try:
             connection = await (await _connections(ctx)).get(server)
         except ResourceError as error:
             log.error("%s", error)  # the reason may hold what a model should not see
             break
-        assert connection.client is not None
         http_statuses.set(statuses := list[int]())
         try:
             with trio.fail_after(server.timeout):  # not the tool's own, which would count a restart as well
-                result = await connection.client.call_tool(name, arguments, progress_callback=show)
+                result = await connection.call(name, arguments, show)
         except trio.TooSlowError:
             raise OutcomeUnknownError(f"it timed out after {server.timeout:g} s.") from None
-        except SessionNotFoundError:
-            connection.retired.set()  # the server has restarted, and turned the call away unread
+        except NotSentError:
+            continue
         except Exception as error:
             raise _failure(server, error, statuses) from error
-        else:
-            return content_of(result)
+        return content_of(result)
     raise ToolError(f"Not run: the MCP server {server.name!r} cannot be reached.")
 
 
-def _failure(server: "McpServer", error: Exception, statuses: list[int]) -> ToolError:
+def _failure(server: ServerOptions, error: Exception, statuses: list[int]) -> ToolError:
     who, status = f"the MCP server {server.name!r}", statuses[-1] if statuses else 200
     if not statuses and (find(error, httpx2.ConnectError) or find(error, httpx2.ConnectTimeout)):
         return ToolError(f"Not run: {who} cannot be reached.")

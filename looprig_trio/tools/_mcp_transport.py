@@ -4,24 +4,23 @@ import json
 import logging
 import os
 import subprocess
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import httpx2
 import trio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
-from mcp.types import jsonrpc_message_adapter
+from mcp.types import CONNECTION_CLOSED, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
 from .._pipes.process import environment, open_process_group
 from .._rig.limits import MIB
-
-if TYPE_CHECKING:
-    from .mcp import McpServer
+from ._mcp_options import ServerOptions
 
 log = logging.getLogger("looprig_trio")
 
@@ -36,11 +35,10 @@ _cancelling = ContextVar("cancelling", default=False)
 
 
 class Stdio:
-    """`gone` is set when the server exits or stops talking, and `on_end` is called once its pipes are drained."""
+    """`on_end` is called when the server exits or stops talking. What is left in its pipes is still delivered."""
 
-    def __init__(self, server: "McpServer", on_end: Callable[[], object]) -> None:
+    def __init__(self, server: ServerOptions, on_end: Callable[[], object]) -> None:
         self._server, self._on_end = server, on_end
-        self.gone = False
         self.last_words = b""  # the end of its stderr
 
     @asynccontextmanager
@@ -65,7 +63,7 @@ class Stdio:
                 await work(*arguments)
             scope = nursery.cancel_scope  # the other pipes may still hold a reply, or the reason
             scope.deadline = min(scope.deadline, trio.current_time() + _DRAIN_SECONDS)
-            self.gone = True
+            self._on_end()
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(end_after, process.wait)  # a grandchild can keep the pipes open
@@ -73,7 +71,6 @@ class Stdio:
             nursery.start_soon(end_after, self._write, process.stdin, unsent)
             nursery.start_soon(self._read_stderr, process)
         await deliver.aclose()
-        self._on_end()
 
     async def _read(self, stdout: trio.abc.ReceiveStream, deliver: ObjectSendStream[Any]) -> None:
         line = bytearray()
@@ -125,23 +122,51 @@ class _Outgoing(ObjectSendStream[SessionMessage]):
         await self._stream.aclose()
 
 
-@asynccontextmanager
-async def open_http(server: "McpServer") -> AsyncIterator[Any]:
-    async def hurry_goodbye(request: httpx2.Request) -> None:
+class _HttpClient(httpx2.AsyncClient):
+    def __init__(self, server: ServerOptions) -> None:
+        timeout = httpx2.Timeout(server.connect_timeout, read=None)  # a call has its own deadline
+        super().__init__(headers=dict(server.headers), timeout=timeout)
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         # Unanswered, a DELETE would use up the session_resources phase, and a cancellation block all later calls.
         if request.method == "DELETE" or _cancelling.get():
             request.extensions["timeout"] = httpx2.Timeout(_GOODBYE_SECONDS).as_dict()
-
-    async def note_status(response: httpx2.Response) -> None:
-        if response.request.method == "POST":
+        response = await super().send(request, **options)
+        if request.method == "POST":
             http_statuses.get([]).append(response.status_code)
+        return response
 
+
+class _SseClient(_HttpClient):
+    """Answers a request whose POST fails with an error. The SDK would stop writing, and leave the caller waiting."""
+
+    def __init__(self, server: ServerOptions, deliver: ObjectSendStream[Any]) -> None:
+        super().__init__(server)
+        self._deliver = deliver
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if request.method != "POST":
+            return await super().send(request, **options)
+        try:
+            response = await super().send(request, **options)
+            if not response.is_error:
+                return response
+            await response.aclose()
+            why = response.reason_phrase
+        except httpx2.RequestError as error:
+            why = type(error).__name__
+        sent = json.loads(request.content)
+        if "method" in sent and "id" in sent:
+            reply = JSONRPCError(jsonrpc="2.0", id=sent["id"], error=ErrorData(code=CONNECTION_CLOSED, message=why))
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                await self._deliver.send(SessionMessage(reply))
+        return httpx2.Response(202, request=request)
+
+
+@asynccontextmanager
+async def open_http(server: ServerOptions) -> AsyncIterator[Any]:
     async with (
-        httpx2.AsyncClient(
-            headers=dict(server.headers),
-            timeout=httpx2.Timeout(server.connect_timeout, read=None),  # a call has its own deadline
-            event_hooks={"request": [hurry_goodbye], "response": [note_status]},
-        ) as client,
+        _HttpClient(server) as client,
         streamable_http_client(
             str(server.url), http_client=client, max_sse_event_size=_MAX_MESSAGE, keep_open_on_network_error=True
         ) as (incoming, outgoing),
@@ -149,3 +174,29 @@ async def open_http(server: "McpServer") -> AsyncIterator[Any]:
     ):
         yield incoming, _Outgoing(outgoing, nursery, server.connect_timeout)
         nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_sse(server: ServerOptions, on_end: Callable[[], object]) -> AsyncIterator[Any]:
+    """The older transport: one long GET carries all that the server says, and the session ends with it."""
+
+    deliver, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
+
+    def make_client(headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
+        return _SseClient(server, deliver)
+
+    async def carry(received: AsyncIterable[SessionMessage | Exception]) -> None:
+        with deliver, suppress(anyio.BrokenResourceError):
+            async for item in received:
+                await deliver.send(item)
+            on_end()  # the SDK would show it only by failing the next call
+
+    with deliver, incoming:
+        async with (
+            sse_client(str(server.url), httpx_client_factory=make_client, max_sse_event_size=_MAX_MESSAGE) as streams,
+            trio.open_nursery() as nursery,
+        ):
+            received, outgoing = streams
+            nursery.start_soon(carry, received)
+            yield incoming, _Outgoing(outgoing, nursery, server.connect_timeout)
+            nursery.cancel_scope.cancel()

@@ -1,73 +1,68 @@
 """The tools of a Model Context Protocol server. Needs the `mcp` extra."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import attrs
 
 from .._base.extras import needs_extra
-from .._rig.definitions import check_name, need
-from .._rig.limits import check_seconds
+from ..errors import DefinitionError
 from ..protocols import LoopContext, Tool
+from ._mcp_config import entries_of, options_of
+from ._mcp_options import ServerOptions
 
 __all__ = ["McpServer"]
 
 
-def _texts(value: object) -> bool:
-    return isinstance(value, Collection) and not isinstance(value, str) and all(isinstance(v, str) for v in value)
-
-
 @attrs.frozen(eq=False)
-class McpServer:
+class McpServer(ServerOptions):
     """A toolset for `Loop(tools=[...])`. Each session has its own connection, opened when a loop first needs it.
 
-    - `name`: what errors and logs call the server.
+    - `name`: what errors, logs and the policy call the server.
     - `command`, `env`, `cwd`: a server to start, and talk to over stdio. `env` is added to PATH, HOME and the few
       other variables of the host that hold no secrets.
-    - `url`, `headers`: a server to reach over streamable HTTP.
-    - `only`: the tools to offer, by the server's names for them. By default, all.
+    - `url`, `headers`: a server to reach over streamable HTTP, or the older SSE transport.
+    - `only`, `exclude`: the tools to offer and to leave out, by the server's names. By default, all are offered.
     - `approval`: the tools whose calls wait at a gate, by the server's names, or `True` for all.
+    - `policy`: whether `Rig(access=...)` decides on each call. It is asked about the kind `mcp.call`, with the
+      server's name as `scope` and `server/tool` as `match`. A rig that has a policy warns if this is not given.
     - `prefix`: goes before each name that the model sees, to keep two servers' tools apart.
     - `timeout`: seconds after which a call is cancelled, and its result is `unknown`.
     - `connect_timeout`: seconds for the server to start, answer the handshake and list its tools.
     """
 
-    name: str
-    command: Sequence[str] | None = attrs.field(default=None, kw_only=True, repr=False)
-    env: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
-    cwd: str | os.PathLike[str] | None = attrs.field(default=None, kw_only=True)
-    url: str | None = attrs.field(default=None, kw_only=True, repr=False)
-    headers: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
-    only: Collection[str] | None = attrs.field(default=None, kw_only=True)
-    approval: bool | Collection[str] = attrs.field(default=False, kw_only=True)
-    prefix: str = attrs.field(default="", kw_only=True)
-    timeout: float = attrs.field(default=300, kw_only=True)
-    connect_timeout: float = attrs.field(default=30, kw_only=True)
-
     def __attrs_post_init__(self) -> None:
-        check_name(self.name)
-        need((self.command is None) != (self.url is None), "command", "give either a command or a url")
-        if self.url is None:
-            need(self.command and _texts(self.command), "command", 'must be a list, such as ["python", "server.py"]')
-            need(not self.headers, "headers", "go with a url; a command takes env")
-        else:
-            need(str(self.url).startswith(("http://", "https://")), "url", "must start with http:// or https://")
-            need(not self.env and self.cwd is None, "url", "takes headers; env and cwd go with a command")
-        for field, pairs in ("env", self.env), ("headers", self.headers):
-            need(isinstance(pairs, Mapping) and _texts([*pairs, *pairs.values()]), field, "must map text to text")
-        # An HTTP client's own complaint would quote the value, which is usually a secret.
-        sendable = all(text.isascii() and text.isprintable() and text == text.strip() for text in self.headers.values())
-        need(sendable, "headers", "values must be printable ASCII, with no space or newline at either end")
-        need(self.only is None or _texts(self.only), "only", "must be a list of tools' names")
-        need(isinstance(self.approval, bool) or _texts(self.approval), "approval", "must be a bool or a list of names")
-        need(isinstance(self.prefix, str), "prefix", "must be text")
-        check_seconds("timeout", self.timeout)
-        check_seconds("connect_timeout", self.connect_timeout)
+        super().__attrs_post_init__()
         with needs_extra("mcp"):  # now, since it takes a second, for which running sessions would stand still
             from . import _mcp_client  # noqa: F401
 
+    @classmethod
+    def from_config(cls, config: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> list[Self]:
+        """The servers of an `mcpServers` file, given by its path, its text or its parsed JSON.
+
+        `options` go to each server, and win over the file. `prefix` is by default the server's name and `_`.
+        `OSError` if the file cannot be read, and `DefinitionError` if it is wrong or uses a variable that is not set.
+        """
+        servers = []
+        for name, entry in entries_of(config).items():
+            try:
+                servers.append(cls(name, **({"prefix": f"{name}_"} | options_of(name, entry) | options)))
+            except DefinitionError as error:
+                raise DefinitionError("config", f"in the MCP server {name!r}, {error}") from None
+        return servers
+
     async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
-        """The server's tools. `ResourceError`, with `name` as its key, if the session cannot connect."""
+        """The server's tools. `ResourceError`, with `name` as its key, if the session cannot connect.
+
+        Cancelling this does not stop the connecting, which belongs to the session.
+        """
         from ._mcp_client import tools_of
 
         return await tools_of(self, ctx)
+
+    async def instructions(self, ctx: LoopContext) -> str:
+        """What the server says about using it, under its name, or nothing. It connects and raises as `tools` does."""
+        from ._mcp_client import instructions_of
+
+        return await instructions_of(self, ctx)

@@ -1,0 +1,253 @@
+"""One connection to an MCP server: finding a way to talk to it, keeping its list of tools current, and calling."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx2
+import trio
+from mcp import Client, types
+from mcp.client import MCPMessage, NotificationFilter, SendNext
+from mcp.client.subscriptions import SubscriptionLost
+from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from trio_util import AsyncValue
+
+from .._base.text import printable
+from ..errors import DefinitionError
+from ..errors._base import describe, first_error
+from ..protocols import Tool
+from ._mcp_options import ServerOptions
+from ._mcp_transport import Stdio, http_statuses, open_http, open_sse
+from ._mcp_values import repaired_tool
+
+log = logging.getLogger("looprig_trio")
+
+_MAX_PAGES = 1000
+_UNKNOWN_SESSION = (400, 404)  # the protocol says 404, and many servers answer 400
+
+# Each way is a transport and a mode of the SDK. `initialize` ("legacy") goes before `server/discover` ("auto"): a new
+# server refuses a request that it does not know, but an old one may crash at it or never answer.
+_WAYS_TO_A_COMMAND = [("stdio", "legacy"), ("stdio", "auto")]
+_WAYS_TO_A_URL = [("http", "legacy"), ("http", "auto"), ("sse", "legacy")]
+
+
+class NotSentError(Exception):
+    """The connection is lost and the server has not read the call, so a new connection may send it."""
+
+
+class Connection:
+    """Once `settled`, it is `opened` or has an `error`. `offer` makes tools of those that the server lists."""
+
+    opened = False
+    instructions = ""
+    error: Exception = ConnectionError("the session is closing")
+    _client: Client
+
+    def __init__(
+        self, server: ServerOptions, offer: Callable[[dict[str, types.Tool]], Sequence[Tool]], *, check_names: bool
+    ) -> None:
+        self._server, self._offer, self._check_names = server, offer, check_names
+        self.settled, self._retired, self.closed = trio.Event(), trio.Event(), trio.Event()
+        self._stdio: Stdio | None = None
+        self._requests = AsyncValue(0)
+        self._tools: Sequence[Tool] = ()
+        self._changes = 0  # how often the list may have changed
+        self._changes_listed = AsyncValue(0)
+        self._listing = trio.Lock()
+
+    @property
+    def lost(self) -> bool:
+        return self.settled.is_set() and self._retired.is_set()
+
+    async def hold(self, previous: "Connection | None") -> None:
+        """Open it, and keep it open until it is lost or this is cancelled."""
+        try:
+            if previous is not None and self._server.url is None:
+                await previous.closed.wait()  # it may have a port or a lock that the new process needs
+            previous = None
+            with trio.move_on_after(self._server.connect_timeout) as handshake:
+                await self._try_each_way(handshake)
+            if handshake.cancelled_caught:
+                self._fail(f"was not ready within its connect_timeout of {self._server.connect_timeout:g} s")
+        finally:
+            self._retired.set()
+            self.settled.set()
+            self.closed.set()
+
+    async def current_tools(self) -> Sequence[Tool]:
+        """If the list has changed and cannot be had, the old one serves until the next time."""
+        async with self._listing:
+            if self._changes_listed.value != self._changes and not self.lost:
+                try:
+                    with self._request(), trio.fail_after(self._server.connect_timeout):
+                        await self._list_tools()
+                except Exception as error:
+                    log.warning("the MCP server %r did not list its tools: %s", self._server.name, describe(error))
+        return self._tools
+
+    async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
+        """Raises `NotSentError`, or what the SDK does."""
+        if self.lost:
+            raise NotSentError
+        with self._request():
+            try:
+                return await self._client.call_tool(name, arguments, progress_callback=progress)
+            except MCPError as error:
+                if isinstance(error, SessionNotFoundError) or await self._is_forgotten():
+                    self._retired.set()
+                    raise NotSentError from error
+                raise
+
+    async def _is_forgotten(self) -> bool:
+        """Whether the status of a failed call means a restart. If the call alone was bad, a harmless request passes."""
+        if _last_status() not in _UNKNOWN_SESSION:
+            return False
+        token = http_statuses.set([])
+        try:
+            with suppress(MCPError, ValueError), trio.move_on_after(self._server.connect_timeout):
+                await self._client.list_tools()
+            return _last_status() in _UNKNOWN_SESSION
+        finally:
+            http_statuses.reset(token)
+
+    @contextmanager
+    def _request(self) -> Iterator[None]:
+        self._requests.value += 1
+        try:
+            yield
+        finally:
+            self._requests.value -= 1
+
+    async def _try_each_way(self, handshake: trio.CancelScope) -> None:
+        ways = _WAYS_TO_A_COMMAND if self._server.url is None else _WAYS_TO_A_URL
+        for index, (transport, mode) in enumerate(ways):
+            http_statuses.set([])
+            self._retired, greeted = trio.Event(), False
+            try:
+                async with self._make_client(transport, mode) as self._client:
+                    greeted = True
+                    await self._serve(handshake)
+                return
+            except Exception as group:
+                error = first_error(group)
+            refused = not greeted and _is_refusal(error)
+            if index == 0 or not refused:  # of several refusals, the first is the likeliest to say what is wrong
+                self._explain(error)
+            if self.opened:
+                log.warning("the connection to the MCP server %r broke: %s", self._server.name, self.error)
+            if not refused:
+                return
+
+    def _make_client(self, transport: str, mode: str) -> Client:
+        if transport == "stdio":
+            self._stdio = Stdio(self._server, self._retired.set)
+            streams = self._stdio.open()
+        else:
+            streams = open_http(self._server) if transport == "http" else open_sse(self._server, self._retired.set)
+        # A filter runs in order of arrival, so a change that a call makes is known by the time of its result.
+        middleware = [_repair, NotificationFilter(self._note_change)]
+        return Client(streams, mode=mode, middleware=middleware, cache=None, validate_tool_results=False)
+
+    async def _serve(self, handshake: trio.CancelScope) -> None:
+        client = self._client
+        found = await self._list_tools()
+        if self._check_names:
+            _check_names(self._server, found)
+        handshake.deadline, self.instructions, self.opened = math.inf, client.instructions or "", True
+        self.settled.set()
+        async with trio.open_nursery() as nursery:
+            ability = client.server_capabilities.tools
+            if client.session.discover_result is not None and ability is not None and ability.list_changed:
+                nursery.start_soon(self._subscribe)
+            await self._retired.wait()
+            await self._requests.wait_value(0)  # closing now would leave unknown a call that is about to be refused
+            nursery.cancel_scope.cancel()
+
+    async def _subscribe(self) -> None:
+        """From version 2026-07-28 on, a server tells of changes only while it is asked to."""
+        while True:
+            with suppress(MCPError, SubscriptionLost):
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    self._changes += 1  # for the time before it listened
+                    async for _ in changes:
+                        self._changes += 1
+            self._changes += 1
+            await self._changes_listed.wait_transition()  # so that it tries no more than once for each model call
+
+    def _note_change(self, message: MCPMessage[Any]) -> MCPMessage[Any]:
+        if message.method == "notifications/tools/list_changed":
+            self._changes += 1
+        return message
+
+    async def _list_tools(self) -> dict[str, types.Tool]:
+        changes = self._changes
+        try:
+            found = await _all_pages(self._client)
+        except MCPError as error:
+            if error.code != types.METHOD_NOT_FOUND or self._client.server_capabilities.tools is not None:
+                raise
+            found = {}  # it has only prompts or resources
+        self._tools, self._changes_listed.value = self._offer(found), changes
+        return found
+
+    def _explain(self, error: BaseException) -> None:
+        if isinstance(error, DefinitionError):
+            self.error = error
+            return
+        if (status := _status_of(error)) >= 300:
+            self._fail(f"answered HTTP {status}; check its url and headers")
+        else:
+            self._fail(f"gave no connection ({describe(error.__cause__ or error)})")
+        self.error.__cause__ = error
+
+    def _fail(self, why: str) -> None:
+        if self._stdio is not None and (said := self._stdio.last_words.decode(errors="replace").strip()):
+            why += f". Its stderr ends: {said}"
+        self.error = ConnectionError(printable(f"the MCP server {why}"))
+
+
+def _last_status() -> int:
+    return (http_statuses.get([]) or [200])[-1]
+
+
+def _status_of(error: BaseException) -> int:
+    return error.response.status_code if isinstance(error, httpx2.HTTPStatusError) else _last_status()
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether the server is there, and turned down only this way of talking to it."""
+    if isinstance(error, ConnectionClosedError) or not isinstance(error, MCPError | httpx2.HTTPStatusError):
+        return False
+    status = _status_of(error)
+    return status == 501 or (status < 500 and status not in (401, 403, 429))
+
+
+async def _repair(message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+    result = await send(message)
+    if message.method == "tools/list" and isinstance(listed := result.get("tools"), list):
+        return {**result, "tools": [repaired_tool(tool) for tool in listed if isinstance(tool, dict)]}
+    if message.method == "tools/call" and "structuredContent" in result:
+        return {"content": [], **result}
+    return result
+
+
+async def _all_pages(client: Client) -> dict[str, types.Tool]:
+    found: dict[str, types.Tool] = {}
+    cursor = None
+    for _ in range(_MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        found |= {tool.name: tool for tool in page.tools}
+        if not (cursor := page.next_cursor):
+            return found
+    raise ValueError(f"its list of tools goes on past {_MAX_PAGES} pages")
+
+
+def _check_names(server: ServerOptions, found: dict[str, types.Tool]) -> None:
+    """Or a slip of the pen would leave a tool ungated."""
+    gated = () if isinstance(server.approval, bool) else server.approval
+    for field, names in ("approval", gated), ("only", server.only or ()):
+        if missing := sorted(set(names) - set(found)):
+            raise DefinitionError(field, f"the server has no tool {missing[0]!r}; it has {sorted(found)}")

@@ -1,0 +1,52 @@
+"""The options of an `McpServer`, which documents them. They stand apart so that its client need not import it."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+
+import attrs
+
+from .._rig.definitions import check_name, need
+from .._rig.limits import check_seconds
+
+
+def _texts(value: object) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, str) and all(isinstance(v, str) for v in value)
+
+
+@attrs.frozen(eq=False)
+class ServerOptions:
+    name: str
+    command: Sequence[str] | None = attrs.field(default=None, kw_only=True, repr=False)
+    env: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
+    cwd: str | os.PathLike[str] | None = attrs.field(default=None, kw_only=True)
+    url: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    headers: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
+    only: Collection[str] | None = attrs.field(default=None, kw_only=True)
+    exclude: Collection[str] = attrs.field(default=(), kw_only=True)
+    approval: bool | Collection[str] = attrs.field(default=False, kw_only=True)
+    policy: bool | None = attrs.field(default=None, kw_only=True)
+    prefix: str = attrs.field(default="", kw_only=True)
+    timeout: float = attrs.field(default=300, kw_only=True)
+    connect_timeout: float = attrs.field(default=30, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name)
+        need((self.command is None) != (self.url is None), "command", "give either a command or a url")
+        if self.url is None:
+            need(self.command and _texts(self.command), "command", 'must be a list, such as ["python", "server.py"]')
+            need(not self.headers, "headers", "go with a url; a command takes env")
+        else:
+            need(str(self.url).startswith(("http://", "https://")), "url", "must start with http:// or https://")
+            need(not self.env and self.cwd is None, "url", "takes headers; env and cwd go with a command")
+        for field, pairs in ("env", self.env), ("headers", self.headers):
+            need(isinstance(pairs, Mapping) and _texts([*pairs, *pairs.values()]), field, "must map text to text")
+        # An HTTP client's own complaint would quote the value, which is usually a secret.
+        sendable = all(text.isascii() and text.isprintable() and text == text.strip() for text in self.headers.values())
+        need(sendable, "headers", "values must be printable ASCII, with no space or newline at either end")
+        need(self.only is None or _texts(self.only), "only", "must be a list of tools' names")
+        need(_texts(self.exclude), "exclude", "must be a list of tools' names")
+        need(isinstance(self.policy, bool | None), "policy", "must be True or False; the rules go in Rig(access=...)")
+        need(isinstance(self.approval, bool) or _texts(self.approval), "approval", "must be a bool or a list of names")
+        need(isinstance(self.prefix, str), "prefix", "must be text")
+        check_seconds("timeout", self.timeout)
+        check_seconds("connect_timeout", self.connect_timeout)
