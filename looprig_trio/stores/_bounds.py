@@ -14,8 +14,13 @@ PIECE_BYTES = 4 * 2**20
 """A piece of a delete ends with the row that takes it to this size."""
 
 
-def inbox_has_room(commands: int, used: int, size: int, *, urgent: bool) -> bool:
-    """Whether an inbox that holds `used` bytes in so many commands takes one more, of `size` bytes."""
+def inbox_limits(size: int, *, urgent: bool) -> tuple[int, int]:
+    """For a command of `size` bytes: the count at which an inbox is full, and the most bytes that it may hold."""
     if urgent and size <= URGENT_BYTES:
-        return commands < URGENT_COMMANDS
-    return commands == 0 or (commands < INBOX_COMMANDS and used + size <= INBOX_BYTES)
+        return URGENT_COMMANDS, 2**62
+    return INBOX_COMMANDS, INBOX_BYTES - size
+
+
+def inbox_has_room(commands: int, used: int, size: int, *, urgent: bool) -> bool:
+    most_commands, most_used = inbox_limits(size, urgent=urgent)
+    return commands == 0 or (commands < most_commands and used <= most_used)

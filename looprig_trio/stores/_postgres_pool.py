@@ -1,6 +1,7 @@
 """The threads that talk to PostgreSQL, each with one connection that it replaces when it breaks or hangs."""
 
 import functools
+import json
 import re
 import select
 import time
@@ -9,14 +10,17 @@ from typing import Any
 
 from .._base.extras import needs_extra
 from ..errors import InvalidArgumentError, StoreError
+from . import _postgres_additions as additions
 from . import _postgres_tables as tables
-from ._database import Query, Verdict, Writes, commit_group
-from ._workers import Call, Workers, finish
+from ._jobs import Query, Verdict, Writes, commit_group
+from ._workers import Call, Workers
 
 with needs_extra("postgres"):
     import psycopg
 
+PATIENCE = 4.0
 _STATEMENT_WAIT = 3.5
+_SLOWEST_BYTES_A_SECOND = 2 * 2**20
 _RECONNECT_WAIT = 0.1
 _DEFAULTS = {"connect_timeout": 2, "fallback_application_name": "looprig-trio"}
 # Every statement has an index. A plan made while the tables were small must not scan them once they are large.
@@ -33,7 +37,9 @@ _ADVICE = {
     "53100": "free some disk space on the server",
     "55P03": "another client holds a lock on its tables; end that client's transaction",
 }
-UNREACHABLE = "check that the server is up and can be reached"
+_CONFLICTS = ("55P03", "40P01", "40001")
+_PASSING = ("25006", "53200", "53300")  # a standby that is not promoted yet; out of memory, or of connections
+_UNREACHABLE = "check that the server is up and can be reached"
 
 
 class Server:
@@ -44,27 +50,32 @@ class Server:
         host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
         self.address = f"{host}{port and ':'}{port}/{database}"
         self.name = f"the PostgreSQL store {self.address!r}"
-        self.trouble: Exception | None = None
-        """Why the latest attempt to connect failed."""
+        self.has_additions = False
+        """Whether `looprig_apply` is known to exist."""
 
-    def connect(self, is_closed: Callable[[], bool]) -> "_Connection":
-        db = _Connection.connect(autocommit=True, **self._params)
+    def connect(self, is_closed: Callable[[], bool]) -> "Connection":
+        db = Connection.connect(autocommit=True, **self._params)
         db.is_closed = is_closed
         try:
-            db.execute(_SETTINGS)
+            # A pooler makes up the process id that it gives its clients.
+            db.is_pooled = db.execute("SELECT pg_backend_pid()").fetchall() != [(db.info.backend_pid,)]
+            if db.is_pooled:
+                db.prepare_threshold = None
+            else:
+                db.execute(_SETTINGS)
         except Exception:
             db.close()
             raise
         return db
 
-    def error(self, advice: str, detail: object, *, uncertain: bool = False) -> StoreError:
+    def error(self, advice: str, detail: object, *, uncertain: bool = False, passing: bool = False) -> StoreError:
         # No cause: psycopg's errors keep the connection's parameters.
         detail = str(detail).partition("\n")[0]
-        return StoreError(f"cannot use {self.name}: {advice} ({detail})", uncertain=uncertain)
+        return StoreError(f"cannot use {self.name}: {advice} ({detail})", uncertain=uncertain, passing=passing)
 
 
-class Setback(Exception):
-    """An attempt failed, and another may not."""
+class TryAgain(Exception):
+    """An attempt failed, and the next may not."""
 
     def __init__(self, error: StoreError) -> None:
         self.error = error
@@ -83,22 +94,27 @@ def _parse(url: str) -> dict[str, Any]:
     )
 
 
-class _Connection(psycopg.Connection[Any]):
+class Connection(psycopg.Connection[Any]):
     """Gives up on a statement that takes too long, or when the store closes."""
 
     is_closed: Callable[[], bool]
+    is_pooled: bool
+    """If so, each statement may get another server connection, and must leave nothing behind on it."""
+    allowance = _STATEMENT_WAIT
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._bounded(gen), *args, **kwargs)
 
     def _bounded(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         # psycopg resumes the generator ten times a second, even while the socket is silent.
-        deadline = time.monotonic() + _STATEMENT_WAIT
+        deadline = time.monotonic() + self.allowance
         try:
             wanted = next(steps)
             while True:
                 ready = yield wanted
-                if not ready and (time.monotonic() > deadline or self.is_closed()):
+                if ready:  # a large answer is still coming, or a large statement is still going
+                    deadline = time.monotonic() + self.allowance
+                elif time.monotonic() > deadline or self.is_closed():
                     raise TimeoutError("the server does not answer")
                 wanted = steps.send(ready)
         except StopIteration as done:
@@ -114,7 +130,7 @@ class _Connection(psycopg.Connection[Any]):
 class _Worker:
     def __init__(self, server: Server, queue: Workers[Any]) -> None:
         self._server, self._queue = server, queue
-        self._db: _Connection | None = None
+        self._db: Connection | None = None
 
     def serve(self, handle: Callable[[list[Call[Any]]], None]) -> None:
         try:
@@ -122,7 +138,7 @@ class _Worker:
                 # Calls stay queued until there is a connection, so one that times out was certainly not sent.
                 if self._connect() and (calls := self._queue.take()):
                     handle(calls)
-                    finish(calls)
+                    self._queue.finish(calls)
         finally:
             self._disconnect()
 
@@ -131,21 +147,29 @@ class _Worker:
 
     def answer(self, calls: list[Call[Query]]) -> None:
         for call in calls:
-            sql, params = call.job
+            sql, params, _ = call.job
             try:
                 call.result = self._execute(re.sub(r":(\w+)", r"%(\1)s", sql) if params else sql, params)
             except Exception as error:
                 call.result = self._explain(error, writing=False)
 
     def _apply(self, writes: Writes) -> list[Verdict]:
+        added = additions.KINDS if self._server.has_additions else frozenset()
         # Inserts can wait for each other. All machines make them in one order, so they cannot deadlock.
-        order = sorted(range(len(writes)), key=lambda index: writes[index].session_id)
-        [(answers,)] = self._execute(tables.WRITE, tables.arguments([writes[index] for index in order]))
+        order = sorted(range(len(writes)), key=lambda n: (writes[n].kind not in added, writes[n].session_id))
+        rows, payload = tables.arguments([writes[index] for index in order])
+        count = sum(write.kind in added for write in writes)
+        first, rest = (json.dumps(part, ensure_ascii=False) for part in (rows[:count], rows[count:]))
+        if added:
+            [(answers,)] = self._execute(additions.APPLY, (first if count else None, rest, payload), len(payload))
+        else:
+            [(answers,)] = self._execute(tables.WRITE, (rest, payload), len(payload))
         return [Verdict(*answer.split(" ", 1)) for _, answer in sorted(zip(order, answers, strict=True))]
 
-    def _execute(self, sql: str, params: Any) -> list[Any]:
+    def _execute(self, sql: str, params: Any, size: int = 0) -> list[Any]:
         if self._db is None:
             raise ConnectionError("the connection was lost")
+        self._db.allowance = _STATEMENT_WAIT + size / _SLOWEST_BYTES_A_SECOND
         try:
             cursor = self._db.execute(sql.encode(), params or None, binary=bool(params))
             return cursor.fetchall() if cursor.rownumber is not None else []
@@ -157,9 +181,11 @@ class _Worker:
     def _explain(self, error: Exception, *, writing: bool) -> Exception:
         state = _sqlstate(error)
         if _is_cut_off(error):
-            return Setback(self._server.error(UNREACHABLE, error, uncertain=writing))
-        failure = self._server.error(_ADVICE.get(state, "it refused the request; see the server's log"), error)
-        return Setback(failure) if state in ("55P03", "40P01") else failure
+            return TryAgain(self._server.error(_UNREACHABLE, error, uncertain=writing, passing=True))
+        advice = _ADVICE.get(state, "it refused the request; see the server's log")
+        if state in _CONFLICTS:
+            return TryAgain(self._server.error(advice, error, passing=True))
+        return self._server.error(advice, error, passing=state in _PASSING)
 
     def _connect(self) -> bool:
         if self._db is not None and not self._db.is_stale():
@@ -168,13 +194,13 @@ class _Worker:
         try:
             self._db = self._server.connect(self._queue.closed.is_set)
         except Exception as error:
-            self._server.trouble = error
             if _WRONG_LOGIN.search(str(error)):
                 advice = "check the user, the password and the database in its URL"
                 self._queue.refuse(functools.partial(self._server.error, advice, error))
+            unreachable = functools.partial(self._server.error, _UNREACHABLE, error, passing=True)
+            self._queue.refuse(unreachable, stuck_for=PATIENCE)
             self._queue.closed.wait(_RECONNECT_WAIT)
             return False
-        self._server.trouble = None
         return True
 
     def _disconnect(self) -> None:

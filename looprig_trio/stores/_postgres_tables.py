@@ -1,22 +1,25 @@
-"""The PostgreSQL tables, and the procedure that applies a group of writes.
+"""The PostgreSQL tables, and the procedure that applies a group of writes. First-release workers share both.
 
 The procedure commits before it answers, so a client holds no lock while the server waits for it. It never waits
 for a locked row either: that write is `busy`, and the rest of the group goes ahead.
 """
 
-import json
 from typing import Any
 
-from ._database import Writes
+from ._bounds import inbox_limits
+from ._jobs import Writes
 
 VERSION = 1
 
-_NOW = "date_part('epoch', clock_timestamp())"
-LIVE = f"holder IS NOT NULL AND expires > {_NOW}"
+NOW = "date_part('epoch', clock_timestamp())"
+LIVE = f"holder IS NOT NULL AND expires > {NOW}"
 READ = """
     SELECT seq, data FROM looprig_records WHERE session_id = :id AND seq > :after ORDER BY seq LIMIT :limit"""
 GET_BLOB = "SELECT data FROM looprig_blobs WHERE session_id = :id AND digest = :digest"
 HAS_TABLES = "SELECT 1 WHERE to_regclass('looprig_schema') IS NOT NULL"
+JOURNAL = """(
+    SELECT sha256(data) FROM looprig_records WHERE looprig_records.session_id = looprig_sessions.id AND seq = 1)"""
+IDS = "SELECT json_array_elements_text(CAST(:ids AS json))"
 WRITE = "CALL looprig_write(%s::json, %b, NULL)"
 
 # `payload` holds all the bytes. A write's `cuts` divide its part: the summary's details, then records or blobs.
@@ -43,7 +46,7 @@ BEGIN
             SELECT * INTO s FROM looprig_sessions WHERE id = w.id;
             IF NOT FOUND THEN
                 INSERT INTO looprig_sessions (id) VALUES (w.id) ON CONFLICT DO NOTHING;
-            ELSIF s.holder IS NOT NULL AND s.expires > {_NOW} AND s.claim <> w.claim THEN
+            ELSIF s.holder IS NOT NULL AND s.expires > {NOW} AND s.claim <> w.claim THEN
                 verdicts := verdicts || ('held ' || s.holder);
                 CONTINUE;
             END IF;
@@ -54,10 +57,10 @@ BEGIN
             PERFORM FROM looprig_sessions WHERE id = w.id;
             verdict := CASE WHEN FOUND OR w.kind = 'acquire' THEN 'busy' ELSE 'lost' END;
         ELSIF w.kind = 'acquire' THEN
-            IF s.holder IS NOT NULL AND s.expires > {_NOW} AND s.claim <> w.claim THEN
+            IF s.holder IS NOT NULL AND s.expires > {NOW} AND s.claim <> w.claim THEN
                 verdict := 'held ' || s.holder;
             ELSE
-                UPDATE looprig_sessions SET holder = w.holder, claim = w.claim, expires = {_NOW} + w.ttl,
+                UPDATE looprig_sessions SET holder = w.holder, claim = w.claim, expires = {NOW} + w.ttl,
                     epoch = CASE WHEN holder IS NOT NULL AND claim = w.claim THEN epoch ELSE epoch + 1 END
                 WHERE id = w.id RETURNING 'ok ' || epoch INTO verdict;
             END IF;
@@ -70,10 +73,10 @@ BEGIN
             INSERT INTO looprig_records
             SELECT w.id, s.tip + n, data FROM unnest(parts[2:]) WITH ORDINALITY AS part(data, n);
             UPDATE looprig_sessions SET tip = tip + cardinality(parts) - 1,
-                state = w.state, due = w.due, details = parts[1], updated_at = {_NOW}
+                state = w.state, due = w.due, details = parts[1], updated_at = {NOW}
             WHERE id = w.id;
         ELSIF w.kind = 'renew' THEN
-            UPDATE looprig_sessions SET expires = {_NOW} + w.ttl WHERE id = w.id;
+            UPDATE looprig_sessions SET expires = {NOW} + w.ttl WHERE id = w.id;
         ELSIF w.kind = 'release' THEN
             UPDATE looprig_sessions SET holder = NULL WHERE id = w.id;
         ELSIF w.kind = 'put_blobs' THEN
@@ -112,18 +115,23 @@ DO $create$ BEGIN
 END $create$"""
 
 
-def arguments(writes: Writes) -> tuple[str, bytes]:
-    """The parameters of `WRITE`. Floats go as strings, since JSON has no infinity."""
+def arguments(writes: Writes) -> tuple[list[dict[str, Any]], bytes]:
+    """A row of JSON for each write, and the payload. Floats go as strings, since JSON has no infinity."""
     rows, payload, end = [], [], 0
     for write in writes:
         row: dict[str, Any] = {"kind": write.kind, "id": write.session_id, "holder": write.holder}
-        row.update(epoch=write.epoch, ttl=str(write.ttl), claim=write.claim)
-        if write.kind in ("append", "put_blobs"):
+        row.update(epoch=write.epoch, ttl=str(write.ttl), claim=write.claim, expected=write.position)
+        if write.data or write.kind == "append":
             summary, cuts = write.summary, [end]
             for part in (summary.details, *write.data):
                 payload.append(part)
                 cuts.append(end := end + len(part))
-            row.update(expected=write.expected, digests=write.digests, cuts=cuts)
+            row.update(digests=write.digests, cuts=cuts)
             row.update(state=summary.state, due=None if summary.due is None else str(summary.due))
+        if write.kind == "post":
+            most_commands, most_used = inbox_limits(len(write.data[0]), urgent=write.urgent)
+            row.update(command_id=write.command_id, most_commands=most_commands, most_used=most_used)
+        if write.setback is not None:
+            row.update(retry_at=str(write.setback.retry_at), failures=write.setback.failures)
         rows.append(row)
-    return json.dumps(rows, ensure_ascii=False), b"".join(payload)
+    return rows, b"".join(payload)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import sqlite3
 import threading
@@ -12,14 +13,17 @@ from typing import Any, TypeVar
 
 from ..errors import InvalidArgumentError, StoreError
 from . import _sqlite_tables as tables
-from ._database import DatabaseStore, Query, Verdict, Writes, commit_group
+from ._database import DatabaseStore
+from ._jobs import Query, Verdict, Writes, commit_group
 from ._presence import Presence, is_present
-from ._workers import Workers, finish
+from ._workers import Workers
 
 T = TypeVar("T")
 
 _PATIENCE = 3.5
 _BUSY_WAIT = 0.02
+_ERASE_TRIES = 5
+_ERASE_AGAIN_AFTER = 2.0
 _FULL = "free some disk space, or check the disk and the limits on file size"
 _READ_ONLY = "it is read-only; give this user write access to the file and its directory"
 _NO_DATABASE = "it is not a SQLite database; check the path"
@@ -44,6 +48,7 @@ class SqliteStore(DatabaseStore):
     """
 
     _READ, _GET_BLOB, _LIVE = tables.READ, tables.GET_BLOB, tables.LIVE
+    _JOURNAL, _IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IDS, tables.HAS_ADDED_TABLES
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         path = os.fsdecode(path)
@@ -62,21 +67,18 @@ class SqliteStore(DatabaseStore):
 
     async def find_damage(self) -> str | None:
         """The first thing that is wrong with the file apart from its sessions. It reads every page."""
-        rows = await self._query(Query(tables.DAMAGE, {}))
+        rows = await self._query(Query(tables.DAMAGE, {}, bulk=True))
         return rows[0][0] if rows else None
 
     def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
         return Workers(self._name, _Writer(self._file).serve), Workers(self._name, _Reader(self._file).serve)
 
     async def _prepare(self) -> None:
-        if not await self._query(Query(_HAS_TABLES, {})):
+        if not await self._query(Query(tables.HAS_TABLES, {})):
             if not self._file.create:
                 raise StoreError(f"{self._name} holds no sessions: check the path")
             await self._write([])  # the writer creates the tables as it connects
         await self._check_version(tables.VERSION)
-
-
-_HAS_TABLES = "SELECT 1 FROM sqlite_master WHERE name = 'looprig_schema'"
 
 
 class _File:
@@ -94,18 +96,21 @@ class _File:
         except FileNotFoundError:
             if not self.create:
                 raise self.error("there is no such file; check the path") from None
-        return sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
+        db = sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
+        db.create_function("sha256", 1, tables.sha256)
+        return db
 
     def is_read_only(self) -> bool:
         paths = (self.path, os.path.dirname(self.path))
         return os.path.exists(self.path) and not all(os.access(p, os.W_OK, effective_ids=True) for p in paths)
 
     def error(self, problem: str, cause: Exception | None = None, *, uncertain: bool = False) -> StoreError:
-        return StoreError(f"cannot use {self.name}: {problem}", cause, uncertain=uncertain)
+        passing = cause is not None and _is_busy(cause)
+        return StoreError(f"cannot use {self.name}: {problem}", cause, uncertain=uncertain, passing=passing)
 
     def explain(self, error: Exception, *, uncertain: bool = False) -> StoreError:
         if isinstance(error, StoreError):
-            return StoreError(str(error), error.cause, uncertain=error.uncertain)
+            return StoreError(str(error), error.cause, uncertain=error.uncertain, passing=error.passing)
         advice = _ADVICE.get(_code(error) & 0xFF, "check the file and its directory")
         return self.error(f"{advice} ({' '.join(str(error).split())})", error, uncertain=uncertain)
 
@@ -128,6 +133,7 @@ class _Writer(_Connected):
     def __init__(self, file: _File) -> None:
         super().__init__(file)
         self._presence = Presence(file.path)
+        self._erase_log_at = math.inf
 
     def serve(self, queue: Workers[Writes]) -> None:
         try:
@@ -143,15 +149,28 @@ class _Writer(_Connected):
             db = self._begin()
         except Exception as error:
             patience = _PATIENCE if _is_busy(error) else 0
-            queue.refuse(functools.partial(self._file.explain, error), older_than=patience)
+            queue.refuse(functools.partial(self._file.explain, error), stuck_for=patience)
             queue.closed.wait(0.001)  # SQLite reports some conflicts without waiting
             return
         if calls := queue.take():
-            commit = functools.partial(self._commit, calls[0].posted + _PATIENCE, queue.closed)
+            commit = functools.partial(self._commit, time.monotonic() + _PATIENCE, queue.closed)
             commit_group(calls, commit, self._file.explain, _is_separable)
-            finish(calls)
+            if time.monotonic() >= self._erase_log_at:
+                self._erase_log(db)
+            queue.finish(calls)
         else:
             db.rollback()
+
+    def _erase_log(self, db: sqlite3.Connection) -> None:
+        """The log still has old copies of deleted pages. A reader can keep it from being emptied, for now."""
+        tries = _ERASE_TRIES if self._erase_log_at == 0 else 1
+        self._erase_log_at = time.monotonic() + _ERASE_AGAIN_AFTER
+        for _ in range(tries):
+            with contextlib.suppress(sqlite3.Error):
+                [(blocked, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                if not blocked:
+                    self._erase_log_at = math.inf
+                    return
 
     def _begin(self) -> sqlite3.Connection:
         db = self._db or self._connect()
@@ -170,11 +189,12 @@ class _Writer(_Connected):
             db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
             db.execute("PRAGMA wal_autocheckpoint = 200")  # reuses the log sooner: syncing a file that grows is slower
             db.execute("PRAGMA temp_store = MEMORY")
-            if not db.execute(_HAS_TABLES).fetchall():
+            db.execute("PRAGMA secure_delete = ON")  # overwrites what is deleted with zeros
+            if not db.execute(tables.HAS_ADDED_TABLES).fetchall():
                 db.execute("BEGIN IMMEDIATE")
-                if not db.execute(_HAS_TABLES).fetchall():
-                    for statement in tables.SCHEMA:
-                        db.execute(statement)
+                is_new = not db.execute(tables.HAS_TABLES).fetchall()
+                for statement in (*tables.SCHEMA, *tables.ADDED_TABLES) if is_new else tables.ADDED_TABLES:
+                    db.execute(statement)
                 db.commit()
         except Exception:
             self._disconnect()
@@ -196,6 +216,8 @@ class _Writer(_Connected):
         except Exception:
             db.rollback()
             raise
+        if group.erased:
+            self._erase_log_at = 0
         return verdicts
 
 
@@ -207,15 +229,16 @@ class _Reader(_Connected):
     def serve(self, queue: Workers[Query]) -> None:
         try:
             while queue.wait():
+                began = time.monotonic()
                 for call in (calls := queue.take()):
                     answer = functools.partial(self._answer, call.job)
                     try:
-                        call.result = _patiently(answer, call.posted + _PATIENCE, queue.closed)
+                        call.result = _patiently(answer, began + _PATIENCE, queue.closed)
                     except Exception as error:
                         call.result = self._file.explain(error)
                         if _is_busy(error):
-                            queue.refuse(functools.partial(self._file.explain, error), older_than=_PATIENCE)
-                finish(calls)
+                            queue.refuse(functools.partial(self._file.explain, error), stuck_for=_PATIENCE)
+                queue.finish(calls)
         finally:
             self._disconnect()
 

@@ -5,6 +5,7 @@ takes a handful of statements, however large it is: load its sessions, decide he
 """
 
 import functools
+import hashlib
 import json
 import sqlite3
 import time
@@ -14,7 +15,8 @@ from typing import Any
 
 import attrs
 
-from ._database import Verdict, Write, Writes
+from ._bounds import PIECE_BYTES, PIECE_ROWS, inbox_has_room
+from ._jobs import DELETING, Verdict, Write, Writes
 
 VERSION = 1
 
@@ -32,6 +34,24 @@ SCHEMA = (
     """CREATE TABLE looprig_blobs (
         session INTEGER NOT NULL, digest TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (session, digest))""",
 )
+# AUTOINCREMENT, since a position is never reused. The large column is last, so the others are read without it.
+ADDED_TABLES = (
+    """CREATE TABLE IF NOT EXISTS looprig_inbox (
+        place INTEGER PRIMARY KEY AUTOINCREMENT, session_id TEXT NOT NULL, journal BLOB NOT NULL,
+        command_id TEXT NOT NULL, posted_at REAL NOT NULL, command BLOB NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS looprig_inbox_session ON looprig_inbox (session_id)",
+    """CREATE TABLE IF NOT EXISTS looprig_snapshots (
+        session_id TEXT PRIMARY KEY, journal BLOB NOT NULL, at_seq INTEGER NOT NULL, snapshot BLOB NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS looprig_setbacks (
+        session_id TEXT PRIMARY KEY, journal BLOB NOT NULL, at_tip INTEGER NOT NULL,
+        retry_at REAL NOT NULL, failures INTEGER NOT NULL, reason BLOB NOT NULL)""",
+)
+HAS_TABLES = "SELECT 1 FROM sqlite_master WHERE name = 'looprig_schema'"
+HAS_ADDED_TABLES = """
+    SELECT 1 FROM sqlite_master WHERE name IN ('looprig_inbox', 'looprig_snapshots', 'looprig_setbacks')
+    GROUP BY type HAVING count(*) = 3"""
+JOURNAL = "(SELECT sha256(CAST(data AS BLOB)) FROM looprig_records WHERE key = (number << 32) + 1)"
+IDS = "SELECT value FROM json_each(:ids)"
 READ = """
     SELECT key - (number << 32), CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_records
     ON key > (number << 32) + min(:after, 0xFFFFFFFF) AND key < (number + 1) << 32
@@ -39,10 +59,10 @@ READ = """
 GET_BLOB = """
     SELECT CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_blobs ON session = number
     WHERE id = :id AND digest = :digest"""
-DAMAGE = """
+DAMAGE = f"""
     SELECT quick_check FROM pragma_quick_check WHERE quick_check != 'ok' UNION ALL
     SELECT 'it has records that belong to no session' FROM looprig_records
-    WHERE key >> 32 NOT IN (SELECT number FROM looprig_sessions WHERE tip > 0) LIMIT 1"""
+    WHERE key >> 32 NOT IN (SELECT number FROM looprig_sessions WHERE tip > 0 OR state = '{DELETING}') LIMIT 1"""
 LIVE = "holder IS NOT NULL AND expires > :now AND is_present(process)"
 
 _LOAD = """
@@ -52,6 +72,23 @@ _LOAD = """
 _ADD_SESSIONS = "INSERT OR IGNORE INTO looprig_sessions (id) VALUES {}"
 _ADD_RECORDS = "INSERT INTO looprig_records VALUES {}"
 _ADD_BLOBS = "INSERT OR IGNORE INTO looprig_blobs VALUES {}"
+_MEASURE_INBOX = """
+    SELECT count(*), total(length(command)), max(CASE WHEN command_id = ? THEN place END)
+    FROM looprig_inbox WHERE session_id = ?"""
+_MARK_DELETED = f"""
+    UPDATE looprig_sessions SET id = ?, state = '{DELETING}', tip = 0, holder = NULL, due = NULL, details = NULL
+    WHERE number = ?"""
+_FIND_DELETED = f"SELECT number FROM looprig_sessions WHERE id = ? AND state = '{DELETING}' AND tip = 0"
+_ROWS_OF_SESSION = {
+    "looprig_records": "key > :number << 32 AND key < (:number + 1) << 32",
+    "looprig_blobs": "session = :number",
+}
+_DELETE_PIECE = f"""
+    DELETE FROM {{table}} WHERE rowid IN (
+        SELECT row FROM (
+            SELECT row, sum(size) OVER (ORDER BY row) - size AS bytes_before
+            FROM (SELECT rowid AS row, length(data) AS size FROM {{table}} WHERE {{rows}} LIMIT {PIECE_ROWS})
+        ) WHERE bytes_before < {PIECE_BYTES})"""
 
 
 def _update(*columns: str) -> str:
@@ -69,6 +106,10 @@ _SET_DUES = _update("due")
 
 _OK, _LOST = Verdict("ok"), Verdict("lost")
 _MAX_ROWS = 256
+
+
+def sha256(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 def _from_literal(text: str) -> float | None:
@@ -96,14 +137,28 @@ class Group:
     def __init__(self, db: sqlite3.Connection, announce: Callable[[], int], is_present: Callable[[int], bool]) -> None:
         self._db, self._announce, self._is_present = db, announce, is_present
         self._now = time.time()
+        self.erased = False
+        """Whether the last of a deleted session's data was removed."""
         self._sessions: dict[str, _Session] = {}
         self._changes: defaultdict[str, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
 
     def apply(self, writes: Writes) -> list[Verdict]:
         self._load(writes)
-        verdicts = [self._acquire(w) if w.kind == "acquire" else self._change(w) for w in writes]
+        verdicts = [self._apply(write) for write in writes]
         self._flush()
         return verdicts
+
+    def _apply(self, write: Write) -> Verdict:
+        match write.kind:
+            case "acquire":
+                return self._acquire(write)
+            case "post":
+                return self._post(write)
+            case "note":
+                return self._note(write)
+            case "purge":
+                return self._purge(write.session_id)
+        return self._change(write)
 
     def _load(self, writes: Writes) -> None:
         self._execute(_ADD_SESSIONS, [(w.session_id,) for w in writes if w.kind == "acquire"])
@@ -127,7 +182,7 @@ class Group:
             return _LOST
         match write.kind:
             case "append":
-                if write.expected != session.tip:
+                if write.position != session.tip:
                     return Verdict("misplaced", session.tip)
                 self._append(session, write)
             case "renew":
@@ -140,7 +195,15 @@ class Group:
                     row = (session.number, digest, data)
                     self._changes[_ADD_BLOBS].setdefault(row[:2], row)
             case "delete":
-                self._delete(self._sessions.pop(write.session_id).number)
+                return self._delete(session)
+            case "clear_inbox":
+                clear = "DELETE FROM looprig_inbox WHERE session_id = ? AND place <= ?"
+                self._db.execute(clear, (session.id, write.position))
+            case "put_snapshot":
+                if not 0 < write.position <= session.tip:
+                    return Verdict("misplaced", session.tip)
+                snapshot = (session.id, self._journal(session.id), write.position, write.data[0])
+                self._db.execute("REPLACE INTO looprig_snapshots VALUES (?, ?, ?, ?)", snapshot)
         return _OK
 
     def _append(self, session: _Session, write: Write) -> None:
@@ -166,12 +229,58 @@ class Group:
     def _set(self, template: str, session: _Session, *values: Any) -> None:
         self._changes[template][session.number] = (session.number, session.id, *values)
 
-    def _delete(self, number: int) -> None:
+    def _post(self, write: Write) -> Verdict:
+        id, [command] = write.session_id, write.data
+        if (journal := self._journal(id)) is None:
+            return Verdict("missing")
+        self._db.execute("DELETE FROM looprig_inbox WHERE session_id = ? AND journal != ?", (id, journal))
+        commands, used, place = self._db.execute(_MEASURE_INBOX, (write.command_id, id)).fetchone()
+        if place is None:
+            if not inbox_has_room(commands, used, len(command), urgent=write.urgent):
+                return Verdict("full")
+            row = (id, journal, write.command_id, self._now, command)
+            place = self._db.execute("INSERT INTO looprig_inbox VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+        return Verdict("ok", place)
+
+    def _note(self, write: Write) -> Verdict:
+        id, setback = write.session_id, write.setback
+        if setback is None:
+            self._db.execute("DELETE FROM looprig_setbacks WHERE session_id = ?", (id,))
+        elif (journal := self._journal(id)) is not None:
+            row = (id, journal, self._sessions[id].tip, setback.retry_at, setback.failures, write.data[0])
+            self._db.execute("REPLACE INTO looprig_setbacks VALUES (?, ?, ?, ?, ?, ?)", row)
+        return _OK
+
+    def _journal(self, id: str) -> bytes | None:
+        self._flush()  # the first record may be in this group
+        rows = self._db.execute(f"SELECT {JOURNAL} FROM looprig_sessions WHERE id = ?", (id,)).fetchall()
+        return rows[0][0] if rows else None
+
+    def _delete(self, session: _Session) -> Verdict:
+        """The row keeps its number from being reused, under an id that no session can have, until it is purged."""
         self._flush()
-        keys = (number << 32, (number + 1) << 32)
-        self._db.execute("DELETE FROM looprig_records WHERE key > ? AND key < ?", keys)
-        self._db.execute("DELETE FROM looprig_blobs WHERE session = ?", (number,))
-        self._db.execute("DELETE FROM looprig_sessions WHERE number = ?", (number,))
+        del self._sessions[session.id]
+        alias = f"\t{session.number}"
+        self._db.execute(_MARK_DELETED, (alias, session.number))
+        self._drop_strays(session.id)
+        return self._purge(alias)
+
+    def _purge(self, id: str) -> Verdict:
+        self._drop_strays(id)
+        for (number,) in self._db.execute(_FIND_DELETED, (id,)).fetchall():
+            for table, rows in _ROWS_OF_SESSION.items():
+                piece = {"number": number}
+                self._db.execute(_DELETE_PIECE.format(table=table, rows=rows), piece)
+                if self._db.execute(f"SELECT 1 FROM {table} WHERE {rows} LIMIT 1", piece).fetchall():
+                    return Verdict("more", id)
+            self._db.execute("DELETE FROM looprig_sessions WHERE number = ?", (number,))
+        self.erased = True
+        return _OK
+
+    def _drop_strays(self, id: str) -> None:
+        journal = self._journal(id)
+        for table in ("looprig_inbox", "looprig_snapshots", "looprig_setbacks"):
+            self._db.execute(f"DELETE FROM {table} WHERE session_id = ? AND journal IS NOT ?", (id, journal))
 
     def _flush(self) -> None:
         for template, rows in self._changes.items():

@@ -1,6 +1,7 @@
 """Daemon threads that take calls from Trio in groups, and wake it once for each group."""
 
 import contextlib
+import math
 import threading
 import time
 from collections import OrderedDict, defaultdict
@@ -10,17 +11,22 @@ from typing import Any, Generic, TypeVar
 import trio
 
 from ..errors import StoreError
+from ._deadline import Deadline, current_deadline
 
 Job = TypeVar("Job")
 
 
 class Call(Generic[Job]):
-    """A job and its caller. `size` is its share of a group. A `result` that is an exception is raised."""
+    """A job and its caller. `size` is its share of a group. A `result` that is an exception is raised.
 
-    def __init__(self, job: Job, size: float) -> None:
-        self.job, self.size = job, size
+    One that is `bulk` gives way to the others, and one that is `first` goes to the head of the queue.
+    """
+
+    def __init__(self, job: Job, size: float, *, bulk: bool = False, first: bool = False) -> None:
+        self.job, self.size, self.bulk, self.first = job, size, bulk, first
         self.posted = time.monotonic()
-        self.begun = False
+        self.begun: float | None = None
+        self.answered = False
         self.result: Any = None
         self.done = trio.Event()
         self.token = trio.lowlevel.current_trio_token()
@@ -32,7 +38,10 @@ class Workers(Generic[Job]):
     def __init__(self, name: str, serve: "Callable[[Workers[Job]], None]", count: int = 1) -> None:
         self.closed = threading.Event()
         self._name = name
-        self._queue: OrderedDict[Call[Job], None] = OrderedDict()
+        self._ordinary: OrderedDict[Call[Job], None] = OrderedDict()
+        self._bulk: OrderedDict[Call[Job], None] = OrderedDict()
+        self._took_bulk = False
+        self._moved = 0.0  # when a group was last taken or finished
         self._changed = threading.Condition(threading.Lock())
         self._exits = [Call(None, 0) for _ in range(count)]
         for exit in self._exits:
@@ -40,20 +49,38 @@ class Workers(Generic[Job]):
 
     async def submit(self, call: Call[Job]) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
+        queue = self._bulk if call.bulk else self._ordinary
         with self._changed:
             if self.closed.is_set():
                 raise self._closed_error()
-            self._queue[call] = None
+            queue[call] = None
+            queue.move_to_end(call, last=not call.first)
             self._changed.notify()
         try:
-            await call.done.wait()
+            if (deadline := current_deadline()) is None:
+                await call.done.wait()
+            else:
+                await self._wait_while_moving(call, deadline)
         except BaseException:
             with self._changed:
-                self._queue.pop(call, None)
+                queue.pop(call, None)
             raise
         if isinstance(call.result, Exception):
             raise call.result
         return call.result
+
+    async def _wait_while_moving(self, call: Call[Job], deadline: Deadline) -> None:
+        """Let the deadline pass only if the queue stands still for that long, or the call itself takes that long."""
+        deadline.scope.deadline, left = math.inf, deadline.seconds
+        while left > 0 and not call.answered:
+            with trio.move_on_after(left):
+                await call.done.wait()
+            left = (call.begun or max(call.posted, self._moved)) + deadline.seconds - time.monotonic()
+        if not call.answered:  # an answer counts even if Trio was too busy to fetch it in time
+            deadline.scope.cancel()
+        if not call.done.is_set():
+            await call.done.wait()
+        deadline.scope.relative_deadline = deadline.seconds
 
     def close(self) -> None:
         with self._changed:
@@ -70,46 +97,58 @@ class Workers(Generic[Job]):
     def wait(self) -> bool:
         """Block until a call is queued. False once closed."""
         with self._changed:
-            while not self._queue and not self.closed.is_set():
+            while not (self._ordinary or self._bulk or self.closed.is_set()):
                 self._changed.wait()
         return not self.closed.is_set()
 
     def take(self) -> list[Call[Job]]:
-        """The oldest calls, up to the one that fills a group."""
+        """The oldest calls, up to the one that fills a group. Groups of bulk take turns with the others."""
         calls, room = [], 1.0
         with self._changed:
-            while self._queue and room > 0:
-                call, _ = self._queue.popitem(last=False)
-                call.begun = True
+            self._moved = time.monotonic()
+            self._took_bulk = bool(self._bulk) and not (self._took_bulk and self._ordinary)
+            queue = self._bulk if self._took_bulk else self._ordinary
+            while queue and room > 0:
+                call, _ = queue.popitem(last=False)
+                call.begun = self._moved
                 room -= call.size
                 calls.append(call)
         return calls
 
-    def refuse(self, error: Callable[[], Exception], *, older_than: float = 0) -> None:
-        """Fail the calls that have been queued for that many seconds."""
-        calls, cutoff = [], time.monotonic() - older_than
+    def finish(self, calls: list[Call[Job]]) -> None:
+        """Hand back a group that was taken, with its results set."""
+        self._moved = time.monotonic()
+        _hand_back(calls)
+
+    def refuse(self, error: Callable[[], Exception], *, stuck_for: float = 0) -> None:
+        """Fail the calls that have seen the queue stand still for that many seconds."""
+        calls = []
         with self._changed:
-            while self._queue and next(iter(self._queue)).posted <= cutoff:
-                calls.append(self._queue.popitem(last=False)[0])
+            cutoff = time.monotonic() - stuck_for
+            for queue in (self._ordinary, self._bulk) if not stuck_for or self._moved <= cutoff else ():
+                for call in [call for call in queue if call.posted <= cutoff]:
+                    del queue[call]
+                    calls.append(call)
         for call in calls:
             call.result = error()
-        finish(calls)
+        _hand_back(calls)
 
     def _run(self, serve: "Callable[[Workers[Job]], None]", exit: Call[None]) -> None:
         try:
             serve(self)
         finally:
             self.close()
-            finish([exit])
+            _hand_back([exit])
 
     def _closed_error(self) -> StoreError:
         return StoreError(f"{self._name} is closed: use it inside its runtime's `async with` block")
 
 
-def finish(calls: Iterable[Call[Any]]) -> None:
+def _hand_back(calls: Iterable[Call[Any]]) -> None:
     """Hand calls, with their results set, back to their tasks. Any thread may call this."""
     events = defaultdict(list)
     for call in calls:
+        call.answered = True
         events[call.token].append(call.done)
     for token, group in events.items():
         with contextlib.suppress(trio.RunFinishedError):

@@ -1,0 +1,111 @@
+"""The writes and queries that a database store hands to its threads, and how writes are committed in groups."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import attrs
+
+from ..protocols._store import Setback, Summary
+from ._workers import Call
+
+DELETING = "(deleting)"
+"""The state and the holder of a session that is deleted, until the last piece of it has been removed."""
+
+_GROUP_WRITES = 512
+_GROUP_BYTES = 8 * 2**20
+_BULK_BYTES = 128 * 2**10
+
+Kind = Literal[
+    "acquire",
+    "renew",
+    "release",
+    "append",
+    "put_blobs",
+    "delete",
+    "purge",
+    "post",
+    "clear_inbox",
+    "put_snapshot",
+    "note",
+]
+
+
+@attrs.define
+class Write:
+    """One change to one session.
+
+    `data` is the records to append, the blobs that go with `digests`, a command or a snapshot. `position` is the
+    expected tip, the last command to clear, or a snapshot's record. A `purge` removes one piece of a deleted
+    session, and any rows that an earlier journal with this id left behind.
+    """
+
+    kind: Kind
+    session_id: str
+    holder: str = ""
+    epoch: int = 0
+    ttl: float = 0.0
+    claim: int = 0
+    position: int = 0
+    summary: Summary = Summary("", None, b"")
+    data: Sequence[bytes] = ()
+    digests: Sequence[str] = ()
+    command_id: str = ""
+    urgent: bool = False
+    setback: Setback | None = None
+
+
+class Verdict(NamedTuple):
+    """What became of a write.
+
+    `ok` (with an acquire's epoch or a post's position), `held` (the holder), `lost`, `misplaced` (the tip),
+    `missing`, `full`, `more` (the id to purge), or `busy` if another client has locked the session's row.
+    """
+
+    kind: str
+    detail: Any = None
+
+
+class Query(NamedTuple):
+    """A statement whose parameters are written `:name`. It is `bulk` if its answer may be large."""
+
+    sql: str
+    params: Mapping[str, Any]
+    bulk: bool = False
+
+
+Writes = Sequence[Write]
+
+
+def call_to_write(writes: Writes) -> Call[Writes]:
+    kind = writes[0].kind if writes else None
+    if kind == "purge":
+        return Call(writes, 1, bulk=True)
+    size = sum(len(data) for write in writes for data in write.data)
+    share = 1 / 16 if kind == "delete" else len(writes) / _GROUP_WRITES + size / _GROUP_BYTES
+    return Call(writes, share, bulk=size > _BULK_BYTES, first=kind == "renew")
+
+
+def commit_group(
+    calls: Sequence[Call[Writes]],
+    commit: Callable[[Writes], list[Verdict]],
+    explain: Callable[[Exception], Exception],
+    separable: Callable[[Exception], bool],
+) -> None:
+    """Set each call's result, with one `commit` if possible.
+
+    After a failure that is `separable` (nothing was stored, and one call may be to blame), each half is tried.
+    """
+    try:
+        verdicts = iter(commit([write for call in calls for write in call.job]))
+    except Exception as error:
+        if len(calls) == 1 or not separable(error):
+            for call in calls:
+                call.result = explain(error)
+            return
+    else:
+        for call in calls:
+            call.result = [next(verdicts) for _ in call.job]
+        return
+    middle = len(calls) // 2
+    commit_group(calls[:middle], commit, explain, separable)
+    commit_group(calls[middle:], commit, explain, separable)
