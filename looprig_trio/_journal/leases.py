@@ -7,15 +7,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import attrs
 import trio
 
 from .._rig.limits import Limits
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
 from ..protocols._store import Lease
-from .ledgers import Ledgers
+from ..stores._database import PartlyRenewedError
+from .ledgers import Ledgers, is_passing
 from .writer import Writer
 
 log = logging.getLogger("looprig_trio")
+
+
+_LONGEST_RETRY_PAUSE = 0.5
+_LARGE_WRITES_AT_ONCE = 32
+
+
+@attrs.define
+class _Held:
+    renewed: float
+    on_lost: Callable[[Exception], None]
 
 
 class Leases:
@@ -24,7 +36,9 @@ class Leases:
             ledgers = Ledgers(ledgers._store, ledgers._timeout)
         self._store, self._bounded, self._ttl = ledgers.store, ledgers.bounded, ttl
         self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
-        self._held: dict[Lease, tuple[float, Callable[[Exception], None]]] = {}
+        self._held: dict[Lease, _Held] = {}
+        self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
+        self._is_behind = False  # whether the latest renewal failed for any lease
         self._unreleased: dict[str, Lease] = {}  # given up while the store could not be told
 
     async def acquire(self, session_id: str, on_lost: Callable[[Exception], None]) -> Lease:
@@ -32,11 +46,11 @@ class Leases:
             await self._bounded(self.release(old))
         asked = trio.current_time()
         lease = await self._bounded(self._store.acquire(session_id, self.holder, self._ttl))
-        self._held[lease] = asked, on_lost
+        self._held[lease] = _Held(asked, on_lost)
         return lease
 
     def writer(self, lease: Lease, limits: Limits) -> Writer:
-        return Writer(self._store, lease, limits)
+        return Writer(self._store, lease, limits, self._ttl, self._large_writes)
 
     async def release(self, lease: Lease) -> None:
         self._held.pop(lease, None)  # so that it lapses even if the store cannot be told
@@ -54,27 +68,46 @@ class Leases:
 
     @trio.lowlevel.enable_ki_protection
     async def keep_renewed(self) -> NoReturn:
+        period = self._ttl / 3
         while True:
-            await trio.sleep(self._ttl / 3)
-            if self._held:
-                await self._renew(list(self._held))
+            await trio.sleep(min(period / 4, _LONGEST_RETRY_PAUSE) if self._is_behind else period)
+            cutoff = trio.current_time() - period
+            await self._renew(
+                [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= cutoff]
+            )
             with trio.move_on_after(self._ttl / 6), suppress(Exception):  # the first failure was reported
                 for lease in list(self._unreleased.values()):
                     await self.release(lease)
 
     async def _renew(self, leases: list[Lease]) -> None:
-        asked, failure = trio.current_time(), None
+        asked = trio.current_time()
+        failure: LooprigError | None = None
+        skipped: set[Lease] = set()
         try:
-            lost = set(await self._bounded(self._store.renew(leases, self._ttl)))
+            lost = set(await self._bounded(self._store.renew(leases, self._ttl)) if leases else ())
+        except PartlyRenewedError as error:
+            failure, lost, skipped = error, set(error.lost), set(error.skipped)
         except LooprigError as error:
-            log.warning("renewing leases failed: %s", error)
-            failure = error
-            # Past its ttl a lease may be somebody else's, and then our tools have to stop.
-            lost = {lease for lease, (renewed, _) in self._held.items() if trio.current_time() >= renewed + self._ttl}
+            failure, lost, skipped = error, set(), set(leases)
+        if failure is not None and not self._is_behind:
+            log.warning("renewing leases failed: %s", failure)
+        self._is_behind = failure is not None
         for lease in filter(self._held.__contains__, leases):
-            _, on_lost = self._held[lease]
             if lease in lost:
-                del self._held[lease]
-                on_lost(JournalLeaseLostError(LeaseLostError(lease.session_id, lease.epoch, failure)))
-            elif failure is None:
-                self._held[lease] = asked, on_lost
+                self._lose(lease, None)
+            elif failure is None or lease not in skipped:
+                self._held[lease].renewed = asked
+            elif self._is_past_hope(lease, failure):
+                self._lose(lease, failure)
+
+    def _is_past_hope(self, lease: Lease, failure: Exception) -> bool:
+        """Past its ttl a lease may be somebody else's, and then our tools have to stop.
+
+        An outage can begin as late as the next renewal. So that any outage shorter than the ttl is survived, the
+        ttl then counts from that renewal. The store fences our writes if the lease has been taken meanwhile.
+        """
+        lapses = self._held[lease].renewed + self._ttl
+        return trio.current_time() >= lapses + (self._ttl / 3 if is_passing(failure) else 0)
+
+    def _lose(self, lease: Lease, cause: Exception | None) -> None:
+        self._held.pop(lease).on_lost(JournalLeaseLostError(LeaseLostError(lease.session_id, lease.epoch, cause)))

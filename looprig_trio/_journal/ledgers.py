@@ -18,6 +18,7 @@ from ..errors import (
 from ..errors._base import describe
 from ..event import DurableEvent
 from ..protocols._store import SessionRow, Store
+from ..stores._deadline import Deadline
 from . import codec
 
 T = TypeVar("T")
@@ -30,6 +31,13 @@ def check_session_id(session_id: object) -> None:
         raise InvalidArgumentError(f"a session id is 1 to 200 printable characters; got {session_id!r:.250}")
 
 
+def is_passing(error: Exception) -> bool:
+    """Whether a call to a store that failed like this may succeed later."""
+    if isinstance(error, StoreError):
+        return error.passing
+    return isinstance(error, trio.TooSlowError | TimeoutError | ConnectionError)
+
+
 class Ledgers:
     def __init__(self, store: Store, timeout: float) -> None:
         self.store, self.timeout = store, timeout
@@ -37,13 +45,13 @@ class Ledgers:
     async def bounded(self, call: Awaitable[T]) -> T:
         """Await a call to the store. Whatever goes wrong is a `LooprigError`."""
         try:
-            with trio.move_on_after(self.timeout):
+            with Deadline(self.timeout):
                 return await call
         except LooprigError:
             raise
         except Exception as error:
-            raise StoreError(f"the store failed: {describe(error)}", error) from error
-        raise StoreError(f"the store did not answer within {self.timeout:g} s", trio.TooSlowError())
+            raise StoreError(f"the store failed: {describe(error)}", error, passing=is_passing(error)) from error
+        raise StoreError(f"the store did not answer within {self.timeout:g} s", trio.TooSlowError(), passing=True)
 
     async def row(self, id: str) -> SessionRow:
         check_session_id(id)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import attrs
 import trio
+from trio.lowlevel import checkpoint
 
 from .._base import probe
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
@@ -41,12 +42,13 @@ class MemoryStore:
         self._listeners = Listeners()
 
     async def open(self) -> None:
-        pass
+        await checkpoint()
 
     async def close(self) -> None:
-        pass
+        await checkpoint()
 
     async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
+        await self._begin()
         ledger = self._ledgers.setdefault(session_id, _Ledger())
         if (owner := ledger.holder()) is not None:
             raise LeaseHeldError(session_id, owner)
@@ -56,6 +58,7 @@ class MemoryStore:
         return ledger.lease
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
+        await self._begin()
         lost = []
         for lease in leases:
             try:
@@ -65,11 +68,17 @@ class MemoryStore:
         return lost
 
     async def release(self, lease: Lease) -> None:
+        await self._begin()
         ledger = self._ledgers.get(lease.session_id)
         if ledger is not None and ledger.lease == lease:
             ledger.lease = None
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        await self._begin()
+        self.append_nowait(lease, expected, records, summary)
+
+    def append_nowait(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        """`append` with no checkpoint. The runtime calls this unless `append` has been replaced."""
         ledger = self._owned(lease)
         if expected != len(ledger.records):
             raise StoreError(f"the ledger ends at {len(ledger.records)}, not at {expected}")
@@ -78,16 +87,20 @@ class MemoryStore:
         ledger.updated_at = time.time()
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
+        await self._begin()
         ledger = self._ledgers.get(session_id)
         return list(enumerate(ledger.records[after : after + limit], after + 1)) if ledger else []
 
     async def describe(self, session_id: str) -> SessionRow | None:
+        await self._begin()
         ledger = self._ledgers.get(session_id)
         return self._row(session_id) if ledger and ledger.records else None
 
     async def list_sessions(
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
+        await self._begin()
+
         def wanted(id: str, ledger: _Ledger) -> bool:
             if due_by is not None and not self._is_due(id, due_by):
                 return False
@@ -97,20 +110,24 @@ class MemoryStore:
         return [self._row(id) for id in heapq.nsmallest(limit, ids)]
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
+        await self._begin()
         stored = self._owned(lease).blobs
         for digest, data in blobs.items():
             stored.setdefault(digest, data)
 
     async def get_blob(self, session_id: str, digest: str) -> bytes | None:
+        await self._begin()
         ledger = self._ledgers.get(session_id)
         return ledger.blobs.get(digest) if ledger else None
 
     async def delete(self, lease: Lease) -> None:
+        await self._begin()
         self._owned(lease)
         del self._ledgers[lease.session_id]
         self._inboxes.pop(lease.session_id, None)
 
     async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
+        await self._begin()
         ledger = self._ledgers.get(session_id)
         if ledger is None or not ledger.records:
             raise SessionNotFoundError(session_id)
@@ -126,6 +143,7 @@ class MemoryStore:
         return inbox[id].position
 
     async def read_inbox(self, session_id: str, after: int, limit: int) -> Sequence[Mail]:
+        await self._begin()
         page: list[Mail] = []
         size = 0
         for mail in self._inboxes.get(session_id, {}).values():
@@ -135,16 +153,19 @@ class MemoryStore:
         return page
 
     async def clear_inbox(self, lease: Lease, through: int) -> None:
+        await self._begin()
         self._owned(lease)
         inbox = self._inboxes.pop(lease.session_id, {})
         if left := {id: mail for id, mail in inbox.items() if mail.position > through}:
             self._inboxes[lease.session_id] = left
 
     async def find_mail(self, holder: str) -> Mapping[str, int]:
+        await self._begin()
         ledgers = ((id, self._ledgers[id]) for id in self._inboxes)
         return {id: ledger.last_posted for id, ledger in ledgers if ledger.lease and ledger.lease.holder == holder}
 
     async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
+        await self._begin()
         ledgers = ((id, self._ledgers.get(id)) for id in session_ids)
         return {id: len(ledger.records) for id, ledger in ledgers if ledger and ledger.records}
 
@@ -154,22 +175,30 @@ class MemoryStore:
 
     @contextlib.asynccontextmanager
     async def listen(self, channel: str) -> AsyncIterator[trio.abc.ReceiveChannel[bytes]]:
+        await checkpoint()
         with self._listeners.add(channel) as payloads:
             yield payloads
 
     async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
+        await self._begin()
         ledger = self._owned(lease)
         if not 0 < seq <= len(ledger.records):
             raise StoreError(f"the ledger ends at {len(ledger.records)}, and has no record {seq}")
         ledger.snapshot = seq, data
 
     async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
+        await self._begin()
         ledger = self._ledgers.get(session_id)
         return ledger.snapshot if ledger else None
 
     async def note_setback(self, session_id: str, setback: Setback | None) -> None:
+        await self._begin()
         if (ledger := self._ledgers.get(session_id)) is not None:
             ledger.setback = setback
+
+    async def _begin(self) -> None:
+        """Every call on the data starts here, so a subclass can fail them all."""
+        await checkpoint()
 
     def _is_due(self, session_id: str, by: float) -> bool:
         ledger = self._ledgers[session_id]

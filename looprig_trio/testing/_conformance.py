@@ -2,211 +2,114 @@
 
 import contextlib
 import hashlib
-import inspect
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import attrs
 import trio
 
-from ..errors import LeaseHeldError, LeaseLostError, LooprigError, StoreError
+from ..errors import LeaseHeldError, LeaseLostError, StoreError
 from ..errors._base import describe
 from ..protocols._store import Lease, SessionRow, Store, Summary
+from ._conformance_optional import OPTIONAL_CHECKS
+from ._store_probe import (
+    IDLE,
+    LONG,
+    SHORT,
+    Checks,
+    ConformanceError,
+    Probe,
+    cancel,
+    expect,
+    let_lapse,
+    opened,
+    race,
+    raises,
+)
 
-_LONG, _SHORT = 3600.0, 0.05
 _CHECK_TIMEOUT = 60
-_IDLE = Summary("idle", None, b"{}")
 _BLOB = b"a blob"
 _DIGEST = hashlib.sha256(_BLOB).hexdigest()
-
-_Check = Callable[["_Probe"], Awaitable[None]]
-_CHECKS: list[_Check] = []
-
-
-class ConformanceError(LooprigError, AssertionError):
-    """A store broke the `Store` protocol. The message has a line for each check that failed."""
+_CHECKS = Checks()
+check = _CHECKS.needing()
 
 
 async def check_store(make_store: Callable[[], Store | Awaitable[Store]]) -> None:
     """Test a store against the `Store` protocol, and raise an `AssertionError` that lists what it gets wrong.
+
+    It also tests whichever of `Inbox`, `Notifications`, `Snapshots` and `Setbacks` the store has.
 
     `make_store()`, plain or async, gives an unopened store. It is called several times, and must give the same
     data each time, as processes that share a database would see it. The data must be empty at first, and is
     deleted again. The checks take a few seconds of Trio's clock, which must keep pace with the store's.
     """
     async with contextlib.AsyncExitStack() as stack:
-        probe = _Probe(make_store, await _opened(make_store, stack), await _opened(make_store, stack))
+        probe = Probe(make_store, await opened(make_store, stack), await opened(make_store, stack))
         if await probe.store.list_sessions(after="", limit=1):
             raise ConformanceError("the store has sessions in it: give check_store an empty one")
         failures: list[tuple[str, Exception]] = []
-        for check in _CHECKS:
-            probe.prefix = f"{check.__name__}/"
-            for step in (check, _Probe.clear):
+        for each, protocols in (*_CHECKS, *OPTIONAL_CHECKS):
+            if not all(isinstance(probe.store, protocol) for protocol in protocols):
+                continue
+            probe.prefix = f"{each.__name__}/"
+            for step in (each, Probe.clear):
                 try:
                     with trio.fail_after(_CHECK_TIMEOUT):
                         await step(probe)
                 except Exception as error:
                     while isinstance(error, ExceptionGroup):
                         error = error.exceptions[0]
-                    failures.append((check.__name__.strip("_").replace("_", " "), error))
+                    failures.append((each.__name__.strip("_").replace("_", " "), error))
     if failures:
         lines = "".join(f"\n- {name}: {describe(error)}" for name, error in failures)
         raise ConformanceError(f"the store breaks the Store protocol:{lines}", failures[0][1])
 
 
-async def _opened(make_store: Callable[[], Any], stack: contextlib.AsyncExitStack) -> Store:
-    made = make_store()
-    store = await made if inspect.isawaitable(made) else made
-    if not isinstance(store, Store):
-        missing = [name for name in vars(Store) if not name.startswith("_") and not hasattr(store, name)]
-        raise ConformanceError(f"{type(store).__name__} is not a Store: it lacks {', '.join(missing)}")
-    await store.open()
-    stack.push_async_callback(store.close)
-    return store
-
-
-@attrs.define
-class _Probe:
-    """Checks write through `store`, and read or compete through `other`. Each has its own `prefix` for ids."""
-
-    make_store: Callable[[], Any]
-    store: Store
-    other: Store
-    prefix: str = ""
-    _leases: list[Lease] = attrs.Factory(list)
-
-    async def acquire(self, name: str, holder: str = "a", ttl: float = _LONG, on: Store | None = None) -> Lease:
-        self._leases.append(lease := await (on or self.store).acquire(self.prefix + name, holder, ttl))
-        return lease
-
-    async def start(self, name: str, summary: Summary = _IDLE, ttl: float = _LONG) -> Lease:
-        """A session with one record."""
-        lease = await self.acquire(name, ttl=ttl)
-        await self.store.append(lease, 0, [b"first"], summary)
-        return lease
-
-    async def read(self, lease: Lease, after: int = 0, limit: int = 1000) -> list[tuple[int, bytes]]:
-        return [(seq, record) for seq, record in await self.other.read(lease.session_id, after, limit)]
-
-    async def row(self, lease: Lease) -> SessionRow:
-        if (row := await self.other.describe(lease.session_id)) is None:
-            raise ConformanceError("describe must find a session that has records, but gave None")
-        return row
-
-    async def names(self, after: str = "", limit: int = 1000, **filters: Any) -> list[str]:
-        rows = await self.other.list_sessions(after=self.prefix + after, limit=limit, **filters)
-        return [row.id.removeprefix(self.prefix) for row in rows if row.id.startswith(self.prefix)]
-
-    async def clear(self) -> None:
-        leases, self._leases = self._leases, []
-        for lease in leases:
-            await self.store.release(lease)
-        for session_id in {lease.session_id for lease in leases}:
-            await self.store.delete(await self.store.acquire(session_id, "clearing", _LONG))
-
-
-def _check(function: _Check) -> _Check:
-    _CHECKS.append(function)
-    return function
-
-
-def _expect(found: object, wanted: object, rule: str) -> None:
-    if found != wanted:
-        raise ConformanceError(f"{rule}: expected {wanted!r:.300}, got {found!r:.300}")
-
-
-@contextlib.contextmanager
-def _raises(kind: type[Exception], action: str, **fields: object) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        _expect({name: getattr(error, name) for name in fields}, fields, f"the {kind.__name__} of {action}")
-    except Exception as error:
-        raise ConformanceError(f"{action} must raise {kind.__name__}, not {error!r}", error) from error
-    else:
-        raise ConformanceError(f"{action} must raise {kind.__name__}, but it returned")
-
-
-async def _lapse() -> None:
-    await trio.sleep(_SHORT * 3)
-
-
-async def _race(p: _Probe, attempt: Callable[[Store, int], Awaitable[object]], loss: type[Exception]) -> int:
-    wins = []
-
-    async def run(store: Store, number: int) -> None:
-        with contextlib.suppress(loss):
-            wins.append(await attempt(store, number))
-
-    async with trio.open_nursery() as nursery:
-        for number, store in enumerate([p.store, p.other] * 4):
-            nursery.start_soon(run, store, number)
-    return len(wins)
-
-
-async def _cancel(name: str, call: Callable[[], Awaitable[object]]) -> None:
-    """Cancel a call once it is under way. It is judged in turns of the scheduler, so load cannot fail it."""
-
-    async def run() -> None:
-        with scope:
-            await call()
-
-    scope = trio.CancelScope()
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(run)
-        for turn in range(20):
-            await trio.lowlevel.checkpoint()
-            if turn == 2:
-                scope.cancel()
-        _expect(bool(nursery.child_tasks), False, f"whether {name} was still running after it was cancelled")
-
-
-@_check
-async def _acquire_and_release(p: _Probe) -> None:
+@check
+async def _acquire_and_release(p: Probe) -> None:
     for epoch in (1, 2, 3):
         lease = await p.acquire("s")
-        _expect(lease, Lease(p.prefix + "s", epoch, "a"), "the epoch grows by one per acquisition, from 1")
+        expect(lease, Lease(p.prefix + "s", epoch, "a"), "the epoch grows by one per acquisition, from 1")
         for holder, store in (("b", p.other), ("a", p.store)):
             action = f"acquiring as {holder!r} a live lease of 'a'"
-            with _raises(LeaseHeldError, action, holder="a", session_id=lease.session_id):
+            with raises(LeaseHeldError, action, holder="a", session_id=lease.session_id):
                 await p.acquire("s", holder, on=store)
         await p.store.release(lease)
         await p.store.release(lease)
-    wins = await _race(p, lambda store, n: p.acquire("new", str(n), on=store), LeaseHeldError)
-    _expect(wins, 1, "of concurrent acquisitions, one wins")
+    wins = await race(p, lambda store, n: p.acquire("new", str(n), on=store), LeaseHeldError)
+    expect(wins, 1, "of concurrent acquisitions, one wins")
 
 
-@_check
-async def _lapse_and_renewal(p: _Probe) -> None:
-    kept, lapsed = await p.start("k", ttl=_SHORT), await p.start("l", ttl=_SHORT)
+@check
+async def _lapse_and_renewal(p: Probe) -> None:
+    kept, lapsed = await p.start("k", ttl=SHORT), await p.start("l", ttl=SHORT)
     shortened = await p.start("s")
-    _expect(list(await p.store.renew([], _LONG)), [], "renewing nothing returns nothing")
-    _expect(list(await p.store.renew([kept], _LONG)), [], "renew returns only leases that are not current")
-    await p.store.renew([shortened], _SHORT)
-    await _lapse()
+    expect(list(await p.store.renew([], LONG)), [], "renewing nothing returns nothing")
+    expect(list(await p.store.renew([kept], LONG)), [], "renew returns only leases that are not current")
+    await p.store.renew([shortened], SHORT)
+    await let_lapse()
     holders = [(await p.row(lease)).holder for lease in (kept, lapsed, shortened)]
-    _expect(holders, ["a", None, None], "holder is set until ttl seconds after the last renewal")
-    with _raises(LeaseHeldError, "acquiring a renewed lease"):
+    expect(holders, ["a", None, None], "holder is set until ttl seconds after the last renewal")
+    with raises(LeaseHeldError, "acquiring a renewed lease"):
         await p.acquire("k", "b", on=p.other)
     try:
-        await p.store.append(lapsed, 1, [b"late"], _IDLE)
+        await p.store.append(lapsed, 1, [b"late"], IDLE)
     except LeaseLostError:
         raise ConformanceError("a lapsed lease can still write, until another is acquired") from None
-    _expect((await p.row(lapsed)).holder, None, "an append is not a renewal")
-    wins = await _race(p, lambda store, n: p.acquire("s", str(n), on=store), LeaseHeldError)
-    _expect(wins, 1, "of concurrent acquisitions of a lapsed lease, one wins")
+    expect((await p.row(lapsed)).holder, None, "an append is not a renewal")
+    wins = await race(p, lambda store, n: p.acquire("s", str(n), on=store), LeaseHeldError)
+    expect(wins, 1, "of concurrent acquisitions of a lapsed lease, one wins")
     unknown = Lease(p.prefix + "unknown", 1, "a")
-    lost = await p.store.renew([shortened, kept, unknown, lapsed], _LONG)
-    _expect(set(lost), {shortened, unknown}, "renew returns the leases that are not current")
-    _expect((await p.row(lapsed)).holder, "a", "renew revives a lapsed lease that is still current")
+    lost = await p.store.renew([shortened, kept, unknown, lapsed], LONG)
+    expect(set(lost), {shortened, unknown}, "renew returns the leases that are not current")
+    expect((await p.row(lapsed)).holder, "a", "renew revives a lapsed lease that is still current")
 
 
-@_check
-async def _fencing(p: _Probe) -> None:
-    released, taken, current = await p.start("r"), await p.start("t", ttl=_SHORT), await p.start("c")
+@check
+async def _fencing(p: Probe) -> None:
+    released, taken, current = await p.start("r"), await p.start("t", ttl=SHORT), await p.start("c")
     await p.store.release(released)
-    await _lapse()
+    await let_lapse()
     await p.acquire("t", "a", on=p.other)
     for case, lease in {
         "that was released": released,
@@ -216,131 +119,131 @@ async def _fencing(p: _Probe) -> None:
     }.items():
         before = await p.other.describe(lease.session_id), await p.read(lease)
         for expected in (1, 7):
-            with _raises(LeaseLostError, f"append with a lease {case}", epoch=lease.epoch):
+            with raises(LeaseLostError, f"append with a lease {case}", epoch=lease.epoch):
                 await p.store.append(lease, expected, [b"stale"], Summary("stale", 1.0, b""))
-        with _raises(LeaseLostError, f"put_blobs with a lease {case}"):
+        with raises(LeaseLostError, f"put_blobs with a lease {case}"):
             await p.store.put_blobs(lease, {_DIGEST: _BLOB})
-        with _raises(LeaseLostError, f"delete with a lease {case}"):
+        with raises(LeaseLostError, f"delete with a lease {case}"):
             await p.store.delete(lease)
-        _expect(list(await p.store.renew([lease], _LONG)), [lease], f"renew returns a lease {case}")
+        expect(list(await p.store.renew([lease], LONG)), [lease], f"renew returns a lease {case}")
         await p.store.release(lease)
         after = await p.other.describe(lease.session_id), await p.read(lease)
-        _expect(after, before, f"a lease {case} changes nothing, by release either")
-        _expect(await p.other.get_blob(lease.session_id, _DIGEST), None, f"a lease {case} stores no blob")
+        expect(after, before, f"a lease {case} changes nothing, by release either")
+        expect(await p.other.get_blob(lease.session_id, _DIGEST), None, f"a lease {case} stores no blob")
 
 
-@_check
-async def _append_and_read(p: _Probe) -> None:
+@check
+async def _append_and_read(p: Probe) -> None:
     records = [b'{"a":1}', b"", bytes(range(256)), b'"\xed\xa0\x80"', b"123", b"x" * 2**20, b"123"]
     pairs, lease = list(enumerate(records, 1)), await p.acquire("s")
     await p.store.append(lease, 0, records[:3], Summary("running", 1.0, b"old"))
     summary = Summary("waiting", 1_700_000_000.123456, b"\0\xff")
     await p.store.append(lease, 3, records[3:], summary)
     for expected in (0, 6, 8):
-        with _raises(StoreError, f"append after {expected} when the tip is 7", uncertain=False):
-            await p.store.append(lease, expected, [b"wrong", b"place"], _IDLE)
+        with raises(StoreError, f"append after {expected} when the tip is 7", uncertain=False):
+            await p.store.append(lease, expected, [b"wrong", b"place"], IDLE)
     found = await p.read(lease)
-    _expect(found, pairs, "records are opaque bytes at positions from 1, and a refused append adds none")
-    _expect({type(record) for _, record in found}, {bytes}, "records are read as bytes")
+    expect(found, pairs, "records are opaque bytes at positions from 1, and a refused append adds none")
+    expect({type(record) for _, record in found}, {bytes}, "records are read as bytes")
     for after, limit in ((0, 1), (2, 3), (5, 10), (7, 1), (2**40, 1), (0, 0)):
-        _expect(await p.read(lease, after, limit), pairs[after : after + limit], f"read(id, {after}, {limit})")
+        expect(await p.read(lease, after, limit), pairs[after : after + limit], f"read(id, {after}, {limit})")
     row = await p.row(lease)
     wanted = SessionRow(lease.session_id, 7, summary, "a", row.updated_at)
-    _expect(row, wanted, "the row has the tip and summary of the last append that succeeded")
-    _expect(abs(row.updated_at - time.time()) < 86_400, True, f"updated_at ({row.updated_at}) is a Unix time")
-    await p.store.append(lease, 7, [b"last"], _IDLE)
-    _expect((await p.row(lease)).summary, _IDLE, "append replaces the whole summary")
+    expect(row, wanted, "the row has the tip and summary of the last append that succeeded")
+    expect(abs(row.updated_at - time.time()) < 86_400, True, f"updated_at ({row.updated_at}) is a Unix time")
+    await p.store.append(lease, 7, [b"last"], IDLE)
+    expect((await p.row(lease)).summary, IDLE, "append replaces the whole summary")
 
 
-@_check
-async def _concurrent_writes(p: _Probe) -> None:
+@check
+async def _concurrent_writes(p: Probe) -> None:
     lease = await p.acquire("s")
-    wins = await _race(p, lambda store, n: store.append(lease, 0, [b"%d" % n] * 3, _IDLE), StoreError)
-    _expect(wins, 1, "of concurrent appends at one position, one wins")
+    wins = await race(p, lambda store, n: store.append(lease, 0, [b"%d" % n] * 3, IDLE), StoreError)
+    expect(wins, 1, "of concurrent appends at one position, one wins")
     records = [record for _, record in await p.read(lease)]
-    _expect((len(records), len(set(records))), (3, 1), "an append is atomic: count of records and of writers")
+    expect((len(records), len(set(records))), (3, 1), "an append is atomic: count of records and of writers")
 
     async def write(number: int) -> None:
         lease, record = await p.acquire(f"many-{number}"), b"%d" % number
         for position in range(3):
             if number % 3 == position:
-                with _raises(StoreError, "a misplaced append among other sessions' appends"):
-                    await p.store.append(lease, 9, [b"wrong"], _IDLE)
-            await p.store.append(lease, position, [record], _IDLE)
-        _expect(await p.read(lease), [(n, record) for n in (1, 2, 3)], "sessions do not affect each other")
+                with raises(StoreError, "a misplaced append among other sessions' appends"):
+                    await p.store.append(lease, 9, [b"wrong"], IDLE)
+            await p.store.append(lease, position, [record], IDLE)
+        expect(await p.read(lease), [(n, record) for n in (1, 2, 3)], "sessions do not affect each other")
 
     async with trio.open_nursery() as nursery:
         for number in range(30):
             nursery.start_soon(write, number)
 
 
-@_check
-async def _sessions_without_records(p: _Probe) -> None:
+@check
+async def _sessions_without_records(p: Probe) -> None:
     lease = await p.acquire("leased")
     await p.store.put_blobs(lease, {_DIGEST: _BLOB})
     for id in (lease.session_id, p.prefix + "unknown"):
-        _expect(await p.other.describe(id), None, "describe does not see a session with no records")
-        _expect(list(await p.other.read(id, 0, 10)), [], "a session with no records reads as empty")
-    _expect(await p.names(), [], "list_sessions does not see a session with no records")
+        expect(await p.other.describe(id), None, "describe does not see a session with no records")
+        expect(list(await p.other.read(id, 0, 10)), [], "a session with no records reads as empty")
+    expect(await p.names(), [], "list_sessions does not see a session with no records")
 
 
-@_check
-async def _listing(p: _Probe) -> None:
+@check
+async def _listing(p: Probe) -> None:
     names = ["b", "B", "a", "a b", "a-b", "ab", "10", "9", "é", "e\u0301", "\ufb01", "\U0001f600", "%_'\"\\"]
     names.append("\U00020000" * (200 - len(p.prefix)))
     leases = [await p.start(name) for name in names]
     names.sort()
-    _expect(await p.names(), names, "ids are exact, and listed in code point order")
+    expect(await p.names(), names, "ids are exact, and listed in code point order")
     for start in range(0, len(names), 3):
-        _expect(await p.names(names[start], 3), names[start + 1 : start + 4], "a page starts above `after`")
+        expect(await p.names(names[start], 3), names[start + 1 : start + 4], "a page starts above `after`")
     rows = await p.other.list_sessions(after=p.prefix + "ab", limit=1)
-    _expect(list(rows), [await p.row(leases[0])], "list_sessions and describe give the same row")
+    expect(list(rows), [await p.row(leases[0])], "list_sessions and describe give the same row")
 
 
-@_check
-async def _filters(p: _Probe) -> None:
+@check
+async def _filters(p: Probe) -> None:
     await p.start("a-live", Summary("running", 0.0, b""))
-    await p.start("b-lapsed", Summary("running", 0.0, b""), _SHORT)
+    await p.start("b-lapsed", Summary("running", 0.0, b""), SHORT)
     for name, state, due in (
         ("c-never", "idle", None),
         ("d-late", "idle", 200.5),
         ("e-just", "waiting", 100.0),
     ):
         await p.store.release(await p.start(name, Summary(state, due, b"")))
-    await _lapse()
-    _expect(await p.names(state="idle"), ["c-never", "d-late"], "`state` selects by the summary's state")
-    _expect(await p.names(due_by=100), ["b-lapsed", "e-just"], "`due_by` selects those due, with no live lease")
-    _expect(await p.names(due_by=0), ["b-lapsed"], "a `due` or `due_by` of 0 is a time like any other")
-    _expect(await p.names(due_by=300, state="idle"), ["d-late"], "both filters apply")
-    _expect(await p.names("b-lapsed", 1, due_by=100), ["e-just"], "`limit` counts rows that match `due_by`")
-    _expect(await p.names("", 1, state="waiting"), ["e-just"], "`limit` counts rows that match `state`")
+    await let_lapse()
+    expect(await p.names(state="idle"), ["c-never", "d-late"], "`state` selects by the summary's state")
+    expect(await p.names(due_by=100), ["b-lapsed", "e-just"], "`due_by` selects those due, with no live lease")
+    expect(await p.names(due_by=0), ["b-lapsed"], "a `due` or `due_by` of 0 is a time like any other")
+    expect(await p.names(due_by=300, state="idle"), ["d-late"], "both filters apply")
+    expect(await p.names("b-lapsed", 1, due_by=100), ["e-just"], "`limit` counts rows that match `due_by`")
+    expect(await p.names("", 1, state="waiting"), ["e-just"], "`limit` counts rows that match `state`")
 
 
-@_check
-async def _blobs_and_deletion(p: _Probe) -> None:
+@check
+async def _blobs_and_deletion(p: Probe) -> None:
     lease, neighbour = await p.start("s"), await p.start("s2")
     id, large = lease.session_id, bytes(range(256)) * 2**13
     blobs = {hashlib.sha256(data).hexdigest(): data for data in (large, b"")}
     await p.store.put_blobs(lease, {_DIGEST: _BLOB})
     await p.store.put_blobs(lease, {_DIGEST: b"other", **blobs})
     for digest, data in blobs.items():
-        _expect(await p.other.get_blob(id, digest), data, "each blob is kept under its digest")
-    _expect(await p.other.get_blob(id, _DIGEST), _BLOB, "a blob that is already there is left alone")
-    _expect(await p.other.get_blob(neighbour.session_id, _DIGEST), None, "a blob belongs to one session")
+        expect(await p.other.get_blob(id, digest), data, "each blob is kept under its digest")
+    expect(await p.other.get_blob(id, _DIGEST), _BLOB, "a blob that is already there is left alone")
+    expect(await p.other.get_blob(neighbour.session_id, _DIGEST), None, "a blob belongs to one session")
     await p.store.put_blobs(neighbour, {_DIGEST: _BLOB})
     await p.store.delete(lease)
     left = await p.other.describe(id), await p.read(lease), await p.other.get_blob(id, _DIGEST)
-    _expect(left, (None, [], None), "delete removes the row, the records and the blobs")
+    expect(left, (None, [], None), "delete removes the row, the records and the blobs")
     kept = await p.names(), await p.read(neighbour), await p.other.get_blob(neighbour.session_id, _DIGEST)
-    _expect(kept, (["s2"], [(1, b"first")], _BLOB), "delete leaves other sessions alone")
-    with _raises(LeaseLostError, "append with the lease of a deleted session"):
-        await p.store.append(lease, 0, [b"stale"], _IDLE)
-    await p.store.append(await p.acquire("s", "b"), 0, [b"new"], _IDLE)
-    _expect(await p.read(lease), [(1, b"new")], "a deleted session's id can be used again")
+    expect(kept, (["s2"], [(1, b"first")], _BLOB), "delete leaves other sessions alone")
+    with raises(LeaseLostError, "append with the lease of a deleted session"):
+        await p.store.append(lease, 0, [b"stale"], IDLE)
+    await p.store.append(await p.acquire("s", "b"), 0, [b"new"], IDLE)
+    expect(await p.read(lease), [(1, b"new")], "a deleted session's id can be used again")
 
 
-@_check
-async def _cancellation(p: _Probe) -> None:
+@check
+async def _cancellation(p: Probe) -> None:
     lease, store = await p.start("s"), p.store
     released, deleted = await p.start("released"), await p.start("deleted")
 
@@ -350,8 +253,8 @@ async def _cancellation(p: _Probe) -> None:
 
     calls: dict[str, Callable[[], Awaitable[object]]] = {
         "acquire": acquire,
-        "renew": lambda: store.renew([lease], _LONG),
-        "append": lambda: store.append(released, 1, [b"second"], _IDLE),
+        "renew": lambda: store.renew([lease], LONG),
+        "append": lambda: store.append(released, 1, [b"second"], IDLE),
         "put_blobs": lambda: store.put_blobs(lease, {_DIGEST: _BLOB}),
         "release": lambda: store.release(released),
         "delete": lambda: store.delete(deleted),
@@ -361,28 +264,28 @@ async def _cancellation(p: _Probe) -> None:
         "get_blob": lambda: store.get_blob(lease.session_id, _DIGEST),
     }
     for name, call in calls.items():
-        await _cancel(name, call)
+        await cancel(name, call)
     for delay in (0, 0.0001, 0.001, 0.01):
         tip = (await p.row(lease)).tip
         with trio.move_on_after(delay):
-            await p.store.append(lease, tip, [b"one", b"two"], _IDLE)
+            await p.store.append(lease, tip, [b"one", b"two"], IDLE)
         with contextlib.suppress(StoreError):  # exactly one of the two attempts is stored
-            await p.store.append(lease, tip, [b"one", b"two"], _IDLE)
+            await p.store.append(lease, tip, [b"one", b"two"], IDLE)
         wanted = [(tip + 1, b"one"), (tip + 2, b"two")]
-        _expect(await p.read(lease, tip), wanted, "a cancelled append is stored whole or not at all")
+        expect(await p.read(lease, tip), wanted, "a cancelled append is stored whole or not at all")
 
 
-@_check
-async def _open_and_close(p: _Probe) -> None:
+@check
+async def _open_and_close(p: Probe) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        store = await _opened(p.make_store, stack)
+        store = await opened(p.make_store, stack)
         async with contextlib.AsyncExitStack() as second_runtime:
             await store.open()
             second_runtime.push_async_callback(store.close)
         lease = await p.acquire("s", on=store)
-        await store.append(lease, 0, [b"kept"], _IDLE)
+        await store.append(lease, 0, [b"kept"], IDLE)
         await store.release(lease)
     async with contextlib.AsyncExitStack() as stack:
-        await _opened(lambda: store, stack)
-        _expect(len(await store.read(lease.session_id, 0, 9)), 1, "records last from close to the next open")
-        _expect((await p.acquire("s", on=store)).epoch, 2, "epochs last from close to the next open")
+        await opened(lambda: store, stack)
+        expect(len(await store.read(lease.session_id, 0, 9)), 1, "records last from close to the next open")
+        expect((await p.acquire("s", on=store)).epoch, 2, "epochs last from close to the next open")

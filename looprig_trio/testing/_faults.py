@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, TypeAlias, TypeVar, get_args
 
 import trio
@@ -13,14 +13,14 @@ from .._rig.function import tool
 from .._rig.limits import check_seconds
 from ..errors import LooprigError, ModelError, StoreError
 from ..protocols import Model, ModelRequest, Tool
-from ..protocols._store import Lease, SessionRow, Summary
+from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
 from ._model import FunctionModel
 from ._run import OnPurposeError, Option, current_run
 
 T = TypeVar("T")
 
-Fault: TypeAlias = Literal["slow", "failed", "ambiguous", "lost", "crash"]
+Fault: TypeAlias = Literal["slow", "failed", "ambiguous", "lost", "crash", "outage"]
 Way: TypeAlias = Literal["slow", "fails", "ignores_cancellation"]
 
 _FAULTS: dict[Fault, str] = {
@@ -29,6 +29,7 @@ _FAULTS: dict[Fault, str] = {
     "ambiguous": "is stored, but the store cannot say so",
     "lost": "is not stored, but the store cannot say so",
     "crash": "is stored, and the process crashes",
+    "outage": "meets an outage",
 }
 
 
@@ -38,11 +39,12 @@ def _options(write: str, faults: tuple[Fault, ...]) -> tuple[Option, ...]:
 
 
 class FaultyStore(MemoryStore):
-    """A `MemoryStore` whose writes to a journal can go wrong. `writes` counts them, from 1.
+    """A `MemoryStore` whose writes to a journal or an inbox can go wrong. `writes` counts them, from 1.
 
     In an exploration any write may suffer any of `faults`, up to `max_faults` in a run. With `script`, such as
     `{3: "crash"}`, those writes suffer those faults and no others do, in an exploration or not. A slow write
-    waits at a pause, or outside an exploration for `delay` seconds.
+    waits at a pause, or outside an exploration for `delay` seconds. An outage lasts `delay` seconds. With
+    `notifications=False` every notification is lost, so runtimes find each other's work by polling alone.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class FaultyStore(MemoryStore):
         max_faults: int = 1,
         script: Mapping[int, Fault] | None = None,
         delay: float = 1,
+        notifications: bool = True,
     ) -> None:
         super().__init__()
         self._faults, self._script = tuple(faults), None if script is None else dict(script)
@@ -64,7 +67,8 @@ class FaultyStore(MemoryStore):
         check_seconds("delay", delay)
         self._max_faults, self._delay = max_faults, delay
         self._suffered = self._crashes = 0
-        self._down = False
+        self._down, self._notifications = False, notifications
+        self._away_until: float | None = None
         self._lives: list[trio.CancelScope] = []
         self.writes = 0
 
@@ -76,6 +80,12 @@ class FaultyStore(MemoryStore):
             ledger.lease = None
         for life in self._lives:
             life.cancel()
+
+    def outage(self, seconds: float) -> None:
+        """Be as during a failover: for that long every call fails with a passing `StoreError`, and stores nothing."""
+        check_seconds("seconds", seconds)
+        self._suffered += 1
+        self._away_until = trio.current_time() + seconds
 
     async def survive(self, life: Callable[[], Awaitable[T]]) -> T:
         """Call `life`, which opens a runtime on this store, and call it again whenever a fault has ended it.
@@ -99,39 +109,57 @@ class FaultyStore(MemoryStore):
             await trio.lowlevel.checkpoint()  # a cancellation from outside may have been in the group
 
     async def open(self) -> None:
+        await super().open()
         self._down = False
 
-    async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
-        self._check_up()
-        return await super().acquire(session_id, holder, ttl)
-
-    async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
-        self._check_up()
-        return await super().read(session_id, after, limit)
-
-    async def describe(self, session_id: str) -> SessionRow | None:
-        self._check_up()
-        return await super().describe(session_id)
-
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        def holds() -> str:
+            types = [codec.unseal(record, lease.session_id, 0).get("type", "a large record") for record in records]
+            return ", ".join(types)
+
+        await self._write(partial(super().append, lease, expected, records, summary), holds)
+
+    async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
+        return await self._write(partial(super().post, session_id, id, data, urgent=urgent), lambda: "a command")
+
+    async def clear_inbox(self, lease: Lease, through: int) -> None:
+        await self._write(partial(super().clear_inbox, lease, through), lambda: "clearing the inbox")
+
+    async def release(self, lease: Lease) -> None:
+        if self._down:  # the crash has released it
+            await trio.lowlevel.checkpoint()
+        else:
+            await super().release(lease)
+
+    def publish(self, channel: str, payload: bytes) -> None:
+        if self._notifications and not self._down and not self._is_away():
+            super().publish(channel, payload)
+
+    async def _begin(self) -> None:
+        await super()._begin()
+        self._check_up()
+
+    async def _write(self, store: Callable[[], Awaitable[T]], holds: Callable[[], str]) -> T:
         self._check_up()
         self.writes += 1
         write, run = f"write {self.writes}", current_run.get()
         fault = self._next_fault(write)
         if fault is None:
-            return await super().append(lease, expected, records, summary)
-        self._suffered += 1
+            return await store()
         if run is not None:
-            held = [codec.unseal(record, lease.session_id, 0).get("type", "a large record") for record in records]
-            run.story.tell(f"{write} ({', '.join(held)}) {_FAULTS[fault]}")
+            run.story.tell(f"{write} ({holds()}) {_FAULTS[fault]}")
+        if fault == "outage":
+            self.outage(self._delay)
+            return await store()
+        self._suffered += 1
         if fault == "slow":
             if run is None:
                 await trio.sleep(self._delay)
             else:
                 await run.pause(write)
-            return await super().append(lease, expected, records, summary)
+            return await store()
         if fault in ("ambiguous", "crash"):
-            await super().append(lease, expected, records, summary)
+            await store()
         if fault == "crash":
             self.crash()
         raise StoreError(f"{write} {_FAULTS[fault]}", uncertain=fault != "failed")
@@ -146,6 +174,11 @@ class FaultyStore(MemoryStore):
     def _check_up(self) -> None:
         if self._down:
             raise StoreError("the process has crashed; open a new runtime on this FaultyStore")
+        if self._is_away():
+            raise StoreError("the store is away for a while", passing=True)
+
+    def _is_away(self) -> bool:
+        return self._away_until is not None and trio.current_time() < self._away_until
 
 
 class Misbehaviour:
