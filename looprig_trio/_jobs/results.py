@@ -4,25 +4,30 @@ import logging
 
 from .._base.kinds import ToolStatus
 from .._base.text import clip, size_of
+from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
-from .._rig.schema import to_json
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError
 from ..errors._base import describe
-from ..messages import Image, Text, ToolResult
+from ..messages import Document, Image, Text, ToolResult
 
 log = logging.getLogger("looprig_trio")
 
+_PARTS = (Text, Image, Document)
 
-def parts_of(value: object) -> list[Text | Image]:
+
+def parts_of(value: object) -> list[Text | Image | Document]:
     if isinstance(value, str):
         return [Text(value)]
-    if isinstance(value, (Text, Image)):
+    if isinstance(value, _PARTS):
         return [value]
-    if isinstance(value, (list, tuple)) and any(isinstance(item, (Text, Image)) for item in value):  # noqa: SIM102
-        if all(isinstance(item, (str, Text, Image)) for item in value):
+    if isinstance(value, (bytes, bytearray)):
+        return [Text(text_of(value))]
+    if isinstance(value, (list, tuple)) and any(isinstance(item, _PARTS) for item in value):  # noqa: SIM102
+        if all(isinstance(item, (str, *_PARTS)) for item in value):
             return [Text(item) if isinstance(item, str) else item for item in value]
     try:
-        return [Text(to_json(value))]
+        text, attachments = to_json(value)
+        return [Text(text), *attachments]
     except Exception:
         # The effect has happened, so this must not read as a failure that is worth another call.
         log.exception("a tool's result cannot be turned into JSON")
@@ -32,12 +37,13 @@ def parts_of(value: object) -> list[Text | Image]:
 def success(call_id: str, value: object, limits: Limits) -> ToolResult:
     parts = parts_of(value)
     texts = [part.text for part in parts if isinstance(part, Text)]
-    images = [part for part in parts if isinstance(part, Image)]
-    if images and (size := sum(len(image.data) for image in images)) > limits.input_bytes:
-        texts.append(f"\n[{size:,} bytes of images left out: too large]")
-        parts, images = [Text(text) for text in texts], []
+    attachments = [part for part in parts if not isinstance(part, Text)]
+    if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
+        what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
+        texts.append(f"\n[{size:,} bytes of {what} left out: too large]")
+        parts, attachments = [Text(text) for text in texts], []
     if sum(map(size_of, texts)) > limits.tool_result_bytes:
-        parts = [Text(clip("".join(texts), limits.tool_result_bytes)), *images]
+        parts = [Text(clip("".join(texts), limits.tool_result_bytes)), *attachments]
     return ToolResult(call_id, parts)
 
 

@@ -3,26 +3,29 @@
 import inspect
 import re
 import typing
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
-import msgspec
 
-from ..errors import DefinitionError, ToolError
+from ..errors import DefinitionError
 from ..protocols import Tool, ToolContext
 from ..protocols._access import Request
+from .data import drained, drained_async
 from .definitions import check_tool_name, need
+from .hints import metadata_of, resolve, signature_of
 from .limits import check_seconds
-from .schema import Shape
+from .parameters import BadArgumentsError, Parameters
+
+__all__ = ["BadArgumentsError", "FunctionTool", "tool"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-
-class BadArgumentsError(ToolError):
-    """The function was not called."""
+_CONTEXT_TYPES = (ToolContext, ToolContext | None)
+_OTHER_CONTEXTS = ("RunContext", "RunContextWrapper")  # Pydantic AI's, and that of OpenAI Agents
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -46,72 +49,68 @@ class _Function:
         generates = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
         need(not generates, field, "must return its result; use ctx.progress() in place of yield")
         self._is_async = inspect.iscoroutinefunction(body)
+        self._owner = self.source if inspect.isclass(self.source) else body
+        self._signature = signature_of(fn)
+        self._fixed = fn.keywords if isinstance(fn, partial) else {}  # these are not the model's to choose
+        free = [each for each in self._signature.parameters.values() if each.name not in self._fixed]
+        self._context = [each.name for each in free if self._is_context(each)]
+        self.parameters = {each.name: each for each in free if each.name not in self._context}
+        # `prepare` gets the tool's own parameters through its `**`, and not a dict of that name.
+        named = (*_BY_NAME, inspect.Parameter.VAR_KEYWORD) if field == "prepare" else _BY_NAME
+        self._all_by_name = all(each.kind in named for each in free)
+
+    def _is_context(self, parameter: inspect.Parameter) -> bool:
         try:
-            self.hints = typing.get_type_hints(body, include_extras=True)
-        except NameError as error:
-            raise DefinitionError(field, f"{error}; define the types of parameters at module level") from error
-        self.parameters = dict(inspect.signature(fn).parameters)
-        for name in fn.keywords if isinstance(fn, partial) else ():
-            self.parameters.pop(name, None)  # what the author has fixed is not the model's to choose
-        self._context = [name for name in self.parameters if self.hints.get(name) in _CONTEXT_TYPES]
-        for name in self._context:
-            del self.parameters[name]
+            hint = resolve(parameter.annotation, self._owner)
+        except NameError:  # imported under TYPE_CHECKING
+            return parameter.name == "ctx" or re.search(r"\bToolContext\b", str(parameter.annotation)) is not None
+        return (typing.get_args(hint)[0] if metadata_of(hint) else hint) in _CONTEXT_TYPES
+
+    def typed_parameters(self) -> dict[str, inspect.Parameter]:
+        """`parameters` with their annotations resolved. No other annotation of the function is needed."""
+        typed = {}
+        for name, parameter in self.parameters.items():
+            try:
+                hint = resolve(parameter.annotation, self._owner)
+            except NameError as error:
+                problem = f"{error}; the schema needs this type, so import it outside TYPE_CHECKING, at module level"
+                raise DefinitionError(name, problem) from error
+            need(name != "ctx" or hint is not parameter.empty, name, "needs a type, such as ctx: ToolContext")
+            foreign = getattr(hint, "__name__", None) in _OTHER_CONTEXTS
+            need(not foreign, name, "is another library's context; make it a ToolContext, which has `deps`")
+            typed[name] = parameter.replace(annotation=hint)
+        return typed
 
     async def call(self, arguments: dict[str, Any], ctx: ToolContext, *, in_thread: bool) -> Any:
-        call = partial(self.fn, **arguments, **dict.fromkeys(self._context, ctx))
-        result = await ctx.run_in_thread(call) if in_thread and not self._is_async else call()
+        if self._all_by_name:
+            call = partial(self.fn, **arguments, **dict.fromkeys(self._context, ctx))
+        else:
+            call = self._bind(arguments | dict.fromkeys(self._context, ctx))
+        if in_thread and not self._is_async:
+            result = await ctx.run_in_thread(lambda: _finished(call()))  # a cursor may be tied to its thread
+        else:
+            result = call()
         result = await result if inspect.isawaitable(result) else result
-        return await result if inspect.iscoroutine(result) else result  # or a missing `await` would pass for success
+        result = await result if inspect.iscoroutine(result) else result  # or a missing `await` would pass for success
+        if type(result) is str:
+            return result
+        return await drained_async(result) if isinstance(result, AsyncIterator) else _finished(result)
+
+    def _bind(self, values: dict[str, Any]) -> Callable[[], Any]:
+        for name, parameter in self.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD and (taken := values[name].keys() & {*values, *self._fixed}):
+                raise BadArgumentsError(f"Invalid arguments: `{name}` may not have the key `{min(taken)}`")
+        bound = inspect.BoundArguments(self._signature, values)  # type: ignore[arg-type, unused-ignore]
+        return partial(self.fn, *bound.args, **bound.kwargs)
 
 
-_CONTEXT_TYPES = (ToolContext, ToolContext | None)
-
-
-def _described(hint: Any, name: str, docstring: str) -> Any:
-    """Adds a description from `Annotated[T, "text"]`, or from a `name: text` line of the docstring."""
-    extras = typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ()
-    texts = [extra if isinstance(extra, str) else getattr(extra, "description", None) for extra in extras]
-    texts += re.findall(rf"^\s*(?::param )?{name}(?: \(.*?\))?: +(\S.*)$", docstring, re.MULTILINE)
-    text = next(filter(None, texts), None)
-    if text is None or any(isinstance(extra, msgspec.Meta) and extra.description for extra in extras):
-        return hint
-    return Annotated[hint, msgspec.Meta(description=text)]
-
-
-class _Parameters:
-    """Checks a call's JSON arguments against a function's parameters."""
-
-    def __init__(self, function: _Function, docstring: str) -> None:
-        fields: list[Any] = []
-        self._defaults = {}
-        for name, parameter in function.parameters.items():
-            by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            need(by_name, name, "a tool's parameters are passed by name, so *, ** and / are not allowed")
-            need(name != "ctx" or name in function.hints, name, "needs a type, such as ctx: ToolContext")
-            hint = _described(function.hints.get(name, Any), name, docstring)
-            Shape(hint, name)  # so that the error names this parameter
-            if parameter.default is parameter.empty:
-                fields.append((name, hint))
-            else:
-                fields.append((name, hint, msgspec.UNSET))
-                self._defaults[name] = parameter.default
-        self._shape = Shape(msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True), "tool")
-        self.schema = self._shape.schema
-        del self.schema["title"]
-        for name, default in self._defaults.items():
-            if type(default) in (str, int, bool):
-                self.schema["properties"][name]["default"] = default
-
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            given = msgspec.structs.asdict(self._shape.convert(arguments))
-        except ValueError as error:
-            raise BadArgumentsError(f"Invalid arguments: {error}") from None
-        return {name: self._defaults[name] if value is msgspec.UNSET else value for name, value in given.items()}
+def _finished(result: Any) -> Any:
+    """An iterator does its work as it is read, and that belongs to the call: its errors, its time and its thread."""
+    return drained(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
 
 
 def _preparer(
-    prepare: Callable[..., Any] | None, function: _Function, parameters: _Parameters
+    prepare: Callable[..., Any] | None, function: _Function, parameters: Parameters
 ) -> Callable[[dict[str, Any], ToolContext], Awaitable[Request]]:
     preparer = None if prepare is None else _Function(prepare, "prepare")
     wanted = set()
@@ -144,6 +143,7 @@ def tool(
     prepare: Callable[..., Request | Awaitable[Request]] | None = None,
     sequential: bool = False,
     timeout: float | None = None,
+    strict: bool = False,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(
     fn: Callable[..., Any] | None = None,
@@ -155,6 +155,7 @@ def tool(
     prepare: Callable[..., Request | Awaitable[Request]] | None = None,
     sequential: bool = False,
     timeout: float | None = None,
+    strict: bool = False,
 ) -> Any:
     """Make a tool of an async function, or of a plain one, which then runs in a thread.
 
@@ -164,6 +165,10 @@ def tool(
       async; a plain one runs on the Trio thread, so it must not block.
     - `sequential`: a call runs with no other call of its step beside it.
     - `timeout`: after this many seconds the call is cancelled, and its result is `unknown`.
+    - `strict`: arguments are not coerced, so `"3"` is no `int` and `null` does not stand for a default.
+
+    `DefinitionError` names a parameter whose type cannot be read from JSON. A `UserWarning` names one that has a
+    constraint which cannot be enforced.
     """
     if timeout is not None:
         check_seconds("timeout", timeout)
@@ -173,7 +178,7 @@ def tool(
         tool_name = name or getattr(function.source, "__name__", type(fn).__name__)
         check_tool_name(tool_name)
         docstring = inspect.getdoc(function.source) or ""
-        parameters = _Parameters(function, docstring)
+        parameters = Parameters(function.typed_parameters(), docstring, strict=strict)
         return FunctionTool(
             function=fn,
             name=tool_name,
@@ -181,6 +186,7 @@ def tool(
             schema=parameters.schema,
             run=lambda arguments, ctx: function.call(parameters.check(arguments), ctx, in_thread=True),
             prepare=_preparer(prepare, function, parameters) if prepare is not None or approval else None,
+            normalize=parameters.normalize,
             idempotent=idempotent,
             approval=approval,
             sequential=sequential,

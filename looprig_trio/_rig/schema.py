@@ -1,129 +1,121 @@
-"""From a Python type to a JSON schema, and strictly back from JSON values."""
+"""From a Python type to a JSON schema, and back from JSON values.
 
-import json
-from pathlib import PurePath
-from typing import Any
+msgspec reads plain types. pydantic reads those that have anything of its own or of annotated-types', and those that
+msgspec cannot, such as a union of two dataclasses.
+"""
+
+import inspect
+import warnings
+from typing import Any, Protocol
 
 import msgspec
-from msgspec import inspect as types
 
-from .._base.text import parse_json, write_json
+from .._base.text import parse_json
 from ..errors import DefinitionError
-
-_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
-
-
-def _is_pydantic(kind: type) -> bool:
-    return hasattr(kind, "model_validate_json")
+from .answers import json_values_in
+from .by_msgspec import MsgspecReader
+from .hints import description_in, has_part, is_pydantics, metadata_of, parts_of
 
 
-def _decode_custom(kind: Any, value: Any) -> Any:
-    if _is_pydantic(kind):
-        return kind.model_validate_json(json.dumps(value), strict=True)
-    if not isinstance(value, str):
-        raise TypeError(f"Expected a path as a string, got `{type(value).__name__}`")
-    return kind(value)
+class Reader(Protocol):
+    kind: Any
+    schema: dict[str, Any]
 
-
-def _encode_custom(value: Any) -> Any:
-    return value.model_dump(mode="json") if _is_pydantic(type(value)) else str(value)
-
-
-def to_json(value: object) -> str:
-    """JSON text for a value of any type that a `Shape` accepts. Other objects appear as their `str`."""
-    return write_json(msgspec.to_builtins(value, enc_hook=_encode_custom, str_keys=True))
+    def read(self, value: object, *, coerce: bool) -> Any:
+        """`ValueError` says where `value` does not fit, in words meant for the model."""
 
 
 class Shape:
     """A type that a model's JSON has to fit."""
 
     def __init__(self, kind: Any, field: str) -> None:
-        self._kind = kind
-        try:
-            self.schema = _schema_of(kind)
-            self._info = types.type_info(kind)
-        except (TypeError, NameError) as error:
-            raise DefinitionError(field, f"the type cannot be read from JSON: {error}") from error
+        self._reader = reader_for(kind, field)
+        self.schema = self._reader.schema
 
     def convert(self, value: object) -> Any:
         """`ValueError` says where `value` does not fit, in words meant for the model."""
         try:
-            converted = msgspec.convert(value, self._kind, dec_hook=_decode_custom, str_keys=True)
-            _refuse_unknown_fields(value, self._info, "$")
-        except (msgspec.ValidationError, RecursionError) as error:
-            raise ValueError(str(error)) from None
-        return converted
+            return self._reader.read(value, coerce=False)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
     def parse(self, text: str) -> Any:
+        """As `convert`, of the one answer in `text`. Reasoning, a code fence and other words may be around it."""
         try:
             value = parse_json(text)
         except ValueError as error:
-            raise ValueError(f"it is not JSON ({error})") from None
-        return self.convert(value)
+            problem = f"it is not JSON ({error})"
+        else:
+            return self.convert(value)
+        answers = []
+        for value in json_values_in(text):
+            try:
+                answers.append(self.convert(value))
+            except ValueError as error:
+                problem = str(error)
+        if len(answers) != 1:
+            raise ValueError("it holds more than one answer" if answers else problem)
+        return answers[0]
 
 
-def _schema_of(kind: Any) -> dict[str, Any]:
-    hoisted: dict[str, Any] = {}
-
-    def describe_custom(custom: Any) -> dict[str, Any]:
-        if _is_pydantic(custom):
-            # Under a prefix, so that they cannot clash with msgspec's own definitions.
-            own: dict[str, Any] = custom.model_json_schema(ref_template=f"#/$defs/{custom.__name__}.{{model}}")
-            hoisted.update({f"{custom.__name__}.{name}": part for name, part in own.pop("$defs", {}).items()})
-            return own
-        if isinstance(custom, type) and issubclass(custom, PurePath):
-            return {"type": "string"}
-        raise TypeError(f"{custom!r} is not an attrs class, dataclass, pydantic model, enum, path or JSON type")
-
-    schema = msgspec.json.schema(kind, schema_hook=describe_custom)
-    definitions = schema.pop("$defs", {}) | hoisted
-    if "$ref" in schema:  # providers want the root spelled out
-        reference = schema.pop("$ref")
-        name = reference.rpartition("/")[2]
-        schema |= definitions[name]
-        if json.dumps(reference) not in json.dumps(definitions):
-            del definitions[name]
-    if definitions:
-        schema["$defs"] = definitions
-    _give_enums_a_type(schema)
-    return schema
+def reader_for(kind: Any, field: str) -> Reader:
+    """`DefinitionError` if neither library can read `kind`, and a warning for each part that will not be enforced."""
+    problems = []
+    attempts = (_by_pydantic, _by_msgspec) if has_part(kind, is_pydantics) else (_by_msgspec, _by_pydantic)
+    for attempt in attempts:
+        try:
+            return attempt(kind, field)
+        except (TypeError, NameError) as error:
+            problems.append(str(error))
+        except ImportError:
+            problems.append("with pydantic 2 installed, more types can be read")
+    raise DefinitionError(field, f"the type cannot be read from JSON: {'; '.join(problems)}")
 
 
-def _give_enums_a_type(node: object) -> None:
-    if isinstance(node, dict):
-        values = node.get("enum")
-        if isinstance(values, list) and len(kinds := {type(value) for value in values}) == 1:
-            node.setdefault("type", _JSON_TYPES.get(kinds.pop(), "null"))
-        node = list(node.values())
-    if isinstance(node, list):
-        for child in node:
-            _give_enums_a_type(child)
+def _by_msgspec(kind: Any, field: str) -> Reader:
+    reader = MsgspecReader(kind)
+    _warn_of_ignored(field, [each for each in _all_metadata(kind) if not _msgspec_heeds(each)])
+    return reader
 
 
-def _refuse_unknown_fields(value: Any, info: types.Type, path: str) -> None:
-    """msgspec drops them from attrs classes and dataclasses, so a misspelt one would pass as its default."""
-    if not isinstance(value, (dict, list)):
-        return
-    match info:
-        case types.Metadata(type=inner):
-            _refuse_unknown_fields(value, inner, path)
-        case types.UnionType(types=options):
-            for option in options:
-                if not getattr(option, "tag", None):
-                    _refuse_unknown_fields(value, option, path)
-        case types.DataclassType() | types.TypedDictType() | types.StructType() if isinstance(value, dict):
-            known = {field.encode_name: field.type for field in info.fields}
-            for name, item in value.items():
-                if name in known:
-                    _refuse_unknown_fields(item, known[name], f"{path}.{name}")
-                elif name != getattr(info, "tag_field", None):
-                    raise msgspec.ValidationError(f"Object contains unknown field `{name}` - at `{path}`")
-        case types.DictType() if isinstance(value, dict):
-            for name, item in value.items():
-                _refuse_unknown_fields(item, info.value_type, f"{path}.{name}")
-        case types.CollectionType() if isinstance(value, list):
-            for index, item in enumerate(value):
-                _refuse_unknown_fields(item, info.item_type, f"{path}[{index}]")
-        case types.TupleType() if isinstance(value, list):
-            for index, (item, item_type) in enumerate(zip(value, info.item_types, strict=False)):
-                _refuse_unknown_fields(item, item_type, f"{path}[{index}]")
+def _by_pydantic(kind: Any, field: str) -> Reader:
+    from .by_pydantic import PydanticReader
+
+    reader = PydanticReader(kind)
+    if reader.complaints and not has_part(kind, is_pydantics):  # it takes what is no type at all for `Any`
+        raise TypeError(reader.complaints[0])
+    for complaint in reader.complaints:
+        warn(field, complaint)
+    ignored = [each for each in _all_metadata(kind) if not (_msgspec_heeds(each) or _pydantic_heeds(each))]
+    ignored += [each for part in reader.left_to_msgspec for each in _all_metadata(part) if _pydantic_heeds(each)]
+    _warn_of_ignored(field, ignored)
+    return reader
+
+
+def _all_metadata(kind: Any) -> list[Any]:
+    return [each for part in parts_of(kind) for each in metadata_of(part)]
+
+
+def _msgspec_heeds(metadata: object) -> bool:
+    is_only_text = description_in(metadata) is not None and not _pydantic_heeds(metadata)
+    return is_only_text or isinstance(metadata, msgspec.Meta)
+
+
+def _pydantic_heeds(metadata: object) -> bool:
+    kind = type(metadata)
+    if kind.__module__.startswith("pydantic.v1") or kind.__name__ in ("Timezone", "Unit", "Doc", "DocInfo"):
+        return False
+    return is_pydantics(metadata)
+
+
+def _warn_of_ignored(field: str, ignored: list[Any]) -> None:
+    for each in ignored:
+        warn(field, f"{each!r} is neither shown to the model nor enforced")
+
+
+def warn(field: str, problem: str) -> None:
+    """The warning points at the user's definition."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("looprig_trio."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"{field}: {problem}", stacklevel=level)

@@ -1,0 +1,154 @@
+"""Any Python value as JSON data, and never as its `repr`."""
+
+import base64
+import dataclasses
+import enum
+import inspect
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import attrs
+import msgspec
+
+from .._base.text import write_json
+from ..messages import Document, Image, Text
+
+MAX_ITEMS = 100_000  # taken from one iterator, which may have no end
+_MAX_VALUES = 5_000_000
+_MORE = f"(the items after the first {MAX_ITEMS:,} are left out)"
+_BYTES = (bytes, bytearray, memoryview)
+_EXPORTS = ("to_dicts", "to_pylist", "tolist", "to_list", "to_dict", "_asdict", "as_dict")
+
+
+def to_json(value: object) -> tuple[str, list[Image | Document]]:
+    """JSON text for `value`, and the images and documents in it, which the text refers to by number."""
+    with suppress(TypeError):  # the quick way, for what is plain data already
+        return write_json(msgspec.to_builtins(value, builtin_types=_BYTES, str_keys=True)), []
+    converter = Converter()
+    return write_json(converter.convert(value)), converter.attachments
+
+
+def drained(items: Iterable[Any]) -> list[Any]:
+    taken = list(islice(items, MAX_ITEMS + 1))
+    return taken if len(taken) <= MAX_ITEMS else [*taken[:MAX_ITEMS], _MORE]
+
+
+async def drained_async(items: AsyncIterator[Any]) -> list[Any]:
+    taken = []
+    try:
+        async for item in items:
+            taken.append(item)
+            if len(taken) > MAX_ITEMS:
+                break
+    finally:
+        if inspect.isasyncgen(items):
+            await items.aclose()
+    return drained(taken)
+
+
+def text_of(data: bytes | bytearray | memoryview) -> str:
+    """The text, if that is what the bytes are. Otherwise base64."""
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := bytes(data).decode()):
+            return text
+    return base64.b64encode(data).decode()
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The members of a dataclass, attrs class or `Struct`, under their names in JSON."""
+    kind = type(value)
+    if isinstance(value, msgspec.Struct):
+        config = value.__struct_config__
+        tag = {config.tag_field: config.tag} if config.tag_field else {}
+        return tag | dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else attrs.has(kind) and attrs.fields(kind)
+    return None if fields is False else {field.name: getattr(value, field.name, msgspec.UNSET) for field in fields}
+
+
+class Converter:
+    """Converts one value. `ValueError` or `RecursionError` if it has no end."""
+
+    def __init__(self) -> None:
+        self.attachments: list[Image | Document] = []
+        self._room = _MAX_VALUES
+        self._open_objects: set[int] = set()
+
+    def convert(self, value: Any) -> Any:
+        self._room -= 1
+        if self._room < 0:
+            raise ValueError(f"it holds over {_MAX_VALUES:,} values")
+        if isinstance(value, enum.Enum):
+            return self.convert(value.value)
+        if value is None or isinstance(value, (str, int, float)):
+            return value
+        if isinstance(value, _BYTES):
+            return text_of(value)
+        if isinstance(value, Text):
+            return value.text
+        if isinstance(value, (Image, Document)):
+            self.attachments.append(value)
+            return f"(attachment {len(self.attachments)})"
+        if isinstance(value, Mapping):
+            return self._convert_mapping(value)
+        if isinstance(value, (list, tuple, set, frozenset)):
+            return [self.convert(item) for item in value]
+        if id(value) in self._open_objects:  # as when a row points back at its parent
+            return f"(the enclosing {type(value).__name__})"
+        self._open_objects.add(id(value))
+        converted = self.convert(_opened(value))
+        self._open_objects.remove(id(value))
+        return converted
+
+    def _convert_mapping(self, mapping: Mapping[Any, Any]) -> Any:
+        pairs = [(self.convert(key), self.convert(item)) for key, item in mapping.items() if item is not msgspec.UNSET]
+        members = {key if isinstance(key, str) else write_json(key): item for key, item in pairs}
+        return members if len(members) == len(pairs) else pairs  # 1 and "1" would be one key
+
+
+def _opened(value: Any) -> Any:
+    """The data in an object, one level deep."""
+    kind = type(value)
+    if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
+        return f"({kind.__name__} {getattr(value, '__name__', '')})"
+    if hasattr(kind, "model_dump"):
+        with suppress(ValueError):  # a field has no JSON form that pydantic knows
+            return value.model_dump(mode="json")
+        return value.model_dump()
+    if (fields := fields_of(value)) is not None:
+        return fields
+    if hasattr(kind, "reset_index") and hasattr(kind, "items"):
+        return _from_pandas(value)
+    if export := next((name for name in _EXPORTS if callable(getattr(kind, name, None))), None):
+        return getattr(value, export)()
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row, whose columns may share a name
+        names = list(value.keys())
+        return dict(value) if len(set(names)) == len(names) else list(zip(names, value, strict=True))
+    with suppress(TypeError):
+        return msgspec.to_builtins(value)  # dates, UUIDs and decimals
+    if hasattr(kind, "isoformat"):
+        return value.isoformat()
+    if kind.__str__ not in (object.__str__, kind.__repr__) and not hasattr(kind, "__fields__"):  # not pydantic 1's
+        return str(value)
+    if isinstance(value, complex):
+        return {"real": value.real, "imag": value.imag}
+    if isinstance(value, Iterable):
+        return drained(value)
+    return _public_attributes(value) or f"(a {kind.__name__}, with no data to show)"
+
+
+def _from_pandas(table: Any) -> Any:
+    if table.ndim == 1:
+        return table.to_dict() if table.index.is_unique else list(table.items())
+    numbered = table.index.names == [None] and table.index.dtype.kind == "i"
+    labels_lost = not numbered or list(table.index) != list(range(len(table)))
+    if labels_lost:
+        table = table.reset_index(allow_duplicates=True)
+    return table.to_dict("records") if table.columns.is_unique else table.to_dict("split")
+
+
+def _public_attributes(value: object) -> dict[str, Any]:
+    slots = [name for name, member in inspect.getmembers_static(type(value)) if inspect.ismemberdescriptor(member)]
+    names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("_")]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}

@@ -1,0 +1,131 @@
+"""A function's parameters as a JSON schema, and a call's JSON arguments as values for them."""
+
+import inspect
+import typing
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from types import GenericAlias
+from typing import Annotated, Any
+
+import msgspec
+
+from .._base.text import dump_json, parse_json
+from ..errors import ToolError
+from .by_msgspec import MsgspecReader
+from .coercion import fit
+from .definitions import need
+from .docstrings import description_of
+from .hints import description_in, is_field_info, is_union, metadata_of
+from .schema import Reader, reader_for, warn
+from .shown import key_of, shown
+
+# What declares a field of a class, in libraries that have no meaning for it in a signature.
+_OTHER_FIELDS = ("dataclasses.Field", "msgspec._core.Field", "attr._make._CountingAttr", "pydantic.v1.fields.FieldInfo")
+
+
+class BadArgumentsError(ToolError):
+    """The function was not called."""
+
+
+class Parameters:
+    """`parameters` are those that the model fills in, with their annotations resolved."""
+
+    def __init__(self, parameters: Mapping[str, inspect.Parameter], docstring: str, *, strict: bool) -> None:
+        self._coerce = not strict
+        self._defaults: dict[str, Any] = {}
+        self._fields: dict[str, Any] = {}  # pydantic's, for the parameters that it reads
+        hints = {name: self._hint_of(parameter) for name, parameter in parameters.items()}
+        readers = {name: reader_for(hint, name) for name, hint in hints.items()}
+        self._reader = self._reader_of_all(readers)
+        self.schema = self._reader.schema
+        del self.schema["title"]
+        for name, hint in hints.items():
+            member = self.schema["properties"].get(key_of(name, self._fields.get(name), {}), {})
+            if text := _description(hint) or description_of(name, docstring):
+                member.setdefault("description", text)
+            if name in self._defaults:
+                self._show_default(member, self._defaults[name])
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A value for each parameter, by its name in Python."""
+        try:
+            given = self._reader.read(arguments, coerce=self._coerce)
+        except ValueError as error:
+            raise BadArgumentsError(f"Invalid arguments: {error}") from None
+        except RecursionError:
+            raise BadArgumentsError("Invalid arguments: they are nested too deeply") from None
+        if isinstance(given, dict):
+            return given
+        given = msgspec.structs.asdict(given)
+        return {name: self._defaults[name] if value is msgspec.UNSET else value for name, value in given.items()}
+
+    def normalize(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as they will run. Those that the model left out stay out."""
+        values = self.check(arguments)
+        written = fit(arguments, self.schema, coerce=self._coerce).value
+        normal = {}
+        for name, value in values.items():
+            key = key_of(name, self._fields.get(name), arguments)
+            if key in written:
+                normal[key] = shown(value, written[key])
+            elif key in arguments and "default" in (member := self.schema["properties"].get(key, {})):
+                normal[key] = member["default"]
+            elif key in arguments and value is None:
+                normal[key] = None
+        # What is left came by a path of aliases, and is shown as it was written.
+        normal = {key: normal.get(key, written.get(key)) for key in arguments if key in normal or key in written}
+        try:
+            return dict(parse_json(dump_json(normal)))
+        except ValueError as error:
+            raise BadArgumentsError(f"Invalid arguments: they cannot be shown as JSON ({error})") from None
+
+    def _hint_of(self, parameter: inspect.Parameter) -> Any:
+        """It also notes the parameter's default, unless that is pydantic's to apply."""
+        name, default, hint = parameter.name, parameter.default, parameter.annotation
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            need(hint is not parameter.empty, name, "needs a type, as any * or ** parameter of a tool does")
+            listed = parameter.kind is parameter.VAR_POSITIONAL
+            hint, default = (GenericAlias(list, (hint,)), ()) if listed else (GenericAlias(dict, (str, hint)), {})
+        hint = Any if hint is parameter.empty else hint
+        if is_field_info(default):
+            return Annotated[hint, default]
+        if f"{type(default).__module__}.{type(default).__name__}" in _OTHER_FIELDS:
+            warn(name, "only pydantic 2's Field can stand for a default, so this is ignored and a value is required")
+        elif default is not parameter.empty:
+            self._defaults[name] = default
+        return hint
+
+    def _reader_of_all(self, readers: dict[str, Reader]) -> Reader:
+        not_plain = {name: reader for name, reader in readers.items() if not isinstance(reader, MsgspecReader)}
+        if not_plain:
+            from .by_pydantic import field_of, reader_of_all
+
+            self._fields = {name: field_of(reader.kind) for name, reader in not_plain.items()}
+            return reader_of_all(readers, self._defaults)
+        fields: list[Any] = [
+            (name, reader.kind, msgspec.UNSET) if name in self._defaults else (name, reader.kind)
+            for name, reader in readers.items()
+        ]
+        return MsgspecReader(msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True))
+
+    def _show_default(self, member: dict[str, Any], default: object) -> None:
+        """Only one that the model could have written, so neither a sentinel nor the `None` of `city: str = None`."""
+        with suppress(TypeError, ValueError, RecursionError):
+            value = parse_json(dump_json(msgspec.to_builtins(default, enc_hook=_encode_default, str_keys=True)))
+            if fit(value, member | {"$defs": self.schema.get("$defs", {})}, coerce=False).fits:
+                member["default"] = value
+
+
+def _encode_default(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    raise TypeError
+
+
+def _description(hint: Any) -> str | None:
+    """From `Annotated[T, "text"]`, which may be inside an `Optional`."""
+    options = [each for each in typing.get_args(hint) if each is not type(None)] if is_union(hint) else [hint]
+    return next(filter(None, map(description_in, metadata_of(options[0]))), None) if len(options) == 1 else None

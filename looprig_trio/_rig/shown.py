@@ -1,0 +1,99 @@
+"""Checked arguments as JSON again, for the person at a gate.
+
+A class's serializers are not asked: they may mask, rename or leave out a value that the tool will be given.
+"""
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+import attrs
+import msgspec
+
+from .._base.text import dump_json
+from .data import Converter, fields_of
+
+_NOT_WRITTEN = object()
+
+
+def shown(value: Any, written: Any = _NOT_WRITTEN) -> Any:
+    """`value`, which was read from the JSON value `written`. Where reading changed nothing, the two are equal."""
+    kind = type(value)
+    if hasattr(kind, "get_secret_value"):  # the model wrote it, so it is in the conversation already
+        return shown(value.get_secret_value(), written)
+    if getattr(kind, "__pydantic_root_model__", False):
+        return shown(value.root, written)
+    members = written if isinstance(written, dict) else {}
+    if hasattr(kind, "model_fields") or fields_of(value) is not None:
+        return _shown_record(value, members)
+    if isinstance(value, Mapping):
+        pairs = [(shown(key), item) for key, item in value.items()]
+        named = [(key if isinstance(key, str) else dump_json(key), item) for key, item in pairs]
+        return {key: shown(item, members.get(key, _NOT_WRITTEN)) for key, item in named}
+    if isinstance(value, (set, frozenset)):
+        items = {dump_json(item): item for item in map(shown, value)}
+        same = isinstance(written, list) and sorted(map(dump_json, written)) == sorted(items)
+        return written if same else [items[key] for key in sorted(items)]
+    if isinstance(value, (list, tuple, deque)):
+        sources = written if isinstance(written, list) and len(written) == len(value) else [_NOT_WRITTEN] * len(value)
+        return [shown(item, source) for item, source in zip(value, sources, strict=True)]
+    return _shown_scalar(value, written)
+
+
+def key_of(name: str, field: Any, written: Mapping[str, Any]) -> str:
+    """The key under which the model writes the field `name`, which may have pydantic's aliases."""
+    alias = getattr(field, "validation_alias", None)
+    choices = [
+        choice if isinstance(choice, str) else _plain_path(choice) for choice in getattr(alias, "choices", [alias])
+    ]
+    keys = [key for key in (*choices, name) if key is not None]
+    return next((key for key in keys if key in written), keys[0])
+
+
+def _plain_path(alias: Any) -> str | None:
+    path = getattr(alias, "path", ())
+    return str(path[0]) if len(path) == 1 else None
+
+
+def _shown_record(value: Any, written: dict[str, Any]) -> dict[str, Any]:
+    """A field that was not written is left out, unless something has moved it from its default."""
+    fields = fields_of(value)
+    if fields is None:
+        fields, at_default = dict(value), set(type(value).model_fields) - value.model_fields_set
+    else:
+        at_default = {name for name, default in _defaults(value).items() if default in (_NOT_WRITTEN, fields[name])}
+    aliased = getattr(type(value), "__pydantic_fields__", {})
+    keys = {name: key_of(name, aliased.get(name), written) for name in fields}
+    return {
+        key: shown(fields[name], written.get(key, _NOT_WRITTEN))
+        for name, key in keys.items()
+        if (key in written or name not in at_default) and fields[name] is not msgspec.UNSET
+    }
+
+
+def _defaults(value: Any) -> dict[str, Any]:
+    """`_NOT_WRITTEN` stands for one that a factory makes, which may be another the next time."""
+    kind = type(value)
+    if isinstance(value, msgspec.Struct):
+        made = {
+            f.encode_name: (f.default, f.default_factory is not msgspec.NODEFAULT) for f in msgspec.structs.fields(kind)
+        }
+    elif dataclasses.is_dataclass(kind):
+        made = {f.name: (f.default, f.default_factory is not dataclasses.MISSING) for f in dataclasses.fields(kind)}
+    else:
+        made = {f.name: (f.default, hasattr(f.default, "factory")) for f in attrs.fields(kind)}
+    return {name: _NOT_WRITTEN if by_factory else default for name, (default, by_factory) in made.items()}
+
+
+def _shown_scalar(value: Any, written: Any) -> Any:
+    result = Converter().convert(value)
+    if type(value) in (str, int, float, bool) or result == written:
+        return result
+    with suppress(TypeError, ValueError, msgspec.ValidationError):  # a time or a decimal has several spellings
+        again = type(value)(written) if isinstance(value, PurePath) else msgspec.convert(written, type(value))
+        if Converter().convert(again) == result:
+            return written
+    return result
