@@ -11,7 +11,7 @@ _MAX_CANDIDATES = 100
 _TAGS = "think|thinking|thought|reasoning"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # the closing quote is optional, so that no text is scanned twice
 _BREAK = rf"(?P<fence>```++(?:(?i:json[5c]?+)|[A-Za-z]++(?=[ \r]*+\n\s*+[\[{{]))?+)|(?P<end></(?:{_TAGS})>)"
-_IN_PROSE = re.compile(rf"{_BREAK}|(?P<start><(?P<tag>{_TAGS})>)|(?P<open>[\[{{])")
+_IN_PROSE = re.compile(rf"{_BREAK}|(?P<start><(?P<tag>{_TAGS})>)|(?P<open>[\[{{])|(?P<string>:\r?\n\s*+{_STRING})")
 _IN_BRACKETS = re.compile(rf"{_BREAK}|(?P<open>[\[{{])|(?P<close>[\]}}])|{_STRING}")
 _OPENING_STRING = re.compile(rf"\s*+(?:{_STRING})?")
 _FOOTNOTE = re.compile(r"\[[\d\s,]*\]")
@@ -48,6 +48,9 @@ def _candidates(text: str) -> Iterator[tuple[str | None, bool]]:
     fenced, start = False, 0
     at = _past_opening_string(text, 0)
     while token := _IN_PROSE.search(text, at):
+        if token["string"]:
+            at = token.end()
+            continue
         if token["open"]:
             at = _past_brackets(text, token.start())
             before = text[max(start, token.start() - 8) : token.start()].rstrip(" \t")
@@ -70,7 +73,7 @@ def _candidates(text: str) -> Iterator[tuple[str | None, bool]]:
 
 def _after_lead_in(stretch: str) -> str:
     """A bare number or string counts only if it stands alone, or under a line that ends in a colon."""
-    return stretch.rpartition(":\n")[2]
+    return stretch.replace(":\r\n", ":\n").rpartition(":\n")[2]
 
 
 def _past_opening_string(text: str, start: int) -> int:

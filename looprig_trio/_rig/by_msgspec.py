@@ -64,12 +64,12 @@ def _schema_of(kind: Any, info: types.Type) -> dict[str, Any]:
     schema = msgspec.json.schema(kind, schema_hook=describe_custom)
     definitions = schema.pop("$defs", {}) | hoisted
     _give_times_a_format(schema, info, dict(definitions))
-    _give_enums_a_type([schema, definitions])
     return spelled_out(schema, definitions)
 
 
 def spelled_out(root: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
-    """One schema of both. Providers take no reference at the root."""
+    """One schema of both, with what providers insist on: no reference at the root, and nothing left implied."""
+    _state_the_implied([root, definitions])
     if "$ref" in root:
         reference = root.pop("$ref")
         name = reference.rpartition("/")[2]
@@ -106,15 +106,18 @@ def _give_times_a_format(node: Any, info: types.Type, unvisited: dict[str, Any])
         _give_times_a_format(child, child_info, unvisited)
 
 
-def _give_enums_a_type(node: object) -> None:
+def _state_the_implied(node: object) -> None:
     if isinstance(node, dict):
         values = node.get("enum")
         if isinstance(values, list) and len(kinds := {type(value) for value in values}) == 1:
             node.setdefault("type", _JSON_TYPES.get(kinds.pop(), "null"))
+        if node.get("type") == "array" and not isinstance(node.get("items"), dict):
+            members = list({json.dumps(each): each for each in node.get("prefixItems", ())}.values())
+            node["items"] = {"anyOf": members} if len(members) > 1 else members[0] if members else {}
         node = list(node.values())
     if isinstance(node, list):
         for child in node:
-            _give_enums_a_type(child)
+            _state_the_implied(child)
 
 
 def _refuse_unknown_fields(value: Any, info: types.Type, path: str) -> None:

@@ -1,6 +1,7 @@
-"""Reading types from JSON values, with pydantic. It is optional and slow to import, so this is imported on first use."""
+"""Reading types from JSON values, with pydantic. That is optional and slow to import, so import this late."""
 
 import json
+import sys
 import typing
 import warnings
 from collections import abc
@@ -26,16 +27,18 @@ class PydanticReader:
     """`TypeError` for a type that pydantic cannot read.
 
     `left_to_msgspec` has the parts that msgspec reads for it, and `complaints` what pydantic would have warned of.
+    With `as_member` it reads a dict with one member of that type, since only a member may have an alias or a default.
     """
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, *, as_member: bool = False) -> None:
         self.left_to_msgspec: list[Any] = []
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 self.kind = self._adapted(kind)
+                inner = _typed_dict("Member", {"member": self.kind}) if as_member else self.kind
                 # A tuple around it, because pydantic takes no config for a bare dataclass or TypedDict.
-                whole: Any = GenericAlias(tuple, (self.kind,))
+                whole: Any = GenericAlias(tuple, (inner,))
                 self._adapter = pydantic.TypeAdapter(whole, config=pydantic.ConfigDict(extra="forbid"))
                 self.schema = self._schema(_Untitled)
                 self._schema_for_coercion = self._schema(_MarkingStrict)
@@ -62,12 +65,24 @@ class PydanticReader:
             return _through_msgspec(MsgspecReader(hint))
         if origin is Annotated:
             return Annotated[self._adapted(arguments[0]), *map(_adapted_metadata, arguments[1:])]
+        if sys.version_info < (3, 12) and typing.is_typeddict(hint):  # pydantic takes only typing_extensions' there
+            members = typing.get_type_hints(hint, include_extras=True)
+            return _typed_dict(
+                hint.__name__, {name: self._adapted_member(hint, name, members[name]) for name in members}
+            )
         if origin in (abc.Iterable, abc.Collection):  # pydantic would check the items only as the tool takes them
             origin = list
         if origin in (None, Literal) or not arguments:
             return hint
         adapted = tuple(map(self._adapted, arguments))
+        if origin in (typing.Required, typing.NotRequired):
+            return origin[adapted[0]]
         return typing.Union[adapted] if is_union(hint) else origin[adapted]  # noqa: UP007
+
+    def _adapted_member(self, typed_dict: Any, name: str, hint: Any) -> Any:
+        if typing.get_origin(hint) in (typing.Required, typing.NotRequired) or name in typed_dict.__required_keys__:
+            return self._adapted(hint)
+        return typing.NotRequired[self._adapted(hint)]
 
     def _schema(self, generator: type[GenerateJsonSchema]) -> dict[str, Any]:
         whole = self._adapter.json_schema(schema_generator=generator)
@@ -83,7 +98,11 @@ def reader_of_all(readers: dict[str, Any], defaults: dict[str, Any]) -> Pydantic
         members[name] = reader.kind if isinstance(reader, PydanticReader) else _through_msgspec(reader)
         if name in defaults:  # by a factory, or pydantic would hand over a copy
             members[name] = Annotated[members[name], pydantic.Field(default_factory=_giving(defaults[name]))]
-    return PydanticReader(TypedDict("Arguments", members))  # type: ignore[operator]
+    return PydanticReader(_typed_dict("Arguments", members))
+
+
+def _typed_dict(name: str, members: dict[str, Any]) -> Any:
+    return TypedDict(name, members)  # type: ignore[operator]
 
 
 def _giving(value: object) -> abc.Callable[[], object]:

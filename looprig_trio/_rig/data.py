@@ -135,7 +135,7 @@ def _opened(value: Any) -> Any:
         return {"real": value.real, "imag": value.imag}
     if isinstance(value, Iterable):
         return drained(value)
-    return _public_attributes(value) or f"(a {kind.__name__}, with no data to show)"
+    return _public_attributes(value) or f"({kind.__name__}, with no data to show)"
 
 
 def _from_pandas(table: Any) -> Any:

@@ -10,7 +10,7 @@ _HEADING = re.compile(r"^([A-Z][A-Za-z ]*)(?::[ ]*|[ ]*\n[ ]*-{3,}[ ]*)$", re.MU
 def description_of(name: str, docstring: str) -> str | None:
     """In every style an entry is a line that names the parameter, and the lines indented under it."""
     name = rf"[\\*`]*{re.escape(name)}[*`]*"
-    field = rf"[:@](?:param|parameter|arg|argument|key|keyword) (?:.*? )??{name} ?:(.*)"
+    field = rf"[:@](?:param|parameter|arg|argument|key|keyword) (?:[^:]*? )??{name} ?:(.*)"
     plain = rf"(?:[-*] )?{name}(?: ?\(.*?\))?(?: ?:| --?)( .*|)"
     numpy = rf"(?:\w+, )*{name}(?:, \w+)*(?: ?:.*)?()"  # after the colon comes the type, and no description
     for section, underlined in _sections(docstring):

@@ -82,6 +82,7 @@ class _Function:
         return typed
 
     async def call(self, arguments: dict[str, Any], ctx: ToolContext, *, in_thread: bool) -> Any:
+        call: Callable[[], Any]
         if self._all_by_name:
             call = partial(self.fn, **arguments, **dict.fromkeys(self._context, ctx))
         else:

@@ -36,7 +36,7 @@ class Parameters:
         self._defaults: dict[str, Any] = {}
         self._fields: dict[str, Any] = {}  # pydantic's, for the parameters that it reads
         hints = {name: self._hint_of(parameter) for name, parameter in parameters.items()}
-        readers = {name: reader_for(hint, name) for name, hint in hints.items()}
+        readers = {name: reader_for(hint, name, as_member=True) for name, hint in hints.items()}
         self._reader = self._reader_of_all(readers)
         self.schema = self._reader.schema
         del self.schema["title"]

@@ -6,6 +6,7 @@ msgspec cannot, such as a union of two dataclasses.
 
 import inspect
 import warnings
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -58,10 +59,11 @@ class Shape:
         return answers[0]
 
 
-def reader_for(kind: Any, field: str) -> Reader:
+def reader_for(kind: Any, field: str, *, as_member: bool = False) -> Reader:
     """`DefinitionError` if neither library can read `kind`, and a warning for each part that will not be enforced."""
     problems = []
-    attempts = (_by_pydantic, _by_msgspec) if has_part(kind, is_pydantics) else (_by_msgspec, _by_pydantic)
+    by_pydantic = partial(_by_pydantic, as_member=as_member)
+    attempts = (by_pydantic, _by_msgspec) if has_part(kind, is_pydantics) else (_by_msgspec, by_pydantic)
     for attempt in attempts:
         try:
             return attempt(kind, field)
@@ -78,10 +80,10 @@ def _by_msgspec(kind: Any, field: str) -> Reader:
     return reader
 
 
-def _by_pydantic(kind: Any, field: str) -> Reader:
+def _by_pydantic(kind: Any, field: str, *, as_member: bool) -> Reader:
     from .by_pydantic import PydanticReader
 
-    reader = PydanticReader(kind)
+    reader = PydanticReader(kind, as_member=as_member)
     if reader.complaints and not has_part(kind, is_pydantics):  # it takes what is no type at all for `Any`
         raise TypeError(reader.complaints[0])
     for complaint in reader.complaints:

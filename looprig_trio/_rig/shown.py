@@ -15,6 +15,7 @@ import msgspec
 
 from .._base.text import dump_json
 from .data import Converter, fields_of
+from .hints import is_field_info
 
 _NOT_WRITTEN = object()
 
@@ -54,18 +55,22 @@ def key_of(name: str, field: Any, written: Mapping[str, Any]) -> str:
 
 
 def _plain_path(alias: Any) -> str | None:
-    path = getattr(alias, "path", ())
+    path = list(getattr(alias, "path", ()))
     return str(path[0]) if len(path) == 1 else None
 
 
 def _shown_record(value: Any, written: dict[str, Any]) -> dict[str, Any]:
     """A field that was not written is left out, unless something has moved it from its default."""
-    fields = fields_of(value)
+    fields, aliased = fields_of(value), dict(getattr(type(value), "__pydantic_fields__", {}))
     if fields is None:
         fields, at_default = dict(value), set(type(value).model_fields) - value.model_fields_set
     else:
-        at_default = {name for name, default in _defaults(value).items() if default in (_NOT_WRITTEN, fields[name])}
-    aliased = getattr(type(value), "__pydantic_fields__", {})
+        at_default = set()
+        for name, (default, by_factory) in _defaults(value).items():
+            if is_field_info(default):
+                aliased[name], default, by_factory = default, default.default, default.default_factory is not None
+            if by_factory or default == fields[name]:  # what a factory makes may be another value when the call runs
+                at_default.add(name)
     keys = {name: key_of(name, aliased.get(name), written) for name in fields}
     return {
         key: shown(fields[name], written.get(key, _NOT_WRITTEN))
@@ -74,18 +79,16 @@ def _shown_record(value: Any, written: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _defaults(value: Any) -> dict[str, Any]:
-    """`_NOT_WRITTEN` stands for one that a factory makes, which may be another the next time."""
+def _defaults(value: Any) -> dict[str, tuple[Any, bool]]:
+    """Each field's default, and whether a factory makes it instead."""
     kind = type(value)
     if isinstance(value, msgspec.Struct):
-        made = {
-            f.encode_name: (f.default, f.default_factory is not msgspec.NODEFAULT) for f in msgspec.structs.fields(kind)
-        }
-    elif dataclasses.is_dataclass(kind):
-        made = {f.name: (f.default, f.default_factory is not dataclasses.MISSING) for f in dataclasses.fields(kind)}
-    else:
-        made = {f.name: (f.default, hasattr(f.default, "factory")) for f in attrs.fields(kind)}
-    return {name: _NOT_WRITTEN if by_factory else default for name, (default, by_factory) in made.items()}
+        fields = msgspec.structs.fields(value)
+        return {each.encode_name: (each.default, each.default_factory is not msgspec.NODEFAULT) for each in fields}
+    if attrs.has(kind):
+        return {each.name: (each.default, hasattr(each.default, "factory")) for each in attrs.fields(kind)}
+    missing = dataclasses.MISSING
+    return {each.name: (each.default, each.default_factory is not missing) for each in dataclasses.fields(value)}
 
 
 def _shown_scalar(value: Any, written: Any) -> Any:

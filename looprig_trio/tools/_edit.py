@@ -1,14 +1,16 @@
 """Changing a file all at once or not at all, and keeping whatever was not meant to change."""
 
+import codecs
 import os
 import re
 import secrets
 import stat
 from bisect import bisect_left
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 from ..errors import ToolError
-from ._tree import Parts, need_regular, open_directory
+from ._tree import NotUtf8Error, Parts, need_regular, need_utf8, open_directory, open_text_file
 
 _ENDING = re.compile(rb"\r\n|\r|\n")
 
@@ -47,6 +49,51 @@ def replace_text(data: bytes, old: bytes, new: bytes, *, every: bool, limit: int
         result += data[copied:first] + new.replace(b"\n", ending[0] if ending else b"\n")
         copied = last
     return bytes(result + data[copied:]), count
+
+
+def read_to_edit(root: str, parts: Parts, limit: int) -> bytes:
+    with open_text_file(root, parts, limit) as file:
+        # A BOM settles the encoding, so a stray byte after it is only damage, which an edit leaves as it is.
+        if not file.read(3).startswith(codecs.BOM_UTF8):
+            file.seek(0)
+            need_utf8(file)
+        file.seek(0)
+        return file.read()
+
+
+def like_existing(root: str, parts: Parts, data: bytes, limit: int) -> bytes:
+    """`data` with the BOM and line endings of the file that it will replace, judged by its first `limit` bytes."""
+    try:
+        with open_text_file(root, parts) as file:
+            need_utf8(file)
+            before = file.read(limit)
+    except NotUtf8Error:
+        raise
+    except OSError:  # there is no text to take after
+        return data
+    bom = codecs.BOM_UTF8 if before.startswith(codecs.BOM_UTF8) else b""
+    return bom + _with_endings_of(before.removeprefix(bom), data.removeprefix(bom))
+
+
+def _with_endings_of(before: bytes, data: bytes) -> bytes:
+    """In a file of mixed endings a line that was there keeps its own, and a new line gets the commonest."""
+    endings = _ENDING.findall(before)
+    counts = Counter(endings)
+    if not counts:
+        return data
+    [(usual, _)] = counts.most_common(1)
+    if len(counts) == 1:
+        return _with_lf(data).replace(b"\n", usual)
+    had = defaultdict(list)
+    for line, ending in reversed(list(zip(_ENDING.split(before), endings, strict=False))):
+        had[line].append(ending)
+    *lines, last = _ENDING.split(data)
+    result = bytearray()
+    for line in lines:
+        ending = had[line].pop() if had[line] else usual
+        would_join = not line and ending == b"\n" and result.endswith(b"\r")  # into one CRLF, and lose this line
+        result += line + (b"\r\n" if would_join else ending)
+    return bytes(result + last)
 
 
 def write_atomically(root: str, parts: Parts, data: bytes) -> None:

@@ -22,8 +22,8 @@ from .._rig.limits import KIB, MIB, check_seconds
 from ..errors import ToolError
 from ..protocols import LoopContext, Tool, ToolContext
 from ..protocols._access import Candidate, Request, Requirement
-from . import _tree
-from ._edit import encode, replace_text, write_atomically
+from . import _globs, _tree
+from ._edit import encode, like_existing, read_to_edit, replace_text, write_atomically
 from ._labels import label
 from ._tree import Page, Parts, to_json
 
@@ -34,7 +34,7 @@ _VISITS_PER_PAGE = 100_000
 _SIDE_FILE = re.compile(r"-(wal|shm|holder-[0-9a-f]+)\Z")
 
 _Path = Annotated[str, msgspec.Meta(description="Relative to the root directory.")]
-_Glob = Annotated[str, msgspec.Meta(max_length=256, description="Only names like this, such as *.py or src/*.py.")]
+_Glob = Annotated[str, msgspec.Meta(max_length=256, description="Such as *.py, src/**/*.{js,ts} or !*.lock.")]
 _Cursor = Annotated[str, msgspec.Meta(description="Only for paging: copy it from `next`.")]
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Column = Annotated[int, msgspec.Meta(ge=1, le=_tree.MAX_FILE_BYTES)]
@@ -145,12 +145,12 @@ class Files:
         If `next` is not null there is more: call again with those arguments added.
         """
         root, top = self._locate(path, ctx)
-        page, rest = Page(self._page_bytes), None
+        page, rest, wanted = Page(self._page_bytes), None, _globs.translate(glob)
         with _explained(path):
             for visits, (parts, kind) in enumerate(_tree.walk(root, top, _split(start_path), self._skip, recursive)):
                 name = "/".join(parts)
                 entry = {"path": name, "kind": kind}
-                if visits == _VISITS_PER_PAGE or (_tree.matches_glob(parts, glob) and not page.add(to_json(entry))):
+                if visits == _VISITS_PER_PAGE or (wanted.matches(parts, top, kind) and not page.add(to_json(entry))):
                     rest = {"start_path": name}
                     break
         return page.to_json("entries", next=rest)
@@ -168,14 +168,14 @@ class Files:
         """Find the lines that match a pattern, in a file or all through a directory. The result is JSON.
 
         If `next` is not null there is more: call again with those arguments added.
-        `skipped` counts what was not searched.
+        `skipped` counts what was not searched, and `not_utf8` names the first files in another encoding.
         """
         root, top = await ctx.run_in_thread(lambda: self._locate(path, ctx))
         job = {
             "root": root,
             "top": top,
             "pattern": pattern,
-            "glob": glob,
+            "glob": await ctx.run_in_thread(lambda: _globs.translate(glob)),
             "ignore_case": ignore_case,
             "start": _split(start_path),
             "start_line": start_line,
@@ -203,10 +203,11 @@ class Files:
         return Request(requirements=[write], summary=action)
 
     def _write(self, path: _Path, content: str, ctx: ToolContext) -> str:
-        """Create a text file, or replace all of one. Missing directories are made."""
+        """Create a text file, or replace all of one. Missing directories are made. Line endings are kept."""
         root, parts = self._locate_to_change(path, ctx)
         data = encode(content)
         with _explained(path), self._turn_to_change():
+            data = like_existing(root, parts, data, _MAX_EDIT_BYTES)
             write_atomically(root, parts, data)
         return to_json({"path": "/".join(parts), "bytes": len(data)})
 
@@ -215,8 +216,8 @@ class Files:
         root, parts = self._locate_to_change(path, ctx)
         old, new = encode(old_text), encode(new_text)
         with _explained(path), self._turn_to_change():
-            with _tree.open_text_file(root, parts, _MAX_EDIT_BYTES) as file:
-                data, count = replace_text(file.read(), old, new, every=replace_all, limit=_MAX_EDIT_BYTES)
+            before = read_to_edit(root, parts, _MAX_EDIT_BYTES)
+            data, count = replace_text(before, old, new, every=replace_all, limit=_MAX_EDIT_BYTES)
             write_atomically(root, parts, data)
         return to_json({"path": "/".join(parts), "replacements": count})
 

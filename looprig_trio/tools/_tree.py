@@ -4,8 +4,8 @@ A search runs this file as a program, because `re` holds the GIL and only a proc
 of a match. So it imports nothing but the standard library.
 """
 
+import codecs
 import errno
-import fnmatch
 import io
 import json
 import os
@@ -16,13 +16,44 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 Parts = tuple[str, ...]
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_LINE = 2**20
 _EXCERPT = 300
+_MAX_NAMED = 20
+_OTHER_BOMS = {
+    codecs.BOM_UTF32_LE: "UTF-32",  # first, as it starts with UTF-16's
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+
+
+class NotUtf8Error(OSError):
+    """Text in another encoding."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(errno.EILSEQ, f"{why}. These tools take only UTF-8, so the file has to be converted first")
+
+
+class Glob(NamedTuple):
+    expression: str
+    excludes: bool
+
+    def matches(self, parts: Parts, top: Parts, kind: str) -> bool:
+        """The path may be from the root, as ripgrep has it, or from `top`, as a shell in that directory would."""
+        if not self.expression:
+            return True
+        path = "/".join(parts) + ("/" if kind.endswith("directory") else "")
+        paths = [path]
+        if self.excludes:  # what is in an excluded directory is excluded too
+            paths += ["/".join(parts[:end]) + "/" for end in range(len(top) + 1, len(parts))]
+        if 0 < len(top) < len(parts):
+            paths += [each.split("/", len(top))[-1] for each in paths]
+        return self.excludes != any(re.match(self.expression, each) for each in paths)
 
 
 class Page:
@@ -79,12 +110,28 @@ def open_text_file(root: str, parts: Parts, limit: int = MAX_FILE_BYTES) -> Iter
         need_regular(status := os.fstat(descriptor))
         if status.st_size > limit:
             raise OSError(errno.EFBIG, f"Larger than the limit of {limit // 2**20} MiB")
-        if b"\0" in os.pread(descriptor, 8192, 0):
+        head = os.pread(descriptor, 8192, 0)
+        if encoding := next((name for bom, name in _OTHER_BOMS.items() if head.startswith(bom)), None):
+            raise NotUtf8Error(f"Its encoding is {encoding}")
+        if b"\0" in head:
             raise OSError(errno.EILSEQ, "Binary, or text in UTF-16 and not UTF-8")
         with open(descriptor, "rb", closefd=False) as file:
             yield file
     finally:
         os.close(descriptor)
+
+
+def need_utf8(file: BinaryIO) -> None:
+    """All of it, so that no page of a file is shown and the next refused."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        while chunk := file.read(MAX_LINE):
+            decoder.decode(chunk)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        byte = f"byte 0x{error.object[error.start]:02X} at offset {file.tell() - len(error.object) + error.start}"
+        raise NotUtf8Error(f"Its encoding is not UTF-8 but another, such as Windows-1252 ({byte})") from None
+    file.seek(0)
 
 
 @contextmanager
@@ -97,8 +144,10 @@ def open_lines(root: str, parts: Parts, keep: int) -> Iterator[Iterator[tuple[in
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_LINE)
 
-    with open_text_file(root, parts) as file, io.TextIOWrapper(file, "utf-8-sig", "replace") as text:
-        yield enumerate(lines(text), 1)
+    with open_text_file(root, parts) as file:
+        need_utf8(file)
+        with io.TextIOWrapper(file, "utf-8-sig", "replace") as text:  # a log may have grown by half a character since
+            yield enumerate(lines(text), 1)
 
 
 def _children(root: str, parts: Parts, start: Parts) -> list[tuple[Parts, str]]:
@@ -131,19 +180,12 @@ def walk(root: str, top: Parts, start: Parts, skip: Collection[str], recursive: 
             yield parts, kind
 
 
-def matches_glob(parts: Parts, glob: str) -> bool:
-    """Against the name or, if it has a slash, against the end of the path. `fnmatch` does not backtrack."""
-    glob = glob.removeprefix("./").removeprefix("**/")
-    if "/" not in glob:
-        return fnmatch.fnmatchcase(parts[-1], glob)
-    return fnmatch.fnmatchcase("/" + "/".join(parts), "*/" + glob.replace("**/", "*"))
-
-
-def _matches(job: dict[str, Any], skipped: Counter[str]) -> Iterator[dict[str, Any]]:
+def _matches(job: dict[str, Any], skipped: Counter[str], not_utf8: list[str]) -> Iterator[dict[str, Any]]:
     pattern = re.compile(job["pattern"], re.IGNORECASE if job["ignore_case"] else 0)
     root, top, start = job["root"], tuple(job["top"]), tuple(job["start"])
+    glob = Glob(*job["glob"])
     for parts, kind in walk(root, top, start, job["skip"], True):
-        if kind == "directory" or not (kind.endswith("directory") or matches_glob(parts, job["glob"])):
+        if kind == "directory" or not (kind.endswith("directory") or glob.matches(parts, top, kind)):
             continue
         if kind != "file":
             skipped[kind] += 1
@@ -161,17 +203,23 @@ def _matches(job: dict[str, Any], skipped: Counter[str]) -> Iterator[dict[str, A
         except OSError as error:
             if parts == top:
                 raise
+            if isinstance(error, NotUtf8Error):
+                skipped["file that is not UTF-8"] += 1
+                not_utf8.append("/".join(parts))
+                continue
             reasons: dict[int | None, str] = {errno.EILSEQ: "binary file", errno.EFBIG: "very large file"}
             skipped[reasons.get(error.errno, "unreadable file")] += 1
 
 
 def _search(job: dict[str, Any]) -> str:
     page, skipped, rest = Page(job["page_bytes"]), Counter[str](), None
-    for match in _matches(job, skipped):
+    not_utf8: list[str] = []
+    for match in _matches(job, skipped, not_utf8):
         if not page.add(to_json(match)):
             rest = {"start_path": match["path"], "start_line": match["line"]}
             break
-    return page.to_json("matches", next=rest, skipped=skipped)
+    named = {"not_utf8": not_utf8[:_MAX_NAMED]} if not_utf8 else {}
+    return page.to_json("matches", next=rest, skipped=skipped, **named)
 
 
 def _main() -> None:

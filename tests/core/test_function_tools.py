@@ -48,13 +48,13 @@ async def outcome(tool, *calls, **limits):
         return await results(session)
 
 
-def taking(kind, seen):
+def taking(kind, seen, **options):
     async def take(value):
         seen.append(value)
         return value
 
     take.__annotations__["value"] = kind
-    return lr.tool(take)
+    return lr.tool(**options)(take)
 
 
 def references(node):
@@ -84,7 +84,7 @@ TYPES = [
 @pytest.mark.parametrize(("kind", "given", "expected", "wrong"), TYPES)
 async def test_arguments_are_checked_strictly(kind, given, expected, wrong):
     seen = []
-    tool = taking(kind, seen)
+    tool = taking(kind, seen, strict=True)
     good, *bad = await outcome(tool, *[call("take", value=value) for value in [given, *wrong]])
     assert (seen, good.status) == ([expected], "ok")
     assert all(result.status == "error" and "Invalid arguments" in result.text for result in bad)

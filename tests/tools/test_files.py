@@ -106,9 +106,91 @@ async def test_what_is_not_text_is_refused_or_skipped_and_nothing_blocks(root):
     assert "No such" in (await use(root, "search_files", path="x", pattern="hit")).text
     assert json.loads((await use(root, "search_files", pattern="hit")).text) == {
         "next": None,
-        "skipped": {"binary file": 1, "other": 1, "very large file": 1, "symlink": 2},
-        "matches": [{"path": "latin", "line": 1, "text": "hit caf\ufffd"}],
+        "skipped": {"binary file": 1, "other": 1, "very large file": 1, "symlink": 2, "file that is not UTF-8": 1},
+        "not_utf8": ["latin"],
+        "matches": [],
     }
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [("cp1252", "not UTF-8"), ("shift_jis", "not UTF-8"), ("utf-16", "UTF-16"), ("utf-32", "UTF-32")],
+)
+async def test_another_encoding_is_refused_by_name_and_left_alone(root, encoding, name):
+    data = ("hit\n" * 300_000 + "§\n").encode(encoding)
+    (root / "f").write_bytes(data)
+    for tool, more in {
+        "read_file": {},
+        "search_files": {"pattern": "hit"},
+        "write_file": {"content": "x"},
+        "edit_file": {"old_text": "hit", "new_text": "x", "replace_all": True},
+    }.items():
+        result = await use(root, tool, path="f", **more)
+        assert (result.status, name in result.text) == ("error", True), result.text
+    assert (root / "f").read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("before", "content", "after"),
+    [
+        (b"\xef\xbb\xbfa\r\nb\r\n", "a\nc\n", b"\xef\xbb\xbfa\r\nc\r\n"),
+        (b"\xef\xbb\xbfa\r\n", "\ufeffa\r\nc", b"\xef\xbb\xbfa\r\nc"),
+        (b"a\rb", "a\nc\n", b"a\rc\r"),
+        (b"a\n", "a\r\nc\r\n", b"a\nc\n"),
+        (b"a\nb\r\nc\r\n", "new\na\nb\n", b"new\r\na\nb\r\n"),
+        (b"a\rb\n\n", "a\n\n", b"a\r\r\n"),
+        (b"", "a\r\nb\n", b"a\r\nb\n"),
+        (b"\0\xff\r\n", "a\n", b"a\n"),
+    ],
+)
+async def test_a_write_keeps_the_bom_and_endings_of_the_file(root, before, content, after):
+    (root / "f").write_bytes(before)
+    assert json.loads((await use(root, "write_file", path="f", content=content)).text)["bytes"] == len(after)
+    assert (root / "f").read_bytes() == after
+
+
+TREE = [
+    ".env",
+    "a.py",
+    "b.js",
+    "lib/src/test.py",
+    "src/conftest.py",
+    "src/deep/c.ts",
+    "src/deep/test.py",
+    "src/test.py",
+]
+
+
+@pytest.mark.parametrize(
+    ("path", "glob", "expected"),
+    [
+        (".", "src/**/test.py", "src/deep/test.py src/test.py"),
+        (".", "src/*.py", "src/conftest.py src/test.py"),
+        (".", "*.{js,ts}", "b.js src/deep/c.ts"),
+        (".", "{lib,src/deep}/**/*.py", "lib/src/test.py src/deep/test.py"),
+        (".", "./*.py", "a.py"),
+        (".", "/*.py", "a.py"),
+        (".", "[^a].??", "b.js src/deep/c.ts"),
+        (".", "*env", ".env"),
+        (".", "!*.py", ".env b.js src/deep/c.ts"),
+        (".", "!src/", ".env a.py b.js"),
+        ("src", "deep/*.ts", "src/deep/c.ts"),
+        ("src", "src/deep/*.ts", "src/deep/c.ts"),
+    ],
+)
+async def test_globs_match_as_in_ripgrep(root, path, glob, expected):
+    for name in TREE:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("hit")
+    [entries] = await pages(root, "list_files", "entries", path=path, glob=glob)
+    [matches] = await pages(root, "search_files", "matches", path=path, glob=glob, pattern="hit")
+    assert [each["path"] for each in entries if each["kind"] == "file"] == expected.split()
+    assert [each["path"] for each in matches] == expected.split()
+
+
+@pytest.mark.parametrize("glob", ["{1..999999999}", "{a,b}" * 40])
+async def test_a_glob_with_too_many_alternatives_is_refused(root, glob):
+    assert "The glob cannot be used" in (await use(root, "list_files", glob=glob)).text
 
 
 @pytest.mark.parametrize(

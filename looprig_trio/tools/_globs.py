@@ -1,0 +1,29 @@
+"""Globs, as ripgrep and the shell read them, made into regular expressions that a search's process can use."""
+
+import re
+
+from ..errors import ToolError
+from ._tree import Glob
+
+_MAX_ALTERNATIVES = 256
+
+
+def translate(glob: str) -> Glob:
+    """With no slash it matches a name at any depth, and with one the whole path. A leading `!` excludes."""
+    excludes = glob.startswith("!")
+    glob = glob.removeprefix("!")
+    if glob in ("", "*") and not excludes:
+        return Glob("", False)
+    from wcmatch import glob as wcmatch  # here, since it is slow to import and most calls have no glob
+
+    flags = wcmatch.GLOBSTAR | wcmatch.BRACE | wcmatch.DOTGLOB | wcmatch.FORCEUNIX | wcmatch.MATCHBASE
+    if glob.startswith(("/", "./")):
+        glob, flags = glob.partition("/")[2], flags & ~wcmatch.MATCHBASE
+    elif "/" not in glob.rstrip("/") and glob.endswith("/"):
+        glob = f"**/{glob}"
+    try:
+        expression = "|".join(wcmatch.translate(glob, flags=flags, limit=_MAX_ALTERNATIVES)[0]) or "(?!)"
+        re.compile(expression)
+    except Exception as error:  # wcmatch does not export the error for too many alternatives
+        raise ToolError(f"The glob cannot be used: {error}.") from None
+    return Glob(expression, excludes)
