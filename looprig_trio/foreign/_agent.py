@@ -15,7 +15,7 @@ from .._pipes.jsonrpc import METHOD_NOT_FOUND, Inbox, Outbox, parse
 from .._pipes.process import environment, open_process_group
 from .._rig.limits import KIB, MIB
 from ..errors import ModelError
-from ._engine import AcpEngine
+from ._options import AgentOptions
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -45,10 +45,11 @@ class Agent:
     The `listener` gets the agent's own requests and notifications until then.
     """
 
-    def __init__(self, engine: AcpEngine, cwd: Path) -> None:
+    def __init__(self, engine: AgentOptions, cwd: Path) -> None:
         self.engine, self.cwd = engine, cwd
         self.session_id = ""
         self.abilities = schema.AgentCapabilities()
+        self.logins: list[dict[str, Any]] = []  # its `authMethods`, whose variables the SDK's classes would drop
         self.secrets = list(engine.env.values())
         self.outbox = Outbox()
         self.listener: Callable[[int | str | None, str, dict[str, Any]], Awaitable[bool]] | None = None
@@ -87,15 +88,24 @@ class Agent:
             self.settled = trio.Event()
             self.outbox.put(id=self._asked, method=method, params=dump(request))
 
+    @property
+    def raw_result(self) -> Any:
+        return (self._answer or {}).get("result") or {}
+
+    @property
+    def wants_login(self) -> bool:
+        """Whether that is why it refused the last request."""
+        error = (self._answer or {}).get("error")
+        return isinstance(error, dict) and error.get("code") == _AUTH_REQUIRED
+
     def result(self, kind: type[M]) -> M:
         if self._answer is None:
             raise self.failure()
         if (error := self._answer.get("error")) is not None:
-            logged_out = isinstance(error, dict) and error.get("code") == _AUTH_REQUIRED
-            advice = ". Log in with the agent's own command, or give it a key in env" if logged_out else ""
+            advice = self._login_advice() if self.wants_login or self._method == "authenticate" else ""
             raise self.error(f"answered {self._method} with an error: {error!r:.2000}{advice}")
         try:
-            return load(kind, self._answer.get("result") or {})
+            return load(kind, self.raw_result)
         except ValueError as misfit:
             self.end(f"sent {misfit}")
             raise self.failure() from None
@@ -116,6 +126,10 @@ class Agent:
 
     def failure(self) -> ModelError:
         return self.error(self.ending, self._stderr.decode(errors="replace"))
+
+    def _login_advice(self) -> str:
+        choice = f", or set auth to one of {[login['id'] for login in self.logins]}" if self.logins else ""
+        return f". Log in with the agent's own command, or give it a key in env{choice}"
 
     async def _converse(self, process: trio.Process) -> None:
         assert process.stdin is not None

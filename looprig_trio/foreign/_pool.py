@@ -8,14 +8,15 @@ import trio
 
 from ..protocols import Emit, ForeignTurn, ModelResponse
 from ._agent import Agent
-from ._engine import AcpEngine
-from ._turn import Exchange, open_session
+from ._handshake import open_session
+from ._options import AgentOptions
+from ._turn import Exchange
 
 
 class Pool:
     """Its tables are by loop id."""
 
-    def __init__(self, engine: AcpEngine, nursery: trio.Nursery) -> None:
+    def __init__(self, engine: AgentOptions, nursery: trio.Nursery) -> None:
         self._engine, self._nursery = engine, nursery
         self._agents: dict[str, Agent] = {}
         self._turns: dict[str, trio.Event] = {}  # set when the turn has let go of its agent
@@ -66,7 +67,7 @@ class Pool:
 
 
 @asynccontextmanager
-async def open_pool(engine: AcpEngine) -> AsyncIterator[Pool]:
+async def open_pool(engine: AgentOptions) -> AsyncIterator[Pool]:
     async with trio.open_nursery() as nursery:
         pool = Pool(engine, nursery)
         yield pool

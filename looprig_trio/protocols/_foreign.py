@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from .._base.kinds import Decision
 from ..messages import ToolCall, UserMessage
+from ._access import Requirement
 from ._model import Emit, ModelResponse
 from ._tool import LoopContext
 
@@ -24,8 +25,15 @@ class ForeignTurn(LoopContext, Protocol):
     async def sending(self, session_ref: str) -> None:
         """Store that the prompt is about to go out. From then on it is never sent again."""
 
-    async def ask_permission(self, call: ToolCall, summary: str = "") -> Decision:
-        """Open a gate and wait for its answer."""
+    async def ask_permission(
+        self, call: ToolCall, summary: str = "", *, requirements: Sequence[Requirement] = ()
+    ) -> Decision:
+        """Open a gate and wait for its answer. Cancelling this closes the gate.
+
+        The gate shows the `requirements`, and `approve_always` saves their candidates. With none, it saves the whole
+        tool, by name. If what is saved covers all of them, no gate opens. Only then, or once the answer has made it so,
+        is the result `APPROVE_ALWAYS`.
+        """
 
     async def delegation_server(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
         """The command and environment of a stdio MCP server with the delegation tools, given delegates."""

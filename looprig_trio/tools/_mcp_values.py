@@ -12,7 +12,7 @@ from typing import Any
 from mcp import types
 
 from ..errors import ToolError
-from ..messages import Image, Text
+from ..messages import Document, Image, Text
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # any other would fail every later model call
 _LONG = 80  # characters, from which one text is not found in another by chance
@@ -40,7 +40,7 @@ def repaired_tool(listed: dict[str, Any]) -> dict[str, Any]:
     return {"name": listed.get("name"), "description": str(listed.get("description") or ""), "inputSchema": schema}
 
 
-def content_of(result: types.CallToolResult) -> list[Text | Image]:
+def content_of(result: types.CallToolResult) -> list[Text | Image | Document]:
     """`ToolError` if the tool says that it failed."""
     parts = [_part(block) for block in result.content]
     texts = [part for part in parts if isinstance(part, str)]
@@ -48,8 +48,8 @@ def content_of(result: types.CallToolResult) -> list[Text | Image]:
         texts.append(json.dumps(news, ensure_ascii=False))
     if result.is_error:
         raise ToolError("\n".join(texts) or "The tool failed, and did not say why.")
-    images = [part for part in parts if isinstance(part, Image)]
-    return [Text("\n".join(texts)), *images] if texts or not images else [*images]
+    files = [part for part in parts if not isinstance(part, str)]
+    return [Text("\n".join(texts)), *files] if texts or not files else [*files]
 
 
 def _not_in_content(result: types.CallToolResult, texts: list[str]) -> object:
@@ -106,7 +106,7 @@ def _mark_repeats(value: object, given: set[str]) -> object:
     )
 
 
-def _part(block: types.ContentBlock) -> str | Image:
+def _part(block: types.ContentBlock) -> str | Image | Document:
     match block:
         case types.TextContent():
             return block.text
@@ -121,8 +121,10 @@ def _part(block: types.ContentBlock) -> str | Image:
     return f"[{block.type} content left out]"
 
 
-def _binary(data: str, media_type: str | None) -> str | Image:
-    if media_type in _IMAGE_TYPES:
-        with suppress(ValueError):
+def _binary(data: str, media_type: str | None) -> str | Image | Document:
+    with suppress(ValueError):
+        if media_type in _IMAGE_TYPES:
             return Image(base64.b64decode(data), media_type)
+        if media_type == "application/pdf":
+            return Document(base64.b64decode(data), media_type)
     return f"[{media_type or 'binary'} content left out]"

@@ -1,6 +1,7 @@
-"""An agent written with the official ACP SDK. A prompt names one of its `do_` methods, then gives an argument.
+"""An agent that speaks ACP by hand, since the SDK takes seconds to import. sdk_agent.py is written with the SDK.
 
-It keeps its sessions in the directory AGENT_HOME, and appends what happens to it to the file `log` there.
+A prompt names one of its `do_` methods, then gives an argument. It keeps its sessions in the directory AGENT_HOME,
+and appends what happens to it to the file `log` there.
 """
 
 import asyncio
@@ -12,13 +13,16 @@ import sys
 import time
 import uuid
 from pathlib import Path
-
-import acp
-from acp import schema
+from types import SimpleNamespace
 
 HOME = Path(os.environ["AGENT_HOME"])
 RELOAD = os.environ.get("AGENT_RELOAD", "load")
+LOGINS = json.loads(os.environ.get("AGENT_LOGINS", "[]"))
 KINDS = ["allow_always", "reject_always", "allow_once", "reject_once"]
+
+
+class RequestError(Exception):
+    """Its arguments are a code and a message."""
 
 
 def note(what, value=None):
@@ -26,61 +30,113 @@ def note(what, value=None):
         log.write(json.dumps([what, value]) + "\n")
 
 
-def chunk(text, kind=schema.AgentMessageChunk):
-    return kind(content=schema.TextContentBlock(type="text", text=text))
+def send(**message):
+    sys.stdout.buffer.write(json.dumps({"jsonrpc": "2.0", **message}, ensure_ascii=False).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def chunk(text, kind="agent_message_chunk"):
+    return {"sessionUpdate": kind, "content": {"type": "text", "text": text}}
 
 
 class Agent:
-    mcp = None
+    logged_in = False
 
-    def on_connect(self, client):
-        self.client = client
+    async def serve(self):
+        self.asked, reader = {}, asyncio.StreamReader(limit=1 << 24)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
+        handlers = []
+        async for line in reader:
+            message = json.loads(line)
+            if "method" in message:
+                handlers.append(asyncio.create_task(self.handle(message)))
+            else:
+                self.asked.pop(message["id"]).set_result(message)
+            await asyncio.sleep(0.001)  # what the message set going gets to run before the end of input stops it
 
-    async def initialize(self, protocol_version, **_):
+    async def handle(self, message):
+        method = message["method"].removeprefix("session/")
+        try:
+            if method in os.environ.get("AGENT_LOGIN_FOR", "").split() and not self.logged_in:
+                raise RequestError(-32000, "Authentication required")
+            reply = {"result": await getattr(self, f"on_{method}")(message["params"])}
+        except RequestError as error:
+            reply = {"error": {"code": error.args[0], "message": error.args[1]}}
+        if "id" in message:
+            send(id=message["id"], **reply)
+
+    async def ask(self, method, **params):
+        answer = self.asked[id := str(uuid.uuid4())] = asyncio.Future()
+        send(id=id, method=method, params={"sessionId": self.id, **params})
+        return await answer
+
+    async def on_initialize(self, params):
         note("started", os.getpid())
-        abilities = schema.AgentCapabilities(
-            load_session=RELOAD == "load",
-            session_capabilities=schema.SessionCapabilities(resume={} if RELOAD == "resume" else None),
-            prompt_capabilities=schema.PromptCapabilities(image="AGENT_SEES" in os.environ),
-        )
-        return acp.InitializeResponse(protocol_version=protocol_version, agent_capabilities=abilities)
+        abilities = {
+            "loadSession": RELOAD == "load",
+            "sessionCapabilities": {"resume": {}} if "resume" in RELOAD else {},
+            "promptCapabilities": dict.fromkeys(["image", "embeddedContext"], "AGENT_SEES" in os.environ),
+        }
+        return {"protocolVersion": params["protocolVersion"], "agentCapabilities": abilities, "authMethods": LOGINS}
 
-    async def new_session(self, cwd, mcp_servers, **_):
-        if "AGENT_LOGGED_OUT" in os.environ:
-            raise acp.RequestError.auth_required()
-        self.id, self.cwd, self.servers, self.heard = f"chat-{uuid.uuid4()}", cwd, mcp_servers, []
-        return acp.NewSessionResponse(session_id=self.id)
+    async def on_authenticate(self, params):
+        note("login", params["methodId"])
+        if params["methodId"] == "expired-key":
+            raise RequestError(-32603, "the key has expired")
+        self.logged_in = True
+        return {}
 
-    async def resume_session(self, session_id, cwd, mcp_servers, **_):
-        if not (HOME / session_id).exists():
-            raise acp.RequestError.resource_not_found(session_id)
-        self.id, self.cwd, self.servers = session_id, cwd, mcp_servers
-        self.heard = json.loads((HOME / session_id).read_text())
-        return schema.ResumeSessionResponse()
+    def open(self, id, params, heard):
+        self.id, self.cwd, self.heard = id, params["cwd"], heard
+        self.servers = [
+            SimpleNamespace(**{**server, "env": [SimpleNamespace(**variable) for variable in server["env"]]})
+            for server in params["mcpServers"]
+        ]
 
-    async def load_session(self, session_id, cwd, mcp_servers, **_):
-        await self.resume_session(session_id, cwd, mcp_servers)
+    def reopen(self, params):
+        if not (path := HOME / params["sessionId"]).exists():
+            raise RequestError(-32002, "Resource not found")
+        self.open(path.name, params, json.loads(path.read_text()))
+
+    async def on_new(self, params):
+        self.open(f"chat-{uuid.uuid4()}", params, [])
+        return {"sessionId": self.id}
+
+    async def on_resume(self, params):
+        if RELOAD != "resume":
+            raise RequestError(-32601, "Method not found")
+        self.reopen(params)
+        return {}
+
+    async def on_load(self, params):
+        if "load" not in RELOAD:
+            raise RequestError(-32601, "Method not found")
+        self.reopen(params)
         for text in self.heard:
-            await self.update(chunk(text, schema.UserMessageChunk))
+            await self.update(chunk(text, "user_message_chunk"))
             await self.say("REPLAYED")
-        return acp.LoadSessionResponse()
 
-    async def cancel(self, session_id, **_):
+    async def on_cancel(self, params):
         note("cancel")
         self.cancelled.set()
 
-    async def prompt(self, session_id, prompt, **_):
-        self.cancelled, self.blocks = asyncio.Event(), prompt
-        self.heard.append(prompt[0].text)
-        (HOME / session_id).write_text(json.dumps(self.heard))
-        note("prompt", prompt[0].text)
-        verb, _, rest = prompt[0].text.partition(" ")
-        reason = await getattr(self, f"do_{verb}")(rest)
-        usage = schema.Usage(total_tokens=12, input_tokens=10, output_tokens=2)
-        return acp.PromptResponse(stop_reason=reason or "end_turn", usage=usage)
+    async def on_prompt(self, params):
+        self.cancelled, self.blocks = asyncio.Event(), params["prompt"]
+        self.heard.append(text := self.blocks[0]["text"])
+        (HOME / self.id).write_text(json.dumps(self.heard))
+        note("prompt", text)
+        return {
+            "stopReason": await self.do(text) or "end_turn",
+            "usage": {"totalTokens": 12, "inputTokens": 10, "outputTokens": 2},
+        }
 
-    async def update(self, update):
-        await self.client.session_update(session_id=self.id, update=update)
+    async def do(self, text):
+        verb, _, rest = text.partition(" ")
+        return await getattr(self, f"do_{verb}")(rest)
+
+    async def update(self, update, session_id=None):
+        send(method="session/update", params={"sessionId": session_id or self.id, "update": update})
+        await asyncio.sleep(0)
 
     async def say(self, text):
         await self.update(chunk(text))
@@ -96,28 +152,25 @@ class Agent:
         await self.say(",".join(self.heard[:-1]))
 
     async def do_describe(self, _):
-        blocks = [block.model_dump(exclude_none=True) for block in self.blocks[1:]]
-        about = {"cwd": [self.cwd, os.getcwd()], "env": dict(os.environ), "blocks": blocks}
-        await self.say(json.dumps({**about, "servers": [server.model_dump() for server in self.servers]}))
+        about = {"cwd": [self.cwd, os.getcwd()], "env": dict(os.environ), "blocks": self.blocks[1:]}
+        await self.say(json.dumps({**about, "servers": self.servers}, default=vars))
 
     async def do_work(self, _):
-        await self.update(chunk("hmm", schema.AgentThoughtChunk))
+        await self.update(chunk("hmm", "agent_thought_chunk"))
         await self.say("Looking.")
-        await self.update(schema.ToolCallStart(tool_call_id="t", title="Read a file"))
+        await self.update({"sessionUpdate": "tool_call", "toolCallId": "t", "title": "Read a file"})
         future = {"sessionId": self.id, "update": {"sessionUpdate": "from_the_future"}}
         os.write(1, json.dumps({"jsonrpc": "2.0", "method": "session/update", "params": future}).encode() + b"\r\n\n")
-        await self.client.session_update(session_id="another", update=chunk("STRAY"))
-        try:
-            await self.client.read_text_file(session_id=self.id, path=str(HOME / "log"))
-        except acp.RequestError as error:
-            await self.say(f"Got {error.code}.")
+        await self.update(chunk("STRAY"), "another")
+        answer = await self.ask("fs/read_text_file", path=str(HOME / "log"))
+        await self.say(f"Got {answer['error']['code']}.")
 
     async def do_stop(self, reason):
         await self.say("part")
         return reason
 
     async def do_fail(self, _):
-        raise acp.RequestError(-32603, "out of credit")
+        raise RequestError(-32603, "out of credit")
 
     async def do_crash(self, _):
         note("grandchild", subprocess.Popen(["sleep", "600"]).pid)  # it keeps the pipes open
@@ -160,18 +213,29 @@ class Agent:
 
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, freeze)
 
-    async def permission(self, id, kinds):
-        options = [schema.PermissionOption(option_id=f"o-{kind}", name=kind, kind=kind) for kind in kinds]
-        call = schema.ToolCallUpdate(tool_call_id=id)
-        outcome = (await self.client.request_permission(session_id=self.id, tool_call=call, options=options)).outcome
-        return outcome.option_id[2:] if outcome.outcome == "selected" else outcome.outcome
+    async def permission(self, id, kinds, **about):
+        options = [{"optionId": f"o-{kind}", "name": kind, "kind": kind} for kind in kinds]
+        answer = await self.ask("session/request_permission", toolCall={"toolCallId": id, **about}, options=options)
+        outcome = answer["result"]["outcome"]
+        return outcome["optionId"][2:] if outcome["outcome"] == "selected" else outcome["outcome"]
+
+    async def do_request(self, text):
+        """Announces a call, asks permission for it with some more fields, and then follows another prompt."""
+        id, announced, asked, then = json.loads(text)
+        await self.update({"sessionUpdate": "tool_call", "toolCallId": id, **announced})
+        await self.say(await self.permission(id, KINDS, **asked))
+        return await self.do(then)
+
+    async def do_go_on(self, then):
+        await self.update({"sessionUpdate": "tool_call", "toolCallId": "next", "title": "Something else"})
+        return await self.do(then)
 
     async def do_ask(self, text):
         count, *kinds = text.split()
 
         async def ask(n):
-            about = {"title": f"Run job {n}", "kind": "execute", "raw_input": {"job": n}}
-            await self.update(schema.ToolCallStart(tool_call_id=f"t{n}", **about))
+            about = {"title": f"Run job {n}", "kind": "execute", "rawInput": {"job": n}}
+            await self.update({"sessionUpdate": "tool_call", "toolCallId": f"t{n}", **about})
             return await self.permission(f"t{n}", kinds or KINDS)
 
         answers = await asyncio.gather(*map(ask, range(int(count))))
@@ -196,4 +260,4 @@ class Agent:
 
 
 if __name__ == "__main__":
-    asyncio.run(acp.run_agent(Agent()))
+    asyncio.run(Agent().serve())

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import trio
@@ -68,8 +69,18 @@ async def test_what_the_agent_is_given(vendor, tmp_path, monkeypatch):
         told = json.loads((await session.ask(["describe", lr.Image(b"png")])).text)
     assert told["cwd"] == [str(tmp_path)] * 2
     assert {"AGENT_SEES", "PATH", "A_SECRET"} & told["env"].keys() == {"AGENT_SEES", "PATH"}
-    assert told["blocks"] == [{"type": "image", "data": "cG5n", "mime_type": "image/png"}]
+    assert told["blocks"] == [{"type": "image", "data": "cG5n", "mimeType": "image/png"}]
     assert told["servers"] == []
+
+
+async def test_an_agent_written_with_the_official_sdk():
+    engine = AcpEngine([sys.executable, Path(__file__).with_name("sdk_agent.py")], auth="key")
+    async with running(lr.Rig(lr.ForeignLoop("coder", engine="e"), engines={"e": engine})) as session:
+        ticket = await session.submit(["look", lr.Image(b"png")])
+        [gate] = await gates(session, 1)
+        assert gate.tool == "edit"
+        await session.answer(gate.id, "approve")
+        assert (await ticket.reply()).text == "key look image/png yes"
 
 
 async def test_a_crash_fails_one_turn_and_the_next_reloads(vendor):
@@ -139,7 +150,7 @@ async def test_an_agent_that_does_not_start(engine, problem):
 
 
 async def test_an_agent_that_needs_a_login(vendor):
-    async with running(vendor.rig(env={"AGENT_LOGGED_OUT": "1"})) as session:
+    async with running(vendor.rig(env={"AGENT_LOGIN_FOR": "new"})) as session:
         assert "Log in" in await failure(session, "say hello")
 
 
@@ -207,7 +218,7 @@ async def test_interrupt_during_the_handshake(vendor):
         await until(lambda: not vendor.running())
 
 
-@pytest.mark.parametrize("reload", ["load", "resume"])
+@pytest.mark.parametrize("reload", ["load", "resume", "offers resume, does load"])
 async def test_shutdown_cancels_and_a_restore_does_not_resend(vendor, reload):
     store = lr.MemoryStore()
     rig = vendor.rig(env={"AGENT_RELOAD": reload}, cancel_timeout=PATIENT, limits=UNHURRIED)
@@ -314,6 +325,7 @@ async def test_a_missing_engine_is_refused_at_start_and_on_restore(vendor):
         {"env": {"PORT": 1}},
         {"env": {"A=B": ""}},
         {"cwd": 3},
+        {"auth": ""},
         {"start_timeout": 0},
         {"max_idle": -1},
     ],

@@ -1,4 +1,7 @@
-"""A real MCP server for the tests: `mcp_server.py DIRECTORY [PORT]`. It notes what happens to it in DIRECTORY."""
+"""A real MCP server for the tests: `mcp_server.py DIRECTORY [PORT]`. It notes what happens to it in DIRECTORY.
+
+Over HTTP it speaks only the newest protocol, unless DIRECTORY has a file `legacy` or `sse`.
+"""
 
 import os
 import socket
@@ -7,16 +10,22 @@ import sys
 from pathlib import Path
 
 import anyio
-import uvicorn
-from mcp import types
-from mcp.server import Server
-from mcp.server.stdio import stdio_server
-from mcp.shared.exceptions import MCPError
+import pydantic
+
+pydantic.BaseModel.model_config["defer_build"] = True  # halves the time that the SDK takes to import
+
+from mcp import types  # noqa: E402
+from mcp.server import Server  # noqa: E402
+from mcp.server.sse import SseServerTransport  # noqa: E402
+from mcp.server.stdio import stdio_server  # noqa: E402
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged  # noqa: E402
+from mcp.shared.exceptions import MCPError  # noqa: E402
 
 notes = Path(sys.argv[1])
 NAMES = ["echo", "die", "hang", "hanging", "fail", "refuse", "picture", "data", "spawn", "a.b", "a_b", "é" * 80]
 STUBBORN = "trap '' TERM HUP; echo $$; exec sleep 120"
 hanging = set()
+changes = InMemorySubscriptionBus()
 
 
 def note(name, text):
@@ -37,6 +46,12 @@ async def list_tools(ctx, params):
 async def call_tool(ctx, params):
     note("calls", params.name)
     match params.name:
+        case "echo" if "add" in params.arguments:
+            NAMES.append(params.arguments["add"])
+            if (notes / "newest").exists():
+                await changes.publish(ToolsListChanged())
+            else:
+                await ctx.session.send_tool_list_changed()
         case "echo":
             await ctx.session.report_progress(1, 2)
             return text(params.arguments["text"] * params.arguments.get("times", 1))
@@ -65,7 +80,9 @@ async def call_tool(ctx, params):
     return text(f"{params.name} {os.environ.get('GIVEN')} {os.environ.get('SECRET_KEY')}")
 
 
-server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+server = Server(
+    "test", on_list_tools=list_tools, on_call_tool=call_tool, on_subscriptions_listen=ListenHandler(changes)
+)
 
 
 async def serve_stdio():
@@ -73,21 +90,45 @@ async def serve_stdio():
         await server.run(*streams, server.create_initialization_options())
 
 
+def sse_app():
+    transport = SseServerTransport("/messages")
+
+    async def app(scope, receive, send):
+        if scope["type"] != "http":
+            return
+        if scope["path"] == "/messages":
+            await transport.handle_post_message(scope, receive, send)
+        elif scope["method"] == "GET":
+            async with transport.connect_sse(scope, receive, send) as streams:
+                await server.run(*streams, server.create_initialization_options())
+        else:
+            await refuse(send, 405)
+
+    return app
+
+
+async def refuse(send, status):
+    await send({"type": "http.response.start", "status": status})
+    await send({"type": "http.response.body"})
+
+
 def serve_http(port):
-    inner = server.streamable_http_app()
+    import uvicorn
+
+    inner = sse_app() if (notes / "sse").exists() else server.streamable_http_app()
+    newest = not ((notes / "sse").exists() or (notes / "legacy").exists())
 
     async def app(scope, receive, send):
         headers, status = dict(scope.get("headers", ())), None
         if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer right":
             status = 401
-        elif (notes / "legacy").exists() and headers.get(b"mcp-method") == b"server/discover":
+        elif scope["type"] == "http" and (b"mcp-method" in headers) != newest:
             status = 400
         elif scope["type"] == "http" and (notes / "status").exists():
             status = int((notes / "status").read_text())
         if status is None:
             return await inner(scope, receive, send)
-        await send({"type": "http.response.start", "status": status})
-        return await send({"type": "http.response.body"})
+        return await refuse(send, status)
 
     listener = socket.create_server(("127.0.0.1", port))
     print(listener.getsockname()[1], flush=True)

@@ -62,13 +62,12 @@ async def failure_to_open(*servers):
     return caught.value
 
 
-@pytest.fixture(params=["stdio", "http", "older http"])
+@pytest.fixture(params=["stdio", "newest", "legacy", "sse"])
 async def connect(request, tmp_path):
     if request.param == "stdio":
         yield lambda **options: stdio(tmp_path, **options)
         return
-    if request.param == "older http":
-        (tmp_path / "legacy").touch()
+    (tmp_path / request.param).touch()
     async with http(tmp_path) as port:
         yield lambda **options: remote(port, **options)
 
@@ -96,6 +95,11 @@ async def test_listing_results_errors_and_cancellation(connect, tmp_path):
         assert (len(set(names)), plain) == (12, "a_b")
         said = await use(call(dotted), call(plain), call(long))
         assert [text.split()[0] for _, text in said] == ["a.b", "a_b", "é" * 80]
+
+        await use(call("echo", add="late"))
+        with trio.fail_after(30):  # over HTTP, the news comes on a stream of its own
+            while (await use(call("late")))[0][0] != "ok":  # noqa: ASYNC110
+                await trio.sleep(0.05)
 
         use.model.replies.append(call("hang"))
         await use.session.submit("go")
@@ -174,10 +178,9 @@ async def test_a_server_that_dies_is_restarted_and_the_lost_call_is_not_resent(t
         assert await use(call("echo", text="c")) == [("error", "Not run: the MCP server 'local' cannot be reached.")]
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-async def test_an_http_server_that_fails_dies_and_returns(tmp_path, legacy):
-    if legacy:
-        (tmp_path / "legacy").touch()
+@pytest.mark.parametrize("protocol", ["newest", "legacy", "sse"])
+async def test_an_http_server_that_fails_dies_and_returns(tmp_path, protocol):
+    (tmp_path / protocol).touch()
     async with AsyncExitStack() as first, agent(remote(port := await first.enter_async_context(http(tmp_path)))) as use:
         assert await use(call("echo", text="a")) == [("ok", "a")]
         for code, expected in (502, "unknown"), (403, "error"):

@@ -1,0 +1,63 @@
+"""What a foreign agent's gate shows, what `approve_always` covers, and how a denial ends."""
+
+import json
+
+import pytest
+
+from looprig_trio import errors
+from support import running, until
+
+DIFF = {"type": "diff", "path": "/w/notes.txt", "oldText": "old", "newText": "new"}
+EDIT = {"title": "Write", "kind": "edit", "content": [DIFF]}
+
+
+def request(announced, asked=(), then="say", id="t"):
+    return f"request {json.dumps([id, announced, dict(asked), then])}"
+
+
+async def answer(session, prompt, decision):
+    ticket = await session.submit(prompt)
+    await until(session.gates, 60)
+    [gate] = session.gates()
+    await session.answer(gate.id, decision)
+    return gate, (await ticket.reply()).text
+
+
+async def test_a_gate_shows_the_diff_and_the_paths_wherever_they_were_sent(vendor):
+    places, unknown = [{"path": "/w/other.txt", "line": 3}], {"type": "from_the_future", "deletes": "all"}
+    async with running(vendor.rig()) as session:
+        gate, _ = await answer(session, request(EDIT, {"locations": places, "content": []}), "approve")
+        assert gate.arguments == {"acp": {"content": [DIFF], "locations": places}}
+
+        asked = {"rawInput": {"content": "mine"}, "content": [DIFF, unknown]}
+        gate, _ = await answer(session, request({"title": "Write"}, asked), "approve")
+        assert gate.arguments == {"content": "mine", "acp": {"content": [DIFF, unknown]}}
+
+        gate, _ = await answer(session, request(EDIT, {"rawInput": {"acp": 1}}), "approve")
+        assert gate.arguments == {"input": {"acp": 1}, "acp": {"content": [DIFF]}}
+
+
+@pytest.mark.parametrize(
+    ("ending", "text"),
+    [
+        ("stop cancelled", "part"),
+        ("stop refusal", "part"),
+        ("go_on stop cancelled", "\n\npart"),
+        ("fail", ""),
+        ("crash", ""),
+    ],
+)
+async def test_a_denial_keeps_the_text_however_the_turn_ends(vendor, ending, text):
+    async with running(vendor.rig()) as session:
+        assert (await answer(session, request(EDIT, then=ending), "deny"))[1] == f"reject_once{text}"
+        assert (await session.history())[-1].truncated
+        assert (await session.ask("say next")).text == "next"
+
+
+@pytest.mark.parametrize(
+    ("decision", "ending"), [("approve", "stop cancelled"), ("approve", "fail"), ("deny", "go_on fail")]
+)
+async def test_a_failure_that_no_denial_explains_is_still_one(vendor, decision, ending):
+    async with running(vendor.rig()) as session:
+        with pytest.raises(errors.TurnFailedError):
+            await answer(session, request(EDIT, then=ending), decision)

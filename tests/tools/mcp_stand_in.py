@@ -1,0 +1,44 @@
+"""An MCP server on stdio with no SDK, so it starts at once and can be as wrong as published ones are.
+
+Its argument is JSON, with any of: `hello` (more fields for `initialize`), `tools`, and `unknown` ("exit" or "ignore",
+for a method that it does not know). A call's arguments say what it does: `result`, and `tools` (a new list).
+"""
+
+import json
+import sys
+
+settings = json.loads(sys.argv[1])
+tools = settings.get("tools", ["t"])
+
+
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+for line in sys.stdin:
+    message = json.loads(line)
+    method, arguments = message.get("method"), message.get("params", {}).get("arguments", {})
+    if "id" not in message:
+        continue
+    if method == "initialize":
+        hello = {
+            "protocolVersion": "2024-11-05",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "", "version": ""},
+        }
+        send(id=message["id"], result=hello | settings.get("hello", {}))
+    elif method == "tools/list" and tools is not None:
+        listed = [
+            {"name": tool, "inputSchema": {"type": "object"}} if isinstance(tool, str) else tool for tool in tools
+        ]
+        send(id=message["id"], result={"tools": listed})
+    elif method == "tools/call":
+        if "tools" in arguments:
+            tools = arguments["tools"]
+            send(method="notifications/tools/list_changed")
+        ran = {"content": [{"type": "text", "text": f"ran {message['params']['name']}"}]}
+        send(id=message["id"], result=arguments.get("result", ran))
+    elif settings.get("unknown") == "exit":
+        sys.exit("ValidationError")
+    elif settings.get("unknown") != "ignore":
+        send(id=message["id"], error={"code": -32601, "message": "Method not found"})

@@ -1,0 +1,208 @@
+"""The habits of published MCP servers, and what a rig may say about them."""
+
+import json
+import sys
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import looprig_trio as lr
+from looprig_trio.errors import DefinitionError
+from looprig_trio.tools import McpServer
+from support import Script, call, results, running, until
+
+STAND_IN = [sys.executable, "-S", str(Path(__file__).with_name("mcp_stand_in.py"))]
+
+
+def stand_in(settings=(), name="m", **options):
+    return McpServer(name, command=[*STAND_IN, json.dumps(dict(settings))], **options)
+
+
+async def run(servers, *steps, **rig_options):
+    """One turn of these steps. Gives the model's requests, and each result's status and text."""
+    model = Script(*steps)
+    async with running(lr.Rig(lr.Loop("a", model=model, tools=servers), **rig_options)) as session:
+        await session.ask("go")
+        return model.requests, [(result.status, result.text) for result in await results(session)]
+
+
+def offered(request):
+    return [tool.name for tool in request.tools]
+
+
+@pytest.mark.parametrize("unknown", ["exit", "ignore"])
+async def test_an_old_server_is_asked_nothing_that_it_does_not_know(unknown):
+    assert (await run([stand_in({"unknown": unknown}, connect_timeout=9)], call("t")))[1] == [("ok", "ran t")]
+
+
+async def test_a_server_with_no_tools_does_not_fail_the_turn():
+    requests, _ = await run([stand_in({"hello": {"capabilities": {"prompts": {}}}, "tools": None}), stand_in()])
+    assert offered(requests[0]) == ["t"]
+
+
+async def test_sloppy_schemas_cost_no_tool():
+    arms = [{"required": ["a"]}, {"required": ["b"]}]
+    tools = [
+        {"name": "untyped", "inputSchema": {"anyOf": arms}, "outputSchema": {"type": "array"}},
+        {"name": "none", "description": None, "annotations": {"readOnlyHint": "perhaps"}},
+        {"name": "odd", "inputSchema": {"type": ["object", "null"], "properties": {"a": "string"}, "required": True}},
+    ]
+    requests, _ = await run([stand_in({"tools": tools})])
+    assert [tool.schema for tool in requests[0].tools] == [
+        {"type": "object", "anyOf": arms},
+        {"type": "object"},
+        {"type": "object", "properties": {"a": {}}},
+    ]
+
+
+async def test_a_changed_list_is_offered_from_the_next_step_on():
+    server = stand_in({"tools": ["t", "old"]}, only=["t", "old"]), stand_in({"tools": ["u"]}, exclude=["hidden"])
+    changes = [call("t", tools=["t", "unwanted"]), call("u", tools=["u", "new", "hidden"])]
+    requests, said = await run(server, changes, call("new"), call("u", tools=None))
+    assert [offered(request) for request in requests] == [["t", "old", "u"], *[["t", "u", "new"]] * 3]
+    assert said[2] == ("ok", "ran new")
+
+
+LONG = "hello world\n" * 10
+IMAGE = {"type": "image", "mimeType": "image/png", "data": "cG5n" * 30}
+
+
+def text(value):
+    return {"type": "text", "text": value}
+
+
+async def test_a_structured_result_adds_only_what_the_content_lacks():
+    cases = [
+        ([text(LONG)], {"content": LONG}, LONG),
+        ([text(LONG)], {"content": [text(LONG)]}, LONG),
+        ([text(f"Read:\n{LONG}")], {"content": LONG}, f"Read:\n{LONG}"),
+        ([IMAGE], {"content": [IMAGE]}, ""),
+        ([IMAGE], {"chart": {"png": IMAGE["data"]}}, '{"chart": {"png": "[as in the content]"}}'),
+        ([text('[\n {"b": 1, "a": 2}]')], {"rows": [{"a": 2, "b": 1}]}, '[\n {"b": 1, "a": 2}]'),
+        ([text("1"), text("2")], {"result": [1, 2]}, "1\n2"),
+        ([text("Gone.")], {"success": True, "message": "Gone."}, 'Gone.\n{"success": true}'),
+        ([text("3")], {"count": 3, "page": 3}, '3\n{"count": 3, "page": 3}'),
+        ([text("a city")], {"grade": "a"}, 'a city\n{"grade": "a"}'),
+        ([], {"rows": []}, '{"rows": []}'),
+    ]
+    calls = [call("t", result={"content": content, "structuredContent": whole}) for content, whole, _ in cases]
+    _, said = await run([stand_in()], [*calls, call("t", result={"structuredContent": {"a": 1}})])
+    assert [text for _, text in said] == [*(expected for _, _, expected in cases), '{"a": 1}']
+
+
+async def test_the_policy_allows_gates_and_denies_by_server_and_name():
+    def policy(requirement):
+        assert (requirement.kind, requirement.scope) == ("mcp.call", requirement.match.partition("/")[0])
+        return {"db/read": "allow", "db/drop.all": "deny"}.get(requirement.match, "gate")
+
+    db = stand_in({"tools": ["read", "write", "drop.all"]}, "db", policy=True)
+    other = stand_in({"tools": ["write"]}, "other", policy=True, prefix="other_")
+    free = stand_in(policy=False)
+    model = Script([call("read"), call("drop_all"), call("t"), call("write")], call("write", a=1), call("other_write"))
+    async with running(lr.Rig(lr.Loop("a", model=model, tools=[db, other, free]), access=policy)) as session:
+        ticket = await session.submit("go")
+        for match, decision in ("db/write", "approve_always"), ("other/write", "deny"):
+            await until(session.gates)
+            [gate] = session.gates()
+            assert [requirement.match for requirement in gate.requirements] == [match]
+            await session.answer(gate.id, decision)
+        await ticket.reply()
+        assert [result.status for result in await results(session)] == ["ok", "denied", "ok", "ok", "ok", "denied"]
+
+
+class Forgetful(BaseHTTPRequestHandler):
+    """A server with sessions. The tool `restart` forgets them all, and `bad` is answered 400 after it has run."""
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, session=None, **body):
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        if session:
+            self.send_header("mcp-session-id", session)
+        self.end_headers()
+        self.wfile.write(json.dumps({"jsonrpc": "2.0", **body}).encode() if body else b"")
+
+    def do_GET(self):
+        self.answer(405)
+
+    do_DELETE = do_GET
+
+    def do_POST(self):
+        server, asked = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if asked["method"] == "initialize":
+            server.sessions.add(session := uuid.uuid4().hex)
+            hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
+            return self.answer(200, session, id=asked["id"], result=hello)
+        if self.headers["mcp-session-id"] not in server.sessions:
+            return self.answer(server.status)
+        if "id" not in asked:
+            return self.answer(202)
+        if asked["method"] == "tools/list":
+            return self.answer(200, id=asked["id"], result={"tools": [{"name": n} for n in ("t", "bad", "restart")]})
+        server.calls.append(name := asked["params"]["name"])
+        if name == "bad":
+            return self.answer(400, id=asked["id"], error={"code": -32602, "message": "bad city"})
+        if name == "restart":
+            server.sessions.clear()
+        return self.answer(200, id=asked["id"], result={"content": []})
+
+
+@pytest.mark.parametrize("status", [400, 404])
+async def test_a_restart_is_told_from_a_bad_call_and_no_call_runs_twice(status):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forgetful) as http:
+        http.sessions, http.calls, http.status = set(), [], status
+        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+        try:
+            server = McpServer("m", url=f"http://127.0.0.1:{http.server_port}/mcp")
+            _, said = await run([server], call("bad"), call("restart"), [call("t") for _ in range(4)])
+        finally:
+            http.shutdown()
+    assert said == [("error", "An error from the MCP server 'm': HTTP 400: bad city"), *[("ok", said[1][1])] * 5]
+    assert http.calls == ["bad", "restart", *"tttt"]
+
+
+async def test_servers_from_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "$ecret")
+    local = {"type": "stdio", "command": STAND_IN[0], "args": [*STAND_IN[1:], '{"tools": ["t", "drop"]}']}
+    entries = {
+        "local": {
+            **local,
+            "env": {"PORT": 80, "KEY": "${env:TOKEN}", "AT": "${UNSET:-home}"},
+            "disabledTools": ["drop"],
+        },
+        "web": {
+            "serverUrl": "http://127.0.0.1/sse",
+            "headers": {"Authorization": "Bearer ${TOKEN}"},
+            "autoApprove": [],
+        },
+        "off": {"command": "${UNSET}", "disabled": True},
+    }
+    (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": entries}), encoding="utf-8-sig")
+    for config in path, str(path), json.dumps({"mcpServers": entries}), {"servers": entries}, entries:
+        first, second = McpServer.from_config(config, timeout=7)
+        assert (first.name, first.timeout, first.env) == ("local", 7, {"PORT": "80", "KEY": "$ecret", "AT": "home"})
+        assert (second.url, second.headers) == ("http://127.0.0.1/sse", {"Authorization": "Bearer $ecret"})
+    requests, said = await run([first], call("local_t"))
+    assert (offered(requests[0]), said) == (["local_t"], [("ok", "ran t")])
+    with pytest.warns(UserWarning, match="'a'.*envFile"):
+        McpServer.from_config({"a": {"command": "x", "envFile": ".env"}})
+
+
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [
+        ("{,}", "not JSON"),
+        ({"mcpServers": []}, "must be like"),
+        ({"a": {}}, "'a', command: give either"),
+        ({"a": {"command": "x", "args": "-v"}}, "'a', args"),
+        ({"a": {"command": "x", "env": {"KEY": "${input:key}"}}}, "'a', env: uses the variable 'input:key'"),
+    ],
+)
+def test_a_wrong_file_says_where(config, why):
+    with pytest.raises(DefinitionError, match=why):
+        McpServer.from_config(config)
