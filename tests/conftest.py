@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -9,6 +10,18 @@ pytest_plugins = ["postgres"]
 # Trio and the provider SDKs again, which takes several times as long as importing them.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Collection imports the SDKs, whose objects live to the end. Left in the garbage collector's sight, they make each
+    # full pass a long pause, in the middle of whichever test is keeping time.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(params=["memory", "sqlite"])

@@ -6,6 +6,7 @@ import math
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -39,8 +40,8 @@ def benchmark_module(monkeypatch):
     + [("growth.py", each) for each in GROWTH],
 )
 def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
-    with benchmark_module("provider").provider() as url:
-        http = ["--mode", "http", "--url", url] if arguments.startswith("http") else []
+    with benchmark_module("provider").provider() if arguments.startswith("http") else nullcontext() as url:
+        http = ["--mode", "http", "--url", url] if url else []
         figures = json.loads(run(script, *arguments.split(), *http))
     assert figures
     assert all(math.isfinite(figure) for figure in figures.values())

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from forked import Forked
 from looprig_trio import ToolCall
 from provider_server import Says, Status, provider_server
 
@@ -62,6 +63,18 @@ def run(*command, **options):
 
 def review(*arguments, **options):
     return run(sys.executable, EXAMPLE, *arguments, **options)
+
+
+def review_over_http(project, url):
+    """Forked, since importing the OpenAI SDK takes longer than the review."""
+    out, err = Path("../out").resolve(), Path("../err").resolve()
+    process = Forked(EXAMPLE, project, "--model", "mock-model", "--base-url", url, out=out, err=err, env=ENVIRONMENT)
+    try:
+        return subprocess.CompletedProcess(
+            process.args, process.wait(150), out.read_text("utf-8"), err.read_text("utf-8")
+        )
+    finally:
+        process.kill()
 
 
 def findings(done, status=0):
@@ -226,7 +239,7 @@ def test_a_dead_server_gets_one_line(project):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unanswered.getsockname()[1]}"
-        done = review(project, "--model", "mock-model", "--base-url", f"http://{address}/v1")
+        done = review_over_http(project, f"http://{address}/v1")
     assert findings(done, 1) == []
     _starting, line = done.stderr.splitlines()
     assert "the lead failed" in line
@@ -260,7 +273,7 @@ async def review_with_a_model(project, **changes):
     write(project, {"a.py": "(", "b.py": "", "../secret.py": "("})
     async with provider_server() as server:
         server.default = reply
-        done = await trio.to_thread.run_sync(review, project, "--model", "mock-model", "--base-url", f"{server.url}/v1")
+        done = await trio.to_thread.run_sync(review_over_http, project, f"{server.url}/v1")
     return done, [message for request in server.requests for message in request.body["messages"]]
 
 

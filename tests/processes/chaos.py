@@ -13,15 +13,12 @@ import attrs
 import trio
 
 import looprig_trio as lr
+from forked import processes
 from looprig_trio import event as ev
 from looprig_trio.testing import FunctionModel
 from processes.effects import record, recorded
 
 SESSIONS_AT_ONCE, INPUTS_PER_SESSION = 4, 3
-
-# A worker is forked from a process that has done the slow imports and has no threads.
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["looprig_trio.testing", "psycopg", "pytest"])
 
 
 async def take_effect(tool, label, ctx):

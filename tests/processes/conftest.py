@@ -8,19 +8,13 @@ import pytest
 import trio
 
 import looprig_trio as lr
+from forked import Forked
 from processes import program
 from processes.effects import recorded, wait_for
 
 
-class Process(subprocess.Popen):
-    """A run of program.py."""
-
-    def __init__(self, scene, options):
-        self._out, self._err = (scene.directory / f"{name}{len(scene.started)}" for name in ("out", "err"))
-        command = [sys.executable, "-m", "processes.program", scene.directory, scene.store, json.dumps(options)]
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-        with self._out.open("w") as out, self._err.open("w") as err:
-            super().__init__(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
+class Process:
+    """What the tests ask of a run of program.py, however it was started."""
 
     @property
     def lines(self):
@@ -42,6 +36,21 @@ class Process(subprocess.Popen):
         self.wait()
 
 
+class ForkedProcess(Process, Forked):
+    def __init__(self, arguments, out, err):
+        self._out, self._err = out, err
+        super().__init__(program.__file__, *arguments, out=out, err=err)
+
+
+class FreshProcess(Process, subprocess.Popen):
+    def __init__(self, arguments, out, err):
+        self._out, self._err = out, err
+        command = [sys.executable, "-m", "processes.program", *arguments]
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        with out.open("w") as out, err.open("w") as err:
+            super().__init__(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
+
+
 class Scene:
     """A store, a file of effects, and the processes that use them."""
 
@@ -50,8 +59,12 @@ class Scene:
         # Only SQLite can tell that an owner has died. Elsewhere the tests wait for its lease to lapse.
         self.lease_ttl = 2 if self.store.startswith("postgresql") else 600
 
-    def start(self, *plan, **options):
-        self.started.append(Process(self, {"plan": plan or None, "lease_ttl": self.lease_ttl, **options}))
+    def start(self, *plan, fresh=False, **options):
+        """`fresh` starts a new interpreter as this process's own child. That is slow, but its exit is the real one."""
+        options = {"plan": plan or None, "lease_ttl": self.lease_ttl, **options}
+        out, err = (self.directory / f"{name}{len(self.started)}" for name in ("out", "err"))
+        kind = FreshProcess if fresh else ForkedProcess
+        self.started.append(kind([self.directory, self.store, json.dumps(options)], out, err))
         return self.started[-1]
 
     def resume(self):

@@ -27,7 +27,7 @@ def freeze(scene, process):
 
 
 def test_a_frozen_owner_that_wakes_after_a_takeover_stores_and_starts_nothing(scene):
-    old = scene.start([send("first", "wait")], [send("second", "wait")], lease_ttl=1.5)
+    old = scene.start([send("first", "wait")], [send("second", "wait")], lease_ttl=1.5, fresh=True)
     scene.wait_for_effect("first")
     freeze(scene, old)
     new = scene.start(wait=True, lease_ttl=600)

@@ -17,7 +17,9 @@ def stop_reasons(scene):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_polite_tool_in_order_and_the_turn_resumes(scene, number):
-    process = scene.start([send("mail", "wait"), upsert("row", "wait")], [send("after")], handle_signals=True)
+    process = scene.start(
+        [send("mail", "wait"), upsert("row", "wait")], [send("after")], handle_signals=True, fresh=True
+    )
     scene.wait_for_effect("row")
     scene.wait_for_effect("mail")
     process.send_signal(number)
@@ -30,7 +32,7 @@ def test_a_signal_stops_a_polite_tool_in_order_and_the_turn_resumes(scene, numbe
 
 @pytest.mark.parametrize(("then", "named"), [("shield", "still running: tool 'send'"), ("block", "is in act")])
 def test_one_sigterm_ends_the_process_whatever_its_tool_does(scene, then, named):
-    process = scene.start([send("stuck", then)], [send("after")], handle_signals=True, quick=True)
+    process = scene.start([send("stuck", then)], [send("after")], handle_signals=True, quick=True, fresh=True)
     scene.wait_for_effect("stuck")
     process.terminate()
     assert process.status() == 143
@@ -42,7 +44,7 @@ def test_one_sigterm_ends_the_process_whatever_its_tool_does(scene, then, named)
 
 def test_grace_lets_the_running_call_finish_and_starts_no_other(scene):
     plan = [[send("mail", "wait"), child([send("slow", "wait")], [send("next")])]]
-    process = scene.start(*plan, handle_signals=True, grace=600)
+    process = scene.start(*plan, handle_signals=True, grace=600, fresh=True)
     scene.wait_for_effect("mail")
     scene.wait_for_effect("slow")
     process.terminate()
@@ -58,7 +60,7 @@ def test_grace_lets_the_running_call_finish_and_starts_no_other(scene):
 
 def test_a_second_signal_does_not_wait_for_a_child_that_will_not_exit(scene):
     plan = [child([upsert("polite", "wait")]), child([send("stuck", "shield")], [send("after")])]
-    process = scene.start(plan, handle_signals=True)
+    process = scene.start(plan, handle_signals=True, fresh=True)
     scene.wait_for_effect("polite")
     scene.wait_for_effect("stuck")
     process.send_signal(signal.SIGINT)
@@ -75,7 +77,7 @@ def test_a_second_signal_does_not_wait_for_a_child_that_will_not_exit(scene):
 
 @pytest.mark.parametrize("then", ["wait", "spin", "block"])
 def test_without_handle_signals_ctrl_c_is_a_plain_keyboard_interrupt_and_keyed_work_resumes(scene, then):
-    process = scene.start([send("busy", then)], [send("after")])
+    process = scene.start([send("busy", then)], [send("after")], fresh=True)
     scene.wait_for_effect("busy")
     process.send_signal(signal.SIGINT)
     assert (process.last_words(), process.log) == ("a plain KeyboardInterrupt", "")
@@ -89,7 +91,7 @@ LONG_TURN = [[send("long", "wait")], [send("after")]]
 
 @pytest.mark.parametrize(("number", "stops"), [(signal.SIGTERM, ["signal"]), (signal.SIGKILL, [])])
 def test_the_journal_tells_a_deploy_from_a_crash_and_both_resume(scene, number, stops):
-    process = scene.start(*LONG_TURN, handle_signals=True)
+    process = scene.start(*LONG_TURN, handle_signals=True, fresh=True)
     scene.wait_for_effect("long")
     process.send_signal(number)
     process.status()
