@@ -1,9 +1,14 @@
-"""Tools for testing agents, and the ways in which they stop."""
+"""Tools for testing agents, and the ways in which they stop.
 
+It owns the explorer and the test doubles. It watches the runtime through the probe, and nothing else imports it.
+"""
+
+from ._check_rig import check_rig
 from ._conformance import check_store
-from ._explore import Exploration, ExplorationError, explore
+from ._explore import Exploration, ExplorationError, check, explore
 from ._faults import FaultyStore, Misbehaviour
 from ._model import FunctionModel
+from ._recorded import recorded_model
 from ._run import pause
 
 __all__ = [
@@ -12,7 +17,10 @@ __all__ = [
     "FaultyStore",
     "FunctionModel",
     "Misbehaviour",
+    "check",
+    "check_rig",
     "check_store",
     "explore",
     "pause",
+    "recorded_model",
 ]

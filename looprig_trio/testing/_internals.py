@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-from trio._core import _run, _thread_cache
+import trio
+from trio import _sync
+from trio._core import _parking_lot, _run, _thread_cache
 from trio.lowlevel import Task
 
 
@@ -59,6 +61,19 @@ def somebody_waits_for_idle() -> bool:
     return bool(_run.GLOBAL_RUN_CONTEXT.runner.waiting_for_idle)
 
 
+def times_yielded() -> int:
+    """How often the running task has let others run."""
+    return trio.lowlevel.current_task()._schedule_points
+
+
+def is_cancelled(task: Task) -> bool:
+    """Whether a scope around the task is cancelled. A sleep's own, by which the sleep ends, does not count."""
+    status = task._cancel_status
+    if any(frame.f_code is trio.sleep_until.__code__ for frame, _ in task.iter_await_frames()):
+        status = status.parent or status
+    return status.effectively_cancelled
+
+
 def abandon(task: Task) -> None:
     """End the task's wait, if it is in one, with `Abandoned`."""
 
@@ -67,6 +82,71 @@ def abandon(task: Task) -> None:
 
     if task._abort_func is not None:
         task._attempt_abort(give_up)
+
+
+def abandon_runnable(task: Task) -> None:
+    """Have a task that was about to take its next step, or its first, get `Abandoned` there."""
+    scheduled: Any = task
+    scheduled._next_send_fn, scheduled._next_send = task.coro.throw, Abandoned()
+
+
+def watch_deadlines(
+    added: Callable[[trio.CancelScope, float], None], removed: Callable[[trio.CancelScope], None]
+) -> None:
+    """Hear of each deadline in the task that sets it, and of its end. Call it before this run has any."""
+
+    class Deadlines(_run.Deadlines):
+        def add(self, deadline: float, cancel_scope: trio.CancelScope) -> None:
+            super().add(deadline, cancel_scope)
+            added(cancel_scope, deadline)
+
+        def remove(self, deadline: float, cancel_scope: trio.CancelScope) -> None:
+            super().remove(deadline, cancel_scope)
+            removed(cancel_scope)
+
+    _run.GLOBAL_RUN_CONTEXT.runner.deadlines = Deadlines()
+
+
+class Locks:
+    """Trio's locks, semaphores and limiters that are in use. What a process holds of them ends with it."""
+
+    def __init__(self) -> None:
+        self._used: dict[Any, int | None] = {}  # with a semaphore's first value
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        ours = threading.get_ident()
+
+        def watched(acquire: Callable[..., None]) -> Callable[..., None]:
+            def note_and_acquire(lock: Any, *args: Any, **options: Any) -> None:
+                if threading.get_ident() == ours:
+                    self._used.setdefault(lock, lock.value if isinstance(lock, trio.Semaphore) else None)
+                acquire(lock, *args, **options)
+
+            return note_and_acquire
+
+        with ExitStack() as stack:
+            for owner, name in (
+                (_sync._LockImpl, "acquire_nowait"),
+                (trio.Semaphore, "acquire_nowait"),
+                (trio.CapacityLimiter, "acquire_on_behalf_of_nowait"),
+            ):
+                stack.enter_context(_replaced(owner, name, watched(getattr(owner, name))))
+            yield
+
+    def reset(self) -> None:
+        """Make them as new. Nobody may be waiting for one."""
+        for lock, value in self._used.items():
+            if isinstance(lock, trio.Semaphore):
+                lock._value = value or 0
+            elif isinstance(lock, trio.CapacityLimiter):
+                lock._borrowers.clear()
+            elif lock._owner is not None:
+                _parking_lot.GLOBAL_PARKING_LOT_BREAKER.pop(lock._owner, None)
+                lock._owner = None
+
+    def forget(self) -> None:
+        self._used.clear()
 
 
 def never_finalize(root: Task) -> None:

@@ -1,10 +1,15 @@
+"""A scripted model."""
+
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
+import trio
+
 from .._rig.definitions import need
 from ..messages import AssistantMessage, Content
 from ..protocols import Emit, ModelRequest, ModelResponse
+from ._internals import times_yielded
 
 _Answer: TypeAlias = Content | AssistantMessage | ModelResponse
 
@@ -23,6 +28,8 @@ class FunctionModel:
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Call the function, and stream what it says."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        yielded = times_yielded()
         answer = self._fn(request)
         if inspect.isawaitable(answer):
             answer = await answer
@@ -31,4 +38,6 @@ class FunctionModel:
             size = self._chunk or len(text)
             for start in range(0, len(text), size):
                 await emit(text[start : start + size])
+        if times_yielded() == yielded:  # it is a checkpoint, at no further cost to a function that has waited
+            await trio.lowlevel.cancel_shielded_checkpoint()
         return response

@@ -16,13 +16,12 @@ from ..errors import LooprigError, find
 from ..errors._base import describe
 from . import _internals
 from ._story import Failure, Story
-from ._tasks import family, name_of, users_line, who_waits
+from ._tasks import at, family, in_users_code, name_of, running_frames, users_place, who_waits
 from ._witness import Witness
 
 Scenario: TypeAlias = Callable[[], Awaitable[object]]
 
 _MAX_BATCHES = 50_000  # with no moment at which every task is blocked
-_MAX_STEPS = 5_000
 _BATCHES_TO_UNWIND = 200
 
 _UNSEEN = "which the explorer can neither see nor put in order"
@@ -64,6 +63,13 @@ async def pause(label: str) -> None:
 
 
 class Run(trio.abc.Clock, trio.abc.Instrument):
+    """Its choices are the pauses and the deadlines.
+
+    It is `partial` if it kept an order from the search, and `disturbed` once it has shut down, interrupted or crashed.
+    """
+
+    partial = disturbed = False
+    _max_steps = 5_000
     _main: Task
     _root: Task
 
@@ -72,9 +78,10 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         self._shuffle = random.Random(seed).shuffle
         self._scope = trio.CancelScope()
         self._paused: dict[Task, str] = {}
+        self.marked: set[str] = set()  # the jobs that came to a pause
         self._now = 0.0
         self._busy = 0
-        self._jumped = False
+        self._jumped = self._returned = False
         self.batches = 0
         self.steps: list[Step] = []
         self.story = Story()
@@ -86,7 +93,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         try:
             trio.run(self._play, scenario, clock=self, instruments=[self])
         except trio.TrioInternalError:
-            if self.failure is None:
+            if not self.story.over:
                 raise
             _internals.never_finalize(self._root)
 
@@ -101,20 +108,30 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         except BaseException as error:
             if find(error, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
-            self.fail(*_raised("the scenario raised", sole_error(error)))
+            self.raised("the scenario raised", error)
         else:
-            if self.failure is None:
+            if not self.story.over:
                 self.witness.finish()
+        self._returned = True
+        self.end()
 
     def fail(self, kind: str, message: str, cause: BaseException | None = None) -> None:
         """The first failure counts. From then on the run is unwound."""
-        if self.failure is None:
+        if not self.story.over:
             self.failure = Failure(kind, message, cause)
+            self.end()
+
+    def raised(self, what: str, error: BaseException) -> None:
+        self.fail(*_raised(what, sole_error(error)))
+
+    def end(self) -> None:
+        """Nothing that happens from now on counts, and whatever is still there is unwound."""
+        if not self.story.over:
             self.story.over = True
             self._busy = 0
 
     def choose(self, options: Sequence[Option]) -> int:
-        if self.failure is not None:
+        if self.story.over:
             return 0
         try:
             taken = self._chooser(options)
@@ -127,6 +144,9 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
     async def pause(self, label: str) -> None:
         task = trio.lowlevel.current_task()
         self._paused[task] = label
+        place = users_place(running_frames())
+        if place is not None:
+            self.marked.add(str(task.context.get(current_job)))
 
         def cancel(_: object) -> trio.lowlevel.Abort:
             del self._paused[task]
@@ -135,8 +155,9 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         try:
             await trio.lowlevel.wait_task_rescheduled(cancel)
         except trio.Cancelled:
-            self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}")
+            self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}{at(place)}")
             raise
+        self.story.tell(f"{name_of(task)} goes on from the pause {label!r}{at(place)}")
 
     def start_clock(self) -> None:
         pass
@@ -145,23 +166,29 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         return self._now
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
-        if self.failure is not None or deadline <= self._now:
+        if self.story.over or deadline <= self._now:
             return 0
         statistics = trio.lowlevel.current_statistics()
-        if statistics.run_sync_soon_queue_size or _internals.somebody_waits_for_idle():
+        if statistics.run_sync_soon_queue_size or self._idle_is_awaited():
             return 1  # Trio wakes them at once
         io = statistics.io_statistics
         if sum(getattr(io, f"tasks_waiting{kind}", 0) for kind in ("", "_read", "_write")) > 1:  # one is Trio's own
-            self.fail("unseen", f"the scenario uses a socket or a pipe, {_UNSEEN}:{who_waits(self._main)}")
-        elif len(self.steps) >= _MAX_STEPS:
-            self.fail("livelock", f"livelock: no end after {_MAX_STEPS:,} pauses and deadlines:{who_waits(self._main)}")
+            self.fail("unseen", f"the scenario uses a socket or a pipe, {_UNSEEN}:{self._who_waits()}")
+        elif len(self.steps) >= self._max_steps:
+            self.fail("livelock", f"livelock: no end after {self._max_steps:,} choices:{self._who_waits()}")
         else:
-            self.witness.at_rest()
             self._busy = 0
             self._move_on(deadline)
         return 0
 
+    def _idle_is_awaited(self) -> bool:
+        return _internals.somebody_waits_for_idle()
+
+    def _who_waits(self) -> str:
+        return who_waits(family(self._main))
+
     def _move_on(self, deadline: float) -> None:
+        self.witness.at_rest()
         options: list[Option] = []
         seen: dict[str, int] = {}
         for label in self._paused.values():
@@ -170,15 +197,23 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         if deadline < math.inf and (self._deadlines_left or not options):
             options.append(_DEADLINE)
         if not options:
-            self.fail("deadlock", f"deadlock: every task waits, with no pause or deadline left:{who_waits(self._main)}")
+            self._deadlock()
         elif options[taken := self.choose(options)] is _DEADLINE:
             self._deadlines_left -= bool(self._paused)
-            self._now = self.story.now = deadline
-            self._jumped = True
+            self._pass_deadline(deadline)
         else:
-            task = list(self._paused)[taken]
-            self.story.tell(f"{name_of(task)} goes on from the pause {self._paused.pop(task)!r}")
-            trio.lowlevel.reschedule(task)
+            self._unpause(list(self._paused)[taken])
+
+    def _deadlock(self) -> None:
+        self.fail("deadlock", f"deadlock: every task waits, with no pause or deadline left:{self._who_waits()}")
+
+    def _pass_deadline(self, deadline: float) -> None:
+        self._now = self.story.now = deadline
+        self._jumped = True
+
+    def _unpause(self, task: Task) -> None:
+        del self._paused[task]
+        trio.lowlevel.reschedule(task)
 
     def order(self, batch: list[Task]) -> None:
         """Trio calls this on every pass of its loop, with the tasks that are about to run."""
@@ -189,24 +224,29 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             woken = ", ".join(dict.fromkeys(map(name_of, batch))) or "a task that ignores it"
             held = f", with {', '.join(map(repr, self._paused.values()))} still paused" if self._paused else ""
             self.story.tell(f"a deadline passes for {woken}{held}")
+        self._hold_back(batch)
         if len(batch) > 1:
             self._shuffle(batch)
-        if self.failure is not None:
+        if self.story.over:
             self._unwind()
         elif self._busy > _MAX_BATCHES:
             spinning = ", ".join(sorted(map(name_of, batch)))
-            self.fail("livelock", f"livelock: {spinning} keeps running, and never waits:{who_waits(self._main)}")
+            self.fail("livelock", f"livelock: {spinning} keeps running, and never waits:{self._who_waits()}")
+
+    def _hold_back(self, batch: list[Task]) -> None:
+        """Here a task waits for its turn only at a pause, so all that can run do."""
 
     def _unwind(self) -> None:
         if self._busy > _BATCHES_TO_UNWIND:
             raise _internals.Abandoned  # through Trio's loop, which ends it
-        self._scope.cancel()
-        for task in list(family(self._main)):
-            _internals.abandon(task)
+        if not self._returned:
+            self._scope.cancel()
+            for task in list(family(self._main)):
+                _internals.abandon(task)
 
     def on_thread(self) -> NoReturn:
         advice = "Use MemoryStore() in place of a path or URL, and an in-memory double for the rest"
-        what = f"a thread{users_line()}, as SQLite, files, processes and name look-ups do"
+        what = f"a thread{at(users_place(running_frames()))}, as SQLite, files, processes and name look-ups do"
         self.fail("unseen", f"the scenario uses {what}, {_UNSEEN}. {advice}.")
         raise LooprigError("no thread may start in an exploration")
 
@@ -236,6 +276,10 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
 
 def _raised(what: str, error: BaseException) -> Failure:
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    users = error.__traceback__
+    while users is not None and not in_users_code(users.tb_frame):
+        users = users.tb_next
+    error.__traceback__ = users or error.__traceback__  # so that it begins in the user's code
     return Failure(f"{type(error).__name__} at {places[-1:]}", f"{what} {_line(error)}", error)
 
 

@@ -1,22 +1,35 @@
-"""What Trio's task tree says about who is there, and what each waits for."""
+"""What Trio's tasks and their frames say about who is there, whose code each is in, and what it waits for."""
 
 import linecache
+import os
 import sys
-import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from trio.lowlevel import Task
 
-from .._jobs.jobs import current_job
+from .._jobs.jobs import Job, current_job
 
-_PLUMBING = ("trio", "trio_util", "contextlib", "outcome")
-_OURS = ("looprig_trio", "looprig_actors")
+_OURS = frozenset({"looprig_trio", "looprig_actors"})
+_NOT_THE_USERS = _OURS | {"trio", "trio_util", "outcome"} | sys.stdlib_module_names
+_MOST_LISTED = 30
 
 label: ContextVar[str] = ContextVar("label")
 """Tells a call from earlier ones of the same tool."""
+
+
+class Place(NamedTuple):
+    code: CodeType
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.code.co_filename)}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.code.co_filename, self.line).strip()
 
 
 def family(task: Task) -> Iterator[Task]:
@@ -26,45 +39,101 @@ def family(task: Task) -> Iterator[Task]:
             yield from family(child)
 
 
+def job_of(task: Task) -> Job[Any] | None:
+    """The job that a task is, or was started by. A job sets `current_job` only in its first step."""
+    return task.context.get(current_job) or job_to_begin(task)
+
+
+def job_to_begin(task: Task) -> Job[Any] | None:
+    """The job, if the task is one that has yet to take its first step."""
+    frame = getattr(task.coro, "cr_frame", None)
+    if frame is None or not frame.f_code.co_qualname.startswith("Job."):
+        return None
+    job = frame.f_locals.get("self")
+    return job if isinstance(job, Job) and not job.began else None
+
+
 def name_of(task: Task) -> str:
-    job = task.context.get(current_job)
-    if job is not None:
-        return task.context.get(label) or (str(job) if job.name else job.kind)
-    return task.name if " " in task.name else task.name.rpartition(".")[2]
+    own = task.name if " " in task.name else task.name.rpartition(".")[2]
+    job = job_of(task)
+    if job is None:
+        return own
+    name = task.context.get(label) or (str(job) if job.name else job.kind)
+    return name if task.name == repr(job) else f"{own} (from {name})"
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+def is_users(module: object) -> bool:
+    """Whatever is not Python's, Trio's or ours is the user's, and that includes their libraries."""
+    return str(module).partition(".")[0] not in _NOT_THE_USERS
 
 
-def users_line() -> str:
-    """The innermost line of the user's in the running task, if there is one."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "unrolled_run":
-            break
-        if _package(frame) not in (*_PLUMBING, *_OURS, *sys.stdlib_module_names):
-            return f" at {Path(frame.f_code.co_filename).name}:{line}"
-    return ""
+def in_users_code(frame: FrameType) -> bool:
+    return is_users(frame.f_globals.get("__name__"))
 
 
-def whereabouts(task: Task) -> str:
+def in_our_code(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OURS
+
+
+def frames_of(task: Task) -> list[FrameType]:
+    """What a suspended task is in the middle of, innermost first."""
+    frames = [frame for frame, _ in task.iter_await_frames()]
+    frames.reverse()
+    return frames
+
+
+def running_frames() -> list[FrameType]:
+    """The stack of the running task, innermost first, above the caller's own frame."""
+    frames, frame = [], sys._getframe(1).f_back
+    while frame is not None and frame.f_code.co_name != "unrolled_run":
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def users_place(frames: Iterable[FrameType]) -> Place | None:
+    """The innermost line of the user's. One that they wrote goes before one in a library that they installed."""
+    in_library = None
+    for frame in frames:
+        if in_users_code(frame):
+            if "site-packages" not in frame.f_code.co_filename:
+                return Place(frame.f_code, frame.f_lineno)
+            in_library = in_library or Place(frame.f_code, frame.f_lineno)
+    return in_library
+
+
+def at(place: Place | None) -> str:
+    return f" at {place}" if place else ""
+
+
+def awaited_by_user(frames: list[FrameType]) -> list[FrameType]:
+    """The frames under the user's innermost line, outermost first; none if there is no such line."""
+    for depth, frame in enumerate(frames):
+        if in_users_code(frame):
+            return frames[:depth][::-1]
+    return []
+
+
+def _whereabouts(task: Task) -> str:
     """The innermost line of the user's that the task is in, or else of ours, and what that line awaits."""
-    frames = list(task.iter_await_frames())
-    for skipped in _PLUMBING + _OURS, _PLUMBING:
-        if places := [index for index, (frame, _) in enumerate(frames) if _package(frame) not in skipped]:
-            frame, line = frames[places[-1]]
-            inner = [frame.f_code.co_qualname for frame, _ in frames[places[-1] + 1 :]]
-            if "Nursery._nested_child_finished" in inner:
-                what = "its child tasks"
-            else:
-                what = next((name for name in inner if not name.endswith(("__aenter__", "__aexit__"))), "Trio")
-            path = frame.f_code.co_filename
-            source = linecache.getline(path, line).strip()
-            return f"{name_of(task)} waits for {what} at {Path(path).name}:{line}: {source}"
+    frames = frames_of(task)
+    for wanted in in_users_code, in_our_code:
+        for depth, frame in enumerate(frames):
+            if wanted(frame):
+                inner = [frame.f_code.co_qualname for frame in reversed(frames[:depth])]
+                if "Nursery._nested_child_finished" in inner:
+                    what = "its child tasks"
+                else:
+                    what = next((name for name in inner if not name.endswith(("__aenter__", "__aexit__"))), "Trio")
+                place = Place(frame.f_code, frame.f_lineno)
+                return f"{name_of(task)} waits for {what} at {place}: {place.source}"
     return f"{name_of(task)} waits in Trio"
 
 
-def who_waits(main: Task, most: int = 30) -> str:
-    lines = sorted(whereabouts(task) for task in family(main))
-    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "".join(f"\n  - {line}" for line in lines[:most] + more)
+def who_waits(tasks: Iterable[Task]) -> str:
+    """The tasks that are in the user's code. The runtime's own only wait for those, so they are left out."""
+    tasks = list(tasks)
+    involved = [task for task in tasks if any(map(in_users_code, frames_of(task)))] or tasks
+    lines = sorted(map(_whereabouts, involved))
+    more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+    return "".join(f"\n  - {line}" for line in lines[:_MOST_LISTED] + more)

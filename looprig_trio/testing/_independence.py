@@ -1,0 +1,97 @@
+"""Which orders are alike. Parallel tool calls that share nothing may run in any order, to the same end.
+
+That is claimed only while nothing else can move: every other task waits for the turn, which cannot end before the
+last of its calls does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from trio.lowlevel import Task
+
+from .._jobs.jobs import Job
+from ._reach import Reach, reach_of
+from ._tasks import awaited_by_user, frames_of, in_our_code, in_users_code, job_of
+from ._view import open_step
+from ._witness import Witness
+
+_WAITS_FOR_A_TURN = ("ask", "reply", "wait_idle")
+
+
+class Independence:
+    """Sorts the calls of a step into groups that share nothing, and runs one group after another."""
+
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+        self._groups: dict[Job[Any], int] = {}  # what a call can reach is known for all its future, so this is kept
+        self._reduced = False
+        self._current = 0
+
+    def start_over(self) -> None:
+        """Something has happened that is not independent of the calls."""
+        self._reduced, self._current = False, 0
+
+    def needed(self, tasks: list[Task], living: Callable[[], list[Task]], *, can_be_cut: bool) -> list[Task]:
+        """Those of the `tasks` that have to be tried next.
+
+        If the step `can_be_cut` short, it matters how far each group has got, but not in which order they got
+        there. So a later group may go on, and the earlier ones then stay as they are.
+        """
+        groups = self._groups_of(tasks, living) if len(tasks) > 1 or self._current else None
+        if groups is None:
+            self.start_over()
+            return tasks
+        self._reduced = True
+        if not can_be_cut:
+            return [task for task in tasks if groups[task] == min(groups.values())]
+        return sorted((task for task in tasks if groups[task] >= self._current), key=groups.__getitem__)
+
+    def took(self, task: Task) -> None:
+        if self._reduced and (job := job_of(task)) is not None:
+            self._current = self._groups.get(job, 0)
+
+    def _groups_of(self, tasks: list[Task], living: Callable[[], list[Task]]) -> dict[Task, int] | None:
+        jobs = {task: job for task in tasks if (job := job_of(task)) is not None and job.kind == "tool"}
+        if not tasks or len(jobs) < len(tasks):
+            return None
+        calls: dict[Job[Any], list[Task]] = {job: [] for job in jobs.values()}
+        for task in living():
+            job = job_of(task)
+            if job is not None and job.kind == "tool" and not job.finished:
+                calls.setdefault(job, []).append(task)
+            elif not _waits_for_the_turn(task):
+                return None
+        step = open_step(self._witness, [job.name for job in calls])
+        if step is None or not all(calls.values()):
+            return None
+        if not calls.keys() <= self._groups.keys():
+            reaches = {job: reach_of([*step.code[job.name], *_variables(calls[job])], step.deps) for job in calls}
+            self._groups, self._current = _grouped(reaches), 0
+        return {task: self._groups[job] for task, job in jobs.items()}
+
+
+def _waits_for_the_turn(task: Task) -> bool:
+    frames = frames_of(task)
+    awaited = awaited_by_user(frames)
+    if not awaited:
+        return not any(map(in_users_code, frames))
+    if in_our_code(awaited[0]):
+        return awaited[0].f_code.co_name in _WAITS_FOR_A_TURN
+    return awaited[0].f_code.co_qualname == "NurseryManager.__aexit__"  # for its children, which are looked at too
+
+
+def _variables(tasks: list[Task]) -> list[object]:
+    frames = [frame for task in tasks for frame in frames_of(task) if in_users_code(frame)]
+    return [value for frame in frames for value in frame.f_locals.values()]
+
+
+def _grouped(reaches: dict[Job[Any], Reach | None]) -> dict[Job[Any], int]:
+    """The smallest groups get the lowest numbers, since the orders within a group multiply those after it."""
+    groups: list[list[Job[Any]]] = []
+    for job, reach in reaches.items():
+        if reach is None:
+            return dict.fromkeys(reaches, 0)
+        joined = [group for group in groups if any(reach.meets(reaches[other]) for other in group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append([*(other for group in joined for other in group), job])
+    return {job: number for number, group in enumerate(sorted(groups, key=len)) for job in group}

@@ -1,0 +1,61 @@
+"""From an order that fails to a short one that fails in the same way."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ._replay import by_number, numbers_of
+from ._run import Chooser, Option, Run
+from ._search import NOT_DETERMINISTIC
+
+_SHRINK_RUNS = 500
+_SHRINK_BATCHES = 100_000
+
+
+def _by_preference(plan: list[Option]) -> Chooser:
+    """Takes the earliest of the plan that is on offer, so that a plan still means something with a part cut out."""
+    remaining = plan.copy()
+
+    def choose(options: Sequence[Option]) -> int:
+        for index, wanted in enumerate(remaining if len(options) > 1 else ()):
+            if wanted in options:
+                return options.index(remaining.pop(index))
+        return 0
+
+    return choose
+
+
+def _size(run: Run) -> tuple[int, int, list[int]]:
+    # Faults and deadlines count first: a needless one can cut a run short, and would mislead its reader.
+    return sum(step.options[step.taken].rare for step in run.steps), len(run.steps), numbers_of(run)
+
+
+def _variations(run: Run) -> Iterator[list[Option]]:
+    steps = [step for step in run.steps if len(step.options) > 1]
+    plan = [step.options[step.taken] for step in steps]
+    width = len(plan)
+    while width:
+        for start in range(0, len(plan), width):
+            yield plan[:start] + plan[start + width :]
+        width //= 2
+    for index, step in enumerate(steps):
+        for other in step.options:
+            if other != plan[index]:
+                yield [*plan[:index], other, *plan[index + 1 :]]
+
+
+def shrink(play: Callable[[Chooser], Run], run: Run) -> Run:
+    assert run.failure is not None
+    kind = run.failure.kind
+    if kind in ("off course", "unseen"):
+        return run
+    again = play(by_number(numbers_of(run)))
+    if again.failure is None or again.failure.kind != kind:
+        why = NOT_DETERMINISTIC.format("an order failed once, and not in the same way when it was repeated")
+        run.failure = run.failure._replace(message=f"{why}\nThe first time, {run.failure.message}")
+        return run
+    runs, batches, variations = 0, 0, _variations(run)
+    while runs < _SHRINK_RUNS and batches < _SHRINK_BATCHES and (plan := next(variations, None)) is not None:
+        tried = play(_by_preference(plan))
+        runs, batches = runs + 1, batches + tried.batches
+        if tried.failure is not None and tried.failure.kind == kind and _size(tried) < _size(run):
+            run, variations = tried, _variations(tried)
+    return run
