@@ -67,12 +67,14 @@ class Document:
 class Reasoning:
     """A model's thinking, or anything else that its server wants back, such as the work of the server's own tools.
 
-    `data` is opaque, and goes back unchanged to the `provider` that made it alone.
+    `data` is opaque, and goes back unchanged to the `provider` that made it alone. Many servers speak one
+    provider's protocol, so `server` says which of them it was.
     """
 
     text: str = attrs.field(default="", validator=_is_str)
     provider: str = attrs.field(default="", kw_only=True, validator=_is_str)
     data: str = attrs.field(default="", kw_only=True, validator=_is_str)
+    server: str = attrs.field(default="", kw_only=True, validator=_is_str)
 
 
 def _as_json(arguments: Mapping[str, Any] | str | None) -> str:

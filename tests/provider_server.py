@@ -1,4 +1,4 @@
-"""A model provider on loopback. It speaks chat completions and Messages, and rejects what a strict one would.
+"""A model provider on loopback. It speaks chat completions, Responses and Messages, and is as strict as any.
 
     async with provider_server(Status(429), Says(ToolCall("add", {"a": 1})), Says("Done.")) as server:
         model = server.model("openai")
@@ -20,6 +20,8 @@ import trio
 from looprig_trio.messages import Reasoning, ToolCall
 
 PROVIDERS = ("openai", "anthropic")
+PROTOCOLS = (*PROVIDERS, "responses")
+_CHAT_FIELDS = {"role", "content", "tool_calls", "tool_call_id"}
 # How a stream can end, other than properly.
 HANG, KEEP_ALIVES, DROP = "hang", "keep-alives", "drop"
 
@@ -40,7 +42,7 @@ class Stream:
 
 
 class Says:
-    """A reply in either protocol, of `str`, `ToolCall` and `Reasoning`, which is redacted if it has no text.
+    """A reply in any protocol, of `str`, `ToolCall` and `Reasoning`, which is redacted if it has no text.
 
     With `finish=False` its last events are left out, and `error` is sent in their place if given.
     """
@@ -50,7 +52,7 @@ class Says:
         self.finish = finish and not error and not then
 
     def stream(self, provider, ids):
-        events, ending = (_openai_events if provider == "openai" else _anthropic_events)(self, ids)
+        events, ending = _EVENTS[provider](self, ids)
         error = [{"type": "error", "error": self.error}] if self.error else []
         return Stream(events + (ending if self.finish else error), self.then)
 
@@ -105,13 +107,54 @@ def _anthropic_events(says, ids):
     return events, ending
 
 
+def item_events(index, item, *deltas):
+    """An item of the Responses API: its start, its deltas as (event type, text), and the whole of it."""
+    head = {key: item[key] for key in ("type", "id", "name", "call_id") if key in item}
+    return [
+        {"type": "response.output_item.added", "output_index": index, "item": head},
+        *({"type": f"response.{kind}.delta", "output_index": index, "delta": text} for kind, text in deltas),
+        {"type": "response.output_item.done", "output_index": index, "item": item},
+    ]
+
+
+def _responses_events(says, ids):
+    events, output = [{"type": "response.created", "response": {"status": "in_progress"}}], []
+    for index, part in enumerate(says.parts):
+        if isinstance(part, ToolCall):
+            kind, text, call_id = "function_call_arguments", part.arguments_json, part.id or f"call_{next(ids)}"
+            item = {"type": "function_call", "id": f"fc_{index}", "call_id": call_id, "name": part.name}
+            item["arguments"] = text
+        elif isinstance(part, Reasoning):
+            kind, text = "reasoning_summary_text", part.text
+            item = {"type": "reasoning", "id": f"rs_{index}", "encrypted_content": part.data or None}
+            item["summary"] = [{"type": "summary_text", "text": text}] if text else []
+        else:
+            kind, text = "output_text", part
+            item = {"type": "message", "id": f"msg_{index}", "role": "assistant", "status": "completed"}
+            item["content"] = [{"type": "output_text", "text": text, "annotations": []}]
+        events += item_events(index, item, *((kind, piece) for piece in _pieces(text)))
+        output.append(item)
+    status = "incomplete" if says.truncated else "completed"
+    usage = {"input_tokens": 10, "output_tokens": 5, "input_tokens_details": {"cached_tokens": 4}}
+    return events, [{"type": f"response.{status}", "response": {"status": status, "output": output, "usage": usage}}]
+
+
+_EVENTS = {"openai": _openai_events, "anthropic": _anthropic_events, "responses": _responses_events}
+
+
 def _check_name(name):
     assert re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name), f"invalid tool name {name!r}"
 
 
 def _check_image(media_type, data):
     assert media_type in ("image/png", "image/jpeg", "image/gif", "image/webp"), "unsupported image type"
-    assert base64.b64decode(data, validate=True), "empty image"
+    mark = media_type.removeprefix("image/").upper().replace("JPEG", "JFIF").encode()
+    assert mark in base64.b64decode(data, validate=True)[:12], "an image that is not what it is said to be"
+
+
+def _check_file(file):
+    assert file["filename"].endswith(".pdf"), "a file of unknown type"
+    assert file["file_data"].startswith("data:application/pdf;base64,JVBER"), "no PDF"
 
 
 def _check_parameters(schema):
@@ -146,7 +189,7 @@ def _check_openai(body):
     used, unanswered, before = set(), [], "system"
     for position, message in enumerate(body["messages"]):
         role, content = message["role"], message["content"]
-        assert message.keys() <= {"role", "content", "tool_calls", "tool_call_id"}, "unknown field"
+        assert role == "assistant" or message.keys() <= _CHAT_FIELDS, "unknown field"
         assert role != "system" or position == 0, "a late system message"
         assert role in ("tool", "system") or role != before, "roles must alternate"
         assert role != "assistant" or before != "system", "the user speaks first"
@@ -159,8 +202,11 @@ def _check_openai(body):
         for part in [{"type": "text", "text": content}] if isinstance(content, str) else content or ():
             if part["type"] == "text":
                 assert part["text"].strip(), "blank text"
+                continue
+            assert role == "user", "an image or a file outside a user's message"
+            if part["type"] == "file":
+                _check_file(part["file"])
             else:
-                assert role == "user", "an image outside a user's message"
                 _check_image(*part["image_url"]["url"].removeprefix("data:").split(";base64,"))
         for call in message.get("tool_calls", ()):
             assert 0 < len(call["id"]) <= 40, "invalid call id"
@@ -174,11 +220,56 @@ def _check_openai(body):
     assert not unanswered, "a call with no result"
 
 
+def _check_input(content):
+    for part in [{"type": "input_text", "text": content}] if isinstance(content, str) else content:
+        if part["type"] == "input_text":
+            assert part["text"].strip(), "blank text"
+        elif part["type"] == "input_file":
+            _check_file(part)
+        else:
+            _check_image(*part["image_url"].removeprefix("data:").split(";base64,"))
+
+
+def _check_responses(body):
+    assert body["store"] is False, "the journal is the history"
+    assert "tools" in body or not body.keys() & {"tool_choice", "parallel_tool_calls"}, "no tools to choose"
+    for tool in body.get("tools", ()):
+        if tool["type"] == "function":
+            _check_name(tool["name"])
+            _check_parameters(tool["parameters"])
+            assert tool["strict"] is False, "a tool is strict by default"
+    if wanted := body.get("text", {}).get("format"):
+        _check_parameters(wanted["schema"])
+        if wanted["strict"]:
+            _check_strict(wanted["schema"], all_required=True)
+    used, unanswered = set(), []
+    for item, following in itertools.pairwise([*body["input"], {}]):
+        if item["type"] == "reasoning":
+            assert item.get("encrypted_content") or item.get("content"), "reasoning that was not stored"
+            assert "id" in following, "reasoning without the item that followed it"
+        elif item["type"] == "function_call":
+            assert 0 < len(item["call_id"]) <= 64, "invalid call id"
+            assert item["call_id"] not in used, "repeated call id"
+            _check_name(item["name"])
+            assert isinstance(_parse(item["arguments"]), dict), "arguments are no object"
+            used.add(item["call_id"])
+            unanswered.append(item["call_id"])
+        elif item["type"] == "function_call_output":
+            unanswered.remove(item["call_id"])
+            _check_input(item["output"])
+        elif item.get("role") == "user":
+            assert not unanswered, "a call with no result"
+            _check_input(item["content"])
+    assert not unanswered, "a call with no result"
+
+
 def _check_block(block, used):
     if block["type"] == "text":
         assert block["text"].strip(), "blank text"
     elif block["type"] == "image":
         _check_image(block["source"]["media_type"], block["source"]["data"])
+    elif block["type"] == "document":
+        assert block["source"]["media_type"] == "application/pdf", "unsupported document type"
     elif block["type"] == "tool_use":
         assert re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", block["id"]), "invalid call id"
         assert block["id"] not in used, "repeated call id"
@@ -189,7 +280,7 @@ def _check_block(block, used):
         for inner in block["content"]:
             assert inner["type"] == "text" or not block.get("is_error"), "an error with more than text"
             _check_block(inner, used)
-    else:
+    elif block["type"] in ("thinking", "redacted_thinking"):
         assert block["signature" if block["type"] == "thinking" else "data"], "unsigned thinking"
         assert "cache_control" not in block, "thinking cannot be marked for the cache"
 
@@ -200,7 +291,9 @@ def _check_anthropic(body):
     assert body.get("tools") or "tool_choice" not in body, "no tools to choose"
     for tool in body.get("tools", ()):
         _check_name(tool["name"])
-        _check_parameters(tool["input_schema"])
+        if "type" not in tool:  # which only the server's own tools have
+            _check_parameters(tool["input_schema"])
+            assert all(re.fullmatch(r"[\w.-]{1,64}", key) for key in tool["input_schema"].get("properties", ()))
     if wanted := body.get("output_config", {}).get("format"):
         _check_strict(wanted["schema"], all_required=False)
     blocks = [*body.get("system", ()), *(block for message in messages for block in message["content"])]
@@ -209,7 +302,7 @@ def _check_anthropic(body):
     for block in blocks:
         _check_block(block, used)
     assert body.get("tools") or not used, "calls in the history, and no tools"
-    assert len(messages) % 2, "the user speaks last"
+    assert len(messages) % 2 or messages[-1]["content"][-1]["type"] == "server_tool_use", "the user speaks last"
     for message, role in zip(messages, itertools.cycle(("user", "assistant"))):
         content = message["content"]
         assert message["role"] == role, "roles must alternate"
@@ -225,6 +318,9 @@ def _check_anthropic(body):
             turn_start = None
     if thinking.get("type") == "enabled" and turn_start:
         assert "thinking" in turn_start["type"], "a turn with thinking must start with it"
+
+
+_CHECKS = {"openai": _check_openai, "anthropic": _check_anthropic, "responses": _check_responses}
 
 
 def _parse(text):
@@ -249,13 +345,15 @@ class ProviderServer:
         self.requests, self.rejected = [], []
         self.connections = self.open_connections = 0
         self._ids = itertools.count(1)
+        self._chat_fields = set(_CHAT_FIELDS)  # and, in time, those of its own deltas
 
     def model(self, provider, **options):
         """An adapter that talks to this server."""
-        if provider == "openai":
-            from looprig_trio.models.openai import OpenAIModel
+        if provider != "anthropic":
+            from looprig_trio.models.openai import OpenAIModel, OpenAIResponsesModel
 
-            return OpenAIModel("mock-model", base_url=f"{self.url}/v1", **options)
+            adapter = OpenAIModel if provider == "openai" else OpenAIResponsesModel
+            return adapter("mock-model", base_url=f"{self.url}/v1", **options)
         from looprig_trio.models.anthropic import AnthropicModel
 
         return AnthropicModel("mock-model", base_url=self.url, **options)
@@ -267,10 +365,12 @@ class ProviderServer:
 
     def _reply_to(self, head, content):
         provider = "openai" if b"/chat/completions" in head.target else "anthropic"
+        provider = "responses" if b"/responses" in head.target else provider
         try:
             body = _parse(content.decode())
             assert body["stream"] is True, "only streams are served"
-            (_check_openai if provider == "openai" else _check_anthropic)(body)
+            _CHECKS[provider](body)
+            assert all(message.keys() <= self._chat_fields for message in body.get("messages", ())), "unknown field"
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             self.rejected.append(f"{error!r} in {content[:2000]!r}")
             return Status(400, {"error": {"type": "invalid_request_error", "message": repr(error)}})
@@ -278,7 +378,11 @@ class ProviderServer:
         self.requests.append(request := Received(provider, head.target.decode(), headers, body, trio.current_time()))
         reply = self.replies.pop(0) if self.replies else self.default
         reply = reply(request) if callable(reply) else reply
-        return reply.stream(provider, self._ids) if isinstance(reply, Says) else reply
+        reply = reply.stream(provider, self._ids) if isinstance(reply, Says) else reply
+        for event in reply.events if isinstance(reply, Stream) else ():
+            for choice in event.get("choices", ()) if isinstance(event, dict) else ():
+                self._chat_fields.update(choice.get("delta", ()))
+        return reply
 
     async def _serve(self, stream):
         self.connections += 1

@@ -1,5 +1,7 @@
 """What the adapters share: the life of the SDK's client, and one attempt at a call."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -11,17 +13,27 @@ import trio
 
 from ..errors._base import DefinitionError, ModelError, describe
 from ..messages import AssistantMessage, Text, ToolCall, Usage
-from ..protocols import Emit, ModelRequest, ModelResponse
-from ._failures import provider_error
-from ._history import Json, encode, valid_unicode, wire_name
+from ..protocols import Emit, ModelRequest, ModelResponse, Tool
+from ._failures import MAX_REASON, CallRejectedError, malformed, provider_error
+from ._history import REJECTED, reasoning_in, wire_name
+from ._json import Json, encode, valid_unicode
+from ._media import after_refusal
 from ._output import Output
+from ._server import Quirk, Server
 from ._stream import CLOSE_SECONDS, Assembler, read
+from ._transcripts import Dialect, Transcripts
 
 MAX_STREAM_BYTES = 64 * 2**20
 # The SDKs insist on a key, which a local server ignores.
 NO_KEY = "no-key-was-given"
 # The runtime has the deadlines for a slow reply.
 TIMEOUT = httpx2.Timeout(None, connect=10)
+THINKING_TIMEOUT = 900.0
+_MAX_CHANGES = 4
+_MAX_PAUSES = 10
+_blames_media = re.compile(r"image|pdf|\b(document|file|vision|multi-?modal)s?\b|content\[\]\.type", re.I).search
+_blames_kept_data = re.compile(r"signature|encrypted|srvtoolu_|of type 'reasoning'|item with id", re.I).search
+_find_name = re.compile(r"""(?:"name":\s*"|<function=|(?:for|call) tool '?)([\w.-]{1,64})""").search
 
 
 @attrs.define
@@ -30,9 +42,11 @@ class _Shared:
 
     entries: int = 0
     client: Any = None
+    transcripts: Transcripts = attrs.Factory(Transcripts)
 
 
 class Adapter(ABC):
+    _provider: ClassVar[str]
     _path: ClassVar[str]
     _status_error: ClassVar[type[Any]]
     _connection_error: ClassVar[type[Exception]]
@@ -45,6 +59,7 @@ class Adapter(ABC):
         client: Any,
         extra_body: Mapping[str, Any] | None,
         max_stream_bytes: int,
+        thinking_timeout: float,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise DefinitionError("name", "give the provider's name for the model")
@@ -56,6 +71,8 @@ class Adapter(ABC):
             raise DefinitionError("client", "must be one of the SDK's async clients")
         if not isinstance(max_stream_bytes, int) or max_stream_bytes < 1:
             raise DefinitionError("max_stream_bytes", "must be a positive integer")
+        if not isinstance(thinking_timeout, int | float) or not 0 <= thinking_timeout < math.inf:
+            raise DefinitionError("thinking_timeout", "must be a number of seconds, 0 or more")
         try:
             self._extra_body: Json = msgspec.json.decode(encode(dict(extra_body or {})))
         except (TypeError, ValueError) as error:
@@ -63,7 +80,8 @@ class Adapter(ABC):
         self.name = name
         self._base_url, self._api_key = base_url, (api_key or "").strip() or None
         self._given_client = client
-        self._max_stream_bytes = max_stream_bytes
+        self._max_stream_bytes, self._thinking_timeout = max_stream_bytes, thinking_timeout
+        self._server: Server | None = None
         self._shared = trio.lowlevel.RunVar[_Shared | None]("model client", default=None)
 
     def __repr__(self) -> str:
@@ -77,13 +95,16 @@ class Adapter(ABC):
     async def __aexit__(self, *exc_info: object) -> None:
         shared = self._in_this_run()
         shared.entries -= 1
-        if not shared.entries and shared.client is not None:
+        if shared.entries:
+            return
+        shared.transcripts.clear()
+        if shared.client is not None:
             client, shared.client = shared.client, None
             with trio.move_on_after(CLOSE_SECONDS, shield=True):
                 await client.close()
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
-        """Make one attempt, or raise `ModelError`."""
+        """Make one attempt, or raise `ModelError`. Cancellation closes the stream."""
         async with self:
             client = None
             try:
@@ -97,10 +118,32 @@ class Adapter(ABC):
     def _new_client(self) -> Any: ...
 
     @abstractmethod
-    def _body(self, client: Any, request: ModelRequest, output: Output | None) -> Json: ...
+    def _body(self, client: Any, server: Server, request: ModelRequest, output: Output | None) -> Json: ...
 
     @abstractmethod
-    def _assembler(self) -> Assembler: ...
+    def _assembler(self, server: Server) -> Assembler: ...
+
+    @abstractmethod
+    def _adjusted(self, server: Server, refusal: str, request: ModelRequest) -> Server:
+        """The server with any quirk that its refusal shows."""
+
+    def _continuation(self, server: Server, body: Json, reply: Any) -> Json | None:
+        """The request that gets the rest of the reply, if the server has paused it."""
+        return None
+
+    def _own_call(self, call: ToolCall, tool: Tool) -> ToolCall:
+        """The call with the names that the tool itself uses."""
+        return call if call.name == tool.name else attrs.evolve(call, name=tool.name)
+
+    def _conversation(self, request: ModelRequest, dialect: Dialect, server: Server) -> list[Any]:
+        return self._in_this_run().transcripts.items(request, dialect, server)
+
+    def _with_extra_body(self, body: Json) -> Json:
+        """`extra_body` takes the place of our fields, but its tools are offered beside the loop's."""
+        merged = body | self._extra_body
+        if isinstance(more := self._extra_body.get("tools"), list):
+            merged["tools"] = [*(body["tools"] or ()), *more] or None
+        return merged
 
     def _options(self, client: Any, body: Json) -> Json:
         return {"max_retries": 0}
@@ -123,18 +166,66 @@ class Adapter(ABC):
 
     async def _attempt(self, client: Any, request: ModelRequest, emit: Emit) -> ModelResponse:
         output = None if request.output_schema is None else Output(request.output_schema)
-        response = await self._post(client, self._body(client, request, output))
-        reply = self._assembler()
-        held_back = output is not None and output.wrapped
+        server = Server.at(self._provider, client.base_url, self.name)
+        if self._server is not None and self._server.name == server.name:
+            server = self._server  # with the quirks that it has shown
+        reply = self._assembler(server)
 
-        async def emit_without_text(delta: str | Usage) -> None:
-            await emit("" if isinstance(delta, str) else delta)
+        async def emit_unless_wrapped(delta: str | Usage) -> None:
+            await emit("" if isinstance(delta, str) and output is not None and output.wrapped else delta)
 
-        await read(response, reply, emit_without_text if held_back else emit, self._max_stream_bytes)
-        message = _in_callers_terms(reply.message(), request, output)
-        if held_back:
+        sink = emit if output is None else emit_unless_wrapped
+        try:
+            try:
+                await self._stream(client, server, request, output, reply, sink)
+                message = reply.message()
+            except CallRejectedError as error:
+                reply.complete = False
+                message = _with_rejected_call(reply.message(), error, request, client)
+        except RecursionError:
+            raise malformed("it is nested too deeply") from None
+        if rest := reply.unsent_text():
+            await sink(rest)
+        message = self._in_callers_terms(message, request, output)
+        if output is not None and output.wrapped:
             await emit(message.text)
-        return ModelResponse(message, usage=reply.usage)
+        return ModelResponse(message, usage=reply.usage, model=valid_unicode(reply.model[:200]) or self.name)
+
+    async def _stream(
+        self, client: Any, server: Server, request: ModelRequest, output: Output | None, reply: Assembler, emit: Emit
+    ) -> None:
+        """Feeds `reply`. A refusal that shows how to change the request is followed at once by the changed one."""
+        for changes_left in reversed(range(_MAX_CHANGES + 1)):
+            body = self._body(client, server, request, output)
+            try:
+                response = await self._post(client, body)
+                break
+            except CallRejectedError:
+                raise
+            except ModelError as error:
+                before, server = server, self._after_refusal(server, error, request)
+                if server == before or not changes_left:
+                    raise
+        if changes_left < _MAX_CHANGES:
+            self._server = server.for_later_requests()
+        await read(response, reply, emit, self._max_stream_bytes, self._thinking_timeout)
+        for _ in range(_MAX_PAUSES):
+            if (rest := self._continuation(server, body, reply)) is None:
+                break
+            await read(await self._post(client, rest), reply, emit, self._max_stream_bytes, self._thinking_timeout)
+
+    def _after_refusal(self, server: Server, error: ModelError, request: ModelRequest) -> Server:
+        said = str(error)[:MAX_REASON]
+        # llama.cpp says with a 500 that its model has no eyes.
+        if error.status not in (400, 404, 415, 422) and not (error.status == 500 and "not supported" in said):
+            return server
+        if (adjusted := self._adjusted(server, said, request)) != server or error.too_long:
+            return adjusted
+        if _blames_media(said) and (quirk := after_refusal(request.messages, server.quirks)):
+            return server.having(quirk)
+        if _blames_kept_data(said) and any(map(server.gets_back, reasoning_in(request.messages))):
+            return server.having(Quirk.NO_KEPT_DATA)
+        return server
 
     async def _post(self, client: Any, body: Json) -> httpx2.Response:
         content = encode(body)
@@ -156,21 +247,33 @@ class Adapter(ABC):
             raise ModelError(f"the request could not be sent: {describe(error)}") from None
         return response
 
-
-def _in_callers_terms(message: AssistantMessage, request: ModelRequest, output: Output | None) -> AssistantMessage:
-    if calls := message.tool_calls:
-        names = {wire_name(tool.name): tool.name for tool in request.tools}
-        if all(names.get(call.name, call.name) == call.name for call in calls):
+    def _in_callers_terms(
+        self, message: AssistantMessage, request: ModelRequest, output: Output | None
+    ) -> AssistantMessage:
+        if message.tool_calls:
+            tools = {wire_name(tool.name): tool for tool in request.tools}
+            parts = [
+                self._own_call(part, tools[part.name]) if isinstance(part, ToolCall) and part.name in tools else part
+                for part in message.content
+            ]
+            return attrs.evolve(message, content=parts)
+        if output is None or (answer := output.answer(message.text)) == message.text:
             return message
-        parts = [
-            attrs.evolve(part, name=names.get(part.name, part.name)) if isinstance(part, ToolCall) else part
-            for part in message.content
-        ]
-        return attrs.evolve(message, content=parts)
-    if output is None or (answer := output.answer(message.text)) == message.text:
-        return message
-    reasoning = [part for part in message.content if not isinstance(part, Text)]
-    return attrs.evolve(message, content=[*reasoning, Text(answer)])
+        reasoning = [part for part in message.content if not isinstance(part, Text)]
+        return attrs.evolve(message, content=[*reasoning, Text(answer)])
+
+
+def _with_rejected_call(
+    so_far: AssistantMessage, error: CallRejectedError, request: ModelRequest, client: Any
+) -> AssistantMessage:
+    """A reply with a call that cannot run, so that its result tells the model what was wrong."""
+    if not request.tools:
+        raise ModelError(str(error), retryable=True, status=error.status) from None
+    said = _presentable(f"{str(error)[:400]} {error.written}", client)
+    named = _find_name(error.written) or _find_name(str(error))
+    only_tool = wire_name(request.tools[0].name) if len(request.tools) == 1 else "unreadable_call"
+    call = ToolCall(named[1] if named else only_tool, f"{REJECTED} {said}")
+    return AssistantMessage([*so_far.content, call])
 
 
 def _presentable(text: str, client: Any) -> str:

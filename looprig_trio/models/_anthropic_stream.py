@@ -1,21 +1,25 @@
 """A reply from the events of Anthropic's Messages API."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
+import attrs
 import msgspec
 
+from .._base.text import parse_json
 from ..messages import AssistantMessage, Part, Reasoning, Text, ToolCall, Usage
 from ._failures import malformed, provider_error
-from ._history import valid_unicode
-from ._stream import REFUSAL, Assembler, decode, error_in
+from ._json import Json, valid_unicode, without
+from ._server import Server
+from ._stream import BETWEEN_PASSAGES, REFUSAL, Assembler, convert, decode, error_in
 
-PROVIDER = "anthropic"
-# `Reasoning.data` is a signature, or this and the data of a redacted block.
+# `Reasoning.data` is a signature; or this and the data of a redacted block; or `Kept`.
 REDACTED = "redacted:"
+THINKING = ("thinking", "redacted_thinking")
 
 
-class _Block(msgspec.Struct):
+class _Start(msgspec.Struct):
     type: str = ""
     text: str | None = None
     thinking: str | None = None
@@ -24,32 +28,35 @@ class _Block(msgspec.Struct):
     id: str | None = None
     name: str | None = None
     input: Any = None
+    tool_use_id: str | None = None
 
 
 class _StopDetails(msgspec.Struct):
     explanation: str | None = None
 
 
-class _Delta(msgspec.Struct):
-    text: str | None = None
-    thinking: str | None = None
-    signature: str | None = None
-    partial_json: str | None = None
+class _Container(msgspec.Struct):
+    id: str = ""
+
+
+class _Stop(msgspec.Struct):
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
+    container: _Container | None = None
 
 
 class _Message(msgspec.Struct):
-    usage: dict[str, Any] | None = None
+    usage: Json | None = None
+    model: str | None = None
 
 
 class _Event(msgspec.Struct):
     type: str = ""
     index: int = 0
-    delta: _Delta | None = None
-    content_block: _Block | None = None
+    delta: Json | None = None
+    content_block: Json | None = None
     message: _Message | str | None = None
-    usage: dict[str, Any] | None = None
+    usage: Json | None = None
     error: Any = None
 
 
@@ -57,74 +64,156 @@ _decoder = msgspec.json.Decoder(_Event)
 _COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
 
 
+@attrs.define
+class _Block:
+    start: _Start
+    fields: Json
+    pieces: list[str]
+    signature: list[str]
+    citations: list[Any] = attrs.Factory(list)
+    starts_passage: bool = False
+
+    @property
+    def is_servers_own(self) -> bool:
+        return self.start.type not in ("text", "tool_use", *THINKING, "")
+
+
 class MessageAssembler(Assembler):
-    def __init__(self) -> None:
-        self._blocks: list[tuple[_Block, list[str]]] = []
-        self._at_index: dict[int, tuple[_Block, list[str]]] = {}
-        self._counts = dict.fromkeys(_COUNTS, 0)
-        self._stop = _Delta()
+    """Takes one stream, or several if the server pauses its turn."""
+
+    may_be_thinking = False
+
+    def __init__(self, server: Server) -> None:
+        super().__init__(server)
+        self._blocks: list[_Block] = []
+        self._has_text = self._passage_ended = False
+        self.container = ""
+        self.expect_stream()
+
+    def expect_stream(self) -> None:
+        self.complete = self.ended = False
+        self._at_index: dict[int, _Block] = {}
+        self._earlier_usage, self._counts = self.usage, dict.fromkeys(_COUNTS, 0)
+        self._stop = _Stop()
+
+    @property
+    def paused(self) -> bool:
+        return self._stop.stop_reason == "pause_turn" and all(block.start.type != "tool_use" for block in self._blocks)
 
     def add(self, data: bytes) -> str | None:
         event = decode(_decoder, data)
         if event.type == "content_block_delta" and event.delta:
             return self._add_delta(event.index, event.delta)
-        if event.type == "content_block_start" and (block := event.content_block):
-            self._at_index[event.index] = started = (block, [block.text or block.thinking or ""])
-            self._blocks.append(started)
-            return block.text or "" if block.type == "text" else ""
+        if event.type == "content_block_start" and event.content_block is not None:
+            return self._add_block(event.index, event.content_block)
         if event.type == "error" or event.error:
             raise provider_error(event.error) if event.error else error_in(data)
         if event.type == "message_start" and isinstance(event.message, _Message):
+            self.model = event.message.model or ""
             self._count(event.message.usage or {})
         elif event.type == "message_delta":
             self._count(event.usage or {})
-            if event.delta and event.delta.stop_reason:
-                self._stop = event.delta
+            if (stop := convert(event.delta or {}, _Stop)).stop_reason:
+                self._stop, self.complete = stop, True
+                self.container = stop.container.id if stop.container else self.container
         elif event.type == "message_stop":
             self.complete = self.ended = True
         return None
 
-    def _add_delta(self, index: int, delta: _Delta) -> str | None:
-        if index not in self._at_index:
-            raise malformed(f"block {index} goes on without having started")
-        block, pieces = self._at_index[index]
-        if delta.signature:
-            block.signature = (block.signature or "") + delta.signature
-            return ""
-        if not (piece := delta.text or delta.partial_json or delta.thinking):
-            return None
-        pieces.append(piece)
-        return piece if block.type == "text" else ""
+    def _add_block(self, index: int, fields: Json) -> str:
+        start = convert(fields, _Start)
+        self._at_index[index] = block = _Block(start, fields, [], [start.signature or ""])
+        self._blocks.append(block)
+        # Thinking may be hidden, a call's input comes a whole value at a time, and the server's tools take time.
+        self.may_be_thinking = start.type != "text"
+        self._passage_ended |= block.is_servers_own and self._has_text
+        return self._add_piece(block, start.text or start.thinking or "")
 
-    def _count(self, usage: dict[str, Any]) -> None:
+    def _add_delta(self, index: int, delta: Json) -> str | None:
+        if (block := self._at_index.get(index)) is None:
+            raise malformed(f"block {index} goes on without having started")
+        if signature := delta.get("signature"):
+            block.signature.append(convert(signature, str))
+        elif piece := delta.get("text") or delta.get("partial_json") or delta.get("thinking"):
+            return self._add_piece(block, piece if isinstance(piece, str) else convert(piece, str))
+        elif citation := delta.get("citation"):
+            block.citations.append(citation)
+        elif block.is_servers_own and (more := without(delta, "type", "partial_json")):
+            block.fields |= more
+        else:
+            return None
+        return ""
+
+    def _add_piece(self, block: _Block, piece: str) -> str:
+        block.pieces.append(piece)
+        if block.start.type != "text" or not piece:
+            return ""
+        self._has_text = True
+        if self._passage_ended:
+            self._passage_ended, block.starts_passage = False, True
+            return BETWEEN_PASSAGES + piece
+        return piece
+
+    def _count(self, usage: Json) -> None:
         # Each number is a running total, and an event may leave out those that it does not change.
         self._counts |= {key: usage[key] for key in _COUNTS if isinstance(usage.get(key), int) and usage[key] > 0}
         fresh, written, cached, output = self._counts.values()
-        self.usage = Usage(fresh + written + cached, output, cached_tokens=cached)
+        self.usage = self._earlier_usage + Usage(fresh + written + cached, output, cached_tokens=cached)
+
+    def parts_so_far(self) -> list[Part]:
+        """What the server needs in order to go on after a pause."""
+        return [part for block in self._blocks for part in self._parts(block, cut_short=False)]
 
     def message(self) -> AssistantMessage:
         reason = self._stop.stop_reason
         if reason == "schema_enforcement_failed":
             raise malformed("the provider could not hold it to the output schema")
+        if reason == "model_context_window_exceeded" and all(block.start.type in THINKING for block in self._blocks):
+            raise provider_error(f"the reply stopped with {reason!r}")
         cut_short = reason in ("max_tokens", "model_context_window_exceeded", "pause_turn")
-        parts: list[Part] = []
-        for block, pieces in self._blocks:
-            text = valid_unicode("".join(pieces))
-            if block.type == "text" and text:
-                parts.append(Text(text))
-            elif block.type == "thinking":
-                parts.append(Reasoning(text, provider=PROVIDER, data=block.signature or ""))
-            elif block.type == "redacted_thinking" and block.data:
-                parts.append(Reasoning(provider=PROVIDER, data=REDACTED + block.data))
-            elif block.type == "tool_use" and reason != "refusal":
-                if not block.name:
-                    raise malformed("a tool call has no name")
-                arguments = text if text.strip() else json.dumps(block.input) if block.input else ""
-                # Absent arguments mean none, unless the model was stopped before it could write them.
-                if arguments or not cut_short:
-                    parts.append(ToolCall(block.name, arguments, id=block.id or ""))
+        blocks = self._blocks
+        if reason == "refusal" or not self.complete:
+            blocks = [block for block in blocks if block.start.type != "tool_use"]
+        if all(block.start.type != "tool_use" for block in blocks):
+            # Nothing more will come of this turn, and a server's call is refused without its result.
+            answered = {block.start.tool_use_id for block in blocks}
+            blocks = [b for b in blocks if not b.start.type.endswith("_tool_use") or b.start.id in answered]
+        parts = [part for block in blocks for part in self._parts(block, cut_short)]
         if reason == "refusal":
             cut_short = any(isinstance(part, Text) for part in parts)
             if not cut_short:
                 parts.append(Text((self._stop.stop_details or _StopDetails()).explanation or REFUSAL))
         return AssistantMessage(parts, truncated=cut_short)
+
+    def _parts(self, block: _Block, cut_short: bool) -> list[Part]:
+        start, text, server = block.start, valid_unicode("".join(block.pieces)), self._server
+        if start.type == "text" and text:
+            citations = block.citations or block.fields.get("citations")
+            # A blank part is not sent back, so the server gets its blocks just as it wrote them.
+            gap = [Text(BETWEEN_PASSAGES)] if block.starts_passage else []
+            return [*gap, *([server.keep(fields={"citations": citations})] if citations else []), Text(text)]
+        if start.type == "thinking":
+            return [Reasoning(text, provider=server.provider, server=server.name, data="".join(block.signature))]
+        if start.type == "redacted_thinking" and start.data:
+            return [Reasoning(provider=server.provider, server=server.name, data=REDACTED + start.data)]
+        if start.type == "tool_use":
+            return self._call(block, text, cut_short)
+        if block.is_servers_own:
+            with suppress(ValueError):
+                block.fields["input"] = parse_json(text)
+            return [server.keep(item=block.fields)]
+        return []
+
+    def _call(self, block: _Block, text: str, cut_short: bool) -> list[Part]:
+        start = block.start
+        if not start.name:
+            raise malformed("a tool call has no name")
+        arguments = text if text.strip() else json.dumps(start.input) if start.input else ""
+        # Absent arguments mean none, unless the model was stopped before it could write them.
+        if cut_short and not arguments:
+            return []
+        unknown = without(block.fields, "type", "id", "name", "input")
+        if unknown.get("caller") == {"type": "direct"}:  # the default, which comes with every call
+            del unknown["caller"]
+        kept = [self._server.keep(fields=unknown)] if unknown else []
+        return [*kept, ToolCall(start.name, arguments, id=start.id or "")]

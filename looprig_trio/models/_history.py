@@ -1,22 +1,20 @@
 """Any history, brought into the shape that strict providers insist on."""
 
-import base64
-import hashlib
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence, Set
+from typing import Any
 
+import attrs
 import msgspec
 
-from ..messages import AssistantMessage, Image, Message, Part, Text, ToolCall, ToolResult
-from ..protocols import Tool
-
-Json: TypeAlias = dict[str, Any]
+from ..messages import AssistantMessage, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from ._json import digest, encode
+from ._media import Media
 
 EMPTY = "(empty)"
+# How the arguments of a call start if the server rejected it. Not being JSON, they keep the tool from running.
+REJECTED = "The provider rejected this call, so it did not run. Write it again."
 _CONTINUE = Text("Continue.")
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _is_name = re.compile(r"[a-zA-Z0-9_-]{1,64}").fullmatch
 _parse_object = msgspec.json.Decoder(dict).decode
 # Parsers at the other end give up long before ours does.
@@ -24,92 +22,85 @@ _MAX_NESTING = 64
 
 
 class Exchange(msgspec.Struct, gc=False):
-    """The user's side of a conversation, and the reply to it. Calls and results have their ids for the wire."""
+    """A reply, and all that the user's side says to it. Calls and results have their ids for the wire."""
 
-    results: list[tuple[str, ToolResult]] = []
-    said: list[Part] = []
+    start: int = 0
+    """The reply's position among the messages."""
     reply: Sequence[Part] = ()
     call_ids: list[str] = []
+    results: list[tuple[str, ToolResult]] = []
+    said: list[Part] = []
 
 
-def exchanges(messages: Iterable[Message], valid_id: re.Pattern[str]) -> list[Exchange]:
-    """Sides that alternate, starting and ending with the user's. The last exchange alone has no reply.
+def exchanges(messages: Sequence[Message], start: int, valid_id: re.Pattern[str], taken: Set[str]) -> list[Exchange]:
+    """Sides that alternate, starting and ending with the user's. The first exchange alone has no reply.
 
-    An exchange comes out the same however the history goes on, which prompt caches and signatures rely on.
+    `start` is 0 or that of an exchange, and `taken` holds the call ids before it. An exchange comes out the
+    same however the history goes on, which prompt caches and signatures rely on.
     """
-    current = Exchange()
-    done: list[Exchange] = []
-    wire_ids: dict[str, str] = {}
+    found = [] if start else [Exchange()]
+    calls: dict[str, tuple[str, ToolCall]] = {}
     used: set[str] = set()
-    for message in messages:
+    for position, message in enumerate(messages[start:], start):
         if type(message) is ToolResult:
-            current.results.append((wire_ids.get(message.call_id, message.call_id), message))
-        elif type(message) is AssistantMessage:
-            says_something = False
-            for part in message.content:
-                if type(part) is ToolCall:
-                    wire_ids[part.id] = wire_id = _unused_id(part, valid_id, used)
-                    used.add(wire_id)
-                    current.call_ids.append(wire_id)
-                    says_something = True
-                elif type(part) is Text and part.text.strip():
-                    says_something = True
-            if says_something:
-                if not current.results and not current.said:
-                    current.said.append(_CONTINUE)
-                current.reply = message.content
-                done.append(current)
-                current = Exchange()
-        else:
-            if current.said:
-                current.said.append(Text("\n\n"))
-            current.said += message.content or (Text(""),)
-    if not current.results and not current.said:
-        current.said.append(_CONTINUE)
-    done.append(current)
-    return done
+            wire_id, call = calls.get(message.call_id, (message.call_id, None))
+            if call is not None and call.arguments_json.startswith(REJECTED):
+                message = attrs.evolve(message, content=[call.arguments_json, "\n", *message.content])
+            found[-1].results.append((wire_id, message))
+        elif type(message) is not AssistantMessage:
+            if found[-1].said:
+                found[-1].said.append(Text("\n\n"))
+            found[-1].said += message.content or (Text(""),)
+        elif says_something(message):
+            found.append(Exchange(position, message.content))
+            for call in message.tool_calls:
+                used.add(wire_id := _unused_id(call, valid_id, taken, used))
+                calls[call.id] = wire_id, call
+                found[-1].call_ids.append(wire_id)
+    for exchange in found:
+        if not exchange.results and not exchange.said:
+            exchange.said.append(_CONTINUE)
+    return found
 
 
-def _unused_id(call: ToolCall, valid_id: re.Pattern[str], used: set[str]) -> str:
+def reasoning_in(messages: Sequence[Message]) -> list[Reasoning]:
+    return [part for message in messages for part in message.content if type(part) is Reasoning]
+
+
+def says_something(reply: AssistantMessage) -> bool:
+    return any(type(part) is ToolCall or (type(part) is Text and part.text.strip()) for part in reply.content)
+
+
+def _unused_id(call: ToolCall, valid_id: re.Pattern[str], taken: Set[str], used: Set[str]) -> str:
     for candidate in (call.provider_id, call.id):
-        if candidate not in used and valid_id.fullmatch(candidate):
+        if candidate not in used and candidate not in taken and valid_id.fullmatch(candidate):
             return candidate
-    return f"call_{_digest(f'{len(used)} {call.id}')[:24]}"
+    made_up = digest(f"{len(taken) + len(used)} {call.id}")
+    usual = f"call_{made_up[:24]}"
+    return usual if valid_id.fullmatch(usual) else made_up[:9]
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-
-
-def shown(parts: Sequence[Part], max_image_bytes: int) -> list[str | Image]:
-    """Runs of text, none blank, and the images between them. Never empty."""
+def shown(parts: Sequence[Part]) -> list[str | Media]:
+    """Runs of text, none blank, and the images and documents between them. Never empty."""
     if len(parts) == 1 and type(only := parts[0]) is Text:
         return [only.text if only.text.strip() else EMPTY]
-    items: list[str | Image] = []
+    items: list[str | Media] = []
     run: list[str] = []
     for part in parts:
         if isinstance(part, Text):
             run.append(part.text)
-        elif isinstance(part, Image):
-            if part.media_type in _IMAGE_TYPES and 0 < len(part.data) <= max_image_bytes:
-                items += ["".join(run), part]
-                run = []
-            else:
-                # Sent as it is, it would fail this request and every later one.
-                run.append(f"[An image that cannot be shown: {part.media_type}, {len(part.data)} bytes]")
+        elif isinstance(part, Media):
+            items += ["".join(run), part]
+            run = []
     items.append("".join(run))
-    return [item for item in items if isinstance(item, Image) or item.strip()] or [EMPTY]
-
-
-def in_base64(image: Image) -> str:
-    return base64.b64encode(image.data).decode()
+    return [item for item in items if not isinstance(item, str) or item.strip()] or [EMPTY]
 
 
 def wire_name(name: str) -> str:
     """A tool name that providers accept. Different names stay different."""
     if _is_name(name):
         return name
-    return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', name[:55])}_{_digest(name)[:8]}"
+    return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', name[:55])}_{digest(name)[:8]}"
 
 
 def wire_arguments(call: ToolCall) -> str:
@@ -133,46 +124,3 @@ def _too_deep(call: ToolCall) -> bool:
         level = [value for value in values if type(value) in (dict, list)]
     # Nesting that even our own parser refuses leaves no arguments.
     return bool(level) or not call.arguments
-
-
-def parameters(tool: Tool) -> Json:
-    """The tool's schema, less the alternatives at its root, which providers refuse."""
-    schema = {key: value for key, value in tool.schema.items() if key not in ("anyOf", "oneOf", "allOf", "not")}
-    return {"properties": {}, **schema, "type": "object"}
-
-
-def valid_unicode(text: str) -> str:
-    """Joins the halves of surrogate pairs, and replaces those that have no other half."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _plain(value: object) -> Json:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"{type(value).__name__} is not JSON")
-    return dict(value)
-
-
-def _mended(value: Any) -> Any:
-    if isinstance(value, str):
-        return valid_unicode(value)
-    if isinstance(value, list | tuple):
-        return [_mended(item) for item in value]
-    if isinstance(value, Mapping):
-        return {_mended(key): _mended(item) for key, item in value.items()}
-    return value
-
-
-def encode(value: object) -> bytes:
-    """JSON in valid UTF-8."""
-    try:
-        return msgspec.json.encode(value, enc_hook=_plain)
-    except UnicodeEncodeError:
-        return msgspec.json.encode(_mended(value))
-
-
-def is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

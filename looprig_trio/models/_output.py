@@ -3,16 +3,14 @@
 import graphlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from ._history import Json, encode
+from ._json import Json, encode
+from ._schema import SCHEMA_LISTS, mend, nodes
 
-_ONE_SCHEMA = ("items", "additionalProperties", "not", "contains", "propertyNames", "if", "then", "else")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _NOTES = {"title", "description"}
 _STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "enum", "const", "$defs"}
 _OPENAI_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
@@ -27,13 +25,14 @@ class Output:
         self._original = encode(schema)
         root: Json = json.loads(self._original)
         root.pop("$schema", None)
+        mend(root)
         root = _inline_root(root)
-        self.wrapped = root.get("type") != "object" or any(key in root for key in (*_SCHEMA_LISTS, "enum"))
+        self.wrapped = root.get("type") != "object" or any(key in root for key in (*SCHEMA_LISTS, "enum"))
         self.schema = _wrap(root) if self.wrapped else root
-        nodes = [node for node, _ in _nodes(self.schema)]
+        found = [node for node, _ in nodes(self.schema)]
         # Closing one member of an `allOf` would shut out the fields of the others.
-        if not any("allOf" in node for node in nodes):
-            for node in nodes:
+        if not any("allOf" in node for node in found):
+            for node in found:
                 _narrow(node)
 
     def ask_in_words_only(self) -> None:
@@ -60,35 +59,22 @@ class Output:
 
     def strict_for_openai(self) -> bool:
         """Whether every field is required, and the schema within the keywords and sizes of strict mode."""
-        nodes = list(_nodes(self.schema))
+        found = list(nodes(self.schema))
         return (
-            all(_is_simple(node, _OPENAI_BOUNDS) and not _optional(node) and depth <= 10 for node, depth in nodes)
-            and sum(len(node.get("properties", ())) for node, _ in nodes) <= 5000
-            and sum(len(node.get("enum", ())) for node, _ in nodes) <= 250
+            all(_is_simple(node, _OPENAI_BOUNDS) and not _optional(node) and depth <= 10 for node, depth in found)
+            and sum(len(node.get("properties", ())) for node, _ in found) <= 5000
+            and sum(len(node.get("enum", ())) for node, _ in found) <= 250
         )
 
     def strict_for_anthropic(self) -> bool:
         """Whether the schema is within the keywords and sizes of structured outputs, and not recursive."""
-        nodes = [node for node, _ in _nodes(self.schema)]
+        found = [node for node, _ in nodes(self.schema)]
         return (
-            all(_is_simple(node, {"default"}) for node in nodes)
-            and sum(_optional(node) for node in nodes) <= 24
-            and sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes) <= 16
+            all(_is_simple(node, {"default"}) for node in found)
+            and sum(_optional(node) for node in found) <= 24
+            and sum("anyOf" in node or isinstance(node.get("type"), list) for node in found) <= 16
             and not _is_recursive(self.schema)
         )
-
-
-def _children(node: Json) -> list[Any]:
-    children = [node[key] for key in _ONE_SCHEMA if key in node]
-    children += [child for key in _SCHEMA_LISTS for child in node.get(key, ())]
-    return children + [child for key in _SCHEMA_MAPS for child in node.get(key, {}).values()]
-
-
-def _nodes(node: Any, depth: int = 0) -> Iterator[tuple[Json, int]]:
-    if isinstance(node, dict):
-        yield node, depth
-        for child in _children(node):
-            yield from _nodes(child, depth + 1)
 
 
 def _def_name(node: Mapping[str, Any]) -> str:
@@ -101,13 +87,13 @@ def _inline_root(root: Json) -> Json:
         return root
     definitions = root["$defs"]
     target = json.loads(encode(definitions[_def_name(root)]))
-    if not any(node.get("$ref", "").startswith(root["$ref"]) for node, _ in _nodes({"$defs": definitions})):
+    if not any(node.get("$ref", "").startswith(root["$ref"]) for node, _ in nodes({"$defs": definitions})):
         del definitions[_def_name(root)]
     return {**target, "$defs": definitions} if definitions else dict(target)
 
 
 def _wrap(root: Json) -> Json:
-    for node, _ in _nodes(root):
+    for node, _ in nodes(root):
         ref = node.get("$ref", "")
         if ref.startswith("#") and not ref.startswith(("#/$defs/", "#/definitions/")):
             node["$ref"] = f"#/properties/value{ref[1:]}"
@@ -117,7 +103,7 @@ def _wrap(root: Json) -> Json:
 
 def _narrow(node: Json) -> None:
     """Adds what strict modes ask for, where every answer that fits afterwards fitted before."""
-    combined = any(key in node for key in (*_SCHEMA_LISTS, "$ref", "patternProperties", "minProperties"))
+    combined = any(key in node for key in (*SCHEMA_LISTS, "$ref", "patternProperties", "minProperties"))
     if node.get("type") == "object" and node.get("properties") and not combined:
         if node["properties"].keys() >= set(node.get("required", ())):
             node.setdefault("additionalProperties", False)
@@ -148,7 +134,7 @@ def _is_simple(node: Json, also_allowed: set[str]) -> bool:
 
 def _is_recursive(schema: Json) -> bool:
     uses = {
-        name: [_def_name(node) for node, _ in _nodes(definition) if "$ref" in node]
+        name: [_def_name(node) for node, _ in nodes(definition) if "$ref" in node]
         for name, definition in schema.get("$defs", {}).items()
     }
     try:

@@ -15,13 +15,17 @@ import trio
 from ..errors._base import ModelError, describe
 from ..messages import AssistantMessage, Usage
 from ..protocols import Emit
-from ._failures import malformed, provider_error
+from ._failures import ended_early, malformed, provider_error
+from ._server import Server
 
 T = TypeVar("T")
 
 # A body that is read to its end leaves a connection fit for the next call.
 _SECONDS_FOR_BODY_END = 0.25
+# Keep-alives that come with the headers do not show that the server is still at work.
+_SECONDS_FOR_HEADERS = 0.1
 CLOSE_SECONDS = 1
+BETWEEN_PASSAGES = "\n\n"
 REFUSAL = "The model declined to answer."
 _ANYTHING = msgspec.json.Decoder()
 
@@ -34,6 +38,12 @@ class Assembler(ABC):
     """The reply is whole, though usage may follow."""
     ended = False
     """The last event has come."""
+    model = ""
+    may_be_thinking = True
+    """The model can be at work with nothing to show, so keep-alives count as progress."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
 
     @abstractmethod
     def add(self, data: bytes) -> str | None:
@@ -42,6 +52,10 @@ class Assembler(ABC):
     @abstractmethod
     def message(self) -> AssistantMessage:
         """The reply, once it is complete."""
+
+    def unsent_text(self) -> str:
+        """The end of the reply's text, if `add` did not return it."""
+        return ""
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
@@ -54,6 +68,14 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
             return event
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise malformed(f"{error}, in the event {data.decode(errors='replace')}") from None
+
+
+def convert(value: object, kind: type[T]) -> T:
+    """For a part of an event that was first read as plain JSON, to keep its unknown fields."""
+    try:
+        return msgspec.convert(value, kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise malformed(str(error)) from None
 
 
 def error_in(data: bytes) -> ModelError:
@@ -85,10 +107,11 @@ class _Events:
         return events
 
 
-async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_bytes: int) -> None:
+async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_bytes: int, max_thinking: float) -> None:
     """Feeds `reply` until it is complete, and closes the response whatever happens."""
     chunks = response.aiter_bytes()
     events, size, usage, start = _Events(), 0, reply.usage, b""
+    began = progressed = trio.current_time()
     try:
         while not reply.ended:
             try:
@@ -101,8 +124,10 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
                 start += chunk
             if (size := size + len(chunk)) > max_bytes:
                 raise ModelError(f"the reply is over {max_bytes:,} bytes; set max_tokens or max_stream_bytes")
+            now = trio.current_time()
             for data in events.feed(chunk or b"\n\n"):
                 if (text := reply.add(data)) is not None:
+                    progressed = now
                     await emit(text)
                 if reply.usage is not usage and reply.usage != usage:
                     await emit(usage := reply.usage)
@@ -110,6 +135,8 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
                     break
             if not chunk:
                 break
+            if reply.may_be_thinking and 0 < now - progressed < max_thinking and now - began > _SECONDS_FOR_HEADERS:
+                await emit("")
         if not reply.complete:
             raise _incomplete(response, start)
     finally:
@@ -125,7 +152,7 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
 
 def _incomplete(response: httpx2.Response, start: bytes) -> ModelError:
     if not start or b"data:" in start or "event-stream" in response.headers.get("content-type", ""):
-        return ModelError("the stream ended before the reply was complete", retryable=True)
+        return ended_early()
     with suppress(ValueError, RecursionError):
         if isinstance(body := json.loads(start), dict) and body.get("error"):
             return provider_error(body)

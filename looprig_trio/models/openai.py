@@ -1,8 +1,7 @@
-"""A model behind any server that speaks OpenAI's chat completions."""
+"""Models behind OpenAI's Responses API, and behind any server that speaks its chat completions."""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from .._base.extras import needs_extra
@@ -10,30 +9,23 @@ from .._base.extras import needs_extra
 with needs_extra("openai"):
     import openai
 
-from ..messages import Image, Message, Text, ToolCall
 from ..protocols import ModelRequest, Tool
-from ._adapter import MAX_STREAM_BYTES, NO_KEY, TIMEOUT, Adapter
-from ._history import Exchange, Json, exchanges, in_base64, parameters, shown, wire_arguments, wire_name
-from ._openai_stream import ChatAssembler
+from . import _chat_request, _responses_request
+from ._adapter import MAX_STREAM_BYTES, NO_KEY, THINKING_TIMEOUT, TIMEOUT, Adapter
+from ._chat_stream import ChatAssembler
+from ._history import wire_name
+from ._json import Json, without
 from ._output import Output
+from ._responses_stream import ResponseAssembler
+from ._schema import parameters
+from ._server import Quirk, Server
 
-__all__ = ["OpenAIModel"]
+__all__ = ["OpenAIModel", "OpenAIResponsesModel"]
 
-_VALID_ID = re.compile(r"[!-~]{1,40}")
-_MAX_IMAGE_BYTES = 20 * 2**20
+_ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
-class OpenAIModel(Adapter):
-    """The model `name` at OpenAI, or at the chat-completions server at `base_url`.
-
-    `base_url` and `api_key` default to `OPENAI_BASE_URL` and `OPENAI_API_KEY`; a server of your own needs no
-    key. Or pass a ready `client`, which stays yours to close. `extra_body` is laid over each request.
-
-    `schema_beside_tools` says whether the server can enforce an output schema and still call tools. By default
-    only OpenAI and Azure are trusted to. A reply fails once its stream is over `max_stream_bytes`.
-    """
-
-    _path = "/chat/completions"
+class _OpenAIAdapter(Adapter):
     _status_error = openai.APIStatusError
     _connection_error = openai.APIConnectionError
 
@@ -49,8 +41,9 @@ class OpenAIModel(Adapter):
         extra_body: Mapping[str, Any] | None = None,
         schema_beside_tools: bool | None = None,
         max_stream_bytes: int = MAX_STREAM_BYTES,
+        thinking_timeout: float = THINKING_TIMEOUT,
     ) -> None:
-        super().__init__(name, base_url, api_key, client, extra_body, max_stream_bytes)
+        super().__init__(name, base_url, api_key, client, extra_body, max_stream_bytes, thinking_timeout)
         self._temperature, self._max_tokens = temperature, max_tokens
         self._schema_beside_tools = schema_beside_tools
 
@@ -59,83 +52,101 @@ class OpenAIModel(Adapter):
         key = self._api_key or os.environ.get("OPENAI_API_KEY", "").strip() or (NO_KEY if base_url else None)
         return openai.AsyncOpenAI(base_url=base_url, api_key=key, timeout=TIMEOUT)
 
-    def _assembler(self) -> ChatAssembler:
-        return ChatAssembler()
-
     def _options(self, client: openai.AsyncOpenAI, body: Json) -> Json:
         # As the SDK's own method does, which keeps an admin key out of the request.
         return super()._options(client, body) | {"security": {"bearer_auth": True}}
 
-    def _body(self, client: openai.AsyncOpenAI, request: ModelRequest, output: Output | None) -> Json:
-        official = client.base_url.host.endswith((".openai.com", ".azure.com"))
-        body: Json = {
-            "model": self.name,
-            "stream": True,
+    def _asking_for(self, output: Output | None, request: ModelRequest, *, trusted: bool) -> tuple[str, Json | None]:
+        """The instructions, and the schema for the server to enforce if it is to."""
+        if output is None:
+            return request.instructions, None
+        # A server that enforces the schema with a grammar leaves the model no way to call a tool.
+        if request.tools and not (trusted if self._schema_beside_tools is None else self._schema_beside_tools):
+            output.ask_in_words_only()
+            return output.instructions(request.instructions), None
+        schema = {"name": "answer", "schema": output.schema, "strict": output.strict_for_openai()}
+        return output.instructions(request.instructions), schema
+
+    def _finished(self, body: Json) -> Json:
+        body = self._with_extra_body({"model": self.name, "stream": True, "temperature": self._temperature} | body)
+        return without(body) if body["tools"] else without(body, "tool_choice", "parallel_tool_calls")
+
+
+class OpenAIModel(_OpenAIAdapter):
+    """The model `name` at OpenAI, or at the chat-completions server at `base_url`.
+
+    `base_url` and `api_key` default to `OPENAI_BASE_URL` and `OPENAI_API_KEY`; a server of your own needs no
+    key. Or pass a ready `client`, which stays yours to close. `extra_body` is laid over each request.
+
+    `schema_beside_tools` says whether the server can enforce an output schema and still call tools. By default
+    only OpenAI and Azure are trusted to. A reply fails once its stream is over `max_stream_bytes`. While the
+    model may be thinking, keep-alives count as progress for `thinking_timeout` seconds.
+    """
+
+    _provider = "openai"
+    _path = "/chat/completions"
+
+    def _assembler(self, server: Server) -> ChatAssembler:
+        return ChatAssembler(server)
+
+    def _adjusted(self, server: Server, refusal: str, request: ModelRequest) -> Server:
+        return _chat_request.adjusted(server, refusal, request)
+
+    def _body(self, client: openai.AsyncOpenAI, server: Server, request: ModelRequest, output: Output | None) -> Json:
+        official = _is_official(client)
+        instructions, schema = self._asking_for(output, request, trusted=official)
+        system = [{"role": "system", "content": instructions}] if instructions.strip() else []
+        body = {
             "stream_options": {"include_usage": True},
-            "temperature": self._temperature,
             # OpenAI's reasoning models refuse the old name, and many other servers ignore the new one.
             "max_completion_tokens" if official else "max_tokens": self._max_tokens,
-            "tools": [_tool(tool) for tool in request.tools] or None,
+            "tools": [{"type": "function", "function": _function(tool)} for tool in request.tools] or None,
+            "response_format": schema and {"type": "json_schema", "json_schema": schema},
+            "messages": system + self._conversation(request, _chat_request.dialect(server), server),
         }
-        instructions = request.instructions
-        if output is not None:
-            # A server that enforces the schema with a grammar leaves the model no way to call a tool.
-            beside_tools = official if self._schema_beside_tools is None else self._schema_beside_tools
-            if request.tools and not beside_tools:
-                output.ask_in_words_only()
-            else:
-                schema = {"name": "answer", "schema": output.schema, "strict": output.strict_for_openai()}
-                body["response_format"] = {"type": "json_schema", "json_schema": schema}
-            instructions = output.instructions(instructions)
-        body["messages"] = _messages(instructions, request.messages)
-        body |= self._extra_body
-        if not body["tools"]:
-            body |= {"tool_choice": None, "parallel_tool_calls": None}
-        return {key: value for key, value in body.items() if value is not None}
+        return self._finished(body)
 
 
-def _tool(tool: Tool) -> Json:
-    function = {"name": wire_name(tool.name), "description": tool.description, "parameters": parameters(tool)}
-    return {"type": "function", "function": function}
+class OpenAIResponsesModel(_OpenAIAdapter):
+    """The model `name` behind the Responses API, at OpenAI or at `base_url`. It takes the options of `OpenAIModel`.
+
+    The server stores nothing: each request holds the conversation, with the model's reasoning in encrypted form.
+    Settings such as `{"reasoning": {"effort": "high"}}`, and the server's own tools, go in `extra_body`.
+    """
+
+    _provider = "openai-responses"
+    _path = "/responses"
+
+    def _assembler(self, server: Server) -> ResponseAssembler:
+        return ResponseAssembler(server)
+
+    def _adjusted(self, server: Server, refusal: str, request: ModelRequest) -> Server:
+        does_not_reason = "encrypted content is not supported" in refusal.lower()
+        return server.having(Quirk.NO_ENCRYPTED_REASONING) if does_not_reason else server
+
+    def _body(self, client: openai.AsyncOpenAI, server: Server, request: ModelRequest, output: Output | None) -> Json:
+        instructions, schema = self._asking_for(output, request, trusted=_is_official(client))
+        body = self._finished(
+            {
+                "store": False,
+                "max_output_tokens": self._max_tokens,
+                "instructions": instructions if instructions.strip() else None,
+                # Left to itself, this API makes a tool strict, and with that every parameter required.
+                "tools": [{"type": "function", **_function(tool), "strict": False} for tool in request.tools] or None,
+                "input": self._conversation(request, _responses_request.DIALECT, server),
+            }
+        )
+        if schema is not None:
+            body["text"] = {"format": {"type": "json_schema", **schema}} | body.get("text", {})
+        include = self._extra_body.get("include", [])
+        if include is not None and Quirk.NO_ENCRYPTED_REASONING not in server.quirks:
+            body["include"] = list(dict.fromkeys([_ENCRYPTED_REASONING, *include]))
+        return body
 
 
-def _messages(instructions: str, history: Sequence[Message]) -> list[Json]:
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions.strip() else []
-    for exchange in exchanges(history, _VALID_ID):
-        said: list[str | Image] = []
-        for call_id, result in exchange.results:
-            items = shown(result.content, _MAX_IMAGE_BYTES)
-            if len(items) > 1 or not isinstance(text := items[0], str):
-                # Only a user's message can hold an image.
-                said += [f"From tool call {call_id}:", *(item for item in items if isinstance(item, Image))]
-                text = "\n".join([item if isinstance(item, str) else "[image below]" for item in items])
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-        if exchange.said:
-            said += shown(exchange.said, _MAX_IMAGE_BYTES)
-        if said:
-            plain = len(said) == 1 and isinstance(said[0], str)
-            messages.append({"role": "user", "content": said[0] if plain else [_part(item) for item in said]})
-        if exchange.reply:
-            messages.append(_reply(exchange))
-    return messages
+def _is_official(client: openai.AsyncOpenAI) -> bool:
+    return client.base_url.host.endswith((".openai.com", ".azure.com"))
 
 
-def _part(item: str | Image) -> Json:
-    if isinstance(item, str):
-        return {"type": "text", "text": item}
-    return {"type": "image_url", "image_url": {"url": f"data:{item.media_type};base64,{in_base64(item)}"}}
-
-
-def _reply(exchange: Exchange) -> Json:
-    texts: list[str] = []
-    calls: list[Json] = []
-    for part in exchange.reply:
-        if type(part) is Text:
-            texts.append(part.text)
-        elif type(part) is ToolCall:
-            function = {"name": wire_name(part.name), "arguments": wire_arguments(part)}
-            calls.append({"id": exchange.call_ids[len(calls)], "type": "function", "function": function})
-    text = "".join(texts)
-    if not calls:
-        return {"role": "assistant", "content": text}
-    return {"role": "assistant", "content": text if text.strip() else None, "tool_calls": calls}
+def _function(tool: Tool) -> Json:
+    return {"name": wire_name(tool.name), "description": tool.description, "parameters": parameters(tool)}

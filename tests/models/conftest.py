@@ -4,7 +4,7 @@ import pytest
 
 from looprig_trio.messages import UserMessage
 from looprig_trio.protocols import ModelRequest
-from provider_server import PROVIDERS, provider_server
+from provider_server import PROTOCOLS, PROVIDERS, provider_server
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,11 @@ def no_provider_settings(monkeypatch):
 
 @pytest.fixture(params=PROVIDERS)
 def provider(request):
+    return request.param
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request):
     return request.param
 
 

@@ -139,7 +139,8 @@ async def test_a_session_moves_between_providers(server, tmp_path):
     for provider in ("openai", "anthropic", "openai", "anthropic"):
         server.replies += [Says(Reasoning(f"{provider} thinks", data="sig"), *odd_calls), Says("Done.")]
         assert (await ask_once(server.model(provider), tmp_path / "sessions.db")).text == "Done."
-    assert "thinks" not in str(server.requests[5].body)
+    assert "anthropic thinks" not in str(server.requests[5].body)
+    assert "openai thinks" in str(server.requests[5].body)
     assert "anthropic thinks" in str(server.requests[6].body)
     assert "openai thinks" not in str(server.requests[6].body)
 

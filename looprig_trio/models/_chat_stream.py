@@ -1,0 +1,183 @@
+"""A reply from the chunks of a chat completion, as OpenAI and its many imitators send them."""
+
+from typing import Any
+
+import msgspec
+
+from ..messages import AssistantMessage, Part, Text, Usage
+from ._chat_calls import Calls
+from ._failures import ended_early, provider_error
+from ._json import Json, valid_unicode, without
+from ._server import Server
+from ._stream import REFUSAL, Assembler, convert, decode, error_in
+from ._unknown import UnknownFields
+
+# The fields of a delta that are read here, and those that only describe the reply. Any other is sent back.
+_KNOWN = frozenset(
+    {"role", "content", "refusal", "tool_calls", "function_call", "annotations", "audio", "channel", "index"}
+)
+_FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
+_OUT_OF_CONTEXT = "model_context_window_exceeded"
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+class _ContentPart(msgspec.Struct):
+    text: str = ""
+
+
+class _Choice(msgspec.Struct):
+    index: int | None = None
+    delta: Json | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: Any = 0
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Any = 0
+    completion_tokens: Any = 0
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    model: Any = None
+    error: Any = None
+    object: Any = None
+
+
+_decoder = msgspec.json.Decoder(_Chunk)
+
+
+class _Content:
+    """A server with no parser for its model's reasoning leaves it at the start of the text, in <think> tags."""
+
+    def __init__(self) -> None:
+        self.answer: list[str] = []
+        self._held: list[str] = []
+        self._thinking = self._thought = False
+        self._recent = ""  # the end of what is held, since a tag can come in pieces
+
+    def add(self, text: str) -> str:
+        """Returns as much of the answer as is now certain."""
+        if not self.answer and not (text := self._past_thinking(text)):
+            return ""
+        self.answer.append(text)
+        return text
+
+    def _past_thinking(self, text: str) -> str:
+        self._held.append(text)
+        recent = (self._recent + text).lstrip()
+        if not self._thinking and not self._thought:
+            self._thinking = recent.startswith(_OPEN)
+            if not self._thinking and not _OPEN.startswith(recent):
+                text, self._held = "".join(self._held), []
+                return text
+        if self._thinking and _CLOSE in recent:
+            self._thinking, self._thought = False, True
+            recent = recent.partition(_CLOSE)[2].lstrip()
+        if self._thought:
+            self._held[-1], self._recent = text.removesuffix(recent), ""
+            return recent
+        self._recent = recent[-len(_CLOSE) :]
+        return ""
+
+    def finish(self, is_thought: bool) -> tuple[str, str, str]:
+        """The thinking, the tags around it, and what was held back but is the answer after all.
+
+        `is_thought` says how to take a block that was never closed.
+        """
+        held = valid_unicode("".join(self._held))
+        if not (self._thought or (self._thinking and is_thought)):
+            return "", "", held
+        before, _, rest = held.partition(_OPEN)
+        thinking, _, after = rest.partition(_CLOSE)
+        return thinking, f"{before}{_OPEN}{{}}{_CLOSE}{after}", ""
+
+
+class ChatAssembler(Assembler):
+    def __init__(self, server: Server) -> None:
+        super().__init__(server)
+        self._content = _Content()
+        self._unknown = UnknownFields()
+        self._calls = Calls()
+        self._finish_reason = self._unsent = ""
+        self._has_choice = False
+
+    def add(self, data: bytes) -> str | None:
+        if data == b"[DONE]":
+            self.ended, self.complete = True, self._has_choice
+            return None
+        chunk = decode(_decoder, data)
+        if chunk.error or chunk.object == "error":
+            raise provider_error(chunk.error) if chunk.error else error_in(data)
+        if chunk.model and isinstance(chunk.model, str):
+            self.model = chunk.model
+        if usage := chunk.usage:
+            cached = (usage.prompt_tokens_details or _Details()).cached_tokens
+            self.usage = Usage(usage.prompt_tokens, usage.completion_tokens, cached_tokens=cached)
+            if not chunk.choices and self._has_choice and self.usage.output_tokens:
+                self.complete = True  # the totals come last
+        for choice in chunk.choices or ():
+            if choice.index:
+                continue
+            if reason := choice.finish_reason:
+                if reason in _FAILED or "malformed_function_call" in reason.lower():
+                    raise provider_error(f"the reply stopped with {reason!r}")
+                self._finish_reason = reason
+            self._has_choice, self.complete = True, bool(self._finish_reason)
+            if choice.delta:
+                return self._add_delta(choice.delta)
+        return None
+
+    def _add_delta(self, delta: Json) -> str | None:
+        progress = None
+        if not _KNOWN.issuperset(delta):
+            self._unknown.add(unknown := without(delta, *_KNOWN))
+            progress = "" if any(unknown.values()) else None
+        if fragments := delta.get("tool_calls"):
+            for fragment in convert(fragments, list[Json]):
+                if self._calls.add(fragment):
+                    progress, self.may_be_thinking = "", False
+        text = delta.get("content") or delta.get("refusal")
+        if text and not isinstance(text, str):
+            text, progress = "".join([part.text for part in convert(text, list[_ContentPart])]), ""
+        if not text:
+            return progress
+        if text := self._content.add(text):
+            self.may_be_thinking = False
+        return text
+
+    def message(self) -> AssistantMessage:
+        reason = self._finish_reason
+        if self.complete and not reason and not self._calls.are_whole():
+            raise ended_early()  # a proxy may add [DONE] to a stream that was cut behind it
+        if reason == _OUT_OF_CONTEXT and not self._content.answer and not self._calls:
+            raise provider_error(f"the reply stopped with {reason!r}")
+        filtered = reason == "content_filter"
+        cut_short = filtered or reason in ("length", "model_length", _OUT_OF_CONTEXT)
+        calls = [] if filtered or not self.complete else self._calls.finish(cut_short)
+        thinking, tags, self._unsent = self._content.finish(is_thought=cut_short or bool(calls))
+        parts: list[Part] = []
+        fields = {name: value for name, value in self._unknown.joined().items() if value or calls}
+        in_calls = [unknown for _, unknown in calls] if any(unknown for _, unknown in calls) else []
+        if fields or in_calls:
+            parts.append(self._reasoning(fields, in_calls))
+        if tags:
+            parts.append(self._server.keep(thinking, tags=tags))
+        if (text := valid_unicode("".join(self._content.answer)) + self._unsent) or filtered:
+            parts.append(Text(text or REFUSAL))
+        return AssistantMessage([*parts, *(call for call, _ in calls)], truncated=cut_short)
+
+    def _reasoning(self, fields: Json, in_calls: list[Json]) -> Part:
+        text = fields.get("reasoning_content") or fields.get("reasoning")
+        text = text if isinstance(text, str) else ""
+        text_fields = [name for name, value in fields.items() if value == text]
+        fields = without(fields, *text_fields)
+        return self._server.keep(valid_unicode(text), fields=fields, text_fields=text_fields, calls=in_calls)
+
+    def unsent_text(self) -> str:
+        return self._unsent
