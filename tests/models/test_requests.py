@@ -150,13 +150,13 @@ def histories(draw):
 def test_any_history_is_accepted(caller, cases):
     async def send():
         async with provider_server() as server:
-            for model in (server.model("openai"), server.model("anthropic", thinking=BUDGET)):
+            for model in (*map(server.model, ("openai", "responses")), server.model("anthropic", thinking=BUDGET)):
                 async with model:
                     for history, instructions, with_tools in cases:
                         await caller()(model, *history, instructions=instructions, tools=[ADD] * with_tools)
             return len(server.requests)
 
-    assert trio.run(send) == 10
+    assert trio.run(send) == 15
 
 
 class Point(msgspec.Struct):
