@@ -9,10 +9,10 @@ from ._journal.status import SessionStatus
 from ._rig.definitions import ForeignLoop, Hustle, Loop, Rig, Workspace
 from ._rig.function import tool
 from ._rig.limits import Limits, ShutdownTimeouts
+from ._runtime.client import Client, connect
 from ._runtime.hosting import open_runtime
 from ._runtime.runtime import Runtime
 from ._session.handle import Session
-from ._session.report import ShutdownReport
 from ._session.ticket import Reply, Ticket
 from .errors import ToolError
 from .messages import (
@@ -28,10 +28,12 @@ from .messages import (
     UserMessage,
 )
 from .protocols import Model, ModelRequest, ModelResponse, ToolContext
+from .protocols._report import ShutdownReport
 from .stores import MemoryStore
 
 __all__ = [
     "AssistantMessage",
+    "Client",
     "Document",
     "ForeignLoop",
     "Hustle",
@@ -62,6 +64,7 @@ __all__ = [
     "UserMessage",
     "Workspace",
     "command",
+    "connect",
     "errors",
     "event",
     "open_runtime",

@@ -1,21 +1,29 @@
-"""What a loop's actor can be told. `Session` and `Ticket` send these for you."""
+"""What a session can be told. `Session` and `Ticket` send these for you.
+
+A command is a plain value that means the same wherever it is read. The slot for its answer travels beside it, so
+the runtime never looks at a command's own `reply` or `received`.
+"""
+
+from typing import Any
 
 import attrs
-import trio
 
-from looprig_actors import ReplyTo
+from ._base.kinds import Decision
+from .event import InputAccepted
 
-from .event import InputAccepted, TurnRejected
+__all__ = ["Answer", "Interrupt", "Retry", "Shutdown", "Submit"]
 
-__all__ = ["Interrupt", "Retry", "Shutdown", "Submit"]
+
+def _unused() -> Any:
+    return attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen
 class Submit:
-    """Take an input. The answer is the record that settles it: an earlier one, if its key has been used."""
+    """Take an input. `offer` is the record to store, if the loop accepts it."""
 
     offer: InputAccepted
-    reply: ReplyTo[InputAccepted | TurnRejected]
+    reply: Any = _unused()
 
 
 @attrs.frozen
@@ -23,7 +31,7 @@ class Retry:
     """Continue the failed turn of an input."""
 
     input_id: str
-    reply: ReplyTo[None]
+    reply: Any = _unused()
 
 
 @attrs.frozen
@@ -34,11 +42,22 @@ class Interrupt:
 
 
 @attrs.frozen
+class Answer:
+    """Decide a gate. The first decision wins."""
+
+    gate_id: str
+    decision: Decision
+    by: str | None = None
+    reason: str | None = None
+    text: str | None = None
+
+
+@attrs.frozen
 class Shutdown:
     """Start nothing more, cancel tools after `grace` seconds, store what is known, and exit.
 
-    The loop sets `received` once it has the command, or, if foreign, once its agent has.
+    The loop answers as it exits, with its own failure if it had one.
     """
 
     grace: float
-    received: trio.Event
+    received: Any = _unused()

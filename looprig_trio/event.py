@@ -4,16 +4,28 @@ The set may grow, so ignore events that you do not know.
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
-from ._base.kinds import Decision, Lane, RejectReason, RunReasonCode, RunStage, StopReason, TurnFailureReason
-from .messages import AssistantMessage, Message, ToolResult, Usage, UserMessage
-from .protocols._access import Gate
+from ._base.kinds import (
+    Decision,
+    Lane,
+    RejectReason,
+    RunReasonCode,
+    RunStage,
+    SessionErrorKind,
+    StopReason,
+    TurnFailureReason,
+    WaitKind,
+)
+from .messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 
 __all__ = [
+    "Awaited",
     "Compacted",
+    "DelegationRefused",
     "DelegationRequested",
     "DurableEvent",
     "Event",
@@ -52,9 +64,88 @@ __all__ = [
     "TurnRejected",
     "TurnRetried",
     "TurnStarted",
+    "Wait",
+    "WaitKind",
     "WorkspaceCheckpointed",
     "WorkspaceRestored",
 ]
+
+
+def _as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
+
+
+@attrs.frozen(kw_only=True)
+class Candidate:
+    """A rule that `approve_always` would save.
+
+    It covers every later requirement of this `kind` that has this `match`, or offers this same candidate.
+    Nothing in `match` is a wildcard, so an argument that a model chose cannot widen a rule.
+    """
+
+    kind: str
+    match: str
+    description: str
+    grant_class: str = ""
+    grant_target: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Requirement:
+    """One thing that a call needs, such as `kind="file.write"` with the file as `match`.
+
+    `scope` is for the policy and `description` for people. With `grant_class` and `grant_target`, approval
+    gives the tool a `Grant`.
+    """
+
+    kind: str
+    match: str
+    description: str
+    scope: str = ""
+    grant_class: str = ""
+    grant_target: str = ""
+    candidates: tuple[Candidate, ...] = attrs.field(default=(), converter=_as_tuple)
+
+
+@attrs.frozen(kw_only=True)
+class Gate:
+    """A tool call that waits for `session.answer`. `expires_at` is a Unix time, after which it is denied.
+
+    If it is a `question`, the answer needs `text`.
+    """
+
+    id: str
+    loop: str
+    loop_id: str
+    call: ToolCall
+    summary: str = ""
+    requirements: tuple[Requirement, ...] = ()
+    question: bool = False
+    expires_at: float | None = None
+
+    @property
+    def tool(self) -> str:
+        """The tool's name."""
+        return self.call.name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Exactly what the tool will be called with."""
+        return self.call.arguments
+
+
+@attrs.frozen(kw_only=True)
+class Wait:
+    """Something that a session waits for, and that needs no process meanwhile.
+
+    `id` is that of the gate. `since` and `due` are Unix times; with no `due` it waits for ever.
+    """
+
+    id: str
+    kind: WaitKind
+    loop_id: str
+    since: float
+    due: float | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -83,7 +174,7 @@ class DurableEvent(Event):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class LeaseFence(DurableEvent):
-    """A runtime took the session. Each life of a session begins with this, and shuts out the one before."""
+    """A runtime took the session. Each ownership begins with this, and shuts out the one before."""
 
     epoch: int
     holder: str
@@ -97,6 +188,20 @@ class SessionStarted(DurableEvent):
 
 
 @attrs.frozen(kw_only=True)
+class Awaited:
+    """A job that a step of teardown waited for, during `duration` seconds. If not `finished`, it is a straggler.
+
+    `id` is that of the tool call, the hustle's run or the model's turn.
+    """
+
+    kind: str
+    name: str
+    id: str = ""
+    duration: float = 0.0
+    finished: bool = True
+
+
+@attrs.frozen(kw_only=True)
 class TeardownStep:
     """One row of a teardown as it is stored: seconds taken and allowed, and what went wrong, if anything."""
 
@@ -104,11 +209,12 @@ class TeardownStep:
     duration: float
     timeout: float | None = None
     error: str = ""
+    waited_for: tuple[Awaited, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class SessionStopped(DurableEvent):
-    """The last event of a life that ended in order. `steps` and `stragglers` are those known by then."""
+    """The last event of an ownership that ended in order. `steps` and `stragglers` are those known by then."""
 
     reason: StopReason
     steps: tuple[TeardownStep, ...] = ()
@@ -204,11 +310,17 @@ class TurnFoldedInto(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelReplied(TurnEvent):
-    """A model call ended after `duration` seconds. One that was cut off may leave only its usage."""
+    """A model call ended after `duration` seconds. One that was cut off may leave only its usage.
+
+    `usage` counts every attempt. If there were several, `context_tokens` is the count of the last alone.
+    `model` names the model that answered, and is empty if that is unknown.
+    """
 
     message: AssistantMessage
     usage: Usage = Usage()
     duration: float = 0.0
+    context_tokens: int | None = None
+    model: str = ""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -264,6 +376,14 @@ class DelegationRequested(TurnEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class DelegationRefused(TurnEvent):
+    """A limit kept the call from giving a child work. `kind` is `loop_depth_exceeded` or `loop_quota_exceeded`."""
+
+    call_id: str
+    kind: SessionErrorKind
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class GateOpened(TurnEvent):
     """A call waits for a decision."""
 
@@ -311,13 +431,14 @@ class TurnInterrupted(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleStarted(DurableEvent):
-    """A run was admitted, on behalf of `loop_id` and at the cost of `turn_id`, where there are such."""
+    """A run was admitted, on behalf of `loop_id` and at the cost of `turn_id`, by the tool call `call_id`, if any."""
 
     run_id: str
     name: str
     lane: Lane
     loop_id: str | None = None
     turn_id: str | None = None
+    call_id: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -82,6 +82,13 @@ class SessionState(StrEnum):
     STOPPED = auto()
 
 
+class WaitKind(StrEnum):
+    """What a session waits for."""
+
+    GATE = auto()
+    QUESTION = auto()
+
+
 class ToolStatus(StrEnum):
     """How a tool call ended. `unknown`: it started, and was then interrupted, timed out or lost."""
 

@@ -4,21 +4,20 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from .._journal.reader import PAGE, Reader
-from .._rig.limits import Limits
+from .._journal.ledgers import PAGE
+from .._journal.reader import Reader
+from .._runtime.client import Client, connect
 from ..errors import BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
 from ..event import DurableEvent
 from ..protocols._store import SessionRow
-from ..stores._open import open_store
 
 RECORD_ERRORS = BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
 
 
-def with_reader(store: str, job: Callable[[Reader], Awaitable[None]]) -> None:
+def with_reader(store: str, job: Callable[[Client], Awaitable[None]]) -> None:
     async def main() -> None:
-        timeout = Limits().store_timeout
-        async with open_store(store, timeout, create=False) as opened:
-            await job(Reader(opened, timeout))
+        async with connect(store) as client:
+            await job(client)
 
     trio.run(main)
 
@@ -26,7 +25,9 @@ def with_reader(store: str, job: Callable[[Reader], Awaitable[None]]) -> None:
 async def each_row(reader: Reader, visit: Callable[[SessionRow], Awaitable[None]], state: str | None = None) -> None:
     """Rows rather than statuses, so that one damaged session does not hide the others."""
     after = ""
-    while rows := await reader._bounded(reader._store.list_sessions(after=after, limit=PAGE, state=state)):
+    while rows := await reader._ledgers.bounded(
+        reader._ledgers.store.list_sessions(after=after, limit=PAGE, state=state)
+    ):
         for row in rows:
             await visit(row)
         after = rows[-1].id
@@ -36,7 +37,7 @@ async def each_event(reader: Reader, id: str, after: int, end: int, visit: Calla
     """If a record is damaged, all those before it are visited before its error is raised."""
     while after < end:
         try:
-            page = await reader._page(id, after, end)
+            page = await reader._ledgers.page(id, after, end)
         except RECORD_ERRORS as error:
             if error.seq > after + 1:
                 await each_event(reader, id, after, error.seq - 1, visit)

@@ -8,11 +8,9 @@ import click
 
 from .._base.kinds import SessionState
 from .._base.text import printable
-from .._journal.leases import Leases
 from .._journal.reader import Reader
 from .._journal.status import SessionStatus, status_of
 from .._journal.wire import event_json, status_json
-from .._runtime.runtime import delete_session
 from ..errors import ReplayDecodeError
 from ..event import DurableEvent, LoopEvent
 from ..protocols._store import SessionRow
@@ -65,7 +63,7 @@ def show(id: str, store: str, full: bool, as_json: bool) -> None:
     """Print a session's events, and how it stands."""
 
     async def job(reader: Reader) -> None:
-        row = await reader._row(id)
+        row = await reader._ledgers.row(id)
         await each_event(reader, id, 0, row.tip, partial(_print_event, full=full, as_json=as_json))
         if not as_json:
             status = status_of(row)
@@ -87,7 +85,7 @@ def tail(id: str, store: str, last: int, full: bool, as_json: bool) -> None:
     """Print a session's last events, then new ones until it stops."""
 
     async def job(reader: Reader) -> None:
-        row = await reader._row(id)
+        row = await reader._ledgers.row(id)
         async with reader.follow(id, max(row.tip - last, 0)) as events:
             async for event in events:
                 _print_event(event, full=full, as_json=as_json)
@@ -100,7 +98,7 @@ def tail(id: str, store: str, last: int, full: bool, as_json: bool) -> None:
 @store_option
 def delete(id: str, store: str) -> None:
     """Remove a session's records and blobs, for good."""
-    with_reader(store, lambda reader: delete_session(reader, Leases(reader, _LEASE_SECONDS), id))
+    with_reader(store, lambda client: client.delete_session(id))
     click.echo(f"Deleted {id}.")
 
 

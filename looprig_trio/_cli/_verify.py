@@ -6,8 +6,10 @@ import click
 
 from .._base.text import printable
 from .._journal.reader import Reader
-from .._journal.status import standing_of, status_of
-from .._state.fold import State
+from .._journal.status import status_of
+from .._state.data import State
+from .._state.fold import fold
+from .._state.overview import overview_of
 from ..errors import LooprigError, ReplayDecodeError, StoreError, WorkspaceError, find
 from ..event import DurableEvent, WorkspaceCheckpointed
 from ..protocols._store import SessionRow
@@ -35,11 +37,11 @@ def verify(ids: tuple[str, ...], store: str, as_json: bool) -> None:
             check.report(as_json)
             verdicts.append(not check.problems)
 
-        for row in [await reader._row(id) for id in ids]:
+        for row in [await reader._ledgers.row(id) for id in ids]:
             await visit(row)
         if not ids:
             await each_row(reader, visit)
-            if isinstance(reader._store, SqliteStore) and (damage := await reader._store.find_damage()):
+            if isinstance(reader._ledgers.store, SqliteStore) and (damage := await reader._ledgers.store.find_damage()):
                 raise click.ClickException(f"found damage in the file: {damage}")
 
     with_reader(store, job)
@@ -68,10 +70,10 @@ class _Check:
             status_of(self._row)
         except ReplayDecodeError as error:
             self.problems.append((tip, str(error)))
-        beyond = await self._reader._bounded(self._reader._store.read(self._id, tip, 1))
-        if beyond and (await self._reader._row(self._id)).tip < (seq := beyond[0][0]):
+        beyond = await self._reader._ledgers.bounded(self._reader._ledgers.store.read(self._id, tip, 1))
+        if beyond and (await self._reader._ledgers.row(self._id)).tip < (seq := beyond[0][0]):
             self.problems.append((seq, f"record {seq} of session {self._id!r} lies past its end, which is {tip}"))
-        standing, stored = standing_of(self._state), self._row.summary
+        standing, stored = overview_of(self._state), self._row.summary
         if not self.problems and (standing.state, standing.due) != (stored.state, stored.due):
             self.problems.append((tip, f"the summary of session {self._id!r} disagrees with its journal"))
 
@@ -105,14 +107,14 @@ class _Check:
             self._checkpoints.setdefault(event.digest, event)
         if not self.problems:  # after one, the state is unknown, and whatever follows would seem wrong
             try:
-                self._state.apply(event)
+                fold(self._state, event)
             except (KeyError, AssertionError):
                 self._note(event.seq, ReplayDecodeError(self._id, event.seq, "it contradicts those before it"))
 
     async def _checkpoint(self, checkpoint: WorkspaceCheckpointed) -> None:
         async def read(digest: str) -> bytes:
             self._blobs.add(digest)
-            return await self._reader._blob(self._id, digest, checkpoint.seq)
+            return await self._reader._ledgers.blob(self._id, digest, checkpoint.seq)
 
         digests: set[str] = set()
         try:

@@ -1,31 +1,32 @@
-"""What a call needs, what the policy says of it, and the gates that follow."""
+"""Screening a call before it runs: what it needs, and what the policy says of that."""
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import attrs
 
-from .._base import probe as _probe
-from .._base.kinds import Access, Decision, RequestValidationKind
+from .._base.clock import wall_time
+from .._base.kinds import Access, RequestValidationKind
+from .._base.text import write_json
 from .._rig.definitions import Policy
-from .._state.fold import GateState, Turn
+from .._rig.limits import Limits
 from ..errors import RequestValidationError
-from ..event import GateOpened, GateResolved
+from ..event import Candidate, Requirement
 from ..messages import ToolCall
-from ..protocols import Tool, ToolContext
-from ..protocols._access import Candidate, Gate, Grant, Request, Requirement
-from .host import Host
+from ..protocols import Tool
+from ..protocols._access import Grant, Request
+from .context import CallScope
 
 log = logging.getLogger("looprig_trio")
 
 
 @attrs.frozen
 class Screening:
-    """A call may run if `denial` is empty and everything `gated` has been approved."""
+    """A call may run if `denial` is empty and everything `gated` has been approved. A gate shows `call`."""
 
     request: Request
+    call: ToolCall
     gated: tuple[Requirement, ...] = ()
     denial: str = ""
 
@@ -46,7 +47,7 @@ class Screening:
 
 
 def needs_screening(tool: Tool) -> bool:
-    return tool.approval or tool.prepare is not None
+    return tool.approval or tool.question or tool.prepare is not None
 
 
 def use_of(name: str) -> Requirement:
@@ -55,24 +56,35 @@ def use_of(name: str) -> Requirement:
     return Requirement(kind="tool", match=name, description=f"Use {name}", candidates=[rule])
 
 
-async def screen(tool: Tool, arguments: dict[str, Any], ctx: ToolContext, policy: Policy | None) -> Screening:
-    request = Request() if tool.prepare is None else await tool.prepare(arguments, ctx)
+def gate_expiry(limits: Limits) -> float | None:
+    return None if limits.gate_timeout is None else wall_time() + limits.gate_timeout
+
+
+async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:
+    request = Request() if tool.prepare is None else await tool.prepare(call.arguments, ctx)
     if not isinstance(request, Request):
         raise TypeError(f"prepare must return a tools.Request, not {type(request).__name__}")
     if request.execution_id not in ("", ctx.call_id):
         raise RequestValidationError(RequestValidationKind.INVALID_FIELD, "execution_id")
+    always_asks = tool.approval or tool.question
     gated = []
     for requirement in request.requirements:
         try:
-            access = await _ask_policy(policy, requirement)
+            access = await _ask_policy(ctx.site.host.rig.access, requirement)
         except Exception:
             log.exception("the access policy failed, so a call to %r is denied", tool.name)
-            return Screening(request, denial="the access policy failed.")
+            return Screening(request, call, denial="the access policy failed.")
         if access is Access.DENY:
-            return Screening(request, denial=f"the access policy forbids this: {requirement.description}")
-        if access is Access.GATE or tool.approval:
+            return Screening(request, call, denial=f"the access policy forbids this: {requirement.description}")
+        if access is Access.GATE or always_asks:
             gated.append(requirement)
-    return Screening(request, tuple(gated or ([use_of(tool.name)] if tool.approval else [])))
+    if always_asks and not gated:
+        gated.append(use_of(tool.name))
+    if gated and tool.normalize is not None:
+        values = tool.normalize(call.arguments)
+        if write_json(values) != write_json(call.arguments):  # as text, since 3 == 3.0 and 1 == True
+            call = attrs.evolve(call, arguments=values)
+    return Screening(request, call, tuple(gated))
 
 
 async def _ask_policy(policy: Policy | None, requirement: Requirement) -> Access:
@@ -83,39 +95,3 @@ async def _ask_policy(policy: Policy | None, requirement: Requirement) -> Access
     if said not in tuple(Access):
         raise ValueError(f"a policy returns 'allow', 'gate' or 'deny'; got {said!r:.100}")
     return Access(said)
-
-
-def open_gate(
-    host: Host,
-    turn: Turn,
-    call: ToolCall,
-    summary: str,
-    unmet: Sequence[Requirement],
-    *,
-    question: bool = False,
-) -> GateState:
-    timeout = host.limits.gate_timeout
-    gate = Gate(
-        id=f"{call.id}-gate{host.state.seq + 1}",
-        loop=turn.loop.name,
-        loop_id=turn.loop.id,
-        call=call,
-        summary=summary,
-        requirements=tuple(unmet),
-        question=question,
-        expires_at=None if timeout is None else _probe.wall_time() + timeout,
-    )
-    _probe.note("gate", gate)
-    host.hub.publish(GateOpened(**turn.tags, gate=gate))
-    return host.state.gates[gate.id]
-
-
-def close_gate(host: Host, gate: GateState, decision: Decision | None, **answer: Any) -> None:
-    """Does nothing if it is closed already: the first decision wins."""
-    if gate.resolved is None:
-        host.hub.publish(GateResolved(**gate.turn.tags, gate_id=gate.gate.id, decision=decision, **answer))
-
-
-def expire_gate(host: Host, gate: GateState) -> None:
-    if not host.closing:  # shutdown neither approves nor denies
-        close_gate(host, gate, Decision.DENY, by="timeout", reason="nobody answered in time.")

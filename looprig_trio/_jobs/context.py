@@ -8,41 +8,48 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._state.fold import LoopState, Turn
+from .._base.interrupts import protected
 from ..event import ToolProgress
 from ..protocols._access import Grant
-from .host import Host
+from .host import Site
 from .jobs import current_job
 
 T = TypeVar("T")
 
 
+@protected
 class LoopScope:
-    def __init__(self, host: Host, loop: LoopState, turn: Turn | None) -> None:
-        self._host, self._loop, self._turn = host, loop, turn
+    def __init__(self, site: Site) -> None:
+        self.site = site
 
     @property
     def session_id(self) -> str:
-        return self._host.id
+        return self.site.host.id
 
     @property
     def loop(self) -> str:
-        return self._loop.name
+        return self.site.loop.name
 
     @property
     def loop_id(self) -> str:
-        return self._loop.id
+        return self.site.loop.id
 
     @property
     def deps(self) -> Any:
-        return self._host.deps
+        return self.site.host.deps
+
+    @property
+    def context(self) -> Any:
+        turn = self.site.host.state.turns.get(self.site.turn_id or "")
+        return None if turn is None or turn.context_json is None else json.loads(turn.context_json)
 
     @property
     def workspace(self) -> Path | None:
-        return self._host.workspace_root
+        workspace = self.site.host.workspace
+        return None if workspace is None else workspace.root
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
-        return await self._host.resource(key, factory)
+        return await self.site.host.resources.get(key, factory)
 
 
 class _Checkpoint:
@@ -52,35 +59,31 @@ class _Checkpoint:
         return trio.lowlevel.checkpoint().__await__()  # noqa: ASYNC105
 
 
+@protected
 class CallScope(LoopScope):
     grants: tuple[Grant, ...] = ()
     answer: str | None = None
 
-    def __init__(self, host: Host, loop: LoopState, turn: Turn | None, call_id: str, tool: str) -> None:
-        super().__init__(host, loop, turn)
-        self.call_id, self._tool = call_id, tool
-
-    @property
-    def context(self) -> Any:
-        text = self._turn.inputs[0].context_json if self._turn else None
-        return None if text is None else json.loads(text)
+    def __init__(self, site: Site, call_id: str, tool: str) -> None:
+        self.site, self.call_id, self._tool = site, call_id, tool
 
     def progress(self, text: str) -> Awaitable[None]:
         if trio.lowlevel.in_trio_task():
             self._show(str(text))
         else:
-            trio.from_thread.run_sync(self._show, str(text), trio_token=self._host.jobs.token)
+            trio.from_thread.run_sync(self._show, str(text), trio_token=self.site.host.jobs.token)
         return _Checkpoint()
 
     def _show(self, text: str) -> None:
-        turn = self._turn
+        host, loop = self.site.host, self.site.loop
+        turn = host.state.running_turn(loop)
         if turn and (call := turn.calls.get(self.call_id)) and call.result is None:
-            self._host.hub.show(ToolProgress(**turn.tags, call_id=self.call_id, tool=self._tool, text=text))
+            host.hub.show(ToolProgress(**loop.turn_tags(), call_id=self.call_id, tool=self._tool, text=text))
 
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
-        return await self._host.run_hustle(name, input, self._turn, **options)
+        return await self.site.host.hustles.run_named(name, input, self.site.turn_id, self.call_id, **options)
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         job = current_job.get()
         assert job is not None, "a ToolContext works only inside its own call"
-        return await self._host.jobs.threads.run(job, fn)
+        return await self.site.host.threads.run(job, fn)

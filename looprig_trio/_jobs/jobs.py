@@ -1,14 +1,16 @@
-"""Workers. All user code runs in one, so that actors never wait for it and teardown can name it."""
+"""All user code runs in a job, so that no actor waits for it and teardown can name it."""
 
 import contextvars
-from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+import itertools
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import trio
 
-from .._base import probe as _probe
+from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from ..errors import ToolError, find
+from ..errors import find
 
 T = TypeVar("T")
 
@@ -17,6 +19,7 @@ current_job: contextvars.ContextVar["Job[Any] | None"] = contextvars.ContextVar(
 
 @trio.lowlevel.disable_ki_protection
 async def _unprotected(fn: Callable[[], Awaitable[T]]) -> T:
+    """Ctrl-C has to be able to end user code that never yields."""
     return await fn()
 
 
@@ -27,13 +30,28 @@ def sole_error(error: BaseException) -> BaseException:
     return error
 
 
+class Report(NamedTuple):
+    """How far the job with this `number` has come. One that neither `returned` nor has an `error` was cut off."""
+
+    number: int
+    id: str
+    began: bool
+    returned: bool
+    result: Any
+    error: BaseException | None
+    overran: bool
+
+
+@protected
 class Job(Generic[T]):
-    """One task. When `finished`, it has `returned` a `result`, raised an `error`, or was cancelled."""
+    """One task. It reports once: when it ends, or at its deadline, since it may ignore the cancellation then."""
 
     result: T
     error: BaseException | None = None
-    began = returned = finished = False
+    began = returned = finished = overran = False
+    ended_at = 0.0
     _finish: trio.Event | None = None
+    _alarm: "Job[None] | None" = None
 
     def __init__(
         self,
@@ -42,12 +60,17 @@ class Job(Generic[T]):
         name: str,
         phase: Phase | None,
         fn: Callable[[], Awaitable[T]],
-        then: "Callable[[Job[T]], object] | None",
+        report_to: Callable[[Report], object] | None = None,
+        *,
+        id: str = "",
+        timeout: float | None = None,
     ) -> None:
-        self.jobs, self.kind, self.name, self.phase = jobs, kind, name, phase
-        self._fn, self._then = fn, then
+        """It waits for `start`. `phase` is the one of teardown that waits for it. `id` names its call, turn or run."""
+        self.jobs, self.kind, self.name, self.phase, self.id = jobs, kind, name, phase, id
+        self.number = next(jobs.numbers)
+        self.thread_waits: list[trio.CancelScope] = []
+        self._fn, self._report_to, self._time_left = fn, report_to, timeout
         self._scope = trio.CancelScope(shield=True)
-        self._thread_waits: list[trio.CancelScope] = []
 
     def __repr__(self) -> str:
         return f"{self.kind} {self.name!r}"
@@ -56,17 +79,21 @@ class Job(Generic[T]):
         """Does nothing if the job was cancelled first."""
         if not self.finished:
             self.jobs.running[self] = None
-            # From the session's own context, so that a worker inherits no caller's variables.
-            self.jobs.context.run(lambda: self.jobs.nursery.start_soon(self._run, name=repr(self)))
+            # From the session's own context, so that a job inherits no caller's variables.
+            self.jobs.context.run(self._spawn)
         return self
 
     def cancel(self, *, wait_for_threads: bool = False) -> None:
         """With `wait_for_threads`, a thread may still deliver its result, until the next plain `cancel`."""
-        for wait in self._thread_waits:
+        for wait in self.thread_waits:
             wait.shield = wait_for_threads
         self._scope.cancel()
         if not self.finished and self not in self.jobs.running:
             self._end()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._scope.cancel_called
 
     async def wait(self) -> None:
         if not self.finished:
@@ -74,7 +101,23 @@ class Job(Generic[T]):
                 self._finish = trio.Event()
             await self._finish.wait()
 
-    @trio.lowlevel.enable_ki_protection
+    def report(self) -> Report:
+        result = self.result if self.returned else None
+        return Report(self.number, self.id, self.began, self.returned, result, self.error, self.overran)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """A deadline measures the work, and not the wait for a turn at it."""
+        was_running = self._stop_clock()
+        try:
+            yield
+        finally:
+            if was_running and not self.finished:
+                self._start_clock()
+
+    def _spawn(self) -> None:
+        self.jobs.nursery.start_soon(self._run, name=repr(self))
+
     async def _run(self) -> None:
         current_job.set(self)
         try:
@@ -82,6 +125,7 @@ class Job(Generic[T]):
             with self._scope:
                 if not self._scope.cancel_called:
                     self.began = True
+                    self._start_clock()
                     self.result = await _unprotected(self._fn)
                     self.returned = True
         except BaseException as error:
@@ -92,90 +136,74 @@ class Job(Generic[T]):
         del self.jobs.running[self]
         self._end()
 
+    def _start_clock(self) -> None:
+        if self._time_left is not None:
+            self._deadline = trio.current_time() + self._time_left
+            self._alarm = self.jobs.timer(self._time_left, self._overrun).start()
+
+    def _stop_clock(self) -> bool:
+        alarm, self._alarm = self._alarm, None
+        if alarm is not None:
+            alarm.cancel()
+            self._time_left = self._deadline - trio.current_time()
+        return alarm is not None
+
+    def _overrun(self) -> None:
+        self.overran, self._alarm = True, None
+        self.cancel()
+        self._send_report()
+
     def _end(self) -> None:
         self.finished = True
+        self._stop_clock()
+        if self.jobs.ended is not None:
+            self.ended_at = trio.current_time()
+            self.jobs.ended.append(self)
         if self._finish is not None:
             self._finish.set()
-        then, self._then = self._then, None
-        del self._fn  # with `_then`, the cycle that would keep a finished job's values alive
-        if then is not None:
-            then(self)
+        del self._fn  # with `_report_to`, the cycle that would keep a finished job's values alive
+        self._send_report()
+
+    def _send_report(self) -> None:
+        report_to, self._report_to = self._report_to, None
+        if report_to is not None:
+            report_to(self.report())
 
 
-class _Thread:
-    """A limiter for one `to_thread` call. Trio gives its token back when the thread really ends."""
-
-    alive = False
-
-    def __init__(self, pool: "Threads") -> None:
-        self._pool = pool
-
-    async def acquire_on_behalf_of(self, _: object) -> None:
-        self.alive = True
-
-    def release_on_behalf_of(self, _: object) -> None:
-        self.alive = False
-        self._pool.abandoned.pop(self, None)
-
-
-class Threads:
-    """A runtime's threads for blocking tools: `limit` at work, and about as many again left behind."""
-
-    def __init__(self, limit: int) -> None:
-        self._slots = trio.CapacityLimiter(limit)
-        self.abandoned: dict[_Thread, Job[Any]] = {}
-
-    async def run(self, job: Job[Any], fn: Callable[[], T]) -> T:
-        if _probe.exploring():
-            return fn()
-        thread = _Thread(self)
-        async with self._slots:
-            if len(self.abandoned) >= self._slots.total_tokens:
-                raise ToolError(f"Not run: {len(self.abandoned)} earlier calls are still stuck in threads.")
-            with trio.CancelScope() as wait:
-                job._thread_waits.append(wait)
-                try:
-                    limiter: Any = thread
-                    return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=limiter)
-                finally:
-                    job._thread_waits.remove(wait)
-                    if thread.alive:
-                        self.abandoned[thread] = job
-        raise AssertionError("nothing cancels the scope")
-
-
+@protected
 class Jobs:
-    """A session's workers. Each belongs to the phase of teardown that waits for it, if any does."""
+    """The jobs of a session, or of a runtime. Teardown sets `ended` to a list, to learn what it has waited for."""
 
-    def __init__(self, nursery: trio.Nursery, threads: Threads, on_keyboard_interrupt: Callable[[], None]) -> None:
-        self.nursery, self.threads, self.on_keyboard_interrupt = nursery, threads, on_keyboard_interrupt
+    def __init__(self, nursery: trio.Nursery, on_keyboard_interrupt: Callable[[], None]) -> None:
+        self.nursery, self.on_keyboard_interrupt = nursery, on_keyboard_interrupt
         self.context = contextvars.copy_context()
         self.token = trio.lowlevel.current_trio_token()
+        self.numbers = itertools.count()
         self.running: dict[Job[Any], None] = {}
+        self.ended: list[Job[Any]] | None = None
 
-    def add(
-        self,
-        kind: str,
-        name: str,
-        phase: Phase | None,
-        fn: Callable[[], Awaitable[T]],
-        then: Callable[[Job[T]], object] | None = None,
-    ) -> Job[T]:
-        """A job that waits for `start`. `then` is called once, however it ends."""
-        return Job(self, kind, name, phase, fn, then)
+    async def run(self, kind: str, name: str, phase: Phase, fn: Callable[[], Awaitable[T]], timeout: float) -> Report:
+        """Run a job, and wait for its report. A caller that is cancelled cancels it, and does not wait."""
+        reported = trio.Event()
+        job = Job(self, kind, name, phase, fn, lambda _: reported.set(), timeout=timeout).start()
+        try:
+            await reported.wait()
+        finally:
+            job.cancel()
+        return job.report()
 
     def timer(self, delay: float, ring: Callable[[], object]) -> Job[None]:
+        @trio.lowlevel.enable_ki_protection
         async def sleep() -> None:
             await trio.sleep(max(delay, 0))
-            ring()
+            if not timer.cancelled:  # it may have been, between waking and running
+                ring()
 
-        return self.add("timer", "", None, sleep)
+        timer: Job[None] = Job(self, "timer", "", None, sleep)
+        return timer
 
     def of(self, phase: Phase) -> list[Job[Any]]:
         return [job for job in self.running if job.phase is phase]
-
-    def left_in_threads(self) -> list[Job[Any]]:
-        return [job for job in self.threads.abandoned.values() if job.jobs is self]
 
     async def join(self, phase: Phase) -> None:
         while jobs := self.of(phase):

@@ -1,33 +1,33 @@
-"""One call to a model, with its silence deadline and its retries."""
+"""The one way to call a model, for loops and hustles: the silence deadline, the retries and the count of tokens."""
 
 import random
 
 import trio
 
-from .._base import probe as _probe
-from .._rig.limits import Limits
 from ..errors import ModelError
 from ..messages import Usage
-from ..protocols import Model, ModelRequest, ModelResponse
+from ..protocols import Model, ModelAttempt, ModelRequest, ModelResponse
+from . import probe
+from .host import Site
 from .jobs import sole_error
 
 _DELTAS_PER_YIELD = 32
 _NOTHING = Usage()
 
 
-class Inference:
-    """`usage` is what is known so far, failed attempts included. Subclasses pass the text on."""
+class ModelCall:
+    """`usage` is what is known so far, failed attempts included. Subclasses pass the text on to readers."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._spent = self._spending = _NOTHING
+    def __init__(self, site: Site) -> None:
+        self._site, self._limits = site, site.host.limits
+        self._spent = self.last_usage = _NOTHING
         self._deadline = 0.0
         self._unyielded = 0
         self.attempt = 0
 
     @property
     def usage(self) -> Usage:
-        return self._spent + self._spending
+        return self._spent + self.last_usage
 
     def on_text(self, text: str) -> bool:
         """Returns whether readers need a turn at once."""
@@ -37,16 +37,15 @@ class Inference:
         pass
 
     async def ask(self, model: Model, request: ModelRequest) -> ModelResponse:
-        _probe.note("request", request)
         retries = 0
         while True:
             try:
-                return await self._attempt(model, request)
+                return await self._observed_attempt(model, request)
             except Exception as raised:
                 error = sole_error(raised)
                 if not isinstance(error, ModelError):
                     raise
-            jitter = 1 if _probe.exploring() else random.uniform(0.75, 1)
+            jitter = 1 if probe.current() else random.uniform(0.75, 1)
             backoff = min(0.5 * 2 ** min(retries, 6) * jitter, self._limits.max_retry_delay)
             delay = error.retry_after if error.retry_after is not None and error.retry_after >= 0 else backoff
             if not error.retryable or retries == self._limits.model_retries or delay > self._limits.max_retry_delay:
@@ -55,9 +54,25 @@ class Inference:
             self.on_retry(error, delay)
             await trio.sleep(delay)
 
-    async def _attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
+    async def _observed_attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
         self.attempt += 1
-        self._spent, self._spending = self.usage, _NOTHING
+        host, _, turn_id, run_id = self._site
+        if host.instrument is None:
+            return await self._attempt(model, request)
+        attempt = ModelAttempt(
+            session_id=host.id, turn_id=turn_id, run_id=run_id, model=model, request=request, number=self.attempt
+        )
+        host.instrument.model_call_started(attempt)
+        try:
+            response = await self._attempt(model, request)
+        except BaseException as error:
+            host.instrument.model_call_ended(attempt, error)
+            raise
+        host.instrument.model_call_ended(attempt, response)
+        return response
+
+    async def _attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
+        self._spent, self.last_usage = self.usage, _NOTHING
         first = self._limits.first_event_timeout or self._limits.silence_timeout
         self._deadline = 0.0
         with trio.CancelScope(deadline=trio.current_time() + first) as self._silence:
@@ -69,7 +84,7 @@ class Inference:
         if not isinstance(response, ModelResponse):
             raise TypeError(f"a model must return a ModelResponse, not {type(response).__name__}")
         if response.usage.total_tokens:
-            self._spending = response.usage
+            self.last_usage = response.usage
         return response
 
     def keep_alive(self) -> None:
@@ -77,6 +92,7 @@ class Inference:
         if deadline > self._deadline:  # moving a deadline costs more than a delta, so it moves in strides
             self._silence.deadline = self._deadline = deadline + self._limits.silence_timeout / 1000
 
+    @trio.lowlevel.enable_ki_protection
     async def emit(self, delta: str | Usage) -> None:
         self.keep_alive()
         self._unyielded += 1
@@ -84,9 +100,9 @@ class Inference:
             if delta and self.on_text(delta):
                 self._unyielded = _DELTAS_PER_YIELD
         elif isinstance(delta, Usage):
-            self._spending = delta
+            self.last_usage = delta
         else:
             raise TypeError(f"emit takes a str or a Usage, not {type(delta).__name__}")
-        if self._unyielded >= _DELTAS_PER_YIELD:
+        if self._unyielded >= _DELTAS_PER_YIELD:  # a pass of the scheduler costs as much as ten deltas
             self._unyielded = 0
             await trio.lowlevel.checkpoint()

@@ -17,7 +17,7 @@ from ..messages import Message, Part
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 
 _EVENTS = {
     name: kind for name, kind in vars(event).items() if isinstance(kind, type) and issubclass(kind, DurableEvent)
@@ -35,11 +35,11 @@ def _converter() -> Any:
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
     converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text))
     for union in Part, Message:
-        _tag_members(converter, union)
+        tag_members(converter, union)
     return converter
 
 
-def _tag_members(converter: Any, union: Any) -> None:
+def tag_members(converter: Any, union: Any) -> None:
     writers = {kind: converter.get_unstructure_hook(kind) for kind in get_args(union)}
     readers = {kind.__name__: (converter.get_structure_hook(kind), kind) for kind in get_args(union)}
 

@@ -14,7 +14,7 @@ from .._base.text import dump_json
 from ..event import Event
 from ..messages import Message, Part
 from ..protocols._access import Gate
-from .codec import _tag_members
+from .codec import tag_members
 from .status import SessionStatus
 
 
@@ -38,7 +38,7 @@ def _converter() -> Any:
     converter = cattrs.Converter(use_alias=True, unstruct_collection_overrides={tuple: list})
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
     for union in Part, Message:
-        _tag_members(converter, union)
+        tag_members(converter, union)
     fields_of = converter.get_unstructure_hook(Gate)
     converter.register_unstructure_hook(
         Gate, lambda gate: {**fields_of(gate), "tool": gate.tool, "arguments": _arguments(gate)}

@@ -71,6 +71,7 @@ class Limits:
 
     delegation_depth: int = count(3)
     busy_children: int = count(64)
+    follow_ups: int = count(100, least=0)
 
     model_retries: int = count(2, least=0)
     max_retry_delay: float = seconds(60.0)

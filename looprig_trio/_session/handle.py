@@ -9,16 +9,18 @@ import trio
 
 from .._actors.hub.subscription import Subscription
 from .._actors.lane.lanes import do_nothing
-from .._base import probe as _probe
+from .._base.interrupts import protected
 from .._base.kinds import Decision, RejectReason, SessionErrorKind, StopReason
-from .._base.text import dump_json, size_of
+from .._jobs import probe
 from .._jobs.jobs import current_job
 from .._journal.reader import check_count
+from .._journal.replay import replay
 from .._rig.limits import check_seconds, shutdown_bound
+from ..command import Interrupt, Submit
 from ..errors import (
     CallerCancelledError,
-    InputTooLargeError,
     InvalidArgumentError,
+    KeyConflictError,
     SessionError,
     SessionStoppedError,
     ShutdownReentryError,
@@ -26,14 +28,13 @@ from ..errors import (
     TurnRejectedError,
     WorkspaceError,
 )
-from ..event import InputAccepted, TurnRejected, WorkspaceCheckpointed
-from ..messages import Content, Image, Message, Usage, UserMessage
+from ..event import Gate, InputAccepted, TurnRejected, WorkspaceCheckpointed
+from ..messages import Content, Message, Usage, UserMessage
 from ..protocols import HustleOutcome
-from ..protocols._access import Gate
-from . import gates
-from .report import ShutdownReport, combine
+from ..protocols._report import ShutdownReport, combine
+from .checks import checked_answer, checked_input
 from .supervisor import Supervisor
-from .ticket import Reply, Ticket, calling
+from .ticket import Reply, Ticket
 
 if TYPE_CHECKING:
     from .workspace import SessionWorkspace
@@ -41,11 +42,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@protected
 class Session:
-    """One life of a durable run of the rig. `Runtime.session` gives every caller the same one."""
+    """A durable run of the rig, while this runtime owns it. `Runtime.session` gives every caller the same one.
 
-    def __init__(self, session: Supervisor) -> None:
-        self._session = session
+    Once it has begun to stop, whatever would change it raises `SessionError`, and `Runtime.session` restores it.
+    Unless a method says otherwise, cancelling it ends the wait and takes nothing back.
+    """
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        assert supervisor.parts is not None
+        self._supervisor, self._callers, self._parts = supervisor, supervisor.callers, supervisor.parts
+        self._host, self._hub, self._loops = self._parts.host, self._parts.hub, self._parts.loops
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
@@ -53,12 +61,17 @@ class Session:
     @property
     def id(self) -> str:
         """What `Runtime.session` restores it by."""
-        return self._session.id
+        return self._host.id
 
     @property
     def usage(self) -> Usage:
-        """The total of all its loops and hustles, in every life."""
-        return self._session.hub.standing.usage
+        """The total of all its loops and hustles, since it was created."""
+        return self._hub.overview.usage
+
+    @property
+    def idle(self) -> bool:
+        """Whether, as far as is stored, no input is unfinished and no blocking hustle runs."""
+        return self._hub.idle
 
     async def submit(
         self,
@@ -69,14 +82,17 @@ class Session:
         steer: bool = False,
         loop: str | None = None,
     ) -> Ticket:
-        """Give a loop some input, and return once that is stored. Raises `TurnRejectedError` if it is refused.
+        """Give a loop some input, and return once that is stored.
 
         The same `key` gives the same ticket, for good. `context` is JSON for tools. `steer` folds the input
         into the running turn at its next step. `loop` names the loop; the default is the first.
+
+        Raises `TurnRejectedError` if it is refused, and `InvalidArgumentError` or a subclass if it is too large, is
+        not text and parts, or has the key of another input. A cancelled call may have stored it.
         """
-        with calling(self._session):
+        with self._callers:
             ticket = await self._offer(self._checked(input, key, context, steer, loop))
-            await self._session.hub.wait_stored(ticket._input.accepted.seq)
+            await self._hub.wait_stored(self._host.state.inputs[ticket.id].accepted.seq)
             return ticket
 
     async def ask(
@@ -88,66 +104,63 @@ class Session:
         steer: bool = False,
         loop: str | None = None,
     ) -> Reply:
-        """Submit, and wait for the reply. Cancelling this cancels the ticket, unless it has a `key`."""
-        session = self._session
-        with calling(session):
+        """`submit`, then `reply`, with the errors of both. Cancelling cancels the ticket, unless it has a `key`."""
+        with self._callers:
             offer = self._checked(input, key, context, steer, loop)
             try:
                 return await (await self._offer(offer)).reply()
             except TurnFailedError as error:
-                if key is not None and (earlier := session.state.keys[key].id) != offer.input_id:
+                if key is not None and (earlier := self._host.state.keys[key]) != offer.input_id:
                     error.add_note(f"The key names an earlier turn. session.ticket({earlier!r}).retry() continues it.")
                 raise
             except BaseException as error:
-                if key is None and not session.closing and not isinstance(error, Exception):
-                    # On the ordinary lane: the input itself may still be waiting there.
-                    session.team.cancel(offer.loop_id, [offer.input_id], priority=offer.seq > 0)
+                if key is None and not self._host.closing and not isinstance(error, Exception):
+                    # On the ordinary lane if the input itself may still be waiting there.
+                    self._loops.post(offer.loop_id, Interrupt((offer.input_id,)), priority=offer.seq > 0)
                 raise
 
     def ticket(self, id: str) -> Ticket:
-        """The ticket with this id, from this life or an earlier one."""
-        if id not in self._session.state.inputs:
+        """The ticket with this id, from before a restore too. Raises `InvalidArgumentError` if there is none."""
+        if id not in self._host.state.inputs:
             raise InvalidArgumentError(f"session {self.id!r} has no ticket {id!r}")
-        return Ticket(self._session, self._session.state.inputs[id])
+        return Ticket(self._parts, self._callers, id)
 
     async def interrupt(self) -> bool:
         """Stop every running turn for good, and say whether there was one. Queued input from users goes on."""
-        with calling(self._session):
-            self._session.check_open()
-            return await self._session.team.interrupt(list(self._session.state.busy.values()))
+        with self._callers:
+            self._host.check_open()
+            return await self._loops.interrupt(self._host.state.busy)
 
     def subscribe(self, after: int | None = None) -> Subscription:
         """`async with session.subscribe() as events`, then `async for event in events`.
 
-        With `after`, stored events above that `seq` come first. It ends after this life's `SessionStopped`,
+        With `after`, stored events above that `seq` come first. It ends with the next `SessionStopped`,
         and raises `SessionError` if the session ends without one.
         """
-        session = self._session
         if after is not None:
             check_count("after", after, 0)
-        read = partial(session.services.reader._page, self.id)
-        return Subscription(session.hub, after, session.limits.subscriber_buffer, read)
+        read = partial(self._supervisor.services.ledgers.page, self.id)
+        return Subscription(self._hub, after, self._host.limits.subscriber_buffer, read)
 
     async def history(self) -> list[Message]:
         """The first loop's whole transcript, whatever has been compacted."""
-        session = self._session
-        transcript = session.state.loops[session.team.first_id].transcript.copy()
+        transcript = self._host.state.loops[self._loops.first_id].transcript.copy()
         try:
-            await session.hub.wait_stored()
+            await self._hub.wait_stored()
         except SessionError:  # the end of it was never stored
-            state = await session.services.reader._replay(self.id, session.hub.stored)
-            return state.loops[session.team.first_id].transcript
+            state = await replay(self._supervisor.services.ledgers, self.id, self._hub.stored)
+            return state.loops[self._loops.first_id].transcript
         return transcript
 
     async def wait_idle(self) -> None:
         """Wait until no input is unfinished and no blocking hustle runs. `SessionStoppedError` once stopped."""
-        session, hub = self._session, self._session.hub
-        with calling(session):
+        state, hub = self._host.state, self._hub
+        with self._callers:
             await trio.lowlevel.checkpoint()
             try:
-                await hub.until(lambda: session.state.idle and hub.idle and not hub.closed and not hub.ended)
+                await hub.until(lambda: state.idle and hub.idle and not hub.closed and not hub.ended)
             except SessionError:
-                if hub.fault is not None and not session.stopped.is_set():
+                if hub.fault is not None and not self._supervisor.stopped.is_set():
                     raise
                 raise SessionStoppedError(self.id, hub.fault) from hub.fault
 
@@ -167,21 +180,24 @@ class Session:
         `validate(output)` rejects by raising `ValueError` or returning `False`. Once the run is admitted,
         `finalize(outcome)` is called exactly once. `deadline` is a `trio.current_time()`. `lane` overrides the
         hustle's own.
+
+        Raises `RequestError` or `AdmissionError` before admission, and after it `QueueFailureError`, `RunError` or
+        `FinalizerError`. Cancelling cancels the run, and waits for its finalizer.
         """
-        with calling(self._session):
-            return await self._session.run_hustle(
-                name, input, None, validate=validate, finalize=finalize, deadline=deadline, lane=lane, loop=loop
+        with self._callers:
+            return await self._parts.lanes.run_named(
+                name, input, None, None, validate=validate, finalize=finalize, deadline=deadline, lane=lane, loop=loop
             )
 
     async def compact(self, loop: str | None = None) -> bool:
         """Summarise a loop's conversation now. Returns whether anything was new. A `RunError` changes nothing."""
-        with calling(self._session):
-            self._session.check_open()
-            return await self._session.compact(self._session.team.find(loop), None)
+        with self._callers:
+            self._host.check_open()
+            return await self._parts.lanes.compact(self._loops.find(loop), None, keep_recent=False)
 
     def gates(self) -> list[Gate]:
         """The calls that wait for an answer, in every loop, oldest first."""
-        return list(self._session.hub.standing.gates)
+        return list(self._hub.overview.gates)
 
     async def answer(
         self,
@@ -196,41 +212,53 @@ class Session:
 
         The first decision wins. Repeating it is fine, and contradicting it is a `GateError`.
         """
-        with calling(self._session):
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self._session.check_open()
-            return await gates.answer(self._session, gate_id, decision, by, reason, text)
+        with self._callers:
+            self._host.check_open()
+            command, state = checked_answer(gate_id, decision, by, reason, text, self._host.limits), self._host.state
+            await self._loops.send(
+                gate.loop_id if (gate := state.gates.get(gate_id)) else self._loops.first_id, command
+            )
+            stored = state.decided[gate_id].resolved
+            await self._hub.wait_stored(stored.seq)
+            assert stored.decision is not None
+            return stored.decision
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
-        """Get what `factory()` yields, entering it the first time. Teardown leaves it, the last opened first."""
-        with calling(self._session):
-            self._session.check_open()
-            return await self._session.resource(key, factory)
+        """Get what `factory()` yields, entering it the first time. Teardown leaves it, the last opened first.
+
+        Raises `ResourceError` if it fails to open. After a cancellation it goes on opening, for the next caller.
+        """
+        with self._callers:
+            self._host.check_open()
+            return await self._host.resources.get(key, factory)
 
     async def checkpoint(self) -> WorkspaceCheckpointed:
-        """Save the workspace's files now."""
-        with calling(self._session):
+        """Save the workspace's files now. Raises `WorkspaceError` if they cannot be saved."""
+        with self._callers:
             return await self._workspace().checkpoint()
 
     def checkpoints(self) -> list[WorkspaceCheckpointed]:
         """Every stored checkpoint, oldest first."""
-        stored = self._session.hub.stored
-        return [checkpoint for seq, checkpoint in self._session.state.checkpoints.items() if seq <= stored]
+        stored = self._hub.stored
+        return [checkpoint for seq, checkpoint in self._host.state.checkpoints.items() if seq <= stored]
 
     async def rewind(self, checkpoint: WorkspaceCheckpointed | int) -> WorkspaceCheckpointed:
-        """Put the files back as they were at a checkpoint, or its `seq`. Returns one that undoes this."""
-        with calling(self._session):
+        """Put the files back as they were at a checkpoint, or its `seq`. Returns one that undoes this.
+
+        Raises `WorkspaceError` if the session is not idle, or the checkpoint is unknown or damaged.
+        """
+        with self._callers:
             return await self._workspace().rewind(checkpoint)
 
     @property
     def shutdown_bound(self) -> float:
         """The most seconds that `shutdown()` can take, before any `grace`."""
-        return shutdown_bound(self._session.limits)
+        return shutdown_bound(self._host.limits)
 
     @property
     def shutdown_report(self) -> ShutdownReport | None:
         """What teardown did, once it is over."""
-        return self._session.report
+        return self._supervisor.report
 
     async def shutdown(self, *, grace: float = 0) -> None:
         """Stop in order, giving running tools `grace` seconds. Unfinished turns go on after a restore.
@@ -238,7 +266,7 @@ class Session:
         All callers share one teardown and wait for its end, even if cancelled. If any step failed, each gets
         a `SessionError` of the kind `context_done`.
         """
-        session = self._session
+        session = self._supervisor
         check_seconds("grace", grace, zero=True)
         if (job := current_job.get()) is not None and job.jobs is session.jobs and not job.finished:
             raise ShutdownReentryError(f"the {job}")
@@ -247,35 +275,28 @@ class Session:
             await session.stopped.wait()
         assert session.report is not None
         errors = session.report.errors
-        session.received.update(errors)
+        self._callers.received.update(errors)
         failure = failed_shutdown(f"session {self.id!r} did not stop cleanly", errors) if errors else None
-        _probe.note("shutdown returned", session, failure)
+        if (exploring := probe.current()) is not None:
+            exploring.shutdown_returned(session, failure)
         if failure is not None:
             raise failure  # in place of the cancellation, which fires again at the caller's next checkpoint
         await trio.lowlevel.checkpoint_if_cancelled()
 
     def _workspace(self) -> "SessionWorkspace":
-        self._session.check_open()
-        if self._session.workspace is None:
+        self._host.check_open()
+        if self._parts.workspace is None:
             raise WorkspaceError("the rig has no workspace; see Rig(workspace=Workspace(root))")
-        return self._session.workspace
+        return self._parts.workspace
 
     def _checked(
         self, input: Content | UserMessage, key: str | None, context: Any, steer: bool, loop: str | None
     ) -> InputAccepted:
-        session = self._session
-        session.check_open()
-        try:
-            message = input if type(input) is UserMessage else UserMessage(input)  # type: ignore[arg-type]
-            context_json = None if context is None else dump_json(context)
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"input is text or parts, and context is JSON: {error}") from None
-        if key is not None and not isinstance(key, str):
-            raise InvalidArgumentError(f"key must be text; got {key!r}")
-        check_input_size(message, context_json, key, session.limits.input_bytes)
+        self._host.check_open()
+        message, context_json = checked_input(input, key, context, self._host.limits)
         return InputAccepted(
-            **session.team.find(loop).tags,
-            input_id=session.mint(SessionErrorKind.ID_GENERATION_FAILED),
+            **self._loops.find(loop).tags(),
+            input_id=self._host.mint(SessionErrorKind.ID_GENERATION_FAILED),
             message=message,
             key=key,
             context_json=context_json,
@@ -283,20 +304,20 @@ class Session:
         )
 
     async def _offer(self, offer: InputAccepted) -> Ticket:
-        session = self._session
-        decision = await session.team.submit(offer)
-        if isinstance(decision, TurnRejected):
-            await session.hub.wait_stored(decision.seq)
+        events = await self._loops.send(offer.loop_id, Submit(offer))
+        if not events:
+            assert offer.key is not None
+            earlier = self._host.state.inputs[self._host.state.keys[offer.key]].accepted
+            if any(
+                getattr(earlier, name) != getattr(offer, name) for name in ("loop_id", "message", "context", "steer")
+            ):
+                raise KeyConflictError(offer.key)
+            return self.ticket(earlier.input_id)
+        if isinstance(rejected := events[0], TurnRejected):
+            await self._hub.wait_stored(rejected.seq)
             reused = SessionError(SessionErrorKind.ID_GENERATION_FAILED, "ids() gave an id that is in use")
-            raise TurnRejectedError(decision.reason, reused if decision.reason is RejectReason.INTERNAL else None)
-        return Ticket(session, session.state.inputs[decision.input_id])
-
-
-def check_input_size(message: UserMessage, context_json: str | None, key: str | None, limit: int) -> None:
-    size = size_of(message.text) + size_of(context_json or "") + size_of(key or "")
-    size += sum(len(part.data) for part in message.content if isinstance(part, Image))
-    if size > limit:
-        raise InputTooLargeError(size, limit)
+            raise TurnRejectedError(rejected.reason, reused if rejected.reason is RejectReason.INTERNAL else None)
+        return self.ticket(offer.input_id)
 
 
 def failed_shutdown(detail: str, errors: tuple[Exception, ...]) -> SessionError:

@@ -1,106 +1,93 @@
-"""A session's loops: which exist, their actors, and what passes between them."""
+"""The supervisor's directory of loops: it starts them, and gets mail to their actors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
-
-import trio
 
 from looprig_actors import ActorExitedError
 
-from .._actors.loop.actor import LoopActor
+from .._actors.loop.actor import Envelope, Look, LoopActor
+from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind as Kind
-from .._rig.definitions import ForeignLoop, Loop
-from .._state.fold import Input, LoopState, Turn
-from ..command import Interrupt, Retry, Shutdown, Submit
+from .._jobs.host import Host
+from .._rig.definitions import ForeignLoop, Loop, find_loop
+from .._state.commands import Command
+from .._state.data import LoopState, Turn
+from .._state.rules import interruptible
+from ..command import Interrupt
 from ..errors import LoopTerminatedError, SessionError
-from ..event import InputAccepted, LoopStarted, TurnRejected
-from ..protocols import Tool
-from .delegation import delegation_tools, report_back
-
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
+from ..event import DurableEvent, LoopStarted
 
 _CAUSES_KEPT = 64
 
 
-class Team:
+@protected
+class Loops:
     """A loop that takes input from the user has its name as its id. `causes` are those of recent failures."""
 
-    def __init__(self, session: "Supervisor") -> None:
-        self._session, self._state, self._rig = session, session.state, session.rig
+    def __init__(self, host: Host, on_crash: Callable[[LoopTerminatedError, bool], None]) -> None:
+        """`on_crash` is also told whether the session can go on, as it can without a child."""
+        self._host, self._state, self._rig, self._on_crash = host, host.state, host.rig, on_crash
         self._actors: dict[str, LoopActor] = {}
         self._crashes: dict[str, LoopTerminatedError] = {}
         self.causes: dict[str, BaseException] = {}
-        self.starting: set[str] = set()  # children between a delegation's intent and its admission
         self.first_id = self._rig.loops[0].name
         first = self._state.first_loop
-        if first is not None and self._rig._loop(first) is None and self.first_id not in self._state.loops:
+        if first is not None and find_loop(self._rig, first) is None and self.first_id not in self._state.loops:
             self.first_id = first  # the first loop has been renamed, and keeps its conversation
 
     def definition(self, loop: LoopState) -> Loop | ForeignLoop | None:
-        return self._rig.loops[0] if loop.id == self.first_id else self._rig._loop(loop.name)
-
-    def delegation_tools(self, definition: Loop | ForeignLoop) -> Sequence[Tool]:
-        return delegation_tools(definition.delegates) if definition.delegates else ()
+        return self._rig.loops[0] if loop.name == self.first_id else find_loop(self._rig, loop.name)
 
     def find(self, name: str | None) -> LoopState:
         """By a definition's name or a child's id. A loop comes into being when it is first addressed."""
         loop_id = self.first_id if name in (None, self._rig.loops[0].name) else str(name)
+        if loop_id not in self._state.loops and find_loop(self._rig, loop_id) is None:
+            known = ", ".join(loop.name for loop in self._rig.loops)
+            raise SessionError(Kind.LOOP_NOT_FOUND, f"the rig has no loop named {name!r:.250}; it has {known}")
+        return self._state.loops.get(loop_id) or self.start(loop_id, loop_id)
+
+    def start(self, name: str, loop_id: str, call_id: str | None = None, parent_id: str | None = None) -> LoopState:
+        """Does nothing if the loop exists."""
         if loop_id not in self._state.loops:
-            if self._rig._loop(loop_id) is None:
-                known = ", ".join(loop.name for loop in self._rig.loops)
-                raise SessionError(Kind.LOOP_NOT_FOUND, f"the rig has no loop named {name!r}; it has {known}")
-            self._session.hub.publish(LoopStarted(loop=loop_id, loop_id=loop_id))
+            self._host.hub.publish(LoopStarted(loop=name, loop_id=loop_id, parent_call=call_id, parent_id=parent_id))
         return self._state.loops[loop_id]
 
-    async def submit(self, offer: InputAccepted) -> InputAccepted | TurnRejected:
-        """Returns the loop's decision, which is not stored yet."""
+    async def send(self, loop_id: str, command: Command) -> Sequence[DurableEvent]:
+        """Returns the events that the command led to, which are not stored yet, or raises its refusal."""
+        if loop_id in self._crashes or (actor := self._actor(loop_id)) is None:
+            raise self._why_exited(loop_id)
         try:
-            return await self._actor(self._state.loops[offer.loop_id]).ref.ask(partial(Submit, offer))
+            return await actor.ref.ask(partial(Envelope, command))
         except ActorExitedError:
-            raise self._exited(offer.loop_id) from self._crashes.get(offer.loop_id)
+            raise self._why_exited(loop_id) from self._crashes.get(loop_id)
 
-    async def retry(self, input: Input) -> None:
-        try:
-            await self._actor(input.loop).ref.ask(partial(Retry, input.id))
-        except ActorExitedError:
-            raise self._exited(input.loop.id) from self._crashes.get(input.loop.id)
+    def post(self, loop_id: str, command: Command | Look, *, priority: bool = False) -> None:
+        if (actor := self._actor(loop_id)) is not None:
+            actor.ref.post(Envelope(command), priority=priority)
 
-    def cancel(self, loop_id: str, input_ids: Iterable[str], *, priority: bool = True) -> None:
-        if (actor := self._actors.get(loop_id)) is not None:
-            actor.ref.post(Interrupt(tuple(input_ids)), priority=priority)
+    def wake(self, loop_id: str) -> None:
+        self.post(loop_id, Look())
 
-    async def interrupt(self, loops: Iterable[LoopState]) -> bool:
+    async def interrupt(self, loop_ids: Iterable[str]) -> bool:
         """Every loop is told before any runs again, so none mistakes another's interruption for a result."""
-        doomed = []
-        for loop in loops:
-            if inputs := [input for input in loop.unfinished() if input.turn or not input.from_user]:
-                self.cancel(loop.id, [input.id for input in inputs])
-                doomed += inputs
-        await self._session.hub.until(lambda: all(self.has_ended(input) for input in doomed))
+        doomed = interruptible(self._state, loop_ids)
+        for loop_id, input_ids in doomed.items():
+            self.post(loop_id, Interrupt(input_ids), priority=True)
+        hub = self._host.hub
+        await hub.until(lambda: all(hub.has_ended(id) for input_ids in doomed.values() for id in input_ids))
         return bool(doomed)
 
-    async def restore(self, *, resume: bool) -> None:
-        """Returns once every loop with work has looked at it, and what it settled is stored."""
-        busy = list(self._state.busy.values())
-        actors = [self._actor(loop) for loop in busy]
-        looked = [trio.Event() for _ in actors]
-        for actor, event in zip(actors, looked, strict=True):
-            actor.ref.post(event.set)
-        if not resume:
-            await self.interrupt(busy)  # on the priority lane, so ahead of the above
-        for event in looked:
-            await event.wait()
-        await self._session.hub.wait_stored()
-
-    def has_ended(self, input: Input) -> bool:
-        """Whether its end is stored."""
-        return (end := input.end) is not None and end.seq <= self._session.hub.stored
-
-    def wake(self, loop: LoopState) -> None:
-        if not self._session.closing and loop.id not in self._crashes:
-            self._actor(loop).wake()
+    async def resume(self) -> None:
+        """Returns once every loop with work or a wait has looked at it, and what it settled is stored."""
+        ids = dict.fromkeys([*self._state.busy, *(wait.loop_id for wait in self._state.waits.values())])
+        actors = filter(None, map(self._actor, ids))
+        for looked in [actor.ref.ask_nowait(partial(Envelope, Look())) for actor in actors]:
+            try:
+                await looked.wait()
+            except ActorExitedError:
+                continue  # it has crashed, and has reported that itself
+        if self._state.seq > self._host.hub.stored:
+            await self._host.hub.wait_stored()
 
     def turn_ended(self, turn: Turn, cause: BaseException | None) -> None:
         self.causes.pop(turn.id, None)
@@ -108,45 +95,37 @@ class Team:
             self.causes[turn.id] = cause
             if len(self.causes) > _CAUSES_KEPT:
                 del self.causes[next(iter(self.causes))]
-        if (parent := turn.loop.parent) is None:
-            self._session.turn_ended()
-        elif report_back(self._session, turn, parent):
-            self.wake(parent)
-        if turn.loop.children:
-            for child in [loop for loop in self._state.busy.values() if loop.parent is turn.loop]:
-                self.wake(child)  # it may be working for the turn that has just ended
+        loops = self._state.loops
+        if (parent_id := loops[turn.loop_id].parent_id) is None:
+            if self._host.workspace is not None:
+                self._host.workspace.turn_ended()
+        elif loops[parent_id].reports:
+            self.wake(parent_id)
+        for child_id in [id for id in self._state.busy if loops[id].parent_id == turn.loop_id]:
+            self.wake(child_id)  # it may be working for the turn that has just ended
 
-    def snapshot(self) -> list[LoopActor]:
+    def live_actors(self) -> list[LoopActor]:
         return [actor for actor in self._actors.values() if not actor.ref.exited]
 
-    def send_shutdown(self, actors: Iterable[LoopActor], grace: float) -> dict[str, trio.Event]:
-        """Returns, for each loop at work, the signal that it has the command."""
-        signals = {}
-        for actor in actors:
-            command = Shutdown(grace, trio.Event())
-            actor.ref.post(command, priority=True)
-            if not actor.ref.exited and actor.loop.turn is not None:
-                signals[actor.loop.name if actor.loop.parent is None else actor.loop.id] = command.received
-        return signals
-
-    def _actor(self, loop: LoopState) -> LoopActor:
-        actor = self._actors.get(loop.id)
+    def _actor(self, loop_id: str) -> LoopActor | None:
+        """No actor starts after the latch, or teardown would not know of it."""
+        actor = self._actors.get(loop_id)
         if actor is None or actor.ref.exited:
-            if self._session.closing or loop.id in self._crashes:
-                raise self._exited(loop.id)
-            on_crash = partial(self._crashed, loop)
-            actor = self._actors[loop.id] = self._session.jobs.context.run(LoopActor, self._session, loop, on_crash)
+            if self._host.closing:
+                return None
+            loop, crash = self._state.loops[loop_id], self._crashes.get(loop_id)
+            # From the session's own context, so that it inherits no caller's variables.
+            actor = self._actors[loop_id] = self._host.jobs.context.run(
+                LoopActor, self._host, loop, self._crashed, crash
+            )
         return actor
 
-    def _exited(self, loop_id: str) -> SessionError:
+    def _why_exited(self, loop_id: str) -> SessionError:
         if loop_id in self._crashes:
             return SessionError(Kind.LOOP_EXITED, cause=self._crashes[loop_id])
-        return self._session.why_closing()
+        return self._host.why_closing()
 
-    def _crashed(self, loop: LoopState, crash: Exception) -> None:
-        error = self._crashes[loop.id] = LoopTerminatedError(loop.id, crash)
-        try:
-            self._actors[loop.id].fail_all(error)
-        except Exception as second:  # its state cannot be trusted, so nothing more of it may be stored
-            self._session.hub.fail(LoopTerminatedError(loop.id, second))
-        self._session.crashed(error, fatal=loop.parent is None)
+    def _crashed(self, crash: LoopTerminatedError, acknowledges: bool) -> None:
+        self._crashes[crash.loop_id] = crash
+        if not acknowledges:  # otherwise its answer to `Shutdown` carries the error
+            self._on_crash(crash, self._state.loops[crash.loop_id].parent_id is not None)

@@ -8,7 +8,7 @@ _PER_PASS = 64
 _AT_THE_STORE = 256
 
 
-class Crowd:
+class Pacing:
     def __init__(self) -> None:
         self._turnstile = trio.Semaphore(_PER_PASS)
         self._places = trio.Semaphore(_AT_THE_STORE)

@@ -2,112 +2,142 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import trio
 
-from looprig_actors import Step, StepOutcome, tear_down
+from looprig_actors import ActorExitedError, PendingReply, Step, StepOutcome, tear_down
 
-from .._actors.loop.actor import LoopActor
-from .._base import probe as _probe
+from .._actors.loop.actor import Envelope, LoopActor
+from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.kinds import StopReason
 from .._jobs.jobs import Job
 from .._rig.limits import phase_timeouts
+from ..command import Shutdown
 from ..errors import ShutdownCleanupTimeoutError
 from ..errors._base import describe
-from ..event import SessionStopped, TeardownStep
-from .report import ShutdownReport, StepReport
+from ..event import Awaited, SessionStopped, TeardownStep
+from ..protocols._report import ShutdownReport, StepReport
+from .pacing import Pacing
+from .parts import Parts
 
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
+_AWAITED_KEPT = 64  # for each step; the slowest
+_NOTICEABLE = 0.001
 
 
+@protected
 class Teardown:
-    """Made at the latch, which is step 1. A step returns `None` if it has nothing to wait for."""
+    """Making one is the latch, which is step 1. A step returns `None` if it has nothing to wait for."""
 
-    def __init__(self, session: "Supervisor", loops: list[LoopActor], reason: StopReason, grace: float) -> None:
-        self._session, self._loops, self._reason, self._grace = session, loops, reason, grace
-        self._timeouts = phase_timeouts(session.limits)
+    def __init__(
+        self,
+        parts: Parts,
+        release_leases: Callable[[], Awaitable[None]],
+        pacing: Pacing,
+        reason: StopReason,
+        grace: float,
+    ) -> None:
+        self._parts, self._release_leases, self._pacing = parts, release_leases, pacing
+        self._host, self._jobs, self._reason, self._grace = parts.host, parts.host.jobs, reason, grace
+        self._host.closing, self._host.running, parts.failures.in_teardown = True, False, True
+        self._loops = parts.loops.live_actors()
+        self._timeouts = phase_timeouts(self._host.limits)
         self._timeouts[Phase.LOOP_DRAIN] += grace
-        self._unreceived: dict[str, trio.Event] = {}
-        self._steps = [StepReport(name="latch", duration=0.0)]
+        self._acks: list[PendingReply[Exception | None]] = []
+        self._steps: list[StepReport] = []
+        self._awaited: dict[str, tuple[Awaited, ...]] = {}
         self._stragglers: dict[str, None] = {}
-        _probe.note("step", session, "latch")
+        self._jobs.ended = []
+        self._add(StepReport(name="latch", duration=0.0))
 
     async def run(self) -> ShutdownReport:
-        session, crowd = self._session, self._session.services.crowd
         bound = sum(self._timeouts.values())
         # Waiting for a place at the store spends only what the earlier phases have left of the bound.
         latest = trio.current_time() + bound - self._timeouts[Phase.HUB_STOP] - self._timeouts[Phase.LEASE_RELEASE]
-        await crowd.take_turn()
+        await self._pacing.take_turn()
         await self._stop_work()
-        await crowd.at_the_store(self._stop_journal, no_later_than=latest)
-        return ShutdownReport(
-            session_id=session.id,
+        await self._pacing.at_the_store(self._stop_journal, no_later_than=latest)
+        self._jobs.ended, self._parts.failures.in_teardown = None, False
+        report = ShutdownReport(
+            session_id=self._host.id,
             reason=self._reason,
             bound=bound,
             steps=tuple(self._steps),
             stragglers=tuple(self._stragglers),
         )
+        if self._host.instrument is not None:
+            self._host.instrument.session_stopped(self._host.id, report)
+        return report
 
     async def _stop_work(self) -> None:
-        session = self._session
         steps = [
-            Step("close_hustles", session.lanes.close, 0),
-            self._phase(Phase.LOOP_SEND, self._send_shutdown),
+            Step("close_hustles", self._parts.lanes.close, 0),
+            self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops)),
             self._phase(Phase.LOOP_DRAIN, self._drain_loops),
             self._phase(Phase.HUSTLE_DRAIN, lambda: self._join(Phase.HUSTLE_DRAIN)),
             self._phase(Phase.COLLAB_BROKER, self._stop_broker),
             self._phase(Phase.CHECKPOINT_DRAIN, lambda: self._join(Phase.CHECKPOINT_DRAIN)),
             self._phase(Phase.SESSION_RESOURCES, self._close_resources),
         ]
-        await tear_down(steps, session.jobs.nursery, on_outcome=self._record)
+        await tear_down(steps, self._jobs.nursery, on_outcome=self._record)
 
     async def _stop_journal(self) -> None:
-        session = self._session
         steps = [
             self._phase(Phase.HUB_STOP, self._stop_hub),
-            self._phase(Phase.LEASE_RELEASE, session.release_leases),
+            self._phase(Phase.LEASE_RELEASE, self._release_leases),
             Step("cancel_scope", self._cancel_everything, 0),
         ]
-        await tear_down(steps, session.jobs.nursery, on_outcome=self._record)
+        await tear_down(steps, self._jobs.nursery, on_outcome=self._record)
 
     def _phase(self, phase: Phase, run: Callable[[], Awaitable[None] | None]) -> Step:
         return Step(phase, run, self._timeouts[phase])
 
     def _join(self, phase: Phase) -> Awaitable[None] | None:
-        return self._session.jobs.join(phase) if self._session.jobs.of(phase) else None
+        return self._jobs.join(phase) if self._jobs.of(phase) else None
 
-    def _send_shutdown(self) -> Awaitable[None] | None:
+    def _send_shutdown(self, loops: list[LoopActor]) -> Awaitable[None] | None:
+        """All are told before any is waited for, so that one wedged loop does not cost the others their stop."""
+        for loop in loops:
+            self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
+        at_work = [loop for loop in loops if loop.loop.turn_id is not None and not loop.ref.exited]
+
         async def wait() -> None:
-            for received in self._unreceived.values():
-                await received.wait()
+            for loop in at_work:
+                await loop.told.wait()
 
-        self._unreceived = self._session.team.send_shutdown(self._loops, self._grace)
-        return wait() if self._unreceived else None
+        return wait() if at_work else None
 
     async def _drain_loops(self) -> None:
-        for loop in self._loops:
-            await loop.ref.wait_exit()
-        await self._session.jobs.join(Phase.LOOP_DRAIN)  # those of interrupted turns may still use resources
+        async def hear(ack: PendingReply[Exception | None]) -> None:
+            with suppress(ActorExitedError):  # it was idle, or had crashed and said so, before the command came
+                if (error := await ack.wait()) is not None:
+                    self._parts.failures.note(Phase.LOOP_DRAIN, error)
+
+        async with trio.open_nursery() as nursery:  # side by side, so that a wedged loop hides no other's failure
+            for ack in self._acks:
+                nursery.start_soon(trio.lowlevel.enable_ki_protection(hear), ack)
+        await self._jobs.join(Phase.LOOP_DRAIN)  # those of interrupted turns may still use resources
 
     def _stop_broker(self) -> Awaitable[None] | None:
-        if self._session.broker is not None:
-            self._session.broker.close()
+        if self._parts.broker is not None:
+            self._parts.broker.close()
         return self._join(Phase.COLLAB_BROKER)
 
     def _close_resources(self) -> Awaitable[None] | None:
-        return self._session.resources.close(self._timeouts[Phase.SESSION_RESOURCES])
+        return self._host.resources.close(self._timeouts[Phase.SESSION_RESOURCES])
 
     async def _stop_hub(self) -> None:
-        hub = self._session.hub
+        hub = self._parts.hub
         steps = tuple(
             TeardownStep(
                 name=step.name,
                 duration=round(step.duration, 6),
                 timeout=step.timeout,
                 error="; ".join(map(describe, step.errors)),
+                waited_for=self._awaited.get(step.name, ()),
             )
             for step in self._steps
         )
@@ -117,26 +147,30 @@ class Teardown:
             raise hub.fault
 
     def _cancel_everything(self) -> None:
-        self._session.lanes.cancel()
-        self._session.jobs.cancel()
-        self._session.jobs.nursery.cancel_scope.cancel()
+        self._parts.lanes.cancel()
+        if self._parts.workspace is not None:
+            self._parts.workspace.actor.cancel()
+        self._jobs.cancel()
 
     def _record(self, outcome: StepOutcome) -> None:
-        session, step = self._session, outcome.step
-        errors = session.failures.pop(step.name, [])
+        step = outcome.step
+        errors = self._parts.failures.take(step.name)
         left = self._left_running(step.name) if outcome.timed_out else []
         if outcome.error is not None:
             errors.append(outcome.error)
         if outcome.timed_out:
             errors.append(ShutdownCleanupTimeoutError(Phase(step.name), step.timeout, left))
+        in_threads = self._host.threads.left_by(self._jobs) if step.name == Phase.LOOP_DRAIN else []
+        left += self._name(in_threads, "thread of ")
+        if outcome.duration >= _NOTICEABLE or in_threads:
+            self._note_awaited(outcome, in_threads)
         if step.name == Phase.LOOP_DRAIN:
-            left += self._name(session.jobs.left_in_threads(), "thread of ")
-            session.jobs.cancel(Phase.LOOP_DRAIN)
+            self._jobs.cancel(Phase.LOOP_DRAIN)
             for loop in self._loops:
                 loop.ref.cancel()
         elif step.name == Phase.HUB_STOP:
-            session.hub.close()
-        self._steps.append(
+            self._parts.hub.close()
+        self._add(
             StepReport(
                 name=str(step.name),
                 duration=outcome.duration,
@@ -145,12 +179,29 @@ class Teardown:
                 stragglers=tuple(left),
             )
         )
-        _probe.note("step", session, step.name)
+
+    def _add(self, step: StepReport) -> None:
+        self._steps.append(step)
+        if self._host.instrument is not None:
+            self._host.instrument.teardown_step_ended(self._host.id, step)
+
+    def _note_awaited(self, outcome: StepOutcome, in_threads: list[Job[Any]]) -> None:
+        name, began = outcome.step.name, trio.current_time() - outcome.duration
+        stuck = dict.fromkeys([*(job for job in self._jobs.running if job.phase == name), *in_threads])
+        waits = {job: job.ended_at - began for job in self._jobs.ended or () if job.phase == name}
+        waits |= dict.fromkeys(stuck, outcome.duration)
+        awaited = [
+            Awaited(kind=job.kind, name=job.name, id=job.id, duration=round(took, 6), finished=job not in stuck)
+            for job, took in waits.items()
+            if took >= _NOTICEABLE or job in stuck
+        ]
+        self._awaited[name] = tuple(sorted(awaited, key=lambda each: (each.finished, -each.duration))[:_AWAITED_KEPT])
 
     def _left_running(self, phase: str) -> list[str]:
         if phase == Phase.LOOP_SEND:
-            return [f"loop {name!r}" for name, received in self._unreceived.items() if not received.is_set()]
-        return self._name(self._session.jobs.of(Phase(phase))) or ["a write to the store"]
+            untold = [actor.loop for actor in self._loops if actor.loop.turn_id and not actor.told.is_set()]
+            return [f"loop {(loop.name if loop.parent_id is None else loop.id)!r}" for loop in untold]
+        return self._name(self._jobs.of(Phase(phase))) or ["a write to the store"]
 
     def _name(self, jobs: list[Job[Any]], prefix: str = "") -> list[str]:
         self._stragglers.update(dict.fromkeys(job.name for job in jobs))

@@ -5,25 +5,30 @@ from collections.abc import Awaitable, Callable, Container, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import trio
 
+from looprig_actors import ActorExitedError, spawn
+
+from .._actors import workspace as recorder
+from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._jobs.host import Host
 from .._jobs.jobs import Job
+from .._journal.ledgers import Ledgers
 from .._rig.definitions import Workspace
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
 from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
+from ..protocols import Lease
 from ..stores._sqlite import SqliteStore
 from ..workspace._lease import RootLease, directory_name
 from ..workspace._manifest import Tree, load
 from ..workspace._restore import Rewind, ignore_files, restorable
 from ..workspace._snapshot import BATCH_BYTES, Snapshot
 
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
-
 T = TypeVar("T")
+E = TypeVar("E", WorkspaceCheckpointed, WorkspaceRestored)
 Work: TypeAlias = Job[WorkspaceCheckpointed]
 
 log = logging.getLogger("looprig_trio")
@@ -31,14 +36,15 @@ log = logging.getLogger("looprig_trio")
 _WATCH_SECONDS = 1.0
 
 
+@protected
 class SessionWorkspace:
+    """It is opened before the session's first write, since that may be refused, and `attach`ed afterwards."""
+
     root: Path
 
-    def __init__(self, session: "Supervisor", definition: Workspace) -> None:
-        assert session.lease is not None
-        self._session, self._state, self._definition = session, session.state, definition
-        self._reader, self._writer_lease = session.services.reader, session.lease
-        self._lease = RootLease(f"session {session.id!r} of {session.lease.holder}")
+    def __init__(self, definition: Workspace, ledgers: Ledgers, lease: Lease) -> None:
+        self._definition, self._ledgers, self._writer_lease = definition, ledgers, lease
+        self._lease = RootLease(f"session {lease.session_id!r} of {lease.holder}")
         self._threads = trio.CapacityLimiter(2)  # the work, and the watch on the lease
         self._database: str | None = None
         self._stored: set[str] = set()
@@ -49,25 +55,28 @@ class SessionWorkspace:
         self._rewind: Work | None = None
         self._between_turns = True
 
-    @classmethod
-    async def open(cls, session: "Supervisor") -> Self:
-        definition = session.rig.workspace
-        assert definition is not None
-        self = cls(session, definition)
-        path = definition.root / directory_name(session.id) if definition.per_session else definition.root
+    async def open(self) -> None:
+        root = self._definition.root
+        path = root / directory_name(self._writer_lease.session_id) if self._definition.per_session else root
         try:
             await self._in_thread(partial(self._lease.acquire, path))
         except BaseException:
             self.release()
             raise
         self.root = self._lease.root
-        store = self._reader._store
-        if isinstance(store, SqliteStore) and (database := Path(store._file.path)).is_relative_to(self.root):
+        store = self._ledgers.store
+        if isinstance(store, SqliteStore) and (database := Path(store.path)).is_relative_to(self.root):
             self._database = str(database.relative_to(self.root))
-        return self
+
+    def attach(self, host: Host) -> None:
+        self._host, self._state = host, host.state
+        serve = partial(recorder.serve, host.hub)
+        self.actor = spawn(
+            host.jobs.nursery, serve, name="workspace", shield=True, interruptible=False, on_crash=host.hub.fail
+        )
 
     async def begin(self) -> None:
-        self._session.jobs.add("watch on", "the workspace", None, self._watch).start()
+        Job(self._host.jobs, "watch on", "the workspace", None, self._watch).start()
         if (started := self._state.rewinding) is not None:
             await self._result(self._enqueue("rewind", f"to {started.checkpoint}", partial(self._resume, started)))
 
@@ -106,14 +115,14 @@ class SessionWorkspace:
         target = self._state.checkpoints.get(seq) if type(seq) is int else None
         if target is None or checkpoint not in (seq, target):
             raise WorkspaceError(
-                f"{checkpoint!r:.200} is no checkpoint of session {self._session.id!r}; see session.checkpoints()"
+                f"{checkpoint!r:.200} is no checkpoint of session {self._host.id!r}; see session.checkpoints()"
             )
         if not self._state.idle:
             raise WorkspaceError("a rewind needs an idle session; call wait_idle() or interrupt() first")
         if self._rewind is not None and not self._rewind.finished:
             raise WorkspaceError("another rewind is under way; wait for it to end")
         self._queued.clear()  # whoever asks from now on means the files after the rewind
-        leftovers = self._session.jobs.of(Phase.LOOP_DRAIN)
+        leftovers = self._host.jobs.of(Phase.LOOP_DRAIN)
         self._rewind = self._enqueue("rewind", f"to {seq}", partial(self._rewind_to, target, leftovers))
         return await self._result(self._rewind)
 
@@ -127,15 +136,13 @@ class SessionWorkspace:
                 snapshot = await self._save()
             except Exception as error:
                 unheard = trigger != "manual" and self._state.checkpoints  # nobody waits for its result
-                if unheard and not self._session.hub.closed:
-                    log.error("session %r has no %s checkpoint: %s", self._session.id, trigger, error)
+                if unheard and not self._host.hub.closed:
+                    log.error("session %r has no %s checkpoint: %s", self._host.id, trigger, error)
                 raise
             latest = self._latest()
             if trigger == "before_turn" and latest is not None and latest.digest == snapshot.digest:
                 return latest
-            checkpoint = self._publish(snapshot, trigger)
-            await self._session.hub.wait_stored(checkpoint.seq)
-            return checkpoint
+            return await self._record(_checkpoint_of(snapshot, trigger))
 
         work = self._queued[trigger] = self._queued.get(trigger) or self._enqueue("checkpoint", trigger, take)
         return work
@@ -146,21 +153,25 @@ class SessionWorkspace:
                 await previous.wait()
             return await fn()
 
-        self._last = self._session.jobs.add(kind, name, Phase.CHECKPOINT_DRAIN, partial(in_turn, self._last))
+        self._last = Job(self._host.jobs, kind, name, Phase.CHECKPOINT_DRAIN, partial(in_turn, self._last))
         return self._last.start()
 
     async def _result(self, work: Work) -> WorkspaceCheckpointed:
         await work.wait()
         if work.returned:
             return work.result
-        raise work.error or self._session.hub.why_closed()
+        raise work.error or self._host.hub.why_closed()
 
     def _latest(self) -> WorkspaceCheckpointed | None:
         return next(reversed(self._state.checkpoints.values()), None)
 
-    def _publish(self, snapshot: Snapshot, trigger: str) -> WorkspaceCheckpointed:
-        event = WorkspaceCheckpointed(digest=snapshot.digest, trigger=trigger, files=snapshot.files)
-        return self._session.hub.publish(event)
+    async def _record(self, event: E, rewind_to: int | None = None) -> E:
+        try:
+            await self.actor.ask(partial(recorder.Record, event, rewind_to))
+        except ActorExitedError:
+            raise self._host.hub.why_closed() from None
+        await self._host.hub.wait_stored()
+        return event
 
     async def _save(self, tracked: Container[str] = ()) -> Snapshot:
         await self._check_lease()
@@ -180,10 +191,10 @@ class SessionWorkspace:
 
     async def _put(self, batch: dict[str, bytes]) -> None:
         try:
-            await self._reader._bounded(self._reader._store.put_blobs(self._writer_lease, batch))
+            await self._ledgers.bounded(self._ledgers.store.put_blobs(self._writer_lease, batch))
         except LeaseLostError as lost:
-            self._session.fault(JournalLeaseLostError(lost))
-            raise self._session.hub.why_closed() from lost
+            self._host.hub.fail(JournalLeaseLostError(lost))
+            raise self._host.hub.why_closed() from lost
         except LooprigError as error:
             raise WorkspaceError(f"the checkpoint was not stored: {error}", error) from error
         self._stored.update(batch)
@@ -191,7 +202,7 @@ class SessionWorkspace:
     async def _get(self, checkpoint: WorkspaceCheckpointed, digest: str) -> bytes:
         await trio.lowlevel.checkpoint()
         try:
-            return await self._reader._blob(self._session.id, digest, checkpoint.seq)
+            return await self._ledgers.blob(self._host.id, digest, checkpoint.seq)
         except LooprigError as error:
             raise WorkspaceError(f"checkpoint {checkpoint.seq} cannot be read: {error}", error) from error
 
@@ -208,22 +219,20 @@ class SessionWorkspace:
         await self._in_thread(partial(rewind.check, snapshot.skipped))
         for digest in set(rewind.chunks):  # a damaged checkpoint is refused before any file is touched
             await self._get(target, digest)
-        undo = self._publish(snapshot, "rewind")
-        self._session.hub.publish(RewindStarted(checkpoint=target.seq, undo=undo.seq))
-        await self._session.hub.wait_stored()
+        undo = await self._record(_checkpoint_of(snapshot, "rewind"), rewind_to=target.seq)
         try:
             await self._apply(rewind, target)
         except SessionError:
             raise
         except Exception as error:  # no turn may run on half a rewind
-            self._session.fault(error)
-            raise self._session.hub.why_closed() from error
+            self._host.hub.fail(error)
+            raise self._host.hub.why_closed() from error
         return undo
 
     async def _wait_for(self, leftovers: list[Job[Any]]) -> None:
         """The calls of an interrupted turn may still be writing."""
-        deadline = trio.current_time() + self._session.limits.cancel_timeout
-        while running := [job for job in leftovers if not job.finished] + self._session.jobs.left_in_threads():
+        deadline = trio.current_time() + self._host.limits.cancel_timeout
+        while running := [job for job in leftovers if not job.finished] + self._host.threads.left_by(self._host.jobs):
             if trio.current_time() >= deadline:
                 raise WorkspaceError(f"nothing was rewound: the {running[0]} is still running; try again when it ends")
             await trio.sleep(0.05)
@@ -262,8 +271,7 @@ class SessionWorkspace:
         await self._check_lease()
         if rewind.left:
             log.warning("a rewind left %d paths that had changed meanwhile: %r", len(rewind.left), rewind.left[:20])
-        restored = self._session.hub.publish(WorkspaceRestored(checkpoint=target.seq))
-        await self._session.hub.wait_stored(restored.seq)
+        await self._record(WorkspaceRestored(checkpoint=target.seq))
 
     async def _watch(self) -> None:
         with suppress(LooprigError):
@@ -274,12 +282,16 @@ class SessionWorkspace:
     async def _check_lease(self) -> None:
         if await self._in_thread(self._lease.is_lost):
             problem = f"the workspace {str(self.root)!r} was moved or removed, and its lease with it"
-            self._session.fault(WorkspaceError(f"{problem}; restore the session to take it again"))
-        if self._session.hub.closed:
-            raise self._session.hub.why_closed()
+            self._host.hub.fail(WorkspaceError(f"{problem}; restore the session to take it again"))
+        if self._host.hub.closed:
+            raise self._host.hub.why_closed()
 
     async def _in_thread(self, fn: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._threads)
+
+
+def _checkpoint_of(snapshot: Snapshot, trigger: str) -> WorkspaceCheckpointed:
+    return WorkspaceCheckpointed(digest=snapshot.digest, trigger=trigger, files=snapshot.files)
 
 
 @contextmanager

@@ -1,244 +1,68 @@
-"""State as a fold of events. `State.apply` is the only thing that changes it, live and on replay alike."""
+"""How each event changes the state. A `KeyError` or a failed assertion means that it contradicts those before it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from typing import Any, TypeAlias, TypedDict, TypeVar, overload
-
-import attrs
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from .. import event as ev
-from .._base.kinds import Decision, Lane
-from ..messages import Message, ToolCall, ToolResult, Usage, UserMessage
-from ..protocols._access import Gate, Requirement
-
-Ending: TypeAlias = ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted
-
-
-class LoopTags(TypedDict):
-    loop: str
-    loop_id: str
-    parent_call: str | None
-
-
-class TurnTags(LoopTags):
-    turn_id: str
-
-
-@attrs.frozen(eq=False, repr=False)
-class Messages(Sequence[Message]):
-    """`head`, then a stretch of a list that only ever grows, so nothing has to be copied."""
-
-    _head: tuple[Message, ...]
-    _items: list[Message]
-    _span: range
-
-    def __len__(self) -> int:
-        return len(self._head) + len(self._span)
-
-    def __iter__(self) -> Iterator[Message]:
-        return chain(self._head, map(self._items.__getitem__, self._span))
-
-    @overload
-    def __getitem__(self, index: int) -> Message: ...
-    @overload
-    def __getitem__(self, index: slice) -> tuple[Message, ...]: ...
-    def __getitem__(self, index: int | slice) -> Message | tuple[Message, ...]:
-        where = range(len(self._head) + len(self._span))[index]
-        if isinstance(where, range):
-            return tuple(self[each] for each in where)
-        return self._head[where] if where < len(self._head) else self._items[self._span[where - len(self._head)]]
-
-    def __repr__(self) -> str:
-        return f"Messages({list(self)!r})"
-
-
-@attrs.define(eq=False)
-class Budget:
-    """Tokens spent on one input from the user, by every turn and hustle that it led to."""
-
-    spent: int = 0
-
-
-@attrs.define(eq=False)
-class Delegation:
-    parent: "Turn"
-    child_id: str
-    wait: bool
-    input: "Input | None" = None
-
-
-@attrs.define(eq=False)
-class Input:
-    accepted: ev.InputAccepted
-    loop: "LoopState"
-    budget: Budget
-    context_json: str | None
-    origin: Delegation | None
-    turn: "Turn | None" = None
-    withdrawn: ev.InputCancelled | None = None
-
-    @property
-    def id(self) -> str:
-        return self.accepted.input_id
-
-    @property
-    def end(self) -> Ending | ev.InputCancelled | None:
-        return self.turn.end if self.turn else self.withdrawn
-
-    @property
-    def from_user(self) -> bool:
-        return self.origin is None and self.accepted.reports_on is None
-
-    @property
-    def orphaned(self) -> bool:
-        """Cancellation flows down. As a rule over state, it holds across a crash too."""
-        if self.origin is None or self.origin.parent.end is None:
-            return False
-        return self.origin.wait or isinstance(self.origin.parent.end, ev.TurnInterrupted)
-
-
-@attrs.define(eq=False)
-class GateState:
-    gate: Gate
-    turn: "Turn"
-    resolved: ev.GateResolved | None = None
-
-
-@attrs.define(eq=False)
-class Call:
-    request: ToolCall
-    started: bool = False
-    result: ToolResult | None = None
-    gate: GateState | None = None
-    approved: frozenset[tuple[str, ...]] = frozenset()
-    delegation: Delegation | None = None
-
-    @property
-    def at_gate(self) -> bool:
-        return self.gate is not None and self.gate.resolved is None
-
-
-@attrs.define(eq=False)
-class Turn:
-    """`calls` are those of the current step, until the last of them has its result."""
-
-    id: str
-    loop: "LoopState"
-    tags: TurnTags
-    inputs: list[Input]
-    calls: dict[str, Call] = attrs.Factory(dict)
-    open_calls: int = 0
-    calls_made: int = 0
-    steps: int = 0
-    crashes: int = 0
-    rejected_outputs: int = 0
-    prompt_sent: bool = False
-    usage: Usage = Usage()
-    end: Ending | None = None
-
-    @property
-    def budget(self) -> Budget:
-        return self.inputs[0].budget
-
-
-@attrs.define(eq=False)
-class LoopState:
-    """The model sees `summary` in place of the first `compacted` messages of `transcript`."""
-
-    id: str
-    name: str
-    tags: LoopTags
-    parent: "LoopState | None"
-    depth: int
-    children: dict[str, "LoopState"] = attrs.Factory(dict)
-    transcript: list[Message] = attrs.Factory(list)
-    queue: dict[str, Input] = attrs.Factory(dict)
-    turn: Turn | None = None
-    last_turn: Turn | None = None
-    summary: str = ""
-    compacted: int = 0
-    context_tokens: int = 0
-    session_ref: str | None = None
-
-    def unfinished(self) -> list[Input]:
-        return [*(self.turn.inputs if self.turn else ()), *self.queue.values()]
-
-    def context(self) -> Messages:
-        head = (UserMessage(f"Summary of the conversation so far:\n\n{self.summary}"),) if self.compacted else ()
-        return Messages(head, self.transcript, range(self.compacted, len(self.transcript)))
-
-
-@attrs.define(eq=False)
-class State:
-    seq: int = 0
-    first_loop: str | None = None
-    stopped: bool = False
-    usage: Usage = Usage()
-    loops: dict[str, LoopState] = attrs.Factory(dict)
-    busy: dict[str, LoopState] = attrs.Factory(dict)
-    inputs: dict[str, Input] = attrs.Factory(dict)
-    keys: dict[str, Input] = attrs.Factory(dict)
-    delegations: dict[str, Delegation] = attrs.Factory(dict)
-    gates: dict[str, GateState] = attrs.Factory(dict)
-    open_gates: dict[str, GateState] = attrs.Factory(dict)
-    rules: set[tuple[str, str]] = attrs.Factory(set)
-    runs: dict[str, ev.HustleStarted] = attrs.Factory(dict)
-    blocking_runs: int = 0
-    checkpoints: dict[int, ev.WorkspaceCheckpointed] = attrs.Factory(dict)
-    rewinding: ev.RewindStarted | None = None
-
-    def apply(self, event: ev.DurableEvent) -> None:
-        if (fold := _FOLDS.get(type(event))) is not None:
-            fold(self, event)
-        self.seq = event.seq
-
-    @property
-    def idle(self) -> bool:
-        return not self.busy and not self.blocking_runs
-
-    def turn(self, turn_id: str) -> Turn:
-        turn = self.inputs[turn_id].turn
-        assert turn is not None
-        return turn
-
-    def covers(self, requirement: Requirement) -> bool:
-        """Whether an earlier `approve_always` does."""
-        matches = [requirement.match, *(candidate.match for candidate in requirement.candidates)]
-        return any((requirement.kind, match) in self.rules for match in matches)
-
-    def _charge(self, turn: Turn | None, usage: Usage) -> None:
-        if not usage.total_tokens:
-            return
-        self.usage += usage
-        if turn is not None:
-            turn.budget.spent += usage.total_tokens
-        while turn is not None:
-            turn.usage += usage
-            origin = turn.inputs[0].origin
-            turn = origin.parent if origin else None
-
-    def _note_if_idle(self, loop: LoopState) -> None:
-        if loop.turn is None and not loop.queue:
-            del self.busy[loop.id]
-
+from .._base.kinds import Decision, Lane, WaitKind
+from ..messages import Usage
+from ..protocols._access import identity
+from .data import Call, DecidedGate, Delegation, Ending, Input, LoopState, State, Turn
 
 F = TypeVar("F", bound=Callable[[State, Any], None])
+
 _FOLDS: dict[type, Callable[[State, Any], None]] = {}
 
 
+def fold(state: State, event: ev.DurableEvent) -> None:
+    if (change := _FOLDS.get(type(event))) is not None:
+        change(state, event)
+    state.seq = event.seq
+
+
 def _folds(fn: F) -> F:
+    """Register a function for the types that its `event` parameter names."""
     kinds = fn.__annotations__["event"]
     _FOLDS.update(dict.fromkeys(getattr(kinds, "__args__", [kinds]), fn))
     return fn
 
 
+def _update_busy(state: State, loop: LoopState) -> None:
+    if loop.turn_id or loop.queue or loop.reports:
+        if loop.id not in state.busy:
+            state.busy.append(loop.id)
+    elif loop.id in state.busy:
+        state.busy.remove(loop.id)
+
+
+def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
+    """To the session, to the user's input, and to the turn with every turn above it."""
+    if not usage.total_tokens:
+        return
+    state.usage += usage
+    if turn_id is not None:
+        state.root_of(turn_id).tokens += usage.total_tokens
+    while turn_id is not None:
+        state.turns[turn_id].usage += usage
+        origin = state.delegations.get(turn_id)
+        turn_id = origin.turn_id if origin else None
+
+
 @_folds
 def _fence(state: State, event: ev.LeaseFence) -> None:
-    for loop in () if state.stopped else state.busy.values():  # the life before this one crashed
-        if (turn := loop.turn) is not None:
-            working = (c.started and c.result is None and c.delegation is None for c in turn.calls.values())
-            turn.crashes += not turn.calls or any(working)
+    crashed = not state.stopped
     state.stopped = False
+    for loop_id in state.busy if crashed else ():
+        turn = state.running_turn(state.loops[loop_id])
+        if turn is not None and _was_running_user_code(state, turn):
+            turn.crashes += 1
+
+
+def _was_running_user_code(state: State, turn: Turn) -> bool:
+    """A turn that was only waiting, at a gate or for a child, cannot have caused the crash."""
+    running = [id for id, call in turn.calls.items() if call.started and call.result is None]
+    return not turn.calls or any(id not in state.delegations for id in running)
 
 
 @_folds
@@ -253,12 +77,11 @@ def _session_stopped(state: State, event: ev.SessionStopped) -> None:
 
 @_folds
 def _loop_started(state: State, event: ev.LoopStarted) -> None:
-    parent = None if event.parent_id is None else state.loops[event.parent_id]
-    tags = LoopTags(loop=event.loop, loop_id=event.loop_id, parent_call=event.parent_call)
-    loop = LoopState(event.loop_id, event.loop, tags, parent, parent.depth + 1 if parent else 0)
-    state.loops[loop.id] = loop
-    if parent is not None:
-        parent.children[loop.id] = loop
+    loop = state.loops[event.loop_id] = LoopState(event.loop_id, event.loop, event.parent_id, event.parent_call)
+    if event.parent_id is not None:
+        parent = state.loops[event.parent_id]
+        parent.children.append(loop.id)
+        loop.depth = parent.depth + 1
 
 
 @_folds
@@ -268,63 +91,91 @@ def _history_imported(state: State, event: ev.HistoryImported) -> None:
 
 @_folds
 def _input_accepted(state: State, event: ev.InputAccepted) -> None:
-    loop = state.busy[event.loop_id] = state.loops[event.loop_id]
-    origin = state.delegations.get(event.input_id)
-    # A child's work, and the turn that its report starts, spend the budget of the turn that delegated.
-    cause = origin if event.reports_on is None else state.delegations[event.reports_on]
+    id, loop = event.input_id, state.loops[event.loop_id]
+    # A child's work, and the turn that its report starts, are counted to the input that led to the delegation.
+    cause = state.delegations.get(id) if event.reports_on is None else state.delegations[event.reports_on]
     if cause is None:
-        input = Input(event, loop, Budget(), event.context_json, None)
+        state.inputs[id] = Input(event, id, event.context_json)
     else:
-        input = Input(event, loop, cause.parent.budget, cause.parent.inputs[0].context_json, origin)
-    if origin is not None:
-        origin.input = input
-    state.inputs[input.id] = loop.queue[input.id] = input
+        opener = state.inputs[cause.turn_id]
+        is_follow_up = opener.is_follow_up or event.reports_on is not None
+        state.inputs[id] = Input(event, opener.root_id, cause.context_json, is_follow_up)
+        loop.reports.pop(id, None)
+        _no_longer_starting(state, id)
     if event.key is not None:
-        state.keys[event.key] = input
+        state.keys[event.key] = id
+    loop.queue.append(id)
+    _update_busy(state, loop)
+
+
+def _no_longer_starting(state: State, call_id: str) -> None:
+    if call_id in state.starting:
+        state.starting.remove(call_id)
+
+
+def _dequeue(state: State, loop: LoopState, input_id: str) -> Input:
+    assert input_id in loop.queue
+    loop.queue.remove(input_id)
+    return state.inputs[input_id]
+
+
+@_folds
+def _input_rejected(state: State, event: ev.TurnRejected) -> None:
+    _no_longer_starting(state, event.input_id)
 
 
 @_folds
 def _input_cancelled(state: State, event: ev.InputCancelled) -> None:
     loop = state.loops[event.loop_id]
-    loop.queue.pop(event.input_id).withdrawn = event
-    state._note_if_idle(loop)
+    _dequeue(state, loop, event.input_id).withdrawn = event
+    _update_busy(state, loop)
 
 
 @_folds
 def _turn_started(state: State, event: ev.TurnStarted) -> None:
-    loop = state.loops[event.loop_id]
-    loop.turn = loop.last_turn = Turn(event.turn_id, loop, {**loop.tags, "turn_id": event.turn_id}, [])
-    _take_input(loop.turn, event.turn_id)
+    id, loop = event.turn_id, state.loops[event.loop_id]
+    turn = state.turns[id] = Turn(id, loop.id, [], state.inputs[id].context_json)
+    loop.turn_id = loop.last_turn_id = id
+    _take_input(state, turn, id)
 
 
 @_folds
 def _turn_folded_into(state: State, event: ev.TurnFoldedInto) -> None:
-    _take_input(state.turn(event.turn_id), event.input_id)
+    turn = state.turns[event.turn_id]
+    _take_input(state, turn, event.input_id)
+    if (context_json := steering_context(state.inputs[event.input_id])) is not None:
+        turn.context_json = context_json
 
 
-def _take_input(turn: Turn, input_id: str) -> None:
-    input = turn.loop.queue.pop(input_id)
-    input.turn = turn
-    turn.inputs.append(input)
-    turn.loop.transcript.append(input.accepted.message)
+def steering_context(input: Input) -> str | None:
+    """The context that an input brings to the turn which it joins. A report is nobody's request, and brings none."""
+    return input.context_json if input.accepted.reports_on is None else None
+
+
+def _take_input(state: State, turn: Turn, input_id: str) -> None:
+    loop = state.loops[turn.loop_id]
+    input = _dequeue(state, loop, input_id)
+    input.turn_id = turn.id
+    turn.input_ids.append(input_id)
+    loop.transcript.append(input.accepted.message)
 
 
 @_folds
 def _turn_retried(state: State, event: ev.TurnRetried) -> None:
-    turn = state.turn(event.turn_id)
-    turn.loop.turn, turn.end, turn.prompt_sent = turn, None, False
-    turn.steps = turn.crashes = turn.rejected_outputs = turn.budget.spent = 0
-    state.busy[turn.loop.id] = turn.loop
+    turn, loop, root = state.turns[event.turn_id], state.loops[event.loop_id], state.root_of(event.turn_id)
+    loop.turn_id, turn.end, turn.prompt_sent = turn.id, None, False
+    turn.steps = turn.crashes = turn.rejected_outputs = root.tokens = root.follow_ups = 0
+    _update_busy(state, loop)
 
 
 @_folds
 def _model_replied(state: State, event: ev.ModelReplied) -> None:
-    turn = state.turn(event.turn_id)
+    turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     turn.steps += 1
-    state._charge(turn, event.usage)
+    _charge(state, turn.id, event.usage)
     if event.message.content:
-        turn.loop.transcript.append(event.message)
-        turn.loop.context_tokens = event.usage.total_tokens
+        loop.transcript.append(event.message)
+        loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
     turn.calls = {call.id: Call(call) for call in event.message.tool_calls}
     turn.open_calls = len(turn.calls)
     turn.calls_made += len(turn.calls)
@@ -332,68 +183,86 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
 
 @_folds
 def _output_rejected(state: State, event: ev.OutputRejected) -> None:
-    turn = state.turn(event.turn_id)
+    turn = state.turns[event.turn_id]
     turn.rejected_outputs += 1
     turn.crashes = 0
-    turn.loop.transcript.append(event.message)
+    state.loops[event.loop_id].transcript.append(event.message)
 
 
 @_folds
 def _prompt_sent(state: State, event: ev.PromptSent) -> None:
-    turn = state.turn(event.turn_id)
-    turn.prompt_sent, turn.loop.session_ref = True, event.session_ref
+    state.turns[event.turn_id].prompt_sent = True
+    state.loops[event.loop_id].session_ref = event.session_ref
 
 
 @_folds
 def _call_started_or_not(state: State, event: ev.ToolCallStarted | ev.ToolCallUnstarted) -> None:
-    state.turn(event.turn_id).calls[event.call_id].started = isinstance(event, ev.ToolCallStarted)
+    state.turns[event.turn_id].calls[event.call_id].started = isinstance(event, ev.ToolCallStarted)
 
 
 @_folds
 def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
-    turn = state.turn(event.turn_id)
+    turn = state.turns[event.turn_id]
     call = turn.calls[event.call_id]
     assert call.result is None
     call.result = event.result
     turn.open_calls -= 1
+    _no_longer_starting(state, event.call_id)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
-        turn.loop.transcript += [call.result for call in turn.calls.values() if call.result]
+        state.loops[event.loop_id].transcript += [call.result for call in turn.calls.values() if call.result]
         turn.calls, turn.crashes = {}, 0
 
 
 @_folds
 def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
-    turn = state.turn(event.turn_id)
-    delegation = state.delegations[event.call_id] = Delegation(turn, event.child_id, event.wait)
-    if (call := turn.calls.get(event.call_id)) is not None:  # a foreign loop's calls are its own
-        call.delegation = delegation
+    turn = state.turns[event.turn_id]
+    state.delegations[event.call_id] = Delegation(turn.id, event.child_id, event.wait, turn.context_json)
+    state.starting.append(event.call_id)
+    if state.inputs[turn.id].is_follow_up and not event.wait:
+        state.root_of(turn.id).follow_ups += 1
 
 
 @_folds
 def _gate_opened(state: State, event: ev.GateOpened) -> None:
-    turn = state.turn(event.turn_id)
-    gate = state.gates[event.gate.id] = state.open_gates[event.gate.id] = GateState(event.gate, turn)
-    if (call := turn.calls.get(event.gate.call.id)) is not None:
-        call.gate = gate
+    gate = state.gates[event.gate.id] = event.gate
+    kind = WaitKind.QUESTION if gate.question else WaitKind.GATE
+    state.waits[gate.id] = ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=gate.expires_at)
+    if (call := state.turns[event.turn_id].calls.get(gate.call.id)) is not None:  # a foreign loop's calls are its own
+        call.gate_id = gate.id
 
 
 @_folds
 def _gate_resolved(state: State, event: ev.GateResolved) -> None:
-    gate = state.open_gates.pop(event.gate_id)
-    gate.resolved = event
-    state.rules.update(event.covers)
-    call = gate.turn.calls.get(gate.gate.call.id)
+    gate = state.gates.pop(event.gate_id)
+    del state.waits[gate.id]
+    state.decided[gate.id] = DecidedGate(event, gate.question)
+    state.always.update(event.covers)
+    call = state.turns[event.turn_id].calls.get(gate.call.id)
     if call is not None and event.decision in (Decision.APPROVE, Decision.APPROVE_ALWAYS):
-        call.approved |= {requirement._identity() for requirement in gate.gate.requirements}
+        call.approved += tuple(map(identity, gate.requirements))
 
 
 @_folds
 def _turn_ended(state: State, event: Ending) -> None:
-    turn = state.turn(event.turn_id)
-    assert turn.loop.turn is turn
+    turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
+    assert loop.turn_id == turn.id
     assert not turn.calls
-    turn.end, turn.loop.turn = event, None
-    state._note_if_idle(turn.loop)
+    turn.end, loop.turn_id = event, None
+    if state.starting:
+        state.starting = [id for id in state.starting if state.delegations[id].turn_id != turn.id]
+    # An interrupted child sends no report: that would start a turn which nobody asked for.
+    if loop.parent_id is not None and not isinstance(event, ev.TurnInterrupted):
+        _owe_report(state, turn, state.loops[loop.parent_id], event.seq)
+    _update_busy(state, loop)
+
+
+def _owe_report(state: State, turn: Turn, parent: LoopState, seq: int) -> None:
+    for id in turn.input_ids:
+        if id in state.delegations and not state.delegations[id].wait and not state.is_orphaned(id):
+            # Hashed, or ids would grow with each link in a chain of delegations and reports.
+            parent.reports[hashlib.sha256(f"{id} {seq}".encode()).hexdigest()[:24]] = id
+            _update_busy(state, parent)
+            return
 
 
 @_folds
@@ -412,7 +281,7 @@ def _hustle_started(state: State, event: ev.HustleStarted) -> None:
 def _hustle_ended(state: State, event: ev.HustleCompleted | ev.HustleFailed) -> None:
     started = state.runs.pop(event.run_id)
     state.blocking_runs -= started.lane is Lane.BLOCKING
-    state._charge(None if started.turn_id is None else state.turn(started.turn_id), event.usage)
+    _charge(state, started.turn_id, event.usage)
 
 
 @_folds

@@ -30,6 +30,7 @@ from ._base import (
     ToolError,
     WorkspaceBusyError,
     WorkspaceError,
+    describe,
     find,
 )
 from ._hustle import (
@@ -149,5 +150,6 @@ __all__ = [
     "WorkerPoisonError",
     "WorkspaceBusyError",
     "WorkspaceError",
+    "describe",
     "find",
 ]

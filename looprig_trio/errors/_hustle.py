@@ -51,12 +51,14 @@ class _OwnedRunError(LooprigError):
     finalizer_err: BaseException | None = None
     cleanup_err: BaseException | None = None
 
-    def _attach(self, slot: str, error: BaseException) -> None:
-        setattr(self, slot, error)
-        self.add_note(f"\nAlso, {slot}:\n{''.join(traceback.format_exception(error)).rstrip()}")
-
     def _secondary(self) -> list[BaseException]:
         return [error for error in (self.terminal_err, self.finalizer_err, self.cleanup_err) if error]
+
+
+def attach(primary: _OwnedRunError, slot: str, error: BaseException) -> None:
+    """Keep a later failure beside the first, where `find` and a printed traceback both show it."""
+    setattr(primary, slot, error)
+    primary.add_note(f"\nAlso, {slot}:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
 class RunError(_OwnedRunError):

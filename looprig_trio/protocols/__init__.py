@@ -1,6 +1,10 @@
-"""What you implement to bring your own model, toolset, foreign engine or store."""
+"""What you implement to bring your own model, toolset, foreign engine, store or instrument.
+
+Only protocols, and the values that pass through them. Nothing here does I/O.
+"""
 
 from ._foreign import Engine, ForeignTurn
+from ._instrument import Instrument, ModelAttempt, ToolAttempt
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
 from ._store import Inbox, Lease, Mail, Notifications, SessionRow, Setback, Setbacks, Snapshots, Store, Summary
 from ._tool import LoopContext, Tool, ToolContext, Toolset
@@ -11,10 +15,12 @@ __all__ = [
     "ForeignTurn",
     "HustleOutcome",
     "Inbox",
+    "Instrument",
     "Lease",
     "LoopContext",
     "Mail",
     "Model",
+    "ModelAttempt",
     "ModelRequest",
     "ModelResponse",
     "Notifications",
@@ -25,6 +31,7 @@ __all__ = [
     "Store",
     "Summary",
     "Tool",
+    "ToolAttempt",
     "ToolContext",
     "Toolset",
 ]

@@ -1,52 +1,23 @@
-"""What a tool call needs permission for, and the gate at which it waits."""
+"""What a tool call needs permission for. The parts that are stored with a gate are in `event`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
 
 from .._base.kinds import RequestValidationKind as Kind
 from ..errors import RequestValidationError
-from ..messages import ToolCall
+from ..event import Candidate, Gate, Requirement
+
+__all__ = ["Candidate", "Gate", "Grant", "Request", "Requirement", "identity"]
 
 
-def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(items)
+def identity(requirement: Requirement) -> tuple[str, ...]:
+    """What an approval is for. The wording is left out, so that a new description needs no new approval."""
+    return requirement.kind, requirement.scope, requirement.match, requirement.grant_class, requirement.grant_target
 
 
-@attrs.frozen(kw_only=True)
-class Candidate:
-    """A rule that `approve_always` would save.
-
-    It covers every later requirement of this `kind` that has this `match`, or offers this same candidate.
-    Nothing in `match` is a wildcard, so an argument that a model chose cannot widen a rule.
-    """
-
-    kind: str
-    match: str
-    description: str
-    grant_class: str = ""
-    grant_target: str = ""
-
-
-@attrs.frozen(kw_only=True)
-class Requirement:
-    """One thing that a call needs, such as `kind="file.write"` with the file as `match`.
-
-    `scope` is for the policy and `description` for people. With `grant_class` and `grant_target`, approval
-    gives the tool a `Grant`.
-    """
-
-    kind: str
-    match: str
-    description: str
-    scope: str = ""
-    grant_class: str = ""
-    grant_target: str = ""
-    candidates: tuple[Candidate, ...] = attrs.field(default=(), converter=as_tuple)
-
-    def _identity(self) -> tuple[str, ...]:
-        return self.kind, self.scope, self.match, self.grant_class, self.grant_target
+def _as_tuple(requirements: Iterable[Requirement]) -> tuple[Requirement, ...]:
+    return tuple(requirements)
 
 
 @attrs.frozen(kw_only=True)
@@ -57,7 +28,7 @@ class Request:
     `working_directory` and `expires_at_unix_milli`, to which the grant is bound.
     """
 
-    requirements: tuple[Requirement, ...] = attrs.field(default=(), converter=as_tuple)
+    requirements: tuple[Requirement, ...] = attrs.field(default=(), converter=_as_tuple)
     tool_name: str = ""
     summary: str = ""
     execution_id: str = ""
@@ -72,8 +43,8 @@ class Request:
         for index, requirement in enumerate(self.requirements):
             where = f"requirements[{index}]"
             _check_requirement(requirement, where, self.command)
-            _need(requirement._identity() not in seen, Kind.DUPLICATE_REQUIREMENT, where)
-            seen.add(requirement._identity())
+            _need(identity(requirement) not in seen, Kind.DUPLICATE_REQUIREMENT, where)
+            seen.add(identity(requirement))
         if any(requirement.grant_class for requirement in self.requirements):
             for name in "execution_id", "command", "working_directory":
                 _need(_clean(getattr(self, name)), Kind.MISSING_GRANT_BINDING, name)
@@ -91,33 +62,6 @@ class Grant:
     command: str
     working_directory: str
     expires_at_unix_milli: int
-
-
-@attrs.frozen(kw_only=True)
-class Gate:
-    """A tool call that waits for `session.answer`. `expires_at` is a Unix time, after which it is denied.
-
-    If it is a `question`, the answer needs `text`.
-    """
-
-    id: str
-    loop: str
-    loop_id: str
-    call: ToolCall
-    summary: str = ""
-    requirements: tuple[Requirement, ...] = ()
-    question: bool = False
-    expires_at: float | None = None
-
-    @property
-    def tool(self) -> str:
-        """The tool's name."""
-        return self.call.name
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """Exactly what the tool will be called with."""
-        return self.call.arguments
 
 
 def _clean(text: object) -> bool:

@@ -96,4 +96,7 @@ class Toolset(Protocol):
     """Tools that are known only once a session runs, such as those of an MCP server."""
 
     async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
-        """Called before each model call, so keep the list in a resource."""
+        """Called before each model call, so keep the list in a resource.
+
+        If the object also has `async instructions(ctx)`, the text that it gives is added to the loop's.
+        """

@@ -65,7 +65,7 @@ def create_app(
     check_seconds("keep_alive", keep_alive)
     check_seconds("client_timeout", client_timeout)
     if max_body is None:
-        max_body = 2 * runtime._services.rig.limits.input_bytes + 4 * KIB  # room for base64 and JSON's escapes
+        max_body = 2 * runtime._sessions.services.rig.limits.input_bytes + 4 * KIB  # room for base64 and JSON's escapes
     need(type(max_body) is int and max_body > 0, "max_body", f"must be a whole number above 0; got {max_body!r}")
     service = Service(runtime, keep_alive=keep_alive, client_timeout=client_timeout, max_body=max_body)
 

@@ -50,7 +50,7 @@ class _Exchange:
         """Returns whether a response was begun, or is no longer wanted."""
         self._service.requests.value += 1
         try:
-            self._service.runtime._nursery.start_soon(self._answer, app, name="looprig request")
+            self._service.runtime._sessions.nursery.start_soon(self._answer, app, name="looprig request")
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._listen)
                 with self._wait:
@@ -82,7 +82,7 @@ class _Exchange:
                 if self._body_ended.is_set():
                     self._body_in.close()
         except trio.Cancelled:
-            if not self._service.runtime._latched.is_set():  # the server is stopping, and the runtime is not
+            if not self._service.runtime._sessions.latched.is_set():  # the server is stopping, and the runtime is not
                 self._started = True
                 self._wait.cancel()
             raise

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from starlette.requests import Request
 
 from .._base.text import dump_json, parse_json
-from .._session.handle import check_input_size
+from .._session.checks import check_input_size
 from ..errors import InvalidArgumentError
 from ..messages import Image, Text, UserMessage
 from ._answers import Problem

@@ -8,12 +8,15 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
+from .._journal.replay import replay
 from .._journal.wire import status_json, value_json
-from .._session.report import ShutdownReport
-from .._state.fold import Input
+from .._rig.definitions import find_loop
+from .._state.data import Input
+from .._state.fold import fold
 from ..errors import LeaseHeldError, LooprigError, SessionError
 from ..errors._base import describe
 from ..event import DurableEvent, TurnDone, TurnFailed
+from ..protocols._report import ShutdownReport
 from ._answers import Problem, json_response
 from ._parsing import message_of, read_body, seconds, whole_number
 from ._service import Service
@@ -25,7 +28,7 @@ _POLL_SECONDS = 0.1
 
 
 async def health(service: Service, request: Request) -> Response:
-    service.runtime._check_open()
+    service.runtime._sessions.check_open()
     await service.runtime.list_sessions(limit=1)
     return json_response({"status": "ok"})
 
@@ -58,7 +61,7 @@ async def submit(service: Service, request: Request) -> Response:
     optional = {"context": object, "steer": bool, "loop": str}
     options = await read_body(request, service.max_body, {"input": str | list}, optional)
     message = message_of(options.pop("input"), options.get("context"), key, service.rig.limits.input_bytes)
-    if "loop" in options and service.rig._loop(options["loop"]) is None:
+    if "loop" in options and find_loop(service.rig, options["loop"]) is None:
         raise Problem(404, "loop_not_found", f"the rig has no loop named {options['loop']!r:.250}")
     session = await service.runtime.session(id)
     ticket = await session.submit(message, key=key, **options)
@@ -86,22 +89,22 @@ async def _wait_for_end(service: Service, id: str, input_id: str, deadline: floa
         return inputs[input_id]
 
     if session := await service.owned(id):
-        input = find(session._session.state.inputs)
+        find(session._host.state.inputs)
         with trio.move_on_at(deadline), suppress(LooprigError):  # the journal says how it ended
             await session.ticket(input_id).reply()
-        if session._session.team.has_ended(input):
-            return input.end
+        if session._hub.has_ended(input_id):
+            return session._host.state.end_of(input_id)
         if trio.current_time() >= deadline:
             return None
     runtime = service.runtime
-    state = await runtime._replay(id, (await runtime.status(id)).last_seq)
-    input = find(state.inputs)
-    while input.end is None and trio.current_time() < deadline:
-        service.runtime._check_open()
+    state = await replay(runtime._ledgers, id, (await runtime.status(id)).last_seq)
+    find(state.inputs)
+    while state.end_of(input_id) is None and trio.current_time() < deadline:
+        service.runtime._sessions.check_open()
         await trio.sleep(_POLL_SECONDS)
         for event in await runtime.read_events(id, state.seq):
-            state.apply(event)
-    return input.end
+            fold(state, event)
+    return state.end_of(input_id)
 
 
 async def interrupt(service: Service, request: Request) -> Response:
@@ -110,9 +113,11 @@ async def interrupt(service: Service, request: Request) -> Response:
     if not (stored.unfinished or stored.holder):
         return json_response({"interrupted": False})
     # One that has to be restored must not resume first, or a tool could start before the interrupt lands.
-    running = runtime._sessions.get(id)
+    running = runtime._sessions.live.get(id)
     session = await runtime.session(id, create=False, unfinished="interrupt")
-    return json_response({"interrupted": await session.interrupt() if session is running else stored.unfinished})
+    return json_response(
+        {"interrupted": await session.interrupt() if session._supervisor is running else stored.unfinished}
+    )
 
 
 async def answer(service: Service, request: Request) -> Response:
@@ -126,7 +131,7 @@ async def shut_down(service: Service, request: Request) -> Response:
     grace = seconds("grace", (await read_body(request, service.max_body, {}, {"grace": int | float})).get("grace", 0))
     holder = (await service.runtime.status(id)).holder
     if (session := await service.owned(id)) is None:
-        if holder not in (None, service.runtime._services.leases.holder):
+        if holder not in (None, service.runtime._sessions.services.leases.holder):
             raise LeaseHeldError(id, str(holder))
         return json_response({"report": None})
     try:

@@ -21,31 +21,32 @@ class Service:
     """
 
     def __init__(self, runtime: Runtime, *, keep_alive: float, client_timeout: float, max_body: int) -> None:
-        self.runtime, self.rig = runtime, runtime._services.rig
+        self.runtime, self.rig = runtime, runtime._sessions.services.rig
         self.keep_alive, self.client_timeout, self.max_body = keep_alive, client_timeout, max_body
         self.requests = AsyncValue(0)
         self.stopped, self.closed = trio.Event(), trio.Event()
 
     def start(self, recover_every: float) -> None:
-        self.runtime._check_open()
-        self.runtime._nursery.start_soon(self._run, recover_every, name="looprig recovery")
+        self.runtime._sessions.check_open()
+        self.runtime._sessions.nursery.start_soon(self._run, recover_every, name="looprig recovery")
 
     async def owned(self, id: str) -> Session | None:
         """The session, if it runs here. This never restores one, nor counts as using it."""
-        if (handle := self.runtime._sessions.get(id)) is None:
+        if (supervisor := self.runtime._sessions.live.get(id)) is None:
             return None
-        await handle._session.opened.wait()
-        return None if handle._session.open_error or handle._session.hub.closed else handle
+        await supervisor.opened.wait()
+        gone = supervisor.open_error or supervisor.parts is None or supervisor.parts.hub.closed
+        return None if gone else self.runtime._sessions._handle(supervisor)
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self, recover_every: float) -> None:
         try:
             with trio.CancelScope(shield=True):  # a runtime latches on every way out, and its teardown is bounded
-                async with move_on_when(self.runtime._latched.wait):
+                async with move_on_when(self.runtime._sessions.latched.wait):
                     while True:
                         if await self._recover() < _RECOVERED_AT_ONCE:
                             await trio.sleep(recover_every)
-                await self.runtime._join()
+                await self.runtime._sessions.join()
                 self.stopped.set()
                 with trio.move_on_after(_DRAIN_SECONDS):
                     await self.requests.wait_value(0)

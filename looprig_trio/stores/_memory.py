@@ -9,7 +9,7 @@ import attrs
 import trio
 from trio.lowlevel import checkpoint
 
-from .._base import probe
+from .._base.clock import wall_time
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
 from ..protocols._store import Lease, Mail, SessionRow, Setback, Summary
 from ._bounds import PAGE_BYTES, inbox_has_room
@@ -137,7 +137,7 @@ class MemoryStore:
             if not inbox_has_room(len(inbox), used, len(data), urgent=urgent):
                 raise InboxFullError(session_id)
             ledger.last_posted += 1
-            inbox[id] = Mail(ledger.last_posted, id, data, probe.wall_time())
+            inbox[id] = Mail(ledger.last_posted, id, data, wall_time())
             if ledger.lease is not None:
                 self.publish(ledger.lease.holder, session_id.encode())
         return inbox[id].position

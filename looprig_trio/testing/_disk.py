@@ -5,11 +5,12 @@ from collections.abc import Callable, Container, Generator
 from pathlib import Path
 from typing import TypeVar
 
+from .._journal.ledgers import Ledgers
 from .._rig.definitions import Workspace
-from .._session.supervisor import Supervisor
 from .._session.workspace import SessionWorkspace
 from ..errors import WorkspaceBusyError
 from ..event import WorkspaceCheckpointed
+from ..protocols import Lease
 from ..workspace._lease import RootLease
 from ..workspace._manifest import Tree, digest_of, manifest_of
 from ..workspace._restore import Rewind, Steps
@@ -20,11 +21,11 @@ T = TypeVar("T")
 
 
 class _RootLease(RootLease):
-    def __init__(self, session: Supervisor) -> None:
-        super().__init__(session.id)
+    def __init__(self, lease: Lease) -> None:
+        super().__init__(lease.session_id)
         run = current_run.get()
         assert run is not None
-        self._witness, self._life = run.witness, run.witness.life_of(session)
+        self._witness, self._life = run.witness, run.witness.lives[lease]
 
     def acquire(self, path: Path) -> None:
         self.root = Path(os.path.abspath(path))
@@ -61,9 +62,9 @@ class _Rewind(Rewind):
 class MemoryWorkspace(SessionWorkspace):
     """It waits at a pause where the real one reads or rewrites the files."""
 
-    def __init__(self, session: Supervisor, definition: Workspace) -> None:
-        super().__init__(session, definition)
-        self._lease = _RootLease(session)
+    def __init__(self, definition: Workspace, ledgers: Ledgers, lease: Lease) -> None:
+        super().__init__(definition, ledgers, lease)
+        self._lease = _RootLease(lease)
 
     async def _save(self, tracked: Container[str] = ()) -> Snapshot:
         await pause("the disk is read")

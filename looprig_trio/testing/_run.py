@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 import trio
 from trio.lowlevel import Task
 
-from .._base import probe as _probe
+from .._jobs import probe as _probe
 from .._jobs.jobs import current_job, sole_error
 from ..errors import LooprigError, find
 from ..errors._base import describe

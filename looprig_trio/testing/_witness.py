@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import trio
 from trio.lowlevel import Task
@@ -16,20 +16,17 @@ from trio.lowlevel import Task
 from .. import event as ev
 from .._jobs.jobs import current_job
 from .._rig.limits import Limits
-from .._session.report import ShutdownReport
 from .._session.supervisor import Supervisor
-from .._state.fold import State
+from .._state.data import State
+from .._state.fold import fold
 from ..errors import CallerCancelledError, SessionError, ShutdownCleanupTimeoutError, ShutdownErrorSet
-from ..messages import ToolCall
-from ..protocols import ModelRequest, Tool
-from ..protocols._access import Gate
+from ..protocols import Instrument, ModelAttempt, Store, ToolAttempt
+from ..protocols._report import ShutdownReport, StepReport
 from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
 from ._ledger import FINALIZED, STOPPED_LAST, BrokenInvariantError, Ledger, difference, require
 from ._story import Story
 from ._tasks import family, label, name_of
-
-T = TypeVar("T")
 
 _UNIX_TIME_AT_START = 2.0**30
 _ROUNDING = 1e-6
@@ -153,11 +150,13 @@ class _Life:
 
     def _compare_with_replay(self) -> None:
         assert self.session is not None
-        if self.session.state.seq == self.last:  # the live state is ahead of a write that failed
+        assert self.session.parts is not None
+        live = self.session.parts.host.state
+        if live.seq == self.last:  # the live state is ahead of a write that failed
             replayed = State()
             for event in self.ledger.events[: self.last]:
-                replayed.apply(event)
-            found = difference(self.session.state, replayed, set())
+                fold(replayed, event)
+            found = difference(live, replayed, set())
             require(found is None, "replayed state equals live state", f"state{found}")
 
     def returns(self, failure: SessionError | None) -> None:
@@ -201,25 +200,30 @@ class _Judging:
 
 
 class Witness:
-    """The probe of one run. `doubles` stand in for the parts that touch the world, by the probe's name for each."""
+    """The probe of one run. `doubles` may hold a stand-in for the "broker"."""
 
     def __init__(self, story: Story, fail: Callable[[str, str], None]) -> None:
         self._story, self._fail, self.judging = story, fail, _Judging(fail)
         self._ledgers: dict[int, Ledger] = {}
         self._calls: dict[str, int] = {}
         self.lives: dict[Lease, _Life] = {}
-        ids = map("id{}".format, itertools.count(1))
-        self.doubles: dict[str, Any] = {"ids": ids.__next__, "time": lambda: _UNIX_TIME_AT_START + story.now}
+        self.new_id = map("id{}".format, itertools.count(1)).__next__
+        self.doubles: dict[str, Any] = {}
 
-    def substitute(self, what: str, real: T) -> T:
-        if what == "workspace":
-            from ._disk import MemoryWorkspace  # as in the runtime, a rig with no workspace imports none of it
+    def wall_time(self) -> float:
+        return _UNIX_TIME_AT_START + self._story.now
 
-            return cast(T, MemoryWorkspace)
-        if what != "store":
-            return cast(T, self.doubles.get(what, real))
+    def workspace_type(self) -> Any:
+        from ._disk import MemoryWorkspace  # as in the runtime, a rig with no workspace imports none of it
+
+        return MemoryWorkspace
+
+    def broker_type(self) -> Any:
+        return self.doubles.get("broker")
+
+    def store(self, real: Store) -> Store:
         if isinstance(real, MemoryStore):
-            return cast(T, _WatchedStore(real, self))
+            return cast(Store, _WatchedStore(real, self))
         self._fail("unseen", f"the explorer cannot see into a {type(real).__name__}; use MemoryStore or a subclass")
         return real
 
@@ -230,55 +234,26 @@ class Witness:
             self._ledgers[id(stored)] = Ledger(lease.session_id, stored)
         self.lives[lease] = _Life(self._ledgers[id(stored)], lease, ttl)
 
-    def note(self, what: str, *details: Any) -> None:
-        hear = _HEARS.get(what)
-        if hear is not None and not self._story.over:
-            with self.judging:
-                hear(self, *details)
+    def instrument(self, supervisor: Supervisor) -> Instrument:
+        assert supervisor.lease is not None
+        assert supervisor.jobs is not None
+        life = self.lives[supervisor.lease]
+        life.session, life.nursery = supervisor, supervisor.jobs.nursery
+        life.schedule = _schedule(supervisor.services.rig.limits)
+        return _Watcher(life, self._story, self.judging, self._calls)
 
-    def life_of(self, session: Supervisor) -> _Life:
-        assert session.lease is not None
-        return self.lives[session.lease]
+    def shutdown_returned(self, supervisor: Supervisor, failure: SessionError | None) -> None:
+        assert supervisor.lease is not None
+        with self.judging:
+            self.lives[supervisor.lease].returns(failure)
 
-    def _life_at_work(self) -> _Life:
+    def finalizer_started(self, run_id: str) -> None:
         job = current_job.get()
         assert job is not None
-        return next(life for life in self.lives.values() if life.session and life.session.jobs is job.jobs)
-
-    def _on_opened(self, session: Supervisor) -> None:
-        life = self.life_of(session)
-        life.session, life.nursery, life.schedule = session, session.jobs.nursery, _schedule(session.limits)
-        self._story.tell(f"session {session.id!r} {'is restored' if life.first else 'opens'}")
-
-    def _on_step(self, session: Supervisor, step: str) -> None:
-        self._story.tell_item(f"teardown of {session.id!r}:", str(step))
-        self.life_of(session).finishes(str(step))
-
-    def _on_stopped(self, session: Supervisor) -> None:
-        assert session.report is not None
-        self.life_of(session).stops(session.report)
-
-    def _on_shutdown_returned(self, session: Supervisor, failure: SessionError | None) -> None:
-        self.life_of(session).returns(failure)
-
-    def _on_request(self, request: ModelRequest) -> None:
-        self._life_at_work().ledger.model_is_asked(request)
-
-    def _on_tool(self, session_id: str, call: ToolCall, tool: Tool) -> None:
-        nth = self._calls[tool.name] = self._calls.get(tool.name, 0) + 1
-        label.set(name := f"tool {tool.name!r}" + f" #{nth}" * (nth > 1))
-        self._story.tell(f"{name} starts" + f" with {call.arguments_json:.80}" * (call.arguments_json != "{}"))
-        life = self._life_at_work()
-        require("loop_drain" not in life.steps, _ORDER, f"{tool.name!r} starts after loop_drain")
-        life.ledger.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
-
-    def _on_gate(self, gate: Gate) -> None:
-        self._story.tell(f"a call to {gate.tool!r} waits at a gate")
-
-    def _on_finalizer(self, session_id: str, run_id: str) -> None:
-        finalized = self._life_at_work().finalized
-        require(run_id not in finalized, FINALIZED, f"run {run_id} is finalized twice")
-        finalized.add(run_id)
+        life = next(life for life in self.lives.values() if life.session and life.session.jobs is job.jobs)
+        with self.judging:
+            require(run_id not in life.finalized, FINALIZED, f"run {run_id} is finalized twice")
+        life.finalized.add(run_id)
 
     def at_rest(self) -> None:
         for life in self.lives.values():
@@ -297,7 +272,45 @@ class Witness:
                 ledger.check_resumable()
 
 
-_HEARS = {name[4:].replace("_", " "): hear for name, hear in vars(Witness).items() if name.startswith("_on_")}
+class _Watcher(Instrument):
+    """Tells the story of one session under one owner, and judges it. `calls` counts each tool's runs."""
+
+    def __init__(self, life: _Life, story: Story, judging: _Judging, calls: dict[str, int]) -> None:
+        self._life, self._story, self._judging, self._calls = life, story, judging, calls
+
+    def session_opened(self, session_id: str) -> None:
+        self._story.tell(f"session {session_id!r} {'is restored' if self._life.first else 'opens'}")
+
+    def committed(self, session_id: str, events: Sequence[ev.DurableEvent], duration: float) -> None:
+        for event in events:
+            if isinstance(event, ev.GateOpened):
+                self._story.tell(f"a call to {event.gate.tool!r} waits at a gate")
+
+    def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
+        self._story.tell_item(f"teardown of {session_id!r}:", step.name)
+        with self._judging:
+            self._life.finishes(step.name)
+
+    def session_stopped(self, session_id: str, report: ShutdownReport) -> None:
+        if not self._story.over:
+            with self._judging:
+                self._life.stops(report)
+
+    def model_call_started(self, attempt: ModelAttempt) -> None:
+        if not self._story.over:
+            with self._judging:
+                self._life.ledger.model_is_asked(attempt.request)
+
+    def tool_call_started(self, attempt: ToolAttempt) -> None:
+        job, tool, call = current_job.get(), attempt.tool, attempt.call
+        if self._story.over or job is None or job.kind != "tool":  # those of hustles and foreign agents have no record
+            return
+        nth = self._calls[tool.name] = self._calls.get(tool.name, 0) + 1
+        label.set(name := f"tool {tool.name!r}" + f" #{nth}" * (nth > 1))
+        self._story.tell(f"{name} starts" + f" with {call.arguments_json:.80}" * (call.arguments_json != "{}"))
+        with self._judging:
+            require("loop_drain" not in self._life.steps, _ORDER, f"{tool.name!r} starts after loop_drain")
+            self._life.ledger.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
 
 
 class _WatchedStore:

@@ -24,6 +24,7 @@ TEARDOWN = "looprig_trio/_session/teardown.py"
 HANDLE = "looprig_trio/_session/handle.py"
 ACTOR = "looprig_trio/_actors/loop/actor.py"
 CALLS = "looprig_trio/_actors/loop/calls.py"
+RULES = "looprig_trio/_state/rules.py"
 HUSTLE = "looprig_trio/_actors/lane/run.py"
 
 WEDGED = "test_each_combination_of_wedged_phases_and_callers"
@@ -50,7 +51,7 @@ BUGS = [
         "the lease is released before SessionStopped",
         TEARDOWN,
         """        stopped = hub.publish(SessionStopped(""",
-        """        await self._session.release_leases()
+        """        await self._release_leases()
         stopped = hub.publish(SessionStopped(""",
         TURN,
         "the lease is released, and SessionStopped is not stored",
@@ -58,22 +59,23 @@ BUGS = [
     Bug(
         "shutdown is sent to loops one by one",
         TEARDOWN,
-        """            for received in self._unreceived.values():
-                await received.wait()
-
-        self._unreceived = self._session.team.send_shutdown(self._loops, self._grace)
-        return wait() if self._unreceived else None
+        """        for loop in loops:
+            self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
 """,
-        """            unsent = list(self._loops)
+        """        async def one_by_one():
+            unsent = list(loops)
             try:
                 while unsent:
-                    self._unreceived = self._session.team.send_shutdown([unsent.pop(0)], self._grace)
-                    for received in self._unreceived.values():
-                        await received.wait()
+                    if (told := self._send_shutdown([unsent.pop(0)])) is not None:
+                        await told
             finally:
-                self._session.team.send_shutdown(unsent, self._grace)
+                for loop in unsent:
+                    self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
 
-        return wait()
+        if len(loops) > 1:
+            return one_by_one()
+        for loop in loops:
+            self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
 """,
         WEDGED,
         "one stop waited for another",
@@ -81,10 +83,10 @@ BUGS = [
     Bug(
         "a finalizer's error replaces the primary",
         HUSTLE,
-        """                if self.error is None:
+        """                if outcome.error is None:
                     self.error = error
                 else:
-                    self.error._attach("finalizer_err", error)
+                    attach(outcome.error, "finalizer_err", error)
 """,
         """                self.error = error
 """,
@@ -106,13 +108,12 @@ BUGS = [
     Bug(
         "a tool's late result is stored after its call was closed",
         CALLS,
-        """        if work not in self._live:
-            return
-        self._drop(work)
+        """        if report.overran:
+            self._complete(work.call, results.unknown(call_id, f"it timed out after {work.tool.timeout:g} s."))
 """,
-        """        if work not in self._live and not job.returned:
-            return
-        self._drop(work)
+        """        if report.overran:
+            self._complete(work.call, results.unknown(call_id, f"it timed out after {work.tool.timeout:g} s."))
+            self._open[call_id], job.overran, job._report_to = work, False, self._report_to
 """,
         "test_a_result_that_comes_after_a_timeout_or_an_interruption_is_dropped",
         "a late result crashed the loop",
@@ -151,7 +152,7 @@ BUGS = [
     Bug(
         "loop_drain forgets the tools of interrupted turns",
         TEARDOWN,
-        """        await self._session.jobs.join(Phase.LOOP_DRAIN)""",
+        """        await self._jobs.join(Phase.LOOP_DRAIN)""",
         "",
         RESOURCES,
         "a resource closed under a tool",
@@ -159,7 +160,7 @@ BUGS = [
     Bug(
         "the lanes' actors are left running",
         TEARDOWN,
-        """        self._session.lanes.cancel()
+        """        self._parts.lanes.cancel()
 """,
         "",
         FINALIZER,
@@ -181,14 +182,14 @@ BUGS = [
         HANDLE,
         """        errors = session.report.errors
 """,
-        """        errors = tuple(error for error in session.report.errors if error not in session.received)
+        """        errors = tuple(error for error in session.report.errors if error not in self._callers.received)
 """,
         CALLERS,
         "every caller of shutdown() gets the same result",
     ),
     Bug(
         "resources close in the order of their opening",
-        "looprig_trio/_session/resources.py",
+        "looprig_trio/_jobs/resources.py",
         "resource = resources.pop()",
         "resource = resources.pop(0)",
         RESOURCES,
@@ -198,16 +199,16 @@ BUGS = [
         "the writer lease is released before the workspace",
         "looprig_trio/_session/supervisor.py",
         """        try:
-            if self.workspace is not None:
-                self.workspace.release()
+            if self._workspace is not None:
+                self._workspace.release()
         finally:
             await self.services.leases.release(self.lease)
 """,
         """        try:
             await self.services.leases.release(self.lease)
         finally:
-            if self.workspace is not None:
-                self.workspace.release()
+            if self._workspace is not None:
+                self._workspace.release()
 """,
         "test_one_session_at_a_time_has_the_workspace",
         "the writer lease is released before the workspace",
@@ -242,7 +243,7 @@ BUGS = [
     ),
     Bug(
         "a call that is interrupted as it runs is recorded as not started",
-        CALLS,
+        "looprig_trio/_state/turns.py",
         "results.unknown(call_id, why) if call.started else results.not_started(call_id, why)",
         "results.not_started(call_id, why)",
         "test_parallel_calls_under_several_faults",
@@ -261,7 +262,7 @@ BUGS = [
     Bug(
         "submit() returns before the input is stored",
         HANDLE,
-        """            await self._session.hub.wait_stored(ticket._input.accepted.seq)
+        """            await self._hub.wait_stored(self._host.state.inputs[ticket.id].accepted.seq)
 """,
         "",
         "test_a_ticket_is_given_only_for_what_is_stored",
@@ -269,38 +270,36 @@ BUGS = [
     ),
     Bug(
         "a stopped session is listed as having nothing to do",
-        "looprig_trio/_journal/status.py",
-        "due = 0.0 if state.busy or state.rewinding else None",
-        "due = 0.0 if (state.busy or state.rewinding) and not state.stopped else None",
+        "looprig_trio/_state/overview.py",
+        "has_work = bool(state.busy or state.rewinding)",
+        "has_work = bool(state.busy or state.rewinding) and not state.stopped",
         WEDGED,
         "every accepted input is answered or resumable",
     ),
     Bug(
         "a loop changes the state with no event",
         ACTOR,
-        """        self._stream = Stream(self._host, turn)
+        """            self._stream = Stream(site)
 """,
-        """        self._stream = Stream(self._host, turn)
-        turn.steps += 1
+        """            self._stream = Stream(site)
+            turn.steps += 1
 """,
         TURN,
         "replayed state equals live state",
     ),
     Bug(
         "the second answer to a gate is told that it won",
-        "looprig_trio/_session/gates.py",
-        """    stored = gate.resolved.decision
-""",
-        """    stored = gate.resolved.decision and decision
-""",
+        RULES,
+        "agrees = (earlier.decision is Decision.DENY) == (decision is Decision.DENY)",
+        "agrees = True",
         "test_the_first_answer_to_a_gate_wins",
         "two answers won",
     ),
     Bug(
         "a key is forgotten once its input is answered",
-        ACTOR,
-        "(earlier := state.keys.get(offer.key)):",
-        "(earlier := state.keys.get(offer.key)) and earlier.end is None:",
+        RULES,
+        "if offer.key in state.keys:",
+        "if offer.key in state.keys and state.end_of(state.keys[offer.key]) is None:",
         MODEL,
         "a key gave a second ticket",
     ),
@@ -317,8 +316,8 @@ BUGS = [
     Bug(
         "a child works on after its parent's turn is withdrawn",
         "looprig_trio/_session/loops.py",
-        "                self.wake(child)",
-        "                pass",
+        "self.wake(child_id)",
+        "pass",
         MODEL,
         "unlike the reference after",
     ),

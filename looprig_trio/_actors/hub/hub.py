@@ -13,12 +13,16 @@ import trio
 
 from looprig_actors import Mailbox, spawn
 
+from ..._base.interrupts import protected
 from ..._base.kinds import SessionErrorKind
-from ..._journal.status import Standing, standing_of
+from ..._journal.status import to_summary
 from ..._journal.writer import Writer
-from ..._state.fold import State
+from ..._state.data import State
+from ..._state.fold import fold
+from ..._state.overview import Overview, overview_of
 from ...errors import LooprigError, SessionError
 from ...event import DelegationRequested, DurableEvent, InputAccepted, LiveEvent, LoopStarted, SessionStopped
+from ...protocols import Instrument
 from .subscription import Subscription
 
 E = TypeVar("E", bound=DurableEvent)
@@ -26,48 +30,53 @@ E = TypeVar("E", bound=DurableEvent)
 _Batch: TypeAlias = tuple[list[DurableEvent], list[Callable[[], object]]]  # what to store, and what to do then
 
 
+@protected
 class Hub:
-    """`stored` is the last position that the store has acknowledged, and `standing` and `idle` are as of then.
+    """`stored` is the last position that the store has acknowledged, and `overview` and `idle` are as of then.
 
     It has `ended` once `SessionStopped` is stored, and is `closed` once it will store nothing more.
     """
 
     def __init__(
-        self, nursery: trio.Nursery, writer: Writer, state: State, on_fault: Callable[[Exception], None]
+        self,
+        nursery: trio.Nursery,
+        writer: Writer,
+        state: State,
+        on_fault: Callable[[], None],
+        instrument: Instrument | None,
     ) -> None:
         self._writer, self._state, self._on_fault = writer, state, on_fault
+        self._instrument = instrument
         self.stored = state.seq
-        self.standing = standing_of(state)
-        self._summary = self.standing.to_summary()
+        self.overview = overview_of(state)
+        self._summary = to_summary(self.overview)
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False
         self.subscriptions: dict[Subscription, None] = {}
-        self._final: Standing | None = None
+        self._final: Overview | None = None
         self._batch: _Batch | None = None  # it is in the mailbox, and grows until the actor takes it
         self._waiting: dict[trio.Event, Callable[[], object]] = {}
-        self._ref = spawn(nursery, self._serve, name="hub", shield=True, on_crash=self.fail)
+        self._ref = spawn(nursery, self._serve, name="hub", shield=True, interruptible=False, on_crash=self.fail)
 
-    @trio.lowlevel.enable_ki_protection
     def publish(self, event: E) -> E:
         """Everything published with no checkpoint in between is stored together or not at all."""
         object.__setattr__(event, "seq", self._state.seq + 1)
         object.__setattr__(event, "at", time.time())
-        self._state.apply(event)
+        fold(self._state, event)
         if self._final is None:
             (self._batch or self._post_batch())[0].append(event)
             if type(event) is SessionStopped:
-                self._final = standing_of(self._state)
+                self._final = overview_of(self._state)
         return event
 
     def show(self, event: LiveEvent) -> bool:
         """Returns whether a subscriber is filling up, and should get a turn to read."""
         filling = False
         for subscription in self.subscriptions:
-            filling |= subscription._offer_live(event)
+            filling |= subscription.offer_live(event)
         return filling
 
-    @trio.lowlevel.enable_ki_protection
     def when_stored(self, act: Callable[[], object]) -> None:
         """Call `act` once all that has been published is stored: never, if that fails."""
         if self._final is None:
@@ -80,6 +89,8 @@ class Hub:
     async def until(self, ready: Callable[[], object]) -> None:
         """Wait for a condition that is looked at after each write. Raises if there will be no more writes."""
         await trio.lowlevel.checkpoint_if_cancelled()
+        if ready():
+            await trio.lowlevel.cancel_shielded_checkpoint()  # or a caller that polls would starve the session
         while not ready():
             if self.closed:
                 raise self.why_closed()
@@ -89,6 +100,10 @@ class Hub:
                 await woken.wait()
             finally:
                 del self._waiting[woken]
+
+    def has_ended(self, input_id: str) -> bool:
+        """Whether the input's end is stored."""
+        return (end := self._state.end_of(input_id)) is not None and end.seq <= self.stored
 
     def why_closed(self) -> SessionError:
         if self.fault is not None:
@@ -102,22 +117,21 @@ class Hub:
         if not self.closed:
             self.fault = fault
             self.close()
-            self._on_fault(fault)
+            self._on_fault()
 
     def close(self) -> None:
         self.closed = True
-        self._final = self.standing
+        self._final = self.overview
         self._ref.cancel()
         self._wake_those_ready()
         for subscription in self.subscriptions:
-            subscription._wake()
+            subscription.wake()
 
     def _post_batch(self) -> _Batch:
         self._batch = [], []
         self._ref.post(self._batch)
         return self._batch
 
-    @trio.lowlevel.enable_ki_protection
     async def _serve(self, mailbox: Mailbox[_Batch]) -> None:
         # The hub waits for the store in its own task: each write is bounded, and all that it could do
         # meanwhile is let the next batch gather.
@@ -130,19 +144,22 @@ class Hub:
                 act()
 
     async def _store(self, events: Sequence[DurableEvent]) -> None:
-        standing, idle = self._final or standing_of(self._state), self._state.idle
-        if standing != self.standing:
-            self._summary = standing.to_summary()
+        overview, idle = self._final or overview_of(self._state), self._state.idle
+        if overview != self.overview:
+            self._summary = to_summary(overview)
+        began = trio.current_time()
         try:
             await self._writer.append(events, self._summary)
         except LooprigError as error:
             self.fail(self._blame(events, error))
         if self.closed:
             return
-        self.stored, self.standing, self.idle = events[-1].seq, standing, idle
+        self.stored, self.overview, self.idle = events[-1].seq, overview, idle
         self.ended = type(events[-1]) is SessionStopped
+        if self._instrument is not None:
+            self._instrument.committed(self._writer.lease.session_id, events, trio.current_time() - began)
         for subscription in self.subscriptions:
-            subscription._offer_durable(events)
+            subscription.offer_durable(events)
         self._wake_those_ready()
 
     def _wake_those_ready(self) -> None:

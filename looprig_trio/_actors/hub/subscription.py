@@ -2,17 +2,27 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 import trio
 
+from ..._base.interrupts import protected
 from ...errors import InvalidArgumentError
 from ...event import DurableEvent, Event, LiveEvent
 
-if TYPE_CHECKING:
-    from .hub import Hub
+
+class Source(Protocol):
+    """What a subscription needs of its hub."""
+
+    stored: int
+    ended: bool
+    closed: bool
+    subscriptions: "dict[Subscription, None]"
+
+    def why_closed(self) -> Exception: ...
 
 
+@protected
 class Subscription:
     """An async context manager, and inside that an async iterator of events.
 
@@ -21,7 +31,7 @@ class Subscription:
 
     def __init__(
         self,
-        hub: "Hub",
+        hub: Source,
         after: int | None,
         capacity: int,
         read: Callable[[int, int], Awaitable[Sequence[DurableEvent]]],
@@ -33,21 +43,28 @@ class Subscription:
         self._readers = trio.lowlevel.ParkingLot()
 
     async def __aenter__(self) -> Self:
+        await trio.lowlevel.checkpoint_if_cancelled()
         self._seen = self._hub.stored if self._after is None else self._after
         self._hub.subscriptions[self] = None
+        await trio.lowlevel.cancel_shielded_checkpoint()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         del self._hub.subscriptions[self]
         self._buffer.clear()
-        self._wake()
+        self.wake()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
         hub = self._hub
-        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._buffer and isinstance(self._buffer[0], LiveEvent):
+            # Deltas that are already here only check for cancellation: a pass of the scheduler for each would
+            # triple their cost, and the buffer's size bounds how long that keeps others waiting.
+            await trio.lowlevel.checkpoint_if_cancelled()
+        elif self._buffer or hub.ended or hub.closed:
+            await trio.lowlevel.checkpoint()
         while not self._buffer:
             if self not in hub.subscriptions:
                 raise InvalidArgumentError("read events inside `async with session.subscribe() as events:`")
@@ -64,22 +81,22 @@ class Subscription:
                 await self._readers.park()
         return self._buffer.popleft()
 
-    def _offer_durable(self, events: Sequence[DurableEvent]) -> None:
+    def offer_durable(self, events: Sequence[DurableEvent]) -> None:
         for event in events:
             if event.seq == self._seen + 1 and len(self._buffer) < self._capacity:
                 self._buffer.append(event)
                 self._seen += 1
-        self._wake()
+        self.wake()
 
-    def _offer_live(self, event: LiveEvent) -> bool:
+    def offer_live(self, event: LiveEvent) -> bool:
         waiting = len(self._buffer)
         if waiting >= self._capacity or self._seen < self._hub.stored:
             return False
         self._buffer.append(event)
         if not waiting:
-            self._wake()
+            self.wake()
         return 2 * (waiting + 1) >= self._capacity
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._readers:
             self._readers.unpark_all()

@@ -1,68 +1,73 @@
-"""A lane's actor: owns the capacity, and hands out slots in the order of admission."""
+"""A lane's actor: records each run's start and end, and hands out slots in the order of admission."""
 
-from collections.abc import Callable
-from typing import TypeAlias
-
-import attrs
-import trio
+from typing import NamedTuple, TypeAlias
 
 from looprig_actors import Mailbox, ReplyTo
 
-from ..._base.kinds import AdmissionReason, Lane
-from ..._rig.limits import Limits
+from ..._base.kinds import AdmissionReason
+from ..._jobs.host import Host
 from ...errors import AdmissionError
-from .run import Run
+from ...event import HustleCompleted, HustleFailed, HustleStarted
 
 
-@attrs.frozen
-class Admit:
-    run: Run
+class Admit(NamedTuple):
+    """Answered with the position of the record, or with `AdmissionError`."""
+
+    record: HustleStarted
+    reply: ReplyTo[int]
+
+
+class AwaitSlot(NamedTuple):
+    run_id: str
     reply: ReplyTo[None]
 
 
-@attrs.frozen
-class Vacate:
-    """The run is through with its slot, or its place in the queue. It is owned until its finalizer has ended."""
+class End(NamedTuple):
+    """The run is through with its slot, or its place in the queue."""
 
-    run: Run
-
-
-@attrs.frozen
-class Release:
-    run: Run
+    record: HustleCompleted | HustleFailed
+    reply: ReplyTo[None]
 
 
-Mail: TypeAlias = Admit | Vacate | Release
+class Release(NamedTuple):
+    """Its finalizer has ended, so it no longer counts against the lane."""
+
+    run_id: str
 
 
-@trio.lowlevel.enable_ki_protection
-async def serve(lane: Lane, limits: Limits, check: Callable[[Run], None], mailbox: Mailbox[Mail]) -> None:
-    """`check` raises `AdmissionError` for any reason but `full`."""
-    owned = 0
-    queued: dict[Run, None] = {}
-    executing: set[Run] = set()
+Mail: TypeAlias = Admit | AwaitSlot | End | Release
+
+
+async def serve(host: Host, mailbox: Mailbox[Mail]) -> None:
+    limits = host.limits
+    owned: set[str] = set()
+    queued: dict[str, ReplyTo[None]] = {}
+    executing: set[str] = set()
     async for mail in mailbox:
         match mail:
-            case Admit(run, reply):
-                try:
-                    check(run)
-                    if owned >= limits.lane_running + limits.lane_queued:
-                        advice = "wait for one, or raise Limits.lane_queued"
-                        raise AdmissionError(AdmissionReason.FULL, f"the {lane} lane holds {owned} runs; {advice}")
-                except AdmissionError as refusal:
-                    reply.fail(refusal)
-                    continue
-                run.begin()
-                owned += 1
-                queued[run] = None
-                reply.send(None)
-            case Vacate(run):
-                queued.pop(run, None)
-                executing.discard(run)
-            case Release():
-                owned -= 1
+            case Admit(record, reply) if len(owned) >= limits.lane_running + limits.lane_queued:
+                problem = f"the {record.lane} lane holds {len(owned)} runs; wait for one, or raise Limits.lane_queued"
+                reply.fail(AdmissionError(AdmissionReason.FULL, problem))
+            case Admit(record, reply):
+                owned.add(record.run_id)
+                reply.send(host.hub.publish(record).seq)
+            case AwaitSlot(run_id, slot) if run_id in owned:
+                queued[run_id] = slot
+            case AwaitSlot(_, slot):  # it was refused, and will not use this
+                slot.send(None)
+            case End(end, ended):
+                host.hub.publish(end)
+                _leave(end.run_id, queued, executing)
+                ended.send(None)
+            case Release(run_id):
+                owned.discard(run_id)
+                _leave(run_id, queued, executing)
         while queued and len(executing) < limits.lane_running:
-            head = next(iter(queued))
-            del queued[head]
-            executing.add(head)
-            head.grant_slot()
+            executing.add(head := next(iter(queued)))
+            queued.pop(head).send(None)
+
+
+def _leave(run_id: str, queued: dict[str, ReplyTo[None]], executing: set[str]) -> None:
+    executing.discard(run_id)
+    if (slot := queued.pop(run_id, None)) is not None:
+        slot.send(None)  # nobody waits for it, but the kernel keeps every request until it is answered

@@ -5,17 +5,16 @@ compaction run beside the loop, and take effect in one event or not at all.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from ..._base.kinds import SessionErrorKind
 from ..._base.text import clip
-from ..._jobs.host import Host
+from ..._jobs.host import Site
 from ..._rig.definitions import Hustle, Loop
-from ..._state.fold import LoopState, Turn
+from ..._state.commands import Compact
+from ..._state.data import Turn
 from ...errors import ModelError, RunError, SessionError
-from ...event import Compacted
-from ...messages import AssistantMessage, Image, Message, ToolResult, UserMessage
-from .lanes import Lanes
+from ...messages import AssistantMessage, Document, Image, Message, ToolResult, UserMessage
 
 _SUMMARISE = Hustle(
     "compaction",
@@ -38,14 +37,15 @@ _SMALLEST_PIECE = 2_000
 _TOOL_TEXT = 4_000
 
 
-async def compact(host: Host, lanes: Lanes, loop: LoopState, turn: Turn | None, keep_recent: bool) -> bool:
-    """`turn` pays for it. Returns whether a summary was applied."""
-    definition = host.team.definition(loop)
+async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]], keep_recent: bool) -> bool:
+    """Returns whether a summary was applied."""
+    host, loop = site.host, site.loop
+    definition = host.loops.definition(loop)
     if not isinstance(definition, Loop):
         raise SessionError(SessionErrorKind.COMPACTION_UNSUPPORTED, f"{loop.name!r} keeps its own context")
     piece = max(definition.compact * _PIECE_PER_TOKEN, _SMALLEST_PIECE) if definition.compact else _DEFAULT_PIECE
     start = loop.compacted
-    upto = start + _cut(loop, loop.transcript[start:], piece // 2 if keep_recent else 0)
+    upto = start + _cut(host.state.running_turn(loop), loop.transcript[start:], piece // 2 if keep_recent else 0)
     if upto == start:
         return False
     summary, lines = loop.summary, deque(map(_flatten, loop.transcript[start:upto]))
@@ -53,25 +53,23 @@ async def compact(host: Host, lanes: Lanes, loop: LoopState, turn: Turn | None, 
         taken = _take(lines, piece)
         earlier = f"Earlier summary:\n{summary}\n\n" if summary else ""
         try:
-            summary = await lanes.run(_SUMMARISE, earlier + "Conversation:\n" + "\n".join(taken), loop, turn)
+            summary = await run(_SUMMARISE, earlier + "Conversation:\n" + "\n".join(taken), site)
         except RunError as error:
             if not (isinstance(error.cause, ModelError) and error.cause.too_long and piece > _SMALLEST_PIECE):
                 raise
             piece = max(min(piece, sum(map(len, taken))) // 2, _SMALLEST_PIECE)
             lines.extendleft(reversed(taken))
-    if loop.compacted != start:  # another compaction was quicker
-        return False
-    host.hub.publish(Compacted(**loop.tags, upto=upto, summary=summary))
+    applied = await host.loops.send(loop.id, Compact(loop.id, start, upto, summary))
     await host.hub.wait_stored()
-    return True
+    return bool(applied)
 
 
-def _cut(loop: LoopState, messages: Sequence[Message], keep: int) -> int:
+def _cut(turn: Turn | None, messages: Sequence[Message], keep: int) -> int:
     """How many of `messages` to summarise. Never between a call and its result."""
     sizes = [len(message.text) for message in messages]
     keep = min(keep, sum(sizes) // 2)
     cut = len(messages)
-    if loop.turn and messages and (loop.turn.calls or isinstance(messages[-1], UserMessage)):
+    if turn and messages and (turn.calls or isinstance(messages[-1], UserMessage)):
         cut -= 1  # calls that await their results, or what the model is about to answer
     kept = sum(sizes[cut:])
     for index in range(cut - 1, 0, -1):
@@ -85,6 +83,7 @@ def _cut(loop: LoopState, messages: Sequence[Message], keep: int) -> int:
 
 def _flatten(message: Message) -> str:
     images = " [image]" * sum(isinstance(part, Image) for part in message.content)
+    images += "".join(f" [document {part.name or ''}]" for part in message.content if isinstance(part, Document))
     if isinstance(message, ToolResult):
         return f"tool ({message.status}): {clip(message.text, _TOOL_TEXT)}{images}"
     calls = message.tool_calls if isinstance(message, AssistantMessage) else ()

@@ -8,25 +8,35 @@ from typing import Any
 
 import trio
 
-from looprig_actors import ActorExitedError, Ref, spawn
+from looprig_actors import Ref, spawn
 
-from ..._base.kinds import AdmissionReason, Lane, QueueFailureReason, RequestReason, SessionErrorKind
+from ..._base.interrupts import protected
+from ..._base.kinds import (
+    AdmissionReason,
+    Lane,
+    QueueFailureReason,
+    RequestReason,
+    RunReasonCode,
+    RunStage,
+    SessionErrorKind,
+)
 from ..._base.text import dump_json, size_of
-from ..._jobs.host import Host
-from ..._jobs.model_call import Inference
+from ..._jobs.host import Host, Site
 from ..._rig.definitions import Hustle
-from ..._state.fold import LoopState, Turn
+from ..._state.data import LoopState
 from ...errors import (
     AdmissionError,
     CallerCancelledError,
     FinalizerError,
+    LoopTerminatedError,
     RequestError,
     SessionError,
     WorkerPoisonError,
     find,
 )
+from ...event import HustleFailed
 from ...protocols import HustleOutcome
-from . import actor as lane_actor
+from . import actor, compaction
 from .run import Run
 from .work import Work
 
@@ -35,12 +45,6 @@ log = logging.getLogger("looprig_trio")
 
 def do_nothing(_: object) -> None:
     pass
-
-
-def check_deadline(deadline: float | None) -> None:
-    if deadline is not None and not (isinstance(deadline, int | float) and deadline > trio.current_time()):
-        detail = f"the deadline must be a trio.current_time() that has not passed; got {deadline!r}"
-        raise RequestError(RequestReason.INVALID_CONTEXT, detail)
 
 
 def _as_text(hustle: Hustle, input: object) -> str:
@@ -54,14 +58,15 @@ def _as_text(hustle: Hustle, input: object) -> str:
     return text
 
 
+@protected
 class Lanes:
     """Each lane's actor starts with its first run. `unheard` takes finalizer failures that reach no caller."""
 
     def __init__(
-        self, host: Host, on_crash: Callable[[str, Exception], None], unheard: Callable[[Exception], None]
+        self, host: Host, on_crash: Callable[[LoopTerminatedError], None], unheard: Callable[[Exception], None]
     ) -> None:
         self._host, self._on_crash, self._unheard = host, on_crash, unheard
-        self._actors: dict[Lane, Ref[lane_actor.Mail]] = {}
+        self._actors: dict[Lane, Ref[actor.Mail]] = {}
         self._runs: dict[str, Run] = {}
         self._poison: WorkerPoisonError | None = None
         self._patience: set[trio.CancelScope] = set()
@@ -70,12 +75,50 @@ class Lanes:
     def busy(self) -> bool:
         return bool(self._runs)
 
+    async def run_named(
+        self,
+        name: str,
+        input: Any,
+        turn_id: str | None,
+        call_id: str | None,
+        *,
+        loop: str | None = None,
+        **options: Any,
+    ) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        host, deadline = self._host, options.get("deadline")
+        if deadline is not None and not (isinstance(deadline, int | float) and deadline > trio.current_time()):
+            detail = f"the deadline must be a trio.current_time() that has not passed; got {deadline!r}"
+            raise RequestError(RequestReason.INVALID_CONTEXT, detail)
+        if not host.rig.hustles:
+            raise RequestError(RequestReason.RUNTIME_UNAVAILABLE, "the rig has no hustles; see Rig(hustles=...)")
+        hustle = next((hustle for hustle in host.rig.hustles if hustle.name == name), None)
+        if hustle is None:
+            known = ", ".join(hustle.name for hustle in host.rig.hustles)
+            raise RequestError(RequestReason.UNKNOWN_DEFINITION, f"no hustle is named {name!r}; the rig has {known}")
+        turn = host.state.turns.get(turn_id or "")
+        try:
+            asker = host.state.loops[turn.loop_id] if turn and loop is None else host.loops.find(loop)
+        except SessionError:
+            raise RequestError(RequestReason.INVALID_CAUSE, f"there is no loop named {loop!r}") from None
+        return await self.run(hustle, input, Site(host, asker, turn_id), call_id, **options)
+
+    async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
+        return await compaction.compact(Site(self._host, loop, turn_id), self.run, keep_recent)
+
+    async def close_lost_runs(self) -> None:
+        """Give an end to the runs that a crash cut off. They are not repeated, and their finalizers are gone."""
+        for run in list(self._host.state.runs.values()):
+            stage, code = RunStage.INFERENCE, RunReasonCode.CANCELED
+            record = HustleFailed(run_id=run.run_id, name=run.name, stage=stage, reason_code=code)
+            await self._actor(run.lane).ask(partial(actor.End, record))
+
     async def run(
         self,
         hustle: Hustle,
         input: object,
-        loop: LoopState,
-        turn: Turn | None,
+        site: Site,
+        call_id: str | None = None,
         *,
         validate: Callable[[Any], object] | None = do_nothing,
         finalize: Callable[[HustleOutcome], object] | None = do_nothing,
@@ -93,14 +136,12 @@ class Lanes:
             run_id = self._host.mint(SessionErrorKind.ID_GENERATION_FAILED)
         except SessionError as error:
             raise AdmissionError(AdmissionReason.RUN_ID, "no id could be made", error.cause) from error.cause
-        work = Work(self._host, hustle, run_id, text, validate, loop, turn, Inference(self._host.limits))
-        run = Run(self, work, Lane(lane or hustle.lane), finalize, math.inf if deadline is None else deadline)
-        self._check(run)
-        try:
-            with trio.CancelScope(shield=True):  # the lane answers at once
-                await self._actor(run.lane).ask(partial(lane_actor.Admit, run))
-        except ActorExitedError as error:
-            raise AdmissionError(AdmissionReason.CLOSED, "the session is shutting down") from error
+        deadline = math.inf if deadline is None else deadline
+        self._check(run_id, deadline)
+        work = Work(Site(site.host, site.loop, site.turn_id, run_id), hustle, text, validate)
+        chosen = Lane(lane or hustle.lane)
+        run = self._runs[run_id] = Run(self, work, finalize, deadline)
+        run.begin(self._actor(chosen), chosen, call_id)
         try:
             await run.done.wait()
         except BaseException:
@@ -117,18 +158,11 @@ class Lanes:
             patience.cancel()
 
     def cancel(self) -> None:
-        for actor in self._actors.values():
-            actor.cancel()
-
-    def own(self, run: Run) -> None:
-        self._runs[run.id] = run
-
-    def vacate(self, run: Run) -> None:
-        self._actors[run.lane].post(lane_actor.Vacate(run))
+        for lane in self._actors.values():
+            lane.cancel()
 
     def release(self, run: Run) -> None:
         del self._runs[run.id]
-        self._actors[run.lane].post(lane_actor.Release(run))
         self._report_if_unheard(run)
 
     def poison(self, error: WorkerPoisonError) -> None:
@@ -154,21 +188,25 @@ class Lanes:
         if run.abandoned and (error := find(run.error, FinalizerError)) is not None:
             self._unheard(error)
 
-    def _check(self, run: Run) -> None:
-        if trio.current_time() >= run.deadline:
+    def _check(self, run_id: str, deadline: float) -> None:
+        if trio.current_time() >= deadline:
             raise AdmissionError(AdmissionReason.INVALID_CONTEXT, "the deadline has passed", trio.TooSlowError())
-        if run.id in self._runs:
+        if run_id in self._runs:
             raise AdmissionError(AdmissionReason.RUN_ID, "ids() gave an id that is in use")
         if self._poison is not None:
             raise AdmissionError(AdmissionReason.POISONED, "restore the session to run hustles again", self._poison)
         if self._host.closing:
             raise AdmissionError(AdmissionReason.CLOSED, "the session is shutting down")
 
-    def _actor(self, lane: Lane) -> Ref[lane_actor.Mail]:
+    def _actor(self, lane: Lane) -> Ref[actor.Mail]:
         if lane not in self._actors:
             jobs, name = self._host.jobs, f"{lane} lane"
-            serve = partial(lane_actor.serve, lane, self._host.limits, self._check)
+
+            def crashed(crash: Exception) -> None:
+                self._on_crash(LoopTerminatedError(name, crash))
+
+            serve = partial(actor.serve, self._host)
             self._actors[lane] = jobs.context.run(
-                spawn, jobs.nursery, serve, name=name, shield=True, on_crash=partial(self._on_crash, name)
+                spawn, jobs.nursery, serve, name=name, shield=True, interruptible=False, on_crash=crashed
             )
         return self._actors[lane]

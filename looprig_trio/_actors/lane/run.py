@@ -8,11 +8,16 @@ from typing import Any, Protocol
 
 import trio
 
-from ..._base import probe as _probe
+from looprig_actors import ActorExitedError, PendingReply, Ref
+
+from ..._base.interrupts import protected
 from ..._base.kinds import Lane, QueueFailureReason, RunReasonCode, RunStage, SessionErrorKind
 from ..._base.kinds import ShutdownCleanupPhase as Phase
+from ..._jobs import probe
+from ..._jobs.jobs import Job
 from ..._rig.definitions import Loop
 from ...errors import (
+    AdmissionError,
     CallbackPanicError,
     CallerCancelledError,
     FinalizerError,
@@ -23,48 +28,44 @@ from ...errors import (
     WorkerPanicError,
     WorkerPoisonError,
 )
+from ...errors._hustle import attach
 from ...event import HustleCompleted, HustleFailed, HustleStarted
 from ...protocols import HustleOutcome
+from . import actor
 from .work import Output, Work
 
 log = logging.getLogger("looprig_trio")
 
 
 class Owner(Protocol):
-    def own(self, run: "Run") -> None: ...
-    def vacate(self, run: "Run") -> None: ...
     def release(self, run: "Run") -> None: ...
     def poison(self, error: WorkerPoisonError) -> None: ...
 
 
+@protected
 class Run:
     """Once it is `done`, it has an `error` or an `output`."""
 
-    def __init__(
-        self, owner: Owner, work: Work, lane: Lane, finalize: Callable[[HustleOutcome], object], deadline: float
-    ) -> None:
-        self._owner, self._work, self._finalize = owner, work, finalize
-        self._host, self.id, self.name = work.host, work.run_id, work.hustle.name
-        self.lane, self.deadline = lane, deadline
+    def __init__(self, owner: Owner, work: Work, finalize: Callable[[HustleOutcome], object], deadline: float) -> None:
+        self._owner, self._work, self._finalize, self.deadline = owner, work, finalize, deadline
+        self._host, self.id, self.name = work.site.host, work.run_id, work.hustle.name
         self._scope = trio.CancelScope(deadline=deadline, shield=True)
         self._stopped: tuple[QueueFailureReason, BaseException | None] | None = None
-        self._slot = trio.Event()
         self._duration = 0.0
         self.done = trio.Event()
         self.abandoned = False  # by its caller
         self.output: Any = None
-        self.error: RunError | QueueFailureError | FinalizerError | None = None
+        self.error: AdmissionError | RunError | QueueFailureError | FinalizerError | None = None
 
-    def begin(self) -> None:
-        work = self._work
-        turn_id = work.turn.id if work.turn else None
-        started = HustleStarted(run_id=self.id, name=self.name, lane=self.lane, loop_id=work.loop.id, turn_id=turn_id)
-        self._owner.own(self)
-        self._started = self._host.hub.publish(started).seq
-        self._host.jobs.add("hustle", self.name, Phase.HUSTLE_DRAIN, self._live).start()
-
-    def grant_slot(self) -> None:
-        self._slot.set()
+    def begin(self, lane: Ref[actor.Mail], name: Lane, call_id: str | None) -> None:
+        """The lane is asked here, and not in the job, so that runs are admitted in the order of their requests."""
+        site, self._lane = self._work.site, lane
+        record = HustleStarted(
+            run_id=self.id, name=self.name, lane=name, loop_id=site.loop.id, turn_id=site.turn_id, call_id=call_id
+        )
+        admitted = lane.ask_nowait(partial(actor.Admit, record))
+        self._slot = lane.ask_nowait(partial(actor.AwaitSlot, self.id))
+        self._job("hustle", partial(self._live, admitted)).start()
 
     def stop(self, reason: QueueFailureReason, cause: BaseException | None = None) -> None:
         """The first reason counts."""
@@ -72,21 +73,22 @@ class Run:
             self._stopped = reason, cause
         self._scope.cancel()
 
-    @trio.lowlevel.enable_ki_protection
-    async def _live(self) -> None:
+    async def _live(self, admitted: PendingReply[int]) -> None:
         error: RunError | QueueFailureError | None = None
         try:
             try:
                 with trio.CancelScope(shield=True):  # ends with the write, or with the hub
-                    await self._host.hub.wait_stored(self._started)
-            except SessionError as fault:
-                error = self._failure(RunStage.QUEUE, RunReasonCode.INTERNAL, fault)
-            else:
+                    await self._host.hub.wait_stored(await admitted.wait())
                 error = await self._record(await self._execute())
-            self._owner.vacate(self)
+            except AdmissionError as refusal:
+                self.error = refusal
+                return
+            except (SessionError, ActorExitedError) as fault:
+                error = self._failure(RunStage.QUEUE, RunReasonCode.INTERNAL, fault)
             self.error = error
             await self._call_finalizer(HustleOutcome(run_id=self.id, name=self.name, output=self.output, error=error))
         finally:
+            self._lane.post(actor.Release(self.id))
             self._owner.release(self)
             self.done.set()
 
@@ -99,13 +101,13 @@ class Run:
             self._scope.deadline = min(self.deadline, began + work.hustle.timeout)
             model = work.hustle.model
             if isinstance(model, str):
-                definition = self._host.team.definition(work.loop)
+                definition = self._host.loops.definition(work.site.loop)
                 if not isinstance(definition, Loop):
-                    missing = SessionError(SessionErrorKind.LOOP_NOT_FOUND, f"{work.loop.name!r} has no model")
+                    missing = SessionError(SessionErrorKind.LOOP_NOT_FOUND, f"{work.site.loop.name!r} has no model")
                     return self._failure(RunStage.MODEL_RESOLUTION, RunReasonCode.MODEL_RESOLUTION, missing)
                 model = definition.model
             work.stage = RunStage.INFERENCE
-            worker = self._host.jobs.add("hustle", self.name, Phase.HUSTLE_DRAIN, partial(work.run, model)).start()
+            worker = self._job("hustle", partial(work.run, model)).start()
             await worker.wait()
             await trio.lowlevel.checkpoint()  # so that a validator which blocked past the deadline is late
             self._duration = trio.current_time() - began
@@ -124,7 +126,7 @@ class Run:
             await worker.wait()
         if not worker.finished:
             poison = WorkerPoisonError(self.id, cause or CallerCancelledError())
-            error._attach("cleanup_err", poison)
+            attach(error, "cleanup_err", poison)
             self._owner.poison(poison)
         return error
 
@@ -146,20 +148,22 @@ class Run:
         facts: dict[str, Any] = {
             "run_id": self.id,
             "name": self.name,
-            "usage": self._work.inference.usage,
+            "usage": self._work.model_call.usage,
             "duration": round(self._duration, 6),
         }
+        record: HustleCompleted | HustleFailed
         if isinstance(result, Output):
-            self._host.hub.publish(HustleCompleted(**facts))
+            record = HustleCompleted(**facts)
         else:
-            self._host.hub.publish(HustleFailed(**facts, stage=result.stage, reason_code=result.reason_code))
+            record = HustleFailed(**facts, stage=result.stage, reason_code=result.reason_code)
         try:
             with trio.CancelScope(shield=True):  # ends with the write, or with the hub
-                await self._host.hub.wait_stored()
-        except SessionError as fault:
+                await self._lane.ask_nowait(partial(actor.End, record)).wait()
+                await self._host.hub.wait_stored(record.seq)
+        except (SessionError, ActorExitedError) as fault:
             if isinstance(result, Output):
                 return self._failure(RunStage.TERMINAL, RunReasonCode.TERMINAL, fault)
-            result._attach("terminal_err", fault)
+            attach(result, "terminal_err", fault)
         if not isinstance(result, Output):
             return result
         self.output = result.value
@@ -167,12 +171,13 @@ class Run:
 
     async def _call_finalizer(self, outcome: HustleOutcome) -> None:
         async def finalize() -> None:
-            _probe.note("finalizer", self._host.id, self.id)
+            if (exploring := probe.current()) is not None:
+                exploring.finalizer_started(self.id)
             if inspect.isawaitable(finalizing := self._finalize(outcome)):
                 await finalizing
 
         timeout = self._host.limits.finalizer_timeout
-        job = self._host.jobs.add("finalizer of hustle", self.name, Phase.HUSTLE_DRAIN, finalize)
+        job = self._job("finalizer of hustle", finalize)
         try:
             with trio.move_on_after(timeout, shield=True):
                 await job.start().wait()
@@ -182,10 +187,13 @@ class Run:
             if not job.returned:
                 job.cancel()
                 error = FinalizerError(self.id, job.error or trio.TooSlowError(f"it took over {timeout:g} s"))
-                if self.error is None:
+                if outcome.error is None:
                     self.error = error
                 else:
-                    self.error._attach("finalizer_err", error)
+                    attach(outcome.error, "finalizer_err", error)
+
+    def _job(self, kind: str, fn: Callable[[], Any]) -> Job[Any]:
+        return Job(self._host.jobs, kind, self.name, Phase.HUSTLE_DRAIN, fn, id=self.id)
 
     def _failure(self, stage: RunStage, code: RunReasonCode, cause: BaseException | None) -> RunError:
         return RunError(self.name, self.id, stage, code, cause)

@@ -16,13 +16,13 @@ from ..._base.kinds import EvidenceReason, OutputReason, RunStage, ToolResponseR
 from ..._base.text import size_of
 from ..._jobs.access import needs_screening, screen
 from ..._jobs.context import CallScope
-from ..._jobs.host import Host
+from ..._jobs.host import Site
 from ..._jobs.jobs import sole_error
-from ..._jobs.model_call import Inference
+from ..._jobs.model_call import ModelCall
 from ..._jobs.results import parts_of
-from ..._rig.definitions import Hustle
+from ..._jobs.tool_call import call_tool
+from ..._rig.definitions import Hustle, shape_of
 from ..._rig.function import BadArgumentsError
-from ..._state.fold import LoopState, Turn
 from ...errors import (
     CallbackPanicError,
     EvidenceError,
@@ -44,22 +44,16 @@ class Output:
     value: Any
 
 
-@attrs.define(eq=False)
 class Work:
-    host: Host
-    hustle: Hustle
-    run_id: str
-    input: str
-    validate: Callable[[Any], object]
-    loop: LoopState
-    turn: Turn | None
-    inference: Inference
-    stage: RunStage = RunStage.MODEL_RESOLUTION
-    _calls: int = 0
-    _evidence_bytes: int = 0
+    def __init__(self, site: Site, hustle: Hustle, input: str, validate: Callable[[Any], object]) -> None:
+        assert site.run_id is not None
+        self.site, self.hustle, self.run_id, self.input, self.validate = site, hustle, site.run_id, input, validate
+        self.model_call = ModelCall(site)
+        self.stage = RunStage.MODEL_RESOLUTION
+        self._calls = self._evidence_bytes = 0
 
     async def run(self, model: Model) -> Output | LooprigError:
-        hustle = self.hustle
+        hustle, shape = self.hustle, shape_of(self.hustle)
         messages: list[Message] = [UserMessage(self.input)]
         for rounds_left in reversed(range(hustle.max_rounds)):
             self.stage = RunStage.INFERENCE
@@ -68,11 +62,11 @@ class Work:
                 messages=tuple(messages),
                 instructions=hustle.instructions,
                 tools=hustle.tools,
-                output_schema=hustle._shape.schema if hustle._shape else None,
+                output_schema=shape.schema if shape else None,
                 loop=hustle.name,
-                session_id=self.host.id,
+                session_id=self.site.host.id,
             )
-            reply = (await self.inference.ask(model, request)).message
+            reply = (await self.model_call.ask(model, request)).message
             await trio.lowlevel.checkpoint_if_cancelled()  # a late reply changes nothing
             self.stage = RunStage.OUTPUT
             if not (reply.tool_calls and hustle.tools):
@@ -91,12 +85,14 @@ class Work:
         return EvidenceError(EvidenceReason.ROUNDS_EXCEEDED)
 
     def _check_budget(self) -> None:
-        limit = self.host.limits.tokens_per_turn
-        if self.turn and limit is not None and self.turn.budget.spent + self.inference.usage.total_tokens >= limit:
+        host, _, turn_id, _ = self.site
+        if turn_id is None or (limit := host.limits.tokens_per_turn) is None:
+            return
+        if host.state.root_of(turn_id).tokens + self.model_call.usage.total_tokens >= limit:
             raise ModelError("the turn has spent its tokens (Limits.tokens_per_turn)")
 
     async def _answer(self, reply: AssistantMessage) -> Output | OutputError:
-        text, shape = reply.text, self.hustle._shape
+        text, shape = reply.text, shape_of(self.hustle)
         for reason, wrong in (
             (OutputReason.INVALID_SHAPE, bool(reply.tool_calls)),
             (OutputReason.FINISH_REASON, reply.truncated),
@@ -154,16 +150,16 @@ class Work:
     async def _gather(self, call: ToolCall) -> ToolResult | EvidenceError | ToolResponseError:
         tool = self._tool(call)
         assert tool is not None
-        ctx = CallScope(self.host, self.loop, self.turn, call.id, tool.name)
+        ctx = CallScope(self.site, call.id, tool.name)
         reason = EvidenceReason.PREPARATION
         try:
             if needs_screening(tool):
-                screening = await screen(tool, call.arguments, ctx, self.host.rig.access)
+                screening = await screen(tool, call, ctx)
                 if screening.denial or screening.gated:
                     return EvidenceError(EvidenceReason.ACCESS_REFUSED)
             reason = EvidenceReason.EXECUTION
             with trio.move_on_after(tool.timeout or float("inf")):
-                return self._keep(call, await tool.run(call.arguments, ctx))
+                return self._keep(await call_tool(tool, call, ctx, lambda value: ToolResult(call.id, parts_of(value))))
         except Exception as error:
             if isinstance(error, BadArgumentsError):
                 return ToolResponseError(ToolResponseReason.MALFORMED_ARGUMENTS)
@@ -172,8 +168,7 @@ class Work:
                 return EvidenceError(EvidenceReason.INTERNAL, EvidenceWorkerPanicError(self.run_id))
         return EvidenceError(reason)
 
-    def _keep(self, call: ToolCall, value: object) -> ToolResult | EvidenceError:
-        result = ToolResult(call.id, parts_of(value))
+    def _keep(self, result: ToolResult) -> ToolResult | EvidenceError:
         size = size_of(result.text)
         self._evidence_bytes += size
         if not all(isinstance(part, Text) for part in result.content):

@@ -4,292 +4,276 @@ So a restored loop needs no code of its own: it finds a turn half done, and carr
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import trio
 
-from looprig_actors import Mailbox, spawn
+from looprig_actors import Mailbox, ReplyTo, spawn
 
 from ... import event as ev
-from ..._base.kinds import RejectReason
+from ..._base.clock import wall_time
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.kinds import TurnFailureReason as Failure
-from ..._jobs.access import close_gate
-from ..._jobs.host import Host
-from ..._jobs.jobs import Job
+from ..._jobs.host import Host, Site
+from ..._jobs.jobs import Job, Report
 from ..._rig.definitions import ForeignLoop, Loop
-from ..._state.fold import Ending, Input, LoopState, Turn
-from ...command import Interrupt, Retry, Shutdown, Submit
-from ...errors import KeyConflictError, LooprigError, ModelError, RetryError, SessionError
+from ..._state import turns
+from ..._state.commands import Command, Expire
+from ..._state.data import LoopState, Turn
+from ..._state.rules import decide
+from ...command import Interrupt, Shutdown
+from ...errors import LooprigError, LoopTerminatedError, ModelError, SessionError
 from ...errors._base import describe
-from ...messages import AssistantMessage, Part, ToolCall, UserMessage
-from ...protocols import Tool
-from .calls import Calls, close_calls, raise_if_fatal
+from .calls import Calls, raise_if_fatal
 from .foreign import Prompt
-from .step import Stepped, Stream, load_tools, take_step
+from .step import Stepped, Stream, fixed_tools, restore_tools, take_step
 
 log = logging.getLogger("looprig_trio")
 
-Mail: TypeAlias = Submit | Retry | Interrupt | Shutdown | Callable[[], None]
+_ENDINGS = (ev.TurnDone, ev.TurnFailed, ev.TurnInterrupted)
+
+
+class Look(NamedTuple):
+    """The state has changed in a way that concerns this loop."""
+
+
+class GraceOver(NamedTuple):
+    """The time that a shutdown gave to running tools has passed."""
+
+
+class Envelope(NamedTuple):
+    """A command is answered with the events that it led to, and `Shutdown` with the loop's own failure or `None`."""
+
+    command: Command | Shutdown | Look
+    reply: ReplyTo[Any] | None = None
+
+
+Mail: TypeAlias = Envelope | Report | GraceOver
 
 
 class LoopActor:
-    def __init__(self, host: Host, loop: LoopState, on_crash: Callable[[Exception], None]) -> None:
-        self._host, self.loop, self._publish = host, loop, host.hub.publish
-        self._definition = host.team.definition(loop)
-        self._worker: Job[Any] | None = None  # gets the model's reply, or the tools of a restored step
+    """`told` is set once it has acted on `Shutdown`: for a foreign loop, once its agent has had the cancellation.
+
+    With a `crash`, it stands in for an actor that has crashed, and only fails what reaches that loop later.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        loop: LoopState,
+        on_crash: Callable[[LoopTerminatedError, bool], None],
+        crash: LoopTerminatedError | None = None,
+    ) -> None:
+        self._host, self.loop, self._on_crash, self._crash = host, loop, on_crash, crash
+        self._step: Job[Any] | None = None  # gets the model's reply, or the tools of a restored step
         self._stream: Stream | None = None
-        self._prompt: Prompt | None = None
         self._calls: Calls | None = None
-        self._stopping = False
-        self.ref = spawn(host.jobs.nursery, self._serve, name=f"loop {loop.id}", shield=True, on_crash=on_crash)
+        self._alarms: dict[str, Job[None]] = {}  # by wait
+        self._shutdown: Envelope | None = None
+        self.told = trio.Event()
+        self.ref = spawn(host.jobs.nursery, self._serve, name=f"loop {loop.id}", shield=True, interruptible=False)
 
-    def wake(self) -> None:
-        """Have it look at the state, which somebody else has added to."""
-        self.ref.post(lambda: None)
-
-    def fail_all(self, crash: Exception) -> None:
-        """After a crash: give everything that the actor owed a failure."""
-        while self.loop.turn or self.loop.queue:
-            self._fail(self.loop.turn or self._begin(), Failure.INTERNAL, str(crash), crash)
-
-    @trio.lowlevel.enable_ki_protection
     async def _serve(self, mailbox: Mailbox[Mail]) -> None:
+        try:
+            if self._crash is None:
+                await self._read(mailbox)
+        except Exception as error:
+            log.exception("actor %r crashed", self.ref.name)
+            self._crash = LoopTerminatedError(self.loop.id, error)
+            self._on_crash(self._crash, self._shutdown is not None)
+        if self._crash is not None:
+            self._fail_everything(self._crash)
+        self.told.set()
+        for alarm in self._alarms.values():
+            alarm.cancel()
+        if self._shutdown is not None and self._shutdown.reply is not None:
+            with suppress(SessionError):  # the hub's own phase reports that
+                await self._host.hub.wait_stored()
+            self._shutdown.reply.send(self._crash)
+
+    async def _read(self, mailbox: Mailbox[Mail]) -> None:
+        host, loop = self._host, self.loop
         while True:
             await mailbox.wait()
             for mail in mailbox.drain():
+                if loop.reports:  # first, or an interrupt that names one would miss it
+                    self._publish(turns.take_reports(host.state, loop, host.limits))
                 self._handle(mail)
-                if not (self._stopping or self._host.closing):
+                if host.running:
                     self._advance()
-            if self._stopping and self._worker is None and not (self._calls and self._calls.busy):
-                break
-            if self.loop.parent is not None and self.loop.id not in self._host.state.busy:
-                return  # an idle child costs no task; the next input starts another
-        with suppress(SessionError):  # the hub's own phase reports that
-            await self._host.hub.wait_stored()
+            if self._shutdown is not None:
+                if self._step is None and not (self._calls and self._calls.busy):
+                    return
+            elif loop.parent_id is not None and loop.id not in host.state.busy and not self._alarms:
+                return  # an idle child costs no task; its next mail starts another
 
     def _handle(self, mail: Mail) -> None:
-        if callable(mail):
-            mail()
-        elif isinstance(mail, Submit):
-            self._submit(mail)
-        elif isinstance(mail, Interrupt):
-            for input_id in mail.input_ids:
-                if (input := self._host.state.inputs.get(input_id)) and input.loop is self.loop:
-                    self._cancel(input)
-        elif isinstance(mail, Retry):
-            self._retry(mail)
+        if isinstance(mail, Report):
+            if self._step is not None and mail.number == self._step.number:
+                self._step_ended(self._step, mail)
+            elif self._calls is not None:
+                self._calls.take(mail)
+        elif isinstance(mail, GraceOver):
+            if self._calls is not None:
+                self._calls.stop(running=True)
+        elif isinstance(mail.command, Shutdown):
+            self._shutdown = mail
+            self._stop_work(mail.command.grace)
         else:
-            self._shut_down(mail)
+            verdict = [] if isinstance(mail.command, Look) else self._obey(mail.command)
+            if mail.reply is not None:
+                mail.reply.fail(verdict) if isinstance(verdict, LooprigError) else mail.reply.send(verdict)
 
-    def _submit(self, command: Submit) -> None:
-        offer, state = command.offer, self._host.state
-        if offer.key is not None and (earlier := state.keys.get(offer.key)):
-            same = ("loop_id", "message", "context", "steer")
-            if all(getattr(earlier.accepted, field) == getattr(offer, field) for field in same):
-                command.reply.send(earlier.accepted)
-            else:
-                command.reply.fail(KeyConflictError(offer.key))
-            return
-        if self._host.closing:
-            reason = RejectReason.SHUTTING_DOWN
-        elif len(self.loop.queue) >= self._host.limits.queued_inputs:
-            reason = RejectReason.QUEUE_FULL
-        elif offer.input_id in state.inputs:
-            reason = RejectReason.INTERNAL
-        else:
-            command.reply.send(self._publish(offer))
-            return
-        command.reply.send(self._publish(ev.TurnRejected(**self.loop.tags, input_id=offer.input_id, reason=reason)))
+    def _obey(self, command: Command) -> Sequence[ev.DurableEvent] | LooprigError:
+        host = self._host
+        if isinstance(command, Interrupt):
+            turn = host.state.running_turn(self.loop)
+            if turn is not None and not set(command.input_ids).isdisjoint(turn.input_ids):
+                discarded = self._stream is not None and self._step is not None and self._step.began
+                self._keep_what_is_known(text=True)
+                self._publish(turns.interrupt(host.state, turn, discarded_reply=discarded))
+        verdict = decide(host.state, command, host.limits, closing=host.closing)
+        if not isinstance(verdict, LooprigError):
+            self._publish(verdict)
+        return verdict
 
-    def _retry(self, command: Retry) -> None:
-        turn = self._host.state.inputs[command.input_id].turn
-        if turn is None or not isinstance(turn.end, ev.TurnFailed):
-            command.reply.fail(RetryError("only a turn that has failed can be retried"))
-        elif turn is not self.loop.last_turn:
-            command.reply.fail(RetryError("the conversation has moved on since that turn; submit a new input"))
-        else:
-            self._publish(ev.TurnRetried(**turn.tags))
-            command.reply.send(None)
-
-    def _cancel(self, input: Input) -> None:
-        if input.end is not None:
-            return
-        if (turn := input.turn) is None:
-            self._publish(ev.InputCancelled(**self.loop.tags, input_id=input.id))
-            return
-        discarded = self._stream is not None and self._worker is not None and self._worker.began
-        self._keep_what_streamed(turn, text=True)
-        self._end(turn, ev.TurnInterrupted(**turn.tags, discarded_reply=discarded), "the turn was interrupted.")
-
-    def _shut_down(self, command: Shutdown) -> None:
-        self._stopping = True
-        if self._prompt is None:
-            command.received.set()
-        else:
-            self._prompt.told = command.received
-        if self._worker is not None:
-            self._worker.cancel()
-        if (calls := self._calls) is not None:
-            calls.stop(running=not command.grace)
-            if command.grace:
-                self._host.jobs.timer(command.grace, partial(calls.stop, running=True)).start()
+    def _publish(self, events: Sequence[ev.DurableEvent], cause: BaseException | None = None) -> None:
+        host = self._host
+        for event in events:
+            host.hub.publish(event)
+            if isinstance(event, _ENDINGS):
+                self._forget_turn()
+                host.loops.turn_ended(host.state.turns[event.turn_id], cause)
+            elif isinstance(event, ev.GateResolved) and event.loop_id != self.loop.id:
+                host.loops.wake(event.loop_id)  # `approve_always` has covered its gate too
 
     def _advance(self) -> None:
-        loop = self.loop
-        if loop.parent is not None:
-            for input in [input for input in loop.unfinished() if input.orphaned]:
-                self._cancel(input)
-        while self._worker is None and (loop.turn or loop.queue):
-            turn = loop.turn or self._begin()
+        host, state, loop = self._host, self._host.state, self.loop
+        if loop.parent_id is not None and (orphans := tuple(filter(state.is_orphaned, state.unfinished(loop)))):
+            self._obey(Interrupt(orphans))
+        if state.waits or self._alarms:
+            self._watch_waits()
+        while self._step is None and (loop.turn_id or loop.queue):
+            turn = state.running_turn(loop) or self._begin()
             if self._calls is not None:
                 self._calls.advance()
                 if turn.calls:
                     return
                 self._calls = None
-            if (failure := self._reason_to_fail(turn)) is not None:
+            definition = host.loops.definition(loop)
+            if definition is None or (turn.calls and isinstance(definition, ForeignLoop)):
+                self._fail(turn, Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {loop.name!r}")
+            elif (failure := turns.reason_to_fail(state, turn, host.limits)) is not None:
                 self._fail(turn, *failure)
-            elif isinstance(self._definition, Loop):
-                self._step(self._definition, turn)
-            elif self._definition is not None:
-                self._prompt = Prompt(self._host, self._definition, turn)
-                self._stream = self._prompt.stream
-                self._work("foreign loop", self._prompt.run, self._stepped)
+            else:
+                self._start_step(definition, turn)
+
+    def _watch_waits(self) -> None:
+        """Keep one alarm for each of this loop's waits that has a due time."""
+        host = self._host
+        for id in [id for id in self._alarms if id not in host.state.waits]:
+            self._alarms.pop(id).cancel()
+        for wait in list(host.state.waits.values()):
+            if wait.loop_id != self.loop.id or wait.due is None or wait.id in self._alarms:
+                continue
+            if (delay := wait.due - wall_time()) <= 0:  # at once, or an answer could slip in after a restore
+                self._obey(Expire(wait.id))
+            else:
+                alarm = self._alarms[wait.id] = host.jobs.timer(
+                    delay, partial(self.ref.post, Envelope(Expire(wait.id)))
+                )
+                host.hub.when_stored(alarm.start)
 
     def _begin(self) -> Turn:
-        input_id = next(iter(self.loop.queue))
-        self._publish(ev.TurnStarted(**self.loop.tags, turn_id=input_id))
-        return self._host.state.turn(input_id)
+        input_id = self.loop.queue[0]
+        self._host.hub.publish(ev.TurnStarted(**self.loop.tags(), turn_id=input_id))
+        return self._host.state.turns[input_id]
 
-    def _reason_to_fail(self, turn: Turn) -> tuple[Failure, str] | None:
-        limits = self._host.limits
-        if self._definition is None or (turn.calls and isinstance(self._definition, ForeignLoop)):
-            return Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {self.loop.name!r}"
-        if turn.prompt_sent:
-            return (
-                Failure.PROMPT_LOST,
-                "the session stopped while the agent had the prompt, so it is not resent",
-            )
-        if turn.crashes >= limits.crashes_per_step:
-            return Failure.CRASH_LIMIT, f"the process crashed {turn.crashes} times during one step"
-        if turn.calls:
-            return None
-        if turn.steps >= limits.steps_per_turn:
-            return Failure.STEP_LIMIT, f"no answer in {turn.steps} steps (Limits.steps_per_turn)"
-        if limits.tokens_per_turn is not None and turn.budget.spent >= limits.tokens_per_turn:
-            return Failure.TOKEN_LIMIT, f"{turn.budget.spent:,} tokens are spent (Limits.tokens_per_turn)"
-        return None
+    def _start_step(self, definition: Loop | ForeignLoop, turn: Turn) -> None:
+        host, site = self._host, Site(self._host, self.loop, turn.id)
+        work: Callable[[], Any]
+        if isinstance(definition, ForeignLoop):
+            self._stream = prompt = Prompt(site, definition, self.told)
+            kind, work = "foreign loop", prompt.run
+        elif turn.calls:  # restored in mid-step
+            if (tools := fixed_tools(definition)) is not None:
+                self._calls = Calls(site, tools, self.ref.post)
+                return self._watch_waits()
+            kind, work = "tools of loop", partial(restore_tools, site, definition)
+        else:
+            if self.loop.queue:
+                self._publish(turns.take_steering(host.state, self.loop))
+            self._stream = Stream(site)
+            kind, work = "model of loop", partial(take_step, site, definition, self._stream)
+        self._step = Job(host.jobs, kind, self.loop.name, Phase.LOOP_DRAIN, work, self.ref.post, id=turn.id)
+        return host.hub.when_stored(self._step.start)
 
-    def _step(self, definition: Loop, turn: Turn) -> None:
-        if turn.calls:  # restored in mid-step
-            if all(isinstance(tool, Tool) for tool in definition.tools):
-                tools = [*definition.tools, *self._host.team.delegation_tools(definition)]
-                self._dispatch(turn, {tool.name: tool for tool in tools if isinstance(tool, Tool)})
-            else:
-                self._work("tools of loop", partial(load_tools, self._host, definition, turn), self._dispatch)
+    def _step_ended(self, job: Job[Any], report: Report) -> None:
+        host, turn = self._host, self._host.state.turns[job.id]
+        raise_if_fatal(job, report)
+        stream, self._step = self._stream, None
+        # A foreign agent's answer cannot be asked for again, so it is kept even in teardown.
+        if report.returned and (isinstance(stream, Prompt) or not host.closing):
+            stepped: Stepped = report.result
+            self._forget_stream()
+            if stepped.reply is not None:
+                self._publish(turns.take_reply(host.state, turn, stepped.reply, host.limits))
+            if turn.calls:
+                self._calls = Calls(Site(host, self.loop, turn.id), stepped.tools, self.ref.post)
             return
-        for input in [input for input in self.loop.queue.values() if input.accepted.steer]:
-            self._publish(ev.TurnFoldedInto(**turn.tags, input_id=input.id))
-        self._stream = Stream(self._host, turn)
-        self._work("model of loop", partial(take_step, self._host, definition, turn, self._stream), self._stepped)
+        self._keep_what_is_known(text=False)
+        if (error := report.error) is not None and not host.closing:
+            if not isinstance(error, LooprigError):
+                log.error("the %s raised", job, exc_info=error)
+            by_model = isinstance(error, ModelError) or (stream is not None and stream.attempt > 0)
+            # Only our own errors are worded to be stored, and to be shown to a parent's model.
+            detail = describe(error) if isinstance(error, LooprigError) else type(error).__name__
+            self._fail(turn, Failure.MODEL_ERROR if by_model else Failure.INTERNAL, detail, error)
 
-    def _dispatch(self, turn: Turn, tools: dict[str, Tool]) -> None:
-        self._calls = Calls(self._host, turn, tools, self.ref.post)
-
-    def _work(self, kind: str, fn: Callable[[], Any], then: Callable[[Turn, Any], None]) -> None:
-        def report(job: Job[Any]) -> None:
-            self.ref.post(partial(self._worked, job, then))
-
-        self._worker = self._host.jobs.add(kind, self.loop.name, Phase.LOOP_DRAIN, fn, report)
-        self._host.hub.when_stored(self._worker.start)
-
-    def _worked(self, job: Job[Any], then: Callable[[Turn, Any], None]) -> None:
-        turn = self.loop.turn
-        if job is not self._worker or turn is None:
-            return  # its turn was interrupted
-        raise_if_fatal(job)
-        self._worker = None
-        if job.returned and (self._prompt is not None or not self._host.closing):
-            then(turn, job.result)  # a foreign agent's answer cannot be asked for again, so it is always kept
-        else:
-            self._keep_what_streamed(turn, text=False)
-            if job.error is not None and not self._host.closing:
-                self._fail_with(turn, job)
-        self._forget_stream()
-
-    def _fail_with(self, turn: Turn, job: Job[Any]) -> None:
-        error = job.error
-        assert error is not None
-        if not isinstance(error, LooprigError):
-            log.error("the %s raised", job, exc_info=error)
-        by_model = isinstance(error, ModelError) or (self._stream is not None and self._stream.attempt > 0)
-        # Only our own errors are worded to be stored, and to be shown to a parent's model.
-        detail = describe(error) if isinstance(error, LooprigError) else type(error).__name__
-        self._fail(turn, Failure.MODEL_ERROR if by_model else Failure.INTERNAL, detail, error)
-
-    def _stepped(self, turn: Turn, stepped: Stepped) -> None:
-        message = stepped.message
-        if message.tool_calls:
-            content = _with_own_ids(turn, message.content)
-            self._replied(turn, AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated))
-            self._dispatch(turn, stepped.tools)
-        elif not message.text and self._prompt is None:
-            self._keep_what_streamed(turn, text=False)
-            self._fail(turn, Failure.EMPTY_RESPONSE, "the model replied with no text and no tool call")
-        elif stepped.misfit is None:
-            self._replied(turn, message)
-            self._end(turn, ev.TurnDone(**turn.tags, text=message.text, usage=turn.usage, truncated=message.truncated))
-        else:
-            self._replied(turn, message)
-            text = f"That answer does not fit the schema: {stepped.misfit}\nAnswer again, with the JSON alone."
-            self._publish(ev.OutputRejected(**turn.tags, message=UserMessage(text)))
-            if turn.rejected_outputs > self._host.limits.output_retries:
-                self._fail(turn, Failure.INVALID_OUTPUT, stepped.misfit)
-
-    def _replied(self, turn: Turn, message: AssistantMessage) -> None:
-        assert self._stream is not None
-        usage, duration = self._stream.usage, round(trio.current_time() - self._stream.began, 6)
-        self._publish(ev.ModelReplied(**turn.tags, message=message, usage=usage, duration=duration))
-
-    def _keep_what_streamed(self, turn: Turn, *, text: bool) -> None:
+    def _keep_what_is_known(self, *, text: bool) -> None:
+        """Before a step is given up: its tokens, the text that has streamed, and results that are still in the mail."""
         if (stream := self._stream) is not None:
-            said = "".join(stream.chunks) if text else ""
-            if said or stream.usage.total_tokens:
-                self._replied(turn, AssistantMessage(said or (), interrupted=True))
+            self._forget_stream()
+            self._publish(turns.keep_part(self.loop, "".join(stream.chunks) if text else "", stream.so_far()))
+        calls, self._calls = self._calls, None
+        if calls is not None:
+            calls.interrupt()
 
     def _forget_stream(self) -> None:
         if self._stream is not None:
-            self._stream.muted = True
-        if self._prompt is not None:
-            self._prompt.told.set()
-        self._stream = self._prompt = None
+            self._stream.muted, self._stream = True, None
+        if self._shutdown is not None:
+            self.told.set()
+
+    def _forget_turn(self) -> None:
+        step, self._step = self._step, None
+        self._forget_stream()
+        if step is not None:
+            step.cancel()
 
     def _fail(self, turn: Turn, reason: Failure, detail: str, cause: BaseException | None = None) -> None:
-        self._end(turn, ev.TurnFailed(**turn.tags, reason=reason, detail=detail), "the turn failed.", cause)
+        self._keep_what_is_known(text=False)
+        self._publish(turns.fail(self._host.state, turn, reason, detail), cause)
 
-    def _end(self, turn: Turn, ending: Ending, why: str = "", cause: BaseException | None = None) -> None:
-        worker, calls, self._worker, self._calls = self._worker, self._calls, None, None
-        self._forget_stream()
-        if worker is not None:
-            worker.cancel()
-        if calls is not None:
-            calls.interrupt()
-        for gate in [gate for gate in self._host.state.open_gates.values() if gate.turn is turn]:
-            close_gate(self._host, gate, None)
-        close_calls(self._host, turn, why)
-        self._publish(ending)
-        self._host.team.turn_ended(turn, cause)
+    def _stop_work(self, grace: float) -> None:
+        if not isinstance(self._stream, Prompt):
+            self.told.set()
+        if self._step is not None:
+            self._step.cancel()
+        if self._calls is not None:
+            self._calls.stop(running=not grace)
+            if grace:
+                self._host.jobs.timer(grace, partial(self.ref.post, GraceOver())).start()
 
-
-def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
-    """A provider's ids may be missing or repeated. These are unique, since the turn's id is."""
-    numbers = iter(range(turn.calls_made + 1, turn.calls_made + len(parts) + 1))
-    return [
-        ToolCall(part.name, part.arguments_json, id=f"{turn.id}-{next(numbers)}", provider_id=part.id)
-        if isinstance(part, ToolCall)
-        else part
-        for part in parts
-    ]
+    def _fail_everything(self, crash: LoopTerminatedError) -> None:
+        """Nobody may wait for ever for an answer that this loop owes."""
+        host, loop = self._host, self.loop
+        try:
+            self._publish(turns.take_reports(host.state, loop, host.limits))
+            while loop.turn_id or loop.queue:
+                self._fail(host.state.running_turn(loop) or self._begin(), Failure.INTERNAL, str(crash), crash)
+        except Exception as second:  # its state cannot be trusted, so nothing more of it may be stored
+            host.hub.fail(LoopTerminatedError(loop.id, second))

@@ -1,4 +1,4 @@
-"""The worker that has a foreign agent take a whole turn."""
+"""The job that has a foreign agent take a whole turn."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,86 +6,97 @@ from contextlib import contextmanager
 import attrs
 import trio
 
-from ..._base import probe as _probe
+from ..._base.interrupts import protected
 from ..._base.kinds import Decision
-from ..._jobs.access import close_gate, expire_gate, open_gate, use_of
+from ..._jobs.access import gate_expiry, use_of
 from ..._jobs.context import LoopScope
-from ..._jobs.host import Host
+from ..._jobs.host import Site
 from ..._rig.definitions import ForeignLoop
-from ..._state.fold import Turn
-from ...event import PromptSent
+from ..._state.commands import CloseGate, OpenGate, SendPrompt
+from ...event import GateOpened, Requirement
 from ...messages import AssistantMessage, Reasoning, Text, ToolCall, UserMessage
 from .step import Stepped, Stream
 
 
-class ForeignStream(Stream):
-    """A foreign agent may be silent for as long as its own tools run."""
+class Prompt(Stream):
+    """`told` is set once the agent has had the cancellation of a shutdown."""
+
+    def __init__(self, site: Site, definition: ForeignLoop, told: trio.Event) -> None:
+        super().__init__(site)
+        self._definition, self._told = definition, told
 
     def keep_alive(self) -> None:
-        pass
-
-
-class Prompt(LoopScope):
-    """The runtime's side of `ForeignTurn`. `told` is set once the agent can no longer be waiting for a cancel."""
-
-    _turn: Turn
-
-    def __init__(self, host: Host, definition: ForeignLoop, turn: Turn) -> None:
-        super().__init__(host, turn.loop, turn)
-        self._definition = definition
-        self._asked = 0
-        self.told = trio.Event()
-        self.stream = ForeignStream(host, turn)
+        """A foreign agent may be silent for as long as its own tools run."""
 
     async def run(self) -> Stepped:
-        await self._host.workspace_ready()
-        await self._host.workspace_settled()
-        self.stream.attempt = 1
-        engine = self._host.rig.engines[self._definition.engine]
-        message = self.stream.accept(await engine.prompt(self, self.stream.emit)).message
-        said = [part for part in message.content if isinstance(part, Text | Reasoning)]
-        return Stepped(AssistantMessage(said, truncated=message.truncated))
+        host = self._site.host
+        if host.workspace is not None:
+            await host.workspace.ready()
+            await host.workspace.settled()
+        self.attempt = 1
+        engine = host.rig.engines[self._definition.engine]
+        response = self.accept(await engine.prompt(_Turn(self._site, self._definition, self._told), self.emit))
+        said = [part for part in response.message.content if isinstance(part, Text | Reasoning)]
+        message = AssistantMessage(said, truncated=response.message.truncated)
+        return Stepped(attrs.evolve(self.so_far(message, response.model), may_be_empty=True), {})
 
-    @property
-    def message(self) -> UserMessage:
-        return self._turn.inputs[0].accepted.message
+
+@protected
+class _Turn(LoopScope):
+    """The runtime's side of `ForeignTurn`."""
+
+    def __init__(self, site: Site, definition: ForeignLoop, told: trio.Event) -> None:
+        super().__init__(site)
+        assert site.turn_id is not None
+        self._host, self._turn_id, self._definition, self._told = site.host, site.turn_id, definition, told
+        self._asked = 0
+        self.message: UserMessage = site.host.state.inputs[site.turn_id].accepted.message
 
     @property
     def session_ref(self) -> str | None:
-        return self._loop.session_ref
+        return self.site.loop.session_ref
 
     async def sending(self, session_ref: str) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        sent = self._host.hub.publish(PromptSent(**self._turn.tags, session_ref=str(session_ref)))
-        await self._host.hub.wait_stored(sent.seq)
+        await self._host.loops.send(self.loop_id, SendPrompt(self._turn_id, str(session_ref)))
+        await self._host.hub.wait_stored()
 
-    async def ask_permission(self, call: ToolCall, summary: str = "") -> Decision:
-        host, requirement = self._host, use_of(f"{self._loop.name}/{call.name}")
-        if self.stream.muted:  # the turn is over
+    async def ask_permission(
+        self, call: ToolCall, summary: str = "", *, requirements: Sequence[Requirement] = ()
+    ) -> Decision:
+        host, needed = self._host, tuple(requirements) or (use_of(f"{self.loop}/{call.name}"),)
+        if self.site.loop.turn_id != self._turn_id:
             return Decision.DENY
-        if host.state.covers(requirement):
-            await host.hub.wait_stored()  # the answer that covers it may not be stored yet
-            return Decision.APPROVE_ALWAYS
-        self._asked += 1
-        own = attrs.evolve(call, id=f"{self._turn.id}-{self._asked}", provider_id=call.id)
-        gate = open_gate(host, self._turn, own, str(summary), [requirement])
-        expires_at = gate.gate.expires_at
+        decision = Decision.APPROVE
+        if not all(map(host.state.covers, needed)):
+            self._asked += 1
+            own = attrs.evolve(call, id=f"{self._turn_id}-{self._asked}", provider_id=call.id)
+            decision = await self._wait_at(OpenGate(self._turn_id, own, str(summary), needed, gate_expiry(host.limits)))
+        await host.hub.wait_stored()  # the answer, or the earlier one that covers it, may not be stored yet
+        if decision is Decision.DENY:
+            return decision
+        return Decision.APPROVE_ALWAYS if all(map(host.state.covers, needed)) else Decision.APPROVE
+
+    async def _wait_at(self, gate: OpenGate) -> Decision:
+        host = self._host
+        with trio.CancelScope(shield=True):  # the loop answers at once, and the gate's id is needed to close it
+            events = await host.loops.send(self.loop_id, gate)
+        if not events or not isinstance(events[0], GateOpened):
+            return Decision.DENY
+        gate_id = events[0].gate.id
         try:
-            with trio.move_on_after(max(expires_at - _probe.wall_time(), 0) if expires_at else float("inf")):
-                await host.hub.until(lambda: gate.resolved)
-            expire_gate(host, gate)
-            await host.hub.wait_stored()
+            await host.hub.until(lambda: gate_id in host.state.decided)
         finally:
-            close_gate(host, gate, None)
-        decision = (gate.resolved and gate.resolved.decision) or Decision.DENY
-        return Decision.APPROVE_ALWAYS if decision is not Decision.DENY and host.state.covers(requirement) else decision
+            host.loops.post(self.loop_id, CloseGate(gate_id))
+        return host.state.decided[gate_id].resolved.decision or Decision.DENY
 
     async def delegation_server(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
-        return await self._host.delegation_server(self._loop) if self._definition.delegates else None
+        await trio.lowlevel.checkpoint()
+        return await self._host.delegation_server(self.site.loop) if self._definition.delegates else None
 
     @contextmanager
     def cancelling(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self.told.set()
+            if self._host.closing:
+                self._told.set()

@@ -1,4 +1,4 @@
-"""The worker that gets one reply from a loop's model."""
+"""The job that gets one reply from a loop's model."""
 
 import inspect
 import logging
@@ -8,10 +8,11 @@ import attrs
 import trio
 
 from ..._jobs.context import LoopScope
-from ..._jobs.host import Host
-from ..._jobs.model_call import Inference
-from ..._rig.definitions import Loop, check_tool_name
-from ..._state.fold import Turn
+from ..._jobs.delegation import delegation_tools
+from ..._jobs.host import Site
+from ..._jobs.model_call import ModelCall
+from ..._rig.definitions import Loop, check_tool_name, shape_of
+from ..._state.turns import Replied
 from ...errors import DefinitionError, LooprigError, ModelError
 from ...event import ModelRetrying, TokenDelta
 from ...messages import AssistantMessage
@@ -20,26 +21,26 @@ from ...protocols import ModelRequest, Tool
 log = logging.getLogger("looprig_trio")
 
 _COMPACT_AT = 0.8
+_SILENCE = AssistantMessage(())
 
 
-@attrs.frozen
+@attrs.define
 class Stepped:
-    """`misfit` says why a final answer is not of the loop's `output` type."""
+    """`tools` are those that the model was offered. A restored step has its reply already."""
 
-    message: AssistantMessage
-    tools: dict[str, Tool] = attrs.Factory(dict)
-    misfit: str | None = None
+    reply: Replied | None
+    tools: dict[str, Tool]
 
 
-class Stream(Inference):
+class Stream(ModelCall):
     """Shows a reply's text to subscribers, and keeps it in case the turn is interrupted."""
 
-    def __init__(self, host: Host, turn: Turn) -> None:
-        super().__init__(host.limits)
-        self._show, self._tags = host.hub.show, turn.tags
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._show, self._tags = site.host.hub.show, site.loop.turn_tags()
         self._offset = 0
+        self._began = trio.current_time()
         self.chunks: list[str] = []
-        self.began = trio.current_time()
         self.muted = False
 
     def on_text(self, text: str) -> bool:
@@ -54,15 +55,31 @@ class Stream(Inference):
         self._offset, self.chunks = 0, []
         self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
 
+    def so_far(self, message: AssistantMessage = _SILENCE, model: str = "", misfit: str | None = None) -> Replied:
+        usage, duration = self.usage, round(trio.current_time() - self._began, 6)
+        # Failed attempts cost tokens, but add nothing to the context.
+        last = self.last_usage.total_tokens
+        return Replied(message, usage, duration, None if last == usage.total_tokens else last, model, misfit)
 
-async def load_tools(host: Host, loop: Loop, turn: Turn) -> dict[str, Tool]:
+
+def fixed_tools(loop: Loop) -> dict[str, Tool] | None:
+    """The loop's tools, unless it has a toolset, which is user code and has to be asked in a job."""
+    tools = {tool.name: tool for tool in (*loop.tools, *delegation_tools(loop.delegates)) if isinstance(tool, Tool)}
+    return tools if all(isinstance(tool, Tool) for tool in loop.tools) else None
+
+
+async def restore_tools(site: Site, loop: Loop) -> Stepped:
+    return Stepped(None, await _load_tools(site, loop))
+
+
+async def _load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
-    for source in *loop.tools, *host.team.delegation_tools(loop):
+    for source in *loop.tools, *delegation_tools(loop.delegates):
         found: Sequence[Tool]
         if isinstance(source, Tool):
             found = [source]
         else:
-            found = await source.tools(LoopScope(host, turn.loop, turn))
+            found = await source.tools(LoopScope(site))
             for tool in found:
                 check_tool_name(tool.name)
         for tool in found:
@@ -71,50 +88,65 @@ async def load_tools(host: Host, loop: Loop, turn: Turn) -> dict[str, Tool]:
     return tools
 
 
-async def take_step(host: Host, loop: Loop, turn: Turn, stream: Stream) -> Stepped:
-    await host.workspace_ready()
-    tools = await load_tools(host, loop, turn)
-    if isinstance(loop.instructions, str):
-        instructions = loop.instructions
-    else:
-        made = loop.instructions(host.deps)
-        instructions = await made if inspect.isawaitable(made) else made
+async def _load_instructions(site: Site, loop: Loop) -> str:
+    text = loop.instructions if isinstance(loop.instructions, str) else loop.instructions(site.host.deps)
+    if not isinstance(text, str) and inspect.isawaitable(text):
+        timeout = site.host.limits.prepare_timeout
+        with trio.move_on_after(timeout) as waiting:
+            text = await text
+        if waiting.cancelled_caught:
+            raise LooprigError(f"the instructions of {loop.name!r} took over {timeout:g} s (Limits.prepare_timeout)")
+    for source in loop.tools:
+        if inspect.iscoroutinefunction(more := getattr(source, "instructions", None)) and (
+            added := await more(LoopScope(site))
+        ):
+            text = f"{text}\n\n{added}" if text else added
+    return str(text)
+
+
+async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
+    host, shape = site.host, shape_of(loop)
+    if host.workspace is not None:
+        await host.workspace.ready()
+    tools = await _load_tools(site, loop)
+    instructions = await _load_instructions(site, loop)
 
     def request() -> ModelRequest:
         return ModelRequest(
-            messages=turn.loop.context(),
+            messages=site.loop.context(),
             instructions=instructions,
             tools=tuple(tools.values()),
-            output_schema=loop._shape.schema if loop._shape else None,
+            output_schema=shape.schema if shape else None,
             loop=loop.name,
             session_id=host.id,
         )
 
-    if loop.compact is not None and turn.loop.context_tokens >= loop.compact * _COMPACT_AT:
-        await _try_to_compact(host, turn, keep_recent=True)
+    if loop.compact is not None and site.loop.context_tokens >= loop.compact * _COMPACT_AT:
+        await _try_to_compact(site, keep_recent=True)
     try:
         response = await stream.ask(loop.model, request())
     except ModelError as error:
-        if not (error.too_long and loop.compact is not None and await _try_to_compact(host, turn, keep_recent=False)):
+        if not (error.too_long and loop.compact is not None and await _try_to_compact(site, keep_recent=False)):
             raise
         stream.on_retry(error, 0)
         response = await stream.ask(loop.model, request())
 
-    message = response.message
+    message, misfit = response.message, None
     if message.tool_calls:
-        await host.workspace_settled()  # or the last turn's checkpoint could hold half of this one's edits
-    elif loop._shape is not None:
+        if host.workspace is not None:
+            await host.workspace.settled()  # or the last turn's checkpoint could hold half of this one's edits
+    elif shape is not None:
         try:
-            loop._shape.parse(message.text)
-        except ValueError as misfit:
-            return Stepped(message, tools, str(misfit)[:2000])
-    return Stepped(message, tools)
+            shape.parse(message.text)
+        except ValueError as error:
+            misfit = str(error)[:2000]
+    return Stepped(stream.so_far(message, response.model, misfit), tools)
 
 
-async def _try_to_compact(host: Host, turn: Turn, *, keep_recent: bool) -> bool:
+async def _try_to_compact(site: Site, *, keep_recent: bool) -> bool:
     try:
-        return await host.compact(turn.loop, turn, keep_recent=keep_recent)
+        return await site.host.hustles.compact(site.loop, site.turn_id, keep_recent=keep_recent)
     except LooprigError as error:
-        if not host.closing:
-            log.warning("session %r goes on without compaction: %s", host.id, error)
+        if not site.host.closing:
+            log.warning("session %r goes on without compaction: %s", site.host.id, error)
         return False

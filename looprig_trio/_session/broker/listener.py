@@ -15,7 +15,7 @@ from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._jobs.host import Host
 from ..._jobs.jobs import Job
 from ..._pipes.jsonrpc import Inbox
-from ..._state.fold import LoopState
+from ..._state.data import LoopState
 from ...errors import ModelError
 from . import relay
 from .server import Caller, Connection
@@ -67,7 +67,7 @@ class Broker:
             shutil.rmtree(directory, ignore_errors=True)
             raise
         self._listener = trio.socket.from_stdlib_socket(listener)
-        self._accepting = self._host.jobs.add("broker", "socket", Phase.COLLAB_BROKER, self._accept).start()
+        self._accepting = Job(self._host.jobs, "broker", "socket", Phase.COLLAB_BROKER, self._accept).start()
 
     async def _accept(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -110,4 +110,4 @@ class Broker:
         caller.connections += 1
         self._connections.add(connection)
         kind = "broker connection of loop"
-        self._host.jobs.add(kind, caller.loop.name, Phase.COLLAB_BROKER, connection.serve, ended).start()
+        Job(self._host.jobs, kind, caller.loop.name, Phase.COLLAB_BROKER, connection.serve, ended).start()

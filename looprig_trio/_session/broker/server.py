@@ -9,11 +9,14 @@ import trio
 from ..._base.kinds import ToolStatus
 from ..._jobs import results
 from ..._jobs.context import CallScope
-from ..._jobs.host import Host
+from ..._jobs.delegation import delegation_tools
+from ..._jobs.host import Host, Site
+from ..._jobs.tool_call import call_tool
 from ..._pipes.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, Inbox, Outbox, parse
 from ..._rig.limits import MIB
-from ..._state.fold import LoopState
+from ..._state.data import LoopState
 from ...errors import SessionError, ToolError
+from ...messages import ToolCall
 from ...protocols import Tool
 
 _VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -31,8 +34,8 @@ class Caller:
         self._recent: deque[float] = deque(maxlen=_CALLS_PER_SECOND)
 
     def tools(self) -> Sequence[Tool]:
-        definition = self.host.team.definition(self.loop)
-        return self.host.team.delegation_tools(definition) if definition else ()
+        definition = self.host.loops.definition(self.loop)
+        return delegation_tools(definition.delegates) if definition else ()
 
     async def call(self, tool: Tool, arguments: dict[str, Any], size: int) -> tuple[str, bool]:
         """The text for the agent's model, and whether it tells of a failure."""
@@ -41,7 +44,7 @@ class Caller:
             ctx = self._admit(tool, size)
             self._running += 1
             try:
-                result = results.success(ctx.call_id, await tool.run(arguments, ctx), host.limits)
+                result = await call_tool(tool, ToolCall(tool.name, arguments, id=ctx.call_id), ctx)
             finally:
                 self._running -= 1
         except Exception as error:
@@ -51,7 +54,7 @@ class Caller:
         return result.text, result.status is not ToolStatus.OK
 
     def _admit(self, tool: Tool, size: int) -> CallScope:
-        host, turn, now = self.host, self.loop.turn, trio.current_time()
+        host, turn, now = self.host, self.host.state.running_turn(self.loop), trio.current_time()
         # Until a turn's prompt is sent, a call can only be a late one from the turn before.
         if turn is None or not turn.prompt_sent:
             raise ToolError("Not run: these tools work only during your turn, and it is over.")
@@ -63,8 +66,8 @@ class Caller:
             raise ToolError(f"Not run: more than {_CALLS_PER_SECOND} calls in a second; slow down.")
         self._recent.append(now)
         self._made += 1
-        # The count tells apart the calls of one life, and the journal's position those of different lives.
-        return CallScope(host, self.loop, turn, f"{turn.id}-{host.state.seq}.{self._made}", tool.name)
+        # The count tells apart the calls under one owner, and the journal's position those under different ones.
+        return CallScope(Site(host, self.loop, turn.id), f"{turn.id}-{host.state.seq}.{self._made}", tool.name)
 
 
 class Connection:

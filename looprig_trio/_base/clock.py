@@ -1,0 +1,16 @@
+"""The time of day, for whatever is due at a time that has to outlast the process."""
+
+import time
+from collections.abc import Callable
+
+import trio
+
+source: trio.lowlevel.RunVar[Callable[[], float] | None] = trio.lowlevel.RunVar("looprig_trio.clock", default=None)
+
+
+def wall_time() -> float:
+    """`time.time()`. Under the explorer or a `MockClock` it follows virtual time, so that a test can skip a day."""
+    if (given := source.get()) is not None:
+        return given()
+    is_virtual = hasattr(trio.lowlevel.current_clock(), "jump")
+    return time.time() + (trio.current_time() if is_virtual else 0)

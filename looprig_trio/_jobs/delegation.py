@@ -1,0 +1,146 @@
+"""The four tools with which a loop directs its children.
+
+They are idempotent tools like any other. A child's input has the id of the call that sent it, so a call that
+runs again after a restore finds that input, and goes back to waiting for it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from .._base.kinds import SessionErrorKind as Kind
+from .._base.kinds import TurnFailureReason
+from .._rig.function import tool
+from .._state.commands import Delegate
+from .._state.data import LoopState
+from .._state.turns import report_of
+from ..command import Submit
+from ..errors import InputRejectedError, OutcomeUnknownError, SessionError, ToolError, TurnRejectedError
+from ..event import DelegationRefused, InputAccepted, TurnDone, TurnFailed, TurnRejected
+from ..messages import UserMessage
+from ..protocols import Tool, ToolContext
+from .context import CallScope
+from .host import Site
+
+_LISTED = 256
+
+_ADVICE = {
+    Kind.LOOP_DEPTH_EXCEEDED: "you may not delegate any deeper; do the work yourself",
+    Kind.LOOP_QUOTA_EXCEEDED: "too many agents are at work, or have been started for this request; finish with those",
+}
+
+
+class BuiltinTool(Tool):
+    """One of the runtime's own. It only waits, so it takes none of the step's parallel slots, and needs no grace."""
+
+    __slots__ = ()
+
+
+def site_of(ctx: ToolContext) -> Site:
+    assert isinstance(ctx, CallScope)
+    return ctx.site
+
+
+def _child(ctx: ToolContext, agent_id: str) -> LoopState:
+    child = site_of(ctx).host.state.loops.get(agent_id)
+    if child is None or child.parent_id != ctx.loop_id:
+        raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you have started no agent {agent_id!r}; see list_agents.")
+    return child
+
+
+async def _delegate(ctx: ToolContext, name: str, child_id: str | None, text: str, wait: bool) -> dict[str, str]:
+    host, call_id = site_of(ctx).host, ctx.call_id
+    try:
+        if call_id not in host.state.inputs:
+            await _send(ctx, name, child_id, text, wait)
+    except SessionError as error:
+        if host.closing:
+            raise  # leaves the call open, for the restore
+        raise ToolError(str(error)) from error
+    child_id = host.state.delegations[call_id].child_id
+    if not wait:
+        return {"agent_id": child_id, "state": "working", "note": "Its report will come as a message."}
+    await host.hub.until(lambda: host.hub.has_ended(call_id))
+    end = host.state.end_of(call_id)
+    if isinstance(end, TurnDone):
+        return report_of(child_id, end)
+    if not isinstance(end, TurnFailed):
+        raise ToolError(f"The agent {child_id} was stopped before it answered.")
+    if end.reason is TurnFailureReason.LOOP_UNDEFINED:
+        raise OutcomeUnknownError(f"{end.detail}.")
+    raise ToolError(f"The agent {child_id} failed ({end.reason}): {end.detail}")
+
+
+async def _send(ctx: ToolContext, name: str, child_id: str | None, text: str, wait: bool) -> None:
+    """The intent is stored before the child hears of it, so a restore never finds a child that nobody asked for."""
+    host, loop, turn_id, _ = site_of(ctx)
+    assert turn_id is not None
+    call_id, is_new = ctx.call_id, child_id is None
+    host.check_open()
+    if call_id not in host.state.delegations:
+        child_id = child_id or f"{name}-{host.mint(Kind.LOOP_ID_GENERATION_FAILED)}"
+        for event in await host.loops.send(loop.id, Delegate(turn_id, call_id, child_id, wait, is_new)):
+            if isinstance(event, DelegationRefused):
+                raise SessionError(event.kind, _ADVICE[event.kind])
+    await host.hub.wait_stored()
+    host.check_open()
+    if call_id not in host.state.delegations:
+        raise ToolError("Not run: your turn is over.")
+    child = host.loops.start(name, host.state.delegations[call_id].child_id, call_id, loop.id)
+    offer = InputAccepted(**child.tags(), input_id=call_id, message=UserMessage(text), steer=not is_new)
+    for event in await host.loops.send(child.id, Submit(offer)):
+        if isinstance(event, TurnRejected):
+            rejected = InputRejectedError(event.reason, TurnRejectedError(event.reason))
+            raise SessionError(Kind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=rejected)
+
+
+async def start_agent(agent: str, task: str, ctx: ToolContext, wait: bool = True) -> dict[str, str]:
+    """Start an agent on a task. It sees nothing but the task, so put in all that it needs.
+
+    With wait, the result is its answer; call this several times at once to work in parallel.
+    Without, you go on, and its report comes later as a message.
+    """
+    host, loop, _, _ = site_of(ctx)
+    definition = host.loops.definition(loop)
+    allowed = definition.delegates if definition else ()
+    if agent not in allowed and ctx.call_id not in host.state.inputs:
+        raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you may start only {', '.join(allowed)}.")
+    return await _delegate(ctx, agent, None, task, wait)
+
+
+async def message_agent(agent_id: str, message: str, ctx: ToolContext, wait: bool = True) -> dict[str, str]:
+    """Send a message to an agent that you started. It remembers its earlier work. wait is as for start_agent."""
+    return await _delegate(ctx, _child(ctx, agent_id).name, agent_id, message, wait)
+
+
+async def list_agents(ctx: ToolContext) -> dict[str, Any]:
+    """List the agents that you started, and whether each is working or idle."""
+    host, loop, _, _ = site_of(ctx)
+    agents = [
+        {"agent_id": id, "agent": host.state.loops[id].name, "state": "working" if id in host.state.busy else "idle"}
+        for id in loop.children[-_LISTED:]
+    ]
+    return {"agents": agents, "older_not_listed": len(loop.children) - len(agents)}
+
+
+async def stop_agent(agent_id: str, ctx: ToolContext) -> dict[str, str]:
+    """Stop an agent that you started, and those that it started. It sends no report, and can be messaged again."""
+    host = site_of(ctx).host
+    family = [_child(ctx, agent_id).id]
+    for id in family:
+        family += host.state.loops[id].children
+    was_working = await host.loops.interrupt(family)
+    return {"agent_id": agent_id, "previous_state": "working" if was_working else "idle", "state": "idle"}
+
+
+@cache
+def delegation_tools(delegates: tuple[str, ...]) -> Sequence[Tool]:
+    if not delegates:
+        return ()
+    functions: list[Callable[..., Any]] = [start_agent, message_agent, list_agents, stop_agent]
+    made = [tool(function) for function in functions]
+    made[0].schema["properties"]["agent"]["enum"] = list(delegates)
+    return [
+        BuiltinTool(name=each.name, description=each.description, schema=each.schema, run=each.run, idempotent=True)
+        for each in made
+    ]

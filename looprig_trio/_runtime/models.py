@@ -1,0 +1,63 @@
+"""Opening and closing the models that are async context managers. They are resources of the runtime."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import trio
+
+from .._base.interrupts import protected
+from .._jobs.jobs import Jobs
+from .._jobs.resources import Resources
+from .._rig.definitions import Rig
+from ..errors import ResourceError
+
+log = logging.getLogger("looprig_trio")
+
+
+@protected
+class ManagedModels:
+    """`error` is the first that a model raised while it was open, or in closing."""
+
+    def __init__(self, rig: Rig, nursery: trio.Nursery, on_keyboard_interrupt: Callable[[], None]) -> None:
+        self._rig = rig
+        self._jobs = Jobs(nursery, on_keyboard_interrupt)
+        self._resources = Resources(self._jobs, self._failed, "model of")
+        self.error: BaseException | None = None
+
+    async def open(self) -> None:
+        users = {f"loop {loop.name}": getattr(loop, "model", None) for loop in self._rig.loops}
+        users |= {f"hustle {hustle.name}": hustle.model for hustle in self._rig.hustles}
+        opened = set()
+        for user, model in users.items():
+            if isinstance(model, AbstractAsyncContextManager) and id(model) not in opened:
+                opened.add(id(model))
+                await self._open(user, model)
+
+    async def _open(self, key: str, model: AbstractAsyncContextManager[Any]) -> None:
+        timeout = self._rig.limits.deps_timeout
+        try:
+            with trio.move_on_after(timeout):
+                await self._resources.get(key, lambda: model)
+                return
+        except ResourceError as error:
+            raise error.cause or error from None
+        slow = trio.TooSlowError(f"it took more than {timeout:g} s (Limits.deps_timeout)")
+        raise ResourceError(f"model of {key}", "failed to open", slow)
+
+    async def close(self, timeout: float) -> None:
+        with trio.move_on_after(timeout):
+            if (closing := self._resources.close(timeout)) is not None:
+                await closing
+        if names := self.at_work():
+            log.error("closing timed out after %g s, waiting for: %s", timeout, ", ".join(names))
+        self._jobs.cancel()
+
+    def at_work(self) -> list[str]:
+        return [str(job) for job in self._jobs.running]
+
+    def _failed(self, error: Exception) -> None:
+        log.error("%s", error, exc_info=error)
+        if self.error is None and not isinstance(error.__cause__, trio.TooSlowError):
+            self.error = error.__cause__

@@ -1,0 +1,103 @@
+"""The sessions that one runtime owns: a supervisor for each, until it has stopped."""
+
+import contextvars
+
+import trio
+
+from .._base.interrupts import protected
+from .._base.kinds import SessionErrorKind, StopReason
+from .._session.handle import Session
+from .._session.opening import Opening
+from .._session.services import Services
+from .._session.supervisor import Supervisor
+from ..errors import LeaseHeldError, SessionError, SessionNotFoundError
+
+_LEASE_POLL_SECONDS = 0.1
+_FAILURES_KEPT = 100
+_NAMES_LOGGED = 50
+
+
+@protected
+class Sessions:
+    """It is `latched` once the runtime has begun to close."""
+
+    def __init__(self, nursery: trio.Nursery, services: Services) -> None:
+        self.nursery, self.services, self._context = nursery, services, contextvars.copy_context()
+        self.latched = trio.Event()
+        self.live: dict[str, Supervisor] = {}
+        self._handles: dict[str, Session] = {}
+        self._tasks: set[Supervisor] = set()  # also those that have stopped, and wait for stragglers
+        self._failed: dict[str, list[Exception]] = {}
+        self._received: dict[str, set[BaseException | None]] = {}
+
+    async def open(self, id: str, opening: Opening, *, wait: bool = False) -> Session:
+        while True:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.check_open()
+            found = self.live.get(id)
+            supervisor = found or self._start(id, opening)
+            await supervisor.opened.wait()
+            error = supervisor.open_error
+            # One that we started is returned even if it is closing: what brought it down at once would do so
+            # again, and its methods say what.
+            if error is None and (found is None or not supervisor.closing):
+                supervisor.callers.touch()
+                return self._handle(supervisor)
+            await supervisor.stopped.wait()
+            if isinstance(error, LeaseHeldError) and wait:
+                await trio.sleep(_LEASE_POLL_SECONDS)
+            elif error is not None and not (found and opening.create and isinstance(error, SessionNotFoundError)):
+                raise error
+
+    def check_open(self) -> None:
+        if self.latched.is_set():
+            raise SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing")
+
+    def forget(self, id: str) -> None:
+        self._failed.pop(id, None)
+        self._received.pop(id, None)
+
+    def latch(self, reason: StopReason, grace: float) -> None:
+        self.latched.set()
+        for supervisor in self.live.values():
+            supervisor.stop(reason, grace)
+
+    async def join(self) -> dict[str, list[Exception]]:
+        """Wait for every teardown. Returns the failures that no caller has been given."""
+        for supervisor in list(self.live.values()):
+            await supervisor.stopped.wait()
+        unheard = {
+            id: [each for each in errors if each not in self._received[id]] for id, errors in self._failed.items()
+        }
+        return {id: errors for id, errors in unheard.items() if errors}
+
+    def at_work(self) -> list[str]:
+        return [name for supervisor in self._tasks for name in supervisor.at_work()][:_NAMES_LOGGED]
+
+    def _handle(self, supervisor: Supervisor) -> Session:
+        if self.live.get(supervisor.id) is not supervisor:
+            return Session(supervisor)
+        if supervisor.id not in self._handles:
+            self._handles[supervisor.id] = Session(supervisor)
+        return self._handles[supervisor.id]
+
+    def _start(self, id: str, opening: Opening) -> Supervisor:
+        supervisor = self.live[id] = Supervisor(self.services, id)
+        self._tasks.add(supervisor)
+        self.forget(id)
+        # From the runtime's own context, so that a session inherits no caller's variables.
+        self._context.run(lambda: self.nursery.start_soon(self._supervise, supervisor, opening, name=f"session {id}"))
+        return supervisor
+
+    async def _supervise(self, supervisor: Supervisor, opening: Opening) -> None:
+        await supervisor.run(opening, self._stopped)
+        self._tasks.remove(supervisor)
+
+    def _stopped(self, supervisor: Supervisor) -> None:
+        id, report = supervisor.id, supervisor.report
+        del self.live[id]
+        self._handles.pop(id, None)
+        if report and report.errors and supervisor.open_error is None:
+            self._failed[id], self._received[id] = list(report.errors), supervisor.callers.received
+            if len(self._failed) > _FAILURES_KEPT and not self.latched.is_set():
+                self.forget(next(iter(self._failed)))  # it has been logged

@@ -1,0 +1,65 @@
+"""What a loop is told by its own jobs and timers. Like those in `looprig_trio.command`, they are plain values."""
+
+from typing import TypeAlias
+
+import attrs
+
+from ..command import Answer, Interrupt, Retry, Submit
+from ..event import Requirement
+from ..messages import ToolCall
+
+
+@attrs.frozen
+class OpenGate:
+    turn_id: str
+    call: ToolCall
+    summary: str
+    requirements: tuple[Requirement, ...]
+    expires_at: float | None
+    question: bool = False
+
+
+@attrs.frozen
+class CloseGate:
+    """Whoever waited at the gate has left."""
+
+    gate_id: str
+
+
+@attrs.frozen
+class Expire:
+    """The wait's due time has come."""
+
+    wait_id: str
+
+
+@attrs.frozen
+class Delegate:
+    """Reserve a child for a call. `is_new` says that `child_id` has just been made up."""
+
+    turn_id: str
+    call_id: str
+    child_id: str
+    wait: bool
+    is_new: bool
+
+
+@attrs.frozen
+class SendPrompt:
+    turn_id: str
+    session_ref: str
+
+
+@attrs.frozen
+class Compact:
+    """`summary` was made from the transcript between `start` and `upto`."""
+
+    loop_id: str
+    start: int
+    upto: int
+    summary: str
+
+
+Command: TypeAlias = (
+    Submit | Retry | Interrupt | Answer | OpenGate | CloseGate | Expire | Delegate | SendPrompt | Compact
+)
