@@ -115,9 +115,8 @@ async def interrupt(service: Service, request: Request) -> Response:
     # One that has to be restored must not resume first, or a tool could start before the interrupt lands.
     running = runtime._sessions.live.get(id)
     session = await runtime.session(id, create=False, unfinished="interrupt")
-    return json_response(
-        {"interrupted": await session.interrupt() if session._supervisor is running else stored.unfinished}
-    )
+    was_running = session._supervisor is running
+    return json_response({"interrupted": await session.interrupt() if was_running else stored.unfinished})
 
 
 async def answer(service: Service, request: Request) -> Response:

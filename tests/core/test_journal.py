@@ -101,7 +101,6 @@ async def commit_then_go_dark(store, write):
     [
         (refuse, errors.AppendError, "unknown"),
         (io_error, errors.AppendError, "unknown"),
-        (hang, errors.AmbiguousAckError, "unknown"),
         (commit_then_go_dark, errors.AmbiguousAckError, "ok"),
     ],
 )
@@ -123,7 +122,7 @@ async def test_a_failed_write_faults_and_nothing_acts_on_it(office, meddle, kind
         assert ([result.status for result in await results(session)], len(office.sent)) == ([status], 1)
 
 
-@pytest.mark.parametrize("meddle", [commit_then_raise, commit_then_hang, lost_on_the_way])
+@pytest.mark.parametrize("meddle", [hang, commit_then_raise, commit_then_hang, lost_on_the_way])
 async def test_a_doubtful_write_is_looked_up_and_ends_up_stored_once(office, meddle, autojump_clock):
     store = Meddling(b"ToolCallCompleted", meddle)
     async with running(office.rig(call("send")), store) as session:
@@ -284,7 +283,7 @@ def rewritten(record, **fields):
         (lambda record: rewritten(record, type="Novelty"), errors.ReplayDecodeError),
         (lambda record: rewritten(record, seq=9), errors.ReplayDecodeError),
         (lambda record: rewritten(record, loop_id="stranger"), errors.ReplayDecodeError),
-        (lambda record: rewritten(record, v=2), errors.NewerFormatError),
+        (lambda record: rewritten(record, v=3), errors.NewerFormatError),
     ],
 )
 async def test_damage_is_reported_with_its_position_and_nothing_is_written(office, damage, kind):
