@@ -1,4 +1,4 @@
-"""`uv run nox` runs what CI runs. `uv run nox -l` also lists the long sessions."""
+"""`uv run nox` runs the linters and the tests, and CI adds `types`. `uv run nox -l` also lists the long sessions."""
 
 import nox
 
@@ -20,12 +20,18 @@ def run_tests(session: nox.Session, *options: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Ruff on everything; strict mypy and the layer rules on the source."""
+    """Ruff on everything, and the layer rules on the source."""
     install(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the source. Its first run takes a minute, most of it on the provider SDKs."""
+    install(session, "lint")
+    session.run("mypy")
 
 
 @nox.session
