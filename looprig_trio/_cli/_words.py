@@ -4,9 +4,8 @@ import re
 from datetime import UTC, datetime
 
 from .. import event as ev
-from .._base.text import printable
-from ..messages import Image, Message, Text, ToolCall, Usage
-from ..protocols._access import Gate
+from ..messages import Document, Image, Message, Text, ToolCall, Usage
+from ..tools import Gate
 
 # Controls but for tab and newline, and what reorders or breaks a line. Joiners stay: scripts and emoji need them.
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -15,6 +14,11 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 def prose(text: str) -> str:
     """Any number of lines that a terminal shows and does not obey."""
     return _OBEYED.sub(lambda found: "" if found[0] == "\r" else ascii(found[0])[1:-1], text)
+
+
+def printable(text: str) -> str:
+    """One line in which nothing is hidden."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def brief(text: str, width: int = 200) -> str:
@@ -44,6 +48,8 @@ def content(message: Message) -> str:
                 pieces.append(part.text)
             case Image():
                 pieces.append(f"[{part.media_type}, {count(len(part.data), 'byte')}]")
+            case Document():
+                pieces.append(f"[{part.name or 'document'}, {part.media_type}, {count(len(part.data), 'byte')}]")
             case ToolCall():
                 pieces.append(f"{part.name} {part.arguments_json}")
     return "\n".join(pieces)
@@ -51,6 +57,8 @@ def content(message: Message) -> str:
 
 def short_id(event: ev.LoopEvent | ev.LiveEvent | Gate) -> str:
     """A loop's name. A child's has enough of its id to tell it from its siblings."""
+    if not event.loop_id.startswith(event.loop):  # the conversation was handed to it
+        return f"{event.loop} ({event.loop_id if len(event.loop_id) <= 16 else event.loop_id[-6:]})"
     own = event.loop_id.removeprefix(event.loop)
     return event.loop + (own if len(own) <= 7 else f"-{own[-6:]}")
 

@@ -1,15 +1,44 @@
 """The rig that the tests chat with. The first word of an input says what its model does."""
 
 import logging
+import os
 import time
 
 import trio
 
 import looprig_trio as lr
 from looprig_trio.errors import ModelError
-from looprig_trio.tools import ask_user
+from looprig_trio.tools import Files, ask_user
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\r\0\ud800</script><img src=x onerror=alert(1)><!--<script>$data"
+
+MARKDOWN = """# Plan
+
+Some **bold** words, and List<int>.
+Next line
+
+```python
+print("code")
+```
+
+[click](http://example.test/\x1b]52;c;eA==\x07) [site](http://example.test/x) ![picture](http://example.test/p.png)
+&#27;[2J &#x202e; &#13; &#12; &#x9b; [bold red]markup[/]
+
+<div>html</div>
+
+[label]: http://example.test/defined
+"""
+opened = []
+
+
+def deps(id):
+    opened.append(id)
+    return f"deps of {id}"
+
+
+@lr.tool
+async def whoami(ctx: lr.ToolContext) -> str:
+    return f"{ctx.deps}, among {opened}"
 
 
 @lr.tool(approval=True)
@@ -43,7 +72,7 @@ class Puppet:
         word, _, rest = last.text.partition(" ")
         if last.role == "tool":
             text = f"{last.status}: {last.text}"
-        elif word in ("hang", "block"):
+        elif word in ("hang", "block", "whoami"):
             return lr.ModelResponse(lr.ToolCall(word))
         elif word == "pay":
             return lr.ModelResponse(lr.ToolCall("pay", {"amount": int(rest)}))
@@ -51,6 +80,16 @@ class Puppet:
             return lr.ModelResponse(lr.ToolCall("ask_user", {"question": rest}))
         elif word == "delegate":
             return lr.ModelResponse(lr.ToolCall("start_agent", {"agent": "child", "task": rest}))
+        elif word == "markdown":
+            await emit(MARKDOWN)
+            return lr.ModelResponse(MARKDOWN)
+        elif word == "write":
+            return lr.ModelResponse(lr.ToolCall("write_file", {"path": "a.txt", "content": "keep\nold\n"}))
+        elif word == "edit":
+            change = {"path": "a.txt", "old_text": "keep\nold", "new_text": "keep\nnew \x1b[2J\u202e"}
+            return lr.ModelResponse(lr.ToolCall("edit_file", change))
+        elif word == "count":
+            text = f"{sum(message.role == 'user' for message in request.messages)} messages"
         elif word == "hostile":
             await emit(HOSTILE)
             return lr.ModelResponse([HOSTILE, lr.ToolCall("explode", {"text": HOSTILE}), lr.ToolCall(HOSTILE)])
@@ -75,7 +114,12 @@ class Puppet:
         return lr.ModelResponse(text, usage=lr.Usage(10, 5))
 
 
-main = lr.Loop("main", model=Puppet(), tools=[pay, hang, block, explode, ask_user], delegates=["child"])
+main = lr.Loop(
+    "main", model=Puppet(), tools=[pay, hang, block, explode, ask_user, whoami], delegates=["child"], compact=100_000
+)
 child = lr.Loop("child", model=Puppet(), tools=[pay])
 rig = lr.Rig(main, child)
 impatient = lr.Rig(main, child, limits=lr.Limits(gate_timeout=0.2, subscriber_buffer=4, input_bytes=1000))
+
+if root := os.environ.get("EDITOR_ROOT"):
+    editor = lr.Rig(lr.Loop("main", model=Puppet(), tools=Files().all), workspace=lr.Workspace(root))

@@ -1,5 +1,5 @@
-import os
-import pty
+"""`chat` in a pipe."""
+
 import signal
 import subprocess
 from contextlib import suppress
@@ -8,22 +8,6 @@ from pathlib import Path
 import pytest
 
 from cli.conftest import LOOPRIG, Outcome
-
-
-@pytest.fixture
-def terminal(spawn):
-    """A chat whose standard input is a terminal."""
-    keys, device = pty.openpty()
-
-    def start(*arguments):
-        chat = spawn("chat", *arguments, stdin=device)
-        chat.type = lambda data: os.write(keys, data)
-        chat.expect("> ")
-        return chat
-
-    yield start
-    os.close(keys)
-    os.close(device)
 
 
 def test_a_pipe_gets_the_replies_alone(spawn, tmp_path):
@@ -90,22 +74,6 @@ def test_no_text_reaches_the_terminal_as_a_command(spawn):
     assert (done.out + done.err).replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize(("line", "sign"), [(b"stall\n", "so far"), (b"hang\n", "hanging"), (b"pay 1\n", "Allow it?")])
-def test_ctrl_c_interrupts_the_turn_and_then_leaves(terminal, line, sign):
-    chat = terminal("rigs:rig")
-    chat.type(line)
-    chat.expect(sign)
-    chat.send_signal(signal.SIGINT)
-    chat.expect("interrupted\n> ")
-    chat.type(b"again\n")
-    chat.expect("5 out\n> ")
-    chat.send_signal(signal.SIGINT)
-    done = chat.finish(None)
-    assert done.status == 130
-    assert done.out.endswith("echo again\n")
-    assert "Traceback" not in done.err
-
-
 def test_ctrl_c_ends_a_chat_whose_tool_blocks_the_thread(spawn):
     chat = spawn("chat", "rigs:rig")
     chat.type(b"block\n")
@@ -127,34 +95,6 @@ def test_sigterm_leaves_the_turn_to_be_resumed(spawn, tmp_path):
     assert spawn(*command).finish().out.startswith("unknown: ")
 
 
-def test_a_terminal_takes_a_paste_whole_and_no_answer_typed_ahead(terminal):
-    chat = terminal("rigs:rig")
-    chat.type(b"two\nlines\n")
-    chat.expect("> ", 2)
-    chat.type(b"x" * 4096 + b"\n")
-    chat.expect("Not sent")
-    chat.type(b"pay 1\nyes")
-    chat.expect("Allow it?")
-    chat.type(b"\n")
-    chat.expect("Allow it?", 2)
-    chat.type(b"y\n")
-    chat.expect("> ", 4)
-    chat.type(b"\x04")
-    done = chat.finish(None)
-    assert (done.status, done.out) == (0, "echo two\nlines\nok: paid 1\n")
-
-
-@pytest.mark.parametrize("key", [b"\x1b[A", b"\x1bOD", b"\x1b[1;5D", b"\x1b[3~"])
-def test_a_line_with_a_cursor_key_is_not_sent(terminal, key):
-    chat = terminal("rigs:rig")
-    chat.type(b"helo" + key + b"l\n")
-    chat.expect("Ctrl-U.\n> ")
-    chat.type(b"helo\x7flo\n")
-    chat.expect("5 out\n> ")
-    chat.type(b"\x04")
-    assert chat.finish(None).out == "echo hello\n"
-
-
 def test_a_log_record_starts_its_own_line_and_leaves_the_reply_whole(spawn):
     chat = spawn("chat", "rigs:rig")
     chat.type(b"warn\n")
@@ -164,9 +104,20 @@ def test_a_log_record_starts_its_own_line_and_leaves_the_reply_whole(spawn):
     assert done.err.endswith("\n\ncareful\n")
 
 
-def test_an_expired_gate_takes_its_prompt_away(terminal):
-    chat = terminal("rigs:impatient")
-    chat.type(b"pay 1\n")
-    chat.expect("5 out\n> ")
-    chat.type(b"y\n")
-    chat.expect("echo y")
+def test_a_pipe_has_no_commands_and_no_markdown(spawn):
+    done = spawn("chat", "rigs:rig").finish(b"/help\n**so**\n")
+    assert (done.status, done.out) == (0, "echo /help\necho **so**\n")
+
+
+@pytest.mark.parametrize(("rig", "deps"), [("rigs.py", "rigs.py"), ("rigs.py", "rigs"), ("rigs", "rigs.py")])
+def test_deps_reach_tools_and_share_the_rigs_module(spawn, tmp_path, rig, deps):
+    chat = spawn("chat", f"{rig}:rig", "--deps", f"{deps}:deps", "--store", tmp_path / "s.db", "--session", "s")
+    assert chat.finish(b"whoami\n").out == "ok: deps of s, among ['s']\n"
+
+
+@pytest.mark.parametrize(
+    ("deps", "complaint", "status"),
+    [("cli.rigs:nothing", "does not exist", 1), ("cli.rigs:opened", "is a list", 1), ("deps", "MODULE:NAME", 2)],
+)
+def test_bad_deps_are_refused(looprig, deps, complaint, status):
+    looprig("chat", "cli.rigs:rig", "--deps", deps).complains(complaint, status)

@@ -1,7 +1,8 @@
 import os
+import re
 import shutil
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 import trio
@@ -10,18 +11,22 @@ from playwright.sync_api import expect
 
 import looprig_trio as lr
 from cli import release, rigs
-from cli.browser import chromium
+from cli.browser import FIREFOX, chromium, firefox
 from looprig_trio.testing import FunctionModel
 
 RED = "rgb(214, 41, 62)"
 expect.set_options(timeout=30_000)
 
 
+def need(program, name):
+    if program is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not on PATH")
+
+
 @pytest.fixture
 def open_page(looprig, tmp_path):
     """Draws a session and opens its page, which must make no request and raise no error."""
-    if shutil.which("chromium") is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    need(shutil.which("chromium"), "chromium")
     html, noticed = tmp_path / "page.html", []
 
     def open_page(store, id="s"):
@@ -39,15 +44,22 @@ def open_page(looprig, tmp_path):
     assert not noticed
 
 
-def test_a_crash_a_gate_and_a_wedged_teardown(open_page, tmp_path):
-    release.record(store := tmp_path / "s.db", pace=0.2)
-    page = open_page(store, release.SESSION)
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    release.record(store := tmp_path_factory.mktemp("release") / "s.db", pace=0.2)
+    return store
+
+
+def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
+    page = open_page(released, release.SESSION)
     names = sorted(name.split("-")[0] for name in page.locator("#names b").all_inner_texts())
     assert names == ["background lane", "blocking lane", "lead", "reviewer", "session", "tester"]
     for selector, count in [(".crash", 1), (".life", 2), (".gate", 1), (".hustle", 2), (".teardown.bad", 1)]:
         expect(page.locator(f".bar{selector}")).to_have_count(count)
     expect(page.locator(".bar.tool[title^='run_tests · cut off by a crash']")).to_have_count(1)
-    expect(page.locator(".bar.tool.bad[title^='upload · left running']")).to_have_count(1)
+    expect(page.locator(".bar.tool.bad[title^='upload · left running']")).to_have_count(
+        int(hasattr(lr.event, "Awaited"))
+    )
 
     wedged = page.locator(".step.bad")
     expect(wedged.locator("code")).to_have_text("loop_drain")
@@ -72,12 +84,75 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, tmp_path):
     page.click("#next-failure")
     expect(page.locator("#details")).to_contain_text("no SessionStopped")
 
+    follow_links(page)
+
     for width, height in (800, 600), (390, 800):
         page.set_viewport_size({"width": width, "height": height})
         for panel in "#scroller", "#teardown":
             assert page.locator(panel).evaluate("panel => panel.scrollHeight <= panel.clientHeight")
         assert page.locator("#teardown h2").bounding_box()["height"] < 30
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.click("#next-failure")
+        expect(page.locator("#details h2")).to_be_in_viewport(ratio=1)
+        expect(page.locator(".bar.selected")).to_be_in_viewport()
+    page.click("#details >> text=read from here")
+    expect(page.locator(".entry.selected").first).to_be_in_viewport()
+
+
+def follow_links(page):
+    """From the transcript to a call, to the child that it started, and back."""
+    details = page.locator("#details")
+    page.locator(".entry", has_text='{"agent": "reviewer"').locator("button").click()
+    expect(page.locator(".bar.selected")).to_have_attribute("title", re.compile("^start_agent"))
+    expect(details).to_contain_text("7,380 in, 427 out")  # two replies and a hustle
+    details.get_by_role("button", name="turn in reviewer").click()
+    expect(page.locator(".entry.selected")).to_contain_text("task from lead")
+    expect(page.locator("#transcript")).to_contain_text("14 files changed")
+    details.get_by_role("button", name="start_agent").click()
+    expect(page.locator(".entry.selected")).to_have_count(2)
+    expect(page.locator("#transcript")).not_to_contain_text("14 files changed")
+
+
+def test_in_firefox(looprig, released, tmp_path):
+    need(FIREFOX, "firefox")
+    assert looprig("timeline", release.SESSION, "--store", released, "-o", html := tmp_path / "page.html").status == 0
+    with firefox(tmp_path / "profile") as browser:
+        browser.send("Navigate", url=html.as_uri())
+        assert "waiting for tool 'upload'" in browser.text(".step.bad")
+        browser.click(".bar.gate")
+        assert "approved by on-call" in browser.text("#details")
+        assert "allow upload?" in browser.text(".entry.selected")
+        browser.click("//article[contains(., 'Review the changes')]//button")
+        browser.click("//section[@id='details']//button[contains(., 'turn in reviewer')]")
+        assert "14 files changed" in browser.text("#transcript")
+        browser.send("ElementSendKeys", id=browser.find("#find"), text="412 passed\n")
+        assert browser.text(".bar.tool.selected") == "run_tests · cut off by a crash, then ok"
+
+
+# The worst contrast of any text, as WCAG defines it, with what is painted behind it.
+WORST_CONTRAST = """() => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const light = (colours) => {
+    for (const colour of colours) { pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((value) => ((value / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (node) => (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
+  const worded = [...document.querySelectorAll("body *")].filter(
+    (node) => node.checkVisibility() && [...node.childNodes].some((child) => child.data?.trim()));
+  return Math.min(...worded.map((node) => {
+    const ratio = light(behind(node)) / light([getComputedStyle(node).color]);
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+
+
+def test_all_text_has_contrast(open_page, released):
+    page = open_page(released, release.SESSION)
+    page.click(".bar.teardown")
+    for scheme in "light", "dark":
+        page.emulate_media(color_scheme=scheme)
+        assert page.evaluate(WORST_CONTRAST) >= 4.5
 
 
 def test_text_stays_text(open_page, converse, tmp_path):
@@ -89,6 +164,11 @@ def test_text_stays_text(open_page, converse, tmp_path):
     page.press("#find", "Enter")
     expect(page.locator("#details")).to_contain_text("</script><img src=x onerror=alert(1)><!--<script>$data")
     assert page.locator("img, #injected").count() == 0
+    shown = page.evaluate(
+        "[...document.querySelectorAll('body > :not(script), [title]')].map(e => e.textContent + e.title)"
+    )
+    assert r"\u{202e}" in "".join(shown)
+    assert "".join(shown).replace("\n", "").isprintable()
     page.fill("#find", "provider is down")
     page.press("#find", "Enter")
     expect(page.locator("#matches")).to_contain_text("of 2")  # the turn, and the model call that left no record
@@ -113,10 +193,11 @@ def test_a_life_with_no_end(open_page, spawn, tmp_path, killed, status):
     expect(page.locator(f".bar.model[title^='model · {status}']")).to_have_count(1)
     expect(page.locator(".bar.crash")).to_have_count(int(killed))
     expect(page.locator("#waterfall")).to_contain_text("no teardown")
+    expect(page.locator("#subtitle")).to_contain_text("dead since its last event" if killed else "running at its last")
 
 
 async def long_session(store):
-    """Over 10,000 events, with one failure among them, and a day's pause after every hundred turns."""
+    """Over 10,000 events, with one failed call and one failed turn among them, and a day's pause after every hundred turns."""
 
     @lr.tool
     async def look(turn: str) -> str:
@@ -128,6 +209,8 @@ async def long_session(store):
     async def respond(request):
         await trio.sleep(0.5)
         last = request.messages[-1]
+        if last.role == "tool" and request.messages[-5].text == "919":
+            return lr.ModelResponse("")
         calls = [lr.ToolCall("look", {"turn": last.text + "+" * n}) for n in range(3)]
         return lr.ModelResponse(calls if last.role == "user" else "done", usage=lr.Usage(100, 10))
 
@@ -135,7 +218,8 @@ async def long_session(store):
     async with lr.open_runtime(rig, store=store, lease_ttl=10**8) as runtime:
         session = await runtime.session("s")
         for turn in range(1, 920):
-            await session.ask(str(turn))
+            with suppress(lr.errors.TurnFailedError):
+                await session.ask(str(turn))
             await trio.sleep(0 if turn % 100 else 86400)
 
 
@@ -146,11 +230,12 @@ def test_ten_thousand_events(open_page, monkeypatch):
         trio.run(long_session, store, clock=trio.testing.MockClock(autojump_threshold=0))
     monkeypatch.setattr("looprig_trio.stores._open._resolve", lambda *_: store)  # a file would sync 4,000 times
     page = open_page("in memory")
-    expect(page.locator("#subtitle")).to_contain_text("10,113 events")
+    expect(page.locator("#subtitle")).to_contain_text("10,112 events")
     assert page.locator(".bar").count() < 1500
     expect(page.locator("#axis .fold")).to_have_count(9)
     expect(page.locator("#axis .tick").nth(1)).to_have_text("1d 0:02:00")  # where the first fold ends
-    expect(page.locator(".bar.bad")).to_have_count(1)
+    expect(page.locator(".bar.tool.bad")).to_have_count(1)
+    expect(page.locator(".bar.turn.bad")).to_have_count(1)
 
     page.click("#next-failure")
     expect(page.locator("#details")).to_contain_text("the needle")
@@ -173,6 +258,13 @@ def test_ten_thousand_events(open_page, monkeypatch):
     page.wait_for_function("() => document.querySelector('.bar.selected').offsetWidth < 400")
     page.keyboard.press("ArrowRight")
     expect(page.locator("#details")).not_to_contain_text("the needle")
+
+    for words in "failed turn", "TurnFailed", "empty_response":
+        page.fill("#find", words)
+        page.press("#find", "Enter")
+        expect(page.locator("#details h2")).to_contain_text("turn919")
+        expect(page.locator(".entry.selected.bad")).to_be_in_viewport()
+        page.locator(".entry button").first.click()
 
     page.click("#fit")
     page.uncheck("#fold")

@@ -1,0 +1,111 @@
+"""The commands that begin with a slash. A pipe has none."""
+
+import re
+
+import attrs
+import click
+
+from ... import Runtime, Session
+from ... import event as ev
+from ...messages import Message
+from .._words import count, printable, tokens, utc
+
+_COMMAND = re.compile(r"/([a-z]+)(?: +(.*))?", re.DOTALL)
+_EVENTS_READ_BACK = 2000
+_CHECKPOINTS_LISTED = 10
+
+HELP = """\
+/help            This list
+/usage           The tokens that this session has spent
+/compact         Summarise the conversation, to make room in the model's context
+/rewind [N]      List the workspace's checkpoints, or put the files back as they were at checkpoint N
+/fork [N] [ID]   Go on in a copy of this session, named ID, without your last N messages
+/quit            Leave, as Ctrl-D does
+
+Enter sends. Alt-Enter, or a space and a backslash before Enter, starts a new line.
+Up and Down recall your messages, and Ctrl-R searches them. Ctrl-C clears the line, or interrupts the turn.
+To send a message that looks like a command, begin it with a space."""
+
+
+class Refused(Exception):
+    """A command cannot be done as it was typed."""
+
+
+@attrs.frozen
+class Fork:
+    """A wish to go on in a copy of the session, up to the input `before`."""
+
+    before: ev.InputAccepted | None
+    id: str | None
+
+
+def parse(line: str) -> tuple[str, list[str]] | None:
+    found = _COMMAND.fullmatch(line.rstrip())
+    return (found[1], (found[2] or "").split()) if found else None
+
+
+async def run(runtime: Runtime, session: Session, first_loop: str, name: str, words: list[str]) -> Fork | None:
+    """Raises `Refused`, whatever the session raises, or `EOFError` to leave."""
+    match name, words:
+        case "help", []:
+            click.echo(HELP, err=True)
+        case "usage", []:
+            _say(f"This session has spent {count(session.usage.total_tokens, 'token')}: {tokens(session.usage)}.")
+        case "compact", []:
+            _say("Compacted." if await session.compact() else "There is nothing new to compact.")
+        case "rewind", []:
+            _list_checkpoints(session)
+        case "rewind", [number] if _is_number(number):
+            undo = await session.rewind(int(number))
+            _say(f"The files are as they were at checkpoint {number}. To undo that: /rewind {undo.seq}")
+        case "fork", [*rest] if len(rest) <= 1 + (bool(rest) and _is_number(rest[0])):
+            dropped = int(rest.pop(0)) if rest and _is_number(rest[0]) else 0
+            before = await _input_from_the_end(runtime, session, first_loop, dropped) if dropped else None
+            return Fork(before, rest[0] if rest else None)
+        case "quit" | "exit", []:
+            raise EOFError
+        case _:
+            usage = [line.partition("  ")[0] for line in HELP.splitlines() if line.startswith(f"/{name} ")]
+            raise Refused(f"Usage: {usage[0]}" if usage else f"There is no command /{name}. See /help.")
+    return None
+
+
+async def recent_messages(runtime: Runtime, id: str, loop_id: str, upto: int) -> list[Message]:
+    """What the user and the model said, oldest first."""
+    messages: list[Message] = []
+    for event in await _recent_events(runtime, id, loop_id, upto):
+        if isinstance(event, ev.HistoryImported):
+            messages += event.messages
+        elif isinstance(event, ev.ModelReplied) or (isinstance(event, ev.InputAccepted) and not event.reports_on):
+            messages.append(event.message)
+    return [message for message in messages if message.role != "tool" and message.text]
+
+
+async def _recent_events(runtime: Runtime, id: str, loop_id: str, upto: int) -> list[ev.LoopEvent]:
+    after = max(upto - _EVENTS_READ_BACK, 0)
+    events = await runtime.read_events(id, after=after, limit=upto - after) if upto else []
+    return [event for event in events if isinstance(event, ev.LoopEvent) and event.loop_id == loop_id]
+
+
+async def _input_from_the_end(runtime: Runtime, session: Session, loop_id: str, number: int) -> ev.InputAccepted:
+    events = await _recent_events(runtime, session.id, loop_id, (await runtime.status(session.id)).last_seq)
+    accepted = {each.input_id: each for each in events if isinstance(each, ev.InputAccepted) and not each.reports_on}
+    sent = [accepted[each.turn_id] for each in events if isinstance(each, ev.TurnStarted) and each.turn_id in accepted]
+    if number > len(sent):
+        raise Refused(f"This session can go back by {count(len(sent), 'message')} at most.")
+    return sent[-number]
+
+
+def _list_checkpoints(session: Session) -> None:
+    if not (checkpoints := session.checkpoints()):
+        raise Refused("There are no checkpoints, which a rig with a workspace makes. /fork 1 takes back a message.")
+    for each in checkpoints[-_CHECKPOINTS_LISTED:]:
+        _say(f"/rewind {each.seq:<6} {utc(each.at)[:-4]} UTC  {count(each.files, 'file')} ({each.trigger})")
+
+
+def _is_number(word: str) -> bool:
+    return word.isdecimal() and len(word) < 19
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text), err=True)

@@ -1,0 +1,201 @@
+"""The chat's loop: show what the session does, and ask whenever it waits for the user."""
+
+import math
+import shlex
+import signal
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import click
+import trio
+from prompt_toolkit.document import Document
+
+from ... import MemoryStore, Rig, Runtime, Session, open_runtime
+from ...errors import GateError, LooprigError, SessionNotFoundError
+from ...event import DurableEvent, Event
+from ...tools import Gate
+from .._terminal import log_safely
+from .._words import prose
+from . import commands
+from .keyboard import Pipe, Terminal, Withdrawn
+from .screen import Screen
+
+_DECISIONS = {"y": "approve", "yes": "approve", "a": "approve_always", "always": "approve_always"}
+_DECISIONS |= {"n": "deny", "no": "deny"}
+_TWICE_SECONDS = 1.0
+_RECAPPED = 6
+
+
+async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[str], Any] | None) -> bool:
+    """Returns whether it went well."""
+    interactive = sys.stdin.isatty()
+    keyboard = Terminal() if interactive else Pipe(rig.limits.input_bytes)
+    screen = Screen(rig.loops[0].name, interactive=interactive)
+    log_safely(screen.replies.before_a_log)
+    kept_in = MemoryStore() if store is None else store
+    async with open_runtime(rig, store=kept_in, deps=deps, handle_signals=True) as runtime:
+        seen = 0
+        if id is not None:
+            with suppress(SessionNotFoundError):
+                seen = (await runtime.status(id)).last_seq  # before the restore, which starts work at once
+        session = await runtime.session(id)
+        if store is None:
+            screen.note("Nothing is kept: pass --store for that.")
+        elif seen:
+            screen.note(f"Resumed session {session.id}.", width=300)
+        else:
+            screen.note(f"New session. To resume it: --session {shlex.quote(session.id)}", width=300)
+        if isinstance(keyboard, Terminal):
+            messages = await commands.recent_messages(runtime, session.id, screen.first_loop, seen)
+            keyboard.remember(prose(message.text) for message in messages if message.role == "user")
+            screen.recap(messages[-_RECAPPED:])
+        conversation = _Conversation(runtime, session, seen, keyboard, screen)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(_interrupt_on_ctrl_c, conversation)
+            try:
+                await conversation.run()
+            finally:
+                screen.replies.finish("")  # keeps what had streamed, and gives the cursor back
+            nursery.cancel_scope.cancel()
+    return interactive or not screen.failed
+
+
+class _Conversation:
+    """One task both prints and asks, so nothing is printed over a prompt. `seen` is the last event shown."""
+
+    def __init__(
+        self, runtime: Runtime, session: Session, seen: int, keyboard: Pipe | Terminal, screen: Screen
+    ) -> None:
+        self._runtime, self.session, self._seen = runtime, session, seen
+        self._keyboard, self._screen = keyboard, screen
+
+    async def run(self) -> None:
+        with suppress(EOFError):
+            while True:
+                async with self.session.subscribe(after=self._seen) as events:
+                    fork = await self._talk(events)
+                await self._switch(fork)
+
+    async def _talk(self, events: AsyncIterator[Event]) -> commands.Fork:
+        session, stored = self.session, 0
+        while True:
+            if self._seen >= stored and (_idle(session) or session.gates()):
+                stored = (await self._runtime.status(session.id)).last_seq
+            if self._seen < stored or not (_idle(session) or session.gates()):
+                event = await _next(events)
+                # In a thread, or a pager that stops reading would stop the renewal of the lease.
+                await trio.to_thread.run_sync(self._screen.show, event)
+                self._seen = event.seq if isinstance(event, DurableEvent) else self._seen
+                continue
+            with suppress(Withdrawn):
+                if gates := session.gates():
+                    await self._ask(gates[0])
+                elif fork := await self._obey(await self._keyboard.message(self._something_happens)):
+                    return fork
+
+    async def _obey(self, line: str) -> commands.Fork | None:
+        interactive = isinstance(self._keyboard, Terminal)
+        try:
+            if interactive and (command := commands.parse(line)):
+                return await commands.run(self._runtime, self.session, self._screen.first_loop, *command)
+            if line.strip():
+                await self.session.submit(line)
+        except (LooprigError, commands.Refused) as error:
+            if not interactive:
+                raise
+            self._screen.note(str(error), "red", width=2000)  # if the session is over, its events say so next
+        return None
+
+    async def _switch(self, fork: commands.Fork) -> None:
+        source = self.session.id
+        await self.session.shutdown()  # first, since two sessions cannot have one workspace
+        try:
+            before = fork.before.input_id if fork.before else None
+            self.session = await self._runtime.fork(source, before=before, id=fork.id)
+        except LooprigError as error:
+            self._screen.note(str(error), "red", width=2000)
+            self.session = await self._runtime.session(source)
+            self._seen = (await self._runtime.status(source)).last_seq
+            return
+        self._seen = 0
+        self._screen.note(f"Now in session {self.session.id}, a fork of {source}.", width=500)
+        if fork.before is not None and isinstance(self._keyboard, Terminal):
+            self._keyboard.draft = Document(prose(fork.before.message.text))
+
+    async def _something_happens(self) -> None:
+        """Such as input that comes due, or that another program sends."""
+        async with self.session.subscribe(after=self._seen) as events:
+            await _next(events)
+
+    async def _closed(self, gate: Gate) -> None:
+        """A gate also closes when it expires, when its turn is interrupted, and when somebody else answers."""
+        async with self.session.subscribe() as events:
+            while any(each.id == gate.id for each in self.session.gates()):
+                await _next(events)
+
+    async def _ask(self, gate: Gate) -> None:
+        self._screen.show_gate(gate)
+        if gate.question:
+            text, reason = await self._read(gate, "Your answer (none declines): ") or None, None
+            decision = "approve" if text else "deny"
+        else:
+            text, (decision, reason) = None, await self._decide(gate)
+        with suppress(GateError):  # it closed a moment ago, and the call's result says how
+            await self.session.answer(gate.id, decision, by="chat", text=text, reason=reason)
+
+    async def _decide(self, gate: Gate) -> tuple[str, str | None]:
+        while True:
+            word, _, reason = (await self._read(gate, "Allow it? [y]es, [a]lways, [n]o [reason]: ")).partition(" ")
+            decision = _DECISIONS.get(word.lower().rstrip(",:."))
+            if decision == "deny" or (decision and not reason):  # "a new idea" is not "always"
+                return decision, reason.strip() or None
+            if isinstance(self._keyboard, Pipe):
+                raise click.ClickException(f"a gate takes y, a or n, and the next line starts with {word[:40]!r}")
+
+    async def _read(self, gate: Gate, prompt: str) -> str:
+        try:
+            return (await self._keyboard.answer(prompt, partial(self._closed, gate))).strip()
+        except EOFError:
+            detail = "the input ended at a gate; a session in a --store asks again when resumed"
+            raise click.ClickException(detail) from None
+
+
+async def _next(events: AsyncIterator[Event]) -> Event:
+    if (event := await anext(events, None)) is None:
+        raise click.ClickException("the session has stopped")
+    return event
+
+
+async def _interrupt_on_ctrl_c(conversation: _Conversation, task_status: trio.TaskStatus[None]) -> None:
+    """With nothing to interrupt, or on a second press, the runtime's handler gets it, and its exit is bounded."""
+    token, leave = trio.lowlevel.current_trio_token(), signal.getsignal(signal.SIGINT)
+    pressed, last = trio.Event(), -math.inf
+
+    # A plain handler, since a tool may be blocking the Trio thread.
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal last
+        assert callable(leave)
+        if _idle(conversation.session) or time.monotonic() - last < _TWICE_SECONDS:
+            leave(number, frame)
+        else:
+            last = math.inf  # until the interruption is done
+            token.run_sync_soon(pressed.set)
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        task_status.started()
+        while True:
+            await pressed.wait()
+            await conversation.session.interrupt()
+            pressed, last = trio.Event(), time.monotonic()
+    finally:
+        signal.signal(signal.SIGINT, leave)
+
+
+def _idle(session: Any) -> bool:
+    return bool(session.idle if hasattr(session, "idle") else session._session.hub.idle)

@@ -1,0 +1,95 @@
+"""The first loop's text on standard output: as it is for a pipe, and as Markdown for a terminal."""
+
+import click
+from markdown_it import MarkdownIt
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.segment import Segment, Segments
+
+from .._words import prose
+
+_LONGEST_MARKDOWN = 100_000  # characters; colouring more would hold up the chat for seconds
+_PREVIEWED = 6000
+
+# What is turned off would hide text: rich drops HTML and link definitions, and has no way to show an image.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable(["image", "reference"])
+
+
+class PlainReplies:
+    def __init__(self) -> None:
+        self._streamed: list[str] = []
+        self._mid_line = False
+
+    def stream(self, text: str) -> None:
+        self._streamed.append(text)
+        self._write(text)
+
+    def finish(self, text: str) -> None:
+        """`text` is the whole reply, or empty if there will be none."""
+        streamed, self._streamed = "".join(self._streamed), []
+        if not text.startswith(streamed):
+            self.pause()
+        self._write(text.removeprefix(streamed))
+        self.pause()
+
+    def pause(self) -> None:
+        """Leave the cursor where something else can be printed."""
+        if self._mid_line:
+            self._write("\n")
+
+    def before_a_log(self) -> str:
+        return "\n" * self._mid_line  # on the log's stream, which leaves the reply whole
+
+    def _write(self, text: str) -> None:
+        if text := prose(text):
+            self._mid_line = not text.endswith("\n")
+            click.echo(text, nl=False)
+
+
+class MarkdownReplies:
+    """A terminal cannot redraw what has scrolled away, so the end of a reply is previewed until it is whole."""
+
+    def __init__(self) -> None:
+        self._console = Console()
+        self._streamed: list[str] = []
+        self._preview = Live(self, console=self._console, transient=True, refresh_per_second=8)
+
+    def stream(self, text: str) -> None:
+        self._streamed.append(text)
+        self._preview.start(refresh=True)
+
+    def finish(self, text: str) -> None:
+        self.pause()
+        text, self._streamed = text or "".join(self._streamed), []
+        if len(text) > _LONGEST_MARKDOWN:
+            click.echo(prose(text))
+        elif text:
+            self._console.print(_joined(_lines(self._console, text)), crop=False)
+
+    def pause(self) -> None:
+        self._preview.stop()
+
+    def before_a_log(self) -> str:
+        self.pause()
+        return ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text = "".join(self._streamed[-_PREVIEWED:])[-_PREVIEWED:]
+        yield _joined(_lines(console, text)[-max(console.height - 3, 1) :])
+
+
+def _lines(console: Console, text: str) -> list[list[Segment]]:
+    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link's address is shown, and never sent
+    markdown.parsed = _PARSER.parse(prose(text))
+    for token in markdown.parsed:
+        for child in token.children or ():
+            if child.type == "softbreak":  # a model that breaks a line means it
+                child.type = "hardbreak"
+    # Made safe once more, since Markdown can spell any character, as in `&#x202e;`.
+    lines = console.render_lines(markdown, pad=False)
+    return [[Segment(prose(segment.text), segment.style) for segment in line] for line in lines]
+
+
+def _joined(lines: list[list[Segment]]) -> Segments:
+    return Segments(segment for line in lines for segment in (*line, Segment.line()))

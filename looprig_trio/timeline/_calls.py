@@ -1,0 +1,91 @@
+"""Tool calls and their gates. A call has one bar, whatever happens to the process that runs it."""
+
+from .. import event as ev
+from ..messages import ToolCall
+from ._chart import Bar, Chart, Entry
+from ._words import body, moment
+
+_DECIDED: dict[str | None, str] = {"approve": "approved", "approve_always": "always approved", "deny": "denied"}
+
+
+class Calls:
+    def __init__(self, chart: Chart) -> None:
+        self._chart = chart
+        self.bars: dict[str, Bar] = {}
+        self.unfinished: dict[str, Bar] = {}
+        self.open_gates: dict[str, Bar] = {}
+        self._requests: dict[str, Entry] = {}
+        self._gates_of: dict[str, list[Bar]] = {}
+
+    def request(self, call: ToolCall, reply: Bar) -> None:
+        """Its entry belongs to the model's reply until the call has a bar."""
+        self._requests[call.id] = self._chart.say(reply, "call", f"calls {call.name}", call.arguments_json)
+
+    def add(self, event: ev.TurnEvent, turn: Bar) -> bool:
+        """Whether the event was one for this class."""
+        match event:
+            case ev.ToolCallStarted():
+                bar = self.unfinished[event.call_id] = self._begin(event.call_id, event.tool, turn)
+                bar.payer = turn
+            case ev.ToolCallUnstarted():
+                self._chart.close(self.unfinished.pop(event.call_id), "not started")
+            case ev.DelegationRequested():
+                # A foreign agent's calls are its own, so this is all that the journal has of one.
+                bar = self.unfinished.get(event.call_id) or self._begin(event.call_id, "delegation", turn)
+                bar.kind, bar.payer = "wait" if event.wait else "tool", turn
+                self._chart.cite(bar)
+            case ev.ToolCallCompleted():
+                self._complete(event, turn)
+            case ev.GateOpened():
+                self._open_gate(event, turn)
+            case ev.GateResolved():
+                self._close_gate(event)
+            case _:
+                return False
+        return True
+
+    def _begin(self, call_id: str, tool: str, turn: Bar) -> Bar:
+        bar = self.bars[call_id] = self._chart.begin(turn.row, "tool", tool)
+        bar.note(Call=call_id)
+        if (request := self._requests.get(call_id)) is not None:
+            request.bar = bar
+        bar.links.append(("In turn", turn.id))
+        for gate in self._gates_of.pop(call_id, ()):
+            bar.link("Gate", gate, "Call")
+        return bar
+
+    def _complete(self, event: ev.ToolCallCompleted, turn: Bar) -> None:
+        bar = self.unfinished.pop(event.call_id, None) or self._begin(event.call_id, event.tool, turn)
+        status, before = event.result.status.value.replace("_", " "), bar.status
+        bad = status in ("error", "unknown")
+        self._chart.say(bar, "result", f"{event.tool}: {status}", body(event.result), bad=bad)
+        if not bar.gaps:
+            self._chart.close(bar, status, bad=bad)
+        elif status == "unknown":  # the restore wrote this result, and did not see the call end
+            self._chart.close(bar, f"unknown, {before}", bad=True).end_gap(self._chart.now)
+            bar.ended = False
+        else:
+            self._chart.close(bar, f"{before}, then {status}", bad=bad or bar.bad)
+
+    def _open_gate(self, event: ev.GateOpened, turn: Bar) -> None:
+        gate = event.gate
+        if gate.question:
+            label = text = str(gate.arguments.get("question", gate.call.arguments_json))
+        else:
+            label = f"allow {gate.tool}?"
+            text = "\n".join(filter(None, [gate.summary, *(needed.description for needed in gate.requirements)]))
+        bar = self.open_gates[gate.id] = self._chart.begin(turn.row, "gate", label)
+        bar.note(Gate=gate.id, Arguments=gate.call.arguments_json)
+        bar.note(Expires=None if gate.expires_at is None else moment(gate.expires_at))
+        bar.links.append(("In turn", turn.id))
+        self._chart.say(bar, "gate", "asks" if gate.question else label, text)
+        if (call := self.unfinished.get(gate.call.id)) is not None:
+            call.link("Gate", bar, "Call")
+        else:
+            self._gates_of.setdefault(gate.call.id, []).append(bar)
+
+    def _close_gate(self, event: ev.GateResolved) -> None:
+        status = "answered" if event.text is not None else _DECIDED.get(event.decision, "closed with no answer")
+        bar = self._chart.close(self.open_gates.pop(event.gate_id), status)
+        bar.note(By=event.by)
+        self._chart.say(bar, "gate", status + (f" by {event.by}" if event.by else ""), event.text or event.reason or "")

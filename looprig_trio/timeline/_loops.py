@@ -1,0 +1,204 @@
+"""Loops: their input, turns and model calls."""
+
+import attrs
+
+from .. import event as ev
+from ..messages import AssistantMessage, ToolResult
+from ._calls import Calls
+from ._chart import Bar, Chart, Row
+from ._words import body, reasoning
+
+_MODEL_FAILURES = "model_error", "empty_response"
+_UNRECORDED = "Only a model's reply is stored. This is the time for which the turn was waiting for one."
+
+
+@attrs.define(eq=False)
+class _Turn:
+    """With no `open_calls`, it has been waiting for its model `since` then."""
+
+    bar: Bar
+    since: float | None
+    open_calls: int = 0
+
+
+class Loops:
+    def __init__(self, chart: Chart) -> None:
+        self._chart = chart
+        self.calls = Calls(chart)
+        self.turns: dict[str, Bar] = {}
+        self._running: dict[str, _Turn] = {}  # by loop
+        self._inputs: dict[str, ev.InputAccepted] = {}
+        self._waiting: dict[str, Bar] = {}  # by input
+
+    def add(self, event: ev.LoopEvent) -> bool:
+        """Whether the event was one for this class."""
+        chart = self._chart
+        if isinstance(event, ev.LoopStarted):
+            own = event.loop_id.removeprefix(event.loop)  # a child needs enough of its id to tell it from its siblings
+            parent = None if event.parent_id is None else chart.loops[event.parent_id]
+            chart.loops[event.loop_id] = Row(event.loop + (own if len(own) <= 7 else f"-{own[-6:]}"), "loop", parent)
+            return True
+        row = chart.loops[event.loop_id]
+        match event:
+            case ev.HistoryImported():
+                self._import(row, event)
+            case ev.InputAccepted():
+                self._accept(row, event)
+            case ev.InputCancelled():
+                self._never_sent(event.input_id, "withdrawn")
+            case ev.TurnRejected():
+                chart.mark(row, "input rejected", event.reason, bad=True)
+            case ev.Compacted():
+                chart.mark(row, f"the first {event.upto:,} messages were summarised", event.summary)
+            case ev.TurnStarted() | ev.TurnRetried():
+                self._begin(row, event)
+            case ev.TurnEvent():
+                return self._in_turn(self._running[event.loop_id], event)
+            case _:
+                return False
+        return True
+
+    def process_ended(self, known_until: float, status: str) -> list[Bar]:
+        """Returns a bar for each model call that went no further."""
+        cut = []
+        for turn in self._running.values():
+            if turn.since is not None and turn.since <= known_until:  # none begins during a teardown
+                cut.append(bar := self._unanswered(turn))
+                bar.lose_sight(known_until, status)
+        return cut
+
+    def process_began(self) -> None:
+        for turn in self._running.values():
+            turn.since = None if turn.open_calls else self._chart.now
+
+    def finish(self) -> None:
+        """What waits needs no process, so it is known to last until the last event."""
+        now = self._chart.now
+        for turn in self._running.values():
+            turn.bar.lose_sight(now, "unfinished")
+        for bar in *self.calls.open_gates.values(), *self.calls.unfinished.values():
+            if bar.kind != "tool":
+                bar.lose_sight(now, "still waiting")
+        for input_id, bar in self._waiting.items():
+            bar.lose_sight(now, "still waiting")
+            self._say_input(bar, input_id, f", {bar.label} and not sent yet")
+
+    def _import(self, row: Row, event: ev.HistoryImported) -> None:
+        chart = self._chart
+        bar = chart.mark(row, "history imported", f"Messages: {len(event.messages):,}")
+        for message in event.messages:
+            if isinstance(message, AssistantMessage):
+                self._say_reply(bar, "assistant, imported", message)
+                for call in message.tool_calls:
+                    chart.say(bar, "call", f"calls {call.name}, imported", call.arguments_json)
+            elif isinstance(message, ToolResult):
+                chart.say(bar, "result", f"result: {message.status}, imported", body(message))
+            else:
+                chart.say(bar, "user", "user, imported", body(message))
+
+    def _accept(self, row: Row, event: ev.InputAccepted) -> None:
+        self._inputs[event.input_id] = event
+        bar = self._waiting[event.input_id] = self._chart.begin(row, "queued", "queued")
+        bar.note(Input=event.input_id, Key=event.key, Context=event.context_json)
+
+    def _never_sent(self, input_id: str, status: str) -> None:
+        self._say_input(self._chart.close(self._waiting.pop(input_id), status), input_id, f", {status} and never sent")
+
+    def _take(self, input_id: str, bar: Bar, remark: str = "") -> None:
+        """The input enters the conversation, at `bar`."""
+        waited = self._waiting.pop(input_id)
+        if waited.id == bar.id - 1 and waited.events[0][0] == self._chart.event.seq - 1:  # it never had to wait
+            bar.events[:0], bar.id = waited.events, waited.id
+            self._chart.bars[-2:] = [bar]
+        else:
+            self._chart.close(waited, "").link("Became", bar, "Waited")
+        bar.facts |= waited.facts
+        self._say_input(bar, input_id, remark)
+
+    def _say_input(self, bar: Bar, input_id: str, remark: str) -> None:
+        accepted, sender = self._inputs[input_id], "user"
+        if (call := self.calls.bars.get(input_id)) is not None:  # a child's input has the id of the call that sent it
+            call.link("Started", bar, "Started by")
+            bar.payer, sender = call, f"task from {call.row.name}"
+        elif (call := self.calls.bars.get(accepted.reports_on or "")) is not None:
+            call.link("Reported in", bar, "Reports on")
+            sender = "report from a child"
+        self._chart.say(bar, "user", sender + remark, body(accepted.message))
+
+    def _begin(self, row: Row, event: ev.TurnStarted | ev.TurnRetried) -> None:
+        bar = self._chart.begin(row, "turn", body(self._inputs[event.turn_id].message))
+        if isinstance(event, ev.TurnStarted):
+            self._take(event.turn_id, bar)
+        else:
+            failed = self.turns[event.turn_id]
+            bar.link("Retry of", failed, "Retried as")
+            bar.payer, bar.facts = failed.payer, failed.facts.copy()
+            self._chart.say(bar, "note", "the turn was retried")
+        self.turns[event.turn_id] = bar
+        self._running[event.loop_id] = _Turn(bar, self._chart.now)
+
+    def _in_turn(self, turn: _Turn, event: ev.TurnEvent) -> bool:
+        chart, row = self._chart, turn.bar.row
+        match event:
+            case ev.TurnFoldedInto():
+                bar = chart.begin(row, "mark", "steered")
+                self._take(event.input_id, bar, ", steering the turn")
+                bar.links.append(("In turn", turn.bar.id))
+            case ev.PromptSent():
+                turn.bar.facts["Agent's session"] = event.session_ref
+            case ev.ModelReplied():
+                self._replied(turn, event)
+            case ev.OutputRejected():
+                chart.mark(row, "output rejected", body(event.message))
+                turn.since = chart.now
+            case ev.ToolCallCompleted():
+                self.calls.add(event, turn.bar)
+                turn.open_calls -= 1
+                turn.since = None if turn.open_calls else chart.now
+            case ev.TurnDone() | ev.TurnFailed() | ev.TurnInterrupted():
+                self._end(self._running.pop(event.loop_id), event)
+            case _:
+                return self.calls.add(event, turn.bar)
+        return True
+
+    def _replied(self, turn: _Turn, event: ev.ModelReplied) -> None:
+        chart, message, spent = self._chart, event.message, event.usage.total_tokens
+        model = getattr(event, "model", "")
+        label = ", ".join(filter(None, [f"{spent:,} tok" if spent else "", model])) or "model"
+        bar = chart.begin(turn.bar.row, "model", label, max(chart.now - event.duration, turn.since or turn.bar.start))
+        bar.status = "interrupted" if message.interrupted else "truncated" if message.truncated else "ok"
+        bar.payer = turn.bar
+        bar.note(Model=model, Agent=event.loop)
+        bar.links.append(("In turn", turn.bar.id))
+        chart.charge(bar, event.usage)
+        heading = event.loop + (f" ({model})" if model else "") + ("" if bar.status == "ok" else f", {bar.status}")
+        self._say_reply(bar, heading, message)
+        for call in message.tool_calls:
+            self.calls.request(call, bar)
+        turn.since, turn.open_calls = None, len(message.tool_calls)
+
+    def _say_reply(self, bar: Bar, heading: str, message: AssistantMessage) -> None:
+        if thoughts := reasoning(message):
+            self._chart.say(bar, "reasoning", "reasoning", thoughts)
+        self._chart.say(bar, "assistant", heading, body(message))
+
+    def _unanswered(self, turn: _Turn) -> Bar:
+        bar = self._chart.begin(turn.bar.row, "model", "model", turn.since)
+        bar.note(Note=_UNRECORDED)
+        bar.links.append(("In turn", turn.bar.id))
+        return bar
+
+    def _end(self, turn: _Turn, event: ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted) -> None:
+        chart, failure = self._chart, None
+        match event:
+            case ev.TurnDone():
+                chart.close(turn.bar, "done")
+                return
+            case ev.TurnFailed():
+                failure, at_the_model = f"{event.reason}: {event.detail}", event.reason in _MODEL_FAILURES
+                chart.say(chart.close(turn.bar, "failed", bad=True), "note", "the turn failed", failure, bad=True)
+            case ev.TurnInterrupted():
+                at_the_model = event.discarded_reply
+                chart.say(chart.close(turn.bar, "interrupted"), "note", "the turn was interrupted")
+        if at_the_model and turn.since is not None:
+            chart.close(self._unanswered(turn), turn.bar.status, bad=turn.bar.bad).note(Failure=failure)

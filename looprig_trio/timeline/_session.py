@@ -1,0 +1,194 @@
+"""A journal, event by event: who ran the session when, how each run ended, and its hustles."""
+
+from typing import Any
+
+from .. import SessionStatus
+from .. import event as ev
+from ._chart import OPEN, Bar, Chart, Row
+from ._loops import Loops
+from ._words import fields, moment
+
+_NOTICED_SECONDS = 0.05  # any less is the time that a write takes
+_CRASH = (
+    "The process recorded no SessionStopped: it was killed, or lost its lease or its store. "
+    "That happened at some time after its last event."
+)
+_SAME_NAME = "Something of this name was left running. The journal does not say whether it was this."
+
+
+class SessionView:
+    """`add` raises `KeyError` for an event that names something which never began."""
+
+    def __init__(self) -> None:
+        self.chart = Chart()
+        self._loops = Loops(self.chart)
+        self._clock_offset = 0.0
+        self._process: Bar | None = None  # from a `LeaseFence` until that owner's end
+        self._out_of_sight: list[Bar] = []  # what was at work when the last process ended
+        self._hustles: dict[str, Bar] = {}
+        self._unfinished_hustles: dict[str, Bar] = {}
+
+    def add(self, event: ev.DurableEvent) -> None:
+        chart = self.chart
+        if isinstance(event, ev.LeaseFence) and self._process is not None:
+            self._crash()  # before the clock moves on
+        self._set_clock(event)
+        match event:
+            case ev.LeaseFence():
+                self._begin_process(event)
+            case ev.SessionStopped():
+                self._stop(event)
+            case ev.HustleStarted():
+                self._begin_hustle(event)
+            case ev.HustleCompleted() | ev.HustleFailed():
+                self._end_hustle(event)
+            case ev.WorkspaceCheckpointed():
+                bar = chart.begin(chart.session, "mark", "checkpoint")
+                bar.note(Files=f"{event.files:,}", Trigger=event.trigger)
+            case ev.RewindStarted():
+                chart.mark(chart.session, f"rewinding the files to checkpoint {event.checkpoint}")
+            case ev.WorkspaceRestored():
+                chart.mark(chart.session, f"rewound the files to checkpoint {event.checkpoint}")
+            case ev.SessionStarted():
+                pass
+            case _:
+                if not (isinstance(event, ev.LoopEvent) and self._loops.add(event)):
+                    row = chart.loops.get(getattr(event, "loop_id", ""), chart.session)
+                    chart.begin(row, "mark", type(event).__name__).note(Fields=fields(event))
+
+    def finish(self, status: SessionStatus) -> None:
+        chart, state = self.chart, status.state.replace("_", " ")
+        last = f"its last event, {moment(chart.event.at)}"
+        if self._process is None:
+            chart.headline = "stopped" if state == "stopped" else f"stopped, {state}"
+        elif status.holder == self._process.facts["Owner"]:
+            # A lease outlives a killed process for a while, so it proves nothing about the time since.
+            chart.headline = f"{state} at {last}, and {status.holder} still has the lease"
+            process = self._process
+            self._end_process("running at the last event", chart.now)
+            process.lose_sight(chart.now, "")
+        else:
+            chart.headline = f"dead since {last}"
+            self._crash()
+        self._loops.finish()
+
+    def _set_clock(self, event: ev.DurableEvent) -> None:
+        """Time on the page never runs backwards, though a machine's clock may, and the next owner's may be behind."""
+        chart = self.chart
+        if event.seq == 1:
+            chart.origin = event.at
+        if isinstance(event, ev.LeaseFence):
+            self._clock_offset = 0.0
+        behind = chart.event.at - event.at
+        chart.event = event
+        now = event.at - chart.origin + self._clock_offset
+        self._clock_offset += max(chart.now - now, 0)
+        chart.now = max(chart.now, now)
+        if behind > _NOTICED_SECONDS:
+            chart.mark(chart.session, f"the clock went back {behind:,.2f} s", "Times across this point are too short.")
+
+    def _begin_process(self, event: ev.LeaseFence) -> None:
+        chart, restored = self.chart, bool(self.chart.outages)
+        if restored:
+            since, _, crashed = chart.outages[-1]
+            chart.outages[-1] = since, chart.now, crashed
+        for bar in self._out_of_sight:
+            bar.end_gap(chart.now)
+        self._process = chart.begin(chart.session, "life", "restored" if restored else "started")
+        self._process.facts |= {"Owner": event.holder, "Epoch": str(event.epoch)}
+        if restored:
+            chart.say(self._process, "note", "the session was restored")
+        self._loops.process_began()
+
+    def _end_process(self, status: str, known_until: float) -> None:
+        """Whatever was at work goes no further than its process."""
+        if self._process is not None:
+            self._process.end = known_until
+        calls = [bar for bar in self._loops.calls.unfinished.values() if bar.kind == "tool"]
+        self._process, self._out_of_sight = None, [*calls, *self._unfinished_hustles.values()]
+        for bar in self._out_of_sight:
+            bar.lose_sight(known_until, status)
+        self._out_of_sight += self._loops.process_ended(known_until, status)
+
+    def _crash(self) -> None:
+        chart = self.chart
+        self._end_process("cut off by a crash", chart.now)
+        bar = chart.begin(chart.session, "crash", "crash")
+        bar.lose_sight(chart.now, "")
+        bar.bad = True
+        chart.say(bar, "note", "crash", _CRASH, bad=True)
+        chart.outages.append((chart.now, OPEN, True))
+        self._out_of_sight.append(bar)
+
+    def _stop(self, event: ev.SessionStopped) -> None:
+        chart, failed = self.chart, [step for step in event.steps if step.error]
+        began = max(chart.now - sum(step.duration for step in event.steps), self._process.start if self._process else 0)
+        self._end_process("cut off by the shutdown", began)
+        bar = chart.begin(chart.session, "teardown", "teardown", began)
+        chart.close(
+            bar, f"failed in {', '.join(step.name for step in failed)}" if failed else "clean", bad=bool(failed)
+        )
+        bar.facts |= {"Reason": event.reason} | (
+            {"Left running": ", ".join(event.stragglers)} if event.stragglers else {}
+        )
+        errors = "\n".join(step.error for step in failed)
+        chart.say(bar, "note", f"the session stopped: {event.reason}", errors, bad=bool(failed))
+        chart.outages.append((chart.now, OPEN, False))
+
+        steps = []
+        for step in event.steps:
+            jobs = [self._awaited(job, step.name, began, bar) for job in getattr(step, "waited_for", ())]
+            steps.append({"name": step.name, "duration": step.duration, "timeout": step.timeout, "error": step.error})
+            steps[-1]["jobs"] = jobs
+            began += step.duration
+        chart.teardowns.append({"bar": bar.id, "steps": steps})
+        if not any(step["jobs"] for step in steps):  # format version 1 has names, and no ids
+            for cut in self._out_of_sight:
+                if cut.kind != "model" and cut.label in event.stragglers:
+                    cut.status = "open at the shutdown"
+                    cut.note(Note=_SAME_NAME)
+
+    def _awaited(self, job: Any, step: str, since: float, teardown: Bar) -> dict[str, Any]:
+        """Tells the job's own bar what the teardown saw of it. Returns its line in the waterfall."""
+        # By kind as well: a child's turn, whose model may be the job, has the id of the call that started it.
+        bar = {"tool": self._loops.calls.bars, "hustle": self._hustles}.get(job.kind, {}).get(job.id)
+        if bar is not None:
+            bar.link(f"Held up {step} of", teardown, "Waited for" if job.finished else "Left running")
+            seen_until = min(since + job.duration, self.chart.now)
+            if bar.end == OPEN:
+                bar.gaps[-1] = max(seen_until, bar.start), OPEN
+                bar.status = bar.status if job.finished else "left running"
+            elif not job.finished:  # it had its result, at a timeout or an interruption, and went on all the same
+                bar.lose_sight(seen_until, f"{bar.status}, left running")
+                self._out_of_sight.append(bar)
+            bar.bad |= not job.finished
+        line = {"name": f"{job.kind} {job.name!r}", "duration": job.duration, "finished": job.finished}
+        return line | {"bar": bar and bar.id}
+
+    def _begin_hustle(self, event: ev.HustleStarted) -> None:
+        chart = self.chart
+        row = chart.lanes.setdefault(event.lane, Row(f"{event.lane} lane", "lane"))
+        bar = self._hustles[event.run_id] = self._unfinished_hustles[event.run_id] = chart.begin(
+            row, "hustle", event.name
+        )
+        bar.note(Run=event.run_id)
+        call = self._loops.calls.bars.get(getattr(event, "call_id", None) or "")
+        bar.payer = call or self._loops.turns.get(event.turn_id or "")
+        if bar.payer is not None:
+            bar.payer.link("Started", bar, "Started by")
+
+    def _end_hustle(self, event: ev.HustleCompleted | ev.HustleFailed) -> None:
+        chart, bar = self.chart, self._unfinished_hustles.pop(event.run_id)
+        chart.charge(bar, event.usage)
+        if bar.gaps:  # the restore wrote this event, and did not see the run end
+            chart.cite(bar)
+            return
+        if (queued := chart.now - event.duration - bar.start) > _NOTICED_SECONDS:
+            waited = chart.begin(bar.row, "queued", f"{event.name} queued", bar.start)
+            waited.link("Became", bar, "Waited")
+            waited.end = bar.start = bar.start + queued
+            bar.at += queued
+        if isinstance(event, ev.HustleFailed):
+            chart.close(bar, "failed", bad=True).note(Failure=f"{event.reason_code} at {event.stage}")
+        else:
+            chart.close(bar, "ok")

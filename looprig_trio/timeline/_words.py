@@ -1,0 +1,37 @@
+"""Values as the page words them."""
+
+from datetime import UTC, datetime
+
+import attrs
+
+from ..event import DurableEvent
+from ..messages import Message, Reasoning, Text, ToolCall
+
+
+def moment(at: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (ValueError, OverflowError):  # a timeout may be as long as its user likes
+        return "after the year 9999"
+
+
+def body(message: Message) -> str:
+    """A message's text, with a line in place of each file."""
+    pieces = []
+    for part in message.content:
+        if isinstance(part, Text):
+            pieces.append(part.text)
+        elif not isinstance(part, Reasoning | ToolCall):
+            about = [getattr(part, "name", None), part.media_type, f"{len(part.data):,} bytes"]
+            pieces.append(f"[{', '.join(filter(None, about))}]")
+    return "\n".join(pieces)
+
+
+def reasoning(message: Message) -> str:
+    return "\n".join(part.text for part in message.content if isinstance(part, Reasoning) and part.text)
+
+
+def fields(event: DurableEvent) -> str:
+    """All that can be said of an event that the page does not know."""
+    values = attrs.asdict(event, recurse=False)
+    return "\n".join(f"{name}: {value!r}" for name, value in values.items() if name not in ("seq", "at"))
