@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 import trio
 from mcp import Client, types
-from mcp.client import MCPMessage, NotificationFilter, SendNext
+from mcp.client import ClientMiddleware, MCPMessage, NotificationFilter, SendNext
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
@@ -26,6 +26,7 @@ from ._mcp_values import repaired_tool
 log = logging.getLogger("looprig_trio")
 
 _MAX_PAGES = 1000
+_RELIST_SECONDS = 30
 _UNKNOWN_SESSION = (400, 404)  # the protocol says 404, and many servers answer 400
 
 # Each way is a transport and a mode of the SDK. `initialize` ("legacy") goes before `server/discover` ("auto"): a new
@@ -57,6 +58,8 @@ class Connection:
         self._changes = 0  # how often the list may have changed
         self._changes_listed = AsyncValue(0)
         self._listing = trio.Lock()
+        self._changes_quietly = False
+        self._listed_at = 0.0
 
     @property
     def lost(self) -> bool:
@@ -80,7 +83,8 @@ class Connection:
     async def current_tools(self) -> Sequence[Tool]:
         """If the list has changed and cannot be had, the old one serves until the next time."""
         async with self._listing:
-            if self._changes_listed.value != self._changes and not self.lost:
+            aged = self._changes_quietly and trio.current_time() > self._listed_at + _RELIST_SECONDS
+            if (aged or self._changes_listed.value != self._changes) and not self.lost:
                 try:
                     with self._request(), trio.fail_after(self._server.connect_timeout):
                         await self._list_tools()
@@ -100,6 +104,9 @@ class Connection:
                     self._retired.set()
                     raise NotSentError from error
                 raise
+            finally:
+                if self._changes_quietly:
+                    self._changes += 1
 
     async def _is_forgotten(self) -> bool:
         """Whether the status of a failed call means a restart. If the call alone was bad, a harmless request passes."""
@@ -148,7 +155,7 @@ class Connection:
         else:
             streams = open_http(self._server) if transport == "http" else open_sse(self._server, self._retired.set)
         # A filter runs in order of arrival, so a change that a call makes is known by the time of its result.
-        middleware = [_repair, NotificationFilter(self._note_change)]
+        middleware: list[ClientMiddleware] = [_repair, NotificationFilter(self._note_change)]
         return Client(streams, mode=mode, middleware=middleware, cache=None, validate_tool_results=False)
 
     async def _serve(self, handshake: trio.CancelScope) -> None:
@@ -157,10 +164,13 @@ class Connection:
         if self._check_names:
             _check_names(self._server, found)
         handshake.deadline, self.instructions, self.opened = math.inf, client.instructions or "", True
+        ability = client.server_capabilities.tools
+        tells = ability is not None and ability.list_changed
+        # A server this new may announce changes only in the next version of the protocol, as the Python SDK's do.
+        self._changes_quietly = not tells and client.protocol_version == "2025-11-25"
         self.settled.set()
         async with trio.open_nursery() as nursery:
-            ability = client.server_capabilities.tools
-            if client.session.discover_result is not None and ability is not None and ability.list_changed:
+            if tells and client.session.discover_result is not None:
                 nursery.start_soon(self._subscribe)
             await self._retired.wait()
             await self._requests.wait_value(0)  # closing now would leave unknown a call that is about to be refused
@@ -183,7 +193,7 @@ class Connection:
         return message
 
     async def _list_tools(self) -> dict[str, types.Tool]:
-        changes = self._changes
+        changes, self._listed_at = self._changes, trio.current_time()
         try:
             found = await _all_pages(self._client)
         except MCPError as error:

@@ -47,7 +47,8 @@ class McpServer(ServerOptions):
         servers = []
         for name, entry in entries_of(config).items():
             try:
-                servers.append(cls(name, **({"prefix": f"{name}_"} | options_of(name, entry) | options)))
+                chosen: dict[str, Any] = {"prefix": f"{name}_", **options_of(name, entry), **options}
+                servers.append(cls(name, **chosen))
             except DefinitionError as error:
                 raise DefinitionError("config", f"in the MCP server {name!r}, {error}") from None
         return servers

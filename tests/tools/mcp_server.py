@@ -48,10 +48,7 @@ async def call_tool(ctx, params):
     match params.name:
         case "echo" if "add" in params.arguments:
             NAMES.append(params.arguments["add"])
-            if (notes / "newest").exists():
-                await changes.publish(ToolsListChanged())
-            else:
-                await ctx.session.send_tool_list_changed()
+            await changes.publish(ToolsListChanged())  # only a client on the newest protocol hears this
         case "echo":
             await ctx.session.report_progress(1, 2)
             return text(params.arguments["text"] * params.arguments.get("times", 1))

@@ -1,7 +1,8 @@
 """An MCP server on stdio with no SDK, so it starts at once and can be as wrong as published ones are.
 
-Its argument is JSON, with any of: `hello` (more fields for `initialize`), `tools`, and `unknown` ("exit" or "ignore",
-for a method that it does not know). A call's arguments say what it does: `result`, and `tools` (a new list).
+Its argument is JSON, with any of: `hello` (more fields for `initialize`), `newest` (it has no `initialize`), `tools`,
+and `unknown` ("exit" or "ignore", for a method that it does not know). A call's arguments say what it does: `result`,
+and `tools` (a new list).
 """
 
 import json
@@ -12,6 +13,8 @@ tools = settings.get("tools", ["t"])
 
 
 def send(**message):
+    if "result" in message and settings.get("newest"):
+        message["result"] |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
     print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
@@ -20,7 +23,9 @@ for line in sys.stdin:
     method, arguments = message.get("method"), message.get("params", {}).get("arguments", {})
     if "id" not in message:
         continue
-    if method == "initialize":
+    if method == "server/discover" and settings.get("newest"):
+        send(id=message["id"], result={"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}})
+    elif method == "initialize" and not settings.get("newest"):
         hello = {
             "protocolVersion": "2024-11-05",
             "capabilities": {"tools": {}},

@@ -38,6 +38,10 @@ async def test_an_old_server_is_asked_nothing_that_it_does_not_know(unknown):
     assert (await run([stand_in({"unknown": unknown}, connect_timeout=9)], call("t")))[1] == [("ok", "ran t")]
 
 
+async def test_a_server_that_speaks_only_the_newest_protocol():
+    assert (await run([stand_in({"newest": True})], call("t")))[1] == [("ok", "ran t")]
+
+
 async def test_a_server_with_no_tools_does_not_fail_the_turn():
     requests, _ = await run([stand_in({"hello": {"capabilities": {"prompts": {}}}, "tools": None}), stand_in()])
     assert offered(requests[0]) == ["t"]
