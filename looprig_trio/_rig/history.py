@@ -93,7 +93,7 @@ def _user_side(blocks: list[Fields]) -> list[Message]:
 
 def _blocks(content: object) -> list[Fields]:
     items = content if isinstance(content, list | tuple) else [] if content is None else [content]
-    blocks = [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+    blocks: list[Any] = [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
     if not all(isinstance(block, Mapping) for block in blocks):
         raise ValueError("its content must be text, or a list of parts")
     return blocks
@@ -110,8 +110,8 @@ def _part(block: Fields) -> Part:
             return Text(text)
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return Image(*_from_data_url(url))
-        case {"type": "file", "file": {"file_data": str(url), **file}}:
-            return Document(*_from_data_url(url), name=file.get("filename"))
+        case {"type": "file", "file": {"file_data": str(url)}}:
+            return Document(*_from_data_url(url), name=block["file"].get("filename"))
         case {"type": "image", "source": {"type": "base64", "data": data, "media_type": media_type}}:
             return Image(base64.b64decode(data, validate=True), media_type)
         case {"type": "document", "source": {"type": "base64", "data": data, "media_type": media_type}}:

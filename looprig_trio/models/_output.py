@@ -4,11 +4,14 @@ import graphlib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from ._json import Json, encode
+from .._base.text import write_json
+from .._rig.answers import json_values_in
+from ._json import Json, encode, is_json
 from ._schema import SCHEMA_LISTS, mend, nodes
 
 _NOTES = {"title", "description"}
@@ -47,15 +50,19 @@ class Output:
 
     def answer(self, text: str) -> str:
         """The JSON that the user's schema describes. Text that holds none is left for the runtime to reject."""
-        if fenced := _fenced(text.strip()):
+        if (fenced := _fenced(text.strip())) and is_json(fenced[1]):
             text = fenced[1].strip()
         if not self.wrapped:
             return text
-        try:
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            # The model's own text is kept where it can be, so that no number loses digits.
             members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            return text
-        return bytes(members["value"]).decode() if members.keys() == {"value"} else text
+            return bytes(members["value"]).decode() if members.keys() == {"value"} else text
+        with suppress(ValueError, RecursionError):
+            match json_values_in(text):
+                case [{"value": value, **others}] if not others:
+                    return write_json(value)
+        return text
 
     def strict_for_openai(self) -> bool:
         """Whether every field is required, and the schema within the keywords and sizes of strict mode."""

@@ -64,6 +64,12 @@ async def test_a_leading_think_block_is_reasoning(server, caller, content, thoug
             assert server.requests[-1].body["messages"][1]["content"] == content
 
 
+async def test_a_wrapped_answer_is_found_after_a_lead_in(server, call):
+    server.default = Says('<think>{"value": 1}</think>Here it is:\n```json\n{"value": [2]}\n```')
+    response = await call(server.model("anthropic"), output_schema={"type": "array", "items": {"type": "integer"}})
+    assert response.message.text == call.text == "[2]"
+
+
 class Slow(httpx2.AsyncByteStream):
     """Events, with a minute of pings wherever one is `None`."""
 
