@@ -29,7 +29,7 @@ async def _mail(store: Inbox, session_id: str, after: int = 0) -> list[tuple[int
 
 
 async def _hear(payloads: trio.abc.ReceiveChannel[bytes], count: int) -> list[bytes]:
-    heard = []
+    heard: list[bytes] = []
     with trio.move_on_after(_HEARING):
         while len(heard) < count:
             heard.append(await payloads.receive())
@@ -68,7 +68,8 @@ async def _posting_and_clearing(p: Probe) -> None:
 @needing(Inbox)
 async def _concurrent_posts(p: Probe) -> None:
     store, other = _both(p)
-    id, posted, seen = (await p.start("s")).session_id, set(), []
+    id, posted = (await p.start("s")).session_id, set()
+    seen: list[tuple[int, str, bytes]] = []
 
     async def post(through: Inbox, name: str) -> None:
         for number in range(5):

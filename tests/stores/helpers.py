@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 
+import psycopg
 import pytest
 import trio
 
@@ -113,3 +114,15 @@ def write_locked(path):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         yield
+
+
+def run_sql(where, *statements):
+    """The rows of the last statement, run by another client of a SQLite file or a PostgreSQL URL."""
+    if isinstance(where, str):
+        db = psycopg.connect(where, autocommit=True)
+    else:
+        db = sqlite3.connect(where, isolation_level=None, timeout=60)
+    with contextlib.closing(db):
+        for statement in statements:
+            cursor = db.execute(statement)
+        return cursor.fetchall() if cursor.description else []

@@ -10,20 +10,8 @@ import trio
 
 from looprig_trio.errors import LeaseHeldError
 from looprig_trio.protocols import Summary
-from looprig_trio.stores._postgres import PostgresStore
-from looprig_trio.stores._sqlite import SqliteStore
 
 from .helpers import DUE, IDLE, LONG, Child, failure, opened, start, until
-
-
-@pytest.fixture(params=["path", "postgres_url"])
-def where(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def store(where):
-    return PostgresStore(where) if isinstance(where, str) else SqliteStore(where)
 
 
 def store_threads():

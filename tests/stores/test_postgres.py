@@ -9,7 +9,7 @@ import trio
 from looprig_trio.errors import InvalidArgumentError, LeaseHeldError
 from looprig_trio.stores._postgres import PostgresStore
 
-from .helpers import IDLE, LONG, Child, failure, opened, start, until
+from .helpers import IDLE, LONG, Child, failure, opened, run_sql, start, until
 
 
 class Relay:
@@ -194,3 +194,47 @@ async def test_each_schema_is_a_store_and_a_newer_one_is_refused(postgres_url):
     assert "upgrade looprig-trio" in str(await failure(PostgresStore(postgres_url).open))
     async with opened(PostgresStore(postgres_url + "?options=-csearch_path%3Dother")) as store:
         assert await store.describe("s") is None
+
+
+async def test_a_pooler_in_transaction_mode_works_and_nothing_stays_on_its_connections(postgres_server, postgres_url):
+    async def work(id):
+        lease = await start(store, id)
+        for tip in range(1, 8):  # often enough for psycopg to want to prepare the statements
+            await store.append(lease, tip, [b"r"], IDLE)
+            await store.clear_inbox(lease, await store.post(id, str(tip), b""))
+            store.publish("test", b"")
+            assert (await store.describe(id)).tip == tip + 1
+        await store.delete(lease)
+
+    left_behind = """
+        SELECT name FROM pg_settings WHERE source = 'session' AND name NOT IN ('application_name', 'client_encoding')
+        UNION ALL SELECT name FROM pg_prepared_statements UNION ALL SELECT pg_listening_channels()"""
+    with postgres_server.pooled(postgres_url) as url:
+        async with opened(PostgresStore(url)) as store, store.listen("test"):
+            async with trio.open_nursery() as nursery:
+                for id in "abc":
+                    nursery.start_soon(work, id)
+            assert [run_sql(url, left_behind) for _ in range(4)] == [[]] * 4
+
+
+async def test_listening_outlasts_a_restart_on_one_connection(postgres_server, postgres_url):
+    async def is_heard():
+        store.publish("b", b"hello")
+        with trio.move_on_after(0.1):
+            return await payloads.receive() == b"hello"
+
+    listening = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'LISTEN%'"
+    async with opened(PostgresStore(postgres_url)) as store, store.listen("a"), store.listen("b") as payloads:
+        assert run_sql(postgres_url, listening)[0][0] <= 1
+        await trio.to_thread.run_sync(postgres_server.restart)
+        await until(is_heard)
+
+
+async def test_schemas_do_not_hear_each_other(postgres_url):
+    sql(postgres_url, "CREATE SCHEMA other")
+    apart = PostgresStore(postgres_url + "?options=-csearch_path%3Dother")
+    async with opened(PostgresStore(postgres_url)) as store, opened(apart), store.listen("test") as payloads:
+        await start(apart, "theirs"), await start(store, "ours")
+        await apart.post("theirs", "a", b"")
+        await store.post("ours", "a", b"")
+        assert await payloads.receive() == b"ours"
