@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import attrs
 import trio
@@ -31,9 +31,7 @@ class _Held:
 
 
 class Leases:
-    def __init__(self, ledgers: Ledgers | Any, ttl: float) -> None:
-        if not isinstance(ledgers, Ledgers):
-            ledgers = Ledgers(ledgers._store, ledgers._timeout)
+    def __init__(self, ledgers: Ledgers, ttl: float) -> None:
         self._store, self._bounded, self._ttl = ledgers.store, ledgers.bounded, ttl
         self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
         self._held: dict[Lease, _Held] = {}
@@ -76,7 +74,7 @@ class Leases:
                 [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= cutoff]
             )
             with trio.move_on_after(self._ttl / 6), suppress(Exception):  # the first failure was reported
-                for lease in list(self._unreleased.values()):
+                for lease in () if self._is_behind else list(self._unreleased.values()):
                     await self.release(lease)
 
     async def _renew(self, leases: list[Lease]) -> None:
