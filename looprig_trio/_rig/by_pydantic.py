@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import core_schema
+from pydantic_core import PydanticUndefined, core_schema
 from typing_extensions import TypedDict
 
 from .by_msgspec import MsgspecReader, spelled_out
@@ -20,6 +20,7 @@ from .hints import has_part, is_msgspecs, is_union, metadata_of
 
 _EMBEDDED = "x-msgspec-schema"
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
+_KEYWORDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _MAX_ERRORS = 10
 
 
@@ -40,7 +41,7 @@ class PydanticReader:
                 # A tuple around it, because pydantic takes no config for a bare dataclass or TypedDict.
                 whole: Any = GenericAlias(tuple, (inner,))
                 self._adapter = pydantic.TypeAdapter(whole, config=pydantic.ConfigDict(extra="forbid"))
-                self.schema = self._schema(_Untitled)
+                self.schema = self._schema(_ForModels)
                 self._schema_for_coercion = self._schema(_MarkingStrict)
         except Exception as error:  # pydantic has many, with no common base, and a type's own hooks add to them
             raise TypeError(str(error).partition("\n")[0]) from error
@@ -96,8 +97,8 @@ def reader_of_all(readers: dict[str, Any], defaults: dict[str, Any]) -> Pydantic
     members: dict[str, Any] = {}
     for name, reader in readers.items():
         members[name] = reader.kind if isinstance(reader, PydanticReader) else _through_msgspec(reader)
-        if name in defaults:  # by a factory, or pydantic would hand over a copy
-            members[name] = Annotated[members[name], pydantic.Field(default_factory=_giving(defaults[name]))]
+        if name in defaults:
+            members[name] = Annotated[members[name], _default_field(defaults[name], field_of(members[name]))]
     return PydanticReader(_typed_dict("Arguments", members))
 
 
@@ -105,8 +106,10 @@ def _typed_dict(name: str, members: dict[str, Any]) -> Any:
     return TypedDict(name, members)  # type: ignore[operator]
 
 
-def _giving(value: object) -> abc.Callable[[], object]:
-    return lambda: value
+def _default_field(value: object, declared: Any) -> Any:
+    """By a factory, or pydantic would hand over a copy. But it refuses one beside a default that is `declared`."""
+    has_default = declared.default is not PydanticUndefined
+    return pydantic.Field(default=value) if has_default else pydantic.Field(default_factory=lambda: value)
 
 
 def field_of(hint: Any) -> Any:
@@ -148,11 +151,13 @@ def _unpack_embedded(node: object, definitions: dict[str, Any]) -> None:
         node.update(schema | node)
 
 
-class _Untitled(GenerateJsonSchema):
-    """A title that only repeats a field's name costs tokens in every request."""
-
+class _ForModels(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
+        return False  # it would only repeat the field's name, and cost tokens in every request
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        # A bound that follows a validator comes out under pydantic's name for it, which no model is trained on.
+        return {_KEYWORDS.get(key, key): value for key, value in super().generate_inner(schema).items()}
 
 
 class _MarkingStrict(GenerateJsonSchema):

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import enum
 import inspect
+import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -120,6 +121,14 @@ def _opened(value: Any) -> Any:
         return fields
     if hasattr(kind, "reset_index") and hasattr(kind, "items"):
         return _from_pandas(value)
+    if hasattr(kind, "astype") and getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+        return value.astype(str)  # or NumPy would give times as counts of nanoseconds
+    if isinstance(value, re.Pattern):
+        return value.pattern
+    if hasattr(kind, "attrib") and hasattr(kind, "itertext"):  # XML
+        return {"tag": value.tag, "attrib": value.attrib, "text": value.text, "children": [*value], "tail": value.tail}
+    if hasattr(kind, "__fields__") and hasattr(kind, "dict"):  # a model of pydantic 1
+        return value.dict()
     if export := next((name for name in _EXPORTS if callable(getattr(kind, name, None))), None):
         return getattr(value, export)()
     if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row, whose columns may share a name
@@ -129,7 +138,7 @@ def _opened(value: Any) -> Any:
         return msgspec.to_builtins(value)  # dates, UUIDs and decimals
     if hasattr(kind, "isoformat"):
         return value.isoformat()
-    if kind.__str__ not in (object.__str__, kind.__repr__) and not hasattr(kind, "__fields__"):  # not pydantic 1's
+    if kind.__str__ not in (object.__str__, kind.__repr__):
         return str(value)
     if isinstance(value, complex):
         return {"real": value.real, "imag": value.imag}
@@ -149,6 +158,9 @@ def _from_pandas(table: Any) -> Any:
 
 
 def _public_attributes(value: object) -> dict[str, Any]:
-    slots = [name for name, member in inspect.getmembers_static(type(value)) if inspect.ismemberdescriptor(member)]
-    names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("_")]
-    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    members = inspect.getmembers_static(type(value))
+    stored = [*getattr(value, "__dict__", ()), *(name for name, each in members if inspect.ismemberdescriptor(each))]
+    computed = [name for name, each in members if isinstance(each, property)]
+    # A property can do any amount of work, so it is read only if there is nothing else.
+    names = [name for name in stored if name[0] != "_"] or [name for name in computed if name[0] != "_"]
+    return {name: getattr(value, name, msgspec.UNSET) for name in names}

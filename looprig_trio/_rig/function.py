@@ -62,7 +62,7 @@ class _Function:
     def _is_context(self, parameter: inspect.Parameter) -> bool:
         try:
             hint = resolve(parameter.annotation, self._owner)
-        except NameError:  # imported under TYPE_CHECKING
+        except (NameError, AttributeError):  # imported under TYPE_CHECKING
             return parameter.name == "ctx" or re.search(r"\bToolContext\b", str(parameter.annotation)) is not None
         return (typing.get_args(hint)[0] if metadata_of(hint) else hint) in _CONTEXT_TYPES
 
@@ -72,7 +72,7 @@ class _Function:
         for name, parameter in self.parameters.items():
             try:
                 hint = resolve(parameter.annotation, self._owner)
-            except NameError as error:
+            except (NameError, AttributeError) as error:
                 problem = f"{error}; the schema needs this type, so import it outside TYPE_CHECKING, at module level"
                 raise DefinitionError(name, problem) from error
             need(name != "ctx" or hint is not parameter.empty, name, "needs a type, such as ctx: ToolContext")

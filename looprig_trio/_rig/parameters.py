@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from .._base.text import dump_json, parse_json
-from ..errors import ToolError
+from ..errors import DefinitionError, ToolError
 from .by_msgspec import MsgspecReader
 from .coercion import fit
 from .definitions import need
@@ -21,7 +21,13 @@ from .schema import Reader, reader_for, warn
 from .shown import key_of, shown
 
 # What declares a field of a class, in libraries that have no meaning for it in a signature.
-_OTHER_FIELDS = ("dataclasses.Field", "msgspec._core.Field", "attr._make._CountingAttr", "pydantic.v1.fields.FieldInfo")
+_OTHER_FIELDS = (
+    "attr._make._CountingAttr",
+    "attr._make.Factory",
+    "dataclasses.Field",
+    "msgspec._core.Field",
+    "pydantic.v1.fields.FieldInfo",
+)
 
 
 class BadArgumentsError(ToolError):
@@ -37,7 +43,10 @@ class Parameters:
         self._fields: dict[str, Any] = {}  # pydantic's, for the parameters that it reads
         hints = {name: self._hint_of(parameter) for name, parameter in parameters.items()}
         readers = {name: reader_for(hint, name, as_member=True) for name, hint in hints.items()}
-        self._reader = self._reader_of_all(readers)
+        try:
+            self._reader = self._reader_of_all(readers)
+        except TypeError as error:
+            raise DefinitionError("tool", f"the parameters cannot be read from JSON: {error}") from error
         self.schema = self._reader.schema
         del self.schema["title"]
         for name, hint in hints.items():
@@ -92,7 +101,7 @@ class Parameters:
             return Annotated[hint, default]
         if f"{type(default).__module__}.{type(default).__name__}" in _OTHER_FIELDS:
             warn(name, "only pydantic 2's Field can stand for a default, so this is ignored and a value is required")
-        elif default is not parameter.empty:
+        elif default is not parameter.empty and default is not ...:  # pydantic's way to say that there is none
             self._defaults[name] = default
         return hint
 
@@ -102,6 +111,9 @@ class Parameters:
             from .by_pydantic import field_of, reader_of_all
 
             self._fields = {name: field_of(reader.kind) for name, reader in not_plain.items()}
+            for name, field in self._fields.items():
+                if len(getattr(field.validation_alias, "path", ())) > 1:
+                    warn(name, "an AliasPath cannot be shown to the model")
             return reader_of_all(readers, self._defaults)
         fields: list[Any] = [
             (name, reader.kind, msgspec.UNSET) if name in self._defaults else (name, reader.kind)

@@ -9,6 +9,7 @@ import warnings
 from functools import partial
 from typing import Any, Protocol
 
+import attrs
 import msgspec
 
 from .._base.text import parse_json
@@ -77,6 +78,7 @@ def reader_for(kind: Any, field: str, *, as_member: bool = False) -> Reader:
 def _by_msgspec(kind: Any, field: str) -> Reader:
     reader = MsgspecReader(kind)
     _warn_of_ignored(field, [each for each in _all_metadata(kind) if not _msgspec_heeds(each)])
+    _warn_of_converters(field, kind)
     return reader
 
 
@@ -91,21 +93,22 @@ def _by_pydantic(kind: Any, field: str, *, as_member: bool) -> Reader:
     ignored = [each for each in _all_metadata(kind) if not (_msgspec_heeds(each) or _pydantic_heeds(each))]
     ignored += [each for part in reader.left_to_msgspec for each in _all_metadata(part) if _pydantic_heeds(each)]
     _warn_of_ignored(field, ignored)
+    _warn_of_converters(field, kind)
     return reader
 
 
 def _all_metadata(kind: Any) -> list[Any]:
-    return [each for part in parts_of(kind) for each in metadata_of(part)]
+    return [each for part in parts_of(kind) for each in metadata_of(part) if each is not None]  # as in `conint`
 
 
 def _msgspec_heeds(metadata: object) -> bool:
-    is_only_text = description_in(metadata) is not None and not _pydantic_heeds(metadata)
+    is_only_text = description_in(metadata) is not None and not is_pydantics(metadata)
     return is_only_text or isinstance(metadata, msgspec.Meta)
 
 
 def _pydantic_heeds(metadata: object) -> bool:
     kind = type(metadata)
-    if kind.__module__.startswith("pydantic.v1") or kind.__name__ in ("Timezone", "Unit", "Doc", "DocInfo"):
+    if kind.__module__.startswith("pydantic.v1") or kind.__name__ in ("Timezone", "Unit"):
         return False
     return is_pydantics(metadata)
 
@@ -113,6 +116,13 @@ def _pydantic_heeds(metadata: object) -> bool:
 def _warn_of_ignored(field: str, ignored: list[Any]) -> None:
     for each in ignored:
         warn(field, f"{each!r} is neither shown to the model nor enforced")
+
+
+def _warn_of_converters(field: str, kind: Any) -> None:
+    for part in parts_of(kind):
+        for member in attrs.fields(part) if isinstance(part, type) and attrs.has(part) else ():
+            if member.converter is not None:
+                warn(field, f"the converter of {part.__name__}.{member.name} is not run; use __attrs_post_init__")
 
 
 def warn(field: str, problem: str) -> None:

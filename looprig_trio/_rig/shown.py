@@ -61,9 +61,10 @@ def _plain_path(alias: Any) -> str | None:
 
 def _shown_record(value: Any, written: dict[str, Any]) -> dict[str, Any]:
     """A field that was not written is left out, unless something has moved it from its default."""
-    fields, aliased = fields_of(value), dict(getattr(type(value), "__pydantic_fields__", {}))
+    kind, fields = type(value), fields_of(value)
+    aliased = dict(getattr(kind, "model_fields", None) or getattr(kind, "__pydantic_fields__", {}))
     if fields is None:
-        fields, at_default = dict(value), set(type(value).model_fields) - value.model_fields_set
+        fields, at_default = dict(value), set(aliased) - value.model_fields_set
     else:
         at_default = set()
         for name, (default, by_factory) in _defaults(value).items():

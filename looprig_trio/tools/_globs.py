@@ -6,6 +6,7 @@ from ..errors import ToolError
 from ._tree import Glob
 
 _MAX_ALTERNATIVES = 256
+_ONE_ALTERNATIVE = re.compile(r"(?<!\\)\{((?:(?!\.\.)[^{},\\])+)\}")
 
 
 def translate(glob: str) -> Glob:
@@ -16,6 +17,7 @@ def translate(glob: str) -> Glob:
         return Glob("", False)
     from wcmatch import glob as wcmatch  # here, since it is slow to import and most calls have no glob
 
+    glob = _ONE_ALTERNATIVE.sub(r"{\1,\\{\1\\}}", glob)  # ripgrep drops the braces of *.{py}, and a shell keeps them
     flags = wcmatch.GLOBSTAR | wcmatch.BRACE | wcmatch.DOTGLOB | wcmatch.FORCEUNIX | wcmatch.MATCHBASE
     if glob.startswith(("/", "./")):
         glob, flags = glob.partition("/")[2], flags & ~wcmatch.MATCHBASE

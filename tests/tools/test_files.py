@@ -168,6 +168,7 @@ TREE = [
         (".", "src/*.py", "src/conftest.py src/test.py"),
         (".", "*.{js,ts}", "b.js src/deep/c.ts"),
         (".", "{lib,src/deep}/**/*.py", "lib/src/test.py src/deep/test.py"),
+        (".", "*.{js}", "b.js"),
         (".", "./*.py", "a.py"),
         (".", "/*.py", "a.py"),
         (".", "[^a].??", "b.js src/deep/c.ts"),

@@ -138,6 +138,8 @@ TYPES = [
     (Annotated[str, pydantic.StringConstraints(pattern="^a")], "ab", "ab", ["b"]),
     (Annotated[int, msgspec.Meta(ge=1), Field(le=5)], 5, 5, [0, 6]),
     (dict[str, list[pydantic.PositiveInt]], {"a": [1]}, {"a": [1]}, [{"a": [0]}]),
+    (pydantic.conint(le=5), 5, 5, [6]),
+    (Annotated[int, AfterValidator(abs), Field(le=5)], 5, 5, [6]),
     (Small, 5, 5, [6]),
     (Line, {"count": 5}, Line(5, 1), [{"count": 6}, {"count": 1, "spare": 3}, {"count": 1, "typo": 1}]),
     (Box[pydantic.PositiveInt], {"item": 1}, Box(1), [{"item": 0}]),
@@ -234,7 +236,7 @@ async def test_fields_give_defaults_and_aliases_and_null_means_the_default():
         force: bool = Field(False),
         tags: list[str] = Field(default_factory=list),  # noqa: B008
         schema: Annotated[int, Field(default=2)] = Field(le=5),
-        limit: int | None = 10,
+        limit: Annotated[int | None, Field(default=10)] = 10,
         log: list[int] = shared,
     ):
         return [sender, force, tags, schema, limit, log is shared]
@@ -283,6 +285,11 @@ def test_what_cannot_be_enforced_gets_a_warning_that_names_the_parameter(kind):
     with pytest.warns(UserWarning, match="^value: .* enforced") as caught:
         taking(kind)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_an_attrs_converter_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"^value: the converter of Tag\.name"):
+        taking(attrs.make_class("Tag", {"name": attrs.field(converter=str.lower)}))
 
 
 async def test_another_librarys_field_never_arrives_as_a_value():
