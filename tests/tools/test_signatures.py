@@ -288,8 +288,12 @@ def test_what_cannot_be_enforced_gets_a_warning_that_names_the_parameter(kind):
 
 
 def test_an_attrs_converter_gets_a_warning():
+    @attrs.frozen
+    class Tag:
+        name: str = attrs.field(converter=str.lower)
+
     with pytest.warns(UserWarning, match=r"^value: the converter of Tag\.name"):
-        taking(attrs.make_class("Tag", {"name": attrs.field(converter=str.lower)}))
+        taking(Tag)
 
 
 async def test_another_librarys_field_never_arrives_as_a_value():
