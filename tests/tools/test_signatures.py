@@ -26,7 +26,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 import looprig_trio as lr
 from looprig_trio.tools import Request
-from support import Script, call, results, running
+from support import Script, call, results, running, until
 
 if TYPE_CHECKING:
     from threading import Lock
@@ -264,13 +264,19 @@ async def test_prepare_and_the_gate_get_the_values_that_run():
 
     prepared = []
 
-    @lr.tool(prepare=lambda payment: prepared.append(payment.cents) or Request())
+    @lr.tool(approval=True, prepare=lambda payment: prepared.append(payment.cents) or Request())
     async def pay(payment: Payment, note: str = ""):
         return payment.cents
 
-    written = {"payment": '{"cents": "3", "to": "me"}'}
-    assert ((await outcome(pay, written))[0].text, set(prepared)) == ("300", {300})
-    assert pay.normalize(written) == {"payment": {"cents": 300, "to": "me", "fee": 5}}
+    model = Script(call("pay", payment='{"cents": "3", "to": "me"}'))
+    async with running(lr.Loop("main", model=model, tools=[pay])) as session:
+        ticket = await session.submit("go")
+        await until(session.gates)
+        [gate] = session.gates()
+        assert gate.arguments == {"payment": {"cents": 300, "to": "me", "fee": 5}}
+        await session.answer(gate.id, "approve")
+        await ticket.reply()
+        assert ((await results(session))[0].text, set(prepared)) == ("300", {300})
 
 
 @attrs.frozen
