@@ -15,7 +15,7 @@ from ..messages import AssistantMessage, Document, Image, Reasoning, Text, Usage
 from ..protocols import Emit, ForeignTurn, ModelResponse
 from ._agent import CANCELLED, PERMISSION, Agent, dump, load
 from ._handshake import try_logins
-from ._permission import choose_option, describe_call
+from ._permission import choose_option, describe_call, requirement_for
 
 log = logging.getLogger("looprig_trio")
 
@@ -183,8 +183,8 @@ class Exchange:
 
     async def _ask(self, id: int | str, known: dict[str, Any], options: list[schema.PermissionOption]) -> None:
         call, title = describe_call(known), known.get("title", "")
-
-        decision = await self._turn.ask_permission(call, title)
+        requirement = requirement_for(self._turn.loop, call, title, options)
+        decision = await self._turn.ask_permission(call, title, requirements=[requirement])
         if (option := choose_option(decision, options)) is None:
             result = CANCELLED
         else:

@@ -65,11 +65,18 @@ async def test_a_conversation_in_one_process(vendor):
 
 async def test_what_the_agent_is_given(vendor, tmp_path, monkeypatch):
     monkeypatch.setenv("A_SECRET", "not for the agent")
+    pdf = lr.Document(b"%PDF", "application/pdf", name="a b.pdf")
     async with running(vendor.rig(env={"AGENT_SEES": "1"}, cwd=tmp_path)) as session:
-        told = json.loads((await session.ask(["describe", lr.Image(b"png")])).text)
+        told = json.loads((await session.ask(["describe", lr.Image(b"png"), pdf])).text)
     assert told["cwd"] == [str(tmp_path)] * 2
     assert {"AGENT_SEES", "PATH", "A_SECRET"} & told["env"].keys() == {"AGENT_SEES", "PATH"}
-    assert told["blocks"] == [{"type": "image", "data": "cG5n", "mimeType": "image/png"}]
+    assert told["blocks"] == [
+        {"type": "image", "data": "cG5n", "mimeType": "image/png"},
+        {
+            "type": "resource",
+            "resource": {"uri": "attachment:a%20b.pdf", "blob": "JVBERg==", "mimeType": "application/pdf"},
+        },
+    ]
     assert told["servers"] == []
 
 
@@ -168,7 +175,9 @@ async def test_permission_requests_become_gates(vendor):
         assert await answer("ask 3", "approve", "deny", "approve") == "allow_once,reject_once,allow_once"
         assert await answer("ask 2 allow_always reject_always", "approve", "deny") == "cancelled,cancelled"
         assert await answer("ask 1", "approve_always") == "allow_once"
+        assert await answer("ask 2", "approve_always") == "allow_once,allow_once"  # only the new job is asked about
         assert await answer("ask 2") == "allow_once,allow_once"
+        assert await answer("ask 1 allow_always", "approve_always") == "allow_always"  # it may cover more, so ask again
         assert await answer("ask 1 allow_always") == "allow_always"
 
 

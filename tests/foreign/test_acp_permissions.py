@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import trio
 
 from looprig_trio import errors
 from support import running, until
@@ -28,6 +29,7 @@ async def test_a_gate_shows_the_diff_and_the_paths_wherever_they_were_sent(vendo
     async with running(vendor.rig()) as session:
         gate, _ = await answer(session, request(EDIT, {"locations": places, "content": []}), "approve")
         assert gate.arguments == {"acp": {"content": [DIFF], "locations": places}}
+        assert gate.requirements[0].description == "Let coder do this: Write (/w/notes.txt, /w/other.txt)"
 
         asked = {"rawInput": {"content": "mine"}, "content": [DIFF, unknown]}
         gate, _ = await answer(session, request({"title": "Write"}, asked), "approve")
@@ -61,3 +63,27 @@ async def test_a_failure_that_no_denial_explains_is_still_one(vendor, decision, 
     async with running(vendor.rig()) as session:
         with pytest.raises(errors.TurnFailedError):
             await answer(session, request(EDIT, then=ending), decision)
+
+
+async def test_approve_always_covers_the_same_request_and_no_other(vendor):
+    def command(text, id):
+        return request({"title": "Run", "kind": "execute", "rawInput": {"command": text, "call_id": id}}, id=id)
+
+    def mcp(server):
+        return request({"title": "Approve MCP tool call", "rawInput": {"server_name": server}})
+
+    cases = [
+        (command("ls", "1"), command("ls", "2"), command("rm x", "3")),
+        (mcp("docs"), mcp("docs"), mcp("db")),
+        (request(EDIT), request(EDIT, id="2"), request({**EDIT, "content": [{**DIFF, "newText": "worse"}]})),
+    ]
+    async with running(vendor.rig()) as session:
+        for first, same, other in cases:
+            assert (await answer(session, first, "approve_always"))[1] == "allow_once"
+            with trio.fail_after(30):
+                assert (await session.ask(same)).text == "allow_once"
+            assert (await answer(session, other, "deny"))[1] == "reject_once"
+        for _ in range(2):  # it says nothing of what it would do
+            assert (await answer(session, request({"title": "", "kind": "execute"}), "approve_always"))[
+                1
+            ] == "allow_once"

@@ -70,6 +70,20 @@ async def test_a_changed_list_is_offered_from_the_next_step_on():
     assert said[2] == ("ok", "ran new")
 
 
+async def test_instructions_reach_the_model_under_the_name_of_their_server():
+    requests, _ = await run(
+        [stand_in({"hello": {"instructions": "Unlock first."}}, prefix="m_"), stand_in(name="mute")]
+    )
+    said = "From the MCP server 'm', whose tools' names start with 'm_' here:\nUnlock first."
+    assert requests[0].instructions.strip() == said
+
+
+async def test_a_pdf_reaches_the_model():
+    pdf = {"type": "resource", "resource": {"uri": "file:///a.pdf", "mimeType": "application/pdf", "blob": "JVBERg=="}}
+    requests, _ = await run([stand_in()], call("t", result={"content": [pdf], "structuredContent": {"content": [pdf]}}))
+    assert requests[-1].messages[-1].content[-1] == lr.Document(b"%PDF", "application/pdf")
+
+
 LONG = "hello world\n" * 10
 IMAGE = {"type": "image", "mimeType": "image/png", "data": "cG5n" * 30}
 
@@ -115,6 +129,11 @@ async def test_the_policy_allows_gates_and_denies_by_server_and_name():
             await session.answer(gate.id, decision)
         await ticket.reply()
         assert [result.status for result in await results(session)] == ["ok", "denied", "ok", "ok", "ok", "denied"]
+
+
+def test_a_rig_with_a_policy_warns_of_a_server_that_does_not_say():
+    with pytest.warns(UserWarning, match="'undecided'"):
+        lr.Rig(lr.Loop("a", model=Script(), tools=[stand_in(name="undecided")]), access={})
 
 
 class Forgetful(BaseHTTPRequestHandler):
