@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from .. import Rig
-from ..errors._base import describe
+from ..errors import describe
 
 store_option = click.option(
     "--store",

@@ -3,9 +3,10 @@
 import os
 
 import click
+import trio
 
-from ..timeline import Source, render
-from ._reading import with_reader
+from .. import connect
+from ..timeline import render
 from ._shared import store_option
 
 
@@ -18,9 +19,10 @@ def timeline(id: str, store: str, output: str) -> None:
     if os.path.realpath(output) in [os.path.realpath(store) + suffix for suffix in ("", "-wal", "-shm")]:
         raise click.UsageError(f"{output!r} is the store; write the page to another file")
 
-    async def write(source: Source) -> None:
-        page = await render(source, id)
-        with click.open_file(output, "wb") as file:
-            file.write(page.encode())
+    async def draw() -> str:
+        async with connect(store) as client:
+            return await render(client, id)
 
-    with_reader(store, write)
+    page = trio.run(draw)
+    with click.open_file(output, "wb") as file:
+        file.write(page.encode())

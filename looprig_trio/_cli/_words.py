@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 
 from .. import event as ev
 from ..messages import Document, Image, Message, Text, ToolCall, Usage
-from ..tools import Gate
 
 # Controls but for tab and newline, and what reorders or breaks a line. Joiners stay: scripts and emoji need them.
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -55,7 +54,7 @@ def content(message: Message) -> str:
     return "\n".join(pieces)
 
 
-def short_id(event: ev.LoopEvent | ev.LiveEvent | Gate) -> str:
+def short_id(event: ev.LoopEvent | ev.LiveEvent | ev.Gate) -> str:
     """A loop's name. A child's has enough of its id to tell it from its siblings."""
     if not event.loop_id.startswith(event.loop):  # the conversation was handed to it
         return f"{event.loop} ({event.loop_id if len(event.loop_id) <= 16 else event.loop_id[-6:]})"
@@ -63,7 +62,7 @@ def short_id(event: ev.LoopEvent | ev.LiveEvent | Gate) -> str:
     return event.loop + (own if len(own) <= 7 else f"-{own[-6:]}")
 
 
-def question(gate: Gate) -> str:
+def question(gate: ev.Gate) -> str:
     return str(gate.arguments.get("question", gate.call.arguments_json))
 
 
@@ -93,6 +92,8 @@ def gist(event: ev.DurableEvent) -> str:
             return f"{event.tool} {event.result.status}: {content(event.result)}"
         case ev.DelegationRequested():
             return f"to {event.child_id}{'' if event.wait else ', in the background'}"
+        case ev.DelegationRefused():
+            return event.kind
         case ev.GateOpened():
             return f"{event.gate.id}: {event.gate.tool} {event.gate.call.arguments_json}"
         case ev.GateResolved():

@@ -34,6 +34,10 @@ class Calls:
                 bar = self.unfinished.get(event.call_id) or self._begin(event.call_id, "delegation", turn)
                 bar.kind, bar.payer = "wait" if event.wait else "tool", turn
                 self._chart.cite(bar)
+            case ev.DelegationRefused():
+                refusal = self._chart.mark(turn.row, "delegation refused", event.kind, bad=True)
+                if (call := self.bars.get(event.call_id)) is not None:
+                    refusal.link("Call", call, "Refusal")
             case ev.ToolCallCompleted():
                 self._complete(event, turn)
             case ev.GateOpened():

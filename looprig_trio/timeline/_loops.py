@@ -16,6 +16,7 @@ _UNRECORDED = "Only a model's reply is stored. This is the time for which the tu
 class _Turn:
     """With no `open_calls`, it has been waiting for its model `since` then."""
 
+    id: str
     bar: Bar
     since: float | None
     open_calls: int = 0
@@ -38,7 +39,8 @@ class Loops:
             parent = None if event.parent_id is None else chart.loops[event.parent_id]
             chart.loops[event.loop_id] = Row(event.loop + (own if len(own) <= 7 else f"-{own[-6:]}"), "loop", parent)
             return True
-        row = chart.loops[event.loop_id]
+        if (row := chart.loops.get(event.loop_id)) is None:
+            return False
         match event:
             case ev.HistoryImported():
                 self._import(row, event)
@@ -52,18 +54,18 @@ class Loops:
                 chart.mark(row, f"the first {event.upto:,} messages were summarised", event.summary)
             case ev.TurnStarted() | ev.TurnRetried():
                 self._begin(row, event)
-            case ev.TurnEvent():
+            case ev.TurnEvent() if event.loop_id in self._running:
                 return self._in_turn(self._running[event.loop_id], event)
             case _:
                 return False
         return True
 
-    def process_ended(self, known_until: float, status: str) -> list[Bar]:
-        """Returns a bar for each model call that went no further."""
-        cut = []
+    def process_ended(self, known_until: float, status: str) -> dict[str, Bar]:
+        """Returns a bar for each model call that went no further, by the id of its turn."""
+        cut = {}
         for turn in self._running.values():
             if turn.since is not None and turn.since <= known_until:  # none begins during a teardown
-                cut.append(bar := self._unanswered(turn))
+                bar = cut[turn.id] = self._unanswered(turn)
                 bar.lose_sight(known_until, status)
         return cut
 
@@ -135,7 +137,7 @@ class Loops:
             bar.payer, bar.facts = failed.payer, failed.facts.copy()
             self._chart.say(bar, "note", "the turn was retried")
         self.turns[event.turn_id] = bar
-        self._running[event.loop_id] = _Turn(bar, self._chart.now)
+        self._running[event.loop_id] = _Turn(event.turn_id, bar, self._chart.now)
 
     def _in_turn(self, turn: _Turn, event: ev.TurnEvent) -> bool:
         chart, row = self._chart, turn.bar.row
@@ -162,8 +164,7 @@ class Loops:
         return True
 
     def _replied(self, turn: _Turn, event: ev.ModelReplied) -> None:
-        chart, message, spent = self._chart, event.message, event.usage.total_tokens
-        model = getattr(event, "model", "")
+        chart, message, model, spent = self._chart, event.message, event.model, event.usage.total_tokens
         label = ", ".join(filter(None, [f"{spent:,} tok" if spent else "", model])) or "model"
         bar = chart.begin(turn.bar.row, "model", label, max(chart.now - event.duration, turn.since or turn.bar.start))
         bar.status = "interrupted" if message.interrupted else "truncated" if message.truncated else "ok"

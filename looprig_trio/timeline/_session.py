@@ -9,6 +9,7 @@ from ._loops import Loops
 from ._words import fields, moment
 
 _NOTICED_SECONDS = 0.05  # any less is the time that a write takes
+_MOST_JOBS_LISTED = 64  # by one step of a teardown
 _CRASH = (
     "The process recorded no SessionStopped: it was killed, or lost its lease or its store. "
     "That happened at some time after its last event."
@@ -25,6 +26,7 @@ class SessionView:
         self._clock_offset = 0.0
         self._process: Bar | None = None  # from a `LeaseFence` until that owner's end
         self._out_of_sight: list[Bar] = []  # what was at work when the last process ended
+        self._cut_models: dict[str, Bar] = {}  # those of them that are model calls, by turn
         self._hustles: dict[str, Bar] = {}
         self._unfinished_hustles: dict[str, Bar] = {}
 
@@ -108,7 +110,8 @@ class SessionView:
         self._process, self._out_of_sight = None, [*calls, *self._unfinished_hustles.values()]
         for bar in self._out_of_sight:
             bar.lose_sight(known_until, status)
-        self._out_of_sight += self._loops.process_ended(known_until, status)
+        self._cut_models = self._loops.process_ended(known_until, status)
+        self._out_of_sight += self._cut_models.values()
 
     def _crash(self) -> None:
         chart = self.chart
@@ -137,26 +140,31 @@ class SessionView:
 
         steps = []
         for step in event.steps:
-            jobs = [self._awaited(job, step.name, began, bar) for job in getattr(step, "waited_for", ())]
+            jobs = [self._awaited(job, step.name, began, bar) for job in step.waited_for]
             steps.append({"name": step.name, "duration": step.duration, "timeout": step.timeout, "error": step.error})
             steps[-1]["jobs"] = jobs
             began += step.duration
         chart.teardowns.append({"bar": bar.id, "steps": steps})
-        if not any(step["jobs"] for step in steps):  # format version 1 has names, and no ids
+        # Format version 1 has names and no ids, and a later step that lists all it can may have left some out.
+        listed = max((sum(not job.finished for job in step.waited_for) for step in event.steps), default=0)
+        if not 0 < listed < _MOST_JOBS_LISTED:
             for cut in self._out_of_sight:
-                if cut.kind != "model" and cut.label in event.stragglers:
+                if cut.kind != "model" and cut.label in event.stragglers and not cut.bad:
                     cut.status = "open at the shutdown"
                     cut.note(Note=_SAME_NAME)
 
-    def _awaited(self, job: Any, step: str, since: float, teardown: Bar) -> dict[str, Any]:
+    def _awaited(self, job: ev.Awaited, step: str, since: float, teardown: Bar) -> dict[str, Any]:
         """Tells the job's own bar what the teardown saw of it. Returns its line in the waterfall."""
         # By kind as well: a child's turn, whose model may be the job, has the id of the call that started it.
-        bar = {"tool": self._loops.calls.bars, "hustle": self._hustles}.get(job.kind, {}).get(job.id)
+        if job.kind == "tool":
+            bar = self._loops.calls.bars.get(job.id)
+        else:
+            bar = self._hustles.get(job.id) or self._cut_models.get(job.id)
         if bar is not None:
-            bar.link(f"Held up {step} of", teardown, "Waited for" if job.finished else "Left running")
+            bar.link(f"Held up {step}", teardown, "Waited for" if job.finished else "Left running")
             seen_until = min(since + job.duration, self.chart.now)
             if bar.end == OPEN:
-                bar.gaps[-1] = max(seen_until, bar.start), OPEN
+                bar.gaps[-1] = max(seen_until, bar.gaps[-1][0]), OPEN
                 bar.status = bar.status if job.finished else "left running"
             elif not job.finished:  # it had its result, at a timeout or an interruption, and went on all the same
                 bar.lose_sight(seen_until, f"{bar.status}, left running")
@@ -172,7 +180,7 @@ class SessionView:
             row, "hustle", event.name
         )
         bar.note(Run=event.run_id)
-        call = self._loops.calls.bars.get(getattr(event, "call_id", None) or "")
+        call = self._loops.calls.bars.get(event.call_id or "")
         bar.payer = call or self._loops.turns.get(event.turn_id or "")
         if bar.payer is not None:
             bar.payer.link("Started", bar, "Started by")

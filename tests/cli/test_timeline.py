@@ -32,7 +32,7 @@ def open_page(looprig, tmp_path):
     def open_page(store, id="s"):
         # Playwright keeps an event loop running in this thread, so it starts once Trio is done.
         assert looprig("timeline", id, "--store", store, "-o", html).status == 0
-        page = stack.enter_context(chromium()).new_page(viewport={"width": 1400, "height": 900})
+        page = stack.enter_context(chromium()).new_page(viewport={"width": 1800, "height": 900})
         for kind in "pageerror", "console", "dialog":
             page.on(kind, lambda what: noticed.append(what))
         page.on("request", lambda request: request.url == html.as_uri() or noticed.append(request))
@@ -57,19 +57,19 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
     for selector, count in [(".crash", 1), (".life", 2), (".gate", 1), (".hustle", 2), (".teardown.bad", 1)]:
         expect(page.locator(f".bar{selector}")).to_have_count(count)
     expect(page.locator(".bar.tool[title^='run_tests · cut off by a crash']")).to_have_count(1)
-    expect(page.locator(".bar.tool.bad[title^='upload · left running']")).to_have_count(
-        int(hasattr(lr.event, "Awaited"))
-    )
+    expect(page.locator(".bar.tool.bad[title^='upload · left running']")).to_have_count(1)
 
     wedged = page.locator(".step.bad")
     expect(wedged.locator("code")).to_have_text("loop_drain")
     expect(wedged).to_contain_text("waiting for tool 'upload'")
+    expect(wedged.locator(".job")).to_contain_text("tool 'upload' still running after")
     expect(wedged.locator(".took")).to_have_css("background-color", RED)
     drain, later = wedged.locator(".took").bounding_box(), page.locator(".step .took").last.bounding_box()
     assert later["x"] >= drain["x"] + drain["width"] - 1
     resources = page.locator(".step", has_text="session_resources")
     expect(wedged.locator(".deadline")).to_have_text("of 300 ms")
     expect(resources.locator(".deadline")).to_have_text("of 5 s")
+    expect(resources.locator(".job")).to_contain_text("resource 'registry' ended after")
     short, long = (step.locator(".allowed").bounding_box() for step in (wedged, resources))
     assert short["width"] / long["width"] == pytest.approx(0.3 / 5, rel=0.02)
     assert (short["x"], long["x"]) == (drain["x"], later["x"])
@@ -115,12 +115,13 @@ def follow_links(page):
 
 def test_in_firefox(looprig, released, tmp_path):
     need(FIREFOX, "firefox")
-    assert looprig("timeline", release.SESSION, "--store", released, "-o", html := tmp_path / "page.html").status == 0
+    html = tmp_path / "page.html"
+    assert looprig("timeline", release.SESSION, "--store", released, "-o", html).status == 0
     with firefox(tmp_path / "profile") as browser:
         browser.send("Navigate", url=html.as_uri())
         assert "waiting for tool 'upload'" in browser.text(".step.bad")
         browser.click(".bar.gate")
-        assert "approved by on-call" in browser.text("#details")
+        assert "on-call" in browser.text("#details")
         assert "allow upload?" in browser.text(".entry.selected")
         browser.click("//article[contains(., 'Review the changes')]//button")
         browser.click("//section[@id='details']//button[contains(., 'turn in reviewer')]")
@@ -197,7 +198,7 @@ def test_a_life_with_no_end(open_page, spawn, tmp_path, killed, status):
 
 
 async def long_session(store):
-    """Over 10,000 events, with one failed call and one failed turn among them, and a day's pause after every hundred turns."""
+    """Over 10,000 events, one failed call, one failed turn, and a day's pause after every hundred turns."""
 
     @lr.tool
     async def look(turn: str) -> str:

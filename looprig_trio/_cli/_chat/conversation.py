@@ -17,8 +17,7 @@ from prompt_toolkit.document import Document
 
 from ... import MemoryStore, Rig, Runtime, Session, open_runtime
 from ...errors import GateError, LooprigError, SessionNotFoundError
-from ...event import DurableEvent, Event
-from ...tools import Gate
+from ...event import DurableEvent, Event, Gate
 from .._terminal import log_safely
 from .._words import prose
 from . import commands
@@ -84,9 +83,9 @@ class _Conversation:
     async def _talk(self, events: AsyncIterator[Event]) -> commands.Fork:
         session, stored = self.session, 0
         while True:
-            if self._seen >= stored and (_idle(session) or session.gates()):
+            if self._seen >= stored and (session.idle or session.gates()):
                 stored = (await self._runtime.status(session.id)).last_seq
-            if self._seen < stored or not (_idle(session) or session.gates()):
+            if self._seen < stored or not (session.idle or session.gates()):
                 event = await _next(events)
                 # In a thread, or a pager that stops reading would stop the renewal of the lease.
                 await trio.to_thread.run_sync(self._screen.show, event)
@@ -180,7 +179,7 @@ async def _interrupt_on_ctrl_c(conversation: _Conversation, task_status: trio.Ta
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal last
         assert callable(leave)
-        if _idle(conversation.session) or time.monotonic() - last < _TWICE_SECONDS:
+        if conversation.session.idle or time.monotonic() - last < _TWICE_SECONDS:
             leave(number, frame)
         else:
             last = math.inf  # until the interruption is done
@@ -195,7 +194,3 @@ async def _interrupt_on_ctrl_c(conversation: _Conversation, task_status: trio.Ta
             pressed, last = trio.Event(), time.monotonic()
     finally:
         signal.signal(signal.SIGINT, leave)
-
-
-def _idle(session: Any) -> bool:
-    return bool(session.idle if hasattr(session, "idle") else session._session.hub.idle)

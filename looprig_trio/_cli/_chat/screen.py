@@ -9,7 +9,6 @@ import click
 
 from ... import event as ev
 from ...messages import Message, ToolStatus
-from ...tools import Gate
 from .._words import brief, content, gist, printable, prose, question, short_id, tokens
 from .replies import MarkdownReplies, PlainReplies
 
@@ -62,7 +61,7 @@ class Screen:
                 self._finish_reply("")
                 self.note("interrupted", "yellow")
 
-    def show_gate(self, gate: Gate) -> None:
+    def show_gate(self, gate: ev.Gate) -> None:
         """Never shortened: a person has to see all that they approve."""
         self.replies.pause()
         if gate.question:
@@ -98,7 +97,7 @@ class Screen:
         self.replies.finish(text)
 
 
-def _as_an_edit(gate: Gate) -> tuple[str, list[str]] | None:
+def _as_an_edit(gate: ev.Gate) -> tuple[str, list[str]] | None:
     """For a call that changes a file: its other arguments, and the change as a diff."""
     arguments = gate.arguments
     if isinstance(arguments.get("old_text"), str) and isinstance(arguments.get("new_text"), str):
