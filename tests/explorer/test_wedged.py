@@ -171,12 +171,12 @@ def scenario(wedged, callers, wait):
             for cancelled in callers:
                 nursery.start_soon(shut_down, session, wedged, cancelled, wait)
 
-        failed = {step.name: (step.duration, *step.stragglers) for step in session.shutdown_report.steps if step.errors}
-        assert failed == {phase: PHASES[phase] for phase in wedged}
-        assert list(parts.stopped)[3:] == ["db", "log"]
         assert parts.stopped["upload"] == parts.stopped["foreign"] == parts.stopped["title"], (
             "one stop waited for another"
         )
+        failed = {step.name: (step.duration, *step.stragglers) for step in session.shutdown_report.steps if step.errors}
+        assert failed == {phase: PHASES[phase] for phase in wedged}
+        assert list(parts.stopped)[3:] == ["db", "log"]
         assert len(parts.finalized) == 1, "the hustle was not finalized once"
 
     return run
