@@ -29,6 +29,14 @@ async def _():
         await ask(loop(), store=store)
 
 
+@provokes("InboxFullError")
+async def _():
+    store = lr.MemoryStore()
+    await ask(loop(), store=store)
+    for number in range(1000):
+        await store.post("s", f"command {number}", b"{}")
+
+
 @provokes("JournalLeaseLostError", "LeaseLostError", FAULTED)
 async def _():
     store = lr.MemoryStore()

@@ -239,7 +239,7 @@ async def _():
 
 
 async def status_after(reply, state):
-    async with lr.open_runtime(lr.Rig(loop(reply, tools=[deploy])), store=lr.MemoryStore()) as runtime:
+    async with lr.open_runtime(lr.Rig(loop(reply, tools=[deploy, tools.ask_user])), store=lr.MemoryStore()) as runtime:
         session = await runtime.session("s")
         await session.submit("go")
         await trio.sleep(1)
@@ -247,7 +247,8 @@ async def status_after(reply, state):
         return await runtime.list_sessions(state=state)
 
 
-row("SessionState.waiting_on_gate", status_after, call("deploy"), "waiting_on_gate")
+row("SessionState.waiting_on_gate WaitKind.gate", status_after, call("deploy"), "waiting_on_gate")
+row("WaitKind.question", status_after, call("ask_user", question="Which?"), "waiting_on_gate")
 row("SessionState.stopped", status_after, "done", "stopped")
 
 
