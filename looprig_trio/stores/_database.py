@@ -54,8 +54,8 @@ class DatabaseStore(abc.ABC):
     """Is true of a row of looprig_sessions whose lease is live."""
     _JOURNAL: str
     """Names the journal of a row of looprig_sessions."""
-    _IDS: str
-    """Selects the strings of the JSON array :ids."""
+    _IS_AMONG_IDS: str
+    """Is true of a row of looprig_sessions whose id is in the JSON array :ids."""
     _HAS_ADDED_TABLES: str
     """Selects a row if the tables that came after the first release are there."""
 
@@ -200,7 +200,7 @@ class DatabaseStore(abc.ABC):
         return dict(await self._select(sql, holder=holder))
 
     async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
-        sql = f"SELECT id, tip FROM looprig_sessions WHERE id IN ({self._IDS}) AND tip > 0"
+        sql = f"SELECT id, tip FROM looprig_sessions WHERE {self._IS_AMONG_IDS} AND tip > 0"
         return dict(await self._query(Query(sql, {"ids": json.dumps(list(session_ids), ensure_ascii=False)})))
 
     async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:

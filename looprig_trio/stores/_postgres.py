@@ -34,7 +34,7 @@ class PostgresStore(DatabaseStore):
     """
 
     _READ, _GET_BLOB, _LIVE = tables.READ, tables.GET_BLOB, tables.LIVE
-    _JOURNAL, _IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IDS, additions.HAS_TABLES
+    _JOURNAL, _IS_AMONG_IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IS_AMONG_IDS, additions.HAS_TABLES
 
     def __init__(self, url: str, *, create: bool = True) -> None:
         from . import _postgres_pool  # imports psycopg

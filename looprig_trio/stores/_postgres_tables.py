@@ -19,7 +19,7 @@ GET_BLOB = "SELECT data FROM looprig_blobs WHERE session_id = :id AND digest = :
 HAS_TABLES = "SELECT 1 WHERE to_regclass('looprig_schema') IS NOT NULL"
 JOURNAL = """(
     SELECT sha256(data) FROM looprig_records WHERE looprig_records.session_id = looprig_sessions.id AND seq = 1)"""
-IDS = "SELECT json_array_elements_text(CAST(:ids AS json))"
+IS_AMONG_IDS = "id = ANY (ARRAY(SELECT json_array_elements_text(CAST(:ids AS json))))"  # IN would scan the table
 WRITE = "CALL looprig_write(%s::json, %b, NULL)"
 
 # `payload` holds all the bytes. A write's `cuts` divide its part: the summary's details, then records or blobs.

@@ -48,7 +48,7 @@ class SqliteStore(DatabaseStore):
     """
 
     _READ, _GET_BLOB, _LIVE = tables.READ, tables.GET_BLOB, tables.LIVE
-    _JOURNAL, _IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IDS, tables.HAS_ADDED_TABLES
+    _JOURNAL, _IS_AMONG_IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IS_AMONG_IDS, tables.HAS_ADDED_TABLES
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         path = os.fsdecode(path)
@@ -71,7 +71,9 @@ class SqliteStore(DatabaseStore):
         return rows[0][0] if rows else None
 
     def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
-        return Workers(self._name, _Writer(self._file).serve), Workers(self._name, _Reader(self._file).serve)
+        return Workers(self._name, _Writer(self._file).serve, quick=True), Workers(
+            self._name, _Reader(self._file).serve
+        )
 
     async def _prepare(self) -> None:
         if not await self._query(Query(tables.HAS_TABLES, {})):

@@ -51,7 +51,7 @@ HAS_ADDED_TABLES = """
     SELECT 1 FROM sqlite_master WHERE name IN ('looprig_inbox', 'looprig_snapshots', 'looprig_setbacks')
     GROUP BY type HAVING count(*) = 3"""
 JOURNAL = "(SELECT sha256(CAST(data AS BLOB)) FROM looprig_records WHERE key = (number << 32) + 1)"
-IDS = "SELECT value FROM json_each(:ids)"
+IS_AMONG_IDS = "id IN (SELECT value FROM json_each(:ids))"
 READ = """
     SELECT key - (number << 32), CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_records
     ON key > (number << 32) + min(:after, 0xFFFFFFFF) AND key < (number + 1) << 32
@@ -72,6 +72,10 @@ _LOAD = """
 _ADD_SESSIONS = "INSERT OR IGNORE INTO looprig_sessions (id) VALUES {}"
 _ADD_RECORDS = "INSERT INTO looprig_records VALUES {}"
 _ADD_BLOBS = "INSERT OR IGNORE INTO looprig_blobs VALUES {}"
+_MOVE_TIP = """
+    UPDATE looprig_sessions SET tip = tip + ?, updated_at = ?, details = ?
+    WHERE id = ? AND epoch = ? AND holder = ? AND tip = ? RETURNING number, state, due"""
+_SET_STATE_AND_DUE = "UPDATE looprig_sessions SET state = ?, due = ? WHERE number = ?"
 _MEASURE_INBOX = """
     SELECT count(*), total(length(command)), max(CASE WHEN command_id = ? THEN place END)
     FROM looprig_inbox WHERE session_id = ?"""
@@ -143,10 +147,22 @@ class Group:
         self._changes: defaultdict[str, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
 
     def apply(self, writes: Writes) -> list[Verdict]:
+        if len(writes) == 1 and writes[0].kind == "append" and self._append_alone(writes[0]):
+            return [_OK]
         self._load(writes)
         verdicts = [self._apply(write) for write in writes]
         self._flush()
         return verdicts
+
+    def _append_alone(self, write: Write) -> bool:
+        """The commonest group: one statement checks the lease and moves the tip. False if it was refused."""
+        summary, fence = write.summary, (write.session_id, write.epoch, write.holder, write.position)
+        moved = self._db.execute(_MOVE_TIP, (len(write.data), self._now, summary.details, *fence)).fetchall()
+        for number, state, due in moved:
+            self._execute(_ADD_RECORDS, list(enumerate(write.data, (number << 32) + write.position + 1)))
+            if (state, due) != (summary.state, summary.due):
+                self._db.execute(_SET_STATE_AND_DUE, (summary.state, summary.due, number))
+        return bool(moved)
 
     def _apply(self, write: Write) -> Verdict:
         match write.kind:

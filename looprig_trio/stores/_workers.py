@@ -15,6 +15,8 @@ from ._deadline import Deadline, current_deadline
 
 Job = TypeVar("Job")
 
+_BLOCKING_WAIT = 0.001
+
 
 class Call(Generic[Job]):
     """A job and its caller. `size` is its share of a group. A `result` that is an exception is raised.
@@ -27,15 +29,22 @@ class Call(Generic[Job]):
         self.posted = time.monotonic()
         self.begun: float | None = None
         self.answered = False
+        self.blocked_on: threading.Lock | None = None  # while Trio's thread waits for the answer
         self.result: Any = None
         self.done = trio.Event()
         self.token = trio.lowlevel.current_trio_token()
 
 
 class Workers(Generic[Job]):
-    """`count` threads that each run `serve`, on one queue. The queue holds only calls that a task waits for."""
+    """`count` threads that each run `serve`, on one queue. The queue holds only calls that a task waits for.
 
-    def __init__(self, name: str, serve: "Callable[[Workers[Job]], None]", count: int = 1) -> None:
+    If they are `quick`, a lone call blocks an idle Trio for a moment, which costs less than being woken.
+    """
+
+    def __init__(
+        self, name: str, serve: "Callable[[Workers[Job]], None]", count: int = 1, *, quick: bool = False
+    ) -> None:
+        self._is_quick, self._unanswered = quick, 0
         self.closed = threading.Event()
         self._name = name
         self._ordinary: OrderedDict[Call[Job], None] = OrderedDict()
@@ -56,22 +65,31 @@ class Workers(Generic[Job]):
             queue[call] = None
             queue.move_to_end(call, last=not call.first)
             self._changed.notify()
+        if (deadline := current_deadline()) is not None:
+            deadline.scope.deadline = math.inf
+        self._unanswered += 1
         try:
-            if (deadline := current_deadline()) is None:
-                await call.done.wait()
-            else:
+            if self._is_quick and self._unanswered == 1 and not _is_guest():
+                await trio.lowlevel.cancel_shielded_checkpoint()  # shows who else has something to run or to write
+                if self._unanswered == 1 and not trio.lowlevel.current_statistics().tasks_runnable:
+                    _block_briefly(call)
+            if deadline is not None:
                 await self._wait_while_moving(call, deadline)
+            elif not call.done.is_set():
+                await call.done.wait()
         except BaseException:
             with self._changed:
                 queue.pop(call, None)
             raise
+        finally:
+            self._unanswered -= 1
         if isinstance(call.result, Exception):
             raise call.result
         return call.result
 
     async def _wait_while_moving(self, call: Call[Job], deadline: Deadline) -> None:
         """Let the deadline pass only if the queue stands still for that long, or the call itself takes that long."""
-        deadline.scope.deadline, left = math.inf, deadline.seconds
+        left = deadline.seconds
         while left > 0 and not call.answered:
             with trio.move_on_after(left):
                 await call.done.wait()
@@ -144,12 +162,32 @@ class Workers(Generic[Job]):
         return StoreError(f"{self._name} is closed: use it inside its runtime's `async with` block")
 
 
+def _is_guest() -> bool:
+    """Whether Trio shares its thread with another event loop. It has no public way to ask, so in doubt it does."""
+    return getattr(getattr(trio.lowlevel.current_task(), "_runner", None), "is_guest", True)
+
+
+def _block_briefly(call: Call[Any]) -> None:
+    # `_hand_back` sets `answered` and then reads `blocked_on`, and this does the reverse, so one sees the other.
+    lock = threading.Lock()
+    lock.acquire()
+    call.blocked_on = lock
+    if not call.answered:
+        lock.acquire(timeout=_BLOCKING_WAIT)
+    call.blocked_on = None
+    if call.answered:
+        call.done.set()
+
+
 def _hand_back(calls: Iterable[Call[Any]]) -> None:
     """Hand calls, with their results set, back to their tasks. Any thread may call this."""
     events = defaultdict(list)
     for call in calls:
         call.answered = True
-        events[call.token].append(call.done)
+        if (lock := call.blocked_on) is not None:
+            lock.release()
+        else:
+            events[call.token].append(call.done)
     for token, group in events.items():
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(_set_all, group)
