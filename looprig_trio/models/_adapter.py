@@ -31,7 +31,7 @@ TIMEOUT = httpx2.Timeout(None, connect=10)
 THINKING_TIMEOUT = 900.0
 _MAX_CHANGES = 4
 _MAX_PAUSES = 10
-_blames_media = re.compile(r"image|pdf|\b(document|file|vision|multi-?modal)s?\b|content\[\]\.type", re.I).search
+_blames_media = re.compile(r"image|pdf|(\b|_)(document|file|vision|multi-?modal)s?\b|content\[\]\.type", re.I).search
 _blames_kept_data = re.compile(r"signature|encrypted|srvtoolu_|of type 'reasoning'|item with id", re.I).search
 _find_name = re.compile(r"""(?:"name":\s*"|<function=|(?:for|call) tool '?)([\w.-]{1,64})""").search
 

@@ -1,5 +1,6 @@
 """A reply from the events of OpenAI's Responses API."""
 
+from collections import deque
 from typing import Any
 
 import attrs
@@ -91,7 +92,8 @@ class _Slot:
 class ResponseAssembler(Assembler):
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self._slots: dict[int | str | None, _Slot] = {}
+        self._slots: dict[object, _Slot] = {}
+        self._unfinished: dict[str, deque[_Slot]] = {}
         self._sent: list[str] = []
         self._writing: _Slot | None = None
         self._ending = _Response()
@@ -110,17 +112,27 @@ class ResponseAssembler(Assembler):
             self._slot(event.output_index, event.item_id, "function_call").pieces.append(event.delta)
         elif event.type in ("response.output_item.added", "response.output_item.done") and event.item:
             kind = convert(event.item, _Kind)
-            slot = self._slot(event.output_index, kind.id, kind.type)
-            slot.fields, slot.done = event.item | {"type": kind.type}, event.type.endswith("done")
+            done = event.type.endswith("done")
+            slot = self._slot(event.output_index, kind.id, kind.type, starts=not done, ends=done)
+            slot.fields, slot.done = event.item | {"type": kind.type}, done
             self.may_be_thinking = kind.type not in _OURS
         elif event.type in _ENDINGS:
             self._end(event.type, event.response or _Response())
         return "" if event.type.startswith("response.") and event.response is None else None
 
-    def _slot(self, index: int | None, item_id: str | None, kind: str) -> _Slot:
-        key = item_id if index is None else index  # llama.cpp numbers nothing
+    def _slot(
+        self, index: int | None, item_id: str | None, kind: str, *, starts: bool = False, ends: bool = False
+    ) -> _Slot:
+        """llama.cpp numbers no item, and a call's events do not agree on its id. There, order has to tell."""
+        unfinished = self._unfinished.setdefault(kind, deque())
+        while unfinished and unfinished[0].done:
+            unfinished.popleft()
+        key = index if index is not None else item_id or object()
         if key not in self._slots:
+            if index is None and unfinished and not starts:
+                return unfinished[0 if ends else -1]
             self._slots[key] = _Slot({"type": kind})
+            unfinished.append(self._slots[key])
         return self._slots[key]
 
     def _add_text(self, slot: _Slot, text: str) -> str | None:

@@ -83,6 +83,18 @@ async def test_refusals_incomplete_replies_and_sparse_streams(server, caller):
             assert (reply.content, call.text, reply.truncated) == ((Text(text),), text, truncated)
 
 
+async def test_calls_in_a_stream_that_numbers_nothing(server, call):
+    items = [{"type": "function_call", "call_id": f"fc_{name}", "name": name, "arguments": "{}"} for name in "ab"]
+    events = []
+    for item in items:
+        events.append({"type": "response.output_item.added", "item": item | {"arguments": ""}})
+        events.append({"type": "response.function_call_arguments.delta", "item_id": item["call_id"], "delta": "{}"})
+    events += [{"type": "response.output_item.done", "item": item} for item in items]
+    server.default = Stream([*events, ending()])
+    calls = (await call(server.model("responses"))).message.content
+    assert calls == (ToolCall("a", id="fc_a"), ToolCall("b", id="fc_b"))
+
+
 async def test_failures(server, call):
     cases = [
         (Says("Half", finish=False), True, False),
