@@ -28,6 +28,8 @@ async def editor(request: lr.ModelRequest) -> lr.ToolCall | str:
     if last.role == "user":
         edit = {"path": "settings.toml", "old_text": "debug = true", "new_text": "debug = false"}
         return lr.ToolCall("edit_file", edit)
+    if last.status == "unknown":  # the process stopped in the middle of the edit
+        return "I cannot tell whether the edit was made. Look at settings.toml."
     return "Debugging is off." if last.status == "ok" else f"I changed nothing. {last.text}"
 
 
@@ -53,9 +55,13 @@ async def decide(runtime: lr.Runtime, decision: str) -> None:
     print(f"  the agent says: {reply.text}")
 
 
+def make_rig(root: Path) -> lr.Rig:
+    """With no access policy, every edit waits at a gate."""
+    return lr.Rig(lr.Loop("editor", model=FunctionModel(editor), tools=Files(root).all))
+
+
 async def run(action: str, directory: Path) -> None:
-    # With no access policy, every edit waits at a gate. The store is outside the root, where the agent cannot reach it.
-    rig = lr.Rig(lr.Loop("editor", model=FunctionModel(editor), tools=Files(directory / "project").all))
+    rig = make_rig(directory / "project")  # the store is outside that root, where the agent cannot reach it
     async with lr.open_runtime(rig, store=directory / "sessions.db", handle_signals=True) as runtime:
         await (propose(runtime) if action == "propose" else decide(runtime, action))
 

@@ -35,11 +35,11 @@ class Outcome:
     problem: str
 
 
-def this_turn(request: lr.ModelRequest) -> tuple[str, list[str]]:
+def this_turn(request: lr.ModelRequest) -> tuple[str, list[lr.ToolResult]]:
     """The latest input, and the tool results since."""
     messages = list(request.messages)
     start = max(index for index, message in enumerate(messages) if message.role == "user")
-    return messages[start].text, [message.text for message in messages[start:] if message.role == "tool"]
+    return messages[start].text, [message for message in messages[start:] if message.role == "tool"]
 
 
 async def planner(request: lr.ModelRequest) -> lr.ToolCall | str:
@@ -47,9 +47,9 @@ async def planner(request: lr.ModelRequest) -> lr.ToolCall | str:
     task, results = this_turn(request)
     if not results:
         return lr.ToolCall("start_agent", {"agent": "editor", "task": task})
-    if len(results) == 1:
+    if len(results) == 1 or results[-1].status == "unknown":  # a check that was cut off is safe to repeat
         return lr.ToolCall("run_command", {"argv": CHECK})
-    check = json.loads(results[-1])
+    check = json.loads(results[-1].text)
     return json.dumps({"passed": check["exit_code"] == 0, "problem": check["stderr"].strip()})
 
 

@@ -1,70 +1,74 @@
-"""The explorer finds a use-after-close in an agent, and passes once it is mended. It needs no model and no key.
+"""`check_rig` finds two teardown bugs in an agent, and passes once they are mended. It needs no model and no key.
 
     uv run examples/explore_teardown.py
 
-The agent saves notes through a connection. Its author left the slow write to a background task, which the
-session knows nothing of, so teardown may close the connection first. A tool that waits for its write is safe:
-resources close only after tools have ended.
+The agent places an order. Its tool has no marks for the test, and in the natural order every version of it works.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
 
 import trio
 
 import looprig_trio as lr
-from looprig_trio.testing import ExplorationError, FunctionModel, explore, pause
+from looprig_trio.testing import ExplorationError, FunctionModel, check_rig
 
 
-class Connection:
-    closed = False
+class Shop:
+    """Stands in for the database. Like a real one, it outlives the agent's process."""
 
-    async def write(self, text: str) -> None:
-        await pause("write")  # where the real one waits for the network
-        assert not self.closed, f"wrote {text!r} to a closed connection"
+    def __init__(self) -> None:
+        self.stock = 5
+        self.orders: list[str] = []
 
-
-@asynccontextmanager
-async def connect() -> AsyncIterator[Connection]:
-    connection = Connection()
-    try:
-        yield connection
-    finally:
-        connection.closed = True
+    async def commit(self, *, take: int = 0, order: str | None = None, once: bool = False) -> None:
+        await trio.sleep(0.01)  # the request
+        if not (once and order in self.orders):
+            self.stock -= take
+            self.orders += [order] if order else []
+        await trio.sleep(0.01)  # the response
 
 
-async def reply(request: lr.ModelRequest) -> str | lr.ToolCall:
-    return "Saved." if request.messages[-1].role == "tool" else lr.ToolCall("save", {"note": "buy milk"})
+async def in_two_commits(shop: Shop, call_id: str) -> None:
+    await shop.commit(take=1)
+    await shop.commit(order=call_id)
 
 
-async def scenario(*, mended: bool) -> None:
-    async with trio.open_nursery() as background:
+async def in_one_commit(shop: Shop, call_id: str) -> None:
+    await shop.commit(take=1, order=call_id)
 
-        @lr.tool
-        async def save(note: str, ctx: lr.ToolContext) -> str:
-            """Save a note."""
-            connection = await ctx.resource("notes", connect)
-            if mended:
-                await connection.write(note)
-            else:
-                background.start_soon(connection.write, note)
-            return "saved"
 
-        rig = lr.Rig(lr.Loop("clerk", model=FunctionModel(reply), tools=[save]))
-        async with lr.open_runtime(rig, store=lr.MemoryStore()) as runtime:
-            session = await runtime.session("demo")
-            await session.submit("Remember the milk.")
-            await pause("shutdown")
-            await session.shutdown()
+async def with_the_call_as_its_key(shop: Shop, call_id: str) -> None:
+    await shop.commit(take=1, order=call_id, once=True)
+
+
+def clerk(request: lr.ModelRequest) -> str | lr.ToolCall:
+    return "Ordered." if request.messages[-1].role == "tool" else lr.ToolCall("place_order")
+
+
+def make(version):
+    """Called for each run. It gives the rig, and what must be true however the run went."""
+    shop = Shop()
+
+    @lr.tool(idempotent=True)
+    async def place_order(ctx: lr.ToolContext) -> str:
+        """Order a lamp."""
+        await version(shop, ctx.call_id)
+        return "ordered"
+
+    def verify() -> None:
+        assert shop.stock + len(shop.orders) == 5, "a lamp left the stock with no order"
+        assert len(shop.orders) <= 1, "the lamp was ordered twice"
+
+    return lr.Rig(lr.Loop("clerk", model=FunctionModel(clerk), tools=[place_order])), verify
 
 
 def main() -> None:
-    try:
-        print("As written:", explore(partial(scenario, mended=False)))
-    except ExplorationError as error:
-        print("As written:", error)
-    print("\nMended:", explore(partial(scenario, mended=True)))
+    for version in in_two_commits, in_one_commit, with_the_call_as_its_key:
+        print(f"== {version.__name__.replace('_', ' ').capitalize()}")
+        try:
+            print(check_rig(partial(make, version), "A lamp, please."))
+        except ExplorationError as error:
+            print(error, end="\n\n")
 
 
 if __name__ == "__main__":

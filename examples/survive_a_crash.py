@@ -19,12 +19,25 @@ from looprig_trio.testing import FunctionModel
 CUSTOMERS = ["Ada", "Ben", "Cho", "Dev"]
 
 
+class Bank:
+    """Its record is a file, which outlives the agent's process."""
+
+    def __init__(self, record: Path) -> None:
+        self._record = trio.Path(record)
+
+    async def charge(self, customer: str) -> None:
+        async with await self._record.open("a") as record:
+            await record.write(f"{customer}\n")
+
+    async def customers(self) -> list[str]:
+        return (await self._record.read_text()).split()
+
+
 @lr.tool
 async def charge(customer: str, ctx: lr.ToolContext) -> str:
     """Take a payment. Running this twice would take it twice."""
     print(f"  charging {customer}", flush=True)
-    async with await trio.open_file(ctx.deps, "a") as bank:
-        await bank.write(f"{customer}\n")
+    await ctx.deps.charge(customer)
     await trio.sleep(1)  # the money has moved, and the bank has yet to say so
     return "paid"
 
@@ -33,7 +46,7 @@ async def charge(customer: str, ctx: lr.ToolContext) -> str:
 async def has_paid(customer: str, ctx: lr.ToolContext) -> bool:
     """Ask the bank. This is safe to repeat."""
     print(f"  the charge to {customer} has an unknown outcome, so the agent asks the bank", flush=True)
-    return customer in (await trio.Path(ctx.deps).read_text()).split()
+    return customer in await ctx.deps.customers()
 
 
 async def clerk(request: lr.ModelRequest) -> lr.ToolCall | str:
@@ -51,7 +64,7 @@ rig = lr.Rig(lr.Loop("clerk", model=FunctionModel(clerk), tools=[charge, has_pai
 
 async def agent(directory: Path) -> None:
     """The whole of the agent's process. It has no code for recovery: the same key finds the same turn."""
-    store, bank = directory / "sessions.db", directory / "bank.txt"
+    store, bank = directory / "sessions.db", Bank(directory / "bank.txt")
     async with lr.open_runtime(rig, store=store, deps=lambda _: bank, handle_signals=True) as runtime:
         session = await runtime.session("billing")
         reply = await session.ask("Charge every customer once.", key="march")

@@ -124,6 +124,7 @@ class _Player:
     """Runs orders of one scenario. A subclass says what the choices are."""
 
     _run: Run
+    _runs_to_shrink = 500
 
     def __init__(self, scenario: Scenario, seed: int, call: str) -> None:
         self._scenario, self._seed, self._call = scenario, seed, call
@@ -145,7 +146,7 @@ class _Player:
                 search.end(run)
                 whole = whole and not run.partial
                 if run.failure is not None:
-                    raise self._error(shrink(self._play, run), search.runs)
+                    raise self._error(shrink(self._play, run, self._runs_to_shrink), search.runs)
         return self._result(search.runs, search.finished and whole)
 
     def replay(self, order: Replay) -> Exploration:
@@ -227,6 +228,8 @@ class _Pauses(_Player):
 
 
 class _Checkpoints(_Player):
+    _runs_to_shrink = 150  # its search tries the simple orders first
+
     def _new_run(self, chooser: Chooser) -> Run:
         return CheckpointRun(chooser, self._seed)
 

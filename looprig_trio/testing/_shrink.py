@@ -6,7 +6,6 @@ from ._replay import by_number, numbers_of
 from ._run import Chooser, Option, Run
 from ._search import NOT_DETERMINISTIC
 
-_SHRINK_RUNS = 500
 _SHRINK_BATCHES = 100_000
 
 
@@ -42,7 +41,7 @@ def _variations(run: Run) -> Iterator[list[Option]]:
                 yield [*plan[:index], other, *plan[index + 1 :]]
 
 
-def shrink(play: Callable[[Chooser], Run], run: Run) -> Run:
+def shrink(play: Callable[[Chooser], Run], run: Run, most_runs: int) -> Run:
     assert run.failure is not None
     kind = run.failure.kind
     if kind in ("off course", "unseen"):
@@ -53,7 +52,7 @@ def shrink(play: Callable[[Chooser], Run], run: Run) -> Run:
         run.failure = run.failure._replace(message=f"{why}\nThe first time, {run.failure.message}")
         return run
     runs, batches, variations = 0, 0, _variations(run)
-    while runs < _SHRINK_RUNS and batches < _SHRINK_BATCHES and (plan := next(variations, None)) is not None:
+    while runs < most_runs and batches < _SHRINK_BATCHES and (plan := next(variations, None)) is not None:
         tried = play(_by_preference(plan))
         runs, batches = runs + 1, batches + tried.batches
         if tried.failure is not None and tried.failure.kind == kind and _size(tried) < _size(run):

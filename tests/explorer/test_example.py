@@ -1,23 +1,131 @@
+"""`check_rig` on the rig of each example. A part that needs a thread or a process has a double."""
+
+import importlib
+import json
 import re
 import runpy
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+import attrs
+import pytest
+import trio
+
+import looprig_trio as lr
+from looprig_trio.testing import check_rig
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RUNS = 60
 
 
-def test_the_example_finds_the_use_after_close_and_passes_once_mended(capsys):
-    runpy.run_path(str(ROOT / "examples/explore_teardown.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert "wrote 'buy milk' to a closed connection" in printed
-    assert printed.index("session_resources") < printed.index("goes on from the pause 'write'")
-    assert "Mended: all 2 orders pass" in printed
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
 
 
-def test_the_manual_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks), names)
-    tests = [test for name, test in names.items() if name.startswith("test_")]
-    assert len(tests) == 3
-    for test in tests:
-        test()
+def with_double(rig, name, run):
+    def replaced(loop):
+        tools = [attrs.evolve(tool, run=run) if tool.name == name else tool for tool in loop.tools]
+        return attrs.evolve(loop, tools=tools)
+
+    options = {field.alias: getattr(rig, field.name) for field in attrs.fields(lr.Rig) if field.name != "loops"}
+    return lr.Rig(*map(replaced, rig.loops), **options)
+
+
+def answered_or_interrupted(outcomes):
+    assert all(isinstance(each, lr.Reply | lr.errors.TurnInterruptedError) for each in outcomes), outcomes
+
+
+def test_every_example_with_a_rig_is_checked_here():
+    with_rigs = {path.stem for path in EXAMPLES.glob("*.py") if "lr.Rig(" in path.read_text()}
+    assert with_rigs == {name.removeprefix("test_") for name in globals() if name.removeprefix("test_") in with_rigs}
+
+
+def test_explore_teardown(capsys):
+    runpy.run_path(str(EXAMPLES / "explore_teardown.py"), run_name="__main__")
+    _, first, second, mended = capsys.readouterr().out.split("== ")
+    assert "a lamp left the stock with no order" in first
+    assert "the lamp was ordered twice" in second
+    assert re.search(r"all \d+ orders pass", mended)
+
+
+def test_survive_a_crash(example):
+    module, charged = example("survive_a_crash"), []
+
+    class Bank:
+        async def charge(self, customer):
+            await trio.lowlevel.checkpoint()
+            charged.append(customer)
+
+        async def customers(self):
+            return charged
+
+    def verify(outcomes):
+        answered_or_interrupted(outcomes)
+        assert charged == module.CUSTOMERS[: 4 if isinstance(outcomes[0], lr.Reply) else len(charged)]
+
+    def make():
+        charged.clear()
+        return module.rig, verify
+
+    assert check_rig(make, "Charge every customer once.", deps=lambda _: Bank()).exhausted
+
+
+def test_approve_later(example, tmp_path):
+    module, settings = example("approve_later"), tmp_path / "settings.toml"
+
+    def verify(outcomes):
+        answered_or_interrupted(outcomes)
+        said = getattr(outcomes[0], "text", "")
+        assert not said.startswith("Debugging is off") or settings.read_text() == "debug = false\n"
+        assert not said.startswith("I changed nothing") or settings.read_text() == "debug = true\n", said
+
+    def make():
+        settings.write_text("debug = true\n")
+        return module.make_rig(tmp_path), verify
+
+    assert check_rig(make, module.TASK).exhausted
+
+
+def test_embed_in_service(example):
+    module, shops = example("embed_in_service"), []
+
+    def verify(outcomes):
+        answered_or_interrupted(outcomes)
+        if isinstance(outcomes[0], lr.Reply):
+            assert (outcomes[0].text, [*shops[0].packed.values()]) == ("Your teapot is packed.", ["teapot"])
+
+    def make():
+        shops[:] = [module.Shop(packing_seconds=5)]
+        trio.lowlevel.spawn_system_task(shops[0].packer)
+        return module.rig, verify
+
+    check_rig(make, "teapot", deps=lambda _: shops[0], max_runs=RUNS)
+
+
+def test_coding_team(example, tmp_path):
+    module = example("coding_team")
+
+    async def run_check(arguments, ctx):
+        await trio.lowlevel.checkpoint()
+        return json.dumps({"exit_code": 1, "stderr": "10% off 1000 is 900, not 990"})
+
+    def make():
+        for name, text in module.PROJECT.items():
+            (tmp_path / name).write_text(text)
+        return with_double(module.make_rig(tmp_path), "run_command", run_check), answered_or_interrupted
+
+    check_rig(make, module.TASK, max_runs=RUNS)
+
+
+def test_review_team(example, tmp_path):
+    module = example("review_team")
+    (tmp_path / "a.py").write_text("# TODO: write it\n")
+    options = module.Options(directory=tmp_path, store=tmp_path / "unused.db", model=None, base_url=None, resume=None)
+
+    async def check_syntax(arguments, ctx):
+        await trio.lowlevel.checkpoint()
+        return json.dumps({"errors": []})
+
+    rig = with_double(module.make_rig(options), "check_syntax", check_syntax)
+    check_rig(lambda: (rig, answered_or_interrupted), "Review the directory.", max_runs=RUNS // 2)
