@@ -1,7 +1,7 @@
 """`check_rig`: a scenario that any rig can be put through. It plays the application, its users and bad luck."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,15 +14,15 @@ from .._runtime.runtime import Runtime
 from .._session.handle import Session
 from .._session.ticket import Reply
 from ..errors import GateError, InvalidArgumentError, LooprigError, SessionError, SessionStoppedError
+from ..event import Gate
 from ..messages import Content, UserMessage
-from ..protocols._access import Gate
+from ..protocols._store import Lease, Summary
 from . import _internals
 from ._checkpoints import CRASH, CheckpointRun
 from ._explore import Exploration, check_as
 from ._faults import FaultyStore
 from ._run import Option, current_run
 from ._tasks import family
-from ._view import forget_the_dead
 
 __tracebackhide__ = True  # pytest leaves this module's frames out
 
@@ -78,11 +78,12 @@ class _Store(FaultyStore):
 
     def __init__(self) -> None:
         super().__init__(script={})
-        self.written = trio.Event()
+        self.next_commit = trio.Event()
 
-    async def append(self, *arguments: Any, **options: Any) -> None:
-        await super().append(*arguments, **options)
-        self.written.set()
+    async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        await super().append(lease, expected, records, summary)
+        self.next_commit.set()
+        self.next_commit = trio.Event()
 
 
 class _Trial:
@@ -112,7 +113,7 @@ class _Trial:
                 processes.start_soon(self._process, name="the application")
                 await self._ended.wait()
             await self._verify(verify)
-            self._run.witness.finish()
+            self._run.invariants.finish()
             self._run.end()  # only now may the dead be unwound
 
     async def _verify(self, verify: Callable[..., object]) -> None:
@@ -134,7 +135,7 @@ class _Trial:
         self._run.kill([task for process in processes.child_tasks for task in family(process)])
         self._locks.reset()
         self._store.crash()
-        forget_the_dead(self._run.witness)
+        self._run.invariants.crashed()
         self._ended.set()
 
     async def _process(self) -> None:
@@ -168,27 +169,27 @@ class _Trial:
         """What the inputs have left behind: children in the background, and input that is due later."""
         await session.wait_idle()
         for _ in range(_MOST_LATER_TURNS):
-            row = await self._store.describe(_SESSION)
-            if row is None or row.summary.due is None:
+            commit = self._store.next_commit
+            if await self._due() is None:
                 return
-            async with session.subscribe(after=row.tip) as events:
-                await anext(events)
+            await commit.wait()
             await session.wait_idle()
 
     async def _attend(self, runtime: Runtime, session: Session) -> None:
         """Answers each gate, and ends a turn that waits for a result from outside, since none will come."""
         while True:
-            self._store.written = written = trio.Event()
-            row = await self._store.describe(_SESSION)
-            if row is not None and row.summary.state not in ("running", "idle"):
-                status = await runtime.status(_SESSION)
-                if status.gates:
-                    await self._answer(session, status.gates[0])
-                elif status.unfinished and row.summary.due is None:
-                    await self._run.pause("no result comes from outside")
-                    if not written.is_set():
-                        await session.interrupt()
-            await written.wait()
+            commit = self._store.next_commit
+            if gates := session.gates():
+                await self._answer(session, gates[0])
+            elif await self._due() is None and (await runtime.status(_SESSION)).waits and not commit.is_set():
+                await self._run.pause("no result comes from outside")
+                if not commit.is_set():
+                    await session.interrupt()
+            await commit.wait()
+
+    async def _due(self) -> float | None:
+        row = await self._store.describe(_SESSION)
+        return row and row.summary.due
 
     async def _answer(self, session: Session, gate: Gate) -> None:
         await self._run.pause(f"the gate of {gate.tool!r}")

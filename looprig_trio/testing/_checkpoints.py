@@ -71,7 +71,7 @@ class CheckpointRun(Run):
         self._named: Counter[str] = Counter()
         self._passed_over: Counter[Option] = Counter()
         self._patience = _PATIENCE
-        self._independence = Independence(self.witness)
+        self._independence = Independence(self.invariants)
 
     def start_clock(self) -> None:
         _internals.watch_deadlines(self._timer_set, self._timer_gone)
@@ -129,7 +129,7 @@ class CheckpointRun(Run):
         for depth, frame in enumerate(frames):
             if in_users_code(frame):
                 # Between its two halves, `ask` only goes on to wait for the reply.
-                asks = depth > 0 and names[depth - 1] == "ask" and in_our_code(frames[depth - 1])
+                asks = depth > 0 and frames[depth - 1].f_code.co_qualname == "Session.ask"
                 return not asks or "reply" in names[:depth]
         return task in self._started_at
 
@@ -149,7 +149,7 @@ class CheckpointRun(Run):
 
     def _move_on(self, deadline: float) -> None:
         if not self._held:  # or a task that has been cancelled would pass for one that was left running
-            self.witness.at_rest()
+            self.invariants.at_rest()
         limit = min((timer.deadline for timer in self._timers.values() if timer.place is None), default=math.inf)
         if moves := self._moves(self._now if _internals.somebody_waits_for_idle() else limit):
             self._choose_among(moves)

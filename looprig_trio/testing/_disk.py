@@ -1,7 +1,7 @@
 """The real order of a workspace's checkpoints and rewinds, on an empty directory in memory."""
 
 import os
-from collections.abc import Callable, Container, Generator
+from collections.abc import Awaitable, Callable, Container, Generator
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,25 +15,23 @@ from ..workspace._lease import RootLease
 from ..workspace._manifest import Tree, digest_of, manifest_of
 from ..workspace._restore import Rewind, Steps
 from ..workspace._snapshot import Snapshot
-from ._run import current_run, pause
+from ._ownership import Judging, Ownership
 
 T = TypeVar("T")
 
 
 class _RootLease(RootLease):
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, owners: dict[Lease, Ownership], judging: Judging) -> None:
         super().__init__(lease.session_id)
-        run = current_run.get()
-        assert run is not None
-        self._witness, self._life = run.witness, run.witness.lives[lease]
+        self._owners, self._owner, self._judging = owners, owners[lease], judging
 
     def acquire(self, path: Path) -> None:
         self.root = Path(os.path.abspath(path))
-        for life in self._witness.lives.values():
-            crashed = life.ledger.stored.lease != life.lease
-            if life.root is not None and self.root.is_relative_to(life.root) and not crashed:
-                raise WorkspaceBusyError(str(life.root), f"session {life.lease.session_id!r}")
-        self._life.root = self.root
+        for owner in self._owners.values():
+            crashed = owner.ledger.stored.lease != owner.lease
+            if owner.root is not None and self.root.is_relative_to(owner.root) and not crashed:
+                raise WorkspaceBusyError(str(owner.root), f"session {owner.lease.session_id!r}")
+        self._owner.root = self.root
 
     def is_lost(self) -> bool:
         self.check()
@@ -41,8 +39,8 @@ class _RootLease(RootLease):
 
     def release(self) -> None:
         super().release()
-        with self._witness.judging:
-            self._life.releases_root()
+        with self._judging:
+            self._owner.releases_root()
 
 
 class _Snapshot(Snapshot):
@@ -62,12 +60,21 @@ class _Rewind(Rewind):
 class MemoryWorkspace(SessionWorkspace):
     """It waits at a pause where the real one reads or rewrites the files."""
 
-    def __init__(self, definition: Workspace, ledgers: Ledgers, lease: Lease) -> None:
+    def __init__(
+        self,
+        definition: Workspace,
+        ledgers: Ledgers,
+        lease: Lease,
+        *,
+        owners: dict[Lease, Ownership],
+        judging: Judging,
+        pause: Callable[[str], Awaitable[None]],
+    ) -> None:
         super().__init__(definition, ledgers, lease)
-        self._lease = _RootLease(lease)
+        self._lease, self._pause = _RootLease(lease, owners, judging), pause
 
     async def _save(self, tracked: Container[str] = ()) -> Snapshot:
-        await pause("the disk is read")
+        await self._pause("the disk is read")
         return await super()._save(tracked)
 
     def _look(self, tracked: Container[str]) -> Snapshot:
@@ -77,7 +84,7 @@ class MemoryWorkspace(SessionWorkspace):
         return _Rewind(self._lease, {}, {}, {})
 
     async def _apply(self, rewind: Rewind, target: WorkspaceCheckpointed) -> None:
-        await pause("the disk is rewound")
+        await self._pause("the disk is rewound")
         await super()._apply(rewind, target)
 
     async def _watch(self) -> None:

@@ -10,10 +10,12 @@ from typing import Any
 from trio.lowlevel import Task
 
 from .._jobs.jobs import Job
+from .._rig.function import FunctionTool
+from ..protocols import Tool
+from ._invariants import Invariants
+from ._ownership import Ownership
 from ._reach import Reach, reach_of
 from ._tasks import awaited_by_user, frames_of, in_our_code, in_users_code, job_of
-from ._view import open_step
-from ._witness import Witness
 
 _WAITS_FOR_A_TURN = ("ask", "reply", "wait_idle")
 
@@ -21,8 +23,8 @@ _WAITS_FOR_A_TURN = ("ask", "reply", "wait_idle")
 class Independence:
     """Sorts the calls of a step into groups that share nothing, and runs one group after another."""
 
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
+    def __init__(self, invariants: Invariants) -> None:
+        self._invariants = invariants
         self._groups: dict[Job[Any], int] = {}  # what a call can reach is known for all its future, so this is kept
         self._reduced = False
         self._current = 0
@@ -61,11 +63,11 @@ class Independence:
                 calls.setdefault(job, []).append(task)
             elif not _waits_for_the_turn(task):
                 return None
-        step = open_step(self._witness, [job.name for job in calls])
-        if step is None or not all(calls.values()):
+        busy = [owner for owner in self._invariants.owners.values() if not owner.released and owner.ledger.busy]
+        if len(busy) != 1 or not busy[0].ledger.waits_only_for({job.id for job in calls}) or not all(calls.values()):
             return None
         if not calls.keys() <= self._groups.keys():
-            reaches = {job: reach_of([*step.code[job.name], *_variables(calls[job])], step.deps) for job in calls}
+            reaches = {job: _reach_of_call(busy[0], job, calls[job]) for job in calls}
             self._groups, self._current = _grouped(reaches), 0
         return {task: self._groups[job] for task, job in jobs.items()}
 
@@ -80,9 +82,20 @@ def _waits_for_the_turn(task: Task) -> bool:
     return awaited[0].f_code.co_qualname == "NurseryManager.__aexit__"  # for its children, which are looked at too
 
 
-def _variables(tasks: list[Task]) -> list[object]:
+def _reach_of_call(owner: Ownership, job: Job[Any], tasks: list[Task]) -> Reach | None:
+    """From the tool's function, the hooks around it, and the variables that its tasks have by now."""
+    assert owner.session is not None
+    assert owner.session.parts is not None
+    rig = owner.session.services.rig
+    sources = [source for loop in rig.loops for source in getattr(loop, "tools", ())]
+    tools = [source for source in sources if isinstance(source, Tool) and source.name == job.name]
+    from_a_toolset = not all(isinstance(source, Tool) for source in sources)
+    if from_a_toolset or not tools or any(tool.prepare is not None for tool in tools):
+        return None
+    functions = [tool.function if isinstance(tool, FunctionTool) else tool.run for tool in tools]
     frames = [frame for task in tasks for frame in frames_of(task) if in_users_code(frame)]
-    return [value for frame in frames for value in frame.f_locals.values()]
+    variables = [value for frame in frames for value in frame.f_locals.values()]
+    return reach_of([*functions, *getattr(rig, "hooks", ()), *variables], owner.session.parts.host.deps)
 
 
 def _grouped(reaches: dict[Job[Any], Reach | None]) -> dict[Job[Any], int]:

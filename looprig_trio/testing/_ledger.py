@@ -31,7 +31,7 @@ FINALIZED = "each hustle ends once, and is finalized once"
 
 
 class Ledger:
-    """One session's records, over all its lives, beside what its tools were seen to do."""
+    """One session's records, under all its owners, beside what its tools were seen to do."""
 
     def __init__(self, session_id: str, stored: _Ledger) -> None:
         self.id, self.stored = session_id, stored
@@ -57,7 +57,9 @@ class Ledger:
             require(fields["seq"] == seq, "the journal has no gap", f"record {seq} calls itself {fields['seq']}")
             event = codec.to_event(fields, self.id, seq)
             fresh = not self.events or isinstance(self.events[-1], ev.SessionStopped)
-            require(not fresh or isinstance(event, ev.LeaseFence), STOPPED_LAST, f"{fields['type']} is in no life")
+            require(
+                not fresh or isinstance(event, ev.LeaseFence), STOPPED_LAST, f"{fields['type']} follows no LeaseFence"
+            )
             self.events.append(event)
             if isinstance(event, ev.TurnEvent):
                 self._read_turn(event)
@@ -151,6 +153,16 @@ class Ledger:
                 require(seen.isdisjoint(owed), rule, f"one of the ids {owed} is used twice")
                 seen.update(owed)
         require(not owed, rule, f"the calls {owed} have no results")
+
+    @property
+    def busy(self) -> bool:
+        self.catch_up()
+        return bool(self._turns or self.open_hustles)
+
+    def waits_only_for(self, call_ids: set[str]) -> bool:
+        """Whether these calls have started, and are all that is under way."""
+        self.catch_up()
+        return len(self._turns) == 1 and not self.open_hustles and call_ids == self._started == self._calls.keys()
 
     def check_resumable(self) -> None:
         """`recover` goes by the summary alone."""

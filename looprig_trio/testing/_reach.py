@@ -67,7 +67,8 @@ class _Code(NamedTuple):
     attributes: set[str]
     set_attributes: set[str]
     loaded: set[str]  # globals
-    assigned: set[str]  # globals and variables of an enclosing function
+    assigned: set[str]  # globals
+    rebound: set[str]  # variables of an enclosing function
     operations: set[str]
 
 
@@ -85,7 +86,7 @@ def reach_of(roots: Iterable[object], deps: object) -> Reach | None:
 
 @lru_cache(maxsize=4096)
 def _read_code(code: types.CodeType) -> _Code:
-    found = _Code(set(), set(), set(), set(), set())
+    found = _Code(*(set() for _ in _Code._fields))
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
         found.operations.add("IN_PLACE" if operation == "BINARY_OP" and "=" in instruction.argrepr else operation)
@@ -95,8 +96,10 @@ def _read_code(code: types.CodeType) -> _Code:
                 found.set_attributes.add(name)
         elif operation in ("LOAD_GLOBAL", "LOAD_NAME"):
             found.loaded.add(name)
-        elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"):
+        elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             found.assigned.add(name)
+        elif operation in ("STORE_DEREF", "DELETE_DEREF"):
+            found.rebound.add(name)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             for ours, inner in zip(found, _read_code(constant), strict=True):
@@ -173,7 +176,10 @@ class _Walk:
     def _visit_class(self, kind: type) -> None:
         if is_users(kind.__module__):
             self._namespaces.append(id(kind))
-            skipped = _ABOUT_A_CLASS | (_MADE_BY_DATACLASS if dataclasses.is_dataclass(kind) else set())
+            skipped = _ABOUT_A_CLASS
+            if dataclasses.is_dataclass(kind):  # comparing, printing or returning one reads all its fields
+                skipped = skipped | _MADE_BY_DATACLASS
+                self._attributes |= {field.name for field in dataclasses.fields(kind)}
             self._todo += [value for name, value in vars(kind).items() if name not in skipped]
             if any(base in _CONTAINERS for base in kind.__mro__):
                 raise _OpaqueError  # its methods change it, and have no bytecode
@@ -191,7 +197,7 @@ class _Walk:
         self._namespaces.append(id(function))
         self._todo += [function.__defaults__, *(function.__kwdefaults__ or {}).values(), *vars(function).values()]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            (self._reach.changed if name in code.assigned else self._reach.read).add(id(cell))
+            (self._reach.changed if name in code.rebound else self._reach.read).add(id(cell))
             self._todo += gc.get_referents(cell)
         for name in code.loaded | code.assigned:
             variable = id(function.__globals__), name

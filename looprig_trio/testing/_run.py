@@ -15,9 +15,9 @@ from .._jobs.jobs import current_job, sole_error
 from ..errors import LooprigError, find
 from ..errors._base import describe
 from . import _internals
+from ._invariants import Invariants
 from ._story import Failure, Story
 from ._tasks import at, family, in_users_code, name_of, running_frames, users_place, who_waits
-from ._witness import Witness
 
 Scenario: TypeAlias = Callable[[], Awaitable[object]]
 
@@ -87,7 +87,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         self.story = Story()
         self.failure: Failure | None = None
         self.handled: list[Failure] = []
-        self.witness = Witness(self.story, self.fail)
+        self.invariants = Invariants(self.story, self.fail, self.pause)
 
     def execute(self, scenario: Scenario) -> None:
         try:
@@ -101,7 +101,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         self._main, root = trio.lowlevel.current_task(), trio.lowlevel.current_root_task()
         self._main.name, self._root = "the scenario", root or self._main
         current_run.set(self)
-        _probe.install(self.witness)
+        _probe.install(self.invariants)
         try:
             with self._scope:
                 await scenario()
@@ -111,7 +111,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             self.raised("the scenario raised", error)
         else:
             if not self.story.over:
-                self.witness.finish()
+                self.invariants.finish()
         self._returned = True
         self.end()
 
@@ -188,7 +188,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         return who_waits(family(self._main))
 
     def _move_on(self, deadline: float) -> None:
-        self.witness.at_rest()
+        self.invariants.at_rest()
         options: list[Option] = []
         seen: dict[str, int] = {}
         for label in self._paused.values():

@@ -102,6 +102,11 @@ def users_place(frames: Iterable[FrameType]) -> Place | None:
     return in_library
 
 
+def definition_of(function: object) -> Place | None:
+    code = getattr(function, "__code__", None)
+    return Place(code, code.co_firstlineno) if code and is_users(function.__module__) else None
+
+
 def at(place: Place | None) -> str:
     return f" at {place}" if place else ""
 

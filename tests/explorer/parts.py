@@ -23,7 +23,7 @@ def use_memory_broker():
             agents.append(theirs)
             return [], {}
 
-    current_run.get().witness.doubles["broker"] = MemoryBroker
+    current_run.get().invariants.doubles["broker"] = MemoryBroker
     return agents
 
 

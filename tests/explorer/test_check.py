@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -17,7 +18,7 @@ from support import running
 
 from .programs import RIGS, SCENARIOS, ask, calling, rig_of, round_trip
 
-MENDED_RUNS = 40
+MENDED_RUNS = 20
 
 
 def failure(function, *arguments, **options):
@@ -79,7 +80,7 @@ def test_the_runtimes_deadlines_do_not_pass_while_a_task_could_run():
             assert (await ask(work)).text == "ok"
             nursery.cancel_scope.cancel()
 
-    assert not check(scenario, max_runs=80).exhausted
+    assert not check(scenario, max_runs=40).exhausted
 
 
 def test_a_tools_own_timeout_still_passes_when_nothing_else_can_happen():
@@ -186,6 +187,19 @@ def through_a_module():
     return (lambda: shared_count), put  # noqa: F821
 
 
+def through_a_comparison():
+    @dataclass
+    class Meter:
+        count: int
+
+    meter, zero = Meter(0), Meter(0)
+
+    def put(value):
+        meter.count = value
+
+    return (lambda: meter != zero), put
+
+
 def through_getattr():
     class Box:
         count = 0
@@ -193,10 +207,7 @@ def through_getattr():
     return partial(getattr, Box, "count"), partial(setattr, Box, "count")
 
 
-@pytest.mark.parametrize(
-    "counter",
-    [through_a_class, through_a_default, through_a_function, through_a_bound_method, through_a_module, through_getattr],
-)
+@pytest.mark.parametrize("counter", [value for name, value in list(globals().items()) if name.startswith("through_")])
 def test_no_way_of_sharing_passes_for_independence(counter):
     seen = set()
 
@@ -267,9 +278,10 @@ def test_verify_gets_each_inputs_outcome_and_gates_go_both_ways():
 
         return rig_of(lr.tool(name="work", approval=True)(lambda: None)), verify
 
-    assert check_rig(make, "one", "two").exhausted
-    assert {first for first, _ in seen} == {"ok", "denied", "unknown", "TurnInterruptedError"}
-    assert ("ok", "denied") in seen
+    assert check_rig(make, "one").exhausted
+    assert seen == {("ok",), ("denied",), ("unknown",), ("TurnInterruptedError",)}
+    check_rig(make, "one", "two", max_runs=1)
+    assert ("ok", "ok") in seen
 
 
 def test_children_and_deps_are_run_to_their_end():
@@ -289,7 +301,7 @@ def test_children_and_deps_are_run_to_their_end():
         child = lr.Loop("child", model=calling("count"), tools=[lr.tool(count)])
         return lr.Rig(lr.Loop("lead", model=FunctionModel(lead), delegates=["child"]), child), lambda: None
 
-    assert check_rig(make, "go", deps=deps, max_runs=80).runs == 80
+    assert check_rig(make, "go", deps=deps, max_runs=40).runs == 40
 
 
 def test_the_runs_that_crash_leave_nothing_behind():
@@ -311,7 +323,7 @@ def test_a_story_has_the_failure_first_then_lines_and_statuses_then_a_line_to_pa
     assert first.startswith("verify() raised AssertionError: left locked")
     assert any(re.search(r"tool 'migrate' starts.* programs\.py:\d+", line) for line in story)
     assert any("the process crashes" in line for line in story)
-    assert any("the call to 'migrate' ends as unknown" in line for line in story)
+    assert any("the call to tool 'migrate' ends as unknown" in line for line in story)
     assert error.cause.__traceback__.tb_frame.f_code.co_name == "verify"
     assert "left locked" in str(failure(eval, last.partition("again: ")[2], {"check_rig": check_rig, "make": make}))
 

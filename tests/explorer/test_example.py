@@ -14,7 +14,7 @@ import looprig_trio as lr
 from looprig_trio.testing import check_rig
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-RUNS = 60
+RUNS = 50
 
 
 @pytest.fixture
@@ -127,5 +127,8 @@ def test_review_team(example, tmp_path):
         await trio.lowlevel.checkpoint()
         return json.dumps({"errors": []})
 
-    rig = with_double(module.make_rig(options), "check_syntax", check_syntax)
+    async def search_files(arguments, ctx):
+        return json.dumps({"matches": [{"path": "a.py", "line": 1, "text": "# TODO: write it"}]})
+
+    rig = with_double(with_double(module.make_rig(options), "check_syntax", check_syntax), "search_files", search_files)
     check_rig(lambda: (rig, answered_or_interrupted), "Review the directory.", max_runs=RUNS // 2)

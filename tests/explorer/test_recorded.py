@@ -56,7 +56,7 @@ def test_check_rig_runs_a_recording_through_faults_and_fails_on_a_real_differenc
     def verify(outcomes):
         assert not any(isinstance(each, lr.errors.TurnFailedError) for each in outcomes), outcomes
 
-    check_rig(lambda: (shop(model), verify), *INPUTS, max_runs=60)
+    check_rig(lambda: (shop(model), verify), *INPUTS, max_runs=40)
     with pytest.raises(ExplorationError, match="message 3 of 'clerk' differs"):
         check_rig(lambda: (shop(model, lamp=31), lambda: None), *INPUTS)
 

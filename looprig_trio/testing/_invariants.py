@@ -1,0 +1,196 @@
+"""The probe of one run. It stands in for the world, tells what sessions do, and holds them to the runtime's rules."""
+
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, cast
+
+import trio
+
+from .. import event as ev
+from .._jobs.jobs import current_job
+from .._session.supervisor import Supervisor
+from ..errors import SessionError
+from ..protocols import Instrument, ModelAttempt, Store, ToolAttempt
+from ..protocols._report import ShutdownReport, StepReport
+from ..protocols._store import Lease, Summary
+from ..stores import MemoryStore
+from ._ledger import FINALIZED, Ledger, require
+from ._ownership import ORDER, Judging, Ownership, schedule_of
+from ._story import Story
+from ._tasks import at, definition_of, label
+
+_UNIX_TIME_AT_START = 2.0**30
+
+
+class Invariants:
+    """`doubles` may hold a stand-in for the "broker"."""
+
+    def __init__(self, story: Story, fail: Callable[[str, str], None], pause: Callable[[str], Awaitable[None]]) -> None:
+        self._story, self._fail, self._pause, self.judging = story, fail, pause, Judging(fail)
+        self._ledgers: dict[int, Ledger] = {}
+        self._calls: dict[str, int] = {}
+        self.owners: dict[Lease, Ownership] = {}
+        self.new_id = map("id{}".format, itertools.count(1)).__next__
+        self.doubles: dict[str, Any] = {}
+
+    def wall_time(self) -> float:
+        return _UNIX_TIME_AT_START + self._story.now
+
+    def workspace_type(self) -> Any:
+        from ._disk import MemoryWorkspace  # as in the runtime, a rig with no workspace imports none of it
+
+        return partial(MemoryWorkspace, owners=self.owners, judging=self.judging, pause=self._pause)
+
+    def broker_type(self) -> Any:
+        return self.doubles.get("broker")
+
+    def store(self, real: Store) -> Store:
+        if isinstance(real, MemoryStore):
+            return cast(Store, _WatchedStore(real, self))
+        self._fail("unseen", f"the explorer cannot see into a {type(real).__name__}; use MemoryStore or a subclass")
+        return real
+
+    def acquired(self, store: MemoryStore, lease: Lease, ttl: float) -> None:
+        stored = store._ledgers[lease.session_id]
+        stored.expires = math.inf  # as if it were renewed, which is off
+        if id(stored) not in self._ledgers:
+            self._ledgers[id(stored)] = Ledger(lease.session_id, stored)
+        self.owners[lease] = Ownership(self._ledgers[id(stored)], lease, ttl)
+
+    def instrument(self, supervisor: Supervisor) -> Instrument:
+        assert supervisor.lease is not None
+        assert supervisor.jobs is not None
+        owner = self.owners[supervisor.lease]
+        owner.session, owner.nursery = supervisor, supervisor.jobs.nursery
+        owner.schedule = schedule_of(supervisor.services.rig.limits)
+        return _Watcher(owner, self._story, self.judging, self._calls)
+
+    def shutdown_returned(self, supervisor: Supervisor, failure: SessionError | None) -> None:
+        assert supervisor.lease is not None
+        with self.judging:
+            self.owners[supervisor.lease].returns(failure)
+
+    def finalizer_started(self, run_id: str) -> None:
+        job = current_job.get()
+        assert job is not None
+        owner = next(owner for owner in self.owners.values() if owner.session and owner.session.jobs is job.jobs)
+        with self.judging:
+            require(run_id not in owner.finalized, FINALIZED, f"run {run_id} is finalized twice")
+        owner.finalized.add(run_id)
+
+    def crashed(self) -> None:
+        for owner in self.owners.values():
+            owner.crashes()
+
+    def at_rest(self) -> None:
+        for owner in self.owners.values():
+            if owner.report is not None and not owner.swept:
+                with self.judging:
+                    owner.sweep()
+
+    def finish(self) -> None:
+        self.at_rest()
+        with self.judging:
+            for owner in self.owners.values():
+                require(owner.released, ORDER, f"the lease on {owner.lease.session_id!r} was never released")
+                require(owner.session is None or owner.report, ORDER, "a session was never torn down")
+            for ledger in self._ledgers.values():
+                ledger.catch_up()
+                ledger.check_resumable()
+
+
+class _Watcher(Instrument):
+    """Tells the story of one session under one owner, and judges it. `calls` counts each tool's runs."""
+
+    def __init__(self, owner: Ownership, story: Story, judging: Judging, calls: dict[str, int]) -> None:
+        self._owner, self._story, self._judging, self._calls = owner, story, judging, calls
+        self._names: dict[str, str] = {}  # by the call's id
+
+    def session_opened(self, session_id: str) -> None:
+        self._story.tell(f"session {session_id!r} {'is restored' if self._owner.first else 'opens'}")
+
+    def committed(self, session_id: str, events: Sequence[ev.DurableEvent], duration: float) -> None:
+        for event in events:
+            if isinstance(event, ev.GateOpened):
+                self._story.tell(f"a call to {event.gate.tool!r} waits at a gate")
+            elif isinstance(event, ev.ToolCallCompleted):
+                name = self._names.get(event.call_id, f"tool {event.tool!r}")
+                self._story.tell(f"the call to {name} ends as {event.result.status}")
+
+    def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
+        self._story.tell_item(f"teardown of {session_id!r}:", step.name)
+        with self._judging:
+            self._owner.finishes(step.name)
+
+    def session_stopped(self, session_id: str, report: ShutdownReport) -> None:
+        if not self._story.over:
+            with self._judging:
+                self._owner.stops(report)
+
+    def model_call_started(self, attempt: ModelAttempt) -> None:
+        if not self._story.over:
+            with self._judging:
+                self._owner.ledger.model_is_asked(attempt.request)
+
+    def tool_call_started(self, attempt: ToolAttempt) -> None:
+        job, tool, call = current_job.get(), attempt.tool, attempt.call
+        if self._story.over or job is None or job.kind != "tool":  # those of hustles and foreign agents have no record
+            return
+        nth = self._calls[tool.name] = self._calls.get(tool.name, 0) + 1
+        name = self._names[call.id] = f"tool {tool.name!r}" + f" #{nth}" * (nth > 1)
+        label.set(name)
+        arguments = f" with {call.arguments_json:.80}" * (call.arguments_json != "{}")
+        self._story.tell(f"{name} starts{arguments}{at(definition_of(getattr(tool, 'function', tool.run)))}")
+        with self._judging:
+            require("loop_drain" not in self._owner.steps, ORDER, f"{tool.name!r} starts after loop_drain")
+            self._owner.ledger.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
+
+
+class _WatchedStore:
+    def __init__(self, store: MemoryStore, invariants: Invariants) -> None:
+        self._store, self._invariants = store, invariants
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
+        lease = await self._store.acquire(session_id, holder, ttl)
+        self._invariants.acquired(self._store, lease, ttl)
+        return lease
+
+    async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
+        owner, task = self._invariants.owners[lease], trio.lowlevel.current_task()
+        with self._invariants.judging:
+            owner.writes()
+        owner.in_store.add(task)
+        try:
+            if getattr(self._store.append, "__func__", None) is MemoryStore.append:  # as the runtime itself would
+                self._store.append_nowait(lease, expected, records, summary)
+            else:
+                await self._store.append(lease, expected, records, summary)
+        except BaseException:
+            owner.store_failed = True
+            raise
+        finally:
+            owner.in_store.remove(task)
+            with self._invariants.judging:
+                owner.wrote(expected, records)
+
+    async def release(self, lease: Lease) -> None:
+        owner, task = self._invariants.owners[lease], trio.lowlevel.current_task()
+        with self._invariants.judging:
+            owner.releases()
+        owner.in_store.add(task)
+        try:
+            await self._store.release(lease)
+        finally:
+            owner.in_store.remove(task)
+
+
+# From Python 3.12 on, isinstance() with a protocol takes no notice of __getattr__.
+for _name in vars(MemoryStore):
+    if not _name.startswith("_") and _name not in vars(_WatchedStore):
+        setattr(_WatchedStore, _name, property(attrgetter(f"_store.{_name}")))
