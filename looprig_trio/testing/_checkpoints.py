@@ -248,7 +248,7 @@ class CheckpointRun(Run):
             self._unpause(task)
         elif (job := job_to_begin(task)) is None:
             self.story.tell(f"{name_of(task)} {self._next_step(task)}")
-        elif job.kind != "tool":  # whose start is told with its arguments
+        elif job.kind not in ("tool", "model of loop"):  # whose calls are told as they start
             self.story.tell(f"{name_of(task)} begins")
 
     def _next_step(self, task: Task) -> str:

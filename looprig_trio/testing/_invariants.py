@@ -132,6 +132,8 @@ class _Watcher(Instrument):
 
     def model_call_started(self, attempt: ModelAttempt) -> None:
         if not self._story.over:
+            place = definition_of(getattr(attempt.model, "function", attempt.model.respond))
+            self._story.tell(f"the model of {attempt.request.loop!r} is asked{at(place)}")
             with self._judging:
                 self._owner.ledger.model_is_asked(attempt.request)
 

@@ -26,6 +26,11 @@ class FunctionModel:
         need(chunk is None or (isinstance(chunk, int) and chunk > 0), "chunk", "must be 1 or more")
         self._fn, self._chunk = fn, chunk
 
+    @property
+    def function(self) -> Callable[[ModelRequest], Awaitable[_Answer] | _Answer]:
+        """The function that it was made from."""
+        return self._fn
+
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Call the function, and stream what it says."""
         await trio.lowlevel.checkpoint_if_cancelled()
