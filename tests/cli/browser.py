@@ -65,7 +65,7 @@ def firefox(profile):
     profile.mkdir()
     lines = [f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in FIREFOX_PREFERENCES.items()]
     (profile / "user.js").write_text("".join(lines))
-    command = [FIREFOX, "--headless", "--marionette", "--no-remote", "--profile", profile, "--window-size=1440,980"]
+    command = [FIREFOX, "--headless", "--marionette", "--no-remote", "--profile", profile]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             port, deadline = profile / "MarionetteActivePort", time.monotonic() + 120

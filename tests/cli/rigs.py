@@ -12,7 +12,7 @@ from looprig_trio.tools import Files, ask_user
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\r\0\ud800</script><img src=x onerror=alert(1)><!--<script>$data"
 
-MARKDOWN = """# Plan
+MARKDOWN = f"""# Plan
 
 Some **bold** words, and List<int>.
 Next line
@@ -25,6 +25,10 @@ print("code")
 &#27;[2J &#x202e; &#13; &#12; &#x9b; [bold red]markup[/]
 
 <div>html</div>
+
+| Path |
+| --- |
+| {"x" * 130}/last |
 
 [label]: http://example.test/defined
 """

@@ -149,6 +149,7 @@ def test_markdown_hides_nothing_and_commands_nobody_even_on_resuming(terminal, t
     chat.say("hostile\r")
     chat.say("markdown\r", "defined\n>")
     assert chat.style_of("bold words").bold
+    assert "x/last" in chat.text
     assert "**" not in chat.text
     for shown in "List<int>.\nNext line", "site (http://example.test/x)", "p.png", "<div>html</div>", "[bold red]":
         assert shown in chat.text

@@ -126,7 +126,7 @@ def test_in_firefox(looprig, released, tmp_path):
         browser.click("//article[contains(., 'Review the changes')]//button")
         browser.click("//section[@id='details']//button[contains(., 'turn in reviewer')]")
         assert "14 files changed" in browser.text("#transcript")
-        browser.send("ElementSendKeys", id=browser.find("#find"), text="412 passed\n")
+        browser.send("ElementSendKeys", id=browser.find("#find"), text="412 passed\ue007")  # then Enter
         assert browser.text(".bar.tool.selected") == "run_tests · cut off by a crash, then ok"
 
 

@@ -4,8 +4,9 @@ import click
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown
+from rich.markdown import Markdown, TableElement
 from rich.segment import Segment, Segments
+from rich.table import Table
 
 from .._words import prose
 
@@ -79,8 +80,22 @@ class MarkdownReplies:
         yield _joined(_lines(console, text)[-max(console.height - 3, 1) :])
 
 
+class _WholeTable(TableElement):
+    """rich would cut a word that is wider than its column, such as a path."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Markdown(Markdown):
+    elements = Markdown.elements | {"table_open": _WholeTable}
+
+
 def _lines(console: Console, text: str) -> list[list[Segment]]:
-    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link's address is shown, and never sent
+    markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link's address is shown, and never sent
     markdown.parsed = _PARSER.parse(prose(text))
     for token in markdown.parsed:
         for child in token.children or ():
