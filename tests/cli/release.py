@@ -126,7 +126,7 @@ def photograph(picture):
         record(store)
         looprig = Path(sys.executable).with_name("looprig")
         subprocess.run([looprig, "timeline", SESSION, "--store", store, "-o", html], check=True)
-        page = browser.new_page(viewport={"width": 1440, "height": 820})
+        page = browser.new_page(viewport={"width": 1440, "height": 860})
         page.goto(html.as_uri())
         page.click(".bar.tool.bad")
         page.mouse.move(0, 0)
