@@ -11,6 +11,7 @@ from ._rig.function import tool
 from ._rig.limits import Limits, ShutdownTimeouts
 from ._runtime.client import Client, connect
 from ._runtime.hosting import open_runtime
+from ._runtime.ref import SessionRef
 from ._runtime.runtime import Runtime
 from ._session.handle import Session
 from ._session.ticket import Reply, Ticket
@@ -27,13 +28,14 @@ from .messages import (
     Usage,
     UserMessage,
 )
-from .protocols import Model, ModelRequest, ModelResponse, ToolContext
+from .protocols import Deferred, Model, ModelRequest, ModelResponse, ToolContext
 from .protocols._report import ShutdownReport
 from .stores import MemoryStore
 
 __all__ = [
     "AssistantMessage",
     "Client",
+    "Deferred",
     "Document",
     "ForeignLoop",
     "Hustle",
@@ -50,6 +52,7 @@ __all__ = [
     "Rig",
     "Runtime",
     "Session",
+    "SessionRef",
     "SessionState",
     "SessionStatus",
     "ShutdownReport",
@@ -77,6 +80,6 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("testing", "tools"):  # on first use, since many programs need neither
+        if name in ("aio", "testing", "tools"):  # on first use, since many programs need none of them
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

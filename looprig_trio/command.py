@@ -9,9 +9,10 @@ from typing import Any
 import attrs
 
 from ._base.kinds import Decision
-from .event import InputAccepted
+from .event import InputAccepted, Requirement
+from .messages import ToolResult
 
-__all__ = ["Answer", "Interrupt", "Retry", "Shutdown", "Submit"]
+__all__ = ["Answer", "Cancel", "Complete", "Interrupt", "InterruptAll", "Retry", "Shutdown", "Submit"]
 
 
 def _unused() -> Any:
@@ -42,14 +43,39 @@ class Interrupt:
 
 
 @attrs.frozen
+class InterruptAll:
+    """Stop every turn that existed when this was sent. The session turns it into an `Interrupt` for each loop."""
+
+
+@attrs.frozen
+class Cancel:
+    """As `Interrupt`, for one input. If its turn has failed at the model, stop sending it there."""
+
+    input_id: str
+
+
+@attrs.frozen
 class Answer:
-    """Decide a gate. The first decision wins."""
+    """Decide a gate. The first decision wins.
+
+    `arguments_json` replaces the call's arguments. The session checks them, and fills in their `requirements`.
+    """
 
     gate_id: str
     decision: Decision
     by: str | None = None
     reason: str | None = None
     text: str | None = None
+    arguments_json: str | None = None
+    requirements: tuple[Requirement, ...] = ()
+
+
+@attrs.frozen
+class Complete:
+    """Give a deferred call its result. `digest` is that of the result as it was given, before any hook saw it."""
+
+    result: ToolResult
+    digest: str
 
 
 @attrs.frozen

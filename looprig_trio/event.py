@@ -24,19 +24,24 @@ from .messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, Us
 
 __all__ = [
     "Awaited",
+    "CommandApplied",
     "Compacted",
     "DelegationRefused",
     "DelegationRequested",
     "DurableEvent",
     "Event",
+    "Forked",
     "GateOpened",
     "GateResolved",
+    "HandedOff",
     "HistoryImported",
     "HustleCompleted",
     "HustleFailed",
     "HustleStarted",
     "InputAccepted",
     "InputCancelled",
+    "InputDropped",
+    "InputDue",
     "Lane",
     "LeaseFence",
     "LiveEvent",
@@ -46,6 +51,8 @@ __all__ = [
     "ModelRetrying",
     "OutputRejected",
     "PromptSent",
+    "ResultReceived",
+    "ResumedAlone",
     "RewindStarted",
     "SessionStarted",
     "SessionStopped",
@@ -53,6 +60,7 @@ __all__ = [
     "TeardownStep",
     "TokenDelta",
     "ToolCallCompleted",
+    "ToolCallDeferred",
     "ToolCallStarted",
     "ToolCallUnstarted",
     "ToolProgress",
@@ -138,7 +146,8 @@ class Gate:
 class Wait:
     """Something that a session waits for, and that needs no process meanwhile.
 
-    `id` is that of the gate. `since` and `due` are Unix times; with no `due` it waits for ever.
+    `id` is that of the gate, the delayed input or the deferred call. `since` and `due` are Unix times;
+    with no `due` it waits for ever.
     """
 
     id: str
@@ -174,10 +183,23 @@ class DurableEvent(Event):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class LeaseFence(DurableEvent):
-    """A runtime took the session. Each ownership begins with this, and shuts out the one before."""
+    """A runtime took the session. Each ownership begins with this, and shuts out the one before.
+
+    `input_hooks` says that its rig screens input, which a program with no rig therefore may not send.
+    """
 
     epoch: int
     holder: str
+    input_hooks: bool = False
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class CommandApplied(DurableEvent):
+    """The command at `position` in the session's inbox is dealt with. `outcome_json` is for its sender."""
+
+    command_id: str
+    position: int
+    outcome_json: str
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -245,8 +267,27 @@ class HistoryImported(LoopEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class Forked(LoopEvent):
+    """The imported history is that of the session `source`, up to the input `before`, which had cost `usage`.
+
+    The definition `answering` has the conversation, and sees `summary` in place of its first `upto` messages.
+    """
+
+    source: str
+    before: str | None = None
+    usage: Usage = Usage()
+    answering: str = ""
+    upto: int = 0
+    summary: str = ""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class InputAccepted(LoopEvent):
-    """The loop owes an answer to `message`. `reports_on` names a background delegation whose result it is."""
+    """The loop owes an answer to `message`. `reports_on` names a background delegation whose result it is.
+
+    One with a `due` time, which is a Unix time, joins the queue only then. `from_turn` names the turn whose tool
+    submitted it. `trace` is what an instrument gave of the submitter's trace.
+    """
 
     input_id: str
     message: UserMessage
@@ -254,6 +295,9 @@ class InputAccepted(LoopEvent):
     context_json: str | None = None
     steer: bool = False
     reports_on: str | None = None
+    due: float | None = None
+    from_turn: str | None = None
+    trace: str | None = None
 
     @property
     def context(self) -> Any:
@@ -272,6 +316,20 @@ class TurnRejected(LoopEvent):
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class InputCancelled(LoopEvent):
     """A queued input was withdrawn."""
+
+    input_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class InputDue(LoopEvent):
+    """A delayed input joined the queue."""
+
+    input_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class InputDropped(LoopEvent):
+    """The input's turn had failed at the model, and was cancelled. The model now sees a note in its place."""
 
     input_id: str
 
@@ -299,6 +357,19 @@ class TurnStarted(TurnEvent):
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnRetried(TurnEvent):
     """A failed turn goes on from its last step."""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ResumedAlone(TurnEvent):
+    """The turn was running at several crashes. It now runs with no other such turn, so that one more is its own."""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class HandedOff(TurnEvent):
+    """Once this step's calls have their results, the definition `to` has the conversation."""
+
+    call_id: str
+    to: str
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -354,6 +425,27 @@ class ToolCallUnstarted(TurnEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class ToolCallDeferred(TurnEvent):
+    """The tool has returned, and its result will come from outside. At `expires_at`, a Unix time, it is `unknown`."""
+
+    call_id: str
+    tool: str
+    expires_at: float | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ResultReceived(TurnEvent):
+    """`complete` gave the call a result, whose `digest` tells a repeat from a contradiction.
+
+    `early` holds it if the tool was still running. It then counts if the tool defers or is lost.
+    """
+
+    call_id: str
+    digest: str
+    early: ToolResult | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallCompleted(TurnEvent):
     """The one result of a call, whether it started or not."""
 
@@ -394,7 +486,8 @@ class GateOpened(TurnEvent):
 class GateResolved(TurnEvent):
     """A gate closed, with no `decision` if its turn ended first. `text` answers a question.
 
-    `covers` holds the (kind, match) rules that `approve_always` saved.
+    `covers` holds the (kind, match) rules that `approve_always` saved. If `by` approved other arguments than the
+    gate's, those are `arguments_json`, and they need `requirements`.
     """
 
     gate_id: str
@@ -403,6 +496,8 @@ class GateResolved(TurnEvent):
     reason: str | None = None
     text: str | None = None
     covers: tuple[tuple[str, str], ...] = ()
+    arguments_json: str | None = None
+    requirements: tuple[Requirement, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -416,10 +511,11 @@ class TurnDone(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnFailed(TurnEvent):
-    """The turn ended with no answer."""
+    """The turn ended with no answer. `refused`: the provider would not take the request, and will not later."""
 
     reason: TurnFailureReason
     detail: str
+    refused: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

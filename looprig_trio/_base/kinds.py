@@ -28,6 +28,7 @@ class RejectReason(StrEnum):
     QUEUE_FULL = auto()
     SHUTTING_DOWN = auto()
     INTERNAL = auto()
+    FOLLOW_UP_LIMIT = auto()
 
 
 class TurnFailureReason(StrEnum):
@@ -42,6 +43,7 @@ class TurnFailureReason(StrEnum):
     PROMPT_LOST = auto()
     LOOP_UNDEFINED = auto()
     INTERNAL = auto()
+    GUARD = auto()
 
 
 class CommitCancelReason(StrEnum):
@@ -74,11 +76,12 @@ class StopReason(StrEnum):
 
 
 class SessionState(StrEnum):
-    """A session that is parked at a gate stays `waiting_on_gate` after it has stopped."""
+    """A session that is parked at a gate, or at a deferred call, stays in that state after it has stopped."""
 
     IDLE = auto()
     RUNNING = auto()
     WAITING_ON_GATE = auto()
+    WAITING_ON_RESULT = auto()
     STOPPED = auto()
 
 
@@ -87,6 +90,8 @@ class WaitKind(StrEnum):
 
     GATE = auto()
     QUESTION = auto()
+    DELAYED_INPUT = auto()
+    DEFERRED_RESULT = auto()
 
 
 class ToolStatus(StrEnum):
@@ -122,6 +127,13 @@ class GateErrorKind(StrEnum):
     ALREADY_DECIDED = auto()
     CLOSED = auto()
     ACTION_INVALID = auto()
+
+
+class CompletionErrorKind(StrEnum):
+    """Why a result for a call was refused."""
+
+    NOT_OPEN = auto()
+    ALREADY_COMPLETED = auto()
 
 
 class RequestValidationKind(StrEnum):

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -11,7 +12,7 @@ from .._base.kinds import Access, RequestValidationKind
 from .._base.text import write_json
 from .._rig.definitions import Policy
 from .._rig.limits import Limits
-from ..errors import RequestValidationError
+from ..errors import RequestValidationError, ToolError
 from ..event import Candidate, Requirement
 from ..messages import ToolCall
 from ..protocols import Tool
@@ -19,6 +20,15 @@ from ..protocols._access import Grant, Request
 from .context import CallScope
 
 log = logging.getLogger("looprig_trio")
+
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
 
 
 @attrs.frozen
@@ -58,6 +68,20 @@ def use_of(name: str) -> Requirement:
 
 def gate_expiry(limits: Limits) -> float | None:
     return None if limits.gate_timeout is None else wall_time() + limits.gate_timeout
+
+
+def check_against_schema(arguments: dict[str, Any], schema: Mapping[str, Any]) -> None:
+    """For a tool that does not check its own arguments, such as a server's. Only the top level is looked at."""
+    properties = schema.get("properties", {})
+    if missing := [name for name in schema.get("required", ()) if name not in arguments]:
+        raise ToolError(f"Invalid arguments: {missing[0]!r} is missing")
+    for name, value in arguments.items():
+        if name not in properties and schema.get("additionalProperties") is False:
+            raise ToolError(f"Invalid arguments: {name!r:.100} is unknown")
+        wanted = properties[name] if isinstance(properties.get(name), Mapping) else {}
+        types = _JSON_TYPES.get(str(wanted.get("type")), (type(value),))
+        if type(value) not in types or value not in wanted.get("enum", [value]):
+            raise ToolError(f"Invalid arguments: {name!r:.100} does not fit its schema")
 
 
 async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:

@@ -1,5 +1,6 @@
 """The runtime's side of `LoopContext` and `ToolContext`."""
 
+import hashlib
 import json
 from collections.abc import Awaitable, Callable, Generator, Hashable
 from contextlib import AbstractAsyncContextManager
@@ -63,6 +64,8 @@ class _Checkpoint:
 class CallScope(LoopScope):
     grants: tuple[Grant, ...] = ()
     answer: str | None = None
+    ran = False  # whether the tool itself was called, and not only its hooks
+    _submitted = 0
 
     def __init__(self, site: Site, call_id: str, tool: str) -> None:
         self.site, self.call_id, self._tool = site, call_id, tool
@@ -82,6 +85,12 @@ class CallScope(LoopScope):
 
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
         return await self.site.host.hustles.run_named(name, input, self.site.turn_id, self.call_id, **options)
+
+    async def submit(self, input: Any, *, delay: float = 0) -> Any:
+        self._submitted += 1
+        # The same when the call runs again. Hashed, or ids would grow with each link in a chain of such inputs.
+        input_id = hashlib.sha256(f"{self.call_id} submits {self._submitted}".encode()).hexdigest()[:24]
+        return await self.site.host.submit_from_tool(self.site, input_id, input, delay)
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         job = current_job.get()

@@ -1,4 +1,4 @@
-"""The four tools with which a loop directs its children.
+"""The tools with which a loop directs its children, or hands its conversation on.
 
 They are idempotent tools like any other. A child's input has the id of the call that sent it, so a call that
 runs again after a restore finds that input, and goes back to waiting for it.
@@ -10,8 +10,9 @@ from typing import Any
 
 from .._base.kinds import SessionErrorKind as Kind
 from .._base.kinds import TurnFailureReason
+from .._rig.definitions import ForeignLoop, Loop
 from .._rig.function import tool
-from .._state.commands import Delegate
+from .._state.commands import Delegate, HandOff
 from .._state.data import LoopState
 from .._state.turns import report_of
 from ..command import Submit
@@ -133,14 +134,38 @@ async def stop_agent(agent_id: str, ctx: ToolContext) -> dict[str, str]:
     return {"agent_id": agent_id, "previous_state": "working" if was_working else "idle", "state": "idle"}
 
 
+async def hand_off(agent: str, ctx: ToolContext) -> str:
+    """Hand this conversation to another agent. It sees all that has been said, and answers from now on."""
+    host, loop, turn_id, _ = site_of(ctx)
+    assert turn_id is not None
+    allowed = getattr(host.loops.definition(loop), "handoffs", ())
+    if agent not in allowed:
+        raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you may hand off only to {', '.join(allowed)}.")
+    await host.loops.send(loop.id, HandOff(turn_id, ctx.call_id, agent))
+    return f"The conversation is now with {agent}, who carries on from here."
+
+
+def builtin_tools(loop: Loop | ForeignLoop) -> Sequence[Tool]:
+    return _builtin_tools(loop.delegates, getattr(loop, "handoffs", ()))
+
+
 @cache
-def delegation_tools(delegates: tuple[str, ...]) -> Sequence[Tool]:
-    if not delegates:
-        return ()
-    functions: list[Callable[..., Any]] = [start_agent, message_agent, list_agents, stop_agent]
-    made = [tool(function) for function in functions]
-    made[0].schema["properties"]["agent"]["enum"] = list(delegates)
-    return [
-        BuiltinTool(name=each.name, description=each.description, schema=each.schema, run=each.run, idempotent=True)
-        for each in made
-    ]
+def _builtin_tools(delegates: tuple[str, ...], handoffs: tuple[str, ...]) -> Sequence[Tool]:
+    tools = []
+    if delegates:
+        tools += [
+            _builtin(start_agent, delegates),
+            _builtin(message_agent),
+            _builtin(list_agents),
+            _builtin(stop_agent),
+        ]
+    if handoffs:
+        tools.append(_builtin(hand_off, handoffs))
+    return tools
+
+
+def _builtin(function: Callable[..., Any], agents: Sequence[str] = ()) -> Tool:
+    made = tool(function)
+    if agents:
+        made.schema["properties"]["agent"]["enum"] = list(agents)
+    return BuiltinTool(name=made.name, description=made.description, schema=made.schema, run=made.run, idempotent=True)

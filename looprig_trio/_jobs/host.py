@@ -16,6 +16,7 @@ from ..event import DurableEvent, LiveEvent
 from ..protocols import Instrument
 from .jobs import Jobs
 from .resources import Resources
+from .suspects import Suspects
 from .threads import Threads
 
 E = TypeVar("E", bound=DurableEvent)
@@ -79,7 +80,10 @@ class Host:
     instrument: Instrument | None
     mint: Callable[[SessionErrorKind], str]
     delegation_server: Callable[[LoopState], Awaitable[tuple[Sequence[str], Mapping[str, str]]]]
-    loops: Loops = attrs.field(init=False)  # these two need the host themselves
+    suspects: Suspects
+    submit_from_tool: Callable[["Site", str, Any, float], Awaitable[Any]]
+    read_inbox: Callable[[], Awaitable[None]]
+    loops: Loops = attrs.field(init=False)  # these need the host themselves
     hustles: Hustles = attrs.field(init=False)
     running: bool = False
     closing: bool = False

@@ -2,17 +2,23 @@
 
 import contextvars
 import itertools
+import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from ..errors import find
+from ..errors import ToolError, find
 
 T = TypeVar("T")
+
+log = logging.getLogger("looprig_trio")
+
+_ASYNCIO_SYMPTOMS = ("no running event loop", "no current event loop", "unrecognized yield message")
 
 current_job: contextvars.ContextVar["Job[Any] | None"] = contextvars.ContextVar("job", default=None)
 
@@ -31,7 +37,10 @@ def sole_error(error: BaseException) -> BaseException:
 
 
 class Report(NamedTuple):
-    """How far the job with this `number` has come. One that neither `returned` nor has an `error` was cut off."""
+    """How far the job with this `number` has come. One that neither `returned` nor has an `error` was cut off.
+
+    If it `overran` a deadline, that is the error which the deadline was set with.
+    """
 
     number: int
     id: str
@@ -39,7 +48,52 @@ class Report(NamedTuple):
     returned: bool
     result: Any
     error: BaseException | None
-    overran: bool
+    overran: Exception | None
+
+
+@protected
+class Clock:
+    """A deadline that can be paused. It rings from its own task, so ignoring cancellation does not stop it."""
+
+    def __init__(self, jobs: "Jobs", seconds: float, ring: Callable[[], object]) -> None:
+        self._jobs, self._left, self._ring = jobs, seconds, ring
+        self._pauses = 1
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses:
+            self._deadline = trio.current_time() + self._left
+            self._alarm = self._jobs.timer(self._left, self._ring).start()
+
+    def pause(self) -> None:
+        if not self._pauses:
+            self._alarm.cancel()
+            self._left = self._deadline - trio.current_time()
+        self._pauses += 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
+
+class _AsyncioUnderTrioError(ToolError, RuntimeError):
+    """A `ToolError`, so that it is shown in full wherever the job's error is."""
+
+
+def _explained(error: BaseException) -> BaseException:
+    """What asyncio and Trio say when they meet does not tell a newcomer what to do."""
+    said = error.args[0] if isinstance(error, RuntimeError | TypeError) and error.args else None
+    if not (isinstance(said, str) and any(symptom in said for symptom in _ASYNCIO_SYMPTOMS)):
+        return error
+    advice = "asyncio code was called under Trio. Open the runtime with lr.aio.open_runtime; see docs/asyncio.md."
+    log.error("%s", advice, exc_info=error)
+    explained = _AsyncioUnderTrioError(advice)
+    explained.__cause__ = error
+    return explained
 
 
 @protected
@@ -48,10 +102,11 @@ class Job(Generic[T]):
 
     result: T
     error: BaseException | None = None
-    began = returned = finished = overran = False
+    overran: Exception | None = None
+    began = returned = finished = False
     ended_at = 0.0
     _finish: trio.Event | None = None
-    _alarm: "Job[None] | None" = None
+    _clocks: tuple[Clock, ...] = ()
 
     def __init__(
         self,
@@ -69,7 +124,7 @@ class Job(Generic[T]):
         self.jobs, self.kind, self.name, self.phase, self.id = jobs, kind, name, phase, id
         self.number = next(jobs.numbers)
         self.thread_waits: list[trio.CancelScope] = []
-        self._fn, self._report_to, self._time_left = fn, report_to, timeout
+        self._fn, self._report_to, self._timeout = fn, report_to, timeout
         self._scope = trio.CancelScope(shield=True)
 
     def __repr__(self) -> str:
@@ -106,14 +161,18 @@ class Job(Generic[T]):
         return Report(self.number, self.id, self.began, self.returned, result, self.error, self.overran)
 
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """A deadline measures the work, and not the wait for a turn at it."""
-        was_running = self._stop_clock()
+    def deadline(self, seconds: float, error: Exception) -> Iterator[Clock]:
+        """If the block takes longer, the job is cancelled, and reports at once that it `overran` with `error`."""
+        clock = self._start_clock(seconds, error)
         try:
-            yield
+            yield clock
         finally:
-            if was_running and not self.finished:
-                self._start_clock()
+            clock.pause()
+            self._clocks = tuple(each for each in self._clocks if each is not clock)
+
+    def off_the_clock(self) -> AbstractContextManager[None]:
+        """A deadline measures the work, and not the wait for a turn at it."""
+        return self._clocks[-1].paused() if self._clocks else nullcontext()
 
     def _spawn(self) -> None:
         self.jobs.nursery.start_soon(self._run, name=repr(self))
@@ -125,37 +184,33 @@ class Job(Generic[T]):
             with self._scope:
                 if not self._scope.cancel_called:
                     self.began = True
-                    self._start_clock()
+                    if self._timeout is not None:
+                        self._start_clock(self._timeout, trio.TooSlowError())
                     self.result = await _unprotected(self._fn)
                     self.returned = True
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | BaseExceptionGroup) and find(error, KeyboardInterrupt):
                 self.jobs.on_keyboard_interrupt()
             else:
-                self.error = sole_error(error)
+                self.error = _explained(sole_error(error))
         del self.jobs.running[self]
         self._end()
 
-    def _start_clock(self) -> None:
-        if self._time_left is not None:
-            self._deadline = trio.current_time() + self._time_left
-            self._alarm = self.jobs.timer(self._time_left, self._overrun).start()
+    def _start_clock(self, seconds: float, error: Exception) -> Clock:
+        clock = Clock(self.jobs, seconds, partial(self._overrun, error))
+        self._clocks += (clock,)
+        clock.resume()
+        return clock
 
-    def _stop_clock(self) -> bool:
-        alarm, self._alarm = self._alarm, None
-        if alarm is not None:
-            alarm.cancel()
-            self._time_left = self._deadline - trio.current_time()
-        return alarm is not None
-
-    def _overrun(self) -> None:
-        self.overran, self._alarm = True, None
+    def _overrun(self, error: Exception) -> None:
+        self.overran = error
         self.cancel()
         self._send_report()
 
     def _end(self) -> None:
         self.finished = True
-        self._stop_clock()
+        for clock in self._clocks:
+            clock.pause()
         if self.jobs.ended is not None:
             self.ended_at = trio.current_time()
             self.jobs.ended.append(self)
@@ -182,7 +237,9 @@ class Jobs:
         self.running: dict[Job[Any], None] = {}
         self.ended: list[Job[Any]] | None = None
 
-    async def run(self, kind: str, name: str, phase: Phase, fn: Callable[[], Awaitable[T]], timeout: float) -> Report:
+    async def run(
+        self, kind: str, name: str, phase: Phase, fn: Callable[[], Awaitable[T]], timeout: float | None
+    ) -> Report:
         """Run a job, and wait for its report. A caller that is cancelled cancels it, and does not wait."""
         reported = trio.Event()
         job = Job(self, kind, name, phase, fn, lambda _: reported.set(), timeout=timeout).start()

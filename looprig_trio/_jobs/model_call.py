@@ -1,18 +1,30 @@
-"""The one way to call a model, for loops and hustles: the silence deadline, the retries and the count of tokens."""
+"""The one way to call a model, for loops and hustles: hooks, retries, fallbacks, the silence deadline, tokens."""
 
 import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import trio
 
-from ..errors import ModelError
+from .._base.logs import log_trouble
+from .._rig.definitions import hooks_for
+from ..errors import GuardError, ModelError
 from ..messages import Usage
+from ..models._fallback import Fallback, first_answer
 from ..protocols import Model, ModelAttempt, ModelRequest, ModelResponse
-from . import probe
+from . import hooks, probe
+from .context import LoopScope
 from .host import Site
 from .jobs import sole_error
 
 _DELTAS_PER_YIELD = 32
 _NOTHING = Usage()
+
+
+def _gist(error: ModelError) -> str:
+    """For the log. A provider's own words may quote the request or the key."""
+    return "failed" if error.status is None else f"failed with HTTP {error.status}"
 
 
 class ModelCall:
@@ -23,6 +35,8 @@ class ModelCall:
         self._spent = self.last_usage = _NOTHING
         self._deadline = 0.0
         self._unyielded = 0
+        self._shown = True
+        self._around = hooks_for(site.host.rig, "around_model") if site.host.rig.hooks else ()
         self.attempt = 0
 
     @property
@@ -37,9 +51,31 @@ class ModelCall:
         pass
 
     async def ask(self, model: Model, request: ModelRequest) -> ModelResponse:
+        if not self._around:
+            return await self._with_retries(model, request)
+        first_attempt = self.attempt
+
+        async def call(
+            rest: Sequence[Callable[..., Any]], shown: bool, request: Any, *, stream: bool = True
+        ) -> ModelResponse:
+            if not isinstance(request, ModelRequest):
+                raise GuardError(f"a hook must call the model with a ModelRequest, not {type(request).__name__}")
+            if rest:
+                inner, ctx = partial(call, rest[1:], shown and stream), LoopScope(self._site)
+                return await hooks.wrap(rest[0], request, inner, ctx, ModelResponse, self._limits.hook_timeout)
+            if self.attempt > first_attempt:
+                self.on_retry(ModelError("a hook asked the model again"), 0)
+            self._shown = shown and stream
+            return await self._with_retries(model, request)
+
+        return await call(self._around, True, request)
+
+    async def _with_retries(self, model: Model, request: ModelRequest) -> ModelResponse:
         retries = 0
         while True:
             try:
+                if isinstance(model, Fallback):  # here, so that each of its models has a silence deadline of its own
+                    return await first_answer(model, partial(self._observed_attempt, request=request), self._fall_back)
                 return await self._observed_attempt(model, request)
             except Exception as raised:
                 error = sole_error(raised)
@@ -51,8 +87,15 @@ class ModelCall:
             if not error.retryable or retries == self._limits.model_retries or delay > self._limits.max_retry_delay:
                 raise error
             retries += 1
+            log_trouble(
+                "retry", self._site.host.id, f"the model call {_gist(error)}; retry {retries} is in {delay:.1f} s"
+            )
             self.on_retry(error, delay)
             await trio.sleep(delay)
+
+    async def _fall_back(self, error: ModelError) -> None:
+        log_trouble("fallback", self._site.host.id, f"the model call {_gist(error)}; the next model takes it")
+        self.on_retry(error, 0)
 
     async def _observed_attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
         self.attempt += 1
@@ -93,14 +136,17 @@ class ModelCall:
             self._silence.deadline = self._deadline = deadline + self._limits.silence_timeout / 1000
 
     @trio.lowlevel.enable_ki_protection
-    async def emit(self, delta: str | Usage) -> None:
+    async def emit(self, delta: str | Usage | ModelError) -> None:
         self.keep_alive()
         self._unyielded += 1
         if isinstance(delta, str):
-            if delta and self.on_text(delta):
+            if delta and self._shown and self.on_text(delta):
                 self._unyielded = _DELTAS_PER_YIELD
         elif isinstance(delta, Usage):
             self.last_usage = delta
+        elif isinstance(delta, ModelError):
+            await self._fall_back(delta)
+            self._spent, self.last_usage, self.attempt = self.usage, _NOTHING, self.attempt + 1
         else:
             raise TypeError(f"emit takes a str or a Usage, not {type(delta).__name__}")
         if self._unyielded >= _DELTAS_PER_YIELD:  # a pass of the scheduler costs as much as ten deltas

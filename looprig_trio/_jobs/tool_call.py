@@ -1,36 +1,118 @@
-"""The one way to call a tool, for loops, hustles and foreign agents."""
+"""The one way to call a tool, for loops, hustles and foreign agents: through the hooks, and under its deadline."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
+import trio
+
+from .._base.kinds import ToolStatus
+from .._base.text import clip
+from .._rig.definitions import hooks_for
+from .._state import results as no_result
+from ..errors import GuardError, ToolError
 from ..messages import ToolCall, ToolResult
-from ..protocols import Tool, ToolAttempt
-from . import results
+from ..protocols import Deferred, Tool, ToolAttempt
+from . import hooks, results
 from .context import CallScope
+from .jobs import current_job, sole_error
+
+Run: TypeAlias = Callable[[], Awaitable[ToolResult]]
+
+_DID_NOT_RUN = (ToolStatus.DENIED, ToolStatus.NOT_STARTED)
 
 
-async def call_tool(
-    tool: Tool, call: ToolCall, ctx: CallScope, to_result: Callable[[object], ToolResult] | None = None
-) -> ToolResult:
-    """Raises what the tool raises, since what that means depends on the caller.
+class _Deferring(BaseException):
+    """Leaves the hooks with no result, which one might cache. They see the real one when it comes."""
 
-    `to_result` replaces the usual way from a tool's value to what the model is shown.
-    """
+
+async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None = None) -> ToolResult | Deferred:
+    """With no hooks it raises what the tool raises, since what that means depends on the caller."""
+    around = hooks_for(ctx.site.host.rig, "around_tool") if ctx.site.host.rig.hooks else ()
+    if not around:
+        return await _observed(tool, call, ctx, timeout)
+    deferred: list[Deferred] = []
+
+    async def run() -> ToolResult:
+        try:
+            outcome = await _observed(tool, call, ctx, timeout)
+        except Exception as error:
+            job = current_job.get()
+            if ctx.site.run_id is not None or ctx.site.host.closing or (job is not None and job.cancelled):
+                raise  # a hustle fails; and an exception while stopping says nothing about the effect
+            return results.failure(call.id, tool.name, sole_error(error), ctx.site.host.limits)
+        if isinstance(outcome, Deferred):
+            deferred.append(outcome)
+            raise _Deferring
+        return outcome
+
+    try:
+        result = await through_hooks(around, call, run, ctx)
+    except BaseException as error:
+        if not isinstance(sole_error(error), _Deferring):
+            raise
+    return deferred[0] if deferred else result
+
+
+async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, run: Run, ctx: CallScope) -> ToolResult:
+    limits = ctx.site.host.limits
+    for hook in reversed(around):
+        run = partial(hooks.wrap, hook, call, _once(run), ctx, ToolResult, limits.hook_timeout)
+    try:
+        result = await run()
+    except GuardError as refusal:
+        return refused(ctx, refusal)
+    # Told that a call which ran did not, the model would repeat it.
+    status = ToolStatus.ERROR if ctx.ran and result.status in _DID_NOT_RUN else result.status
+    if ctx.site.run_id is None:  # a hustle has bounds of its own
+        result = results.success(call.id, list(result.content) or "", limits)
+    return ToolResult(call.id, result.content, status=status)
+
+
+def refused(ctx: CallScope, refusal: GuardError) -> ToolResult:
+    reason = clip(str(refusal.reason), ctx.site.host.limits.tool_result_bytes)
+    if not ctx.ran:
+        return no_result.denied(ctx.call_id, reason)
+    return ToolResult(ctx.call_id, f"The call ran, but its result is withheld: {reason}", status=ToolStatus.ERROR)
+
+
+def _once(run: Run) -> Run:
+    has_run = False
+
+    async def run_once() -> ToolResult:
+        nonlocal has_run
+        if has_run:
+            raise GuardError("a hook called run() twice, and a tool runs once at most")
+        has_run = True
+        return await run()
+
+    return run_once
+
+
+async def _observed(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None) -> ToolResult | Deferred:
     host, _, turn_id, run_id = ctx.site
     if host.instrument is None:
-        return await _run(tool, call, ctx, to_result)
+        return await _run(tool, call, ctx, timeout)
     attempt = ToolAttempt(session_id=host.id, turn_id=turn_id, run_id=run_id, tool=tool, call=call)
     host.instrument.tool_call_started(attempt)
     try:
-        result = await _run(tool, call, ctx, to_result)
+        outcome = await _run(tool, call, ctx, timeout)
     except BaseException as error:
         host.instrument.tool_call_ended(attempt, error)
         raise
-    host.instrument.tool_call_ended(attempt, result)
-    return result
+    host.instrument.tool_call_ended(attempt, outcome)
+    return outcome
 
 
-async def _run(
-    tool: Tool, call: ToolCall, ctx: CallScope, to_result: Callable[[object], ToolResult] | None
-) -> ToolResult:
-    value = await tool.run(call.arguments, ctx)
-    return results.success(call.id, value, ctx.site.host.limits) if to_result is None else to_result(value)
+async def _run(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None) -> ToolResult | Deferred:
+    ctx.ran, site = True, ctx.site
+    if timeout is None or (job := current_job.get()) is None:
+        value = await tool.run(call.arguments, ctx)
+    else:
+        with job.deadline(timeout, trio.TooSlowError(f"it timed out after {timeout:g} s.")):
+            value = await tool.run(call.arguments, ctx)
+    if site.run_id is not None:
+        if isinstance(value, Deferred):
+            raise ToolError("a hustle cannot wait for a deferred result")
+        return ToolResult(call.id, results.parts_of(value))
+    return value if isinstance(value, Deferred) else results.success(call.id, value, site.host.limits)

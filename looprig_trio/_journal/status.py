@@ -24,7 +24,12 @@ def to_summary(overview: Overview) -> Summary:
 class SessionStatus:
     """A session as its store knows it. `holder` is the runtime that owns it now; `updated_at` is a Unix time.
 
-    `unfinished` says that restoring it would carry on with some work, or wait at a gate.
+    `unfinished` says that restoring it would carry on with some work, or wait for something.
+
+    `waits` are its gates, delayed inputs and deferred calls, with their due times. `waiting_for` says in words what
+    holds it up, such as "the model of 'main'", and `waiting_since` from when. `last_failure` is why its last turn
+    failed, if it did. `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
+    `has_mail` says that commands wait in its inbox, and `input_hooks` that its last owner screened input.
     """
 
     id: str
@@ -36,6 +41,13 @@ class SessionStatus:
     holder: str | None
     updated_at: float
     waits: tuple[Wait, ...] = ()
+    waiting_for: str | None = None
+    waiting_since: float | None = None
+    last_failure: str | None = None
+    open_error: str | None = None
+    retry_at: float | None = None
+    has_mail: bool = False
+    input_hooks: bool = False
 
 
 def status_of(row: SessionRow) -> SessionStatus:
@@ -63,11 +75,18 @@ def _status(row: SessionRow, overview: Overview) -> SessionStatus:
     return SessionStatus(
         id=row.id,
         state=overview.state,
-        unfinished=overview.due is not None or bool(overview.gates or overview.waits),
+        unfinished=overview.due is not None or bool(overview.gates or overview.waits or row.has_mail),
         gates=overview.gates,
         usage=overview.usage,
         last_seq=row.tip,
         holder=row.holder,
         updated_at=row.updated_at,
         waits=overview.waits,
+        waiting_for=overview.waiting_for,
+        waiting_since=overview.waiting_since,
+        last_failure=overview.last_failure,
+        open_error=row.setback.reason if row.setback else None,
+        retry_at=row.setback.retry_at if row.setback else None,
+        has_mail=row.has_mail,
+        input_hooks=overview.input_hooks,
     )

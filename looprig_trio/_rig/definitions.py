@@ -20,6 +20,8 @@ from .schema import Shape
 
 DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
 
+HOOK_METHODS = ("on_input", "around_model", "around_tool")
+
 Policy: TypeAlias = Mapping[str, str] | Callable[[Requirement], str | Awaitable[str]]
 
 
@@ -77,11 +79,25 @@ def _not_a_tool(item: object) -> str:
     return f"a {type(item).__name__} is not a tool; pass its tools, as in Files(root).all"
 
 
-def _delegates(names: Iterable[str]) -> tuple[str, ...]:
-    names = _listed("delegates")(names)
-    need(all(isinstance(name, str) for name in names), "delegates", "must be the names of loops")
-    _check_unique("delegates", names)
+def _loop_names(field: str, names: Iterable[str]) -> tuple[str, ...]:
+    names = _listed(field)(names)
+    need(all(isinstance(name, str) for name in names), field, "must be the names of loops")
+    _check_unique(field, names)
     return names
+
+
+def _delegates(names: Iterable[str]) -> tuple[str, ...]:
+    return _loop_names("delegates", names)
+
+
+def _handoffs(names: Iterable[str]) -> tuple[str, ...]:
+    return _loop_names("handoffs", names)
+
+
+def _check_hook(hook: object) -> None:
+    methods = {name: method for name in HOOK_METHODS if (method := getattr(hook, name, None)) is not None}
+    fits = methods and all(map(callable, methods.values())) and not isinstance(hook, type)
+    need(fits, "hooks", f"must be objects with any of the methods {', '.join(HOOK_METHODS)}; got {hook!r:.200}")
 
 
 def _check_model(model: object) -> None:
@@ -94,8 +110,8 @@ class Loop:
     """One agent.
 
     `instructions` is text, or a function of the session's `deps`. `delegates` names the loops that it may
-    start. `output` is a type for a structured answer. `compact` is the model's context size in tokens: at
-    four fifths of it, older messages are replaced by a summary.
+    start, and `handoffs` those that it may hand its conversation to. `output` is a type for a structured answer.
+    `compact` is the model's context size in tokens: at four fifths of it, older messages are replaced by a summary.
     """
 
     name: str
@@ -103,6 +119,7 @@ class Loop:
     instructions: str | Callable[[Any], str | Awaitable[str]] = attrs.field(default="", kw_only=True)
     tools: tuple[Tool | Toolset, ...] = attrs.field(default=(), kw_only=True, converter=_tools)
     delegates: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_delegates)
+    handoffs: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_handoffs)
     output: Any = attrs.field(default=None, kw_only=True)
     compact: int | None = attrs.field(default=None, kw_only=True)
     _shape: Shape | None = attrs.field(default=None, init=False, repr=False)
@@ -116,6 +133,7 @@ class Loop:
             if not isinstance(tool, Tool | Toolset):
                 raise DefinitionError("tools", _not_a_tool(tool))
         names = [tool.name for tool in self.tools if isinstance(tool, Tool)]
+        names += ["hand_off"] if self.handoffs else []
         _check_unique("tools", [*names, *(DELEGATION_TOOLS if self.delegates else ())])
         sized = self.compact is None or (type(self.compact) is int and self.compact > 0)
         need(sized, "compact", f"must be the model's context size in tokens; got {self.compact!r}")
@@ -200,6 +218,8 @@ class Rig:
 
     `access` says "allow", "gate" or "deny" of each requirement that a tool's `prepare` lists. It is a function
     of the requirement, or a mapping from its kind. What it does not mention is gated.
+
+    `hooks` are objects with any of the methods of `protocols.Hooks`. The first is outermost.
     """
 
     loops: tuple[Loop | ForeignLoop, ...]
@@ -208,6 +228,7 @@ class Rig:
     access: Policy | None
     workspace: Workspace | None
     engines: Mapping[str, Engine]
+    hooks: tuple[Any, ...]
 
     def __init__(
         self,
@@ -217,8 +238,11 @@ class Rig:
         access: Policy | None = None,
         workspace: Workspace | None = None,
         engines: Mapping[str, Engine] = MappingProxyType({}),
+        hooks: Iterable[Any] = (),
     ) -> None:
-        hustles = _listed("hustles")(hustles)
+        hustles, hooks = _listed("hustles")(hustles), _listed("hooks")(hooks)
+        for hook in hooks:
+            _check_hook(hook)
         need(loops, "loops", "a rig needs at least one loop")
         loops_fit = all(isinstance(loop, Loop | ForeignLoop) for loop in loops)
         need(loops_fit, "loops", "must be Loops or ForeignLoops, each an argument of its own: Rig(first, second)")
@@ -243,13 +267,20 @@ class Rig:
         for loop in loops:
             for name in loop.delegates:
                 need(name in names, "delegates", f"{loop.name!r} names {name!r}, which is no loop of this rig")
+            for name in getattr(loop, "handoffs", ()):
+                takes_over = any(isinstance(other, Loop) and other.name == name for other in loops)
+                need(takes_over, "handoffs", f"{loop.name!r} names {name!r}, which is no Loop of this rig")
         if access is not None:
             _warn_of_unpoliced_toolsets(loops)
-        self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)))
+        self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks)
 
 
 def find_loop(rig: Rig, name: str) -> Loop | ForeignLoop | None:
     return next((loop for loop in rig.loops if loop.name == name), None)
+
+
+def hooks_for(rig: Rig, method: str) -> list[Callable[..., Any]]:
+    return [found for hook in rig.hooks if (found := getattr(hook, method, None)) is not None]
 
 
 def shape_of(definition: Loop | Hustle) -> Shape | None:

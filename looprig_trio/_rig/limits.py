@@ -57,9 +57,12 @@ class Limits:
     """Bounds on a session. docs/limits.md says what happens past each."""
 
     queued_inputs: int = count(64)
+    delayed_inputs: int = count(256)
     input_bytes: int = count(16 * MIB)
+    input_parts: int = count(10_000)
     steps_per_turn: int = count(100)
     tokens_per_turn: int | None = count(None)
+    tokens_per_session: int | None = count(None)
     crashes_per_step: int = count(3)
     output_retries: int = count(2, least=0)
 
@@ -67,6 +70,7 @@ class Limits:
     tool_result_bytes: int = count(256 * KIB, least=64)
     tool_threads: int = count(40)
     prepare_timeout: float = seconds(60.0)
+    hook_timeout: float = seconds(60.0)
     gate_timeout: float | None = seconds(None)
 
     delegation_depth: int = count(3)

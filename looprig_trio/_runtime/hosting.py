@@ -2,27 +2,35 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
+import attrs
 import trio
 
 from .._base.interrupts import protected
-from .._base.kinds import StopReason
+from .._base.kinds import SessionErrorKind, StopReason
+from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs import probe
+from .._jobs.instruments import METHODS, combined
+from .._jobs.jobs import Jobs
 from .._jobs.threads import Threads
 from .._journal.leases import Leases
 from .._journal.ledgers import Ledgers
 from .._rig.definitions import Rig, need, takes_one_argument
 from .._rig.limits import check_seconds, shutdown_bound
+from .._session.checks import Checks, random_id
 from .._session.handle import failed_shutdown
 from .._session.services import Services
 from ..errors import SessionError, SessionStoppedError, TurnRejectedError
 from ..protocols import Store
 from ..stores._open import open_store
 from .client import LEASE_TTL
+from .exchange import Exchange, Owner
 from .models import ManagedModels
+from .recovery import keep_recovering
+from .router import Router
 from .runtime import Runtime
 from .sessions import Sessions
 from .signals import Watchdog
@@ -31,10 +39,6 @@ log = logging.getLogger("looprig_trio")
 
 
 _LEAST_TO_CLOSE_MODELS = 0.1
-
-
-def random_id() -> str:
-    return os.urandom(12).hex()
 
 
 @protected
@@ -61,6 +65,8 @@ def open_runtime(
     idle_timeout: float | None = None,
     handle_signals: bool = False,
     ids: Callable[[], object] = random_id,
+    recover_every: float | None = None,
+    instruments: Iterable[object] = (),
 ) -> AbstractAsyncContextManager[Runtime]:
     """Host a rig's sessions for the length of an `async with` block. Leaving it shuts them all down.
 
@@ -71,59 +77,62 @@ def open_runtime(
     - `idle_timeout`: seconds after which a session that nobody uses is shut down.
     - `handle_signals`: SIGINT or SIGTERM shuts down in order, and ends the process within the bound.
     - `ids`: mints the ids of sessions, inputs, children and runs. They must never repeat.
+    - `recover_every`: seconds between looks for sessions that are due and have no owner, which are then restored.
+    - `instruments`: observers, with any of the methods of `protocols.Instrument`.
 
     Entering raises `DefinitionError` for a bad option, and `StoreError` if the store cannot be opened. Leaving
     cannot be cancelled. It raises one `SessionError` for the failures of teardown that no caller has received.
     """
-    return _Protected(_host(rig, store, deps, grace, lease_ttl, idle_timeout, handle_signals, ids))
+    options = _Options(rig, deps, grace, lease_ttl, idle_timeout, ids, recover_every, tuple(instruments))
+    return _Protected(_host(options, store, handle_signals))
+
+
+@attrs.frozen
+class _Options:
+    rig: Rig
+    deps: Callable[[str], Any] | None
+    grace: float
+    lease_ttl: float
+    idle_timeout: float | None
+    ids: Callable[[], object]
+    recover_every: float | None
+    instruments: tuple[object, ...]
+
+    def check(self) -> None:
+        need(isinstance(self.rig, Rig), "rig", f"must be a Rig, such as Rig(Loop(...)); got {self.rig!r}")
+        need(self.deps is None or takes_one_argument(self.deps), "deps", "must be a function of the session's id")
+        need(callable(self.ids), "ids", "must be a function")
+        check_seconds("grace", self.grace, zero=True)
+        check_seconds("lease_ttl", self.lease_ttl)
+        for name in "idle_timeout", "recover_every":
+            if getattr(self, name) is not None:
+                check_seconds(name, getattr(self, name))
+        for each in self.instruments:
+            observes = any(hasattr(each, name) for name in METHODS) and not isinstance(each, type)
+            need(observes, "instruments", f"must be objects with methods of protocols.Instrument; got {each!r:.200}")
 
 
 @asynccontextmanager
 async def _host(
-    rig: Rig,
-    store: str | os.PathLike[str] | Store,
-    deps: Callable[[str], Any] | None,
-    grace: float,
-    lease_ttl: float,
-    idle_timeout: float | None,
-    handle_signals: bool,
-    ids: Callable[[], object],
+    options: _Options, store: str | os.PathLike[str] | Store, handle_signals: bool
 ) -> AsyncIterator[Runtime]:
     if not trio.lowlevel.in_trio_task():
-        raise RuntimeError("looprig-trio runs on Trio, not asyncio: start the program with trio.run(main)")
-    need(isinstance(rig, Rig), "rig", f"must be a Rig, such as Rig(Loop(...)); got {rig!r}")
-    need(deps is None or takes_one_argument(deps), "deps", "must be a function of the session's id")
-    need(callable(ids), "ids", "must be a function")
-    check_seconds("grace", grace, zero=True)
-    check_seconds("lease_ttl", lease_ttl)
-    if idle_timeout is not None:
-        check_seconds("idle_timeout", idle_timeout)
-
+        raise RuntimeError("open_runtime runs on Trio, not asyncio: use trio.run(main), or lr.aio.open_runtime")
+    options.check()
     await trio.lowlevel.checkpoint()
-    block, exploring = _Block(rig, grace), probe.current()
-    watchdog = Watchdog(shutdown_bound(rig.limits) + grace, block.interrupt, block.running)
+    limits, block = options.rig.limits, _Block(options)
+    watchdog = Watchdog(shutdown_bound(limits) + options.grace, block.interrupt, block.running)
     async with AsyncExitStack() as outer:
         if handle_signals:
             outer.enter_context(watchdog.watching())
-        opened = await outer.enter_async_context(open_store(store, rig.limits.store_timeout))
-        ledgers = Ledgers(exploring.store(opened) if exploring else opened, rig.limits.store_timeout)
-        services = Services(
-            rig=rig,
-            ledgers=ledgers,
-            leases=Leases(ledgers, lease_ttl),
-            threads=Threads(rig.limits.tool_threads),
-            deps=deps,
-            ids=exploring.new_id if exploring and ids is random_id else ids,
-            idle_timeout=idle_timeout,
-            on_keyboard_interrupt=block.keyboard_interrupt,
-        )
+        opened = await outer.enter_async_context(open_store(store, limits.store_timeout))
         try:
             async with trio.open_nursery() as nursery:
-                sessions, models = block.begin(nursery, services)
+                runtime = block.begin(nursery, opened)
                 try:
-                    await models.open()
+                    await block.open_models()
                     with block.scope:
-                        yield Runtime(sessions)
+                        yield runtime
                 except BaseException as error:
                     block.error = error  # raised below, so that our nursery does not wrap it in a group
                 await block.leave()
@@ -144,19 +153,50 @@ class _Block:
     error: BaseException | None = None
     _sessions: Sessions | None = None
 
-    def __init__(self, rig: Rig, grace: float) -> None:
+    def __init__(self, options: _Options) -> None:
         self.scope = trio.CancelScope()
-        self._rig, self._grace = rig, grace
+        self._options, self._rig, self._grace = options, options.rig, options.grace
+        self._recovering = trio.CancelScope(shield=True)
         self._stopped = trio.Event()
         self._leaving = trio.Event()
         self._interrupted = False
         self._failures: dict[str, list[Exception]] = {}
 
-    def begin(self, nursery: trio.Nursery, services: Services) -> tuple[Sessions, ManagedModels]:
-        self._models = ManagedModels(self._rig, nursery, self.keyboard_interrupt)
-        self._sessions = Sessions(nursery, services)
-        nursery.start_soon(self._attend, self._sessions, name="looprig runtime")
-        return self._sessions, self._models
+    def begin(self, nursery: trio.Nursery, store: Store) -> Runtime:
+        options, rig, exploring = self._options, self._rig, probe.current()
+        ledgers = Ledgers(exploring.store(store) if exploring else store, rig.limits.store_timeout)
+        leases = Leases(ledgers, options.lease_ttl)
+        ids = exploring.new_id if exploring and options.ids is random_id else options.ids
+        self._jobs = Jobs(nursery, self.keyboard_interrupt)
+        self._models = ManagedModels(rig, self._jobs)
+        exchange = self._exchange = Exchange(ledgers, leases.holder, options.lease_ttl)
+        services = Services(
+            rig=rig,
+            ledgers=ledgers,
+            leases=leases,
+            checks=Checks(rig.limits, ids, rig, self._jobs, combined(options.instruments)),
+            threads=Threads(rig.limits.tool_threads),
+            deps=options.deps,
+            instruments=options.instruments,
+            idle_timeout=options.idle_timeout,
+            on_keyboard_interrupt=self.keyboard_interrupt,
+            on_open=exchange.attach,
+        )
+        sessions = self._sessions = Sessions(nursery, services, exchange.detach)
+        router = Router(ledgers, services.checks, exchange, sessions)
+        exchange.start(nursery, Owner(sessions.has_mail, router.resume_for_readers))
+        nursery.start_soon(self._attend, sessions, name="looprig runtime")
+        return Runtime(sessions, router)
+
+    async def open_models(self) -> None:
+        await self._models.open()
+        if self._options.recover_every is not None:  # only now, since a restored turn needs its model
+            self._jobs.nursery.start_soon(self._recover, self._options.recover_every, name="looprig recovery")
+
+    async def _recover(self, every: float) -> None:
+        assert self._sessions is not None
+        with self._recovering:
+            await keep_recovering(self._sessions, every)
 
     def interrupt(self) -> None:
         """The latch comes first, so that a cancelled `ask` leaves its turn to be resumed."""
@@ -180,7 +220,10 @@ class _Block:
                     renewal.start_soon(sessions.services.leases.keep_renewed)
                 await self._leaving.wait()
                 deadline = trio.current_time() + shutdown_bound(self._rig.limits) + self._grace
+                self._recovering.cancel()
+                self._jobs.cancel(Phase.LOOP_DRAIN)  # input hooks
                 self._failures = await sessions.join()
+                self._exchange.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing"))
                 renewal.cancel_scope.cancel()
             # Models close in what the sessions have left of the bound.
             left = max(deadline - trio.current_time(), _LEAST_TO_CLOSE_MODELS)

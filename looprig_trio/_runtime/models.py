@@ -1,7 +1,6 @@
 """Opening and closing the models that are async context managers. They are resources of the runtime."""
 
 import logging
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -12,6 +11,7 @@ from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
 from .._rig.definitions import Rig
 from ..errors import ResourceError
+from ..models import Fallback
 
 log = logging.getLogger("looprig_trio")
 
@@ -20,9 +20,9 @@ log = logging.getLogger("looprig_trio")
 class ManagedModels:
     """`error` is the first that a model raised while it was open, or in closing."""
 
-    def __init__(self, rig: Rig, nursery: trio.Nursery, on_keyboard_interrupt: Callable[[], None]) -> None:
+    def __init__(self, rig: Rig, jobs: Jobs) -> None:
         self._rig = rig
-        self._jobs = Jobs(nursery, on_keyboard_interrupt)
+        self._jobs = jobs
         self._resources = Resources(self._jobs, self._failed, "model of")
         self.error: BaseException | None = None
 
@@ -30,10 +30,11 @@ class ManagedModels:
         users = {f"loop {loop.name}": getattr(loop, "model", None) for loop in self._rig.loops}
         users |= {f"hustle {hustle.name}": hustle.model for hustle in self._rig.hustles}
         opened = set()
-        for user, model in users.items():
-            if isinstance(model, AbstractAsyncContextManager) and id(model) not in opened:
-                opened.add(id(model))
-                await self._open(user, model)
+        for user, given in users.items():
+            for number, model in enumerate(given.models if isinstance(given, Fallback) else [given]):
+                if isinstance(model, AbstractAsyncContextManager) and id(model) not in opened:
+                    opened.add(id(model))
+                    await self._open(f"{user}, fallback {number}" if number else user, model)
 
     async def _open(self, key: str, model: AbstractAsyncContextManager[Any]) -> None:
         timeout = self._rig.limits.deps_timeout
@@ -55,7 +56,7 @@ class ManagedModels:
         self._jobs.cancel()
 
     def at_work(self) -> list[str]:
-        return [str(job) for job in self._jobs.running]
+        return [str(job) for job in self._jobs.running if job.phase]
 
     def _failed(self, error: Exception) -> None:
         log.error("%s", error, exc_info=error)

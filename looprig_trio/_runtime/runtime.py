@@ -1,36 +1,41 @@
 """What a user holds of a runtime."""
 
-import logging
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import trio
 
-from .._base.clock import wall_time
 from .._base.interrupts import protected
-from .._base.kinds import SessionErrorKind
 from .._journal.ledgers import check_session_id
 from .._journal.reader import check_count
+from .._journal.transcript import read_for_fork
+from .._rig.definitions import Rig, find_loop
 from .._rig.history import checked_history
 from .._session.handle import Session
-from .._session.opening import Opening
-from ..errors import InvalidArgumentError, LeaseHeldError, SessionNotFoundError
+from .._session.loops import first_loop_id
+from .._session.opening import Opening, taken
+from ..errors import InvalidArgumentError, LeaseHeldError
+from ..event import Forked
 from ..messages import Message
 from .client import Client
+from .recovery import recover
+from .router import Router
 from .sessions import Sessions
-
-log = logging.getLogger("looprig_trio")
-
-_RECOVERED_AT_ONCE = 16
 
 
 @protected
 class Runtime(Client):
     """Hosts sessions. `open_runtime` makes one."""
 
-    def __init__(self, sessions: Sessions) -> None:
-        super().__init__(sessions.services.ledgers, sessions.services.leases)
+    def __init__(self, sessions: Sessions, router: Router) -> None:
+        super().__init__(router, sessions.services.leases)
         self._sessions = sessions
+
+    @property
+    def rig(self) -> Rig:
+        """The definitions that it runs."""
+        return self._sessions.services.rig
 
     async def session(
         self,
@@ -52,40 +57,49 @@ class Runtime(Client):
         if unfinished not in ("resume", "interrupt"):
             raise InvalidArgumentError(f"unfinished must be 'resume' or 'interrupt'; got {unfinished!r}")
         opening = Opening(create, unfinished == "resume", checked_history(history))
-        id = self._sessions.services.mint(SessionErrorKind.ID_GENERATION_FAILED) if id is None else id
+        id = self._router.checks.mint() if id is None else id
         check_session_id(id)
         return await self._sessions.open(id, opening, wait=wait)
 
     async def recover(self, limit: int = 100) -> list[Session]:
         """Restore up to `limit` sessions that have work to do and no owner, and return them.
 
-        Many machines may call it at once: each session goes to one. A session that fails to open is logged.
+        Many machines may call it at once: each session goes to one. A session that fails to open is logged,
+        and left alone for a while that grows with each failure. After a cancellation, sessions go on opening.
         """
         check_count("limit", limit, 1)
         await trio.lowlevel.checkpoint()
-        recovered: list[Session] = []
+        return await recover(self._sessions, limit)
 
-        @trio.lowlevel.enable_ki_protection
-        async def take(id: str) -> None:
-            try:
-                recovered.append(await self.session(id, create=False))
-            except (LeaseHeldError, SessionNotFoundError):
-                pass  # somebody else was quicker
-            except Exception:
-                if not self._sessions.latched.is_set():
-                    log.exception("session %r could not be recovered", id)
+    async def fork(self, source: str, *, before: str | None = None, id: str | None = None) -> Session:
+        """A new session with the finished turns of `source`, up to the input whose ticket has the id `before`.
 
-        after, ledgers = "", self._ledgers
-        while room := min(limit - len(recovered), _RECOVERED_AT_ONCE):
-            rows = await ledgers.bounded(ledgers.store.list_sessions(after=after, limit=room, due_by=wall_time()))
-            if not rows:
-                break
-            after = rows[-1].id
-            async with trio.open_nursery() as nursery:
-                for row in rows:
-                    if row.id not in self._sessions.live:
-                        nursery.start_soon(take, row.id)
-        return sorted(recovered, key=lambda session: session.id)
+        It has the compaction, the handoff and the tokens spent at that point, and no standing approvals, keys,
+        waits, children or workspace. The source is only read, so anybody may own it meanwhile.
+
+        Raises `SessionNotFoundError`, or `InvalidArgumentError` if there is no such input or `id` is taken.
+        """
+        mint = self._router.checks.mint
+        id = mint() if id is None else id
+        check_session_id(id)
+        if not isinstance(before, str | None):
+            raise InvalidArgumentError(f"before is the id of a ticket, such as ticket.id; got {before!r:.250}")
+        self._sessions.check_open()
+        messages, point = await read_for_fork(self._ledgers, source, before, partial(first_loop_id, self.rig), mint)
+        forked = Forked(
+            loop="",
+            loop_id="",
+            source=source,
+            before=before,
+            usage=point.usage,
+            answering=point.answering if find_loop(self.rig, point.answering) else "",
+            upto=point.upto,
+            summary=point.summary,
+        )
+        try:
+            return await self._sessions.open(id, Opening(create=True, resume=True, history=messages, fork=forked))
+        except LeaseHeldError:
+            raise taken(id) from None
 
     async def delete_session(self, id: str) -> None:
         await super().delete_session(id)

@@ -1,13 +1,15 @@
 """The sessions that one runtime owns: a supervisor for each, until it has stopped."""
 
 import contextvars
+import traceback
+from collections.abc import Callable
 
 import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._session.handle import Session
-from .._session.opening import Opening
+from .._session.opening import Opening, taken
 from .._session.services import Services
 from .._session.supervisor import Supervisor
 from ..errors import LeaseHeldError, SessionError, SessionNotFoundError
@@ -15,13 +17,15 @@ from ..errors import LeaseHeldError, SessionError, SessionNotFoundError
 _LEASE_POLL_SECONDS = 0.1
 _FAILURES_KEPT = 100
 _NAMES_LOGGED = 50
+_CAUSES_CLEARED = 10
 
 
 @protected
 class Sessions:
     """It is `latched` once the runtime has begun to close."""
 
-    def __init__(self, nursery: trio.Nursery, services: Services) -> None:
+    def __init__(self, nursery: trio.Nursery, services: Services, on_stopped: Callable[[str], None]) -> None:
+        self._on_stopped = on_stopped
         self.nursery, self.services, self._context = nursery, services, contextvars.copy_context()
         self.latched = trio.Event()
         self.live: dict[str, Supervisor] = {}
@@ -31,10 +35,20 @@ class Sessions:
         self._received: dict[str, set[BaseException | None]] = {}
 
     async def open(self, id: str, opening: Opening, *, wait: bool = False) -> Session:
+        supervisor = await self.supervisor(id, opening, wait=wait)
+        if self.live.get(id) is not supervisor:  # it has stopped already
+            return Session(supervisor)
+        if id not in self._handles:
+            self._handles[id] = Session(supervisor)
+        return self._handles[id]
+
+    async def supervisor(self, id: str, opening: Opening, *, wait: bool = False) -> Supervisor:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             self.check_open()
             found = self.live.get(id)
+            if found is not None and opening.fork is not None:
+                raise taken(id)
             supervisor = found or self._start(id, opening)
             await supervisor.opened.wait()
             error = supervisor.open_error
@@ -42,12 +56,22 @@ class Sessions:
             # again, and its methods say what.
             if error is None and (found is None or not supervisor.closing):
                 supervisor.callers.touch()
-                return self._handle(supervisor)
+                return supervisor
             await supervisor.stopped.wait()
             if isinstance(error, LeaseHeldError) and wait:
                 await trio.sleep(_LEASE_POLL_SECONDS)
             elif error is not None and not (found and opening.create and isinstance(error, SessionNotFoundError)):
                 raise error
+
+    def start(self, id: str, opening: Opening) -> None:
+        """For one that nobody waits for. If it fails to open, its status says why."""
+        if id not in self.live and not self.latched.is_set():
+            self._start(id, opening)
+
+    def has_mail(self, id: str) -> None:
+        """One that is still opening is poked when it has."""
+        if (supervisor := self.live.get(id)) is not None:
+            supervisor.poke()
 
     def check_open(self) -> None:
         if self.latched.is_set():
@@ -74,13 +98,6 @@ class Sessions:
     def at_work(self) -> list[str]:
         return [name for supervisor in self._tasks for name in supervisor.at_work()][:_NAMES_LOGGED]
 
-    def _handle(self, supervisor: Supervisor) -> Session:
-        if self.live.get(supervisor.id) is not supervisor:
-            return Session(supervisor)
-        if supervisor.id not in self._handles:
-            self._handles[supervisor.id] = Session(supervisor)
-        return self._handles[supervisor.id]
-
     def _start(self, id: str, opening: Opening) -> Supervisor:
         supervisor = self.live[id] = Supervisor(self.services, id)
         self._tasks.add(supervisor)
@@ -96,8 +113,19 @@ class Sessions:
     def _stopped(self, supervisor: Supervisor) -> None:
         id, report = supervisor.id, supervisor.report
         del self.live[id]
+        self._on_stopped(id)
         self._handles.pop(id, None)
         if report and report.errors and supervisor.open_error is None:
+            for error in report.errors:
+                _let_go_of_the_session(error)
             self._failed[id], self._received[id] = list(report.errors), supervisor.callers.received
             if len(self._failed) > _FAILURES_KEPT and not self.latched.is_set():
                 self.forget(next(iter(self._failed)))  # it has been logged
+
+
+def _let_go_of_the_session(error: BaseException | None) -> None:
+    """The variables in a traceback would keep its whole state in memory. The lines are enough."""
+    for _ in range(_CAUSES_CLEARED):
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__cause__ or error.__context__

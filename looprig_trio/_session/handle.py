@@ -1,6 +1,6 @@
 """What a user holds of a session."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,29 +10,28 @@ import trio
 from .._actors.hub.subscription import Subscription
 from .._actors.lane.lanes import do_nothing
 from .._base.interrupts import protected
-from .._base.kinds import Decision, RejectReason, SessionErrorKind, StopReason
+from .._base.kinds import Decision, SessionErrorKind, StopReason
 from .._jobs import probe
 from .._jobs.jobs import current_job
+from .._journal.mail import SessionCommand
 from .._journal.reader import check_count
-from .._journal.replay import replay
+from .._journal.transcript import read_history
 from .._rig.limits import check_seconds, shutdown_bound
-from ..command import Interrupt, Submit
+from ..command import Interrupt, InterruptAll, Submit
 from ..errors import (
     CallerCancelledError,
     InvalidArgumentError,
-    KeyConflictError,
     SessionError,
     SessionStoppedError,
     ShutdownReentryError,
     TurnFailedError,
-    TurnRejectedError,
     WorkspaceError,
 )
-from ..event import Gate, InputAccepted, TurnRejected, WorkspaceCheckpointed
+from ..event import Gate, WorkspaceCheckpointed
 from ..messages import Content, Message, Usage, UserMessage
 from ..protocols import HustleOutcome
 from ..protocols._report import ShutdownReport, combine
-from .checks import checked_answer, checked_input
+from .loops import first_loop_id
 from .supervisor import Supervisor
 from .ticket import Reply, Ticket
 
@@ -54,6 +53,7 @@ class Session:
         assert supervisor.parts is not None
         self._supervisor, self._callers, self._parts = supervisor, supervisor.callers, supervisor.parts
         self._host, self._hub, self._loops = self._parts.host, self._parts.hub, self._parts.loops
+        self._checks = supervisor.services.checks
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
@@ -81,19 +81,22 @@ class Session:
         context: Any = None,
         steer: bool = False,
         loop: str | None = None,
+        delay: float = 0,
     ) -> Ticket:
         """Give a loop some input, and return once that is stored.
 
         The same `key` gives the same ticket, for good. `context` is JSON for tools. `steer` folds the input
-        into the running turn at its next step. `loop` names the loop; the default is the first.
+        into the running turn at its next step. `loop` names the loop; the default is the first. With
+        `delay`, the input joins the queue after that many seconds, in whichever runtime then has the session.
 
         Raises `TurnRejectedError` if it is refused, and `InvalidArgumentError` or a subclass if it is too large, is
-        not text and parts, or has the key of another input. A cancelled call may have stored it.
+        not text and parts, or has the key of another input; `GuardError` if a hook refuses it.
+        A cancelled call may have stored it.
         """
         with self._callers:
-            ticket = await self._offer(self._checked(input, key, context, steer, loop))
-            await self._hub.wait_stored(self._host.state.inputs[ticket.id].accepted.seq)
-            return ticket
+            id, position = await self._parts.desk.apply(await self._offer(input, key, context, steer, loop, delay))
+            await self._hub.wait_stored(position)
+            return Ticket(self._parts.tickets, id)
 
     async def ask(
         self,
@@ -106,30 +109,31 @@ class Session:
     ) -> Reply:
         """`submit`, then `reply`, with the errors of both. Cancelling cancels the ticket, unless it has a `key`."""
         with self._callers:
-            offer = self._checked(input, key, context, steer, loop)
+            command = await self._offer(input, key, context, steer, loop, 0)
+            id = ours = command.offer.input_id
             try:
-                return await (await self._offer(offer)).reply()
+                id, _ = await self._parts.desk.apply(command)
+                return await self._parts.tickets.reply(id)
             except TurnFailedError as error:
-                if key is not None and (earlier := self._host.state.keys[key]) != offer.input_id:
-                    error.add_note(f"The key names an earlier turn. session.ticket({earlier!r}).retry() continues it.")
+                if id != ours:
+                    error.add_note(f"The key names an earlier turn. session.ticket({id!r}).retry() continues it.")
                 raise
             except BaseException as error:
                 if key is None and not self._host.closing and not isinstance(error, Exception):
                     # On the ordinary lane if the input itself may still be waiting there.
-                    self._loops.post(offer.loop_id, Interrupt((offer.input_id,)), priority=offer.seq > 0)
+                    accepted = id in self._host.state.inputs
+                    self._loops.post(self._loops.find(loop).id, Interrupt((id,)), priority=accepted)
                 raise
 
     def ticket(self, id: str) -> Ticket:
         """The ticket with this id, from before a restore too. Raises `InvalidArgumentError` if there is none."""
-        if id not in self._host.state.inputs:
+        if self._host.state.position_of(id) is None:
             raise InvalidArgumentError(f"session {self.id!r} has no ticket {id!r}")
-        return Ticket(self._parts, self._callers, id)
+        return Ticket(self._parts.tickets, id)
 
     async def interrupt(self) -> bool:
         """Stop every running turn for good, and say whether there was one. Queued input from users goes on."""
-        with self._callers:
-            self._host.check_open()
-            return await self._loops.interrupt(self._host.state.busy)
+        return bool(await self._apply(InterruptAll()))
 
     def subscribe(self, after: int | None = None) -> Subscription:
         """`async with session.subscribe() as events`, then `async for event in events`.
@@ -144,13 +148,16 @@ class Session:
 
     async def history(self) -> list[Message]:
         """The first loop's whole transcript, whatever has been compacted."""
-        transcript = self._host.state.loops[self._loops.first_id].transcript.copy()
+        first = self._host.state.loops[self._loops.first_id]
+        transcript = None if first.compacted else first.transcript.copy()
         try:
             await self._hub.wait_stored()
         except SessionError:  # the end of it was never stored
-            state = await replay(self._supervisor.services.ledgers, self.id, self._hub.stored)
-            return state.loops[self._loops.first_id].transcript
-        return transcript
+            transcript = None
+        if transcript is not None:
+            return transcript
+        first_id = partial(first_loop_id, self._host.rig)
+        return await read_history(self._parts.services.ledgers, self.id, self._hub.stored, first_id)
 
     async def wait_idle(self) -> None:
         """Wait until no input is unfinished and no blocking hustle runs. `SessionStoppedError` once stopped."""
@@ -207,21 +214,24 @@ class Session:
         by: str | None = None,
         reason: str | None = None,
         text: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> Decision:
         """Say "approve", "approve_always" or "deny". `text` answers a question. Returns the stored decision.
 
+        With `arguments`, "approve" runs the call with those, once they have passed the schema and the access policy.
+        If they do not, that is a `GateError`, and the gate stays open.
+
         The first decision wins. Repeating it is fine, and contradicting it is a `GateError`.
         """
-        with self._callers:
-            self._host.check_open()
-            command, state = checked_answer(gate_id, decision, by, reason, text, self._host.limits), self._host.state
-            await self._loops.send(
-                gate.loop_id if (gate := state.gates.get(gate_id)) else self._loops.first_id, command
-            )
-            stored = state.decided[gate_id].resolved
-            await self._hub.wait_stored(stored.seq)
-            assert stored.decision is not None
-            return stored.decision
+        return Decision(await self._apply(self._checks.answer(gate_id, decision, by, reason, text, arguments)))
+
+    async def complete(self, call_id: str, result: object = None, *, error: str | None = None) -> None:
+        """Give a deferred call its result, as if the tool had returned it or raised `ToolError(error)`.
+
+        The first wins. Repeating it is fine. Raises `CompletionError` for another result, and for a call that has
+        not started or has ended. One that comes while the tool still runs counts if the tool defers or is lost.
+        """
+        await self._apply(self._checks.complete(call_id, result, error))
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """Get what `factory()` yields, entering it the first time. Teardown leaves it, the last opened first.
@@ -289,35 +299,18 @@ class Session:
             raise WorkspaceError("the rig has no workspace; see Rig(workspace=Workspace(root))")
         return self._parts.workspace
 
-    def _checked(
-        self, input: Content | UserMessage, key: str | None, context: Any, steer: bool, loop: str | None
-    ) -> InputAccepted:
+    async def _offer(
+        self, input: Content | UserMessage, key: str | None, context: Any, steer: bool, loop: str | None, delay: float
+    ) -> Submit:
         self._host.check_open()
-        message, context_json = checked_input(input, key, context, self._host.limits)
-        return InputAccepted(
-            **self._loops.find(loop).tags(),
-            input_id=self._host.mint(SessionErrorKind.ID_GENERATION_FAILED),
-            message=message,
-            key=key,
-            context_json=context_json,
-            steer=bool(steer),
-        )
+        return await self._checks.screened(self.id, self._checks.submit(input, key, context, steer, loop, delay))
 
-    async def _offer(self, offer: InputAccepted) -> Ticket:
-        events = await self._loops.send(offer.loop_id, Submit(offer))
-        if not events:
-            assert offer.key is not None
-            earlier = self._host.state.inputs[self._host.state.keys[offer.key]].accepted
-            if any(
-                getattr(earlier, name) != getattr(offer, name) for name in ("loop_id", "message", "context", "steer")
-            ):
-                raise KeyConflictError(offer.key)
-            return self.ticket(earlier.input_id)
-        if isinstance(rejected := events[0], TurnRejected):
-            await self._hub.wait_stored(rejected.seq)
-            reused = SessionError(SessionErrorKind.ID_GENERATION_FAILED, "ids() gave an id that is in use")
-            raise TurnRejectedError(rejected.reason, reused if rejected.reason is RejectReason.INTERNAL else None)
-        return self.ticket(offer.input_id)
+    async def _apply(self, command: SessionCommand) -> Any:
+        with self._callers:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            outcome = await self._parts.desk.apply(command)
+            await self._hub.wait_stored()
+            return outcome
 
 
 def failed_shutdown(detail: str, errors: tuple[Exception, ...]) -> SessionError:

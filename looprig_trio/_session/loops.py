@@ -9,15 +9,23 @@ from .._actors.loop.actor import Envelope, Look, LoopActor
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind as Kind
 from .._jobs.host import Host
-from .._rig.definitions import ForeignLoop, Loop, find_loop
+from .._rig.definitions import ForeignLoop, Loop, Rig, find_loop
 from .._state.commands import Command
-from .._state.data import LoopState, Turn
+from .._state.data import LoopState, State, Turn
 from .._state.rules import interruptible
 from ..command import Interrupt
 from ..errors import LoopTerminatedError, SessionError
 from ..event import DurableEvent, LoopStarted
 
 _CAUSES_KEPT = 64
+
+
+def first_loop_id(rig: Rig | None, state: State) -> str:
+    """Of the loop that takes the session's input. If it has been renamed in the rig, it keeps its conversation."""
+    stored = state.first_loop
+    if rig is None or (stored is not None and find_loop(rig, stored) is None and rig.loops[0].name not in state.loops):
+        return str(stored)
+    return rig.loops[0].name
 
 
 @protected
@@ -30,13 +38,14 @@ class Loops:
         self._actors: dict[str, LoopActor] = {}
         self._crashes: dict[str, LoopTerminatedError] = {}
         self.causes: dict[str, BaseException] = {}
-        self.first_id = self._rig.loops[0].name
-        first = self._state.first_loop
-        if first is not None and find_loop(self._rig, first) is None and self.first_id not in self._state.loops:
-            self.first_id = first  # the first loop has been renamed, and keeps its conversation
+        self.first_id = first_loop_id(self._rig, self._state)
 
     def definition(self, loop: LoopState) -> Loop | ForeignLoop | None:
-        return self._rig.loops[0] if loop.name == self.first_id else find_loop(self._rig, loop.name)
+        """If the rig has lost the one that a conversation was handed to, that goes back to where it began."""
+        for name in loop.name, loop.id:
+            if found := self._rig.loops[0] if name == self.first_id else find_loop(self._rig, name):
+                return found
+        return None
 
     def find(self, name: str | None) -> LoopState:
         """By a definition's name or a child's id. A loop comes into being when it is first addressed."""
@@ -68,9 +77,9 @@ class Loops:
     def wake(self, loop_id: str) -> None:
         self.post(loop_id, Look())
 
-    async def interrupt(self, loop_ids: Iterable[str]) -> bool:
+    async def interrupt(self, loop_ids: Iterable[str], sent_at: int | None = None) -> bool:
         """Every loop is told before any runs again, so none mistakes another's interruption for a result."""
-        doomed = interruptible(self._state, loop_ids)
+        doomed = interruptible(self._state, loop_ids, sent_at)
         for loop_id, input_ids in doomed.items():
             self.post(loop_id, Interrupt(input_ids), priority=True)
         hub = self._host.hub

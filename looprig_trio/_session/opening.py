@@ -7,16 +7,28 @@ from typing import Any
 import attrs
 import trio
 
+from .._base.clock import wall_time
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.text import printable
 from .._jobs.jobs import Jobs
-from .._journal.replay import replay
 from .._rig.definitions import ForeignLoop
-from .._state.data import State
-from ..errors import LeaseHeldError, ResourceError, SessionError, SessionNotFoundError
+from ..errors import (
+    InvalidArgumentError,
+    LeaseHeldError,
+    LooprigError,
+    NewerFormatError,
+    ResourceError,
+    SessionError,
+    SessionNotFoundError,
+)
+from ..errors._base import describe
+from ..event import Forked
 from ..messages import Message
-from ..protocols import Lease
+from ..protocols import Lease, SessionRow, Setback, Setbacks
 from .services import Services
+
+_LONGEST_SETBACK_SECONDS = 300
 
 
 @attrs.frozen
@@ -26,6 +38,7 @@ class Opening:
     create: bool
     resume: bool
     history: tuple[Message, ...] = ()
+    fork: Forked | None = None
 
 
 async def check_ledger(services: Services, id: str, opening: Opening) -> bool:
@@ -40,20 +53,42 @@ async def check_ledger(services: Services, id: str, opening: Opening) -> bool:
         if opening.create:
             return False
         raise
+    if opening.fork is not None:
+        raise taken(id)
     if row.holder is not None and row.holder != services.leases.holder:
         raise LeaseHeldError(id, row.holder)
     await services.ledgers.page(id, row.tip - 1, row.tip)  # a newer release would have written the last record
     return True
 
 
-async def restore(services: Services, lease: Lease, opening: Opening, existed: bool) -> State:
-    tip = 0
-    if existed or lease.epoch > 1:  # otherwise nobody can have written since it was checked
+def taken(id: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"session {id!r} exists already, and a fork needs an id of its own")
+
+
+async def row_under_lease(services: Services, lease: Lease, opening: Opening, existed: bool) -> SessionRow | None:
+    """Read again, since the session may have been written to, made or deleted after it was checked."""
+    row = None
+    if existed or lease.epoch > 1:  # otherwise nobody can have written
         with suppress(SessionNotFoundError):
-            tip = (await services.ledgers.row(lease.session_id)).tip
-    if not (tip or opening.create):  # deleted since it was checked
+            row = await services.ledgers.row(lease.session_id)
+    if row is None and not opening.create:
         raise SessionNotFoundError(lease.session_id)
-    return await replay(services.ledgers, lease.session_id, tip)
+    if row is not None and opening.fork is not None:
+        raise taken(lease.session_id)
+    return row
+
+
+async def note_setback(services: Services, row: SessionRow, error: BaseException) -> None:
+    """So that `status` says why the session did not open, and `recover` does not try it over and over."""
+    ledgers, store = services.ledgers, services.ledgers.store
+    # A newer release may be running beside this one, and must not be kept waiting.
+    if not isinstance(store, Setbacks) or isinstance(error, NewerFormatError):
+        return
+    failures = row.setback.failures + 1 if row.setback else 1
+    pause = min(2 ** min(failures - 1, 16), _LONGEST_SETBACK_SECONDS)
+    reason = describe(error) if isinstance(error, LooprigError) else type(error).__name__
+    with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
+        await ledgers.bounded(store.note_setback(row.id, Setback(printable(reason), wall_time() + pause, failures)))
 
 
 async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:

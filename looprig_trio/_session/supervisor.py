@@ -4,23 +4,29 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import attrs
 import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log_trouble
 from .._jobs import probe
 from .._jobs.host import closing_error
+from .._jobs.instruments import combined
 from .._jobs.jobs import Jobs
+from .._journal.replay import restore
+from .._rig.definitions import hooks_for
 from .._rig.limits import phase_timeouts
 from ..errors import JournalNotReadyError, SessionError
 from ..event import HistoryImported, LeaseFence, SessionStarted
-from ..protocols import Lease
+from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
 from .callers import Callers
-from .opening import Opening, build_deps, check_ledger, restore
+from .opening import Opening, build_deps, check_ledger, note_setback, row_under_lease
 from .parts import Parts
 from .services import Services
+from .snapshots import SnapshotKeeper
 from .teardown import Teardown
 
 if TYPE_CHECKING:
@@ -42,7 +48,10 @@ class Supervisor:
         self.jobs: Jobs | None = None
         self.parts: Parts | None = None
         self.report: ShutdownReport | None = None
+        self._row: SessionRow | None = None  # as it was found
+        self._has_mail = False
         self._workspace: SessionWorkspace | None = None
+        self._gave_up = False  # on opening it, for a reason of its own
         self._teardown: Teardown | None = None
         self._holding = trio.CancelScope()
 
@@ -73,6 +82,13 @@ class Supervisor:
             if self.parts is not None:
                 self._teardown = Teardown(self.parts, self._release_leases, self.services.pacing, reason, grace)
 
+    def poke(self) -> None:
+        """There may be mail in the inbox."""
+        if self.parts is not None and self.opened.is_set():
+            self.parts.mailroom.poke()
+        else:
+            self._has_mail = True
+
     def at_work(self) -> list[str]:
         """What teardown would wait for, or has left running."""
         return [f"{job} of session {self.id!r}" for job in (self.jobs.running if self.jobs else ()) if job.phase]
@@ -87,10 +103,12 @@ class Supervisor:
             except trio.Cancelled:
                 raise
             except BaseException as error:
-                self.open_error = error
+                self.open_error, self._gave_up = error, True
                 self.stop(StopReason.FAULT)
             else:
                 self.opened.set()
+                if self._has_mail:
+                    parts.mailroom.poke()
                 await self._wait_until_unused(parts)
                 self.stop(StopReason.IDLE)
         if not self.opened.is_set():
@@ -104,8 +122,9 @@ class Supervisor:
         await services.pacing.take_turn()
         existed = await check_ledger(services, self.id, opening)
         self.lease = await services.leases.acquire(self.id, self._lease_lost)
-        state = await restore(services, self.lease, opening, existed)
-        deps = await build_deps(services, self.id, jobs)
+        self._row = await row_under_lease(services, self.lease, opening, existed)
+        deps = await build_deps(services, self.id, jobs)  # first, so that one which keeps failing costs no replay
+        state, snapshot_at = await restore(services.ledgers, self.id, self._row.tip if self._row else 0)
         if services.rig.workspace is not None:
             from .workspace import SessionWorkspace
 
@@ -113,8 +132,14 @@ class Supervisor:
             self._workspace = workspace = kind(services.rig.workspace, services.ledgers, self.lease)
             await workspace.open()
         await trio.lowlevel.checkpoint_if_cancelled()
-        instrument = exploring.instrument(self) if exploring else None
-        return Parts(services, self.lease, state, jobs, deps, self._workspace, instrument, self._faulted)
+        instrument = combined(services.instruments)
+        if exploring:
+            watcher = exploring.instrument(self)
+            instrument = combined([watcher, instrument]) if instrument else watcher
+        parts = Parts(services, self.lease, state, jobs, deps, self._workspace, instrument, self.callers, self.stop)
+        parts.hub.subscriptions[SnapshotKeeper(parts.host, services.ledgers, self.lease, snapshot_at)] = None
+        services.on_open(self.id, parts.hub)
+        return parts
 
     async def _begin(self, parts: Parts, opening: Opening) -> None:
         assert self.lease is not None
@@ -122,18 +147,26 @@ class Supervisor:
         if host.instrument is not None:
             host.instrument.session_opened(self.id)
         is_new = host.state.seq == 0
-        hub.publish(LeaseFence(epoch=self.lease.epoch, holder=self.lease.holder))
+        if not (is_new or host.state.stopped):
+            log_trouble("takeover", self.id, "taken over from an owner that did not stop in order")
+        screens = bool(hooks_for(host.rig, "on_input"))
+        hub.publish(LeaseFence(epoch=self.lease.epoch, holder=self.lease.holder, input_hooks=screens))
         if is_new:
             hub.publish(SessionStarted(loop=loops.first_id))
         first = loops.find(None)
         if is_new and opening.history:
             hub.publish(HistoryImported(**first.tags(), messages=opening.history))
+        if opening.fork is not None:
+            hub.publish(attrs.evolve(opening.fork, **first.tags()))
         await parts.lanes.close_lost_runs()
         await hub.wait_stored()
         if parts.workspace is not None:
             await parts.workspace.begin()
         if not opening.resume:
             await loops.interrupt(host.state.busy)
+        if self._row is not None and self._row.has_mail:  # before any work starts, and before any wait expires
+            await parts.mailroom.drain()
+            await parts.mailroom.clear()
         host.running = not host.closing
         await loops.resume()
 
@@ -156,11 +189,18 @@ class Supervisor:
         if self._teardown is not None:
             self.report = await self._teardown.run()
             if self.report.errors or self.report.stragglers:
-                log.log(logging.ERROR if self.report.errors else logging.WARNING, "%s", self.report)
+                log.log(
+                    logging.ERROR if self.report.errors else logging.WARNING,
+                    "%s",
+                    self.report,
+                    extra={"session_id": self.id, "event": "shutdown"},
+                )
             return
         jobs.cancel()  # nothing was written
         if self._workspace is not None:
             self._workspace.release()
+        if self._row is not None and self._gave_up and self.open_error is not None:
+            await note_setback(self.services, self._row, self.open_error)
         if self.lease is not None:
             timeout = phase_timeouts(self.services.rig.limits)[Phase.LEASE_RELEASE]
             await self.services.leases.give_up(self.lease, timeout)
@@ -172,9 +212,6 @@ class Supervisor:
                 self._workspace.release()
         finally:
             await self.services.leases.release(self.lease)
-
-    def _faulted(self) -> None:
-        self.stop(StopReason.FAULT)
 
     def _lease_lost(self, error: Exception) -> None:
         if self.parts is not None:

@@ -4,8 +4,8 @@ A session is a journal of events. Everything else is derived, in one direction:
 
     command --decide--> events --fold--> state --overview--> status
 
-`data` is the state, `fold` is how an event changes it, `rules` and `turns` say which events a command leads to, and
-`overview` is what can be seen of it from outside. They obey these rules:
+`data` is the state, `fold` is how an event changes it, with `crashes` and `archive` as its helpers. `rules`, `turns`
+and `waits` say which events a command leads to. `overview` is what can be seen from outside. They obey these rules:
 
 1. The state is flat. A record refers to another by its id, never by holding it. So two states can be compared with
    `==`, and one can be encoded.

@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import attrs
 
-from ..command import Answer, Interrupt, Retry, Submit
+from ..command import Answer, Cancel, Complete, Interrupt, Retry, Submit
 from ..event import Requirement
 from ..messages import ToolCall
 
@@ -45,6 +45,13 @@ class Delegate:
 
 
 @attrs.frozen
+class HandOff:
+    turn_id: str
+    call_id: str
+    to: str
+
+
+@attrs.frozen
 class SendPrompt:
     turn_id: str
     session_ref: str
@@ -60,6 +67,5 @@ class Compact:
     summary: str
 
 
-Command: TypeAlias = (
-    Submit | Retry | Interrupt | Answer | OpenGate | CloseGate | Expire | Delegate | SendPrompt | Compact
-)
+_FromUsers: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete
+Command: TypeAlias = _FromUsers | OpenGate | CloseGate | Expire | Delegate | HandOff | SendPrompt | Compact

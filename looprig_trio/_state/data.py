@@ -55,7 +55,12 @@ class Input:
     """`root_id` names the input from a user that led to this one, or this one itself.
 
     The root counts the `tokens` and `follow_ups` of all that it led to. `is_follow_up` marks work that no user is
-    waiting for: a turn that a child's report started, and whatever that delegates.
+    waiting for: a turn that a child's report started, or that a tool submitted, and whatever those delegate.
+
+    The root also counts `crashes`, by what was running then. `ran_alone` is what has been running with no other
+    suspect, and `to_blame` what was doing so at a crash.
+
+    `position` is where its message stands in the whole transcript.
     """
 
     accepted: ev.InputAccepted
@@ -66,6 +71,10 @@ class Input:
     withdrawn: ev.InputCancelled | None = None
     tokens: int = 0
     follow_ups: int = 0
+    position: int = 0
+    crashes: dict[str, int] | None = None
+    ran_alone: tuple[str, ...] = ()
+    to_blame: tuple[str, ...] = ()
 
 
 @attrs.define
@@ -80,37 +89,59 @@ class Delegation:
 
 @attrs.define
 class Call:
-    """`gate_id` is its latest gate. `approved` holds the identities of the requirements that a person has allowed."""
+    """`gate_id` is its latest gate. `approved` holds the identities of the requirements that a person has allowed.
+
+    `request` is `edited` if a person approved other arguments. `early` is a result that came while the tool ran.
+    """
 
     request: ToolCall
     started: bool = False
     result: ToolResult | None = None
     gate_id: str | None = None
     approved: tuple[tuple[str, ...], ...] = ()
+    edited: bool = False
+    deferred: bool = False
+    early: ToolResult | None = None
+
+    @property
+    def wait_id(self) -> str | None:
+        """Its latest wait, which may be over."""
+        return self.request.id if self.deferred else self.gate_id
 
 
 @attrs.define
 class Turn:
-    """It has the id of the input that opened it. `calls` are those of the current step, until all have a result."""
+    """It has the id of the input that opened it. `calls` are those of the current step, until all have a result.
+
+    `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
+    which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
+    """
 
     id: str
     loop_id: str
     input_ids: list[str]
     context_json: str | None
+    began: int
+    since: float
     calls: dict[str, Call] = attrs.Factory(dict)
     open_calls: int = 0
     calls_made: int = 0
     steps: int = 0
-    crashes: int = 0
     rejected_outputs: int = 0
     prompt_sent: bool = False
     usage: Usage = Usage()
+    handoff: ev.HandedOff | None = None
     end: Ending | None = None
+    ends_at: int = 0
+    retried: bool = False
+    dropped: bool = False
 
 
 @attrs.define
 class LoopState:
-    """The model sees `summary` in place of the first `compacted` messages of `transcript`.
+    """`name` is the definition that has the conversation now.
+
+    The model sees `summary` in place of the first `compacted` messages, and `transcript` holds only those after them.
 
     `reports` are the answers of background children that it has yet to take in: from the id that each will have as
     an input, to its delegation.
@@ -141,7 +172,12 @@ class LoopState:
 
     def context(self) -> Messages:
         head = (UserMessage(f"Summary of the conversation so far:\n\n{self.summary}"),) if self.compacted else ()
-        return Messages(head, self.transcript, range(self.compacted, len(self.transcript)))
+        return Messages(head, self.transcript, range(len(self.transcript)))
+
+    @property
+    def length(self) -> int:
+        """Of the whole transcript."""
+        return self.compacted + len(self.transcript)
 
 
 @attrs.define
@@ -152,15 +188,27 @@ class DecidedGate:
 
 @attrs.define
 class State:
-    """`busy` lists the loops with unfinished work. `starting` holds the delegations whose child has no input yet."""
+    """`busy` lists the loops with unfinished work. `starting` holds the delegations whose child has no input yet.
+
+    `archived` has the inputs that compaction has put out of the model's sight: for each, only the position of its
+    record. `completions` has the digest of each result that came from outside.
+    """
 
     seq: int = 0
+    fence: int = 0
+    input_hooks: bool = False
+    inbox_position: int = 0
+    last_interrupt: int = 0
+    last_compaction: int = 0
+    last_failure: str | None = None
     first_loop: str | None = None
     stopped: bool = False
     usage: Usage = Usage()
     loops: dict[str, LoopState] = attrs.Factory(dict)
     busy: list[str] = attrs.Factory(list)
     inputs: dict[str, Input] = attrs.Factory(dict)
+    archived: dict[str, int] = attrs.Factory(dict)
+    completions: dict[str, str] = attrs.Factory(dict)
     keys: dict[str, str] = attrs.Factory(dict)
     turns: dict[str, Turn] = attrs.Factory(dict)
     delegations: dict[str, Delegation] = attrs.Factory(dict)
@@ -168,7 +216,7 @@ class State:
     waits: dict[str, ev.Wait] = attrs.Factory(dict)
     gates: dict[str, ev.Gate] = attrs.Factory(dict)
     decided: dict[str, DecidedGate] = attrs.Factory(dict)
-    always: set[tuple[str, str]] = attrs.Factory(set)
+    always: list[tuple[str, str]] = attrs.Factory(list)
     runs: dict[str, ev.HustleStarted] = attrs.Factory(dict)
     blocking_runs: int = 0
     checkpoints: dict[int, ev.WorkspaceCheckpointed] = attrs.Factory(dict)
@@ -191,6 +239,17 @@ class State:
             return None
         return input.withdrawn if input.turn_id is None else self.turns[input.turn_id].end
 
+    def position_of(self, input_id: str) -> int | None:
+        """Of the record that accepted it."""
+        return self.inputs[input_id].accepted.seq if input_id in self.inputs else self.archived.get(input_id)
+
+    def find_call(self, call_id: str) -> tuple[LoopState, Call] | None:
+        """Among the calls of the steps that are under way."""
+        for loop in map(self.loops.__getitem__, self.busy):
+            if (turn := self.running_turn(loop)) is not None and call_id in turn.calls:
+                return loop, turn.calls[call_id]
+        return None
+
     def root_of(self, input_id: str) -> Input:
         return self.inputs[self.inputs[input_id].root_id]
 
@@ -209,6 +268,6 @@ class State:
         return is_covered(requirement, self.always)
 
 
-def is_covered(requirement: ev.Requirement, always: set[tuple[str, str]]) -> bool:
+def is_covered(requirement: ev.Requirement, always: Sequence[tuple[str, str]]) -> bool:
     matches = [requirement.match, *(candidate.match for candidate in requirement.candidates)]
     return any((requirement.kind, match) in always for match in matches)

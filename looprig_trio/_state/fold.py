@@ -4,10 +4,13 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import attrs
+
 from .. import event as ev
-from .._base.kinds import Decision, Lane, WaitKind
-from ..messages import Usage
+from .._base.kinds import Decision, Lane, ToolStatus, WaitKind
+from ..messages import ToolResult, Usage, UserMessage
 from ..protocols._access import identity
+from . import archive, crashes
 from .data import Call, DecidedGate, Delegation, Ending, Input, LoopState, State, Turn
 
 F = TypeVar("F", bound=Callable[[State, Any], None])
@@ -41,8 +44,9 @@ def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
     if not usage.total_tokens:
         return
     state.usage += usage
-    if turn_id is not None:
-        state.root_of(turn_id).tokens += usage.total_tokens
+    if turn_id is None or turn_id not in state.turns:  # a hustle may outlast the memory of its turn
+        return
+    state.root_of(turn_id).tokens += usage.total_tokens
     while turn_id is not None:
         state.turns[turn_id].usage += usage
         origin = state.delegations.get(turn_id)
@@ -51,18 +55,20 @@ def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
 
 @_folds
 def _fence(state: State, event: ev.LeaseFence) -> None:
-    crashed = not state.stopped
-    state.stopped = False
-    for loop_id in state.busy if crashed else ():
-        turn = state.running_turn(state.loops[loop_id])
-        if turn is not None and _was_running_user_code(state, turn):
-            turn.crashes += 1
+    if not state.stopped:
+        crashes.count(state)
+    crashes.forget_who_ran_alone(state)
+    state.stopped, state.fence, state.input_hooks = False, event.seq, event.input_hooks
 
 
-def _was_running_user_code(state: State, turn: Turn) -> bool:
-    """A turn that was only waiting, at a gate or for a child, cannot have caused the crash."""
-    running = [id for id, call in turn.calls.items() if call.started and call.result is None]
-    return not turn.calls or any(id not in state.delegations for id in running)
+@_folds
+def _resumed_alone(state: State, event: ev.ResumedAlone) -> None:
+    state.root_of(event.turn_id).ran_alone = crashes.about_to_run(state, state.turns[event.turn_id])
+
+
+@_folds
+def _command_applied(state: State, event: ev.CommandApplied) -> None:
+    state.inbox_position = event.position
 
 
 @_folds
@@ -90,12 +96,23 @@ def _history_imported(state: State, event: ev.HistoryImported) -> None:
 
 
 @_folds
+def _forked(state: State, event: ev.Forked) -> None:
+    loop = state.loops[event.loop_id]
+    state.usage, loop.name = event.usage, event.answering or loop.name
+    _summarise(loop, event.upto, event.summary)
+
+
+@_folds
 def _input_accepted(state: State, event: ev.InputAccepted) -> None:
     id, loop = event.input_id, state.loops[event.loop_id]
     # A child's work, and the turn that its report starts, are counted to the input that led to the delegation.
     cause = state.delegations.get(id) if event.reports_on is None else state.delegations[event.reports_on]
     if cause is None:
-        state.inputs[id] = Input(event, id, event.context_json)
+        input = state.inputs[id] = Input(event, id, event.context_json)
+        if event.from_turn in state.turns:  # it has tokens of its own, and carries on the count of follow-ups
+            assert event.from_turn is not None
+            state.root_of(event.from_turn).follow_ups += state.inputs[event.from_turn].is_follow_up
+            input.is_follow_up, input.follow_ups = True, state.root_of(event.from_turn).follow_ups
     else:
         opener = state.inputs[cause.turn_id]
         is_follow_up = opener.is_follow_up or event.reports_on is not None
@@ -104,8 +121,36 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
         _no_longer_starting(state, id)
     if event.key is not None:
         state.keys[event.key] = id
-    loop.queue.append(id)
+    if event.due is None:
+        loop.queue.append(id)
+        _update_busy(state, loop)
+    else:
+        state.waits[id] = ev.Wait(id=id, kind=WaitKind.DELAYED_INPUT, loop_id=loop.id, since=event.at, due=event.due)
+
+
+@_folds
+def _input_due(state: State, event: ev.InputDue) -> None:
+    loop = state.loops[event.loop_id]
+    del state.waits[event.input_id]
+    loop.queue.append(event.input_id)
     _update_busy(state, loop)
+
+
+@_folds
+def _input_dropped(state: State, event: ev.InputDropped) -> None:
+    """The provider may as well have refused the turn's last results, which it has never accepted. They go too."""
+    loop, turn = state.loops[event.loop_id], state.turns[state.inputs[event.input_id].turn_id or ""]
+    turn.dropped = True
+    seen = loop.transcript = loop.transcript.copy()  # requests hold views of the old list
+    if (index := state.inputs[event.input_id].position - loop.compacted) >= 0:
+        seen[index] = UserMessage("[The user withdrew this message.]")
+    for index in reversed(
+        range(max(state.inputs[turn.id].position - loop.compacted, 0), turn.ends_at - loop.compacted)
+    ):
+        if isinstance(result := seen[index], ToolResult):
+            seen[index] = ToolResult(result.call_id, "[This result can no longer be shown.]", status=result.status)
+        elif result.role == "assistant":
+            break
 
 
 def _no_longer_starting(state: State, call_id: str) -> None:
@@ -127,14 +172,16 @@ def _input_rejected(state: State, event: ev.TurnRejected) -> None:
 @_folds
 def _input_cancelled(state: State, event: ev.InputCancelled) -> None:
     loop = state.loops[event.loop_id]
-    _dequeue(state, loop, event.input_id).withdrawn = event
+    if state.waits.pop(event.input_id, None) is None:
+        _dequeue(state, loop, event.input_id)
+    state.inputs[event.input_id].withdrawn = event
     _update_busy(state, loop)
 
 
 @_folds
 def _turn_started(state: State, event: ev.TurnStarted) -> None:
     id, loop = event.turn_id, state.loops[event.loop_id]
-    turn = state.turns[id] = Turn(id, loop.id, [], state.inputs[id].context_json)
+    turn = state.turns[id] = Turn(id, loop.id, [], state.inputs[id].context_json, event.seq, event.at)
     loop.turn_id = loop.last_turn_id = id
     _take_input(state, turn, id)
 
@@ -155,7 +202,7 @@ def steering_context(input: Input) -> str | None:
 def _take_input(state: State, turn: Turn, input_id: str) -> None:
     loop = state.loops[turn.loop_id]
     input = _dequeue(state, loop, input_id)
-    input.turn_id = turn.id
+    input.turn_id, input.position = turn.id, loop.length
     turn.input_ids.append(input_id)
     loop.transcript.append(input.accepted.message)
 
@@ -163,15 +210,18 @@ def _take_input(state: State, turn: Turn, input_id: str) -> None:
 @_folds
 def _turn_retried(state: State, event: ev.TurnRetried) -> None:
     turn, loop, root = state.turns[event.turn_id], state.loops[event.loop_id], state.root_of(event.turn_id)
-    loop.turn_id, turn.end, turn.prompt_sent = turn.id, None, False
-    turn.steps = turn.crashes = turn.rejected_outputs = root.tokens = root.follow_ups = 0
+    loop.turn_id, turn.end, turn.prompt_sent, turn.retried = turn.id, None, False, True
+    turn.began, turn.since, root.crashes, root.to_blame = event.seq, event.at, None, ()
+    turn.steps = turn.rejected_outputs = root.tokens = root.follow_ups = 0
     _update_busy(state, loop)
 
 
 @_folds
 def _model_replied(state: State, event: ev.ModelReplied) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
-    turn.steps += 1
+    turn.steps, turn.since = turn.steps + 1, event.at
+    if not event.message.interrupted:
+        crashes.clear(state, turn, crashes.model_of(loop))
     _charge(state, turn.id, event.usage)
     if event.message.content:
         loop.transcript.append(event.message)
@@ -185,7 +235,6 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
 def _output_rejected(state: State, event: ev.OutputRejected) -> None:
     turn = state.turns[event.turn_id]
     turn.rejected_outputs += 1
-    turn.crashes = 0
     state.loops[event.loop_id].transcript.append(event.message)
 
 
@@ -201,16 +250,40 @@ def _call_started_or_not(state: State, event: ev.ToolCallStarted | ev.ToolCallUn
 
 
 @_folds
+def _call_deferred(state: State, event: ev.ToolCallDeferred) -> None:
+    id, kind = event.call_id, WaitKind.DEFERRED_RESULT
+    state.turns[event.turn_id].calls[id].deferred = True
+    state.waits[id] = ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.expires_at)
+
+
+@_folds
+def _result_received(state: State, event: ev.ResultReceived) -> None:
+    state.turns[event.turn_id].calls[event.call_id].early = event.early
+    state.completions[event.call_id] = event.digest
+
+
+@_folds
+def _handed_off(state: State, event: ev.HandedOff) -> None:
+    state.turns[event.turn_id].handoff = event
+
+
+@_folds
 def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
-    turn = state.turns[event.turn_id]
+    turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     call = turn.calls[event.call_id]
     assert call.result is None
     call.result = event.result
     turn.open_calls -= 1
     _no_longer_starting(state, event.call_id)
+    if call.deferred:
+        del state.waits[event.call_id]
+    if call.started and event.result.status is not ToolStatus.UNKNOWN:
+        crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
-        state.loops[event.loop_id].transcript += [call.result for call in turn.calls.values() if call.result]
-        turn.calls, turn.crashes = {}, 0
+        loop.transcript += [call.result for call in turn.calls.values() if call.result]
+        turn.calls, turn.since = {}, event.at
+        if turn.handoff is not None:  # only now, so that the step's other calls keep the tools they were made for
+            loop.name, turn.handoff = turn.handoff.to, None
 
 
 @_folds
@@ -236,10 +309,12 @@ def _gate_resolved(state: State, event: ev.GateResolved) -> None:
     gate = state.gates.pop(event.gate_id)
     del state.waits[gate.id]
     state.decided[gate.id] = DecidedGate(event, gate.question)
-    state.always.update(event.covers)
+    state.always += [rule for rule in event.covers if rule not in state.always]
     call = state.turns[event.turn_id].calls.get(gate.call.id)
     if call is not None and event.decision in (Decision.APPROVE, Decision.APPROVE_ALWAYS):
-        call.approved += tuple(map(identity, gate.requirements))
+        call.approved += tuple(map(identity, event.requirements or gate.requirements))
+        if event.arguments_json is not None:
+            call.request, call.edited = attrs.evolve(call.request, arguments=event.arguments_json), True
 
 
 @_folds
@@ -247,7 +322,11 @@ def _turn_ended(state: State, event: Ending) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     assert loop.turn_id == turn.id
     assert not turn.calls
-    turn.end, loop.turn_id = event, None
+    turn.end, turn.ends_at, loop.turn_id = event, loop.length, None
+    if isinstance(event, ev.TurnInterrupted):
+        state.last_interrupt = event.seq
+    if loop.parent_id is None:
+        state.last_failure = f"{event.reason}: {event.detail}" if isinstance(event, ev.TurnFailed) else None
     if state.starting:
         state.starting = [id for id in state.starting if state.delegations[id].turn_id != turn.id]
     # An interrupted child sends no report: that would start a turn which nobody asked for.
@@ -268,7 +347,15 @@ def _owe_report(state: State, turn: Turn, parent: LoopState, seq: int) -> None:
 @_folds
 def _compacted(state: State, event: ev.Compacted) -> None:
     loop = state.loops[event.loop_id]
-    loop.summary, loop.compacted, loop.context_tokens = event.summary, event.upto, 0
+    _summarise(loop, event.upto, event.summary)
+    archive.forget_finished(state, loop)
+    state.last_compaction = event.seq
+
+
+def _summarise(loop: LoopState, upto: int, summary: str) -> None:
+    assert loop.compacted <= upto <= loop.length
+    loop.transcript = loop.transcript[upto - loop.compacted :]
+    loop.summary, loop.compacted, loop.context_tokens = summary, upto, 0
 
 
 @_folds

@@ -5,33 +5,54 @@ import attrs
 from .._base.kinds import SessionState
 from ..event import Gate, Wait
 from ..messages import Usage
+from .crashes import about_to_run
 from .data import Call, LoopState, State
 
 
 @attrs.frozen
 class Overview:
-    """`due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now."""
+    """`due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now.
+
+    The other fields are those of `SessionStatus`.
+    """
 
     state: SessionState
     due: float | None = None
     usage: Usage = Usage()
     gates: tuple[Gate, ...] = ()
     waits: tuple[Wait, ...] = ()
+    waiting_for: str | None = None
+    waiting_since: float | None = None
+    last_failure: str | None = None
+    input_hooks: bool = False
 
 
 def overview_of(state: State) -> Overview:
     label = SessionState.STOPPED if state.stopped else SessionState.IDLE if state.idle else SessionState.RUNNING
-    has_work = bool(state.busy or state.rewinding)
-    if not state.waits:
-        return Overview(label, 0.0 if has_work else None, state.usage)
+    due = 0.0 if state.busy or state.rewinding else None
     waits, gates = tuple(state.waits.values()), tuple(state.gates.values())
-    loops = [state.loops[id] for id in state.busy]
-    if loops and all(_only_waits(state, loop) for loop in loops):
-        label = SessionState.WAITING_ON_GATE
+    if waits:
+        loops = [state.loops[id] for id in state.busy]
+        parked = bool(loops) and all(_only_waits(state, loop) for loop in loops)
+        if parked:
+            label = SessionState.WAITING_ON_GATE if gates else SessionState.WAITING_ON_RESULT
         # A foreign agent's request lives in its process, so that session cannot be parked.
-        has_work = any(state.turns[loop.turn_id].prompt_sent for loop in loops if loop.turn_id)
-    due = 0.0 if has_work else min((wait.due for wait in waits if wait.due is not None), default=None)
-    return Overview(label, due, state.usage, gates, waits)
+        if due is None or (parked and not any(state.turns[loop.turn_id or ""].prompt_sent for loop in loops)):
+            due = min((wait.due for wait in waits if wait.due is not None), default=None)
+    what, since = _waiting_for(state)
+    return Overview(label, due, state.usage, gates, waits, what, since, state.last_failure, state.input_hooks)
+
+
+def _waiting_for(state: State) -> tuple[str | None, float | None]:
+    """The work that has gone on longest, or else the oldest wait. A parent only waits for its children."""
+    work = []
+    for loop in map(state.loops.__getitem__, state.busy):
+        if (turn := state.running_turn(loop)) is not None and not (state.waits and _only_waits(state, loop)):
+            for name in about_to_run(state, turn)[:1]:
+                work.append((turn.since, f"tool {name!r:.100}" if turn.calls else name))
+    work = work or [(wait.since, wait.kind.replace("_", " ")) for wait in state.waits.values()]
+    since, what = min(work, default=(None, None))
+    return what, since
 
 
 def _only_waits(state: State, loop: LoopState) -> bool:
@@ -41,7 +62,7 @@ def _only_waits(state: State, loop: LoopState) -> bool:
     if not turn.calls:  # a foreign loop's calls are its own
         return any(gate.loop_id == loop.id for gate in state.gates.values())
     return all(
-        call.result or call.gate_id in state.waits or _waits_for_child(state, call) for call in turn.calls.values()
+        call.result or call.wait_id in state.waits or _waits_for_child(state, call) for call in turn.calls.values()
     )
 
 

@@ -7,13 +7,13 @@ says how the matter was settled.
 from collections.abc import Iterable
 
 from .. import event as ev
-from .._base.kinds import Decision, GateErrorKind, RejectReason, SessionErrorKind
+from .._base.kinds import RejectReason, SessionErrorKind, TurnFailureReason, WaitKind
 from .._rig.limits import Limits
-from ..command import Answer, Interrupt, Retry, Submit
-from ..errors import GateError, LooprigError, RetryError, SessionError
-from . import turns
-from .commands import CloseGate, Command, Compact, Delegate, Expire, OpenGate, SendPrompt
-from .data import State, is_covered
+from ..command import Answer, Cancel, Complete, Interrupt, Retry, Submit
+from ..errors import LooprigError, RetryError, SessionError, ToolError
+from . import turns, waits
+from .commands import CloseGate, Command, Compact, Delegate, Expire, HandOff, OpenGate, SendPrompt
+from .data import LoopState, State
 from .turns import Events
 
 
@@ -27,13 +27,19 @@ def decide(state: State, command: Command, limits: Limits, *, closing: bool = Fa
         case Retry():
             return _retry(state, command.input_id)
         case Answer():
-            return _answer(state, command)
+            return waits.answer(state, command)
+        case Complete():
+            return waits.complete(state, command)
+        case Cancel():
+            return _cancel(state, command.input_id)
+        case HandOff():
+            return _hand_off(state, command)
         case OpenGate():
-            return open_gate(state, command)
+            return waits.open_gate(state, command)
         case CloseGate():
-            return _resolve(state, command.gate_id, None)
+            return waits.resolve(state, command.gate_id, None)
         case Expire():
-            return [] if closing else _expire(state, command.wait_id)  # shutdown neither approves nor denies
+            return [] if closing else waits.expire(state, command.wait_id)  # shutdown neither approves nor denies
         case Delegate():
             return _delegate(state, command, limits)
         case SendPrompt():
@@ -46,12 +52,22 @@ def decide(state: State, command: Command, limits: Limits, *, closing: bool = Fa
             return [] if overtaken else [ev.Compacted(**loop.tags(), upto=command.upto, summary=command.summary)]
 
 
-def interruptible(state: State, loop_ids: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """What an interrupt of these loops stops, by loop: all that they owe, but for input that users have queued."""
+def interruptible(state: State, loop_ids: Iterable[str], sent_at: int | None = None) -> dict[str, tuple[str, ...]]:
+    """What an interrupt of these loops stops, by loop: all that they owe, but for input that users have queued.
+
+    One that was sent when the journal ended at `sent_at` spares what users have started since.
+    """
+
+    def is_stopped(loop: LoopState, id: str) -> bool:
+        if id in loop.queue and state.is_from_user(id):
+            return False
+        root = state.root_of(loop.reports.get(id, id))
+        return sent_at is None or state.turns[root.turn_id or ""].began <= sent_at
+
     doomed = {}
     for loop in map(state.loops.__getitem__, loop_ids):
-        if ids := [id for id in state.unfinished(loop) if not (id in loop.queue and state.is_from_user(id))]:
-            doomed[loop.id] = tuple(ids)
+        if ids := tuple(id for id in state.unfinished(loop) if is_stopped(loop, id)):
+            doomed[loop.id] = ids
     return doomed
 
 
@@ -59,15 +75,27 @@ def _submit(state: State, offer: ev.InputAccepted, limits: Limits, closing: bool
     if offer.key in state.keys:
         return []
     loop = state.loops[offer.loop_id]
+    if offer.due is None:
+        is_full = len(loop.queue) >= limits.queued_inputs
+    else:
+        is_full = sum(wait.kind is WaitKind.DELAYED_INPUT for wait in state.waits.values()) >= limits.delayed_inputs
     if closing:
         reason = RejectReason.SHUTTING_DOWN
-    elif len(loop.queue) >= limits.queued_inputs:
+    elif is_full:
         reason = RejectReason.QUEUE_FULL
-    elif offer.input_id in state.inputs:
+    elif state.position_of(offer.input_id) is not None:
         reason = RejectReason.INTERNAL
+    elif offer.from_turn is not None and _is_out_of_follow_ups(state, offer.from_turn, limits):
+        reason = RejectReason.FOLLOW_UP_LIMIT
     else:
         return [offer]
     return [ev.TurnRejected(**loop.tags(), input_id=offer.input_id, reason=reason)]
+
+
+def _is_out_of_follow_ups(state: State, turn_id: str, limits: Limits) -> bool:
+    """A report, or an input from a tool, starts a turn with fresh steps, which may ask for another. This ends that."""
+    opener = state.inputs.get(turn_id)
+    return opener is not None and opener.is_follow_up and state.root_of(turn_id).follow_ups >= limits.follow_ups
 
 
 def _interrupt(state: State, input_ids: Iterable[str]) -> Events:
@@ -85,83 +113,34 @@ def _interrupt(state: State, input_ids: Iterable[str]) -> Events:
 
 
 def _retry(state: State, input_id: str) -> Events | RetryError:
+    moved_on = RetryError("the conversation has moved on since that turn; submit a new input")
     if not isinstance(end := state.end_of(input_id), ev.TurnFailed):
-        return RetryError("only a turn that has failed can be retried")
+        return moved_on if input_id in state.archived else RetryError("only a turn that has failed can be retried")
     loop = state.loops[end.loop_id]
-    if loop.last_turn_id != end.turn_id:
-        return RetryError("the conversation has moved on since that turn; submit a new input")
+    if loop.last_turn_id != end.turn_id or state.turns[end.turn_id].dropped:
+        return moved_on
     return [ev.TurnRetried(**loop.tags(), turn_id=end.turn_id)]
 
 
-def open_gate(state: State, command: OpenGate) -> Events:
+def _cancel(state: State, input_id: str) -> Events:
+    end = state.end_of(input_id)
+    if not isinstance(end, ev.TurnFailed):
+        return _interrupt(state, [input_id])
+    turn = state.turns[end.turn_id]
+    if end.reason is not TurnFailureReason.MODEL_ERROR or (turn.dropped and len(turn.input_ids) == 1):
+        return []
+    return [ev.InputDropped(**state.loops[end.loop_id].tags(), input_id=input_id)]
+
+
+def _hand_off(state: State, command: HandOff) -> Events | ToolError:
     turn = state.turns[command.turn_id]
-    if turn.end is not None:
+    if command.call_id not in turn.calls:
+        return ToolError("Not run: your turn is over.")
+    if turn.handoff is None:
+        return [ev.HandedOff(**state.loops[turn.loop_id].turn_tags(), call_id=command.call_id, to=command.to)]
+    if turn.handoff.call_id == command.call_id:
         return []
-    loop = state.loops[turn.loop_id]
-    gate = ev.Gate(
-        id=f"{command.call.id}-gate{state.seq + 1}",
-        loop=loop.name,
-        loop_id=loop.id,
-        call=command.call,
-        summary=command.summary,
-        requirements=command.requirements,
-        question=command.question,
-        expires_at=command.expires_at,
-    )
-    return [ev.GateOpened(**loop.turn_tags(), gate=gate)]
-
-
-def _resolve(
-    state: State,
-    gate_id: str,
-    decision: Decision | None,
-    by: str | None = None,
-    reason: str | None = None,
-    text: str | None = None,
-    covers: tuple[tuple[str, str], ...] = (),
-) -> Events:
-    if (gate := state.gates.get(gate_id)) is None:
-        return []
-    tags = state.loops[gate.loop_id].turn_tags()
-    return [ev.GateResolved(**tags, gate_id=gate_id, decision=decision, by=by, reason=reason, text=text, covers=covers)]
-
-
-def _expire(state: State, wait_id: str) -> Events:
-    return _resolve(state, wait_id, Decision.DENY, "timeout", "nobody answered in time.")
-
-
-def _answer(state: State, answer: Answer) -> Events | GateError:
-    id, decision, text = answer.gate_id, answer.decision, answer.text
-    if (gate := state.gates.get(id) or state.decided.get(id)) is None:
-        return GateError(GateErrorKind.NOT_FOUND, id, "is not one of this session's; see session.gates()")
-    if gate.question and decision is not Decision.DENY:
-        text = answer.reason if text is None else text
-        if decision is not Decision.APPROVE or text is None:
-            return GateError(GateErrorKind.ACTION_INVALID, id, "is a question: approve it with text=..., or deny it")
-    if isinstance(gate, ev.Gate):
-        return _decide_gate(state, gate, answer, text)
-    earlier = gate.resolved
-    if earlier.decision is None:
-        return GateError(GateErrorKind.CLOSED, id, "closed when its turn ended")
-    agrees = (earlier.decision is Decision.DENY) == (decision is Decision.DENY)
-    if agrees and (not gate.question or text == earlier.text):
-        return []
-    return GateError(
-        GateErrorKind.ALREADY_DECIDED, id, f"was answered {earlier.decision} by {earlier.by or 'somebody'}"
-    )
-
-
-def _decide_gate(state: State, gate: ev.Gate, answer: Answer, text: str | None) -> Events:
-    covers: tuple[tuple[str, str], ...] = ()
-    if answer.decision is Decision.APPROVE_ALWAYS:
-        covers = tuple((rule.kind, rule.match) for needed in gate.requirements for rule in needed.candidates)
-    events = _resolve(state, gate.id, answer.decision, answer.by, answer.reason, text, covers)
-    if covers:  # nobody should be asked again what they have just answered for good
-        always = state.always.union(covers)
-        for other in state.gates.values():
-            if other is not gate and all(is_covered(needed, always) for needed in other.requirements):
-                events += _resolve(state, other.id, Decision.APPROVE, answer.by, f"covered by {gate.id}")
-    return events
+    return ToolError(f"Not run: another call has already handed the conversation to {turn.handoff.to}.")
 
 
 def _delegate(state: State, command: Delegate, limits: Limits) -> Events | SessionError:
@@ -174,11 +153,9 @@ def _delegate(state: State, command: Delegate, limits: Limits) -> Events | Sessi
         return SessionError(SessionErrorKind.LOOP_ID_GENERATION_FAILED, "ids() gave an id that is in use")
     at_work = starting | {id for id in state.busy if state.loops[id].parent_id is not None}
     crowded = command.child_id not in at_work and len(at_work) >= limits.busy_children
-    # Each report starts a turn with fresh steps, which may ask for another report. This ends that chain.
-    endless = state.inputs[turn.id].is_follow_up and state.root_of(turn.id).follow_ups >= limits.follow_ups
     if loop.depth + 1 >= limits.delegation_depth:
         kind = SessionErrorKind.LOOP_DEPTH_EXCEEDED
-    elif crowded or (endless and not command.wait):
+    elif crowded or (not command.wait and _is_out_of_follow_ups(state, turn.id, limits)):
         kind = SessionErrorKind.LOOP_QUOTA_EXCEEDED
     else:
         tags = loop.turn_tags()

@@ -5,12 +5,13 @@ from typing import TypeAlias
 import attrs
 
 from .. import event as ev
+from .._base.kinds import ToolStatus
 from .._base.kinds import TurnFailureReason as Failure
 from .._base.text import clip, dump_json
 from .._rig.limits import Limits
-from ..messages import AssistantMessage, Part, ToolCall, Usage, UserMessage
-from . import results
-from .data import Ending, LoopState, State, Turn
+from ..messages import AssistantMessage, Part, ToolCall, ToolResult, Usage, UserMessage
+from . import crashes, results
+from .data import Call, Ending, LoopState, State, Turn
 from .fold import steering_context
 
 Events: TypeAlias = list[ev.DurableEvent]
@@ -70,14 +71,28 @@ def reason_to_fail(state: State, turn: Turn, limits: Limits) -> tuple[Failure, s
     """Asked before each step, and before the calls of a restored one."""
     if turn.prompt_sent:
         return Failure.PROMPT_LOST, "the session stopped while the agent had the prompt, so it is not resent"
-    if turn.crashes >= limits.crashes_per_step:
-        return Failure.CRASH_LIMIT, f"the process crashed {turn.crashes} times during one step"
+    if (why := crashes.verdict(state, turn, limits)) is not None:
+        return Failure.CRASH_LIMIT, why
     if turn.calls:
         return None
     if turn.steps >= limits.steps_per_turn:
         return Failure.STEP_LIMIT, f"no answer in {turn.steps} steps (Limits.steps_per_turn)"
-    if limits.tokens_per_turn is not None and (spent := state.root_of(turn.id).tokens) >= limits.tokens_per_turn:
-        return Failure.TOKEN_LIMIT, f"{spent:,} tokens are spent (Limits.tokens_per_turn)"
+    if (why := out_of_tokens(state, turn.id, limits)) is not None:
+        return Failure.TOKEN_LIMIT, why
+    return None
+
+
+def out_of_tokens(state: State, turn_id: str | None, limits: Limits, uncounted: int = 0) -> str | None:
+    """Asked before each model call. `uncounted` tokens are spent, and not in the state yet."""
+    if limits.tokens_per_turn is not None and turn_id is not None and turn_id in state.inputs:
+        spent = state.root_of(turn_id).tokens + uncounted
+        if spent >= limits.tokens_per_turn:
+            return f"{spent:,} tokens are spent (Limits.tokens_per_turn)"
+    if (
+        limits.tokens_per_session is not None
+        and (spent := state.usage.total_tokens + uncounted) >= limits.tokens_per_session
+    ):
+        return f"{spent:,} tokens are spent (Limits.tokens_per_session)"
     return None
 
 
@@ -89,7 +104,9 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
         content = _with_own_ids(turn, message.content)
         own = AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated)
         return [_record(loop, reply, own)]
-    if not message.text and not reply.may_be_empty:
+    # A model that has called a tool and has nothing to add has not failed. One that was cut short has.
+    nothing_to_add = turn.calls_made and not message.truncated and loop.context()[-1].role == "tool"
+    if not (message.text or reply.may_be_empty or nothing_to_add):
         detail = "the model replied with no text and no tool call"
         return [*keep_part(loop, "", reply), *fail(state, turn, Failure.EMPTY_RESPONSE, detail)]
     events: Events = [_record(loop, reply, message)]
@@ -132,8 +149,9 @@ def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
     return own
 
 
-def fail(state: State, turn: Turn, reason: Failure, detail: str) -> Events:
-    return end(state, turn, ev.TurnFailed(**state.loops[turn.loop_id].turn_tags(), reason=reason, detail=detail))
+def fail(state: State, turn: Turn, reason: Failure, detail: str, *, refused: bool = False) -> Events:
+    tags = state.loops[turn.loop_id].turn_tags()
+    return end(state, turn, ev.TurnFailed(**tags, reason=reason, detail=detail, refused=refused))
 
 
 def interrupt(state: State, turn: Turn, *, discarded_reply: bool = False) -> Events:
@@ -151,6 +169,16 @@ def end(state: State, turn: Turn, ending: Ending) -> Events:
     for call_id, call in turn.calls.items():
         if call.result is None:
             result = results.unknown(call_id, why) if call.started else results.not_started(call_id, why)
-            events.append(ev.ToolCallCompleted(**tags, tool=call.request.name, result=result))
+            events.append(completed(state.loops[turn.loop_id], call, result))
     events.append(ending)
     return events
+
+
+def completed(loop: LoopState, call: Call, result: ToolResult) -> ev.ToolCallCompleted:
+    """Every result of a call goes through here."""
+    if call.early is not None and result.status is ToolStatus.UNKNOWN:
+        result = call.early  # the tool is lost, but somebody has told us how it went
+    if call.edited:
+        note = f"[A person changed this call's arguments to {clip(call.request.arguments_json, 4096)}]\n"
+        result = ToolResult(result.call_id, [note, *result.content], status=result.status)
+    return ev.ToolCallCompleted(**loop.turn_tags(), tool=call.request.name, result=result)

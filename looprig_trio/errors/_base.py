@@ -1,6 +1,6 @@
 from typing import Any, TypeVar
 
-from .._base.kinds import GateErrorKind, RequestValidationKind
+from .._base.kinds import CompletionErrorKind, GateErrorKind, RequestValidationKind
 
 E = TypeVar("E", bound=BaseException)
 
@@ -22,10 +22,10 @@ class LooprigError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with the message, which is not what these constructors take.
-        return _rebuild, (type(self), self.args, self.__cause__), self.__dict__
+        return rebuild, (type(self), self.args, self.__cause__), self.__dict__
 
 
-def _rebuild(kind: type[E], args: tuple[Any, ...], cause: BaseException | None) -> E:
+def rebuild(kind: type[E], args: tuple[Any, ...], cause: BaseException | None) -> E:
     error = kind.__new__(kind, *args)
     error.args, error.__cause__ = args, cause
     return error
@@ -80,11 +80,11 @@ class InvalidArgumentError(LooprigError, ValueError):
 
 
 class InputTooLargeError(InvalidArgumentError):
-    """An input of `size` bytes is over `limit`."""
+    """An input of `size` bytes, or of that many parts, is over `limit`."""
 
-    def __init__(self, size: int, limit: int) -> None:
+    def __init__(self, size: int, limit: int, unit: str = "bytes") -> None:
         super().__init__(
-            f"the input is {size:,} bytes and the limit is {limit:,}; send less, or raise Limits.input_bytes"
+            f"the input is {size:,} {unit} and the limit is {limit:,}; send less, or raise Limits.input_{unit}"
         )
         self.size, self.limit = size, limit
 
@@ -152,6 +152,22 @@ class GateError(LooprigError):
     def __init__(self, kind: GateErrorKind, gate_id: str, problem: str) -> None:
         super().__init__(f"{kind}: gate {gate_id!r} {problem}")
         self.kind, self.gate_id = kind, gate_id
+
+
+class CompletionError(LooprigError):
+    """A result for the call `call_id` was refused."""
+
+    def __init__(self, kind: CompletionErrorKind, call_id: str, problem: str) -> None:
+        super().__init__(f"{kind}: call {call_id!r:.250} {problem}")
+        self.kind, self.call_id = kind, call_id
+
+
+class GuardError(LooprigError):
+    """Raise it in a hook to refuse an input, a model call or a tool call. `reason` is stored and shown."""
+
+    def __init__(self, reason: str, cause: BaseException | None = None) -> None:
+        super().__init__(reason, cause)
+        self.reason = reason
 
 
 class WorkspaceError(LooprigError):

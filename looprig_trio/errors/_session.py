@@ -16,6 +16,7 @@ _REJECTIONS = {
     RejectReason.QUEUE_FULL: "the loop's queue is full; wait for a reply, or raise Limits.queued_inputs",
     RejectReason.SHUTTING_DOWN: "the session is shutting down; restore it and submit again",
     RejectReason.INTERNAL: "the runtime could not take it just now; submit it again",
+    RejectReason.FOLLOW_UP_LIMIT: "one input has led to as many more as Limits.follow_ups allows",
 }
 
 
@@ -40,6 +41,14 @@ class SessionNotFoundError(LooprigError, LookupError):
 
     def __init__(self, session_id: str) -> None:
         super().__init__(f"the store has no session {session_id!r}; check the id and the store")
+        self.session_id = session_id
+
+
+class NoOwnerError(LooprigError):
+    """No runtime has the session, and a `Client` cannot run it. The command waits in its inbox, and it is due."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"no runtime has session {session_id!r}; the command waits until one restores it")
         self.session_id = session_id
 
 

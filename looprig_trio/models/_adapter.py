@@ -171,7 +171,7 @@ class Adapter(ABC):
             server = self._server  # with the quirks that it has shown
         reply = self._assembler(server)
 
-        async def emit_unless_wrapped(delta: str | Usage) -> None:
+        async def emit_unless_wrapped(delta: str | Usage | ModelError) -> None:
             await emit("" if isinstance(delta, str) and output is not None and output.wrapped else delta)
 
         sink = emit if output is None else emit_unless_wrapped

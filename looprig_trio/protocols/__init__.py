@@ -4,15 +4,20 @@ Only protocols, and the values that pass through them. Nothing here does I/O.
 """
 
 from ._foreign import Engine, ForeignTurn
-from ._instrument import Instrument, ModelAttempt, ToolAttempt
+from ._hooks import CallModel, HookContext, Hooks
+from ._instrument import Instrument, ModelAttempt, ToolAttempt, TurnInfo
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
 from ._store import Inbox, Lease, Mail, Notifications, SessionRow, Setback, Setbacks, Snapshots, Store, Summary
-from ._tool import LoopContext, Tool, ToolContext, Toolset
+from ._tool import Deferred, LoopContext, Tool, ToolContext, Toolset
 
 __all__ = [
+    "CallModel",
+    "Deferred",
     "Emit",
     "Engine",
     "ForeignTurn",
+    "HookContext",
+    "Hooks",
     "HustleOutcome",
     "Inbox",
     "Instrument",
@@ -34,4 +39,5 @@ __all__ = [
     "ToolAttempt",
     "ToolContext",
     "Toolset",
+    "TurnInfo",
 ]

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import attrs
 
-from ..errors import QueueFailureError, RunError
+from ..errors import ModelError, QueueFailureError, RunError
 from ..messages import AssistantMessage, Content, Message, Usage
 from ._tool import Tool
 
@@ -38,8 +38,9 @@ class ModelResponse:
     model: str = attrs.field(default="", kw_only=True, validator=attrs.validators.instance_of(str))
 
 
-Emit: TypeAlias = Callable[[str | Usage], Awaitable[None]]
-"""Takes streamed text, or the usage so far, which is kept if the call is cut off.
+Emit: TypeAlias = Callable[[str | Usage | ModelError], Awaitable[None]]
+"""Takes streamed text, or the usage so far, which is kept if the call is cut off. A `ModelError` says that the text so
+far is void, and that the reply begins again.
 
 Every call restarts the silence deadline, so emit `""` for progress that is not text.
 """
@@ -47,7 +48,7 @@ Every call restarts the silence deadline, so emit `""` for progress that is not 
 
 @runtime_checkable
 class Model(Protocol):
-    """A language model. One that is also an async context manager is entered for the life of a runtime."""
+    """A language model. One that is also an async context manager is entered for as long as a runtime is open."""
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Make one attempt, or raise `ModelError`. The runtime does the retries and the silence deadline."""

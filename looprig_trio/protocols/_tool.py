@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import attrs
 
+from ..errors import InvalidArgumentError
+from ..messages import Content, UserMessage
 from ._access import Grant, Request
 
 T = TypeVar("T")
@@ -48,7 +50,7 @@ class ToolContext(LoopContext, Protocol):
 
     @property
     def context(self) -> Any:
-        """The JSON value submitted with the turn's input. Children inherit it."""
+        """The JSON value submitted with the turn's input, or with the latest to steer it. Children inherit it."""
 
     @property
     def grants(self) -> tuple[Grant, ...]:
@@ -63,6 +65,13 @@ class ToolContext(LoopContext, Protocol):
 
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
         """The same as `Session.run_hustle`, at the cost of this turn."""
+
+    async def submit(self, input: Content | UserMessage, *, delay: float = 0) -> Any:
+        """Give this session another input, now or after `delay` seconds, and return its `Ticket`.
+
+        It has this turn's `context`. A call that runs again after a restore does not submit it twice. Raises
+        `TurnRejectedError` if it is refused.
+        """
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         """Run blocking code as a plain-function tool is run: capped, and named if it is left behind."""
@@ -89,6 +98,20 @@ class Tool:
     question: bool = False
     sequential: bool = False
     timeout: float | None = None
+
+
+@attrs.frozen
+class Deferred:
+    """Return it from a tool whose result comes later, through `complete`. The call holds no task meanwhile.
+
+    After `timeout` seconds with no result, the call is `unknown`.
+    """
+
+    timeout: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and 0 < self.timeout < 1e12):
+            raise InvalidArgumentError(f"timeout must be a number of seconds above 0, or None; got {self.timeout!r}")
 
 
 @runtime_checkable

@@ -10,7 +10,8 @@ from urllib.parse import unquote
 from starlette.requests import Request
 
 from .._base.text import dump_json, parse_json
-from .._session.checks import check_input_size
+from .._rig.limits import Limits
+from .._session.checks import Checks
 from ..errors import InvalidArgumentError
 from ..messages import Image, Text, UserMessage
 from ._answers import Problem
@@ -86,7 +87,7 @@ def message_of(input: str | list[Any], context: object, key: str | None, limit: 
         raise InvalidArgumentError("Idempotency-Key is empty")
     parts = [Text(input)] if isinstance(input, str) else [_part(f"input[{n}]", part) for n, part in enumerate(input)]
     message = UserMessage(parts)
-    check_input_size(message, _context_json(context), key, limit)
+    Checks(Limits(input_bytes=limit)).submit(message, key, context, False, None, 0)
     return message
 
 

@@ -36,7 +36,7 @@ class Service:
             return None
         await supervisor.opened.wait()
         gone = supervisor.open_error or supervisor.parts is None or supervisor.parts.hub.closed
-        return None if gone else self.runtime._sessions._handle(supervisor)
+        return None if gone else Session(supervisor)
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self, recover_every: float) -> None:

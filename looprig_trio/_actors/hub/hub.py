@@ -5,6 +5,7 @@ session waits for the store, through `when_stored`, `wait_stored` or `until`. If
 it is ever stored or acted on, and the state is thrown away with the session.
 """
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
@@ -14,16 +15,26 @@ import trio
 from looprig_actors import Mailbox, spawn
 
 from ..._base.interrupts import protected
-from ..._base.kinds import SessionErrorKind
+from ..._base.kinds import SessionErrorKind, ToolStatus
+from ..._base.logs import log_trouble
 from ..._journal.status import to_summary
 from ..._journal.writer import Writer
 from ..._state.data import State
 from ..._state.fold import fold
 from ..._state.overview import Overview, overview_of
 from ...errors import LooprigError, SessionError
-from ...event import DelegationRequested, DurableEvent, InputAccepted, LiveEvent, LoopStarted, SessionStopped
+from ...event import (
+    DelegationRequested,
+    DurableEvent,
+    InputAccepted,
+    LiveEvent,
+    LoopStarted,
+    SessionStopped,
+    ToolCallCompleted,
+    TurnFailed,
+)
 from ...protocols import Instrument
-from .subscription import Subscription
+from .subscription import Reader
 
 E = TypeVar("E", bound=DurableEvent)
 
@@ -53,7 +64,7 @@ class Hub:
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False
-        self.subscriptions: dict[Subscription, None] = {}
+        self.subscriptions: dict[Reader, None] = {}
         self._final: Overview | None = None
         self._batch: _Batch | None = None  # it is in the mailbox, and grows until the actor takes it
         self._waiting: dict[trio.Event, Callable[[], object]] = {}
@@ -103,7 +114,9 @@ class Hub:
 
     def has_ended(self, input_id: str) -> bool:
         """Whether the input's end is stored."""
-        return (end := self._state.end_of(input_id)) is not None and end.seq <= self.stored
+        if (end := self._state.end_of(input_id)) is None:
+            return input_id in self._state.archived and self._state.last_compaction <= self.stored
+        return end.seq <= self.stored
 
     def why_closed(self) -> SessionError:
         if self.fault is not None:
@@ -116,6 +129,8 @@ class Hub:
     def fail(self, fault: Exception) -> None:
         if not self.closed:
             self.fault = fault
+            problem = f"it has faulted with {type(fault).__name__}, and stores nothing more here"
+            log_trouble("fault", self._writer.lease.session_id, problem, logging.ERROR)
             self.close()
             self._on_fault()
 
@@ -156,11 +171,22 @@ class Hub:
             return
         self.stored, self.overview, self.idle = events[-1].seq, overview, idle
         self.ended = type(events[-1]) is SessionStopped
-        if self._instrument is not None:
-            self._instrument.committed(self._writer.lease.session_id, events, trio.current_time() - began)
+        self._tell_observers(events, began)
         for subscription in self.subscriptions:
             subscription.offer_durable(events)
         self._wake_those_ready()
+
+    def _tell_observers(self, events: Sequence[DurableEvent], began: float) -> None:
+        id, state = self._writer.lease.session_id, self._state
+        for event in events:
+            if type(event) is TurnFailed:
+                log_trouble("turn_failed", id, f"turn {event.turn_id} of {event.loop!r} failed: {event.reason}")
+            elif type(event) is ToolCallCompleted and event.result.status is ToolStatus.UNKNOWN:
+                log_trouble("unknown_result", id, f"the outcome of call {event.call_id} to {event.tool!r} is unknown")
+        if self._instrument is not None:
+            self._instrument.committed(id, events, trio.current_time() - began)
+            queued = sum(len(state.loops[loop_id].queue) for loop_id in state.busy)
+            self._instrument.load_changed(id, queued, self.overview.waits)
 
     def _wake_those_ready(self) -> None:
         for woken, ready in self._waiting.items():

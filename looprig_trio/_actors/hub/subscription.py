@@ -11,13 +11,21 @@ from ...errors import InvalidArgumentError
 from ...event import DurableEvent, Event, LiveEvent
 
 
+class Reader(Protocol):
+    """What a hub needs of those who read from it. `offer_live` returns whether the reader is filling up."""
+
+    def offer_durable(self, events: Sequence[DurableEvent]) -> None: ...
+    def offer_live(self, event: LiveEvent) -> bool: ...
+    def wake(self) -> None: ...
+
+
 class Source(Protocol):
     """What a subscription needs of its hub."""
 
     stored: int
     ended: bool
     closed: bool
-    subscriptions: "dict[Subscription, None]"
+    subscriptions: dict[Reader, None]
 
     def why_closed(self) -> Exception: ...
 

@@ -6,6 +6,7 @@ compaction run beside the loop, and take effect in one event or not at all.
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import takewhile
 
 from ..._base.kinds import SessionErrorKind
 from ..._base.text import clip
@@ -35,6 +36,12 @@ _PIECE_PER_TOKEN = 2
 _DEFAULT_PIECE = 200_000
 _SMALLEST_PIECE = 2_000
 _TOOL_TEXT = 4_000
+_UNSEEN_PIECES = 8
+
+_RESULTS_SUMMARISED = (
+    "The latest tool results were too large to be shown whole, and are only summarised here. Those calls did run. "
+    "If you need more of them, ask for less at a time."
+)
 
 
 async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]], keep_recent: bool) -> bool:
@@ -44,11 +51,16 @@ async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]]
     if not isinstance(definition, Loop):
         raise SessionError(SessionErrorKind.COMPACTION_UNSUPPORTED, f"{loop.name!r} keeps its own context")
     piece = max(definition.compact * _PIECE_PER_TOKEN, _SMALLEST_PIECE) if definition.compact else _DEFAULT_PIECE
-    start = loop.compacted
-    upto = start + _cut(host.state.running_turn(loop), loop.transcript[start:], piece // 2 if keep_recent else 0)
-    if upto == start:
+    turn, start = host.state.running_turn(loop), loop.compacted
+    messages = loop.transcript[: _cut(turn, loop.transcript, piece // 2 if keep_recent else 0)]
+    if not messages:
         return False
-    summary, lines = loop.summary, deque(map(_flatten, loop.transcript[start:upto]))
+    upto = start + len(messages)
+    unseen = 0 if keep_recent else _results_at_the_end(messages)
+    # Results that the model has not seen yet may be the very thing that did not fit, so more of them is read.
+    room = max(_UNSEEN_PIECES * piece // max(unseen, 1), _TOOL_TEXT)
+    sizes = [_TOOL_TEXT] * (len(messages) - unseen) + [room] * unseen
+    summary, lines = loop.summary, deque(map(_flatten, messages, sizes))
     while lines:  # in pieces, since the whole may be just what the model refused as too long
         taken = _take(lines, piece)
         earlier = f"Earlier summary:\n{summary}\n\n" if summary else ""
@@ -59,6 +71,9 @@ async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]]
                 raise
             piece = max(min(piece, sum(map(len, taken))) // 2, _SMALLEST_PIECE)
             lines.extendleft(reversed(taken))
+    if turn is not None and unseen:
+        asked = "\n".join(host.state.inputs[id].accepted.message.text for id in turn.input_ids)
+        summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThe request that you are answering:\n{clip(asked, piece // 2)}"
     applied = await host.loops.send(loop.id, Compact(loop.id, start, upto, summary))
     await host.hub.wait_stored()
     return bool(applied)
@@ -81,11 +96,15 @@ def _cut(turn: Turn | None, messages: Sequence[Message], keep: int) -> int:
     return cut
 
 
-def _flatten(message: Message) -> str:
+def _results_at_the_end(messages: Sequence[Message]) -> int:
+    return sum(1 for _ in takewhile(lambda message: isinstance(message, ToolResult), reversed(messages)))
+
+
+def _flatten(message: Message, room: int) -> str:
     images = " [image]" * sum(isinstance(part, Image) for part in message.content)
     images += "".join(f" [document {part.name or ''}]" for part in message.content if isinstance(part, Document))
     if isinstance(message, ToolResult):
-        return f"tool ({message.status}): {clip(message.text, _TOOL_TEXT)}{images}"
+        return f"tool ({message.status}): {clip(message.text, room)}{images}"
     calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
     called = "".join(f"\n[calls {call.name} with {clip(call.arguments_json, _TOOL_TEXT)}]" for call in calls)
     return f"{message.role}: {message.text}{images}{called}"

@@ -21,6 +21,7 @@ from ...errors import (
     CallbackPanicError,
     CallerCancelledError,
     FinalizerError,
+    GuardError,
     ModelError,
     QueueFailureError,
     RunError,
@@ -111,7 +112,7 @@ class Run:
             await worker.wait()
             await trio.lowlevel.checkpoint()  # so that a validator which blocked past the deadline is late
             self._duration = trio.current_time() - began
-            return self._judge(worker.result if worker.returned else worker.error)
+            return self._judge(worker.overran or (worker.result if worker.returned else worker.error))
 
         own = self._scope.deadline < self.deadline
         limit = f"the hustle's timeout of {work.hustle.timeout:g} s" if own else "the caller's deadline"
@@ -136,7 +137,7 @@ class Run:
             return result
         if result is None:  # Ctrl-C landed in the worker
             return self._failure(stage, RunReasonCode.CANCELED, None)
-        if isinstance(result, ModelError) and stage is RunStage.INFERENCE:
+        if isinstance(result, GuardError) or (isinstance(result, ModelError) and stage is RunStage.INFERENCE):
             return self._failure(stage, RunReasonCode.INFERENCE, result)
         if result.__traceback__ is None:  # the worker returned it
             panicked = isinstance(result.__cause__, CallbackPanicError)

@@ -12,17 +12,17 @@ from typing import Any
 import attrs
 import trio
 
-from ..._base.kinds import EvidenceReason, OutputReason, RunStage, ToolResponseReason
+from ..._base.kinds import EvidenceReason, OutputReason, RunStage, ToolResponseReason, ToolStatus
 from ..._base.text import size_of
 from ..._jobs.access import needs_screening, screen
 from ..._jobs.context import CallScope
 from ..._jobs.host import Site
 from ..._jobs.jobs import sole_error
 from ..._jobs.model_call import ModelCall
-from ..._jobs.results import parts_of
 from ..._jobs.tool_call import call_tool
 from ..._rig.definitions import Hustle, shape_of
 from ..._rig.function import BadArgumentsError
+from ..._state.turns import out_of_tokens
 from ...errors import (
     CallbackPanicError,
     EvidenceError,
@@ -86,10 +86,8 @@ class Work:
 
     def _check_budget(self) -> None:
         host, _, turn_id, _ = self.site
-        if turn_id is None or (limit := host.limits.tokens_per_turn) is None:
-            return
-        if host.state.root_of(turn_id).tokens + self.model_call.usage.total_tokens >= limit:
-            raise ModelError("the turn has spent its tokens (Limits.tokens_per_turn)")
+        if (why := out_of_tokens(host.state, turn_id, host.limits, self.model_call.usage.total_tokens)) is not None:
+            raise ModelError(why)
 
     async def _answer(self, reply: AssistantMessage) -> Output | OutputError:
         text, shape = reply.text, shape_of(self.hustle)
@@ -159,7 +157,9 @@ class Work:
                     return EvidenceError(EvidenceReason.ACCESS_REFUSED)
             reason = EvidenceReason.EXECUTION
             with trio.move_on_after(tool.timeout or float("inf")):
-                return self._keep(await call_tool(tool, call, ctx, lambda value: ToolResult(call.id, parts_of(value))))
+                result = await call_tool(tool, call, ctx)
+                assert isinstance(result, ToolResult)  # a hustle's tool cannot defer
+                return self._keep(result)
         except Exception as error:
             if isinstance(error, BadArgumentsError):
                 return ToolResponseError(ToolResponseReason.MALFORMED_ARGUMENTS)
@@ -169,6 +169,9 @@ class Work:
         return EvidenceError(reason)
 
     def _keep(self, result: ToolResult) -> ToolResult | EvidenceError:
+        if result.status is not ToolStatus.OK:  # a hook's doing
+            denied = result.status is ToolStatus.DENIED
+            return EvidenceError(EvidenceReason.ACCESS_REFUSED if denied else EvidenceReason.EXECUTION)
         size = size_of(result.text)
         self._evidence_bytes += size
         if not all(isinstance(part, Text) for part in result.content):

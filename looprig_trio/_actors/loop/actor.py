@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import attrs
 import trio
 
 from looprig_actors import Mailbox, ReplyTo, spawn
 
 from ... import event as ev
-from ..._base.clock import wall_time
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.kinds import TurnFailureReason as Failure
 from ..._jobs.host import Host, Site
@@ -24,15 +24,19 @@ from ..._state import turns
 from ..._state.commands import Command, Expire
 from ..._state.data import LoopState, Turn
 from ..._state.rules import decide
-from ...command import Interrupt, Shutdown
-from ...errors import LooprigError, LoopTerminatedError, ModelError, SessionError
+from ...command import Cancel, Interrupt, Shutdown
+from ...errors import GuardError, LooprigError, LoopTerminatedError, ModelError, SessionError
 from ...errors._base import describe
+from ...protocols import TurnInfo
+from .alarms import Alarms
 from .calls import Calls, raise_if_fatal
 from .foreign import Prompt
+from .isolation import Isolation
 from .step import Stepped, Stream, fixed_tools, restore_tools, take_step
 
 log = logging.getLogger("looprig_trio")
 
+_REFUSALS = (400, 403, 413, 415, 422)  # HTTP statuses that are about what was sent
 _ENDINGS = (ev.TurnDone, ev.TurnFailed, ev.TurnInterrupted)
 
 
@@ -71,7 +75,9 @@ class LoopActor:
         self._step: Job[Any] | None = None  # gets the model's reply, or the tools of a restored step
         self._stream: Stream | None = None
         self._calls: Calls | None = None
-        self._alarms: dict[str, Job[None]] = {}  # by wait
+        self._alarms = Alarms(host, loop.id, lambda command: self.ref.post(Envelope(command)))
+        self._isolation = Isolation(host, lambda: self.ref.post(Envelope(Look())))
+        self._observed: str | None = None  # the turn that instruments have been told of
         self._shutdown: Envelope | None = None
         self.told = trio.Event()
         self.ref = spawn(host.jobs.nursery, self._serve, name=f"loop {loop.id}", shield=True, interruptible=False)
@@ -87,8 +93,8 @@ class LoopActor:
         if self._crash is not None:
             self._fail_everything(self._crash)
         self.told.set()
-        for alarm in self._alarms.values():
-            alarm.cancel()
+        self._alarms.cancel()
+        self._isolation.end()
         if self._shutdown is not None and self._shutdown.reply is not None:
             with suppress(SessionError):  # the hub's own phase reports that
                 await self._host.hub.wait_stored()
@@ -129,13 +135,16 @@ class LoopActor:
 
     def _obey(self, command: Command) -> Sequence[ev.DurableEvent] | LooprigError:
         host = self._host
-        if isinstance(command, Interrupt):
+        if isinstance(command, Interrupt | Cancel):
             turn = host.state.running_turn(self.loop)
-            if turn is not None and not set(command.input_ids).isdisjoint(turn.input_ids):
+            named = {command.input_id} if isinstance(command, Cancel) else set(command.input_ids)
+            if turn is not None and not named.isdisjoint(turn.input_ids):
                 discarded = self._stream is not None and self._step is not None and self._step.began
                 self._keep_what_is_known(text=True)
                 self._publish(turns.interrupt(host.state, turn, discarded_reply=discarded))
-        verdict = decide(host.state, command, host.limits, closing=host.closing)
+        # While the session opens, the queue cannot drain, and what waited in the inbox has a bound of its own.
+        limits = host.limits if host.running or host.closing else attrs.evolve(host.limits, queued_inputs=2**31)
+        verdict = decide(host.state, command, limits, closing=host.closing)
         if not isinstance(verdict, LooprigError):
             self._publish(verdict)
         return verdict
@@ -158,34 +167,30 @@ class LoopActor:
             self._watch_waits()
         while self._step is None and (loop.turn_id or loop.queue):
             turn = state.running_turn(loop) or self._begin()
-            if self._calls is not None:
-                self._calls.advance()
-                if turn.calls:
-                    return
+            if host.instrument is not None and self._observed != turn.id:
+                self._observed = turn.id
+                host.instrument.turn_started(_info(host, loop, turn))
+            if not turn.calls:
                 self._calls = None
             definition = host.loops.definition(loop)
             if definition is None or (turn.calls and isinstance(definition, ForeignLoop)):
                 self._fail(turn, Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {loop.name!r}")
             elif (failure := turns.reason_to_fail(state, turn, host.limits)) is not None:
                 self._fail(turn, *failure)
-            else:
+            elif turn.calls and self._calls is None:  # restored in mid-step
                 self._start_step(definition, turn)
+            elif not self._isolation.may_go(turn):
+                return
+            elif self._calls is None:
+                self._start_step(definition, turn)
+            else:
+                self._calls.advance()
+                if turn.calls:
+                    return
 
     def _watch_waits(self) -> None:
-        """Keep one alarm for each of this loop's waits that has a due time."""
-        host = self._host
-        for id in [id for id in self._alarms if id not in host.state.waits]:
-            self._alarms.pop(id).cancel()
-        for wait in list(host.state.waits.values()):
-            if wait.loop_id != self.loop.id or wait.due is None or wait.id in self._alarms:
-                continue
-            if (delay := wait.due - wall_time()) <= 0:  # at once, or an answer could slip in after a restore
-                self._obey(Expire(wait.id))
-            else:
-                alarm = self._alarms[wait.id] = host.jobs.timer(
-                    delay, partial(self.ref.post, Envelope(Expire(wait.id)))
-                )
-                host.hub.when_stored(alarm.start)
+        for wait_id in self._alarms.sync():
+            self._obey(Expire(wait_id))
 
     def _begin(self) -> Turn:
         input_id = self.loop.queue[0]
@@ -198,10 +203,10 @@ class LoopActor:
         if isinstance(definition, ForeignLoop):
             self._stream = prompt = Prompt(site, definition, self.told)
             kind, work = "foreign loop", prompt.run
-        elif turn.calls:  # restored in mid-step
+        elif turn.calls:
             if (tools := fixed_tools(definition)) is not None:
                 self._calls = Calls(site, tools, self.ref.post)
-                return self._watch_waits()
+                return
             kind, work = "tools of loop", partial(restore_tools, site, definition)
         else:
             if self.loop.queue:
@@ -209,14 +214,14 @@ class LoopActor:
             self._stream = Stream(site)
             kind, work = "model of loop", partial(take_step, site, definition, self._stream)
         self._step = Job(host.jobs, kind, self.loop.name, Phase.LOOP_DRAIN, work, self.ref.post, id=turn.id)
-        return host.hub.when_stored(self._step.start)
+        host.hub.when_stored(self._step.start)
 
     def _step_ended(self, job: Job[Any], report: Report) -> None:
         host, turn = self._host, self._host.state.turns[job.id]
         raise_if_fatal(job, report)
         stream, self._step = self._stream, None
         # A foreign agent's answer cannot be asked for again, so it is kept even in teardown.
-        if report.returned and (isinstance(stream, Prompt) or not host.closing):
+        if report.returned and not report.overran and (isinstance(stream, Prompt) or not host.closing):
             stepped: Stepped = report.result
             self._forget_stream()
             if stepped.reply is not None:
@@ -225,13 +230,16 @@ class LoopActor:
                 self._calls = Calls(Site(host, self.loop, turn.id), stepped.tools, self.ref.post)
             return
         self._keep_what_is_known(text=False)
-        if (error := report.error) is not None and not host.closing:
-            if not isinstance(error, LooprigError):
-                log.error("the %s raised", job, exc_info=error)
-            by_model = isinstance(error, ModelError) or (stream is not None and stream.attempt > 0)
-            # Only our own errors are worded to be stored, and to be shown to a parent's model.
-            detail = describe(error) if isinstance(error, LooprigError) else type(error).__name__
-            self._fail(turn, Failure.MODEL_ERROR if by_model else Failure.INTERNAL, detail, error)
+        if (error := report.overran or report.error) is None or host.closing:
+            return
+        if not isinstance(error, LooprigError):
+            log.error("the %s raised", job, exc_info=error)
+        by_model = isinstance(error, ModelError) or (stream is not None and stream.attempt > 0)
+        reason = (
+            Failure.GUARD if isinstance(error, GuardError) else Failure.MODEL_ERROR if by_model else Failure.INTERNAL
+        )
+        # Only our own errors are worded to be stored, and to be shown to a parent's model.
+        self._fail(turn, reason, describe(error) if isinstance(error, LooprigError) else type(error).__name__, error)
 
     def _keep_what_is_known(self, *, text: bool) -> None:
         """Before a step is given up: its tokens, the text that has streamed, and results that are still in the mail."""
@@ -249,14 +257,18 @@ class LoopActor:
             self.told.set()
 
     def _forget_turn(self) -> None:
-        step, self._step = self._step, None
+        step, self._step, self._calls, self._observed = self._step, None, None, None
+        self._isolation.end()
         self._forget_stream()
         if step is not None:
             step.cancel()
 
     def _fail(self, turn: Turn, reason: Failure, detail: str, cause: BaseException | None = None) -> None:
         self._keep_what_is_known(text=False)
-        self._publish(turns.fail(self._host.state, turn, reason, detail), cause)
+        refused = isinstance(cause, ModelError) and (cause.too_long or cause.status in _REFUSALS)
+        self._publish(turns.fail(self._host.state, turn, reason, detail, refused=refused), cause)
+        if reason is Failure.CRASH_LIMIT:
+            self._host.suspects.guilty_one_found()
 
     def _stop_work(self, grace: float) -> None:
         if not isinstance(self._stream, Prompt):
@@ -277,3 +289,16 @@ class LoopActor:
                 self._fail(host.state.running_turn(loop) or self._begin(), Failure.INTERNAL, str(crash), crash)
         except Exception as second:  # its state cannot be trusted, so nothing more of it may be stored
             host.hub.fail(LoopTerminatedError(loop.id, second))
+
+
+def _info(host: Host, loop: LoopState, turn: Turn) -> TurnInfo:
+    origin = host.state.delegations.get(turn.id)
+    return TurnInfo(
+        session_id=host.id,
+        turn_id=turn.id,
+        loop=loop.name,
+        loop_id=loop.id,
+        parent_turn_id=origin.turn_id if origin else None,
+        parent_call=turn.id if origin else None,
+        trace=host.state.root_of(turn.id).accepted.trace,
+    )

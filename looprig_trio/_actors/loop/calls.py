@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from ..._base.clock import wall_time
 from ..._base.kinds import Decision, ToolStatus
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.text import clip
@@ -16,15 +17,16 @@ from ..._jobs.delegation import BuiltinTool
 from ..._jobs.host import Site
 from ..._jobs.jobs import Job, Report
 from ..._jobs.results import failure, unprepared
-from ..._jobs.tool_call import call_tool
+from ..._jobs.tool_call import call_tool, refused
 from ..._state import results
 from ..._state.commands import OpenGate
 from ..._state.data import Call
-from ..._state.rules import open_gate
-from ...errors import SessionError, ToolError
-from ...event import ToolCallCompleted, ToolCallStarted, ToolCallUnstarted
+from ..._state.turns import completed
+from ..._state.waits import defer, open_gate
+from ...errors import GuardError, SessionError, ToolError
+from ...event import ToolCallStarted, ToolCallUnstarted
 from ...messages import ToolResult
-from ...protocols import Tool
+from ...protocols import Deferred, Tool
 from ...protocols._access import identity
 
 
@@ -37,7 +39,7 @@ class _Work:
     ctx: CallScope
     repeat: bool
     screening: Job[Screening] | None = None
-    running: Job[ToolResult] | None = None
+    running: Job[ToolResult | Deferred] | None = None
 
 
 def raise_if_fatal(job: Job[Any], report: Report) -> None:
@@ -59,7 +61,7 @@ class Calls:
         self._slots = 0
         self._stopping = False
         for call in list(self._turn.calls.values()):
-            if call.result is None:
+            if call.result is None and not call.deferred:  # the rules end a deferred call, with no help from here
                 self._admit(call, tools)
 
     @property
@@ -109,7 +111,7 @@ class Calls:
     def _admit(self, call: Call, tools: dict[str, Tool]) -> None:
         request = call.request
         tool = tools.get(request.name)
-        if call.started and not (tool and tool.idempotent):
+        if call.started and (call.early or not (tool and tool.idempotent)):
             why = "the process stopped while this call was running."
             return self._complete(call, results.unknown(request.id, why))
         if tool is None:
@@ -187,15 +189,23 @@ class Calls:
             hub.publish(ToolCallStarted(**self._site.loop.turn_tags(), call_id=work.ctx.call_id, tool=tool.name))
         self._running[work] = None
         self._slots += not isinstance(tool, BuiltinTool)
-        work.running = self._job(work, partial(call_tool, tool, work.call.request, work.ctx), tool.timeout)
+        work.running = self._job(work, partial(call_tool, tool, work.call.request, work.ctx, tool.timeout))
         hub.when_stored(work.running.start)
 
-    def _ran(self, work: _Work, job: Job[ToolResult], report: Report) -> None:
+    def _ran(self, work: _Work, job: Job[ToolResult | Deferred], report: Report) -> None:
         self._drop(work)
         raise_if_fatal(job, report)
         host, call_id, error = self._host, work.ctx.call_id, report.error
-        if report.overran:
-            self._complete(work.call, results.unknown(call_id, f"it timed out after {work.tool.timeout:g} s."))
+        if isinstance(report.overran, GuardError) and not work.ctx.ran:
+            self._refuse(work, refused(work.ctx, report.overran))
+        elif report.overran:
+            self._complete(work.call, results.unknown(call_id, str(report.overran)))
+        elif isinstance(report.result, Deferred):
+            timeout = report.result.timeout
+            for event in defer(self._site.loop, work.call, None if timeout is None else wall_time() + timeout):
+                host.hub.publish(event)
+        elif report.returned and report.result.status is ToolStatus.DENIED:
+            self._refuse(work, report.result)
         elif report.returned:
             self._complete(work.call, report.result)
         elif not report.began and not work.repeat:
@@ -216,7 +226,7 @@ class Calls:
         self._complete(work.call, result)
 
     def _complete(self, call: Call, result: ToolResult) -> None:
-        self._host.hub.publish(ToolCallCompleted(**self._site.loop.turn_tags(), tool=call.request.name, result=result))
+        self._host.hub.publish(completed(self._site.loop, call, result))
 
     def _drop(self, work: _Work) -> None:
         self._open.pop(work.ctx.call_id, None)
@@ -228,6 +238,6 @@ class Calls:
             if job is not None and not job.finished:
                 job.cancel()
 
-    def _job(self, work: _Work, fn: Callable[[], Any], timeout: float | None) -> Job[Any]:
+    def _job(self, work: _Work, fn: Callable[[], Any], timeout: float | None = None) -> Job[Any]:
         jobs, name, id = self._host.jobs, work.tool.name, work.ctx.call_id
         return Job(jobs, "tool", name, Phase.LOOP_DRAIN, fn, self._report_to, id=id, timeout=timeout)

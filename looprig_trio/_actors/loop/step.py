@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from ..._jobs.context import LoopScope
-from ..._jobs.delegation import delegation_tools
+from ..._jobs.delegation import builtin_tools
 from ..._jobs.host import Site
 from ..._jobs.model_call import ModelCall
 from ..._rig.definitions import Loop, check_tool_name, shape_of
@@ -48,12 +48,14 @@ class Stream(ModelCall):
             return True
         delta = TokenDelta(**self._tags, text=text, attempt=self.attempt, offset=self._offset)
         self._offset += len(text)
-        self.chunks.append(text)
+        if not self._around:  # text that a hook has not seen may not reach the journal
+            self.chunks.append(text)
         return self._show(delta)
 
     def on_retry(self, error: ModelError, delay: float) -> None:
         self._offset, self.chunks = 0, []
-        self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
+        if not self.muted:
+            self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
 
     def so_far(self, message: AssistantMessage = _SILENCE, model: str = "", misfit: str | None = None) -> Replied:
         usage, duration = self.usage, round(trio.current_time() - self._began, 6)
@@ -64,17 +66,17 @@ class Stream(ModelCall):
 
 def fixed_tools(loop: Loop) -> dict[str, Tool] | None:
     """The loop's tools, unless it has a toolset, which is user code and has to be asked in a job."""
-    tools = {tool.name: tool for tool in (*loop.tools, *delegation_tools(loop.delegates)) if isinstance(tool, Tool)}
+    tools = {tool.name: tool for tool in (*loop.tools, *builtin_tools(loop)) if isinstance(tool, Tool)}
     return tools if all(isinstance(tool, Tool) for tool in loop.tools) else None
 
 
 async def restore_tools(site: Site, loop: Loop) -> Stepped:
-    return Stepped(None, await _load_tools(site, loop))
+    return Stepped(None, await load_tools(site, loop))
 
 
-async def _load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
+async def load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
-    for source in *loop.tools, *delegation_tools(loop.delegates):
+    for source in *loop.tools, *builtin_tools(loop):
         found: Sequence[Tool]
         if isinstance(source, Tool):
             found = [source]
@@ -108,7 +110,7 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
     host, shape = site.host, shape_of(loop)
     if host.workspace is not None:
         await host.workspace.ready()
-    tools = await _load_tools(site, loop)
+    tools = await load_tools(site, loop)
     instructions = await _load_instructions(site, loop)
 
     def request() -> ModelRequest:

@@ -9,14 +9,14 @@ import trio
 from ..._base.kinds import ToolStatus
 from ..._jobs import results
 from ..._jobs.context import CallScope
-from ..._jobs.delegation import delegation_tools
+from ..._jobs.delegation import builtin_tools
 from ..._jobs.host import Host, Site
 from ..._jobs.tool_call import call_tool
 from ..._pipes.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, Inbox, Outbox, parse
 from ..._rig.limits import MIB
 from ..._state.data import LoopState
 from ...errors import SessionError, ToolError
-from ...messages import ToolCall
+from ...messages import ToolCall, ToolResult
 from ...protocols import Tool
 
 _VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -35,7 +35,7 @@ class Caller:
 
     def tools(self) -> Sequence[Tool]:
         definition = self.host.loops.definition(self.loop)
-        return delegation_tools(definition.delegates) if definition else ()
+        return builtin_tools(definition) if definition else ()
 
     async def call(self, tool: Tool, arguments: dict[str, Any], size: int) -> tuple[str, bool]:
         """The text for the agent's model, and whether it tells of a failure."""
@@ -45,6 +45,7 @@ class Caller:
             self._running += 1
             try:
                 result = await call_tool(tool, ToolCall(tool.name, arguments, id=ctx.call_id), ctx)
+                assert isinstance(result, ToolResult)  # none of these tools defers
             finally:
                 self._running -= 1
         except Exception as error:

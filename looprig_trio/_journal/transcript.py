@@ -1,0 +1,101 @@
+"""Reading a whole conversation from the journal, since a state holds only what its model can still see."""
+
+from collections.abc import Callable
+
+import attrs
+
+from .. import event as ev
+from .._state.data import LoopState, State
+from ..errors import InvalidArgumentError
+from ..messages import AssistantMessage, Message, ToolCall, ToolResult, Usage
+from .ledgers import Ledgers
+from .replay import fold_stored
+
+
+@attrs.frozen
+class Point:
+    """How things stood between two turns of a loop. The model saw `summary` for the first `upto` messages."""
+
+    length: int
+    upto: int
+    summary: str
+    answering: str
+    usage: Usage
+
+
+class _Reading:
+    """A replay that keeps what compaction drops. `first_id` says which loop takes the session's input."""
+
+    def __init__(self, first_id: Callable[[State], str]) -> None:
+        self.state, self._first_id = State(), first_id
+        self._dropped: dict[str, list[Message]] = {}
+        self._before_turn: dict[str, Point] = {}
+
+    async def run(self, ledgers: Ledgers, session_id: str, end: int, stop_at: str | None = None) -> None:
+        while self.state.seq < end:
+            for event in await ledgers.page(session_id, self.state.seq, end):
+                if stop_at is not None and _input_entering(event) == stop_at:
+                    return
+                self._before(event)
+                fold_stored(self.state, event, session_id)
+
+    def _before(self, event: ev.DurableEvent) -> None:
+        if not isinstance(event, ev.LoopEvent) or event.parent_call or event.loop_id not in self.state.loops:
+            return
+        loop = self.state.loops[event.loop_id]
+        if isinstance(event, ev.Compacted | ev.Forked):
+            self._dropped.setdefault(loop.id, []).extend(loop.transcript[: event.upto - loop.compacted])
+        elif isinstance(event, ev.TurnStarted):
+            self._before_turn[loop.id] = self._now(loop)
+
+    def _now(self, loop: LoopState) -> Point:
+        return Point(loop.length, loop.compacted, loop.summary, loop.name, self.state.usage)
+
+    @property
+    def loop(self) -> LoopState:
+        return self.state.loops[self._first_id(self.state)]
+
+    def messages(self) -> list[Message]:
+        return [*self._dropped.get(self.loop.id, ()), *self.loop.transcript]
+
+    def last_point(self) -> Point:
+        return self._now(self.loop) if self.loop.turn_id is None else self._before_turn[self.loop.id]
+
+
+def _input_entering(event: ev.DurableEvent) -> str | None:
+    """Or being withdrawn, which is as far as it gets."""
+    if isinstance(event, ev.TurnFoldedInto | ev.InputCancelled):
+        return event.input_id
+    return event.turn_id if isinstance(event, ev.TurnStarted) else None
+
+
+async def read_history(ledgers: Ledgers, session_id: str, end: int, first_id: Callable[[State], str]) -> list[Message]:
+    reading = _Reading(first_id)
+    await reading.run(ledgers, session_id, end)
+    return reading.messages()
+
+
+async def read_for_fork(
+    ledgers: Ledgers, source: str, before: str | None, first_id: Callable[[State], str], new_id: Callable[[], str]
+) -> tuple[tuple[Message, ...], Point]:
+    """The finished turns before an input, with new ids for their calls: a call's id is an idempotency key."""
+    reading = _Reading(first_id)
+    await reading.run(ledgers, source, (await ledgers.row(source)).tip, before)
+    input = reading.state.inputs.get(before or "")
+    if before is not None and (input is None or input.accepted.loop_id != reading.loop.id):
+        raise InvalidArgumentError(f"the conversation of session {source!r} has no input {before!r:.250}")
+    point, prefix, ids = reading.last_point(), new_id(), dict[str, str]()
+    made = 0
+    messages: list[Message] = []
+    for message in reading.messages()[: point.length]:
+        if isinstance(message, ToolResult):
+            message = attrs.evolve(message, call_id=ids[message.call_id])
+        elif isinstance(message, AssistantMessage) and message.tool_calls:
+            ids = {call.id: f"{prefix}-{number}" for number, call in enumerate(message.tool_calls, made + 1)}
+            made += len(ids)
+            parts = [
+                attrs.evolve(part, id=ids[part.id]) if isinstance(part, ToolCall) else part for part in message.content
+            ]
+            message = attrs.evolve(message, content=parts)
+        messages.append(message)
+    return tuple(messages), point

@@ -1,0 +1,222 @@
+"""What passes between the runtimes of one store, beside the inbox: word of mail, of readers and of new events.
+
+All of it is hints, sent as the store's notifications. One poll for the whole runtime makes up for those that are
+lost, or that the store does not have.
+"""
+
+import json
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
+
+import attrs
+import trio
+
+from .._actors.hub.hub import Hub
+from .._base.interrupts import protected
+from .._jobs import probe
+from .._journal.ledgers import Ledgers
+from ..errors import LooprigError
+from ..event import DurableEvent, LiveEvent, ModelRetrying, TokenDelta, ToolProgress
+from ..protocols import Inbox, Notifications
+from ..stores import MemoryStore
+from .feeds import Feed
+
+_READERS_CHANNEL = "looprig-readers"
+_REMIND_SECONDS = 2.0  # a reader says so this often, and is forgotten after missing two
+_READERS_KEPT = 100_000
+_TEXT_PER_NOTIFICATION = 300  # characters, each of which may take twelve bytes
+_LIVE = {kind.__name__: kind for kind in (TokenDelta, ModelRetrying, ToolProgress)}
+
+
+class Owner(NamedTuple):
+    """What a runtime does when one of its sessions may have mail, and when a feed has heard nothing for a while."""
+
+    on_mail: Callable[[str], None]
+    on_quiet: Callable[[Feed], None]
+
+
+@protected
+class Exchange:
+    def __init__(self, ledgers: Ledgers, holder: str, lease_ttl: float) -> None:
+        self._ledgers, self._holder, self.patience = ledgers, holder, lease_ttl
+        self._store: Any = ledgers.store
+        self._notifies = isinstance(ledgers.store, Notifications)
+        self.has_inbox = isinstance(ledgers.store, Inbox)
+        self._own_channel = f"{holder} news"
+        self._feeds: dict[str, Feed] = {}
+        self._readers: dict[str, dict[str, float]] = {}  # by session: the channels of other runtimes, and until when
+        self._relays: dict[str, _Relay] = {}
+        self._listening: trio.Event | None = None
+        self._closed: Exception | None = None
+
+    def start(self, nursery: trio.Nursery, owner: Owner | None) -> None:
+        self._nursery, self._owner = nursery, owner
+        self._tasks: list[trio.CancelScope] = []
+        if self._notifies and owner is not None:
+            self._spawn(self._listen, self._holder, lambda payload: owner.on_mail(payload.decode(errors="replace")))
+            self._spawn(self._listen, _READERS_CHANNEL, self._heard_of_reader)
+        if self.has_inbox and not probe.current():
+            self._spawn(self._poll)
+
+    def close(self, error: Exception) -> None:
+        self._closed = error
+        for feed in self._feeds.values():
+            feed.close(error, ended=True)
+        for scope in self._tasks:
+            scope.cancel()
+
+    def attach(self, id: str, hub: Hub) -> None:
+        """A session has opened here."""
+        relay = self._relays[id] = _Relay(self, id, hub)
+        if id in self._feeds or id in self._readers:
+            relay.connect()
+
+    def detach(self, id: str) -> None:
+        self._relays.pop(id, None)
+
+    @asynccontextmanager
+    async def feed(self, id: str, tip: int) -> AsyncIterator[Feed]:
+        """All readers of a session share one. `tip` is where the journal was just seen to end."""
+        if self._closed is not None:
+            raise self._closed
+        if (feed := self._feeds.get(id)) is None or feed.closed:
+            feed = self._feeds[id] = Feed(id, tip, self._ledgers, self.patience)
+            self._nursery.start_soon(self._run_feed, feed, name="looprig feed")
+            if id in self._relays:
+                self._relays[id].connect()
+            self._announce(id)
+        feed.hear(tip)
+        feed.users += 1
+        try:
+            await self._listen_for_news()
+            yield feed
+        finally:
+            feed.users -= 1
+            if not feed.users:
+                feed.close(LooprigError("nobody reads this feed"))
+                if self._feeds.get(id) is feed:
+                    del self._feeds[id]
+
+    def pass_on(self, id: str, position: int, what: Sequence[DurableEvent] | LiveEvent) -> bool | None:
+        """From a session here to its readers. Returns whether they need a turn, or `None` if there are none."""
+        feed, channels = self._feeds.get(id), self._channels_of(id)
+        if channels:
+            for payload in _notifications(id, position, what):
+                for channel in channels:
+                    with suppress(LooprigError):  # too large, with ids of hundreds of characters
+                        self._store.publish(channel, payload)
+        if feed is not None:
+            return feed.hear(position, what)
+        return False if channels else None
+
+    def _channels_of(self, id: str) -> list[str]:
+        now = trio.current_time()
+        return [channel for channel, until in self._readers.get(id, {}).items() if until > now]
+
+    def _spawn(self, fn: Callable[..., Any], *arguments: Any) -> None:
+        async def run() -> None:
+            with scope:
+                await fn(*arguments)
+
+        self._tasks.append(scope := trio.CancelScope(shield=True))
+        self._nursery.start_soon(trio.lowlevel.enable_ki_protection(run), name="looprig exchange")
+
+    async def _run_feed(self, feed: Feed) -> None:
+        with trio.CancelScope(shield=True):  # it ends when it is closed, and each of its reads has a deadline
+            await feed.run(self._owner.on_quiet if self._owner else lambda _: None)
+
+    async def _listen(self, channel: str, hear: Callable[[bytes], None], ready: trio.Event | None = None) -> None:
+        async with self._store.listen(channel) as payloads:
+            if ready is not None:
+                ready.set()
+            async for payload in payloads:
+                with suppress(ValueError, KeyError, TypeError):  # from another release
+                    hear(payload)
+
+    async def _listen_for_news(self) -> None:
+        if not self._notifies:
+            return
+        if self._listening is None:
+            self._listening = trio.Event()
+            self._spawn(self._listen, self._own_channel, self._heard_news, self._listening)
+        if not self._listening.is_set():
+            with trio.move_on_after(_REMIND_SECONDS):
+                await self._listening.wait()
+
+    def _announce(self, id: str) -> None:
+        if self._notifies:
+            self._store.publish(_READERS_CHANNEL, json.dumps([self._own_channel, id]).encode())
+
+    def _heard_of_reader(self, payload: bytes) -> None:
+        """Kept even for a session that is not here, since it may be by the time of its first delta."""
+        channel, id = json.loads(payload)
+        if channel == self._own_channel or (id not in self._readers and len(self._readers) >= _READERS_KEPT):
+            return
+        until = math.inf if probe.current() else trio.current_time() + 2.5 * _REMIND_SECONDS
+        self._readers.setdefault(id, {})[channel] = until
+        if (relay := self._relays.get(id)) is not None and relay.connect():
+            self.pass_on(id, relay.hub.stored, ())  # what it may have missed while this was on its way
+
+    def _heard_news(self, payload: bytes) -> None:
+        id, position, kind, fields = json.loads(payload)
+        if (feed := self._feeds.get(id)) is not None:
+            feed.hear(position, _LIVE[kind](**fields) if kind else ())
+
+    async def _poll(self) -> None:
+        # In memory nothing is lost, and tests skip hours of virtual time, through which each poll would be run.
+        period = self.patience / 3 if isinstance(self._store, MemoryStore) else 0.25 if self._notifies else 0.05
+        reminded = trio.current_time()
+        while True:
+            await trio.sleep(period)
+            with suppress(LooprigError):  # those who wait for the store report its trouble
+                if self._owner is not None and self._relays:
+                    for id in await self._ledgers.bounded(self._store.find_mail(self._holder)):
+                        self._owner.on_mail(id)
+                if elsewhere := [id for id in self._feeds if id not in self._relays]:
+                    for id, tip in (await self._ledgers.bounded(self._store.tips(elsewhere))).items():
+                        if id in self._feeds and tip > self._feeds[id].stored:
+                            self._feeds[id].hear(tip)
+            if trio.current_time() >= reminded + _REMIND_SECONDS:
+                reminded = trio.current_time()
+                self._readers = {id: readers for id, readers in self._readers.items() if self._channels_of(id)}
+                for id in self._feeds.keys() - self._relays.keys():
+                    self._announce(id)
+
+
+class _Relay:
+    """One of a hub's readers, but only while somebody reads through it, so that other sessions pay nothing."""
+
+    def __init__(self, exchange: Exchange, id: str, hub: Hub) -> None:
+        self._exchange, self._id, self.hub = exchange, id, hub
+
+    def connect(self) -> bool:
+        """Returns whether it was not."""
+        was_connected = self in self.hub.subscriptions
+        self.hub.subscriptions[self] = None
+        return not was_connected
+
+    def offer_durable(self, events: Sequence[DurableEvent]) -> None:
+        if self._exchange.pass_on(self._id, events[-1].seq, events) is None:
+            # Replaced and not changed, since the hub is going through it.
+            self.hub.subscriptions = {reader: None for reader in self.hub.subscriptions if reader is not self}
+
+    def offer_live(self, event: LiveEvent) -> bool:
+        return bool(self._exchange.pass_on(self._id, self.hub.stored, event))
+
+    def wake(self) -> None:
+        pass
+
+
+def _notifications(id: str, position: int, what: Sequence[DurableEvent] | LiveEvent) -> list[bytes]:
+    """Durable events are read from the store. A long delta goes in pieces, and other long text is cut."""
+    if not isinstance(what, LiveEvent):
+        return [json.dumps([id, position, "", {}]).encode()]
+    fields, size = attrs.asdict(what), _TEXT_PER_NOTIFICATION
+    if isinstance(what, TokenDelta):
+        starts = range(0, len(what.text), size)
+        pieces = [fields | {"text": what.text[at : at + size], "offset": what.offset + at} for at in starts]
+    else:
+        pieces = [fields | {name: fields[name][:size] for name in ("text", "error") if name in fields}]
+    return [json.dumps([id, position, type(what).__name__, piece]).encode() for piece in pieces]

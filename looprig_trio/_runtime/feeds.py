@@ -1,0 +1,155 @@
+"""A session's events for readers in this runtime, whoever owns it.
+
+From a session here, they come straight from its hub. Otherwise its owner sends notifications: that the journal has
+grown, and each delta. Any of those may be lost, so a feed that hears nothing for a while asks the store.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import trio
+
+from .._actors.hub.subscription import Reader
+from .._base.interrupts import protected
+from .._journal.ledgers import Ledgers, is_passing
+from ..errors import LooprigError, SessionNotFoundError, StoreError, find
+from ..event import DurableEvent, LiveEvent, SessionStopped
+from ..protocols import SessionRow
+
+T = TypeVar("T")
+
+_BACKLOG = 1024
+_RECENT = 32
+_SOON, _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
+_OUTAGE_PAUSE = 0.25
+
+
+@protected
+class Feed:
+    """It is a `Source` for subscriptions. `row` is the latest look at the store, until the next event."""
+
+    def __init__(self, id: str, tip: int, ledgers: Ledgers, patience: float) -> None:
+        self.id, self._ledgers, self._patience = id, ledgers, patience
+        self.stored = tip
+        self.ended = self.closed = False
+        self.subscriptions: dict[Reader, None] = {}
+        self.users = self.waiters = 0
+        self.row: SessionRow | None = None
+        self.last: DurableEvent | None = None
+        self._error: Exception | None = None
+        self._recent: Sequence[DurableEvent] = ()
+        # A position of the journal, and the events up to it or the delta that came there, if those are at hand.
+        self._news: deque[tuple[int, Sequence[DurableEvent] | LiveEvent]] = deque(maxlen=_BACKLOG)
+        self._has_news, self._changed = trio.Event(), trio.Event()
+
+    def hear(self, position: int, what: Sequence[DurableEvent] | LiveEvent = ()) -> bool:
+        """Returns whether the backlog is filling up."""
+        self._news.append((position, what))
+        self._has_news.set()
+        return len(self._news) >= _RECENT
+
+    def why_closed(self) -> Exception:
+        assert self._error is not None
+        return self._error
+
+    def close(self, error: Exception, *, ended: bool = False) -> None:
+        """Waiters get `error`. So do subscriptions, unless it has `ended`."""
+        if not self.closed:
+            self.closed, self.ended, self._error = True, ended, error
+            self._has_news.set()
+            self._tell()
+
+    async def read(self, after: int, end: int) -> Sequence[DurableEvent]:
+        if self._recent and self._recent[0].seq <= after + 1 <= self._recent[-1].seq:
+            return self._recent[after + 1 - self._recent[0].seq :]
+        return await ride_out(lambda: self._ledgers.page(self.id, after, end), self._patience)
+
+    async def wait_for(
+        self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
+    ) -> DurableEvent:
+        """The first wanted event above `after`. `when_free` is called whenever the session is seen with no owner."""
+        self.waiters += 1
+        try:
+            while True:
+                changed = self._changed
+                while after < self.stored:
+                    for event in await self.read(after, self.stored):
+                        if wanted(event):
+                            return event
+                        after = event.seq
+                if self.closed:
+                    raise self.why_closed()
+                if self.row is not None and self.row.holder is None:
+                    await when_free()
+                await changed.wait()
+        finally:
+            self.waiters -= 1
+
+    async def run(self, when_quiet: Callable[["Feed"], None]) -> None:
+        pause = _FIRST_PAUSE
+        try:
+            while self._news or not self.closed:
+                if self._news:
+                    await self._take(*self._news.popleft())
+                    pause = _SOON if isinstance(self.last, SessionStopped) else _FIRST_PAUSE
+                    continue
+                self._has_news = trio.Event()
+                # A session with nothing to do cannot lose work with its owner, so only its tip is watched.
+                is_idle = self.row is not None and self.row.summary.due is None and not self.waiters
+                with trio.move_on_after(self._patience if is_idle else pause) as quiet:
+                    await self._has_news.wait()
+                if quiet.cancelled_caught:
+                    await self._look()
+                    when_quiet(self)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+        except LooprigError as error:
+            self.close(error)
+
+    async def _look(self) -> None:
+        try:
+            row = await ride_out(lambda: self._ledgers.row(self.id), self._patience)
+        except SessionNotFoundError:
+            if self.stored:
+                raise
+            return  # a reader may come before the first input
+        if row.tip < self.stored and not self._news:
+            raise SessionNotFoundError(self.id)  # it was deleted, and this is another of the same name
+        await self._take(row.tip, ())
+        self.row = row
+        self._tell()
+
+    async def _take(self, position: int, what: Sequence[DurableEvent] | LiveEvent) -> None:
+        if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:
+            self._offer(what)
+        while self.stored < position:
+            self._offer(await self.read(self.stored, position))
+        if isinstance(what, LiveEvent) and position == self.stored:  # or it is late, and its reply may be complete
+            filling = [reader.offer_live(what) for reader in self.subscriptions]
+            if any(filling):
+                await trio.lowlevel.checkpoint()
+
+    def _offer(self, events: Sequence[DurableEvent]) -> None:
+        self._recent, self.last, self.stored, self.row = events[-_RECENT:], events[-1], events[-1].seq, None
+        for reader in self.subscriptions:
+            reader.offer_durable(events)
+        self._tell()
+
+    def _tell(self) -> None:
+        changed, self._changed = self._changed, trio.Event()
+        changed.set()
+        for reader in self.subscriptions:
+            reader.wake()
+
+
+async def ride_out(call: Callable[[], Awaitable[T]], patience: float) -> T:
+    """Try again for `patience` seconds while the store's trouble may pass, as the session's owner does."""
+    deadline = trio.current_time() + patience
+    while True:
+        try:
+            return await call()
+        except LooprigError as error:
+            trouble = find(error, StoreError)
+            if trouble is None or not is_passing(trouble) or trio.current_time() >= deadline:
+                raise
+        await trio.sleep(_OUTAGE_PAUSE)

@@ -1,0 +1,80 @@
+"""Finding the sessions that have work to do and no owner, and restoring them."""
+
+import logging
+
+import trio
+
+from .._base.clock import wall_time
+from .._session.handle import Session
+from .._session.opening import Opening
+from ..errors import LeaseHeldError, SessionNotFoundError
+from .sessions import Sessions
+
+log = logging.getLogger("looprig_trio")
+
+_OPENING_AT_ONCE = 16
+_PLACE_SECONDS = 0.5  # after which one that is still opening makes room for the next
+_PER_ROUND = 100
+_RESTORE = Opening(create=False, resume=True)
+
+
+@trio.lowlevel.enable_ki_protection
+async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True) -> list[Session]:
+    recovered: list[Session] = []
+    opening: set[str] = set()
+    places = trio.Semaphore(_OPENING_AT_ONCE)
+    ledgers, after = sessions.services.ledgers, ""
+
+    @trio.lowlevel.enable_ki_protection
+    async def take(id: str) -> None:
+        with trio.move_on_after(_PLACE_SECONDS) as slow:
+            await _try_to_open(sessions, id, recovered)
+        places.release()
+        if slow.cancelled_caught and wait_for_slow and id in sessions.live:  # it has gone on opening meanwhile
+            await _try_to_open(sessions, id, recovered)
+        opening.remove(id)
+
+    failure = None
+    while len(recovered) < limit:
+        # The outer loop makes up for those that fail to open, or that somebody else takes first.
+        async with trio.open_nursery() as nursery:
+            try:
+                while (room := limit - len(recovered) - len(opening)) > 0:
+                    listing = ledgers.store.list_sessions(after=after, limit=min(room, _PER_ROUND), due_by=wall_time())
+                    if not (rows := await ledgers.bounded(listing)):
+                        limit = 0
+                        break
+                    after = rows[-1].id
+                    for row in rows:
+                        if row.id not in sessions.live and not sessions.latched.is_set():
+                            await places.acquire()
+                            opening.add(row.id)
+                            nursery.start_soon(take, row.id)
+            except Exception as error:  # raised below, so that our nursery does not wrap it in a group
+                failure, limit = error, 0
+    if failure is not None:
+        raise failure
+    return sorted(recovered, key=lambda session: session.id)
+
+
+async def _try_to_open(sessions: Sessions, id: str, recovered: list[Session]) -> None:
+    try:
+        recovered.append(await sessions.open(id, _RESTORE))
+    except (LeaseHeldError, SessionNotFoundError):
+        pass  # somebody else was quicker
+    except Exception:
+        if not sessions.latched.is_set():
+            log.exception("session %r could not be recovered", id, extra={"session_id": id, "event": "open_failed"})
+
+
+@trio.lowlevel.enable_ki_protection
+async def keep_recovering(sessions: Sessions, every: float) -> None:
+    is_failing = False
+    while True:
+        try:
+            found, is_failing = len(await recover(sessions, _PER_ROUND, wait_for_slow=False)), False
+        except Exception as error:
+            if not is_failing:
+                log.warning("recovery failed, and will be tried again: %s", error)
+            found, is_failing = 0, True
+        await trio.sleep(0 if found >= _PER_ROUND else every)

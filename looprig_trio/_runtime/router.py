@@ -1,0 +1,185 @@
+"""Getting a command to a session wherever it is, and its outcome back.
+
+If this runtime owns the session or can take it, the command goes straight to its desk. Otherwise it goes into the
+inbox, and the sender follows the journal until `CommandApplied`. A command can be applied twice with no harm, so
+whenever its fate is in doubt it is simply sent again.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import trio
+
+from .._base.clock import wall_time
+from .._base.interrupts import protected
+from .._base.kinds import RejectReason, SessionErrorKind, StopReason
+from .._journal.inputs import Positions
+from .._journal.ledgers import Ledgers
+from .._journal.mail import Sent, SessionCommand, decode_outcome, encode_command
+from .._journal.status import status_of
+from .._session.checks import Checks
+from .._session.opening import Opening
+from .._session.supervisor import Supervisor
+from ..command import Cancel, InterruptAll, Shutdown, Submit
+from ..errors import (
+    GuardError,
+    JournalLeaseLostError,
+    LeaseHeldError,
+    LooprigError,
+    NoOwnerError,
+    SessionError,
+    SessionNotFoundError,
+    StoreError,
+    TurnRejectedError,
+    find,
+)
+from ..event import CommandApplied, DurableEvent, SessionStopped
+from ..protocols import Inbox, SessionRow
+from .exchange import Exchange
+from .feeds import Feed, ride_out
+from .sessions import Sessions
+
+_FAULTS_IN_A_ROW = 3
+_CREATION_POLL_SECONDS = 0.02
+_GONE = (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED, SessionErrorKind.SESSION_FAULTED)
+_RESTORE = Opening(create=False, resume=True)
+
+
+class Restarts:
+    """Counts the faults that one call has met. A session that faults each time is not restored for ever."""
+
+    def __init__(self) -> None:
+        self._faults = 0
+
+    def allow(self, error: LooprigError) -> None:
+        """Raises `error`, unless it only says that the session's owner has gone."""
+        if isinstance(error, TurnRejectedError) and error.reason is RejectReason.SHUTTING_DOWN:
+            return
+        if not (isinstance(error, SessionError) and error.kind in _GONE):
+            raise error
+        self._faults += error.kind is SessionErrorKind.SESSION_FAULTED and not find(error, JournalLeaseLostError)
+        if self._faults >= _FAULTS_IN_A_ROW:
+            raise error
+
+
+@protected
+class Router:
+    """With no `sessions` it cannot own any, and only posts."""
+
+    def __init__(self, ledgers: Ledgers, checks: Checks, exchange: Exchange, sessions: Sessions | None) -> None:
+        self.ledgers, self.checks, self.exchange, self.sessions = ledgers, checks, exchange, sessions
+        self.positions = Positions(ledgers)
+
+    def here(self, id: str) -> Supervisor | None:
+        """The session, if it is open in this runtime."""
+        supervisor = self.sessions.live.get(id) if self.sessions else None
+        return supervisor if supervisor and supervisor.opened.is_set() and not supervisor.closing else None
+
+    async def take(self, id: str, *, create: bool = False) -> Supervisor | None:
+        """The session, opened here if need be, or `None` if somebody else has it."""
+        if self.sessions is None:
+            return None
+        with suppress(LeaseHeldError):
+            opening = Opening(create=create, resume=True)
+            return self.here(id) or await ride_out(
+                partial(self.sessions.supervisor, id, opening), self.exchange.patience
+            )
+        return None
+
+    async def row(self, id: str) -> SessionRow:
+        return await ride_out(partial(self.ledgers.row, id), self.exchange.patience)
+
+    async def send(self, id: str, command: SessionCommand) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        first_sent, restarts = None, Restarts()
+        # A restore starts work at once, so what is meant to stop work waits for it in the inbox.
+        stops_work = isinstance(command, InterruptAll | Cancel) and self.exchange.has_inbox
+        while True:
+            supervisor = self.here(id) or (None if stops_work else await self._reach(id, command))
+            if supervisor is None or supervisor.parts is None:
+                return await self._by_mail(id, command, first_sent)
+            again, first_sent = first_sent, first_sent or Sent(supervisor.parts.hub.stored)
+            try:
+                with supervisor.callers:
+                    outcome = await supervisor.parts.desk.apply(command, again)
+                    await supervisor.parts.hub.wait_stored()
+                    return outcome
+            except LooprigError as error:
+                restarts.allow(error)
+            await self.wait_until_stopped(supervisor)
+
+    async def wait_until_stopped(self, supervisor: Supervisor) -> None:
+        assert self.sessions is not None
+        self.sessions.check_open()
+        await supervisor.stopped.wait()
+
+    async def wait_for(self, id: str, after: int, tip: int, wanted: Callable[[DurableEvent], bool]) -> DurableEvent:
+        """Follow the journal, and take the session over whenever its lease is free."""
+        async with self.exchange.feed(id, tip) as feed:
+            return await feed.wait_for(after, wanted, partial(self._take_over, id))
+
+    async def post(self, id: str, command: SessionCommand, sent: Sent) -> str:
+        """Returns the command's id, once it is in the inbox."""
+        store, command_id, data = self.ledgers.store, os.urandom(12).hex(), encode_command(command, sent)
+        if not isinstance(store, Inbox):
+            raise StoreError(f"this runtime does not have session {id!r}, and the store has no inbox to reach it by")
+        urgent = isinstance(command, InterruptAll | Cancel | Shutdown)
+        doubts = 0
+        while True:
+            try:
+                await ride_out(
+                    lambda: self.ledgers.bounded(store.post(id, command_id, data, urgent=urgent)),
+                    self.exchange.patience,
+                )
+                return command_id
+            except StoreError as error:
+                if not error.uncertain or (doubts := doubts + 1) >= _FAULTS_IN_A_ROW:
+                    raise
+
+    def resume_for_readers(self, feed: Feed) -> None:
+        """A subscriber takes over a session that has work and no owner, unless somebody has shut it down."""
+        row, last = feed.row, feed.last
+        if self.sessions is None or row is None or row.holder is not None or not feed.subscriptions:
+            return
+        was_shut_down = isinstance(last, SessionStopped) and last.reason is StopReason.SHUTDOWN
+        is_due = row.summary.due is not None and row.summary.due <= wall_time()
+        if is_due and not was_shut_down and not (row.setback and row.setback.retry_at > wall_time()):
+            self.sessions.start(feed.id, _RESTORE)
+
+    async def _reach(self, id: str, command: SessionCommand) -> Supervisor | None:
+        """A session that somebody else is just creating has an owner before it has an inbox."""
+        creates = isinstance(command, Submit)
+        while (supervisor := await self.take(id, create=creates)) is None and creates and self.sessions is not None:
+            with suppress(SessionNotFoundError):
+                await self.row(id)
+                break
+            await trio.sleep(_CREATION_POLL_SECONDS)
+        return supervisor
+
+    async def _by_mail(self, id: str, command: SessionCommand, first_sent: Sent | None) -> Any:
+        row = await self.row(id)
+        status = status_of(row)  # refuses a session in a newer format
+        if isinstance(command, Submit) and self.sessions is None and status.input_hooks:
+            raise GuardError(f"session {id!r} has input hooks, which only a runtime with its rig can apply")
+        if isinstance(command, InterruptAll) and not (status.unfinished or first_sent):
+            return False
+        sent = Sent(first_sent.position if first_sent else row.tip, screened=self.sessions is not None)
+        async with self.exchange.feed(id, row.tip) as feed:
+            command_id = await self.post(id, command, sent)
+            if row.holder is None:
+                await self._take_over(id)
+
+            def is_ours(event: DurableEvent) -> bool:
+                return isinstance(event, CommandApplied) and event.command_id == command_id
+
+            applied = await feed.wait_for(row.tip, is_ours, partial(self._take_over, id))
+        assert isinstance(applied, CommandApplied)
+        return decode_outcome(applied.outcome_json)
+
+    async def _take_over(self, id: str) -> None:
+        if self.sessions is None:
+            raise NoOwnerError(id)
+        await self.take(id)

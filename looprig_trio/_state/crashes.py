@@ -1,0 +1,76 @@
+"""Telling the work that kills the process from the work that was merely there.
+
+A crash is counted against each model and each tool that was running, for the user's input that it worked for. So a
+model that asks for the same tool again, itself or through a new child, does not start afresh. The count proves
+nothing, since a neighbour may have crashed them all. A turn fails only once it has also crashed while it ran alone.
+"""
+
+from .._rig.limits import Limits
+from .data import LoopState, State, Turn
+
+
+def model_of(loop: LoopState) -> str:
+    return f"the model of {loop.name!r}"  # no tool's name has a space
+
+
+def about_to_run(state: State, turn: Turn, *, started: bool = False) -> tuple[str, ...]:
+    """The user code of the turn's current step. A call that waits, at a gate or for a child, runs none."""
+    if not turn.calls:
+        return (model_of(state.loops[turn.loop_id]),)
+    return tuple(
+        call.request.name
+        for id, call in turn.calls.items()
+        if call.result is None
+        and (call.started or not started)
+        and call.wait_id not in state.waits
+        and id not in state.delegations
+    )
+
+
+def _running_turns(state: State) -> list[Turn]:
+    return [turn for id in state.busy if (turn := state.running_turn(state.loops[id])) is not None]
+
+
+def count(state: State) -> None:
+    """Part of the fold: the last owner ended with no `SessionStopped`."""
+    suspects = {
+        (state.inputs[turn.id].root_id, name): None
+        for turn in _running_turns(state)
+        for name in about_to_run(state, turn, started=True)
+    }
+    for root_id, name in suspects:
+        root = state.inputs[root_id]
+        counts = root.crashes = root.crashes or {}
+        counts[name] = counts.get(name, 0) + 1
+        if name in root.ran_alone and name not in root.to_blame:
+            root.to_blame += (name,)
+
+
+def forget_who_ran_alone(state: State) -> None:
+    for turn in _running_turns(state):
+        state.root_of(turn.id).ran_alone = ()
+
+
+def clear(state: State, turn: Turn, name: str) -> None:
+    """Part of the fold: it has run to its end."""
+    root = state.root_of(turn.id)
+    if root.crashes and root.crashes.pop(name, None):
+        root.ran_alone = tuple(each for each in root.ran_alone if each != name)
+        root.to_blame = tuple(each for each in root.to_blame if each != name)
+
+
+def must_run_alone(state: State, turn: Turn, limits: Limits) -> bool:
+    """Whether one more crash would reach the limit."""
+    counts = state.root_of(turn.id).crashes
+    threshold = max(limits.crashes_per_step - 1, 1)
+    return bool(counts and any(counts.get(name, 0) >= threshold for name in about_to_run(state, turn)))
+
+
+def verdict(state: State, turn: Turn, limits: Limits) -> str | None:
+    """Why the turn may not go on, if it may not."""
+    root = state.root_of(turn.id)
+    for name in about_to_run(state, turn) if root.crashes else ():
+        times = (root.crashes or {}).get(name, 0)
+        if times >= limits.crashes_per_step and (name in root.to_blame or limits.crashes_per_step == 1):
+            return f"the process crashed {times} times during {f'the tool {name!r}' if turn.calls else name}"
+    return None

@@ -1,0 +1,46 @@
+"""Several models as one."""
+
+from collections.abc import Awaitable, Callable
+
+from .._rig.definitions import need
+from ..errors import ModelError
+from ..protocols import Emit, Model, ModelRequest, ModelResponse
+
+
+class Fallback:
+    """A `Model` that tries each of `models` in turn, until one answers.
+
+    Any `ModelError`, silence included, passes the step on: another provider may be up, have the key or take a longer
+    context. Other exceptions are bugs, and do not. Readers see the text so far voided, as on a retry. If all fail,
+    the runtime's retries begin again with the first.
+    """
+
+    models: tuple[Model, ...]
+
+    def __init__(self, first: Model, *others: Model) -> None:
+        models: list[Model] = []
+        for model in first, *others:
+            need(isinstance(model, Model) and not isinstance(model, type), "model", f"is not a model: {model!r:.200}")
+            models += model.models if isinstance(model, Fallback) else [model]
+        self.models = tuple(models)
+
+    def __repr__(self) -> str:
+        return f"Fallback({', '.join(map(repr, self.models))})"
+
+    async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
+        """Raises the `ModelError` that leaves the most hope: a retryable one, or else one that compaction can mend."""
+        return await first_answer(self, lambda model: model.respond(request, emit), emit)
+
+
+async def first_answer(
+    fallback: Fallback, ask: Callable[[Model], Awaitable[ModelResponse]], void: Callable[[ModelError], Awaitable[None]]
+) -> ModelResponse:
+    failures: list[ModelError] = []
+    for model in fallback.models:
+        if failures:
+            await void(failures[-1])
+        try:
+            return await ask(model)
+        except ModelError as error:
+            failures.append(error)
+    raise max(reversed(failures), key=lambda error: (error.retryable, error.too_long))

@@ -1,0 +1,51 @@
+"""Code that stands between a session and its input, its models and its tools."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from ..messages import ToolCall, ToolResult, UserMessage
+from ._model import ModelRequest, ModelResponse
+
+
+class HookContext(Protocol):
+    """What a hook knows of where it runs."""
+
+    @property
+    def session_id(self) -> str:
+        """The session's id."""
+
+    @property
+    def loop(self) -> str:
+        """The name of the loop's definition. In `on_input`, of the one that the input is addressed to."""
+
+    @property
+    def deps(self) -> Any:
+        """What `open_runtime(deps=...)` built for this session; `None` in `on_input`."""
+
+    @property
+    def context(self) -> Any:
+        """The JSON value submitted with the input."""
+
+
+class CallModel(Protocol):
+    """Asks the model, with the usual retries. With `stream=False`, subscribers get no deltas of this call."""
+
+    async def __call__(self, request: ModelRequest, *, stream: bool = True) -> ModelResponse: ...
+
+
+class Hooks(Protocol):
+    """An object in `Rig(hooks=...)` has any of these methods. Each has `Limits.hook_timeout` for its own work.
+
+    Raise `GuardError` to refuse. Any other exception, and running out of time, refuses too.
+    """
+
+    async def on_input(self, message: UserMessage, ctx: HookContext) -> UserMessage:
+        """See or replace an input, before it is stored anywhere."""
+
+    async def around_model(self, request: ModelRequest, call: CallModel, ctx: HookContext) -> ModelResponse:
+        """Return `await call(request)`, or a response of your own. A changed request changes no history."""
+
+    async def around_tool(
+        self, tool_call: ToolCall, run: Callable[[], Awaitable[ToolResult]], ctx: HookContext
+    ) -> ToolResult:
+        """Return `await run()`, which works once at most, or another result. What is returned is what is stored."""
