@@ -153,12 +153,8 @@ def builtin_tools(loop: Loop | ForeignLoop) -> Sequence[Tool]:
 def _builtin_tools(delegates: tuple[str, ...], handoffs: tuple[str, ...]) -> Sequence[Tool]:
     tools = []
     if delegates:
-        tools += [
-            _builtin(start_agent, delegates),
-            _builtin(message_agent),
-            _builtin(list_agents),
-            _builtin(stop_agent),
-        ]
+        tools.append(_builtin(start_agent, delegates))
+        tools += [_builtin(message_agent), _builtin(list_agents), _builtin(stop_agent)]
     if handoffs:
         tools.append(_builtin(hand_off, handoffs))
     return tools
