@@ -78,15 +78,21 @@ def gist(event: ev.DurableEvent) -> str:
             return f"child of {event.parent_id}"
         case ev.HistoryImported():
             return count(len(event.messages), "message")
+        case ev.Forked():
+            return f"from {event.source}"
+        case ev.HandedOff():
+            return f"to {event.to}"
+        case ev.InputAccepted(due=due) if due is not None:
+            return f"in {due - event.at:,.0f} s: {content(event.message)}"
         case ev.InputAccepted() | ev.ModelReplied() | ev.OutputRejected():
             return content(event.message)
         case ev.TurnRejected():
             return event.reason
-        case ev.InputCancelled() | ev.TurnFoldedInto():
+        case ev.InputCancelled() | ev.TurnFoldedInto() | ev.InputDue() | ev.InputDropped():
             return f"input {event.input_id}"
         case ev.Compacted():
             return f"{count(event.upto, 'message')}: {event.summary}"
-        case ev.ToolCallStarted() | ev.ToolCallUnstarted():
+        case ev.ToolCallStarted() | ev.ToolCallUnstarted() | ev.ToolCallDeferred():
             return event.tool
         case ev.ToolCallCompleted():
             return f"{event.tool} {event.result.status}: {content(event.result)}"
@@ -97,7 +103,7 @@ def gist(event: ev.DurableEvent) -> str:
         case ev.GateOpened():
             return f"{event.gate.id}: {event.gate.tool} {event.gate.call.arguments_json}"
         case ev.GateResolved():
-            said = event.text or event.reason
+            said = event.text or event.arguments_json or event.reason
             return (
                 (event.decision or "closed") + (f" by {event.by}" if event.by else "") + (f": {said}" if said else "")
             )

@@ -5,6 +5,7 @@ from ..messages import ToolCall
 from ._chart import Bar, Chart, Entry
 from ._words import body, moment
 
+_CHANGED = "Arguments as approved"
 _DECIDED: dict[str | None, str] = {"approve": "approved", "approve_always": "always approved", "deny": "denied"}
 
 
@@ -29,6 +30,12 @@ class Calls:
                 bar.payer = turn
             case ev.ToolCallUnstarted():
                 self._chart.close(self.unfinished.pop(event.call_id), "not started")
+            case ev.ToolCallDeferred():
+                self._defer(event)
+            case ev.ResultReceived():
+                bar = self.bars[event.call_id]
+                bar.facts["Result from outside"] = moment(event.at)
+                self._chart.cite(bar)
             case ev.DelegationRequested():
                 # A foreign agent's calls are its own, so this is all that the journal has of one.
                 bar = self.unfinished.get(event.call_id) or self._begin(event.call_id, "delegation", turn)
@@ -56,7 +63,16 @@ class Calls:
         bar.links.append(("In turn", turn.id))
         for gate in self._gates_of.pop(call_id, ()):
             bar.link("Gate", gate, "Call")
+            if _CHANGED in gate.facts:
+                bar.facts[_CHANGED] = gate.facts[_CHANGED]
         return bar
+
+    def _defer(self, event: ev.ToolCallDeferred) -> None:
+        bar = self.unfinished[event.call_id]
+        bar.kind = "wait"
+        bar.note(Deferred=moment(event.at), Expires=None if event.expires_at is None else moment(event.expires_at))
+        self._chart.cite(bar)
+        self._chart.say(bar, "note", f"{event.tool} waits for its result from outside")
 
     def _complete(self, event: ev.ToolCallCompleted, turn: Bar) -> None:
         bar = self.unfinished.pop(event.call_id, None) or self._begin(event.call_id, event.tool, turn)
@@ -90,6 +106,9 @@ class Calls:
 
     def _close_gate(self, event: ev.GateResolved) -> None:
         status = "answered" if event.text is not None else _DECIDED.get(event.decision, "closed with no answer")
-        bar = self._chart.close(self.open_gates.pop(event.gate_id), status)
-        bar.note(By=event.by)
-        self._chart.say(bar, "gate", status + (f" by {event.by}" if event.by else ""), event.text or event.reason or "")
+        bar, said = self.open_gates.pop(event.gate_id), event.text or event.reason or ""
+        if event.arguments_json is not None:
+            status, said = f"{status} with other arguments", f"{event.arguments_json}\n{said}".rstrip()
+            bar.facts[_CHANGED] = event.arguments_json
+        self._chart.close(bar, status).note(By=event.by)
+        self._chart.say(bar, "gate", status + (f" by {event.by}" if event.by else ""), said)

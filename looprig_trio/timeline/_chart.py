@@ -21,6 +21,10 @@ class Row:
     parent: "Row | None" = None
     usage: Usage = Usage()
 
+    def hand_to(self, agent: str) -> None:
+        if agent not in self.name.split(" → "):
+            self.name += f" → {agent}"
+
 
 @attrs.define(eq=False)
 class Bar:
@@ -118,6 +122,12 @@ class Chart:
         bar = self.close(self.begin(row, "mark", label), "", bad=bad)
         self.say(bar, "note", label, text, bad=bad)
         return bar
+
+    def inherit(self, usage: Usage) -> None:
+        """A fork begins with what its source had spent."""
+        self.inherited = usage
+        if usage.total_tokens:
+            self.spending.append((self.now, usage.total_tokens))
 
     def charge(self, bar: Bar, usage: Usage) -> None:
         if not usage.total_tokens:

@@ -6,7 +6,7 @@ from .. import event as ev
 from ..messages import AssistantMessage, ToolResult
 from ._calls import Calls
 from ._chart import Bar, Chart, Row
-from ._words import body, reasoning
+from ._words import body, moment, reasoning
 
 _MODEL_FAILURES = "model_error", "empty_response"
 _UNRECORDED = "Only a model's reply is stored. This is the time for which the turn was waiting for one."
@@ -30,6 +30,7 @@ class Loops:
         self._running: dict[str, _Turn] = {}  # by loop
         self._inputs: dict[str, ev.InputAccepted] = {}
         self._waiting: dict[str, Bar] = {}  # by input
+        self._delays: dict[str, Bar] = {}  # of those of them that have come due
 
     def add(self, event: ev.LoopEvent) -> bool:
         """Whether the event was one for this class."""
@@ -44,8 +45,18 @@ class Loops:
         match event:
             case ev.HistoryImported():
                 self._import(row, event)
+            case ev.Forked():
+                chart.inherit(event.usage)
+                summary = event.summary and f"The first {event.upto:,} messages are summarised: {event.summary}"
+                chart.mark(row, f"forked from {event.source}", summary).note(Before=event.before)
+                row.hand_to(event.answering or event.loop)
             case ev.InputAccepted():
                 self._accept(row, event)
+            case ev.InputDue():
+                self._come_due(row, event.input_id)
+            case ev.InputDropped():
+                dropped = chart.mark(row, "this input is no longer sent to the model", self._text_of(event.input_id))
+                dropped.note(Input=event.input_id)
             case ev.InputCancelled():
                 self._never_sent(event.input_id, "withdrawn")
             case ev.TurnRejected():
@@ -100,8 +111,19 @@ class Loops:
 
     def _accept(self, row: Row, event: ev.InputAccepted) -> None:
         self._inputs[event.input_id] = event
-        bar = self._waiting[event.input_id] = self._chart.begin(row, "queued", "queued")
+        bar = self._chart.begin(row, "queued", "queued" if event.due is None else "delayed")
         bar.note(Input=event.input_id, Key=event.key, Context=event.context_json)
+        bar.note(Due=None if event.due is None else moment(event.due))
+        self._waiting[event.input_id] = bar
+
+    def _come_due(self, row: Row, input_id: str) -> None:
+        delayed = self._chart.close(self._waiting[input_id], "")
+        queued = self._waiting[input_id] = self._chart.begin(row, "queued", "queued")
+        queued.facts |= delayed.facts
+        self._delays[input_id] = delayed
+
+    def _text_of(self, input_id: str) -> str:
+        return body(self._inputs[input_id].message)
 
     def _never_sent(self, input_id: str, status: str) -> None:
         self._say_input(self._chart.close(self._waiting.pop(input_id), status), input_id, f", {status} and never sent")
@@ -114,6 +136,8 @@ class Loops:
             self._chart.bars[-2:] = [bar]
         else:
             self._chart.close(waited, "").link("Became", bar, "Waited")
+        if (delayed := self._delays.pop(input_id, None)) is not None:
+            delayed.link("Became", bar, "Waited")
         bar.facts |= waited.facts
         self._say_input(bar, input_id, remark)
 
@@ -125,10 +149,13 @@ class Loops:
         elif (call := self.calls.bars.get(accepted.reports_on or "")) is not None:
             call.link("Reported in", bar, "Reports on")
             sender = "report from a child"
+        elif (turn := self.turns.get(accepted.from_turn or "")) is not None:
+            turn.link("Submitted", bar, "Submitted by")
+            sender = "input from a tool"
         self._chart.say(bar, "user", sender + remark, body(accepted.message))
 
     def _begin(self, row: Row, event: ev.TurnStarted | ev.TurnRetried) -> None:
-        bar = self._chart.begin(row, "turn", body(self._inputs[event.turn_id].message))
+        bar = self._chart.begin(row, "turn", self._text_of(event.turn_id))
         if isinstance(event, ev.TurnStarted):
             self._take(event.turn_id, bar)
         else:
@@ -146,6 +173,11 @@ class Loops:
                 bar = chart.begin(row, "mark", "steered")
                 self._take(event.input_id, bar, ", steering the turn")
                 bar.links.append(("In turn", turn.bar.id))
+            case ev.HandedOff():
+                chart.mark(row, f"{event.loop} handed off to {event.to}").links.append(("In turn", turn.bar.id))
+                row.hand_to(event.to)
+            case ev.ResumedAlone():
+                chart.mark(row, "resumed alone", "The turn was running at several crashes.")
             case ev.PromptSent():
                 turn.bar.facts["Agent's session"] = event.session_ref
             case ev.ModelReplied():

@@ -51,7 +51,7 @@ class SessionView:
                 chart.mark(chart.session, f"rewinding the files to checkpoint {event.checkpoint}")
             case ev.WorkspaceRestored():
                 chart.mark(chart.session, f"rewound the files to checkpoint {event.checkpoint}")
-            case ev.SessionStarted():
+            case ev.SessionStarted() | ev.CommandApplied():
                 pass
             case _:
                 if not (isinstance(event, ev.LoopEvent) and self._loops.add(event)):

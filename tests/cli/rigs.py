@@ -41,6 +41,11 @@ def deps(id):
 
 
 @lr.tool
+async def remind(ctx: lr.ToolContext) -> None:
+    await ctx.submit("reminder", delay=1)
+
+
+@lr.tool
 async def whoami(ctx: lr.ToolContext) -> str:
     return f"{ctx.deps}, among {opened}"
 
@@ -76,7 +81,7 @@ class Puppet:
         word, _, rest = last.text.partition(" ")
         if last.role == "tool":
             text = f"{last.status}: {last.text}"
-        elif word in ("hang", "block", "whoami"):
+        elif word in ("hang", "block", "whoami", "remind"):
             return lr.ModelResponse(lr.ToolCall(word))
         elif word == "pay":
             return lr.ModelResponse(lr.ToolCall("pay", {"amount": int(rest)}))
@@ -119,7 +124,11 @@ class Puppet:
 
 
 main = lr.Loop(
-    "main", model=Puppet(), tools=[pay, hang, block, explode, ask_user, whoami], delegates=["child"], compact=100_000
+    "main",
+    model=Puppet(),
+    tools=[pay, hang, block, explode, ask_user, whoami, remind],
+    delegates=["child"],
+    compact=100_000,
 )
 child = lr.Loop("child", model=Puppet(), tools=[pay])
 rig = lr.Rig(main, child)

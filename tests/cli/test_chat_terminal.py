@@ -196,3 +196,22 @@ def test_commands(terminal):
     chat.say("/fork 3\r", "2 messages at most.\n>")
     chat.say("/nope\r", "See /help.\n>")
     assert chat.leave("/quit\r") == 0
+
+
+def test_a_fork_takes_back_a_message_and_offers_it_for_editing(terminal, tmp_path):
+    (tmp_path / "files").mkdir()
+    chat = terminal("rigs:editor", "--store", tmp_path / "s.db", "--session", "s", EDITOR_ROOT=str(tmp_path / "files"))
+    chat.say("one\r")
+    chat.say("count\r", "2 messages\ntokens: 10 in, 5 out\n>")
+    chat.say("/fork 1 copy\r", "Now in session copy, a fork of s.\n> count")
+    chat.say(" again\r", "2 messages\ntokens: 10 in, 5 out\n>")
+    chat.type("/fork s\r")
+    chat.until(lambda: "'s'" in chat.text and chat.text.endswith("\n>"))  # the name is taken, so it stays
+    chat.say("count\r", "3 messages\ntokens: 10 in, 5 out\n>")
+
+
+def test_input_that_comes_due_is_shown_and_the_draft_is_kept(terminal):
+    chat = terminal("rigs:rig")
+    chat.say("remind\r")
+    chat.type("half a thou")
+    chat.expect("echo reminder\ntokens: 10 in, 5 out\n> half a thou")

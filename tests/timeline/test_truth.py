@@ -1,5 +1,6 @@
 """What is drawn is what the journal knows."""
 
+import json
 import sqlite3
 import time
 from contextlib import closing, suppress
@@ -236,3 +237,52 @@ async def test_from_a_runtime_on_postgres(postgres_url):
     assert timeline.CONTENT_SECURITY_POLICY in html
     assert Page(html).data["headline"].startswith("idle at its last event")
     assert ("work: ok", "worked") in Page(html).said
+
+
+async def test_a_handoff_an_edited_approval_and_a_fork(store, autojump_clock):
+    @lr.tool(approval=True)
+    async def refund(amount: int) -> str:
+        return f"refunded {amount}"
+
+    done = lr.ModelResponse("done", usage=lr.Usage(7, 0))
+    rig = lr.Rig(
+        lr.Loop("triage", model=Script(call("hand_off", agent="billing")), handoffs=["billing"]),
+        lr.Loop("billing", model=Script(call("refund", amount=900), done), tools=[refund]),
+    )
+    async with lr.open_runtime(rig, store=store) as runtime:
+        session = await runtime.session("s")
+        await session.submit("my money")
+        await until(session.gates)
+        await session.answer(session.gates()[0].id, "approve", by="ops", arguments={"amount": 9})
+        await session.wait_idle()
+        await runtime.fork("s", id="copy")
+    page, fork = await draw(store), await draw(store, "copy")
+    assert [row["name"] for row in page.data["rows"]] == ["session", "triage → billing"]
+    assert {("triage handed off to billing", ""), ("billing", "done")} <= set(page.said)
+    assert page.one("gate").status == "approved with other arguments"
+    assert json.loads(page.one("tool", "refund").facts["Arguments as approved"]) == {"amount": 9}
+    assert {("forked from s", ""), ("user, imported", "my money")} <= set(fork.said)
+    assert (fork.data["inherited"], fork.all("tool")) == (7, [])
+    assert not [bar for bar in page.bars + fork.bars if "Fields" in bar.facts]
+
+
+async def test_a_deferred_call_and_a_delayed_input_wait_across_a_restart(store, autojump_clock):
+    @lr.tool
+    async def order() -> lr.Deferred:
+        return lr.Deferred()
+
+    main = lr.Loop("main", model=Script(call("order")), tools=[order])
+    async with running(main, store) as session:
+        await session.submit("now")
+        await session.submit("later", delay=100)
+        await trio.sleep(1)
+    page = await draw(store)
+    assert (page.one("wait").status, page.one("queued", "delayed").status) == ("still waiting", "still waiting")
+    await trio.sleep(59)
+    async with running(main, store) as session:
+        await session.complete(page.one("wait").facts["Call"], "shipped")
+        await trio.sleep(50)
+    page = await draw(store)
+    waited, delayed = page.one("wait"), page.one("queued", "delayed")
+    assert (waited.end - waited.start, waited.status, waited.gaps) == (pytest.approx(60), "ok", [])
+    assert (delayed.end - delayed.start, page.linked(delayed, "Became")[0].label) == (pytest.approx(100), "later")

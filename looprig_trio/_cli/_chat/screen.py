@@ -51,6 +51,10 @@ class Screen:
                 self.note(f"{who}← {event.tool}: {content(event.result)}")
             case ev.ToolCallCompleted():
                 self.note(f"{who}← {gist(event)}", "yellow")
+            case ev.ToolCallDeferred():
+                self.note(f"{who}{event.tool} waits for the result of call {event.call_id} from outside", "yellow")
+            case ev.HandedOff():
+                self.note(f"{who}{event.loop} hands off to {event.to}", "cyan")
             case ev.TurnDone() if is_first and event.usage.total_tokens:
                 self.note(f"tokens: {tokens(event.usage)}")
             case ev.TurnFailed() if is_first:
