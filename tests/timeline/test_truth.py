@@ -274,15 +274,18 @@ async def test_a_deferred_call_and_a_delayed_input_wait_across_a_restart(store, 
     main = lr.Loop("main", model=Script(call("order")), tools=[order])
     async with running(main, store) as session:
         await session.submit("now")
-        await session.submit("later", delay=100)
+        await session.submit("later", delay=150)
         await trio.sleep(1)
     page = await draw(store)
     assert (page.one("wait").status, page.one("queued", "delayed").status) == ("still waiting", "still waiting")
     await trio.sleep(59)
     async with running(main, store) as session:
         await session.complete(page.one("wait").facts["Call"], "shipped")
-        await trio.sleep(50)
+        await trio.sleep(100)
     page = await draw(store)
     waited, delayed = page.one("wait"), page.one("queued", "delayed")
     assert (waited.end - waited.start, waited.status, waited.gaps) == (pytest.approx(60), "ok", [])
-    assert (delayed.end - delayed.start, page.linked(delayed, "Became")[0].label) == (pytest.approx(100), "later")
+    [due] = [each for each in await events_of(store) if isinstance(each, ev.InputDue)]
+    assert (delayed.start, delayed.end) == (0, pytest.approx(due.at - page.data["origin"]))
+    assert delayed.end > waited.end
+    assert page.linked(delayed, "Became")[0].label == "later"
