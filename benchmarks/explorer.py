@@ -1,13 +1,14 @@
-"""How many orders a second the explorer runs on a one-tool scenario, with every invariant checked."""
+"""How many orders `explore`, `check` and `check_rig` run in a second of CPU time, with every invariant checked."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import trio
 
 import looprig_trio as lr
-from looprig_trio.testing import FaultyStore, FunctionModel, explore, pause
+from looprig_trio.testing import Exploration, FaultyStore, FunctionModel, check, check_rig, explore, pause
 
 
 @lr.tool
@@ -43,14 +44,19 @@ async def scenario(make_store: type) -> None:
                     await session.ask("go")
 
 
+def measure(name: str, search: Callable[[], Exploration]) -> None:
+    result = search()  # the codec is built on first use
+    runs, began = 0, time.process_time()
+    while runs < 500:
+        runs += search().runs
+    print(f"{name}, {result}: {runs / (time.process_time() - began):.0f} runs a second")
+
+
 def main() -> None:
     for make_store in lr.MemoryStore, FaultyStore:
-        search = partial(explore, partial(scenario, make_store), max_runs=2000)
-        result = search()  # the codec is built on first use
-        runs, began = 0, time.perf_counter()
-        while runs < 1000:
-            runs += search().runs
-        print(f"{make_store.__name__}, {result}: {runs / (time.perf_counter() - began):.0f} runs a second")
+        measure(make_store.__name__, partial(explore, partial(scenario, make_store)))
+    measure("check", partial(check, partial(scenario, lr.MemoryStore), max_runs=250))
+    measure("check_rig", partial(check_rig, lambda: (rig, lambda: None), "go"))
 
 
 if __name__ == "__main__":

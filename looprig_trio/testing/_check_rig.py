@@ -120,7 +120,9 @@ class _Trial:
         try:
             verdict = verify(self._outcomes) if takes_one_argument(verify) else verify()
             verdict = await verdict if inspect.isawaitable(verdict) else verdict
-        except Exception as error:
+        except (KeyboardInterrupt, trio.Cancelled):
+            raise
+        except BaseException as error:  # pytest.fail() raises no Exception
             self._run.raised("verify() raised", error)
         else:
             if verdict is False:
@@ -174,6 +176,7 @@ class _Trial:
                 return
             await commit.wait()
             await session.wait_idle()
+        self._run.partial |= await self._due() is not None
 
     async def _attend(self, runtime: Runtime, session: Session) -> None:
         """Answers each gate, and ends a turn that waits for a result from outside, since none will come."""
@@ -189,7 +192,7 @@ class _Trial:
 
     async def _due(self) -> float | None:
         row = await self._store.describe(_SESSION)
-        return row and row.summary.due
+        return None if row is None else row.summary.due
 
     async def _answer(self, session: Session, gate: Gate) -> None:
         await self._run.pause(f"the gate of {gate.tool!r}")

@@ -64,11 +64,14 @@ class Independence:
             elif not _waits_for_the_turn(task):
                 return None
         busy = [owner for owner in self._invariants.owners.values() if not owner.released and owner.ledger.busy]
-        if len(busy) != 1 or not busy[0].ledger.waits_only_for({job.id for job in calls}) or not all(calls.values()):
+        behind = busy[0].ledger.calls_behind({job.id for job in calls}) if len(busy) == 1 else None
+        if behind is None or not all(calls.values()):
             return None
         if not calls.keys() <= self._groups.keys():
-            reaches = {job: _reach_of_call(busy[0], job, calls[job]) for job in calls}
-            self._groups, self._current = _grouped(reaches), 0
+            in_order = sorted(calls, key=lambda job: job.number)
+            reaches = {job: _reach_of_call(busy[0], job.name, calls[job]) for job in in_order}
+            self._groups = _grouped(reaches, [_reach_of_call(busy[0], tool, []) for tool in behind])
+            self._current = 0
         return {task: self._groups[job] for task, job in jobs.items()}
 
 
@@ -82,13 +85,13 @@ def _waits_for_the_turn(task: Task) -> bool:
     return awaited[0].f_code.co_qualname == "NurseryManager.__aexit__"  # for its children, which are looked at too
 
 
-def _reach_of_call(owner: Ownership, job: Job[Any], tasks: list[Task]) -> Reach | None:
+def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | None:
     """From the tool's function, the hooks around it, and the variables that its tasks have by now."""
     assert owner.session is not None
     assert owner.session.parts is not None
     rig = owner.session.services.rig
     sources = [source for loop in rig.loops for source in getattr(loop, "tools", ())]
-    tools = [source for source in sources if isinstance(source, Tool) and source.name == job.name]
+    tools = [source for source in sources if isinstance(source, Tool) and source.name == name]
     from_a_toolset = not all(isinstance(source, Tool) for source in sources)
     if from_a_toolset or not tools or any(tool.prepare is not None for tool in tools):
         return None
@@ -98,8 +101,13 @@ def _reach_of_call(owner: Ownership, job: Job[Any], tasks: list[Task]) -> Reach 
     return reach_of([*functions, *getattr(rig, "hooks", ()), *variables], owner.session.parts.host.deps)
 
 
-def _grouped(reaches: dict[Job[Any], Reach | None]) -> dict[Job[Any], int]:
+def _grouped(reaches: dict[Job[Any], Reach | None], behind: list[Reach | None]) -> dict[Job[Any], int]:
     """The smallest groups get the lowest numbers, since the orders within a group multiply those after it."""
+    # The end of any call may let one of those `behind` start, which ties them all together unless it shares nothing.
+    everybody = [*behind, *reaches.values()]
+    for number, reach in enumerate(behind, 1):
+        if reach is None or any(map(reach.meets, everybody[number:])):
+            return dict.fromkeys(reaches, 0)
     groups: list[list[Job[Any]]] = []
     for job, reach in reaches.items():
         if reach is None:

@@ -41,6 +41,7 @@ class Ledger:
         self.open_hustles: set[str] = set()
         self._inherited = len(stored.records)  # from before the run, so nobody saw their tools
         self._calls: dict[str, str] = {}  # those with no result, and their turns
+        self._tools: dict[str, str] = {}  # by call
         self._started: set[str] = set()
         self._answered: set[str] = set()
         self._accepted: set[str] = set()
@@ -106,6 +107,7 @@ class Ledger:
             require(turn not in self._calls.values(), ONE_RESULT, f"{name} comes while turn {turn} has an open call")
             if isinstance(event, ev.ModelReplied):
                 self._calls.update((call.id, turn) for call in event.message.tool_calls)
+                self._tools.update((call.id, call.name) for call in event.message.tool_calls)
             else:
                 del self._turns[event.loop_id]
 
@@ -159,10 +161,12 @@ class Ledger:
         self.catch_up()
         return bool(self._turns or self.open_hustles)
 
-    def waits_only_for(self, call_ids: set[str]) -> bool:
-        """Whether these calls have started, and are all that is under way."""
+    def calls_behind(self, running: set[str]) -> list[str] | None:
+        """The tools of the calls that have yet to start, if those that are `running` are all that is under way."""
         self.catch_up()
-        return len(self._turns) == 1 and not self.open_hustles and call_ids == self._started == self._calls.keys()
+        if len(self._turns) != 1 or self.open_hustles or running != self._started:
+            return None
+        return [self._tools[id] for id in self._calls if id not in running]
 
     def check_resumable(self) -> None:
         """`recover` goes by the summary alone."""

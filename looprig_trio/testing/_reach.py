@@ -41,7 +41,7 @@ _HARMLESS = {
     if callable(thing)
 }
 _ABOUT_A_CLASS = {"__dict__", "__weakref__", "__annotations__"}
-_MADE_BY_DATACLASS = {"__dataclass_fields__", "__dataclass_params__", "__repr__", "__eq__"}
+_MADE_BY_DATACLASS = {"__dataclass_fields__", "__dataclass_params__", "__repr__", "__eq__", "__replace__"}
 
 _CHANGING_METHODS = {
     name

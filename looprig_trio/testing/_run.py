@@ -1,10 +1,12 @@
 """One run of a scenario. It is the clock, which Trio consults just when every task is blocked: the time to choose."""
 
+import gc
 import logging
 import math
 import random
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import trio
@@ -91,7 +93,8 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
 
     def execute(self, scenario: Scenario) -> None:
         try:
-            trio.run(self._play, scenario, clock=self, instruments=[self])
+            with _no_collection():
+                trio.run(self._play, scenario, clock=self, instruments=[self])
         except trio.TrioInternalError:
             if not self.story.over:
                 raise
@@ -272,6 +275,18 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             self.story.tell(
                 f"logged: {said}: {_line(error)}" if error and str(error) not in said else f"logged: {said}"
             )
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting garbage finalizes generators, at moments that differ from run to run. Once, afterwards, is cheaper."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _raised(what: str, error: BaseException) -> Failure:

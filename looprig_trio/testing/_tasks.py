@@ -131,7 +131,7 @@ def _whereabouts(task: Task) -> str:
                 else:
                     what = next((name for name in inner if not name.endswith(("__aenter__", "__aexit__"))), "Trio")
                 place = Place(frame.f_code, frame.f_lineno)
-                return f"{name_of(task)} waits for {what} at {place}: {place.source}"
+                return f"{name_of(task)} waits for {what.replace('_LockImpl', 'Lock')} at {place}: {place.source}"
     return f"{name_of(task)} waits in Trio"
 
 

@@ -137,9 +137,47 @@ def test_tools_that_only_read_what_they_share_are_run_in_one_order():
         await round_trip()
         return json.dumps({ctx.call_id: await ctx.deps.price("lamp")})
 
-    tools = [lr.tool(name=f"quote_{number}")(quote) for number in range(6)]
+    tools = [lr.tool(name=f"quote_{number}")(quote) for number in range(10)]  # more than can run at once
     result = check(partial(ask, *tools, deps=lambda _: Shop()))
     assert (result.runs, result.exhausted) == (1, True)
+
+
+def test_a_call_that_waits_for_a_slot_is_not_taken_for_independent():
+    seen = set()
+
+    async def scenario():
+        log = []
+
+        @lr.tool
+        async def slow() -> None:
+            await round_trip()
+            log.append("slow")
+
+        @lr.tool
+        async def last() -> None:
+            log.append("last")
+
+        async with running(rig_of(slow, lr.tool(round_trip), last, limits=lr.Limits(parallel_tool_calls=2))) as session:
+            await session.ask("go")
+        seen.add(tuple(log))
+
+    assert check(scenario).exhausted
+    assert seen == {("slow", "last"), ("last", "slow")}
+
+
+def test_pytests_own_failure_in_verify_is_told_after_a_crash_too():
+    def make():
+        rig, verify = RIGS["a_finally_block_that_a_crash_skips"][0](mend=False)
+
+        def fail():
+            try:
+                verify()
+            except AssertionError:
+                pytest.fail("no good")
+
+        return rig, fail
+
+    assert str(failure(check_rig, make, "go")).startswith("verify() raised Failed: no good")
 
 
 def through_a_class():
