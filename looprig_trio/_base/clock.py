@@ -12,5 +12,9 @@ def wall_time() -> float:
     """`time.time()`. Under the explorer or a `MockClock` it follows virtual time, so that a test can skip a day."""
     if (given := source.get()) is not None:
         return given()
-    is_virtual = hasattr(trio.lowlevel.current_clock(), "jump")
-    return time.time() + (trio.current_time() if is_virtual else 0)
+    return time.time() + (trio.current_time() if is_virtual() else 0)
+
+
+def is_virtual() -> bool:
+    """Whether Trio runs on a `MockClock`. Asking for its class would import `trio.testing`."""
+    return hasattr(trio.lowlevel.current_clock(), "jump")

@@ -50,7 +50,9 @@ class Threads:
                 raise ToolError(f"Not run: {len(self.abandoned)} earlier calls are still stuck in threads.")
             with wait:
                 limiter: Any = thread
-                return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=limiter)
+                # In a list, since Trio refuses a coroutine, which a plain wrapper around an async function returns.
+                [result] = await trio.to_thread.run_sync(lambda: [fn()], abandon_on_cancel=True, limiter=limiter)
+                return result
             raise AssertionError("nothing cancels the scope")
         finally:
             self._slots.release()

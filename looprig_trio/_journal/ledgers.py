@@ -1,7 +1,7 @@
 """Calls to a store, each with a deadline, and the decoding of what they return. Nothing is skipped."""
 
 import hashlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import trio
@@ -14,6 +14,7 @@ from ..errors import (
     ReplayReadError,
     SessionNotFoundError,
     StoreError,
+    find,
 )
 from ..errors._base import describe
 from ..event import DurableEvent
@@ -24,6 +25,7 @@ from . import codec
 T = TypeVar("T")
 
 PAGE = 256
+_OUTAGE_PAUSE = 0.25
 
 
 def check_session_id(session_id: object) -> None:
@@ -39,8 +41,20 @@ def is_passing(error: Exception) -> bool:
 
 
 class Ledgers:
-    def __init__(self, store: Store, timeout: float) -> None:
-        self.store, self.timeout = store, timeout
+    def __init__(self, store: Store, timeout: float, patience: float = 0) -> None:
+        self.store, self.timeout, self.patience = store, timeout, patience
+
+    async def ride_out(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Try again for `patience` seconds while the store's trouble may pass, as a session's writer does."""
+        deadline = trio.current_time() + self.patience
+        while True:
+            try:
+                return await call()
+            except LooprigError as error:
+                trouble = find(error, StoreError)
+                if trouble is None or not trouble.passing or trio.current_time() >= deadline:
+                    raise
+            await trio.sleep(_OUTAGE_PAUSE)
 
     async def bounded(self, call: Awaitable[T]) -> T:
         """Await a call to the store. Whatever goes wrong is a `LooprigError`."""

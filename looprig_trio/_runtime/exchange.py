@@ -14,6 +14,7 @@ import attrs
 import trio
 
 from .._actors.hub.hub import Hub
+from .._base.clock import is_virtual
 from .._base.interrupts import protected
 from .._jobs import probe
 from .._journal.ledgers import Ledgers
@@ -25,6 +26,7 @@ from .feeds import Feed
 
 _READERS_CHANNEL = "looprig-readers"
 _REMIND_SECONDS = 2.0  # a reader says so this often, and is forgotten after missing two
+_POLL_SECONDS, _BUSY_POLL_SECONDS = 0.25, 0.03
 _READERS_KEPT = 100_000
 _TEXT_PER_NOTIFICATION = 300  # characters, each of which may take twelve bytes
 _LIVE = {kind.__name__: kind for kind in (TokenDelta, ModelRetrying, ToolProgress)}
@@ -40,7 +42,7 @@ class Owner(NamedTuple):
 @protected
 class Exchange:
     def __init__(self, ledgers: Ledgers, holder: str, lease_ttl: float) -> None:
-        self._ledgers, self._holder, self.patience = ledgers, holder, lease_ttl
+        self._ledgers, self._holder, self._lease_ttl = ledgers, holder, lease_ttl
         self._store: Any = ledgers.store
         self._notifies = isinstance(ledgers.store, Notifications)
         self.has_inbox = isinstance(ledgers.store, Inbox)
@@ -50,6 +52,7 @@ class Exchange:
         self._relays: dict[str, _Relay] = {}
         self._listening: trio.Event | None = None
         self._closed: Exception | None = None
+        self._had_mail_at = -math.inf
 
     def start(self, nursery: trio.Nursery, owner: Owner | None) -> None:
         self._nursery, self._owner = nursery, owner
@@ -82,7 +85,7 @@ class Exchange:
         if self._closed is not None:
             raise self._closed
         if (feed := self._feeds.get(id)) is None or feed.closed:
-            feed = self._feeds[id] = Feed(id, tip, self._ledgers, self.patience)
+            feed = self._feeds[id] = Feed(id, tip, self._ledgers)
             self._nursery.start_soon(self._run_feed, feed, name="looprig feed")
             if id in self._relays:
                 self._relays[id].connect()
@@ -164,15 +167,22 @@ class Exchange:
         if (feed := self._feeds.get(id)) is not None:
             feed.hear(position, _LIVE[kind](**fields) if kind else ())
 
+    def _poll_period(self) -> float:
+        # In memory nothing is lost, and a test that skips hours of virtual time would have to sit through each poll.
+        if isinstance(self._store, MemoryStore) or is_virtual():
+            return self._lease_ttl / 3
+        # With no word of mail, polling is the only way, so it speeds up while commands are coming and going.
+        is_busy = trio.current_time() < self._had_mail_at + _REMIND_SECONDS or (self._feeds and not self._notifies)
+        return _BUSY_POLL_SECONDS if is_busy else _POLL_SECONDS
+
     async def _poll(self) -> None:
-        # In memory nothing is lost, and tests skip hours of virtual time, through which each poll would be run.
-        period = self.patience / 3 if isinstance(self._store, MemoryStore) else 0.25 if self._notifies else 0.05
         reminded = trio.current_time()
         while True:
-            await trio.sleep(period)
+            await trio.sleep(self._poll_period())
             with suppress(LooprigError):  # those who wait for the store report its trouble
                 if self._owner is not None and self._relays:
                     for id in await self._ledgers.bounded(self._store.find_mail(self._holder)):
+                        self._had_mail_at = trio.current_time()
                         self._owner.on_mail(id)
                 if elsewhere := [id for id in self._feeds if id not in self._relays]:
                     for id, tip in (await self._ledgers.bounded(self._store.tips(elsewhere))).items():

@@ -6,31 +6,27 @@ grown, and each delta. Any of those may be lost, so a feed that hears nothing fo
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
 
 import trio
 
 from .._actors.hub.subscription import Reader
 from .._base.interrupts import protected
-from .._journal.ledgers import Ledgers, is_passing
-from ..errors import LooprigError, SessionNotFoundError, StoreError, find
+from .._journal.ledgers import Ledgers
+from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, SessionStopped
 from ..protocols import SessionRow
-
-T = TypeVar("T")
 
 _BACKLOG = 1024
 _RECENT = 32
 _SOON, _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
-_OUTAGE_PAUSE = 0.25
 
 
 @protected
 class Feed:
     """It is a `Source` for subscriptions. `row` is the latest look at the store, until the next event."""
 
-    def __init__(self, id: str, tip: int, ledgers: Ledgers, patience: float) -> None:
-        self.id, self._ledgers, self._patience = id, ledgers, patience
+    def __init__(self, id: str, tip: int, ledgers: Ledgers) -> None:
+        self.id, self._ledgers = id, ledgers
         self.stored = tip
         self.ended = self.closed = False
         self.subscriptions: dict[Reader, None] = {}
@@ -63,7 +59,7 @@ class Feed:
     async def read(self, after: int, end: int) -> Sequence[DurableEvent]:
         if self._recent and self._recent[0].seq <= after + 1 <= self._recent[-1].seq:
             return self._recent[after + 1 - self._recent[0].seq :]
-        return await ride_out(lambda: self._ledgers.page(self.id, after, end), self._patience)
+        return await self._ledgers.ride_out(lambda: self._ledgers.page(self.id, after, end))
 
     async def wait_for(
         self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
@@ -97,7 +93,7 @@ class Feed:
                 self._has_news = trio.Event()
                 # A session with nothing to do cannot lose work with its owner, so only its tip is watched.
                 is_idle = self.row is not None and self.row.summary.due is None and not self.waiters
-                with trio.move_on_after(self._patience if is_idle else pause) as quiet:
+                with trio.move_on_after(self._ledgers.patience if is_idle else pause) as quiet:
                     await self._has_news.wait()
                 if quiet.cancelled_caught:
                     await self._look()
@@ -108,7 +104,7 @@ class Feed:
 
     async def _look(self) -> None:
         try:
-            row = await ride_out(lambda: self._ledgers.row(self.id), self._patience)
+            row = await self._ledgers.ride_out(lambda: self._ledgers.row(self.id))
         except SessionNotFoundError:
             if self.stored:
                 raise
@@ -140,16 +136,3 @@ class Feed:
         changed.set()
         for reader in self.subscriptions:
             reader.wake()
-
-
-async def ride_out(call: Callable[[], Awaitable[T]], patience: float) -> T:
-    """Try again for `patience` seconds while the store's trouble may pass, as the session's owner does."""
-    deadline = trio.current_time() + patience
-    while True:
-        try:
-            return await call()
-        except LooprigError as error:
-            trouble = find(error, StoreError)
-            if trouble is None or not is_passing(trouble) or trio.current_time() >= deadline:
-                raise
-        await trio.sleep(_OUTAGE_PAUSE)

@@ -164,7 +164,7 @@ class _Block:
 
     def begin(self, nursery: trio.Nursery, store: Store) -> Runtime:
         options, rig, exploring = self._options, self._rig, probe.current()
-        ledgers = Ledgers(exploring.store(store) if exploring else store, rig.limits.store_timeout)
+        ledgers = Ledgers(exploring.store(store) if exploring else store, rig.limits.store_timeout, options.lease_ttl)
         leases = Leases(ledgers, options.lease_ttl)
         ids = exploring.new_id if exploring and options.ids is random_id else options.ids
         self._jobs = Jobs(nursery, self.keyboard_interrupt)

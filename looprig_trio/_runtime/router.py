@@ -39,7 +39,7 @@ from ..errors import (
 from ..event import CommandApplied, DurableEvent, SessionStopped
 from ..protocols import Inbox, SessionRow
 from .exchange import Exchange
-from .feeds import Feed, ride_out
+from .feeds import Feed
 from .sessions import Sessions
 
 _FAULTS_IN_A_ROW = 3
@@ -84,13 +84,11 @@ class Router:
             return None
         with suppress(LeaseHeldError):
             opening = Opening(create=create, resume=True)
-            return self.here(id) or await ride_out(
-                partial(self.sessions.supervisor, id, opening), self.exchange.patience
-            )
+            return self.here(id) or await self.ledgers.ride_out(partial(self.sessions.supervisor, id, opening))
         return None
 
     async def row(self, id: str) -> SessionRow:
-        return await ride_out(partial(self.ledgers.row, id), self.exchange.patience)
+        return await self.ledgers.ride_out(partial(self.ledgers.row, id))
 
     async def send(self, id: str, command: SessionCommand) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -130,7 +128,7 @@ class Router:
         doubts = 0
         while True:
             try:
-                await ride_out(
+                await self.ledgers.ride_out(
                     lambda: self.ledgers.bounded(store.post(id, command_id, data, urgent=urgent)),
                     self.exchange.patience,
                 )

@@ -190,8 +190,9 @@ class SessionWorkspace:
         return Snapshot(self._lease, self._definition, self._database, self._snapshot, tracked)
 
     async def _put(self, batch: dict[str, bytes]) -> None:
+        ledgers = self._ledgers
         try:
-            await self._ledgers.bounded(self._ledgers.store.put_blobs(self._writer_lease, batch))
+            await ledgers.ride_out(lambda: ledgers.bounded(ledgers.store.put_blobs(self._writer_lease, batch)))
         except LeaseLostError as lost:
             self._host.hub.fail(JournalLeaseLostError(lost))
             raise self._host.hub.why_closed() from lost

@@ -112,6 +112,7 @@ class Call:
 @attrs.define
 class Turn:
     """It has the id of the input that opened it. `calls` are those of the current step, until all have a result.
+    Those that are `running` have started, and have neither ended nor deferred.
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
@@ -124,7 +125,9 @@ class Turn:
     began: int
     since: float
     calls: dict[str, Call] = attrs.Factory(dict)
+    running: list[str] = attrs.Factory(list)
     open_calls: int = 0
+    open_waits: int = 0
     calls_made: int = 0
     steps: int = 0
     rejected_outputs: int = 0

@@ -246,13 +246,25 @@ def _prompt_sent(state: State, event: ev.PromptSent) -> None:
 
 @_folds
 def _call_started_or_not(state: State, event: ev.ToolCallStarted | ev.ToolCallUnstarted) -> None:
-    state.turns[event.turn_id].calls[event.call_id].started = isinstance(event, ev.ToolCallStarted)
+    turn = state.turns[event.turn_id]
+    turn.calls[event.call_id].started = isinstance(event, ev.ToolCallStarted)
+    _no_longer_running(turn, event.call_id)
+    if isinstance(event, ev.ToolCallStarted):
+        turn.running.append(event.call_id)
+
+
+def _no_longer_running(turn: Turn, call_id: str) -> None:
+    if call_id in turn.running:
+        turn.running.remove(call_id)
 
 
 @_folds
 def _call_deferred(state: State, event: ev.ToolCallDeferred) -> None:
     id, kind = event.call_id, WaitKind.DEFERRED_RESULT
-    state.turns[event.turn_id].calls[id].deferred = True
+    turn = state.turns[event.turn_id]
+    turn.calls[id].deferred = True
+    turn.open_waits += 1
+    _no_longer_running(turn, id)
     state.waits[id] = ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.expires_at)
 
 
@@ -275,7 +287,9 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
     call.result = event.result
     turn.open_calls -= 1
     _no_longer_starting(state, event.call_id)
+    _no_longer_running(turn, event.call_id)
     if call.deferred:
+        turn.open_waits -= 1
         del state.waits[event.call_id]
     if call.started and event.result.status is not ToolStatus.UNKNOWN:
         crashes.clear(state, turn, event.tool)
@@ -298,6 +312,7 @@ def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
 @_folds
 def _gate_opened(state: State, event: ev.GateOpened) -> None:
     gate = state.gates[event.gate.id] = event.gate
+    state.turns[event.turn_id].open_waits += 1
     kind = WaitKind.QUESTION if gate.question else WaitKind.GATE
     state.waits[gate.id] = ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=gate.expires_at)
     if (call := state.turns[event.turn_id].calls.get(gate.call.id)) is not None:  # a foreign loop's calls are its own
@@ -308,6 +323,7 @@ def _gate_opened(state: State, event: ev.GateOpened) -> None:
 def _gate_resolved(state: State, event: ev.GateResolved) -> None:
     gate = state.gates.pop(event.gate_id)
     del state.waits[gate.id]
+    state.turns[event.turn_id].open_waits -= 1
     state.decided[gate.id] = DecidedGate(event, gate.question)
     state.always += [rule for rule in event.covers if rule not in state.always]
     call = state.turns[event.turn_id].calls.get(gate.call.id)

@@ -5,8 +5,8 @@ import attrs
 from .._base.kinds import SessionState
 from ..event import Gate, Wait
 from ..messages import Usage
-from .crashes import about_to_run
-from .data import Call, LoopState, State
+from .crashes import model_of
+from .data import LoopState, State
 
 
 @attrs.frozen
@@ -47,9 +47,12 @@ def _waiting_for(state: State) -> tuple[str | None, float | None]:
     """The work that has gone on longest, or else the oldest wait. A parent only waits for its children."""
     work = []
     for loop in map(state.loops.__getitem__, state.busy):
-        if (turn := state.running_turn(loop)) is not None and not (state.waits and _only_waits(state, loop)):
-            for name in about_to_run(state, turn)[:1]:
-                work.append((turn.since, f"tool {name!r:.100}" if turn.calls else name))
+        if (turn := state.running_turn(loop)) is None:
+            continue
+        if not (turn.calls or turn.open_waits):
+            work.append((turn.since, model_of(loop)))
+        elif (id := next((id for id in turn.running if id not in state.delegations), None)) is not None:
+            work.append((turn.since, f"tool {turn.calls[id].request.name!r}"))
     work = work or [(wait.since, wait.kind.replace("_", " ")) for wait in state.waits.values()]
     since, what = min(work, default=(None, None))
     return what, since
@@ -60,12 +63,9 @@ def _only_waits(state: State, loop: LoopState) -> bool:
     if turn is None or loop.reports:
         return False
     if not turn.calls:  # a foreign loop's calls are its own
-        return any(gate.loop_id == loop.id for gate in state.gates.values())
-    return all(
-        call.result or call.wait_id in state.waits or _waits_for_child(state, call) for call in turn.calls.values()
-    )
+        return turn.open_waits > 0
+    return turn.open_calls == turn.open_waits + sum(_waits_for_child(state, id) for id in turn.running)
 
 
-def _waits_for_child(state: State, call: Call) -> bool:
-    id = call.request.id
+def _waits_for_child(state: State, id: str) -> bool:
     return id in state.delegations and state.delegations[id].wait and id in state.inputs and state.end_of(id) is None

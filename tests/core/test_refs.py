@@ -315,20 +315,7 @@ async def test_a_store_of_the_first_release_works_and_says_what_it_cannot_do(aut
     class Old:
         inner = lr.MemoryStore()
 
-    for name in [
-        "open",
-        "close",
-        "acquire",
-        "renew",
-        "release",
-        "append",
-        "read",
-        "describe",
-        "list_sessions",
-        "put_blobs",
-        "get_blob",
-        "delete",
-    ]:
+    for name in [name for name in vars(lr.protocols.Store) if name[0] != "_"]:
         setattr(Old, name, staticmethod(getattr(Old.inner, name)))
     async with Shop().replicas(Old()) as (owner, other):
         assert (await owner.ref("s").ask("hello")).text == "hello"
