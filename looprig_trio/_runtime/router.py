@@ -130,7 +130,6 @@ class Router:
             try:
                 await self.ledgers.ride_out(
                     lambda: self.ledgers.bounded(store.post(id, command_id, data, urgent=urgent)),
-                    self.exchange.patience,
                 )
                 return command_id
             except StoreError as error:
