@@ -10,10 +10,11 @@ from typing import Any, TypeVar, get_args
 import attrs
 import msgspec
 
-from .. import event
+from .. import event, messages
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..event import DurableEvent
 from ..messages import Message, Part
+from .constructors import constructor, is_plain
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ _EVENTS = {
     name: kind for name, kind in vars(event).items() if isinstance(kind, type) and issubclass(kind, DurableEvent)
 }
 _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # the hook takes subclasses of str
+_decode = msgspec.json.Decoder().decode
 _CHECKSUM = b',"crc":"%08x"}'
 _CHECKSUM_SIZE = len(_CHECKSUM % 0)
 
@@ -34,9 +36,15 @@ def _converter() -> Any:
     converter = cattrs.Converter(omit_if_default=True, use_alias=True, detailed_validation=False)
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
     converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text))
+    converter.register_structure_hook_factory(_is_in_records, constructor)
     for union in Part, Message:
         tag_members(converter, union)
     return converter
+
+
+def _is_in_records(kind: Any) -> bool:
+    """Events and messages are read by the million. Any other class is left to cattrs' own hooks."""
+    return isinstance(kind, type) and kind.__module__ in (event.__name__, messages.__name__) and is_plain(kind)
 
 
 def tag_members(converter: Any, union: Any) -> None:
@@ -59,6 +67,11 @@ def _writer(kind: type) -> Callable[[Any], dict[str, Any]]:
     return _converter().get_unstructure_hook(kind)  # type: ignore[no-any-return]
 
 
+@cache
+def _reader(kind: type) -> Callable[[Any, type], Any]:
+    return _converter().get_structure_hook(kind)  # type: ignore[no-any-return]
+
+
 def to_fields(value: attrs.AttrsInstance) -> dict[str, Any]:
     """JSON values, with the class's name as `type`. Fields that hold their default are left out."""
     kind: type = type(value)
@@ -75,7 +88,10 @@ def seal(fields: dict[str, Any]) -> bytes:
 
 def unseal(record: bytes, session_id: str, seq: int) -> dict[str, Any]:
     try:
-        fields: dict[str, Any] = json.loads(record.decode("utf-8", "surrogatepass"))
+        try:
+            fields: dict[str, Any] = _decode(record)
+        except (msgspec.DecodeError, UnicodeDecodeError):  # such as a lone surrogate, which only the slower one reads
+            fields = json.loads(record.decode("utf-8", "surrogatepass"))
         newer = fields["v"] > VERSION
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ReplayDecodeError(session_id, seq, "it is not a record", error) from error
@@ -89,7 +105,7 @@ def unseal(record: bytes, session_id: str, seq: int) -> dict[str, Any]:
 
 def from_fields(fields: dict[str, Any], kind: type[T], session_id: str, seq: int) -> T:
     try:
-        return _converter().structure(fields, kind)  # type: ignore[no-any-return]
+        return _reader(kind)(fields, kind)  # type: ignore[no-any-return]
     except Exception as error:
         raise ReplayDecodeError(session_id, seq, f"it is not a valid {kind.__name__}", error) from error
 
