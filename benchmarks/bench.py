@@ -5,11 +5,14 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
 HERE = Path(__file__).parent
 PEERS_ENVIRONMENT = HERE.parent / ".peers_cache" / f"python{sys.version.split()[0]}"
+FIRST_RELEASE = "e1eecb1"
 TIMEOUT = 900
 
 
@@ -30,9 +33,35 @@ def output_of(*command):
     return done.stdout
 
 
-class Bench:
+class Bench(ExitStack):
+    """What the rows of one run share. Leaving it removes their folder and stops their server."""
+
     def __init__(self, *, quick=False, peers=True):
+        super().__init__()
         self.quick, self.peers = quick, peers
+
+    @cached_property
+    def folder(self):
+        return Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    @cached_property
+    def postgres(self):
+        """A server with synchronous commits."""
+        from servers import throwaway_postgres
+
+        return self.enter_context(throwaway_postgres())
+
+    @cached_property
+    def first_release_python(self):
+        """The words that start our interpreter with the first release in place of today's code."""
+        archive = self.folder / "first.tar"
+        output_of("git", "-C", HERE.parent, "archive", "-o", archive, FIRST_RELEASE, "looprig_trio", "actors")
+        output_of("tar", "-xf", archive, "-C", self.folder)
+        python = ["env", f"PYTHONPATH={self.folder}:{self.folder / 'actors'}:{HERE}", sys.executable, "-P"]
+        found = output_of(*python, "-c", "import looprig_trio; print(looprig_trio.__file__)")
+        if not found.startswith(str(self.folder)):
+            raise RunFailedError(f"{found.strip()} was imported in place of the first release")
+        return python
 
     @cached_property
     def peers_python(self):
@@ -44,20 +73,30 @@ class Bench:
         )
         return python
 
-    def command(self, script, *arguments):
+    def command(self, script, *arguments, first_release=False):
+        if first_release:
+            return [*self.first_release_python, HERE / script, *arguments]
         return [self.peers_python if script.startswith("peers/") else sys.executable, HERE / script, *arguments]
 
     def size(self, full, quick):
         return quick if self.quick else full
 
-    def by_turns(self, commands, rounds):
-        """For each name, the median of each figure that its command prints."""
+    def by_turns(self, commands, rounds, *, before_each=None, far_behind=None):
+        """For each name, the median of each figure that its command prints.
+
+        `far_behind` is given the first round's figures, and returns the names that need not run again.
+        """
         names, runs = list(commands), {name: [] for name in commands}
         for number in range(1 if self.quick else rounds):
             first = number % len(names)  # whoever goes first meets a different machine
             for name in names[first:] + names[:first]:
+                if before_each:
+                    before_each()
                 runs[name].append(json.loads(output_of(*commands[name]).splitlines()[-1]))
+            if far_behind and number == 0:
+                dropped = far_behind({name: runs[name][0] for name in names})
+                names = [name for name in names if name not in dropped]
         return {
             name: {figure: statistics.median(run[figure] for run in runs[name]) for figure in runs[name][0]}
-            for name in names
+            for name in commands
         }

@@ -2,10 +2,10 @@
 
 from html import escape
 
-from rows import FLOOR, OURS
+from lines import FLOOR, OURS
 
 COLUMNS, PANEL_WIDTH, MARGIN = 2, 440, 24
-NAME_WIDTH, LONGEST_BAR, BAR_PITCH, BAR_HEIGHT = 104, 230, 22, 14
+NAME_WIDTH, LONGEST_BAR, BAR_PITCH, BAR_HEIGHT = 132, 210, 22, 14
 STYLE = """
 text { font: 13px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: #424a53 }
 .title { font-size: 14px; font-weight: 600; fill: #1f2328 }
@@ -29,7 +29,7 @@ def panel(line, left, top):
 
 def chart(lines):
     # Panels of one height go side by side.
-    lines = sorted(lines, key=lambda line: -len(line.bars))
+    lines = sorted((line for line in lines if line.bars), key=lambda line: -len(line.bars))
     shapes, top = [], MARGIN + 12
     for first in range(0, len(lines), COLUMNS):
         beside = lines[first : first + COLUMNS]

@@ -13,20 +13,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from servers import throwaway_postgres
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from processes.chaos import audit, disturb_three_workers, kill_repeatedly
-
-
-def throwaway_postgres(stack):
-    from postgres import PostgresServer, _find_binaries
-
-    if (binaries := _find_binaries()) is None:
-        sys.exit("no PostgreSQL server is installed: initdb is not on PATH or under /usr/lib/postgresql")
-    server = PostgresServer(binaries, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-    server.start()
-    stack.callback(server.stop, "immediate")
-    return server.url("postgres")
 
 
 def main():
@@ -42,7 +33,7 @@ def main():
             store, kills, freezes = directory / "sessions.db", options.faults or 1000, 0
             kill_repeatedly(store, directory, kills=kills, seed=options.seed)
         else:
-            store, faults = throwaway_postgres(stack), options.faults or 200
+            store, faults = stack.enter_context(throwaway_postgres()).url("postgres"), options.faults or 200
             kills, freezes = faults // 2, faults - faults // 2
             disturb_three_workers(store, directory, faults=faults, seed=options.seed)
         found = audit(store, directory)

@@ -30,7 +30,7 @@ def finished_turn():
 
 
 class Ours(OnTrio):
-    modes = ("memory", "sqlite", "http")
+    modes = ("memory", "sqlite", "postgres", "http")
 
     async def open(self, stack):
         model = None
@@ -38,7 +38,7 @@ class Ours(OnTrio):
             from looprig_trio.models.openai import OpenAIModel
 
             model = OpenAIModel("mock", base_url=self.url, api_key="unused")
-        store = lr.MemoryStore() if self.mode in ("memory", "http") else self.database
+        store = lr.MemoryStore() if self.mode in ("memory", "http") else self.url or self.database
         self.runtime = await stack.enter_async_context(lr.open_runtime(make_rig(model), store=store))
 
     async def turn(self, id):

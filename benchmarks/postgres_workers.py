@@ -8,28 +8,18 @@ import json
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 
-import psycopg
 import trio
-from kills import throwaway_postgres
 from ours import Ours
-from workloads import MESSAGES_PER_TURN, TURNS_PER_CONVERSATION, check, check_calls, converse, now, turn, warm_up
-
-COMMITS_PER_TURN = 4
-
-
-async def alone(url):
-    async with AsyncExitStack() as stack:
-        side = Ours("postgres", url)
-        await side.open(stack)
-        return (await turn(side, 5))["seconds"]
+from servers import throwaway_postgres
+from workloads import MESSAGES_PER_TURN, TURNS_PER_CONVERSATION, check, check_calls, converse, warm_up
 
 
 async def together(url, ids, barrier):
     """When the conversations began and ended, by the clock that all processes share."""
     async with AsyncExitStack() as stack:
-        side = Ours("postgres", url)
+        side = Ours("postgres", None, url)
         await side.open(stack)
         await warm_up(side, f"warm {ids[0]}")
         await trio.to_thread.run_sync(barrier.wait, 120)
@@ -53,30 +43,13 @@ def turns_a_second(url, workers, size):
     return size * TURNS_PER_CONVERSATION / (max(ends) - min(starts))
 
 
-def bare_commits(db, count=400):
-    db.execute("CREATE TABLE floor (data bytea)")
-    began = now()
-    for _ in range(count):
-        db.execute("INSERT INTO floor VALUES (%s)", [bytes(400)])
-    return (now() - began) / count
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", type=int, default=100)
     size = parser.parse_args().size
-    with ExitStack() as stack:
-        url = throwaway_postgres(stack)
-        db = stack.enter_context(psycopg.connect(url, autocommit=True))
-        for setting in ("fsync", "synchronous_commit"):
-            check(setting, db.execute(f"SHOW {setting}").fetchone()[0], "on")
-        figures = {
-            "version": db.info.server_version // 10_000,
-            "floor": COMMITS_PER_TURN * bare_commits(db),
-            "alone": trio.run(alone, url),
-            "one_worker": turns_a_second(url, 1, size),
-            "two_workers": turns_a_second(url, 2, size),
-        }
+    with throwaway_postgres() as server:
+        url = server.url("postgres")
+        figures = {"one_worker": turns_a_second(url, 1, size), "two_workers": turns_a_second(url, 2, size)}
     print(json.dumps(figures))
 
 

@@ -8,10 +8,11 @@
 """Measure looprig-trio beside its peers and its floors, and print the tables of docs/performance.md.
 
     uv run benchmarks/run.py                        everything
+    uv run benchmarks/run.py peers old http         three sections
     uv run benchmarks/run.py --quick turn-memory    one row, in one small round
     uv run benchmarks/run.py --write growth         one section, written into the page
 
-It needs Linux and uv, and for the row `postgres` an installed `initdb`.
+It needs Linux, uv and a clone with its history, and for the rows on PostgreSQL an installed `initdb`.
 """
 
 import argparse
@@ -43,7 +44,7 @@ def provenance(bench, section):
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     hardware = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB"
     versions = [f"Python {platform.python_version()}", f"SQLite {sqlite3.sqlite_version}", f"trio {version('trio')}"]
-    if section.packages:
+    if section.packages and bench.peers:
         program = "import sys, importlib.metadata as m; [print(name, m.version(name)) for name in sys.argv[1:]]"
         versions += output_of(bench.peers_python, "-c", program, *section.packages).splitlines()
     command = f"uv run benchmarks/run.py {'--quick ' * bench.quick}{section.name}"
@@ -59,9 +60,8 @@ def with_section(page, name, text):
     return f"{before}{start}\n{text}\n\n{end}{after}"
 
 
-def write(bench, section, lines):
+def write(section, text, lines):
     page = DOCS / "performance.md"
-    text = f"{table(section.header, lines)}\n\n{provenance(bench, section)}"
     page.write_text(with_section(page.read_text("utf-8"), section.name, text), "utf-8")
     if any(line.bars for line in lines):
         (DOCS / "performance.svg").write_text(chart(lines), "utf-8")
@@ -79,9 +79,10 @@ def run_section(bench, section, names, should_write):
             complete = False
         else:
             print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    print(f"\n{table(section.header, lines)}\n", flush=True)
+    text = f"{table(section.header, lines)}\n\n{provenance(bench, section)}"
+    print(f"\n{text}\n", flush=True)
     if should_write and complete:
-        write(bench, section, lines)
+        write(section, text, lines)
     return complete
 
 
@@ -94,7 +95,7 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="rows or sections; all of them by default")
     parser.add_argument("--quick", action="store_true", help="one round, at small sizes")
-    parser.add_argument("--no-peers", action="store_true", help="only looprig-trio and the floors")
+    parser.add_argument("--no-peers", action="store_true", help="only looprig-trio, its first release and the floors")
     parser.add_argument("--write", action="store_true", help="rewrite those sections of docs/performance.md")
     options = parser.parse_args()
     known = {name for section in SECTIONS for name in (section.name, *section.rows)}
@@ -107,9 +108,9 @@ def main():
         parser.error("--write takes whole sections, with their peers")
     if (load := os.getloadavg()[0]) > 1:
         print(f"The machine is busy (load {load:.1f}), so the figures will be noisy.", file=sys.stderr)
-    bench = Bench(quick=options.quick, peers=not options.no_peers)
     try:
-        complete = [run_section(bench, section, names, options.write) for section, names in plan]
+        with Bench(quick=options.quick, peers=not options.no_peers) as bench:
+            complete = [run_section(bench, section, names, options.write) for section, names in plan]
     except RunFailedError as error:
         sys.exit(str(error))
     sys.exit(0 if all(complete) else 1)

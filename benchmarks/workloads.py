@@ -54,7 +54,7 @@ async def add(a: int, b: int) -> int:
 
 
 class Side:
-    """One runtime. The first of its `modes` keeps conversations in memory, and `http` calls the server at `url`.
+    """One runtime. Its `modes` say where it keeps conversations. `http` and `postgres` use the server at `url`.
 
     Its class supplies `run(fn)`, `sleep(seconds)` and `gather(fns)` for its event loop, and these methods:
 
@@ -185,11 +185,13 @@ def main(side_class, *more_workloads):
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("--mode", choices=side_class.modes, default=side_class.modes[0])
     parser.add_argument("--size", type=int)
-    parser.add_argument("--url", help="where provider.py listens, for the mode http")
+    parser.add_argument("--url", help="of provider.py for the mode http, or of an empty database for postgres")
     parser.add_argument("--profile", metavar="FILE", help="write cProfile's statistics there")
     options = parser.parse_args()
-    if not (options.workload == "http") == (options.mode == "http") == (options.url is not None):
-        parser.error("the workload http, --mode http and --url go together")
+    if (options.workload == "http") != (options.mode == "http"):
+        parser.error("the workload http and --mode http go together")
+    if (options.mode in ("http", "postgres")) != (options.url is not None):
+        parser.error("--url goes with the modes http and postgres")
     profile = cProfile.Profile()
 
     async def measure():

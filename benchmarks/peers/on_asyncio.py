@@ -7,6 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ.update(
+    AGNO_TELEMETRY="false",
     DO_NOT_TRACK="1",
     LANGCHAIN_TRACING_V2="false",
     LANGSMITH_TRACING="false",
