@@ -211,7 +211,7 @@ async def long_session(store):
         await trio.sleep(0.5)
         last = request.messages[-1]
         if last.role == "tool" and request.messages[-5].text == "919":
-            return lr.ModelResponse("")
+            raise lr.errors.ModelError("the provider is down")
         calls = [lr.ToolCall("look", {"turn": last.text + "+" * n}) for n in range(3)]
         return lr.ModelResponse(calls if last.role == "user" else "done", usage=lr.Usage(100, 10))
 
@@ -260,7 +260,7 @@ def test_ten_thousand_events(open_page, monkeypatch):
     page.keyboard.press("ArrowRight")
     expect(page.locator("#details")).not_to_contain_text("the needle")
 
-    for words in "failed turn", "TurnFailed", "empty_response":
+    for words in "failed turn", "TurnFailed", "model_error":
         page.fill("#find", words)
         page.press("#find", "Enter")
         expect(page.locator("#details h2")).to_contain_text("turn919")
