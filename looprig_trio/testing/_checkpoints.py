@@ -12,7 +12,7 @@ from trio.lowlevel import Task
 
 from . import _internals
 from ._independence import Independence
-from ._run import Chooser, Option, Run
+from ._run import DEADLINE, Chooser, Option, Run
 from ._tasks import (
     Place,
     at,
@@ -159,6 +159,7 @@ class CheckpointRun(Run):
             self.partial = True
             self.end()
         else:
+            self.choose([DEADLINE])  # so that deadlines with no end count towards a livelock
             self._pass_deadline(limit)
 
     def _comes_of_holding_back(self, limit: float) -> bool:

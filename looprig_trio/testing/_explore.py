@@ -168,14 +168,17 @@ class _Player:
             return False
 
         loggers = [logging.getLogger("looprig_trio"), logging.getLogger("looprig_actors")]
+        levels = [logger.level for logger in loggers]
         for logger in loggers:
             logger.addFilter(into_the_story)
+            logger.setLevel(logging.WARNING if logger.getEffectiveLevel() > logging.WARNING else logger.level)
         try:
             with _internals.taking_over(lambda batch: self._run.order(batch), lambda: self._run.on_thread()):
                 yield
         finally:
-            for logger in loggers:
+            for logger, level in zip(loggers, levels, strict=True):
                 logger.removeFilter(into_the_story)
+                logger.setLevel(level)
 
     def _play(self, chooser: Chooser) -> Run:
         self._run = self._new_run(chooser)

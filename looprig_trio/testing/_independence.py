@@ -98,7 +98,7 @@ def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | No
     functions = [tool.function if isinstance(tool, FunctionTool) else tool.run for tool in tools]
     frames = [frame for task in tasks for frame in frames_of(task) if in_users_code(frame)]
     variables = [value for frame in frames for value in frame.f_locals.values()]
-    return reach_of([*functions, *getattr(rig, "hooks", ()), *variables], owner.session.parts.host.deps)
+    return reach_of([*functions, *rig.hooks, *variables], owner.session.parts.host.deps)
 
 
 def _grouped(reaches: dict[Job[Any], Reach | None], behind: list[Reach | None]) -> dict[Job[Any], int]:

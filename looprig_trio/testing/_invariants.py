@@ -11,6 +11,7 @@ import trio
 
 from .. import event as ev
 from .._jobs.jobs import current_job
+from .._rig.definitions import hooks_for
 from .._session.supervisor import Supervisor
 from ..errors import SessionError
 from ..protocols import Instrument, ModelAttempt, Store, ToolAttempt
@@ -66,6 +67,7 @@ class Invariants:
         owner = self.owners[supervisor.lease]
         owner.session, owner.nursery = supervisor, supervisor.jobs.nursery
         owner.schedule = schedule_of(supervisor.services.rig.limits)
+        owner.ledger.hooks_may_answer |= bool(hooks_for(supervisor.services.rig, "around_tool"))
         return _Watcher(owner, self._story, self.judging, self._calls)
 
     def shutdown_returned(self, supervisor: Supervisor, failure: SessionError | None) -> None:
@@ -116,9 +118,10 @@ class _Watcher(Instrument):
         for event in events:
             if isinstance(event, ev.GateOpened):
                 self._story.tell(f"a call to {event.gate.tool!r} waits at a gate")
-            elif isinstance(event, ev.ToolCallCompleted):
+            elif isinstance(event, ev.ToolCallCompleted | ev.ToolCallDeferred):
                 name = self._names.get(event.call_id, f"tool {event.tool!r}")
-                self._story.tell(f"the call to {name} ends as {event.result.status}")
+                how = "is deferred" if isinstance(event, ev.ToolCallDeferred) else f"ends as {event.result.status}"
+                self._story.tell(f"the call to {name} {how}")
 
     def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
         self._story.tell_item(f"teardown of {session_id!r}:", step.name)

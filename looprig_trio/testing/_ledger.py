@@ -27,6 +27,7 @@ RUNS_ONCE = "no tool runs twice"
 STORED_FIRST = "nothing is acted on before it is stored"
 ANSWERED = "every accepted input is answered or resumable"
 STOPPED_LAST = "SessionStopped is last"
+IN_ORDER = "the inbox is applied once, in order"
 FINALIZED = "each hustle ends once, and is finalized once"
 
 
@@ -37,6 +38,7 @@ class Ledger:
         self.id, self.stored = session_id, stored
         self.events: list[ev.DurableEvent] = []
         self.epoch = 0
+        self.hooks_may_answer = False  # in place of a tool
         self.ran: set[str] = set()
         self.open_hustles: set[str] = set()
         self._inherited = len(stored.records)  # from before the run, so nobody saw their tools
@@ -46,6 +48,10 @@ class Ledger:
         self._answered: set[str] = set()
         self._accepted: set[str] = set()
         self._queued: set[str] = set()
+        self._delayed: set[str] = set()
+        self._deferred: set[str] = set()
+        self._received: set[str] = set()  # the calls that `complete` gave a result
+        self._applied = 0  # the position in the inbox of the last command
         self._turns: dict[str, str] = {}  # by loop
         self._gates: set[str] = set()
 
@@ -75,7 +81,16 @@ class Ledger:
             case ev.InputAccepted(input_id=id):
                 require(id not in self._accepted, ANSWERED, f"input {id} is accepted twice")
                 self._accepted.add(id)
+                (self._queued if event.due is None else self._delayed).add(id)
+            case ev.InputDue(input_id=id):
+                require(id in self._delayed, ANSWERED, f"input {id} comes due, and is not delayed")
+                self._delayed.remove(id)
                 self._queued.add(id)
+            case ev.InputCancelled(input_id=id) if id in self._delayed:
+                self._delayed.remove(id)
+            case ev.CommandApplied(position=position):
+                require(position > self._applied, IN_ORDER, f"command {position} comes after {self._applied}")
+                self._applied = position
             case ev.InputCancelled(input_id=id):
                 self._take(id)
             case ev.HustleStarted(run_id=id):
@@ -112,6 +127,11 @@ class Ledger:
                 del self._turns[event.loop_id]
 
     def _read_call(self, event: ev.TurnEvent) -> None:
+        if isinstance(event, ev.ToolCallDeferred | ev.ResultReceived):
+            id, calls = event.call_id, self._deferred if isinstance(event, ev.ToolCallDeferred) else self._received
+            require(id in self._started, ONE_RESULT, f"{type(event).__name__} comes for {id}, which is not under way")
+            require(id not in calls, ONE_RESULT, f"{type(event).__name__} comes twice for {id}")
+            calls.add(id)
         if not isinstance(event, ev.ToolCallStarted | ev.ToolCallUnstarted | ev.ToolCallCompleted):
             return
         id = event.call_id
@@ -125,16 +145,19 @@ class Ledger:
         if status in (ToolStatus.NOT_STARTED, ToolStatus.DENIED):
             require(id not in self.ran, RUNS_ONCE, f"{call} ran, and is recorded as {status}")
         elif status is ToolStatus.OK and event.seq > self._inherited:
-            require(id in self.ran, ONE_RESULT, f"{call} never ran, and is recorded as ok")
+            has_a_source = id in self.ran or id in self._received or self.hooks_may_answer
+            require(has_a_source, ONE_RESULT, f"{call} never ran, and is recorded as ok")
         if isinstance(event, ev.ToolCallCompleted):
             del self._calls[id]
             self._answered.add(id)
+            self._deferred.discard(id)
 
     def tool_runs(self, call_id: str, name: str, *, idempotent: bool) -> None:
         self.catch_up()
         call = f"call {call_id} of {name!r}"
         require(call_id not in self._answered, RUNS_ONCE, f"{call} runs after its result was stored")
         require(call_id in self._started, STORED_FIRST, f"{call} runs, and the journal does not say that it started")
+        require(call_id not in self._deferred, RUNS_ONCE, f"{call} runs after it was deferred")
         require(idempotent or call_id not in self.ran, RUNS_ONCE, f"{call} runs again, and is not idempotent")
         self.ran.add(call_id)
 
@@ -171,8 +194,10 @@ class Ledger:
     def check_resumable(self) -> None:
         """`recover` goes by the summary alone."""
         summary = self.stored.summary
+        require(not self._delayed or summary.due is not None, ANSWERED, "an input is delayed, and nothing is due")
         if unfinished := sorted([*self._queued, *self._turns.values()]):
             findable = summary.due is not None or (self._gates and summary.state == SessionState.WAITING_ON_GATE)
+            findable = findable or (self._deferred and summary.state == SessionState.WAITING_ON_RESULT)
             require(findable, ANSWERED, f"{unfinished} are unfinished, and the store says there is nothing to do")
 
 

@@ -33,8 +33,16 @@ class FunctionModel:
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Call the function, and stream what it says."""
+        if not trio.lowlevel.in_trio_task():  # `aio` runs it on asyncio
+            return await self._answer(request, emit)
         await trio.lowlevel.checkpoint_if_cancelled()
         yielded = times_yielded()
+        response = await self._answer(request, emit)
+        if times_yielded() == yielded:  # it is a checkpoint, at no further cost to a function that has waited
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        return response
+
+    async def _answer(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         answer = self._fn(request)
         if inspect.isawaitable(answer):
             answer = await answer
@@ -43,6 +51,4 @@ class FunctionModel:
             size = self._chunk or len(text)
             for start in range(0, len(text), size):
                 await emit(text[start : start + size])
-        if times_yielded() == yielded:  # it is a checkpoint, at no further cost to a function that has waited
-            await trio.lowlevel.cancel_shielded_checkpoint()
         return response

@@ -12,6 +12,7 @@ from trio.lowlevel import Task
 
 from .. import event as ev
 from .._jobs.jobs import current_job
+from .._journal.replay import decode_snapshot, encode_snapshot
 from .._rig.limits import Limits
 from .._session.supervisor import Supervisor
 from .._state.data import State
@@ -27,6 +28,7 @@ _ROUNDING = 1e-6
 ORDER = "teardown runs once, in order"
 _BOUND = "each phase has a deadline of its own"
 _SAME = "every caller of shutdown() gets the same result"
+_SNAPSHOT = "a snapshot holds the state that the journal does"
 _NO_TASK = "no task is left but named stragglers"
 
 _WAITS_FOR = {
@@ -149,11 +151,19 @@ class Ownership:
         assert self.session.parts is not None
         live = self.session.parts.host.state
         if live.seq == self.last:  # the live state is ahead of a write that failed
-            replayed = State()
-            for event in self.ledger.events[: self.last]:
-                fold(replayed, event)
-            found = difference(live, replayed, set())
-            require(found is None, "replayed state equals live state", f"state{found}")
+            self._equals_replay(live, "replayed state equals live state")
+        if any(isinstance(event, ev.Compacted) for event in self.ledger.events):
+            found = difference(live, decode_snapshot(encode_snapshot(live), self.ledger.id, live.seq), set())
+            require(found is None, _SNAPSHOT, f"state{found}")
+        if (snapshot := self.ledger.stored.snapshot) is not None:
+            self._equals_replay(decode_snapshot(snapshot[1], self.ledger.id, snapshot[0]), _SNAPSHOT)
+
+    def _equals_replay(self, state: State, rule: str) -> None:
+        replayed = State()
+        for event in self.ledger.events[: state.seq]:
+            fold(replayed, event)
+        found = difference(state, replayed, set())
+        require(found is None, rule, f"state{found}")
 
     def returns(self, failure: SessionError | None) -> None:
         require(self.report, _SAME, "shutdown() returned before teardown was over")

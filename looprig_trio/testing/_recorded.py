@@ -10,8 +10,7 @@ import attrs
 
 from .. import event as ev
 from .._base.kinds import ToolStatus
-from .._rig.definitions import Loop, Rig
-from .._runtime.hosting import open_runtime
+from .._runtime.client import connect
 from ..errors import ModelError
 from ..messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
 from ..protocols import Model, ModelRequest, ModelResponse
@@ -52,11 +51,11 @@ async def recorded_model(store: str | os.PathLike[str] | Store, id: str) -> Mode
     fails and says where. Results are not compared once a call has been cut off or denied, there or here. Past the
     end of a turn that has no stored answer it raises `ModelError`, as it does for a hustle, whose reply is not stored.
 
-    Raises `SessionNotFoundError` if the store has no such session. It takes no lease, and writes no record.
+    Raises `SessionNotFoundError` if the store has no such session, and `StoreError` if it cannot be opened.
     """
     events: list[ev.DurableEvent] = []
-    async with open_runtime(Rig(Loop("reader", model=FunctionModel(str))), store=store) as runtime:
-        while page := await runtime.read_events(id, after=len(events)):
+    async with connect(store) as client:
+        while page := await client.read_events(id, after=len(events)):
             events += page
     return FunctionModel(_Recording(id, events).reply)
 
@@ -98,6 +97,13 @@ class _Recording:
                 self._delegations.add(event.call_id)
             case ev.ToolCallCompleted():
                 return [_Entry(event.result, event.seq, exact=event.call_id not in self._delegations)]
+            case ev.HandedOff(to=name) | ev.Forked(answering=name):
+                self._names[event.loop_id].add(name)
+            case ev.InputDropped():  # from here on the model saw a note in its place
+                transcript, dropped = self._transcripts[event.loop_id], self._inputs[event.input_id]
+                transcript[:] = [
+                    entry._replace(exact=False) if entry.seq >= dropped.seq else entry for entry in transcript
+                ]
             case ev.Compacted():
                 self._compactions.append(event)
         return []
@@ -135,7 +141,7 @@ def _response_of(event: ev.ModelReplied) -> ModelResponse:
         for part in event.message.content
     ]
     message = attrs.evolve(event.message, content=parts)
-    return ModelResponse(message, usage=event.usage, model=getattr(event, "model", ""))
+    return ModelResponse(message, usage=event.usage, model=event.model)
 
 
 def _in_order(entries: Iterable[_Entry]) -> list[_Entry]:

@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import random
+import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,7 +44,7 @@ class Step(NamedTuple):
 
 Chooser: TypeAlias = Callable[[Sequence[Option]], int]
 
-_DEADLINE = Option("the next deadline", rare=True)
+DEADLINE = Option("the next deadline", rare=True)
 
 current_run: trio.lowlevel.RunVar["Run | None"] = trio.lowlevel.RunVar("looprig_trio.run", default=None)
 
@@ -198,10 +199,10 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             seen[label] = seen.get(label, 0) + 1
             options.append(Option(f"{label!r} #{seen[label]}" if seen[label] > 1 else repr(label)))
         if deadline < math.inf and (self._deadlines_left or not options):
-            options.append(_DEADLINE)
+            options.append(DEADLINE)
         if not options:
             self._deadlock()
-        elif options[taken := self.choose(options)] is _DEADLINE:
+        elif options[taken := self.choose(options)] is DEADLINE:
             self._deadlines_left -= bool(self._paused)
             self._pass_deadline(deadline)
         else:
@@ -270,6 +271,8 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
     def on_log(self, record: logging.LogRecord) -> None:
         if (error := record.exc_info[1] if record.exc_info else None) is not None:
             self._notice(f"{record.getMessage()}:", error)
+        elif getattr(record, "event", None) == "hook_failed" and (failed := sys.exception()) is not None:
+            self._notice("a hook raised", sole_error(failed))  # logged as it is handled, and never with its text
         if record.levelno >= logging.WARNING:
             said = record.getMessage().partition("\n")[0]
             self.story.tell(
