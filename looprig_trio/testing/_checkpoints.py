@@ -10,12 +10,14 @@ import attrs
 import trio
 from trio.lowlevel import Task
 
+from .._runtime.hosting import open_runtime
 from . import _internals
 from ._independence import Independence
 from ._run import DEADLINE, Chooser, Option, Run
 from ._tasks import (
     Place,
     at,
+    awaited_by_user,
     family,
     frames_of,
     in_our_code,
@@ -65,6 +67,7 @@ class CheckpointRun(Run):
         self._crash_after: Task | None = None
         self._dead: dict[Task, bool] = {}  # whether it would run, if it could
         self._started_at: dict[Task, Place] = {}  # the tasks that the user's code started
+        self._in_block: dict[Task, FrameType] = {}  # where each last entered or left a runtime
         self._timers: dict[trio.CancelScope, _Timer] = {}
         self._held_up = 0.0
         self._options: dict[Task, Option] = {}
@@ -126,12 +129,16 @@ class CheckpointRun(Run):
         names = [frame.f_code.co_name for frame in frames]
         if names[:2] == ["wait_task_rescheduled", "checkpoint"]:
             return False  # a cancelled checkpoint yields twice, and the first was the choice
-        for depth, frame in enumerate(frames):
-            if in_users_code(frame):
-                # Between its two halves, `ask` only goes on to wait for the reply.
-                asks = depth > 0 and frames[depth - 1].f_code.co_qualname == "Session.ask"
-                return not asks or "reply" in names[:depth]
-        return task in self._started_at
+        awaited = awaited_by_user(frames)
+        if not awaited:
+            return task in self._started_at or any(map(in_users_code, frames))
+        if awaited[0].f_code.co_qualname == "Session.ask":
+            return "reply" in names  # between its two halves, it only goes on to wait for the reply
+        if awaited[0].f_globals.get("__name__") == open_runtime.__module__:
+            # Entering and leaving pass many checkpoints in a row, with nothing between that another task could see.
+            again, self._in_block[task] = self._in_block.get(task) is awaited[0], awaited[0]
+            return not (again and "cancel_shielded_checkpoint" in names)
+        return True
 
     def after_task_step(self, task: Task) -> None:
         if task is self._crash_after:

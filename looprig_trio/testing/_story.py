@@ -1,5 +1,6 @@
 """What happened in a run, for a person to read."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 from .._base.text import printable
@@ -33,10 +34,11 @@ class Story:
             self._lines[-1][2].append(item)
 
     def lines(self) -> list[str]:
-        lines = [
-            printable(f"{number:>3}. {at:>6.4g} s  {text} {', '.join(items)}".rstrip())
-            for number, (at, text, items) in enumerate(self._lines, 1)
-        ]
+        lines = []
+        for number, ((at, text, items), repeats) in enumerate(groupby(self._lines), 1):
+            times = len(list(repeats))
+            line = f"{number:>3}. {at:>6.5g} s  {text} {', '.join(items)}".rstrip()
+            lines.append(printable(line + f" ({times} times)" * (times > 1)))
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["     ..."]
         return lines
