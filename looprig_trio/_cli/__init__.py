@@ -1,16 +1,13 @@
-"""The `looprig` command."""
+"""The `looprig` command. It owns flags, words and exit statuses, and uses the public API alone."""
 
 import sys
-
-from .._base.extras import needs_extra
 
 
 def main() -> None:
     try:
-        with needs_extra("cli"):
-            import click  # noqa: F401
-    except ModuleNotFoundError as error:
-        sys.exit(f"looprig: {error}")
+        import click  # noqa: F401
+    except ModuleNotFoundError:
+        sys.exit("looprig: 'click' is missing: in a clone of looprig-trio, run pip install '.[cli]'")
     from ._app import run
 
     sys.exit(run())

@@ -8,13 +8,14 @@ import sys
 
 import click
 
-from .._base.text import printable
 from ..errors import LeaseHeldError, LooprigError
-from ..errors._base import first_error
 from ._chat import chat
-from ._sessions import delete, sessions, show, tail
+from ._commands import answer, complete, interrupt, send
+from ._delete import delete
+from ._sessions import sessions, show, tail
 from ._timeline import timeline
 from ._verify import verify
+from ._words import printable
 from .serve import serve
 
 # What may hold a password: a URL, one whose scheme is mistyped or left out, and libpq's keywords.
@@ -22,7 +23,7 @@ _URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.I
 
 
 @click.group(
-    commands=[chat, serve, sessions, show, tail, verify, delete, timeline],
+    commands=[chat, serve, sessions, show, tail, verify, timeline, answer, complete, interrupt, send, delete],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="looprig-trio")
@@ -40,7 +41,7 @@ def run() -> int:
             looprig.invoke(context)
         sys.stdout.flush()
     except BaseException as error:
-        if (status := _explain(first_error(error))) is None:
+        if (status := _explain(error)) is None:
             raise
         return status
     return 0
@@ -48,6 +49,8 @@ def run() -> int:
 
 def _explain(error: BaseException) -> int | None:
     match error:
+        case BaseExceptionGroup():
+            return _explain(error.exceptions[0])
         case click.exceptions.Exit():
             return error.exit_code
         case SystemExit(code=int(status)):

@@ -1,47 +1,57 @@
-"""A store, opened with no rig. Nothing here creates one, or takes a lease."""
+"""A store, opened with no rig. Nothing here creates one."""
 
+import logging
 from collections.abc import Awaitable, Callable
 
 import trio
 
-from .._journal.ledgers import PAGE
-from .._journal.reader import Reader
-from .._runtime.client import Client, connect
+from .. import Client, SessionStatus, connect
 from ..errors import BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
 from ..event import DurableEvent
-from ..protocols._store import SessionRow
 
-RECORD_ERRORS = BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
+PAGE = 256
+_EVENTS_AT_ONCE = 64
 
 
-def with_reader(store: str, job: Callable[[Client], Awaitable[None]]) -> None:
+def with_client(store: str, job: Callable[[Client], Awaitable[None]]) -> None:
     async def main() -> None:
         async with connect(store) as client:
             await job(client)
 
-    trio.run(main)
+    # A command says in its own words what is wrong, so the library's warnings would only repeat it.
+    logger, quiet = logging.getLogger("looprig_trio"), logging.NullHandler()
+    logger.addHandler(quiet)
+    try:
+        trio.run(main)
+    finally:
+        logger.removeHandler(quiet)
 
 
-async def each_row(reader: Reader, visit: Callable[[SessionRow], Awaitable[None]], state: str | None = None) -> None:
-    """Rows rather than statuses, so that one damaged session does not hide the others."""
+async def each_session(
+    client: Client, visit: Callable[[SessionStatus], Awaitable[None]], state: str | None = None
+) -> None:
     after = ""
-    while rows := await reader._ledgers.bounded(
-        reader._ledgers.store.list_sessions(after=after, limit=PAGE, state=state)
-    ):
-        for row in rows:
-            await visit(row)
-        after = rows[-1].id
+    while statuses := await client.list_sessions(after=after, limit=PAGE, state=state):
+        for status in statuses:
+            await visit(status)
+        after = statuses[-1].id
 
 
-async def each_event(reader: Reader, id: str, after: int, end: int, visit: Callable[[DurableEvent], None]) -> None:
+async def last_seq(client: Client, id: str) -> int:
+    """Even of a session whose summary is damaged, since its events may be whole."""
+    try:
+        return (await client.status(id)).last_seq
+    except ReplayDecodeError as error:
+        return error.seq
+
+
+async def each_event(client: Client, id: str, after: int, end: int, visit: Callable[[DurableEvent], None]) -> None:
     """If a record is damaged, all those before it are visited before its error is raised."""
-    while after < end:
+    for start in range(after, end, _EVENTS_AT_ONCE):
         try:
-            page = await reader._ledgers.page(id, after, end)
-        except RECORD_ERRORS as error:
-            if error.seq > after + 1:
-                await each_event(reader, id, after, error.seq - 1, visit)
+            page = await client.read_events(id, start, min(_EVENTS_AT_ONCE, end - start))
+        except (BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError) as error:
+            await each_event(client, id, start, error.seq - 1, visit)
             raise
         for event in page:
             visit(event)
-        after += len(page)

@@ -1,25 +1,20 @@
-"""`sessions`, `show`, `tail` and `delete`."""
+"""`sessions`, `show` and `tail`."""
 
 import json
 import textwrap
+from collections.abc import Iterator
 from functools import partial
 
 import click
 
-from .._base.kinds import SessionState
-from .._base.text import printable
-from .._journal.reader import Reader
-from .._journal.status import SessionStatus, status_of
-from .._journal.wire import event_json, status_json
-from ..errors import ReplayDecodeError
-from ..event import DurableEvent, LoopEvent
-from ..protocols._store import SessionRow
-from ._reading import each_event, each_row, with_reader
+from .. import Client, SessionState, SessionStatus
+from ..event import DurableEvent, LoopEvent, WaitKind
+from ..wire import to_json
+from ._reading import each_event, each_session, last_seq, with_client
 from ._shared import json_option, store_option
-from ._words import brief, count, gist, prose, short_id, tokens, utc
+from ._words import brief, count, gist, printable, prose, short_id, tokens, utc
 
-_LEASE_SECONDS = 15
-_COLUMNS = "{:<24}  {:<15}  {:>7}  {:>10}  {:<19}  {}"
+_COLUMNS = "{:<24}  {:<17}  {:>7}  {:>10}  {:<19}  {:<16}  {}"
 
 full_option = click.option("--full", is_flag=True, help="Print whole texts, not their first 200 characters.")
 
@@ -32,22 +27,21 @@ def sessions(store: str, state: str | None, as_json: bool) -> None:
     """List a store's sessions, in order of id."""
     damaged = []
 
-    async def visit(row: SessionRow) -> None:
-        try:
-            status = status_of(row)
-        except ReplayDecodeError:
-            damaged.append(row.id)
+    async def visit(status: SessionStatus) -> None:
+        if status.unreadable:
+            damaged.append(status.id)
             return
         cells = status.id, status.state, f"{status.last_seq:,}", f"{status.usage.total_tokens:,}"
-        line = _COLUMNS.format(*cells, utc(status.updated_at)[:-4], _owner(status))
-        click.echo(json.dumps(status_json(status)) if as_json else printable(line))
+        line = _COLUMNS.format(*cells, _when(status.updated_at), _owner(status), brief(_note(status), 80))
+        click.echo(json.dumps(to_json(status)) if as_json else printable(line.rstrip()))
 
-    async def job(reader: Reader) -> None:
+    async def job(client: Client) -> None:
         if not as_json:
-            click.secho(_COLUMNS.format("ID", "STATE", "EVENTS", "TOKENS", "UPDATED (UTC)", "OWNER"), bold=True)
-        await each_row(reader, visit, state)
+            names = "ID", "STATE", "EVENTS", "TOKENS", "UPDATED (UTC)", "OWNER", "NOTE"
+            click.secho(_COLUMNS.format(*names), bold=True)
+        await each_session(client, visit, state)
 
-    with_reader(store, job)
+    with_client(store, job)
     if damaged:
         raise click.ClickException(
             f"could not read {count(len(damaged), 'session')}, such as {damaged[0]!r}; run looprig verify"
@@ -62,17 +56,14 @@ def sessions(store: str, state: str | None, as_json: bool) -> None:
 def show(id: str, store: str, full: bool, as_json: bool) -> None:
     """Print a session's events, and how it stands."""
 
-    async def job(reader: Reader) -> None:
-        row = await reader._ledgers.row(id)
-        await each_event(reader, id, 0, row.tip, partial(_print_event, full=full, as_json=as_json))
+    async def job(client: Client) -> None:
+        await each_event(client, id, 0, await last_seq(client, id), partial(_print_event, full=full, as_json=as_json))
         if not as_json:
-            status = status_of(row)
             click.echo()
-            click.echo(printable(f"{id} is {status.state}. Tokens: {tokens(status.usage)}. Owner: {_owner(status)}."))
-            for gate in status.gates:
-                click.echo(f"Open gate {brief(gate.id)}: {brief(f'{gate.tool} {gate.call.arguments_json}')}")
+            for line in _summary(await client.status(id)):
+                click.echo(printable(line))
 
-    with_reader(store, job)
+    with_client(store, job)
 
 
 @click.command()
@@ -84,22 +75,51 @@ def show(id: str, store: str, full: bool, as_json: bool) -> None:
 def tail(id: str, store: str, last: int, full: bool, as_json: bool) -> None:
     """Print a session's last events, then new ones until it stops."""
 
-    async def job(reader: Reader) -> None:
-        row = await reader._ledgers.row(id)
-        async with reader.follow(id, max(row.tip - last, 0)) as events:
+    async def job(client: Client) -> None:
+        async with client.follow(id, max(await last_seq(client, id) - last, 0)) as events:
             async for event in events:
                 _print_event(event, full=full, as_json=as_json)
 
-    with_reader(store, job)
+    with_client(store, job)
 
 
-@click.command()
-@click.argument("id")
-@store_option
-def delete(id: str, store: str) -> None:
-    """Remove a session's records and blobs, for good."""
-    with_reader(store, lambda client: client.delete_session(id))
-    click.echo(f"Deleted {id}.")
+def _summary(status: SessionStatus) -> Iterator[str]:
+    yield f"{status.id} is {status.state}. Tokens: {tokens(status.usage)}. Owner: {_owner(status)}."
+    if status.open_error:
+        retry = f" (next try at {_when(status.retry_at)})" if status.retry_at else ""
+        yield f"It cannot be opened{retry}: {brief(status.open_error)}"
+    if status.last_failure:
+        yield f"Its last turn failed: {brief(status.last_failure)}"
+    if status.waiting_for:
+        since = f" since {_when(status.waiting_since)}" if status.waiting_since else ""
+        yield f"Waiting for {status.waiting_for}{since}."
+    if status.has_mail:
+        yield "Commands wait in its inbox."
+    for wait in status.waits:
+        due = "" if wait.due is None else f", due at {_when(wait.due)}"
+        if wait.kind is WaitKind.DELAYED_INPUT:
+            yield f"Delayed input {wait.id}{due}"
+        elif wait.kind is WaitKind.DEFERRED_RESULT:
+            yield f"Deferred call {wait.id}{due}"
+    for gate in status.gates:
+        until = "" if gate.expires_at is None else f", until {_when(gate.expires_at)}"
+        yield f"Open gate {gate.id}{until}: {brief(f'{gate.tool} {gate.call.arguments_json}')}"
+
+
+def _note(status: SessionStatus) -> str:
+    """The one thing that an operator would want to know first."""
+    if status.open_error:
+        return f"cannot open: {status.open_error}"
+    if status.waiting_for:
+        due = min((wait.due for wait in status.waits if wait.due is not None), default=None)
+        return f"waiting for {status.waiting_for}" + ("" if due is None else f"; due at {_when(due)}")
+    if status.has_mail:
+        return "commands wait in its inbox"
+    return f"failed: {status.last_failure}" if status.last_failure else ""
+
+
+def _when(at: float) -> str:
+    return utc(at)[:-4]
 
 
 def _owner(status: SessionStatus) -> str:
@@ -108,7 +128,7 @@ def _owner(status: SessionStatus) -> str:
 
 def _print_event(event: DurableEvent, *, full: bool, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(event_json(event)))
+        click.echo(json.dumps(to_json(event)))
         return
     loop = printable(short_id(event)) if isinstance(event, LoopEvent) else "-"
     head = click.style(f"{event.seq:>5}  {utc(event.at)}", dim=True) + f"  {loop:<16}  {type(event).__name__:<19}"

@@ -7,9 +7,8 @@ import socket
 import click
 import trio
 
-from .._base.extras import needs_extra
-from .._runtime.hosting import open_runtime
-from ._shared import load_rig, store_option
+from .. import open_runtime
+from ._shared import deps_option, load_deps, load_rig, store_option
 from ._terminal import log_safely
 
 _BACKLOG = 1024
@@ -36,16 +35,31 @@ _BACKLOG = 1024
     metavar="SECONDS",
     help="How long a session that nobody uses stays open.",
 )
-def serve(spec: str, store: str, host: str, port: int, grace: float, idle_timeout: float) -> None:
+@click.option(
+    "--cors-origin",
+    "origins",
+    multiple=True,
+    metavar="ORIGIN",
+    help="Let this origin's pages call it. May be repeated.",
+)
+@deps_option
+def serve(
+    spec: str,
+    store: str,
+    host: str,
+    port: int,
+    grace: float,
+    idle_timeout: float,
+    origins: tuple[str, ...],
+    deps: str | None,
+) -> None:
     """Serve a rig's sessions over HTTP.
 
     Requests need `Authorization: Bearer` with the token in LOOPRIG_TOKEN. If none is set, one is made and printed.
     """
-    with needs_extra("serve"):
-        from ..serve import bearer_token, create_app
-        from ..serve._server import serve_app
+    from ..serve import bearer_token, create_app, run_server  # here, since it needs an extra that other commands do not
 
-    rig = load_rig(spec)
+    rig, make_deps = load_rig(spec), load_deps(deps)
     log_safely()
     # Out of the environment, or a command that the agent runs could approve its own gates.
     given = os.environ.pop("LOOPRIG_TOKEN", "").strip()
@@ -53,11 +67,13 @@ def serve(spec: str, store: str, host: str, port: int, grace: float, idle_timeou
     authorize = bearer_token(token)
 
     async def run(listener: socket.socket) -> None:
-        opening = open_runtime(rig, store=store, grace=grace, idle_timeout=idle_timeout, handle_signals=True)
+        opening = open_runtime(
+            rig, store=store, deps=make_deps, grace=grace, idle_timeout=idle_timeout, handle_signals=True
+        )
         async with opening as runtime:
-            app = create_app(runtime, authorize=authorize)
+            app = create_app(runtime, authorize=authorize, cors_origins=origins)
             click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
-            await serve_app(app, listener)
+            await run_server(app, listener)
 
     with _listen(host, port) as listener:
         trio.run(run, listener)

@@ -11,6 +11,7 @@ from ..errors import InvalidArgumentError
 from ..event import DurableEvent, SessionStopped
 from .ledgers import Ledgers, check_session_id
 from .status import SessionStatus, listed_status, status_of
+from .verify import Verification, verify
 
 _POLL_SECONDS = 0.1
 
@@ -58,6 +59,20 @@ class Reader:
         while after + len(events) < end:
             events += await self._ledgers.page(id, after + len(events), end)
         return events
+
+    async def verify(self, id: str) -> Verification:
+        """Read all that a restore or a rewind would, and compare the summary and the snapshot with the replay.
+
+        Damage is returned, not raised, and nothing is repaired. The session may be running meanwhile.
+        """
+        await trio.lowlevel.checkpoint()
+        return await verify(self._ledgers, id)
+
+    async def verify_store(self) -> str | None:
+        """The first damage outside any session, such as in a SQLite file's pages. Other stores give `None`."""
+        await trio.lowlevel.checkpoint()
+        find_damage = getattr(self._ledgers.store, "find_damage", None)
+        return None if find_damage is None else await find_damage()
 
     def follow(self, id: str, after: int = 0) -> "Follower":
         """Like `Session.subscribe(after)`, from any process: durable events only, found by polling."""

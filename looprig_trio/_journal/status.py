@@ -30,6 +30,8 @@ class SessionStatus:
     holds it up, such as "the model of 'main'", and `waiting_since` from when. `last_failure` is why its last turn
     failed, if it did. `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
     `has_mail` says that commands wait in its inbox, and `input_hooks` that its last owner screened input.
+
+    `unreadable` is set only in a list, for a session whose `status` raises. It says why; gates and usage are empty.
     """
 
     id: str
@@ -48,6 +50,7 @@ class SessionStatus:
     retry_at: float | None = None
     has_mail: bool = False
     input_hooks: bool = False
+    unreadable: str | None = None
 
 
 def status_of(row: SessionRow) -> SessionStatus:
@@ -68,7 +71,8 @@ def listed_status(row: SessionRow) -> SessionStatus:
     except ReplayDecodeError as error:
         log.warning("listed without its gates and usage: %s", error)
         known = row.summary.state in tuple(SessionState)
-        return _status(row, Overview(SessionState(row.summary.state if known else "stopped"), row.summary.due))
+        overview = Overview(SessionState(row.summary.state if known else "stopped"), row.summary.due)
+        return attrs.evolve(_status(row, overview), unreadable=str(error))
 
 
 def _status(row: SessionRow, overview: Overview) -> SessionStatus:

@@ -1,6 +1,7 @@
 """What a user holds of a runtime."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from .._journal.reader import check_count
 from .._journal.transcript import read_for_fork
 from .._rig.definitions import Rig, find_loop
 from .._rig.history import checked_history
+from .._rig.limits import check_seconds
 from .._session.handle import Session
 from .._session.loops import first_loop_id
 from .._session.opening import Opening, taken
@@ -22,6 +24,8 @@ from .client import Client
 from .recovery import recover
 from .router import Router
 from .sessions import Sessions
+
+log = logging.getLogger("looprig_trio")
 
 
 @protected
@@ -36,6 +40,42 @@ class Runtime(Client):
     def rig(self) -> Rig:
         """The definitions that it runs."""
         return self._sessions.services.rig
+
+    @property
+    def closing(self) -> bool:
+        """Whether it has begun to close, and so refuses new work."""
+        return self._sessions.latched.is_set()
+
+    async def wait_stopped(self) -> None:
+        """Wait until it has begun to close and all its sessions have stopped. Inside its block, that is for ever."""
+        await self._sessions.latched.wait()
+        await self._sessions.join()
+
+    def start_task(self, fn: Callable[[], Awaitable[object]], *, linger: float = 0, name: str | None = None) -> None:
+        """Run `fn` on Trio for as long as the runtime lasts, such as to tell clients how their sessions ended.
+
+        Neither a signal nor the block's end cancels it. It is cancelled `linger` seconds after the sessions have
+        stopped, and until it ends, the block is not left and the store can be read. What it raises is logged.
+        Raises `SessionError` if the runtime is closing.
+        """
+        check_seconds("linger", linger, zero=True)
+        self._sessions.check_open()
+        self._sessions.nursery.start_soon(self._run_task, fn, linger, name=name or fn)
+
+    async def _run_task(self, fn: Callable[[], Awaitable[object]], linger: float) -> None:
+        @trio.lowlevel.enable_ki_protection
+        async def end_in_time() -> None:
+            await self.wait_stopped()
+            nursery.cancel_scope.relative_deadline = linger
+
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.shield = True
+            nursery.start_soon(end_in_time)
+            try:
+                await fn()
+            except Exception:
+                log.exception("the task %r failed", fn)
+            nursery.cancel_scope.cancel()
 
     async def session(
         self,
@@ -60,6 +100,13 @@ class Runtime(Client):
         id = self._router.checks.mint() if id is None else id
         check_session_id(id)
         return await self._sessions.open(id, opening, wait=wait)
+
+    async def live_session(self, id: str) -> Session | None:
+        """The session, if it is open in this runtime. Unlike `session`, this never restores one."""
+        if self._router.here(id) is not None:
+            return await self.session(id, create=False)
+        await trio.lowlevel.checkpoint()
+        return None
 
     async def recover(self, limit: int = 100) -> list[Session]:
         """Restore up to `limit` sessions that have work to do and no owner, and return them.

@@ -1,8 +1,15 @@
-"""A runtime's sessions over HTTP. It needs the `serve` extra."""
+"""A runtime's sessions over HTTP. It needs the `serve` extra.
 
-from .._base.extras import needs_extra
+It owns routes, authorisation and what clients can do to a connection. It uses the public API alone, and reaches
+sessions through refs, so any server on a store can answer any request.
+"""
 
-with needs_extra("serve"):
-    from ._app import bearer_token, create_app
+try:
+    from ._access import bearer_token
+    from ._app import create_app
+    from ._server import run_server
+except ModuleNotFoundError as error:
+    advice = f"{error.name!r} is missing: in a clone of looprig-trio, run pip install '.[serve]'"
+    raise ModuleNotFoundError(advice, name=error.name) from None
 
-__all__ = ["bearer_token", "create_app"]
+__all__ = ["bearer_token", "create_app", "run_server"]

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from .. import errors
-from .._base.kinds import GateErrorKind, RejectReason, SessionErrorKind
+from ..errors import GateErrorKind, RejectReason, SessionErrorKind
 
 log = logging.getLogger("looprig_trio")
 
@@ -32,18 +32,20 @@ _BY_CLASS: list[tuple[type[Exception], int]] = [
     (errors.InvalidArgumentError, 400),
     (errors.SessionNotFoundError, 404),
     (errors.WorkspaceBusyError, 409),
+    (errors.RetryError, 409),
+    (errors.InboxFullError, 429),
     (errors.StoreError, 503),
     (errors.JournalNotReadyError, 503),
 ]
 
 
-def to_json(value: object) -> bytes:
+def encode(value: object) -> bytes:
     """One line of ASCII, so that no text can break out of an event, and a lone surrogate survives."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(value), status, {"cache-control": "no-store", **(headers or {})}, "application/json")
+    return Response(encode(value), status, {"cache-control": "no-store", **(headers or {})}, "application/json")
 
 
 class Problem(Exception):
@@ -66,7 +68,7 @@ class Problem(Exception):
         return cls(413, "input_too_large", f"the body is over the limit of {limit:,} bytes")
 
     def response(self) -> Response:
-        return Response(to_json(self.fields), self.status, self.headers, "application/problem+json")
+        return Response(encode(self.fields), self.status, self.headers, "application/problem+json")
 
 
 def answer_to(error: Exception) -> Response:
@@ -81,9 +83,10 @@ def problem_of(error: Exception) -> Problem:
             problem = Problem(error.status_code, HTTPStatus(error.status_code).name.lower(), str(error.detail))
             problem.headers.update({name.lower(): value for name, value in (error.headers or {}).items()})
             return problem
-        case errors.LeaseHeldError():
-            detail = f"session {error.session_id!r} is held by {error.holder}; ask that server, or try again later"
-            return Problem(409, "lease_held", detail, holder=error.holder)
+        case errors.GuardError():
+            return Problem(422, "guard", error.reason)
+        case errors.CompletionError():
+            return Problem(409, error.kind, str(error))
         case errors.TurnRejectedError():
             return Problem(429 if error.reason is RejectReason.QUEUE_FULL else 503, error.reason, str(error))
         case errors.GateError():

@@ -1,30 +1,30 @@
-"""The Starlette app: which route does what, and who may use it."""
+"""The Starlette app: its options, and which route does what."""
 
-import hashlib
-import hmac
-import inspect
-import os
-from collections.abc import Awaitable, Callable
+import math
+import re
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TypeAlias, cast
+from typing import cast
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .._rig.definitions import need
-from .._rig.limits import KIB, check_seconds
-from .._runtime.runtime import Runtime
-from . import _routes
+from .. import Runtime
+from ..errors import DefinitionError
+from . import _ag_ui, _routes
+from ._access import Access, Authorize, bearer_token
 from ._answers import Problem, answer_to
 from ._exchange import detach
 from ._parsing import check_path
 from ._service import Service
 
-Authorize: TypeAlias = Callable[[Request], Awaitable[bool] | bool]
+_SHORTEST_SECRET = 16
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
 
 # A session's id may hold slashes. So the routes with a fixed last word come before the one without.
 _ROUTES = [
@@ -33,9 +33,17 @@ _ROUTES = [
     ("POST", "/sessions/{id:path}/inputs", _routes.submit),
     ("GET", "/sessions/{id:path}/events", _routes.events),
     ("GET", "/sessions/{id:path}/status", _routes.status),
+    ("GET", "/sessions/{id:path}/history", _routes.history),
+    ("GET", "/sessions/{id:path}/timeline", _routes.timeline),
     ("POST", "/sessions/{id:path}/interrupt", _routes.interrupt),
     ("POST", "/sessions/{id:path}/shutdown", _routes.shut_down),
+    ("POST", "/sessions/{id:path}/fork", _routes.fork),
+    ("POST", "/sessions/{id:path}/read-token", _routes.read_token),
+    ("POST", "/sessions/{id:path}/ag-ui", _ag_ui.run),
     ("GET", "/sessions/{id:path}/inputs/{input_id:path}/reply", _routes.reply),
+    ("POST", "/sessions/{id:path}/inputs/{input_id:path}/cancel", _routes.cancel),
+    ("POST", "/sessions/{id:path}/inputs/{input_id:path}/retry", _routes.retry),
+    ("POST", "/sessions/{id:path}/calls/{call_id:path}/complete", _routes.complete),
     ("POST", "/sessions/{id:path}/gates/{gate_id:path}", _routes.answer),
 ]
 
@@ -48,6 +56,8 @@ def create_app(
     keep_alive: float = 15,
     client_timeout: float = 30,
     max_body: int | None = None,
+    cors_origins: Sequence[str] = (),
+    token_secret: str | None = None,
 ) -> Starlette:
     """An app to serve or mount under Trio. From now until it closes, `runtime` recovers unfinished sessions.
 
@@ -56,58 +66,79 @@ def create_app(
     - `keep_alive`: seconds of silence after which an event stream gets a comment.
     - `client_timeout`: seconds for which a client may stop sending its request, or reading the response.
     - `max_body`: bytes in a request's body. By default, twice `Limits.input_bytes` and 4 KiB.
+    - `cors_origins`: origins such as `https://app.example.com`, whose pages may call the app.
+    - `token_secret`: signs read tokens, and is the same on every server. By default, that of `bearer_token`.
+
+    Raises `DefinitionError` for a bad option, and `SessionError` if the runtime is closing.
     """
     given = type(runtime).__name__
-    need(isinstance(runtime, Runtime), "runtime", f"must be what `async with open_runtime(...)` gives; got a {given}")
+    _need(isinstance(runtime, Runtime), "runtime", f"must be what `async with open_runtime(...)` gives; got a {given}")
     usable = callable(authorize) and authorize is not cast(object, bearer_token)
-    need(usable, "authorize", "must be a function of the request, such as bearer_token(TOKEN)")
-    check_seconds("recover_every", recover_every)
-    check_seconds("keep_alive", keep_alive)
-    check_seconds("client_timeout", client_timeout)
+    _need(usable, "authorize", "must be a function of the request, such as bearer_token(TOKEN)")
+    for name, value in ("recover_every", recover_every), ("keep_alive", keep_alive), ("client_timeout", client_timeout):
+        usable = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+        _need(usable, name, f"must be a finite number of seconds, above 0; got {value!r}")
     if max_body is None:
-        max_body = 2 * runtime._sessions.services.rig.limits.input_bytes + 4 * KIB  # room for base64 and JSON's escapes
-    need(type(max_body) is int and max_body > 0, "max_body", f"must be a whole number above 0; got {max_body!r}")
-    service = Service(runtime, keep_alive=keep_alive, client_timeout=client_timeout, max_body=max_body)
-
-    async def handle(route: Callable[[Service, Request], Awaitable[Response]], request: Request) -> Response:
-        try:
-            verdict = authorize(request)
-            if (await verdict if inspect.isawaitable(verdict) else verdict) is not True:
-                raise Problem(401, "unauthorized", "the request's credentials are missing or wrong")
-            check_path(request)
-            return await route(service, request)
-        except Exception as error:
-            return answer_to(error)
-
-    async def no_route(request: Request, error: Exception) -> Response:
-        async def refuse(*_: object) -> Response:
-            if isinstance(error, HTTPException) and error.status_code == 404:
-                paths = ", ".join(path.replace(":path", "") for _, path, _ in _ROUTES)
-                raise Problem(404, "not_found", f"there is no such route; there are {paths}")
-            raise error
-
-        return await handle(refuse, request)
-
+        max_body = 2 * runtime.rig.limits.input_bytes + 4096  # room for base64 and JSON's escapes
+    _need(type(max_body) is int and max_body > 0, "max_body", f"must be a whole number above 0; got {max_body!r}")
+    usable = token_secret is None or (isinstance(token_secret, str) and len(token_secret) >= _SHORTEST_SECRET)
+    _need(usable, "token_secret", f"must be text of {_SHORTEST_SECRET} characters or more")
+    access = Access(authorize, token_secret)
+    service = Service(runtime, access, keep_alive=keep_alive, client_timeout=client_timeout, max_body=max_body)
     app = Starlette(
-        routes=[Route(path, partial(handle, fn), methods=[method], name=fn.__name__) for method, path, fn in _ROUTES],
-        middleware=[Middleware(detach, service)],
-        exception_handlers={HTTPException: no_route},
+        routes=[
+            Route(path, partial(_handle, route, service), methods=[method], name=route.__name__)
+            for method, path, route in _ROUTES
+        ],
+        middleware=[*_cors(cors_origins), Middleware(detach, service)],
+        exception_handlers={HTTPException: partial(_no_route, service)},
     )
     app.router.redirect_slashes = False
-    app.state._service = service
+    app.state.service = service
     service.start(recover_every)
     return app
 
 
-def bearer_token(token: str) -> Authorize:
-    """An `authorize` that wants the header `Authorization: Bearer TOKEN`."""
-    usable = isinstance(token, str) and token.strip() and token.strip().isprintable()
-    need(bool(usable), "token", "must be one line of text, and not empty")
-    # Digests, so that the time that a comparison takes gives away neither the token nor its length.
-    wanted = hashlib.sha256(os.fsencode(token.strip())).digest()
+def _need(condition: bool, option: str, problem: str) -> None:
+    if not condition:
+        raise DefinitionError(option, problem)
 
-    def authorize(request: Request) -> bool:
-        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        return hmac.compare_digest(hashlib.sha256(given.strip()).digest(), wanted) and scheme.lower() == b"bearer"
 
-    return authorize
+def _cors(origins: Sequence[str]) -> list[Middleware]:
+    listed = isinstance(origins, list | tuple | set | frozenset)
+    usable = listed and all(isinstance(origin, str) and _ORIGIN.fullmatch(origin) for origin in origins)
+    _need(usable, "cors_origins", f"must list origins with no path, such as ['https://example.com']; got {origins!r}")
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=list(origins),
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],  # `authorize` may read any
+        allow_credentials=True,
+        expose_headers=["location", "retry-after"],
+    )
+    return [cors] if origins else []
+
+
+async def _handle(
+    route: Callable[[Service, Request], Awaitable[Response]], service: Service, request: Request
+) -> Response:
+    try:
+        # An EventSource can send no header.
+        if route is _routes.events and "read_token" in request.query_params:
+            service.access.check_token(request.path_params["id"], request.query_params["read_token"])
+        else:
+            await service.access.check(request)
+        check_path(request)
+        return await route(service, request)
+    except Exception as error:
+        return answer_to(error)
+
+
+async def _no_route(service: Service, request: Request, error: Exception) -> Response:
+    async def refuse(*_: object) -> Response:
+        if isinstance(error, HTTPException) and error.status_code == 404:
+            paths = ", ".join(path.replace(":path", "") for _, path, _ in _ROUTES)
+            raise Problem(404, "not_found", f"there is no such route; there are {paths}")
+        raise error
+
+    return await _handle(refuse, service, request)

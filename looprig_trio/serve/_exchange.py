@@ -10,19 +10,19 @@ The app runs in a task of the runtime, and the server's task only waits for it. 
 import logging
 import math
 from contextlib import suppress
+from functools import partial
 
 import trio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._base.kinds import SessionErrorKind
-from .._rig.limits import KIB
+from ..errors import SessionErrorKind
 from ._answers import Problem
 from ._service import Service
 
 log = logging.getLogger("looprig_trio")
 
 _LINGER_SECONDS = 2
-_WRITE_BYTES = 64 * KIB
+_WRITE_BYTES = 64 * 1024
 
 
 def detach(app: ASGIApp, service: Service) -> ASGIApp:
@@ -42,7 +42,7 @@ class _Exchange:
         self._body_in, self._body_out = trio.open_memory_channel[Message](0)
         self._body_ended = trio.Event()
         self._unread = service.max_body
-        self._started = self._ending = False
+        self._started = self._ending = self._client_left = False
         self._work = trio.CancelScope(shield=True)  # cancelled when the wait ends
         self._wait = trio.CancelScope(shield=True)  # ends with the work, a stalled write, or the service
 
@@ -50,7 +50,7 @@ class _Exchange:
         """Returns whether a response was begun, or is no longer wanted."""
         self._service.requests.value += 1
         try:
-            self._service.runtime._sessions.nursery.start_soon(self._answer, app, name="looprig request")
+            await self._service.start_request(partial(self._answer, app))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._listen)
                 with self._wait:
@@ -65,7 +65,7 @@ class _Exchange:
         try:
             with self._work:
                 await app(self._scope, self._receive, self._send)
-        except Exception:  # which must not reach the runtime's nursery
+        except Exception:  # which must not end the other requests
             log.exception("a response could not be completed")
         finally:
             self._wait.cancel()
@@ -82,11 +82,12 @@ class _Exchange:
                 if self._body_ended.is_set():
                     self._body_in.close()
         except trio.Cancelled:
-            if not self._service.runtime._sessions.latched.is_set():  # the server is stopping, and the runtime is not
+            if not self._service.runtime.closing:  # the server is stopping, and the runtime is not
                 self._started = True
                 self._wait.cancel()
             raise
         # A wait for events or a reply ends with its client. A request that changes something is carried out.
+        self._client_left = True
         if not self._ending and not (self._scope["method"] == "POST" and self._body_ended.is_set()):
             self._started = True
             self._wait.cancel()
@@ -104,6 +105,9 @@ class _Exchange:
         raise Problem(408, "request_timeout", f"the body stopped coming for {self._service.client_timeout:g} s")
 
     async def _send(self, message: Message) -> None:
+        if self._client_left:  # what it asked for has been carried out, and the response may be an endless stream
+            self._started = True
+            self._work.cancel()
         await trio.lowlevel.checkpoint_if_cancelled()
         if message["type"] == "http.response.start":
             self._started = True

@@ -1,26 +1,30 @@
 """From what a client sent to checked values. All of it comes before a session is touched."""
 
 import base64
+import json
 import re
 from collections.abc import Mapping
+from itertools import islice
 from types import UnionType
 from typing import Any
 from urllib.parse import unquote
 
 from starlette.requests import Request
 
-from .._base.text import dump_json, parse_json
-from .._rig.limits import Limits
-from .._session.checks import Checks
-from ..errors import InvalidArgumentError
-from ..messages import Image, Text, UserMessage
+from .. import Document, Image, Text, UserMessage
+from ..errors import InputTooLargeError, InvalidArgumentError
 from ._answers import Problem
 
 MAX_SECONDS = 300
 _MAX_DEPTH = 100
+_LONGEST_NAME = 255
+_MAX_TOKENS = 1_000_000
+# A string, or what opens or follows a value. The last quote is optional, or a string with no end would be quadratic.
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _JSON_NAMES: dict[type | UnionType, str] = {
     str: "text",
     bool: "true or false",
+    dict: "a JSON object",
     int | float: "a number",
     str | list: "text, or a list of parts",
 }
@@ -50,17 +54,34 @@ def seconds(name: str, value: str | float) -> float:
     raise InvalidArgumentError(f"{name} must be from 0 to {MAX_SECONDS} seconds; got {value!r:.50}")
 
 
-async def read_body(request: Request, limit: int, required: _Kinds, optional: _Kinds) -> dict[str, Any]:
-    """The fields of a JSON object. No body is an empty object."""
+def check_new_id(id: str) -> None:
+    if id in (".", ".."):
+        raise InvalidArgumentError(f"a session cannot be called {id!r} here: clients drop that from a URL")
+
+
+async def read_json(request: Request, limit: int) -> object:
+    """No body is an empty object."""
     declared = request.headers.get("content-length", "")
     if re.fullmatch("[0-9]{1,100}", declared) and int(declared) > limit:
         raise Problem.body_too_large(limit)
     body = await request.body()
+    # Counted before parsing, since a value of three bytes takes some eighty in memory.
+    if len(body) > _MAX_TOKENS and next(islice(_TOKEN.finditer(body), _MAX_TOKENS, None), None):
+        raise Problem(413, "input_too_large", f"the body has over {_MAX_TOKENS:,} strings, commas and brackets")
     try:
-        value = parse_json(body.decode("utf-8-sig") or "{}")
-    except ValueError as error:
-        raise InvalidArgumentError(f"the body is not JSON in UTF-8: {error}") from None
-    return _fields("the body", value, required, optional)
+        return json.loads(body.decode("utf-8-sig") or "{}", parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        why = "nested too deeply" if isinstance(error, RecursionError) else error
+        raise InvalidArgumentError(f"the body is not JSON in UTF-8: {why}") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+async def read_body(request: Request, limit: int, required: _Kinds, optional: _Kinds) -> dict[str, Any]:
+    """The fields of a JSON object, without those that are null."""
+    return _fields("the body", await read_json(request, limit), required, optional)
 
 
 def _fields(where: str, value: object, required: _Kinds, optional: _Kinds) -> dict[str, Any]:
@@ -79,47 +100,57 @@ def _fields(where: str, value: object, required: _Kinds, optional: _Kinds) -> di
     return {name: item for name, item in value.items() if item is not None}
 
 
-def message_of(input: str | list[Any], context: object, key: str | None, limit: int) -> UserMessage:
-    """Refuses what the session would, so that a refused input does not create one."""
+def message_of(input: str | list[Any], most_parts: int) -> UserMessage:
     if not input:
         raise InvalidArgumentError("input is empty")
-    if key == "":
-        raise InvalidArgumentError("Idempotency-Key is empty")
-    parts = [Text(input)] if isinstance(input, str) else [_part(f"input[{n}]", part) for n, part in enumerate(input)]
-    message = UserMessage(parts)
-    Checks(Limits(input_bytes=limit)).submit(message, key, context, False, None, 0)
-    return message
+    if isinstance(input, str):
+        return UserMessage(input)
+    if len(input) > most_parts:
+        raise InputTooLargeError(len(input), most_parts, "parts")
+    return UserMessage([_part(f"input[{n}]", part) for n, part in enumerate(input)])
 
 
-def _part(where: str, part: object) -> Text | Image:
+def _part(where: str, part: object) -> Text | Image | Document:
     if isinstance(part, str):
         return Text(part)
     kind = part.get("type") if isinstance(part, dict) else None
+    of_a_file = {"type": str, "data": str, "media_type": str}
     if kind in ("text", "Text"):  # events spell it with a capital
         return Text(_fields(where, part, {"type": str, "text": str}, {})["text"])
-    if kind not in ("image", "Image"):
-        raise InvalidArgumentError(f'{where} must be text, or an object whose type is "text" or "image"')
-    image = _fields(where, part, {"type": str, "data": str, "media_type": str}, {})
-    if not re.fullmatch("image/[a-z0-9.+-]{1,100}", image["media_type"]):
-        raise InvalidArgumentError(f"in {where}, media_type must be that of an image, such as image/png")
+    if kind in ("image", "Image"):
+        image = _fields(where, part, of_a_file, {})
+        if not re.fullmatch("image/[a-z0-9.+-]{1,100}", image["media_type"]):
+            raise InvalidArgumentError(f"in {where}, media_type must be that of an image, such as image/png")
+        return Image(_decoded(where, image["data"]), image["media_type"])
+    if kind in ("document", "Document"):
+        document = _fields(where, part, of_a_file, {"name": str})
+        if not re.fullmatch("[a-z]{1,20}/[A-Za-z0-9.+_-]{1,100}", document["media_type"]):
+            raise InvalidArgumentError(f"in {where}, media_type must be a media type, such as application/pdf")
+        if len(document.get("name", "")) > _LONGEST_NAME:
+            raise InvalidArgumentError(f"in {where}, name is over {_LONGEST_NAME} characters")
+        return Document(_decoded(where, document["data"]), document["media_type"], name=document.get("name"))
+    raise InvalidArgumentError(f'{where} must be text, or an object whose type is "text", "image" or "document"')
+
+
+def _decoded(where: str, text: str) -> bytes:
     try:
-        data = base64.b64decode("".join(image["data"].split()), validate=True)  # `base64` wraps its lines
+        data = base64.b64decode(text.encode("ascii").translate(None, b" \t\r\n"), validate=True)  # `base64` wraps lines
     except ValueError as error:
         raise InvalidArgumentError(f"in {where}, data is not base64: {error}") from None
     if not data:
         raise InvalidArgumentError(f"in {where}, data is empty")
-    return Image(data, image["media_type"])
+    return data
 
 
-def _context_json(context: object) -> str | None:
+def check_storable(name: str, value: object) -> None:
     # What only just parses here would overflow the stack of a tool that reads it.
-    level = [context]
+    level = [value]
     for _ in range(_MAX_DEPTH + 1):
         nested = [item for item in level if isinstance(item, dict | list)]
         level = [inner for item in nested for inner in (item.values() if isinstance(item, dict) else item)]
     if nested:
-        raise InvalidArgumentError(f"context is nested more than {_MAX_DEPTH} levels deep")
+        raise InvalidArgumentError(f"{name} is nested more than {_MAX_DEPTH} levels deep")
     try:
-        return None if context is None else dump_json(context)
-    except ValueError as error:
-        raise InvalidArgumentError(f"context cannot be stored: {error}") from None
+        json.dumps(value, allow_nan=False)
+    except ValueError as error:  # such as 1e999, which was read as infinity
+        raise InvalidArgumentError(f"{name} cannot be stored: {error}") from None

@@ -1,34 +1,43 @@
 """What each route does. docs/http.md is their contract."""
 
-from contextlib import suppress
+import math
+import secrets
+import time
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .._journal.replay import replay
-from .._journal.wire import status_json, value_json
-from .._rig.definitions import find_loop
-from .._state.data import Input
-from .._state.fold import fold
-from ..errors import LeaseHeldError, LooprigError, SessionError
-from ..errors._base import describe
-from ..event import DurableEvent, TurnDone, TurnFailed
-from ..protocols._report import ShutdownReport
+from .. import Session, SessionRef
+from ..errors import InvalidArgumentError, SessionError, SessionErrorKind, describe
+from ..event import DurableEvent, SessionStopped, TurnDone, TurnFailed
+from ..timeline import CONTENT_SECURITY_POLICY, render
+from ..wire import to_json
 from ._answers import Problem, json_response
-from ._parsing import message_of, read_body, seconds, whole_number
+from ._parsing import check_new_id, check_storable, message_of, read_body, seconds, whole_number
 from ._service import Service
-from ._stream import EventStream
+from ._stream import EventStream, send_events
 
 _PAGE, _LARGEST_PAGE = 100, 1000
 _REPLY_WAIT_SECONDS = 30
-_POLL_SECONDS = 0.1
+_TOKEN_SECONDS = 60
+
+
+def _ref(service: Service, request: Request) -> SessionRef:
+    """For a command. A server that is closing takes none, even for a session that another has."""
+    service.check_open()
+    return service.runtime.ref(request.path_params["id"])
+
+
+def _location(request: Request, *segments: str) -> dict[str, str]:
+    path = "".join(f"/{quote(segment, safe='')}" for segment in ("sessions", *segments))
+    return {"location": quote(request.scope.get("root_path", "")) + path}
 
 
 async def health(service: Service, request: Request) -> Response:
-    service.runtime._sessions.check_open()
+    service.check_open()
     await service.runtime.list_sessions(limit=1)
     return json_response({"status": "ok"})
 
@@ -38,11 +47,26 @@ async def list_sessions(service: Service, request: Request) -> Response:
     limit = whole_number("limit", query.get("limit", str(_PAGE)), 1, _LARGEST_PAGE)
     found = await service.runtime.list_sessions(state=query.get("state"), after=query.get("after", ""), limit=limit + 1)
     after = found[limit - 1].id if len(found) > limit else None
-    return json_response({"sessions": [status_json(status) for status in found[:limit]], "next": after})
+    return json_response({"sessions": [to_json(status) for status in found[:limit]], "next": after})
 
 
 async def status(service: Service, request: Request) -> Response:
-    return json_response(status_json(await service.runtime.status(request.path_params["id"])))
+    return json_response(to_json(await service.runtime.status(request.path_params["id"])))
+
+
+async def history(service: Service, request: Request) -> Response:
+    async with service.whole_reads:
+        messages = await service.runtime.ref(request.path_params["id"]).history()
+        return json_response({"messages": [to_json(message) for message in messages]})
+
+
+async def timeline(service: Service, request: Request) -> Response:
+    headers = {
+        "content-security-policy": f"{CONTENT_SECURITY_POLICY}; frame-ancestors 'none'",
+        "cache-control": "no-store",
+    }
+    async with service.whole_reads:
+        return Response(await render(service.runtime, request.path_params["id"]), 200, headers, "text/html")
 
 
 async def events(service: Service, request: Request) -> Response:
@@ -50,100 +74,144 @@ async def events(service: Service, request: Request) -> Response:
     last_seq = (await service.runtime.status(id)).last_seq
     # A browser that reconnects sends the header, and its first URL again.
     if resumed := request.headers.get("last-event-id"):
-        return EventStream(service, id, whole_number("Last-Event-ID", resumed, 0, last_seq))
-    return EventStream(service, id, whole_number("after", request.query_params.get("after", "0"), 0, last_seq))
+        after = whole_number("Last-Event-ID", resumed, 0, last_seq)
+    else:
+        after = whole_number("after", request.query_params.get("after", "0"), 0, last_seq)
+    return EventStream(partial(send_events, service.runtime, id, after, last_seq), service.keep_alive)
+
+
+async def read_token(service: Service, request: Request) -> Response:
+    id = service.runtime.ref(request.path_params["id"]).id
+    fields = await read_body(request, service.max_body, {}, {"ttl": int | float})
+    expires_at = math.ceil(time.time() + seconds("ttl", fields.get("ttl", _TOKEN_SECONDS)))
+    await service.access.check_as(request, "GET", id, "events")
+    return json_response({"read_token": service.access.make_token(id, expires_at), "expires_at": expires_at})
 
 
 async def submit(service: Service, request: Request) -> Response:
     id, key = request.path_params["id"], request.headers.get("idempotency-key")
-    if id in (".", ".."):
-        raise Problem(400, "invalid_argument", f"a session cannot be called {id!r} here: clients drop that from a URL")
-    optional = {"context": object, "steer": bool, "loop": str}
+    check_new_id(id)
+    optional = {"context": object, "steer": bool, "loop": str, "delay": int | float}
     options = await read_body(request, service.max_body, {"input": str | list}, optional)
-    message = message_of(options.pop("input"), options.get("context"), key, service.rig.limits.input_bytes)
-    if "loop" in options and find_loop(service.rig, options["loop"]) is None:
+    message = message_of(options.pop("input"), service.limits.input_parts)
+    check_storable("context", options.get("context"))
+    if key == "":
+        raise InvalidArgumentError("Idempotency-Key is empty")
+    # The session would refuse it too, but only after it had been created.
+    if "loop" in options and options["loop"] not in (loop.name for loop in service.runtime.rig.loops):
         raise Problem(404, "loop_not_found", f"the rig has no loop named {options['loop']!r:.250}")
-    session = await service.runtime.session(id)
-    ticket = await session.submit(message, key=key, **options)
-    path = f"/sessions/{quote(id, safe='')}/inputs/{quote(ticket.id, safe='')}/reply"
-    location = quote(request.scope.get("root_path", "")) + path
-    return json_response({"session_id": id, "input_id": ticket.id}, 202, {"location": location})
+    ticket = await _ref(service, request).submit(message, key=key, **options)
+    location = _location(request, id, "inputs", ticket.id, "reply")
+    return json_response({"session_id": id, "input_id": ticket.id}, 202, location)
 
 
 async def reply(service: Service, request: Request) -> Response:
+    wait = seconds("wait", request.query_params.get("wait", _REPLY_WAIT_SECONDS))
+    end = await _outcome(service, request, wait)
+    return json_response(_outcome_json(service, request, end), 202 if end is None else 200)
+
+
+async def cancel(service: Service, request: Request) -> Response:
+    end = await _outcome(service, request)
+    if end is None or isinstance(end, TurnFailed):  # any other end stays as it is, so nothing is restored for it
+        await _ref(service, request).ticket(request.path_params["input_id"]).cancel()
+        end = await _outcome(service, request, _REPLY_WAIT_SECONDS)
+    return json_response(_outcome_json(service, request, end), 202 if end is None else 200)
+
+
+async def retry(service: Service, request: Request) -> Response:
     id, input_id = request.path_params["id"], request.path_params["input_id"]
-    deadline = trio.current_time() + seconds("wait", request.query_params.get("wait", _REPLY_WAIT_SECONDS))
-    end = await _wait_for_end(service, id, input_id, deadline)
-    outcome: dict[str, Any] = {"state": "pending" if end is None else "interrupted"}
+    await _outcome(service, request)  # refuses an unknown input by name
+    await _ref(service, request).ticket(input_id).retry()
+    location = _location(request, id, "inputs", input_id, "reply")
+    return json_response({"session_id": id, "input_id": input_id}, 202, location)
+
+
+async def _outcome(service: Service, request: Request, wait: float = 0) -> DurableEvent | None:
+    id, input_id = service.runtime.ref(request.path_params["id"]).id, request.path_params["input_id"]
+    try:
+        return await service.runtime.read_outcome(id, input_id, wait=wait)
+    except InvalidArgumentError:
+        raise Problem(404, "input_not_found", f"session {id!r} has no input {input_id!r:.250}") from None
+
+
+def _outcome_json(service: Service, request: Request, end: DurableEvent | None) -> dict[str, Any]:
+    ids = {"session_id": request.path_params["id"], "input_id": request.path_params["input_id"]}
     if isinstance(end, TurnDone):
-        outcome = {"state": "done", "text": end.text, "usage": value_json(end.usage), "truncated": end.truncated}
-    elif isinstance(end, TurnFailed):
-        outcome = {"state": "failed", "reason": end.reason, "detail": end.detail}
-    return json_response({"session_id": id, "input_id": input_id, **outcome}, 202 if end is None else 200)
-
-
-async def _wait_for_end(service: Service, id: str, input_id: str, deadline: float) -> DurableEvent | None:
-    def find(inputs: dict[str, Input]) -> Input:
-        if input_id not in inputs:
-            raise Problem(404, "input_not_found", f"session {id!r} has no input {input_id!r:.250}")
-        return inputs[input_id]
-
-    if session := await service.owned(id):
-        find(session._host.state.inputs)
-        with trio.move_on_at(deadline), suppress(LooprigError):  # the journal says how it ended
-            await session.ticket(input_id).reply()
-        if session._hub.has_ended(input_id):
-            return session._host.state.end_of(input_id)
-        if trio.current_time() >= deadline:
-            return None
-    runtime = service.runtime
-    state = await replay(runtime._ledgers, id, (await runtime.status(id)).last_seq)
-    find(state.inputs)
-    while state.end_of(input_id) is None and trio.current_time() < deadline:
-        service.runtime._sessions.check_open()
-        await trio.sleep(_POLL_SECONDS)
-        for event in await runtime.read_events(id, state.seq):
-            fold(state, event)
-    return state.end_of(input_id)
+        answer = {"text": end.text, "usage": to_json(end.usage), "truncated": end.truncated}
+        if len(service.runtime.rig.loops) > 1:
+            answer["loop"] = end.loop
+        return {**ids, "state": "done", **answer}
+    if isinstance(end, TurnFailed):
+        return {**ids, "state": "failed", "reason": end.reason, "detail": end.detail}
+    return {**ids, "state": "pending" if end is None else "interrupted"}
 
 
 async def interrupt(service: Service, request: Request) -> Response:
-    id, runtime = request.path_params["id"], service.runtime
-    stored = await runtime.status(id)
-    if not (stored.unfinished or stored.holder):
-        return json_response({"interrupted": False})
-    # One that has to be restored must not resume first, or a tool could start before the interrupt lands.
-    running = runtime._sessions.live.get(id)
-    session = await runtime.session(id, create=False, unfinished="interrupt")
-    was_running = session._supervisor is running
-    return json_response({"interrupted": await session.interrupt() if was_running else stored.unfinished})
+    return json_response({"interrupted": await _ref(service, request).interrupt()})
 
 
 async def answer(service: Service, request: Request) -> Response:
-    fields = await read_body(request, service.max_body, {"decision": str}, {"by": str, "reason": str, "text": str})
-    session = await service.runtime.session(request.path_params["id"], create=False)
-    return json_response({"decision": await session.answer(request.path_params["gate_id"], **fields)})
+    optional = {"by": str, "reason": str, "text": str, "arguments": dict}
+    fields = await read_body(request, service.max_body, {"decision": str}, optional)
+    check_storable("arguments", fields.get("arguments"))
+    return json_response({"decision": await _ref(service, request).answer(request.path_params["gate_id"], **fields)})
+
+
+async def complete(service: Service, request: Request) -> Response:
+    fields = await read_body(request, service.max_body, {}, {"result": object, "error": str})
+    if len(fields) != 1:
+        raise InvalidArgumentError("the body needs the field 'result' or the field 'error', and not both")
+    check_storable("result", fields.get("result"))
+    await _ref(service, request).complete(request.path_params["call_id"], **fields)
+    return json_response({"call_id": request.path_params["call_id"]})
+
+
+async def fork(service: Service, request: Request) -> Response:
+    fields = await read_body(request, service.max_body, {}, {"id": str, "before": str})
+    id = service.runtime.ref(fields.get("id", secrets.token_hex(12))).id  # known now, so that `authorize` can see it
+    check_new_id(id)
+    await service.access.check_as(request, "POST", id, "fork")
+    async with service.whole_reads:
+        await service.runtime.fork(request.path_params["id"], before=fields.get("before"), id=id)
+    return json_response({"session_id": id}, 201, _location(request, id, "status"))
 
 
 async def shut_down(service: Service, request: Request) -> Response:
-    id = request.path_params["id"]
+    id, runtime = request.path_params["id"], service.runtime
     grace = seconds("grace", (await read_body(request, service.max_body, {}, {"grace": int | float})).get("grace", 0))
-    holder = (await service.runtime.status(id)).holder
-    if (session := await service.owned(id)) is None:
-        if holder not in (None, service.runtime._sessions.services.leases.holder):
-            raise LeaseHeldError(id, str(holder))
-        return json_response({"report": None})
+    last_seq = (await runtime.status(id)).last_seq
+    session = await runtime.live_session(id)
+
+    async def report() -> dict[str, Any] | None:
+        return _whole_report(session) if session else await _stored_report(service, id, last_seq)
+
     try:
-        await session.shutdown(grace=grace)
+        await (session or runtime.ref(id)).shutdown(grace=grace)
     except SessionError as error:
-        raise Problem(500, error.kind, str(error), report=_report_json(session.shutdown_report)) from None
-    return json_response({"report": _report_json(session.shutdown_report)})
+        if error.kind is not SessionErrorKind.CONTEXT_DONE:
+            raise
+        raise Problem(500, error.kind, str(error), report=await report()) from None
+    return json_response({"report": await report()})
 
 
-def _report_json(report: ShutdownReport | None) -> dict[str, Any]:
+def _whole_report(session: Session) -> dict[str, Any]:
+    report = session.shutdown_report
     assert report is not None
     steps = [
         {"name": step.name, "duration": step.duration, "error": "; ".join(map(describe, step.errors))}
         for step in report.steps
     ]
     return {"reason": report.reason, "duration": report.duration, "steps": steps, "stragglers": report.stragglers}
+
+
+async def _stored_report(service: Service, id: str, after: int) -> dict[str, Any] | None:
+    """Of a teardown elsewhere, there is only what its owner wrote before it let go of the journal."""
+    while events := await service.runtime.read_events(id, after, _PAGE):
+        for event in events:
+            if isinstance(event, SessionStopped):
+                steps = [{"name": step.name, "duration": step.duration, "error": step.error} for step in event.steps]
+                duration = sum(step.duration for step in event.steps)
+                return {"reason": event.reason, "duration": duration, "steps": steps, "stragglers": event.stragglers}
+        after = events[-1].seq
+    return None

@@ -1,18 +1,19 @@
-"""A session's events, as server-sent events."""
+"""Server-sent events: the response that carries them, and a session's own."""
 
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
 
 import trio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
-from trio_util import move_on_when
 
-from .._journal.wire import event_json
-from .._rig.limits import KIB
-from ..errors import LooprigError, SessionError, find
-from ..event import DurableEvent, Event
-from ._answers import problem_of, to_json
-from ._service import Service
+from .. import Runtime
+from ..errors import LooprigError, find
+from ..event import DurableEvent, Event, SessionStopped
+from ..wire import to_json
+from ._answers import encode, problem_of
+
+Write: TypeAlias = Callable[[bytes], Awaitable[None]]
 
 _HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -20,14 +21,14 @@ _HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 ]
 _KEEP_ALIVE = b": keep-alive\n\n"
-_PENDING_BYTES = 64 * KIB
+_PENDING_BYTES = 64 * 1024
 
 
 class EventStream(Response):
-    """One task collects events while another writes, so that a burst of deltas costs one write."""
+    """`produce` writes in one task while another sends, so that a burst of deltas costs one send."""
 
-    def __init__(self, service: Service, id: str, after: int) -> None:
-        self._service, self._id, self._after = service, id, after
+    def __init__(self, produce: Callable[[Write], Awaitable[None]], keep_alive: float) -> None:
+        self._produce, self._keep_alive = produce, keep_alive
         self._pending = bytearray()
         self._filled, self._emptied = trio.Event(), trio.Event()
         self._ended = False
@@ -42,7 +43,7 @@ class EventStream(Response):
         await send({"type": "http.response.body"})
 
     async def _take(self) -> bytes:
-        with trio.move_on_after(self._service.keep_alive):
+        with trio.move_on_after(self._keep_alive):
             await self._filled.wait()
         data = bytes(self._pending)
         self._pending.clear()
@@ -51,43 +52,37 @@ class EventStream(Response):
         return data if data or self._ended else _KEEP_ALIVE
 
     async def _collect(self) -> None:
-        try:
-            while not (await self._subscribe() or await self._follow()):
-                pass
-        except Exception as error:  # too late for a status code
-            problem = problem_of(find(error, LooprigError) or error)
-            self._pending += b"event: Problem\ndata: %s\n\n" % to_json(problem.fields)
+        await self._produce(self._write)
         self._ended = True
         self._filled.set()
 
-    async def _subscribe(self) -> bool:
-        """Every event, if the session runs here. Returns whether the stream is over."""
-        if session := await self._service.owned(self._id):
-            with suppress(SessionError):  # it has faulted, and the story goes on with its next owner
-                async with session.subscribe(self._after) as events:
-                    async for event in events:
-                        await self._add(event)
-                return True
-        return False
-
-    async def _follow(self) -> bool:
-        """Stored events, until the session runs here. Returns whether the stream is over."""
-        runtime = self._service.runtime
-        async with move_on_when(self._service.stopped.wait), runtime.follow(self._id, self._after) as events:
-            async for event in events:
-                await self._add(event)
-                if await self._service.owned(self._id):
-                    return False
-            return True
-        for event in await runtime.read_events(self._id, self._after):  # what has come since the last poll
-            await self._add(event)
-        return True
-
-    async def _add(self, event: Event) -> None:
-        if isinstance(event, DurableEvent):
-            self._after = event.seq
-            self._pending += b"id: %d\n" % event.seq
-        self._pending += b"event: %s\ndata: %s\n\n" % (type(event).__name__.encode(), to_json(event_json(event)))
+    async def _write(self, data: bytes) -> None:
+        self._pending += data
         self._filled.set()
         if len(self._pending) >= _PENDING_BYTES:
             await self._emptied.wait()
+
+
+async def send_events(runtime: Runtime, id: str, after: int, tip: int, write: Write) -> None:
+    """Those above `after`, up to the first `SessionStopped` at or past `tip`, or until the runtime has stopped."""
+    seen = min(after, tip - 1)  # the last record says whether the session has stopped
+
+    async def send(event: Event) -> bool:
+        nonlocal seen
+        frame = b"event: %s\ndata: %s\n\n" % (type(event).__name__.encode(), encode(to_json(event)))
+        if not isinstance(event, DurableEvent):
+            await write(frame)
+        elif (seen := event.seq) > after:
+            await write(b"id: %d\n%s" % (seen, frame))
+        return isinstance(event, SessionStopped) and seen >= tip
+
+    try:
+        async with runtime.ref(id).subscribe(seen) as events:
+            async for event in events:
+                if await send(event):
+                    return
+        for event in await runtime.read_events(id, seen):  # what was stored and not yet heard of
+            if await send(event):
+                return
+    except Exception as error:  # too late for a status code
+        await write(b"event: Problem\ndata: %s\n\n" % encode(problem_of(find(error, LooprigError) or error).fields))

@@ -77,14 +77,25 @@ async def test_a_stream_goes_on_through_a_fault_and_gets_deltas_again(tmp_path):
         async with http.events() as events:
             frames = await events.until("ToolCallStarted")
             store.broken = True
-            assert problem(await http.post("/sessions/s/inputs", json={"input": "x"})) == (503, "session_faulted")
+            await http.submit("next")  # which faults the session, and is then given to its next owner
             frames += await events.until("LeaseFence")
-            await http.submit("next")  # once the stream has this, it has caught up with the new life
             frames += await events.until("InputAccepted")
             (tmp_path / "go").touch()
             frames += await events.until("TurnDone")
     assert ids(frames) == list(range(1, ids(frames)[-1] + 1))
     assert "".join(frame["data"]["text"] for frame in frames if "id" not in frame) == "got released"
+
+
+async def test_an_input_that_faults_each_owner_is_a_503():
+    class Refusing(lr.MemoryStore):
+        async def append(self, *arguments, **options):
+            if "unstorable" in repr(arguments):
+                raise lr.errors.StoreError("the disk is full")
+            return await super().append(*arguments, **options)
+
+    async with serving(store=Refusing()) as http:
+        assert problem(await http.post("/sessions/s/inputs", json={"input": "unstorable"})) == (503, "session_faulted")
+        assert (await http.ask("hi"))["text"] == "got hi"
 
 
 async def test_a_failure_in_mid_stream_is_an_event_and_a_clean_end():

@@ -247,17 +247,28 @@ async def test_a_gate_is_answered_after_its_session_has_been_parked(store):
         assert (await http.read(reply))["text"] == "got allowed"
 
 
-async def test_another_owner_means_409_for_writes_and_nothing_for_reads(store, tmp_path):
+async def test_every_route_works_on_a_server_that_does_not_own_the_session(store, tmp_path):
     async with serving(store=store) as http, lr.open_runtime(rig, store=store) as other:
         ticket = await (await other.session("s")).submit(f"polite {tmp_path}/go")
         holder = (await http.read("/sessions/s/status"))["holder"]
-        bodies = {"inputs": {"input": "x"}, "interrupt": {}, "shutdown": {}, "gates/1": {"decision": "deny"}}
-        for path, body in bodies.items():
-            response = await http.post(f"/sessions/s/{path}", json=body)
-            assert (problem(response), response.json()["holder"]) == ((409, "lease_held"), holder)
         assert (await http.get(f"/sessions/s/inputs/{ticket.id}/reply?wait=0.2")).status_code == 202
         (tmp_path / "go").touch()
         assert (await http.read(f"/sessions/s/inputs/{ticket.id}/reply"))["text"] == "got released"
+
+        gated = await http.submit("gated here")
+        [gate] = (await http.status_when(lambda status: status["gates"]))["gates"]
+        assert problem(await http.post("/sessions/s/gates/1", json={"decision": "deny"})) == (404, "not_found")
+        await http.post(f"/sessions/s/gates/{gate['id']}", json={"decision": "approve"})
+        assert (await http.read(gated))["text"] == "got allowed"
+
+        running, queued = await http.submit(f"polite {tmp_path}/never"), await http.submit("next")
+        assert (await http.post(str(queued).replace("/reply", "/cancel"))).json()["state"] == "interrupted"
+        assert (await http.post("/sessions/s/interrupt")).json() == {"interrupted": True}
+        assert (await http.read(running))["state"] == "interrupted"
+        assert (await http.read("/sessions/s/history"))["messages"][3]["content"][0]["text"] == "got released"
+        assert (await http.read("/sessions/s/status"))["holder"] == holder
+        report = (await http.post("/sessions/s/shutdown")).json()["report"]
+        assert (report["reason"], report["steps"][0]["name"]) == ("shutdown", "latch")
 
 
 async def test_shutdown_reports_and_reads_do_not_restore():

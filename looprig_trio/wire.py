@@ -1,7 +1,6 @@
-"""Events and statuses as JSON values, for HTTP and `--json`. docs/http.md describes them.
+"""Events, messages and statuses as JSON values, just as HTTP and `--json` give them.
 
 The names are the journal's, but no field is left out: a reader in another language does not know our defaults.
-Strings may hold lone surrogates, so write these with `json.dumps`, which escapes them.
 """
 
 import base64
@@ -10,25 +9,22 @@ from typing import Any
 
 import attrs
 
-from .._base.text import dump_json
-from ..event import Event
-from ..messages import Message, Part
-from ..protocols._access import Gate
-from .codec import tag_members
-from .status import SessionStatus
+from ._base.text import dump_json
+from ._journal.codec import tag_members
+from .event import Event, Gate
+from .messages import Message, Part
+
+__all__ = ["to_json"]
 
 
-def event_json(event: Event) -> dict[str, Any]:
-    """The event's fields, and its class's name as `type`."""
-    return {"type": type(event).__name__, **value_json(event)}
+def to_json(value: attrs.AttrsInstance) -> dict[str, Any]:
+    """The fields of an event, a message, a `SessionStatus`, a `Gate`, a `Usage` or a `Verification`.
 
-
-def status_json(status: SessionStatus) -> dict[str, Any]:
-    return value_json(status)
-
-
-def value_json(value: attrs.AttrsInstance) -> dict[str, Any]:
-    return _converter().unstructure(value)  # type: ignore[no-any-return]
+    Events, messages and their parts have their class's name as `type`, and bytes are base64. Strings may hold lone
+    surrogates, so write the result with `json.dumps`, which escapes them.
+    """
+    fields: dict[str, Any] = _converter().unstructure(value)
+    return {"type": type(value).__name__, **fields} if isinstance(value, Event | Message) else fields
 
 
 @cache

@@ -1,0 +1,141 @@
+"""`answer`, `complete`, `interrupt` and `send`: commands to a session's owner, by way of the store's inbox."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+import trio
+
+from .. import Client, SessionRef
+from ..errors import NoOwnerError
+from ..event import DurableEvent, GateOpened, ToolCallStarted
+from ._reading import each_event, with_client
+from ._shared import store_option
+from ._words import printable
+
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=10,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for the session's owner.",
+)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+
+
+@click.command()
+@click.argument("id")
+@click.argument("gate")
+@click.argument("decision", type=click.Choice(["approve", "approve_always", "deny"]), metavar="DECISION")
+@store_option
+@click.option("--by", help="Who decided, for the journal.")
+@click.option("--reason", help="Why. The model sees the reason for a denial.")
+@click.option("--text", help="The answer to a question.")
+@click.option("--arguments", type=_json, metavar="JSON", help="Approve the call with these arguments instead.")
+@timeout_option
+def answer(id: str, gate: str, decision: str, store: str, timeout: float, **details: Any) -> None:
+    """Answer a gate with approve, approve_always or deny."""
+
+    async def command(ref: SessionRef) -> str:
+        return f"Answered: {await ref.answer(gate, decision, **details)}."
+
+    _deliver(store, id, timeout, command, about=("gate", gate))
+
+
+@click.command()
+@click.argument("id")
+@click.argument("call")
+@click.argument("result")
+@store_option
+@click.option("--error", "failed", is_flag=True, help="The call failed, and RESULT says why.")
+@timeout_option
+def complete(id: str, call: str, result: str, store: str, failed: bool, timeout: float) -> None:
+    """Give a deferred call its result."""
+
+    async def command(ref: SessionRef) -> str:
+        await (ref.complete(call, error=result) if failed else ref.complete(call, result))
+        return "Completed."
+
+    _deliver(store, id, timeout, command, about=("call", call))
+
+
+@click.command()
+@click.argument("id")
+@store_option
+@timeout_option
+def interrupt(id: str, store: str, timeout: float) -> None:
+    """Stop a session's running turns for good."""
+
+    async def command(ref: SessionRef) -> str:
+        return "Interrupted." if await ref.interrupt() else "No turn was running."
+
+    _deliver(store, id, timeout, command)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("text")
+@store_option
+@click.option("--key", help="The same key never gives a second turn.")
+@click.option("--delay", type=float, default=0, metavar="SECONDS", help="Queue the input only after this long.")
+@timeout_option
+def send(id: str, text: str, store: str, key: str | None, delay: float, timeout: float) -> None:
+    """Give a session some input. One with input hooks refuses it, since there is no rig here to run them."""
+    if not text:
+        raise click.UsageError("TEXT is empty")
+
+    async def command(ref: SessionRef) -> str:
+        return f"Sent as input {(await ref.submit(text, key=key, delay=delay)).id}."
+
+    _deliver(store, id, timeout, command)
+
+
+def _deliver(
+    store: str,
+    id: str,
+    timeout: float,
+    command: Callable[[SessionRef], Awaitable[str]],
+    about: tuple[str, str] | None = None,
+) -> None:
+    async def job(client: Client) -> None:
+        if about is not None:
+            await _check_known(client, id, *about)
+        with trio.move_on_after(timeout):
+            try:
+                said = await command(client.ref(id))
+            except NoOwnerError:
+                said = f"No runtime has {id}. The command waits in its inbox, and the session is due for recovery."
+            click.echo(printable(said))
+            return
+        status = await client.status(id)
+        if not status.has_mail:
+            raise click.ClickException(f"no answer within {timeout:g} s; looprig show says whether it was applied")
+        click.echo(printable(f"{status.holder} has not answered within {timeout:g} s. The command waits in the inbox."))
+
+    with_client(store, job)
+
+
+async def _check_known(client: Client, id: str, kind: str, wanted: str) -> None:
+    """With no owner to refuse it, a mistyped id would wait in the inbox, and come to nothing with nobody told."""
+    status = await client.status(id)
+    if status.holder is not None or any(wait.id == wanted for wait in status.waits):
+        return
+    known = set()
+
+    def note(event: DurableEvent) -> None:
+        if kind == "gate" and isinstance(event, GateOpened):
+            known.add(event.gate.id)
+        elif kind == "call" and isinstance(event, ToolCallStarted):
+            known.add(event.call_id)
+
+    await each_event(client, id, 0, status.last_seq, note)
+    if wanted not in known:
+        raise click.ClickException(f"session {id!r} has no {kind} {wanted!r}; looprig show lists what it waits for")

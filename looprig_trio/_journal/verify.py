@@ -1,0 +1,152 @@
+"""Everything that a restore or a rewind would read, read now."""
+
+import attrs
+
+from .._state.data import State
+from .._state.overview import overview_of
+from ..errors import (
+    BlobIntegrityError,
+    BlobUnavailableError,
+    LooprigError,
+    ReplayDecodeError,
+    ReplayReadError,
+    StoreError,
+    WorkspaceError,
+    find,
+)
+from ..event import DurableEvent, WorkspaceCheckpointed
+from ..protocols import SessionRow
+from .ledgers import Ledgers
+from .replay import fold_stored, read_snapshot
+from .status import status_of
+
+_MOST_PROBLEMS = 20
+_RECORD_ERRORS = BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
+
+
+@attrs.frozen
+class Damage:
+    """What is wrong at the position `seq` of a journal."""
+
+    seq: int
+    message: str
+
+
+@attrs.frozen(kw_only=True)
+class Verification:
+    """What `verify` found in a session of so many `events`. Each problem has a `seq` and a `message`.
+
+    It stops at 20 problems, and is then not `complete`.
+    """
+
+    id: str
+    events: int
+    problems: tuple[Damage, ...]
+    complete: bool
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing is wrong."""
+        return not self.problems
+
+
+async def verify(ledgers: Ledgers, id: str) -> Verification:
+    await ledgers.row(id)  # refuses a bad id
+    snapshot = await read_snapshot(ledgers, id)  # before the row, so that a running session's is not past the tip
+    return await _Check(ledgers, await ledgers.row(id), snapshot).run()
+
+
+class _Check:
+    """One session, up to the tip that its row gave, so it may be running meanwhile."""
+
+    def __init__(self, ledgers: Ledgers, row: SessionRow, snapshot: State | None) -> None:
+        self._ledgers, self._row, self._id, self._snapshot = ledgers, row, row.id, snapshot
+        self._state = State()
+        self._checkpoints: dict[str, WorkspaceCheckpointed] = {}
+        self._blobs: set[str] = set()
+        self._problems: list[Damage] = []
+
+    async def run(self) -> Verification:
+        await self._records()
+        for checkpoint in self._checkpoints.values():
+            await self._checkpoint(checkpoint)
+        await self._summary()
+        return Verification(
+            id=self._id, events=self._row.tip, problems=tuple(self._problems), complete=not self._enough
+        )
+
+    @property
+    def _enough(self) -> bool:
+        return len(self._problems) >= _MOST_PROBLEMS
+
+    async def _records(self) -> None:
+        after = 0
+        while after < self._row.tip and not self._enough:
+            try:
+                return await self._read(after, self._row.tip)
+            except _RECORD_ERRORS as error:
+                self._note(after := error.seq, error)
+        return None
+
+    async def _read(self, after: int, end: int) -> None:
+        """If a record is damaged, all those before it are visited before its error is raised."""
+        while after < end:
+            try:
+                page = await self._ledgers.page(self._id, after, end)
+            except _RECORD_ERRORS as error:
+                await self._read(after, error.seq - 1)
+                raise
+            for event in page:
+                self._visit(event)
+            after += len(page)
+
+    def _visit(self, event: DurableEvent) -> None:
+        if isinstance(event, WorkspaceCheckpointed):
+            self._checkpoints.setdefault(event.digest, event)
+        if self._problems:  # after one, the state is unknown, and whatever follows would seem wrong
+            return
+        try:
+            fold_stored(self._state, event, self._id)
+        except ReplayDecodeError as error:
+            self._note(event.seq, error)
+        else:
+            if self._snapshot is not None and self._snapshot.seq == event.seq and self._snapshot != self._state:
+                self._problems.append(Damage(event.seq, f"the snapshot of session {self._id!r} is not its replay"))
+
+    async def _checkpoint(self, checkpoint: WorkspaceCheckpointed) -> None:
+        from ..workspace import list_blobs  # on first use, as most programs have no workspace
+
+        async def read(digest: str) -> bytes:
+            self._blobs.add(digest)
+            return await self._ledgers.blob(self._id, digest, checkpoint.seq)
+
+        digests: set[str] = set()
+        try:
+            if not self._enough:
+                digests = await list_blobs(checkpoint, read)
+        except (*_RECORD_ERRORS, WorkspaceError) as error:
+            self._note(checkpoint.seq, error)
+        for digest in sorted(digests - self._blobs):  # checkpoints share most of their blobs
+            try:
+                if not self._enough:
+                    await read(digest)
+            except _RECORD_ERRORS as error:
+                self._note(checkpoint.seq, error)
+
+    async def _summary(self) -> None:
+        ledgers, id, tip = self._ledgers, self._id, self._row.tip
+        try:
+            status_of(self._row)
+        except ReplayDecodeError as error:
+            self._note(tip, error)
+        beyond = await ledgers.bounded(ledgers.store.read(id, tip, 1))
+        if beyond and (await ledgers.row(id)).tip < (seq := beyond[0][0]):
+            self._problems.append(Damage(seq, f"record {seq} of session {id!r} lies past its end, which is {tip}"))
+        replayed, stored = overview_of(self._state), self._row.summary
+        if not self._problems and (replayed.state, replayed.due) != (stored.state, stored.due):
+            self._problems.append(Damage(tip, f"the summary of session {id!r} disagrees with its journal"))
+
+    def _note(self, seq: int, error: LooprigError) -> None:
+        if find(error, StoreError):
+            raise error  # a store that does not answer says nothing about the session
+        self._problems.append(Damage(seq, str(error)))
