@@ -18,7 +18,7 @@ from .._base.clock import is_virtual
 from .._base.interrupts import protected
 from .._jobs import probe
 from .._journal.ledgers import Ledgers
-from ..errors import LooprigError
+from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, ModelRetrying, TokenDelta, ToolProgress
 from ..protocols import Inbox, Notifications
 from ..stores import MemoryStore
@@ -73,6 +73,8 @@ class Exchange:
     def attach(self, id: str, hub: Hub) -> None:
         """A session has opened here."""
         relay = self._relays[id] = _Relay(self, id, hub)
+        if id in self._feeds and hub.stored < self._feeds[id].stored:  # it was deleted, and this is another
+            self._feeds[id].close(SessionNotFoundError(id))
         if id in self._feeds or id in self._readers:
             relay.connect()
 
@@ -86,7 +88,8 @@ class Exchange:
             raise self._closed
         if (feed := self._feeds.get(id)) is None or feed.closed:
             feed = self._feeds[id] = Feed(id, tip, self._ledgers)
-            self._nursery.start_soon(self._run_feed, feed, name="looprig feed")
+            on_quiet = self._owner.on_quiet if self._owner else lambda _: None
+            self._nursery.start_soon(feed.run, on_quiet, name="looprig feed")
             if id in self._relays:
                 self._relays[id].connect()
             self._announce(id)
@@ -125,10 +128,6 @@ class Exchange:
 
         self._tasks.append(scope := trio.CancelScope(shield=True))
         self._nursery.start_soon(trio.lowlevel.enable_ki_protection(run), name="looprig exchange")
-
-    async def _run_feed(self, feed: Feed) -> None:
-        with trio.CancelScope(shield=True):  # it ends when it is closed, and each of its reads has a deadline
-            await feed.run(self._owner.on_quiet if self._owner else lambda _: None)
 
     async def _listen(self, channel: str, hear: Callable[[bytes], None], ready: trio.Event | None = None) -> None:
         async with self._store.listen(channel) as payloads:

@@ -37,6 +37,7 @@ class Feed:
         self._recent: Sequence[DurableEvent] = ()
         # A position of the journal, and the events up to it or the delta that came there, if those are at hand.
         self._news: deque[tuple[int, Sequence[DurableEvent] | LiveEvent]] = deque(maxlen=_BACKLOG)
+        self._running = trio.CancelScope(shield=True)  # so that readers hear of a teardown that a cancellation began
         self._has_news, self._changed = trio.Event(), trio.Event()
 
     def hear(self, position: int, what: Sequence[DurableEvent] | LiveEvent = ()) -> bool:
@@ -52,8 +53,11 @@ class Feed:
     def close(self, error: Exception, *, ended: bool = False) -> None:
         """Waiters get `error`. So do subscriptions, unless it has `ended`."""
         if not self.closed:
+            for _, what in self._news:  # a session's last events, if they need no read
+                if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:
+                    self._offer(what)
             self.closed, self.ended, self._error = True, ended, error
-            self._has_news.set()
+            self._running.cancel()
             self._tell()
 
     async def read(self, after: int, end: int) -> Sequence[DurableEvent]:
@@ -83,9 +87,13 @@ class Feed:
             self.waiters -= 1
 
     async def run(self, when_quiet: Callable[["Feed"], None]) -> None:
+        with self._running:
+            await self._run(when_quiet)
+
+    async def _run(self, when_quiet: Callable[["Feed"], None]) -> None:
         pause = _FIRST_PAUSE
         try:
-            while self._news or not self.closed:
+            while not self.closed:
                 if self._news:
                     await self._take(*self._news.popleft())
                     pause = _SOON if isinstance(self.last, SessionStopped) else _FIRST_PAUSE

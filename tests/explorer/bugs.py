@@ -107,13 +107,16 @@ BUGS = [
     ),
     Bug(
         "a tool's late result is stored after its call was closed",
-        CALLS,
-        """        if report.overran:
-            self._complete(work.call, results.unknown(call_id, f"it timed out after {work.tool.timeout:g} s."))
+        ACTOR,
+        """            elif self._calls is not None:
+                self._calls.take(mail)
 """,
-        """        if report.overran:
-            self._complete(work.call, results.unknown(call_id, f"it timed out after {work.tool.timeout:g} s."))
-            self._open[call_id], job.overran, job._report_to = work, False, self._report_to
+        """            elif self._calls is not None:
+                self._calls.take(mail)
+            elif mail.returned and hasattr(mail.result, "call_id"):
+                turn_id = mail.id.rpartition("-")[0]
+                late = ev.ToolCallCompleted(**self.loop.tags(), turn_id=turn_id, tool="late", result=mail.result)
+                self._host.hub.publish(late)
 """,
         "test_a_result_that_comes_after_a_timeout_or_an_interruption_is_dropped",
         "a late result crashed the loop",

@@ -130,12 +130,16 @@ class LoopActor:
             self._stop_work(mail.command.grace)
         else:
             verdict = [] if isinstance(mail.command, Look) else self._obey(mail.command)
-            if mail.reply is not None:
-                mail.reply.fail(verdict) if isinstance(verdict, LooprigError) else mail.reply.send(verdict)
+            if mail.reply is None:
+                return
+            if isinstance(verdict, LooprigError):
+                mail.reply.fail(verdict)
+            else:
+                mail.reply.send(verdict)
 
     def _obey(self, command: Command) -> Sequence[ev.DurableEvent] | LooprigError:
         host = self._host
-        if isinstance(command, Interrupt | Cancel):
+        if isinstance(command, Interrupt | Cancel):  # the rule cannot see what the jobs know, so that is stored first
             turn = host.state.running_turn(self.loop)
             named = {command.input_id} if isinstance(command, Cancel) else set(command.input_ids)
             if turn is not None and not named.isdisjoint(turn.input_ids):
@@ -160,6 +164,7 @@ class LoopActor:
                 host.loops.wake(event.loop_id)  # `approve_always` has covered its gate too
 
     def _advance(self) -> None:
+        """Do whatever is next, until all that is left is to wait for a job or for mail."""
         host, state, loop = self._host, self._host.state, self.loop
         if loop.parent_id is not None and (orphans := tuple(filter(state.is_orphaned, state.unfinished(loop)))):
             self._obey(Interrupt(orphans))
