@@ -91,6 +91,7 @@ class Router:
         return await self.ledgers.ride_out(partial(self.ledgers.row, id))
 
     async def send(self, id: str, command: SessionCommand) -> Any:
+        """Returns the command's outcome once that is stored."""
         await trio.lowlevel.checkpoint_if_cancelled()
         first_sent, restarts = None, Restarts()
         # A restore starts work at once, so what is meant to stop work waits for it in the inbox.
@@ -165,7 +166,7 @@ class Router:
             return False
         sent = Sent(first_sent.position if first_sent else row.tip, screened=self.sessions is not None)
         async with self.exchange.feed(id, row.tip) as feed:
-            command_id = await self.post(id, command, sent)
+            command_id = await self.post(id, command, sent)  # only now, so that its outcome cannot be missed
             if row.holder is None:
                 await self._take_over(id)
 

@@ -43,6 +43,7 @@ class Sessions:
         return self._handles[id]
 
     async def supervisor(self, id: str, opening: Opening, *, wait: bool = False) -> Supervisor:
+        """All callers share one opening. One that finds the session stopping waits, and then opens it anew."""
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             self.check_open()

@@ -107,6 +107,7 @@ class Desk:
             raise InvalidArgumentError(f"session {self._host.id!r} has no ticket {id!r:.250}")
         input = state.inputs.get(id)
         turn = state.turns.get(input.turn_id or "") if input else None
+        # A retry that is applied again must not also retry the failure that its first application led to.
         if isinstance(command, Retry) and sent and turn and turn.began > sent.position and turn.retried:
             return
         await self._send(input.accepted.loop_id if input else self._loops.first_id, command)
@@ -118,10 +119,12 @@ class Desk:
             await self._send(wait.loop_id, Expire(wait_id))
 
     def _would_change(self, command: Command) -> bool:
+        """Rules are pure, so asking one changes nothing. The loop decides again, and its word counts."""
         verdict = decide(self._state, command, self._host.limits)
         return bool(verdict) and not isinstance(verdict, LooprigError)
 
     async def _answer(self, command: Answer, sent: Sent | None) -> str:
+        """Edited arguments are checked by user code, so that happens here, and not in the loop's task."""
         await self._expire_if_late(command.gate_id, sent)
         gate = self._state.gates.get(command.gate_id)
         if gate is not None and command.arguments_json is not None and self._would_change(command):
@@ -160,6 +163,7 @@ class Desk:
         return results.unprepared("", tool, report.error, self._host.limits).text
 
     async def _complete(self, command: Complete, sent: Sent | None) -> None:
+        """Hooks see the result before the journal does. They are skipped for one that would be refused anyway."""
         host, id = self._host, command.result.call_id
         await self._expire_if_late(id, sent)
         found = self._state.find_call(id)

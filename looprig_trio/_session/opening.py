@@ -12,12 +12,18 @@ from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.text import printable
 from .._jobs.jobs import Jobs
+from .._journal.replay import restore
 from .._rig.definitions import ForeignLoop
+from .._state.data import State
 from ..errors import (
+    BlobIntegrityError,
+    BlobUnavailableError,
     InvalidArgumentError,
     LeaseHeldError,
     LooprigError,
     NewerFormatError,
+    ReplayDecodeError,
+    ReplayReadError,
     ResourceError,
     SessionError,
     SessionNotFoundError,
@@ -29,6 +35,7 @@ from ..protocols import Lease, SessionRow, Setback, Setbacks
 from .services import Services
 
 _LONGEST_SETBACK_SECONDS = 300
+_DAMAGED_KEPT = 1000
 
 
 @attrs.frozen
@@ -76,6 +83,20 @@ async def row_under_lease(services: Services, lease: Lease, opening: Opening, ex
     if row is not None and opening.fork is not None:
         raise taken(lease.session_id)
     return row
+
+
+async def read_state(services: Services, id: str, tip: int) -> tuple[State, int]:
+    """A record that was damaged last time is read first, since it most likely still is."""
+    damaged = services.damaged
+    try:
+        if (seq := damaged.pop(id, tip + 1)) <= tip:
+            await services.ledgers.page(id, seq - 1, seq)
+        return await restore(services.ledgers, id, tip)
+    except (BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError) as error:
+        damaged[id] = error.seq
+        if len(damaged) > _DAMAGED_KEPT:
+            del damaged[next(iter(damaged))]
+        raise
 
 
 async def note_setback(services: Services, row: SessionRow, error: BaseException) -> None:

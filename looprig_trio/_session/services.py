@@ -29,5 +29,6 @@ class Services:
     idle_timeout: float | None
     on_keyboard_interrupt: Callable[[], None]
     on_open: Callable[[str, Hub], None]
+    damaged: dict[str, int] = attrs.Factory(dict)  # by session, the record at which its last restore failed
     pacing: Pacing = attrs.Factory(Pacing)
     suspects: Suspects = attrs.Factory(Suspects)

@@ -1,4 +1,8 @@
-"""The task that owns a session: it opens it, holds it, and alone tears it down."""
+"""The task that owns a session: it opens it, holds it, and alone tears it down.
+
+Everybody else only calls `stop`, which returns at once. Because one task runs the teardown, it happens once, in one
+order, however many callers there are and whichever of them are cancelled.
+"""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +19,6 @@ from .._jobs import probe
 from .._jobs.host import closing_error
 from .._jobs.instruments import combined
 from .._jobs.jobs import Jobs
-from .._journal.replay import restore
 from .._rig.definitions import hooks_for
 from .._rig.limits import phase_timeouts
 from ..errors import JournalNotReadyError, SessionError
@@ -23,7 +26,7 @@ from ..event import HistoryImported, LeaseFence, SessionStarted
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
 from .callers import Callers
-from .opening import Opening, build_deps, check_ledger, note_setback, row_under_lease
+from .opening import Opening, build_deps, check_ledger, note_setback, read_state, row_under_lease
 from .parts import Parts
 from .services import Services
 from .snapshots import SnapshotKeeper
@@ -94,6 +97,7 @@ class Supervisor:
         return [f"{job} of session {self.id!r}" for job in (self.jobs.running if self.jobs else ()) if job.phase]
 
     async def _hold(self, opening: Opening, jobs: Jobs) -> None:
+        """Ends only by `stop`, which may come at any point of the opening."""
         first_seq = 0
         with self._holding:
             try:
@@ -118,19 +122,21 @@ class Supervisor:
             self.open_error = self.open_error or (self.parts.host.why_closing() if self.parts else closing_error())
 
     async def _build(self, opening: Opening, jobs: Jobs) -> Parts:
+        """Nothing here writes to the journal, so a session that is refused needs no teardown."""
         services, exploring = self.services, probe.current()
         await services.pacing.take_turn()
         existed = await check_ledger(services, self.id, opening)
         self.lease = await services.leases.acquire(self.id, self._lease_lost)
         self._row = await row_under_lease(services, self.lease, opening, existed)
-        deps = await build_deps(services, self.id, jobs)  # first, so that one which keeps failing costs no replay
-        state, snapshot_at = await restore(services.ledgers, self.id, self._row.tip if self._row else 0)
+        deps = await build_deps(services, self.id, jobs)
         if services.rig.workspace is not None:
             from .workspace import SessionWorkspace
 
             kind = exploring.workspace_type() if exploring else SessionWorkspace
             self._workspace = workspace = kind(services.rig.workspace, services.ledgers, self.lease)
             await workspace.open()
+        # Last, so that a session which keeps failing to open does not cost a replay each time.
+        state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
         await trio.lowlevel.checkpoint_if_cancelled()
         instrument = combined(services.instruments)
         if exploring:
@@ -142,6 +148,7 @@ class Supervisor:
         return parts
 
     async def _begin(self, parts: Parts, opening: Opening) -> None:
+        """The fence, the first loop and an imported history are one commit, so no session is half created."""
         assert self.lease is not None
         host, hub, loops = parts.host, parts.hub, parts.loops
         if host.instrument is not None:
@@ -171,6 +178,7 @@ class Supervisor:
         await loops.resume()
 
     async def _wait_until_unused(self, parts: Parts) -> None:
+        """Sampled, since a timer that every event had to move would cost each turn something."""
         timeout, callers, state = self.services.idle_timeout, self.callers, parts.host.state
         if timeout is None or probe.current():
             await trio.sleep_forever()
@@ -206,6 +214,7 @@ class Supervisor:
             await self.services.leases.give_up(self.lease, timeout)
 
     async def _release_leases(self) -> None:
+        """The workspace first: whoever takes the journal's lease next needs the directory too."""
         assert self.lease is not None
         try:
             if self._workspace is not None:

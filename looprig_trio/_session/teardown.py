@@ -1,4 +1,9 @@
-"""The order in which a session stops. Only its supervisor runs this, and only once."""
+"""The order in which a session stops. Only its supervisor runs this, and only once.
+
+Each part stops before the parts that it uses: loops use hustles and resources, all of them publish to
+the hub, and the hub writes under the lease. A step that overruns is reported and left behind, and the next gets a
+fresh deadline. So one wedged tool costs its own phase, and never the last record or the lease.
+"""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -130,6 +135,7 @@ class Teardown:
         return self._host.resources.close(self._timeouts[Phase.SESSION_RESOURCES])
 
     async def _stop_hub(self) -> None:
+        """`SessionStopped` tells the next owner that this was no crash, so no turn is blamed for it."""
         hub = self._parts.hub
         steps = tuple(
             TeardownStep(
@@ -164,7 +170,7 @@ class Teardown:
         left += self._name(in_threads, "thread of ")
         if outcome.duration >= _NOTICEABLE or in_threads:
             self._note_awaited(outcome, in_threads)
-        if step.name == Phase.LOOP_DRAIN:
+        if step.name == Phase.LOOP_DRAIN:  # from here on no result is stored, even one that a thread still brings
             self._jobs.cancel(Phase.LOOP_DRAIN)
             for loop in self._loops:
                 loop.ref.cancel()
@@ -186,6 +192,7 @@ class Teardown:
             self._host.instrument.teardown_step_ended(self._host.id, step)
 
     def _note_awaited(self, outcome: StepOutcome, in_threads: list[Job[Any]]) -> None:
+        """By id, so that a timeline can tell apart two calls of one tool."""
         name, began = outcome.step.name, trio.current_time() - outcome.duration
         stuck = dict.fromkeys([*(job for job in self._jobs.running if job.phase == name), *in_threads])
         waits = {job: job.ended_at - began for job in self._jobs.ended or () if job.phase == name}

@@ -72,7 +72,7 @@ def interruptible(state: State, loop_ids: Iterable[str], sent_at: int | None = N
 
 
 def _submit(state: State, offer: ev.InputAccepted, limits: Limits, closing: bool) -> Events:
-    if offer.key in state.keys:
+    if offer.key in state.keys:  # before any refusal: a caller who repeats an input must find it, whatever has changed
         return []
     loop = state.loops[offer.loop_id]
     if offer.due is None:
@@ -113,6 +113,7 @@ def _interrupt(state: State, input_ids: Iterable[str]) -> Events:
 
 
 def _retry(state: State, input_id: str) -> Events | RetryError:
+    """Only the last turn can go on, since the transcript continues from where it failed."""
     moved_on = RetryError("the conversation has moved on since that turn; submit a new input")
     if not isinstance(end := state.end_of(input_id), ev.TurnFailed):
         return moved_on if input_id in state.archived else RetryError("only a turn that has failed can be retried")
@@ -123,6 +124,7 @@ def _retry(state: State, input_id: str) -> Events | RetryError:
 
 
 def _cancel(state: State, input_id: str) -> Events:
+    """A failure at the model may be the input's doing, and would then come again in every later turn."""
     end = state.end_of(input_id)
     if not isinstance(end, ev.TurnFailed):
         return _interrupt(state, [input_id])
@@ -144,6 +146,7 @@ def _hand_off(state: State, command: HandOff) -> Events | ToolError:
 
 
 def _delegate(state: State, command: Delegate, limits: Limits) -> Events | SessionError:
+    """A child counts against the quota from here, before it exists, or parallel calls would all pass the check."""
     turn = state.turns[command.turn_id]
     if turn.end is not None or command.call_id in state.delegations:
         return []
@@ -152,10 +155,10 @@ def _delegate(state: State, command: Delegate, limits: Limits) -> Events | Sessi
     if command.is_new and (command.child_id in state.loops or command.child_id in starting):
         return SessionError(SessionErrorKind.LOOP_ID_GENERATION_FAILED, "ids() gave an id that is in use")
     at_work = starting | {id for id in state.busy if state.loops[id].parent_id is not None}
-    crowded = command.child_id not in at_work and len(at_work) >= limits.busy_children
+    is_full = command.child_id not in at_work and len(at_work) >= limits.busy_children
     if loop.depth + 1 >= limits.delegation_depth:
         kind = SessionErrorKind.LOOP_DEPTH_EXCEEDED
-    elif crowded or (not command.wait and _is_out_of_follow_ups(state, turn.id, limits)):
+    elif is_full or (not command.wait and _is_out_of_follow_ups(state, turn.id, limits)):
         kind = SessionErrorKind.LOOP_QUOTA_EXCEEDED
     else:
         tags = loop.turn_tags()

@@ -52,6 +52,7 @@ def expire(state: State, wait_id: str) -> Events:
 
 
 def answer(state: State, answer: Answer) -> Events | GateError:
+    """A repeat is harmless, so a caller who has lost the outcome can simply answer again."""
     id, decision, text = answer.gate_id, answer.decision, answer.text
     if (gate := state.gates.get(id) or state.decided.get(id)) is None:
         return GateError(GateErrorKind.NOT_FOUND, id, "is not one of this session's; see session.gates()")
@@ -106,6 +107,7 @@ def defer(loop: LoopState, call: Call, expires_at: float | None) -> Events:
 
 
 def complete(state: State, command: Complete) -> Events | CompletionError:
+    """As with a gate, the first wins and a repeat is harmless: webhooks are delivered at least once."""
     id = command.result.call_id
     if (earlier := state.completions.get(id)) is not None:
         if earlier == command.digest:

@@ -1,4 +1,7 @@
-"""Every error, and the kinds and reasons that they carry. docs/errors.md gives the trigger of each."""
+"""Every error, and the kinds and reasons that they carry. docs/errors.md gives the trigger of each.
+
+Errors are values: they can be pickled, and import nothing of the runtime.
+"""
 
 from .._base.kinds import (
     AdmissionReason,

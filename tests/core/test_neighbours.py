@@ -161,3 +161,26 @@ async def test_trouble_is_logged_by_session_with_nobodys_text_and_thinned_in_a_s
     assert (lines[-1].session_id, "30 like this were left out" in lines[-1].getMessage()) == ("later", True)
     assert "secret" not in caplog.text
     assert "private" not in caplog.text
+
+
+async def test_a_damaged_session_is_not_replayed_each_time_that_it_is_tried(autojump_clock):
+    class Damaging(lr.MemoryStore):
+        records, damaged = 0, None
+
+        async def read(self, session_id, after, limit):
+            rows = await super().read(session_id, after, limit)
+            self.records += len(rows)
+            return [(seq, b"?" if seq == self.damaged else record) for seq, record in rows]
+
+    store, rig = Damaging(), lr.Rig(lr.Loop("m", model=Script()))
+    async with running(rig, store) as session:
+        for _ in range(20):
+            await session.ask("go")
+    async with lr.open_runtime(rig, store=store) as runtime:
+        for _ in range(2):
+            store.records, store.damaged = 0, 70
+            with pytest.raises(errors.ReplayDecodeError):
+                await runtime.session("s")
+        assert (store.records, "record 70" in (await runtime.status("s")).open_error) == (2, True)
+        store.damaged = None
+        assert len(await (await runtime.session("s")).history()) == 40

@@ -239,8 +239,8 @@ BUGS = [
     Bug(
         "a restore repeats a tool that is not idempotent",
         CALLS,
-        "if call.started and not (tool and tool.idempotent):",
-        "if call.started and not tool:",
+        "if call.started and (call.early or not (tool and tool.idempotent)):",
+        "if call.started and (call.early or not tool):",
         TURN,
         "no tool runs twice",
     ),
@@ -265,7 +265,7 @@ BUGS = [
     Bug(
         "submit() returns before the input is stored",
         HANDLE,
-        """            await self._hub.wait_stored(self._host.state.inputs[ticket.id].accepted.seq)
+        """            await self._hub.wait_stored(position)
 """,
         "",
         "test_a_ticket_is_given_only_for_what_is_stored",
@@ -274,8 +274,8 @@ BUGS = [
     Bug(
         "a stopped session is listed as having nothing to do",
         "looprig_trio/_state/overview.py",
-        "has_work = bool(state.busy or state.rewinding)",
-        "has_work = bool(state.busy or state.rewinding) and not state.stopped",
+        "due = 0.0 if state.busy or state.rewinding else None",
+        "due = 0.0 if (state.busy or state.rewinding) and not state.stopped else None",
         WEDGED,
         "every accepted input is answered or resumable",
     ),
@@ -292,7 +292,7 @@ BUGS = [
     ),
     Bug(
         "the second answer to a gate is told that it won",
-        RULES,
+        "looprig_trio/_state/waits.py",
         "agrees = (earlier.decision is Decision.DENY) == (decision is Decision.DENY)",
         "agrees = True",
         "test_the_first_answer_to_a_gate_wins",

@@ -6,7 +6,6 @@ it is ever stored or acted on, and the state is thrown away with the session.
 """
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -14,6 +13,7 @@ import trio
 
 from looprig_actors import Mailbox, spawn
 
+from ..._base.clock import wall_time
 from ..._base.interrupts import protected
 from ..._base.kinds import SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
@@ -72,9 +72,11 @@ class Hub:
 
     def publish(self, event: E) -> E:
         """Everything published with no checkpoint in between is stored together or not at all."""
+        # Events are frozen for their readers. Stamping a copy would cost as much as making the event.
         object.__setattr__(event, "seq", self._state.seq + 1)
-        object.__setattr__(event, "at", time.time())
+        object.__setattr__(event, "at", wall_time())
         fold(self._state, event)
+        # What comes after `SessionStopped` or a fault is folded, so that stragglers can end, and is then lost.
         if self._final is None:
             (self._batch or self._post_batch())[0].append(event)
             if type(event) is SessionStopped:
@@ -127,6 +129,7 @@ class Hub:
         return SessionError(SessionErrorKind.EVENT_CHANNEL_CLOSED, detail)
 
     def fail(self, fault: Exception) -> None:
+        """The first fault counts. Nothing more is stored, since a later record could depend on the lost one."""
         if not self.closed:
             self.fault = fault
             problem = f"it has faulted with {type(fault).__name__}, and stores nothing more here"
@@ -159,6 +162,7 @@ class Hub:
                 act()
 
     async def _store(self, events: Sequence[DurableEvent]) -> None:
+        # Taken before the write: by its end the state will have moved on, past what this batch holds.
         overview, idle = self._final or overview_of(self._state), self._state.idle
         if overview != self.overview:
             self._summary = to_summary(overview)
@@ -194,6 +198,7 @@ class Hub:
                 woken.set()
 
     def _blame(self, events: Sequence[DurableEvent], error: LooprigError) -> LooprigError:
+        """The contract names the failed writes of a delegation, whatever else their batch held."""
         for event in events:
             if isinstance(event, DelegationRequested):
                 return SessionError(SessionErrorKind.DELEGATE_INTENT_APPEND_FAILED, cause=error)

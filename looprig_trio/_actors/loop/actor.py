@@ -104,7 +104,7 @@ class LoopActor:
         host, loop = self._host, self.loop
         while True:
             await mailbox.wait()
-            for mail in mailbox.drain():
+            for mail in mailbox.drain():  # with no checkpoint, so that all these decisions share one commit
                 if loop.reports:  # first, or an interrupt that names one would miss it
                     self._publish(turns.take_reports(host.state, loop, host.limits))
                 self._handle(mail)
@@ -118,6 +118,7 @@ class LoopActor:
 
     def _handle(self, mail: Mail) -> None:
         if isinstance(mail, Report):
+            # By number, since the job of an interrupted turn may report long after the next turn has begun.
             if self._step is not None and mail.number == self._step.number:
                 self._step_ended(self._step, mail)
             elif self._calls is not None:
@@ -203,6 +204,7 @@ class LoopActor:
         return self._host.state.turns[input_id]
 
     def _start_step(self, definition: Loop | ForeignLoop, turn: Turn) -> None:
+        """The job starts once all before it is stored, so a model never sees what a crash could take back."""
         host, site = self._host, Site(self._host, self.loop, turn.id)
         work: Callable[[], Any]
         if isinstance(definition, ForeignLoop):
@@ -235,6 +237,7 @@ class LoopActor:
                 self._calls = Calls(Site(host, self.loop, turn.id), stepped.tools, self.ref.post)
             return
         self._keep_what_is_known(text=False)
+        # In teardown an error may be of our own making. The turn stays open, and the next owner asks again.
         if (error := report.overran or report.error) is None or host.closing:
             return
         if not isinstance(error, LooprigError):
@@ -256,6 +259,7 @@ class LoopActor:
             calls.interrupt()
 
     def _forget_stream(self) -> None:
+        """A model that ignores its cancellation must not stream into the next turn."""
         if self._stream is not None:
             self._stream.muted, self._stream = True, None
         if self._shutdown is not None:
@@ -276,6 +280,7 @@ class LoopActor:
             self._host.suspects.guilty_one_found()
 
     def _stop_work(self, grace: float) -> None:
+        """The model is cancelled at once, since asking it again is harmless. Tools get the grace."""
         if not isinstance(self._stream, Prompt):
             self.told.set()
         if self._step is not None:

@@ -1,4 +1,11 @@
-"""The tool calls of one step: screened, gated, started in order, and each given exactly one result."""
+"""The tool calls of one step: screened, gated, started in order, and each given exactly one result.
+
+    admitted -> screening -> waiting at a gate -> screening again -> in line -> running -> result, or deferred
+
+The journal knows only whether a call has a gate, has started, and has a result. The rest is here, and a restore works
+it out again from those three facts. A call's start is stored before it runs. So one with no start has had no effect,
+and one with a start and no result may have had any.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -69,6 +76,7 @@ class Calls:
         return bool(self._open)
 
     def advance(self) -> None:
+        """A call at a gate steps out of the line, or one question would hold up all the work behind it."""
         for work in [work for work in self._waiting if work.call.gate_id not in self._host.state.waits]:
             del self._waiting[work]
             self._enter(work)
@@ -109,6 +117,7 @@ class Calls:
                 job.cancel(wait_for_threads=True)
 
     def _admit(self, call: Call, tools: dict[str, Tool]) -> None:
+        """Give a result at once to a call that cannot or may not run."""
         request = call.request
         tool = tools.get(request.name)
         if call.started and (call.early or not (tool and tool.idempotent)):
@@ -179,6 +188,7 @@ class Calls:
     def _has_room(self, tool: Tool) -> bool:
         if not self._running:
             return True
+        # A sequential call runs alone, so if there is one, it is the first.
         if tool.sequential or next(iter(self._running)).tool.sequential:
             return False
         return isinstance(tool, BuiltinTool) or self._slots < self._host.limits.parallel_tool_calls
@@ -208,7 +218,7 @@ class Calls:
             self._refuse(work, report.result)
         elif report.returned:
             self._complete(work.call, report.result)
-        elif not report.began and not work.repeat:
+        elif not report.began and not work.repeat:  # cancelled between its record and its first line
             host.hub.publish(ToolCallUnstarted(**self._site.loop.turn_tags(), call_id=call_id, tool=work.tool.name))
         elif error is not None and not (host.closing and isinstance(error, SessionError)):
             result = failure(call_id, work.tool.name, error, host.limits)
