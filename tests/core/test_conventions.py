@@ -105,7 +105,7 @@ async def test_every_public_async_method_is_a_checkpoint(tmp_path):
         await check_each(lr.SessionRef, Deletes(runtime), arguments)
         await (await runtime.session("gone")).shutdown()
         await runtime.session("s")
-        by_id = dict.fromkeys(["session", "status", "read_events", "fork", "verify"], ("s",))
+        by_id = dict.fromkeys(["session", "live_session", "status", "read_events", "fork", "verify"], ("s",))
         waits = {name for name in async_methods(lr.Runtime) if name.startswith("wait_")}
         polled = type("Runtime", (), {name: getattr(lr.Runtime, name) for name in async_methods(lr.Runtime) - waits})
         await check_each(polled, runtime, by_id | {"delete_session": ("gone",)})
