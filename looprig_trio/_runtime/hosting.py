@@ -67,6 +67,7 @@ def open_runtime(
     ids: Callable[[], object] = random_id,
     recover_every: float | None = None,
     instruments: Iterable[object] = (),
+    on_stragglers: Callable[[list[str]], object] | None = None,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Host a rig's sessions for the length of an `async with` block. Leaving it shuts them all down.
 
@@ -79,11 +80,12 @@ def open_runtime(
     - `ids`: mints the ids of sessions, inputs, children and runs. They must never repeat.
     - `recover_every`: seconds between looks for sessions that are due and have no owner, which are then restored.
     - `instruments`: observers, with any of the methods of `protocols.Instrument`.
+    - `on_stragglers`: gets, in place of the log, the names of what still runs once leaving has stopped all else.
 
     Entering raises `DefinitionError` for a bad option, and `StoreError` if the store cannot be opened. Leaving
     cannot be cancelled. It raises one `SessionError` for the failures of teardown that no caller has received.
     """
-    options = _Options(rig, deps, grace, lease_ttl, idle_timeout, ids, recover_every, tuple(instruments))
+    options = _Options(rig, deps, grace, lease_ttl, idle_timeout, ids, recover_every, tuple(instruments), on_stragglers)
     return _Protected(_host(options, store, handle_signals))
 
 
@@ -97,6 +99,7 @@ class _Options:
     ids: Callable[[], object]
     recover_every: float | None
     instruments: tuple[object, ...]
+    on_stragglers: Callable[[list[str]], object] | None
 
     def check(self) -> None:
         need(isinstance(self.rig, Rig), "rig", f"must be a Rig, such as Rig(Loop(...)); got {self.rig!r}")
@@ -135,7 +138,7 @@ async def _host(
                         yield runtime
                 except BaseException as error:
                     block.error = error  # raised below, so that our nursery does not wrap it in a group
-                await block.leave()
+                await block.leave(options.on_stragglers or _warn_of)
         except BaseExceptionGroup as group:
             # Our tasks keep their failures as values, which leaves Ctrl-C and cancellation.
             if group.split((KeyboardInterrupt, trio.Cancelled))[1] is not None:
@@ -231,7 +234,7 @@ class _Block:
         self.error = self.error or self._models.error
         self._stopped.set()
 
-    async def leave(self) -> None:
+    async def leave(self, on_stragglers: Callable[[list[str]], object]) -> None:
         assert self._sessions is not None
         self._sessions.latch(StopReason.RUNTIME_CLOSED, self._grace)
         self._leaving.set()
@@ -239,7 +242,7 @@ class _Block:
             await self._stopped.wait()
             await trio.lowlevel.checkpoint()  # whatever the last step cancelled gets to end
         if names := self.running():
-            log.warning("the runtime has stopped, and Trio requires it to wait for: %s", ", ".join(names))
+            on_stragglers(names)
 
     def finish(self, signal: int | None) -> None:
         error = KeyboardInterrupt() if self._interrupted else self.error
@@ -254,6 +257,10 @@ class _Block:
             error.add_note(f"While leaving the runtime: {failure}")
         if error is not None:
             raise error
+
+
+def _warn_of(stragglers: list[str]) -> None:
+    log.warning("the runtime has stopped, and Trio requires it to wait for: %s", ", ".join(stragglers))
 
 
 def _is_cancellation(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ import trio
 from ..errors._base import DefinitionError, ModelError, describe
 from ..messages import AssistantMessage, Text, ToolCall, Usage
 from ..protocols import Emit, ModelRequest, ModelResponse, Tool
+from ..protocols.bridge import runs_on_trio
 from ._failures import MAX_REASON, CallRejectedError, malformed, provider_error
 from ._history import REJECTED, reasoning_in, wire_name
 from ._json import Json, encode, valid_unicode
@@ -87,11 +88,13 @@ class Adapter(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    @runs_on_trio
     async def __aenter__(self) -> Self:
         """Keep connections open between calls, until the last entry is left."""
         self._in_this_run().entries += 1
         return self
 
+    @runs_on_trio
     async def __aexit__(self, *exc_info: object) -> None:
         shared = self._in_this_run()
         shared.entries -= 1
@@ -103,6 +106,7 @@ class Adapter(ABC):
             with trio.move_on_after(CLOSE_SECONDS, shield=True):
                 await client.close()
 
+    @runs_on_trio
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Make one attempt, or raise `ModelError`. Cancellation closes the stream."""
         async with self:

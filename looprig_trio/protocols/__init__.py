@@ -7,6 +7,7 @@ from ._foreign import Engine, ForeignTurn
 from ._hooks import CallModel, HookContext, Hooks
 from ._instrument import Instrument, ModelAttempt, ToolAttempt, TurnInfo
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
+from ._report import StepReport
 from ._store import Inbox, Lease, Mail, Notifications, SessionRow, Setback, Setbacks, Snapshots, Store, Summary
 from ._tool import Deferred, LoopContext, Tool, ToolContext, Toolset
 
@@ -33,6 +34,7 @@ __all__ = [
     "Setback",
     "Setbacks",
     "Snapshots",
+    "StepReport",
     "Store",
     "Summary",
     "Tool",

@@ -18,6 +18,7 @@ from .._rig.limits import KIB, check_seconds
 from ..errors import OutcomeUnknownError, ToolError
 from ..protocols import Tool, ToolContext
 from ..protocols._access import Candidate, Request, Requirement
+from ..protocols.bridge import runs_on_trio
 from ._labels import label
 from ._tree import to_json
 
@@ -58,6 +59,7 @@ def command(
         return _request(argv, directory(ctx), ctx.call_id)
 
     @tool(name=name, prepare=prepare, sequential=True)
+    @runs_on_trio
     async def run_command(argv: _Argv, ctx: ToolContext) -> str:
         """Run a program and get its exit code and output, as JSON. There is no shell, so no pipes or wildcards.
 

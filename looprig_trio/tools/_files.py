@@ -22,6 +22,7 @@ from .._rig.limits import KIB, MIB, check_seconds
 from ..errors import ToolError
 from ..protocols import LoopContext, Tool, ToolContext
 from ..protocols._access import Candidate, Request, Requirement
+from ..protocols.bridge import runs_on_trio
 from . import _globs, _tree
 from ._edit import encode, like_existing, read_to_edit, replace_text, write_atomically
 from ._labels import label
@@ -155,6 +156,7 @@ class Files:
                     break
         return page.to_json("entries", next=rest)
 
+    @runs_on_trio
     async def _search(
         self,
         pattern: Annotated[str, msgspec.Meta(max_length=4096, description="A Python regular expression.")],

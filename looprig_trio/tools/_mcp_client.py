@@ -17,6 +17,7 @@ from .._rig.limits import KIB
 from ..errors import OutcomeUnknownError, ResourceError, ToolError, find
 from ..protocols import LoopContext, Tool, ToolContext
 from ..protocols._access import Candidate, Request, Requirement
+from ..protocols.bridge import runs_on_trio
 from ._labels import label
 from ._mcp_connection import Connection, NotSentError
 from ._mcp_options import ServerOptions
@@ -105,6 +106,7 @@ async def _request(server: ServerOptions, name: str, arguments: dict[str, Any], 
     return Request(requirements=[needed], summary=what)
 
 
+@runs_on_trio
 async def _call(server: ServerOptions, name: str, arguments: dict[str, Any], ctx: ToolContext) -> object:
     async def show(progress: float, total: float | None, message: str | None) -> None:
         await ctx.progress(message or (f"{progress:g}" if total is None else f"{progress:g} of {total:g}"))

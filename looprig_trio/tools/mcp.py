@@ -9,6 +9,7 @@ import attrs
 from .._base.extras import needs_extra
 from ..errors import DefinitionError
 from ..protocols import LoopContext, Tool
+from ..protocols.bridge import runs_on_trio
 from ._mcp_config import entries_of, options_of
 from ._mcp_options import ServerOptions
 
@@ -53,6 +54,7 @@ class McpServer(ServerOptions):
                 raise DefinitionError("config", f"in the MCP server {name!r}, {error}") from None
         return servers
 
+    @runs_on_trio
     async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
         """The server's tools. `ResourceError`, with `name` as its key, if the session cannot connect.
 
@@ -62,6 +64,7 @@ class McpServer(ServerOptions):
 
         return await tools_of(self, ctx)
 
+    @runs_on_trio
     async def instructions(self, ctx: LoopContext) -> str:
         """What the server says about using it, under its name, or nothing. It connects and raises as `tools` does."""
         from ._mcp_client import instructions_of
