@@ -82,10 +82,14 @@ class Router:
         """The session, opened here if need be, or `None` if somebody else has it."""
         if self.sessions is None:
             return None
-        with suppress(LeaseHeldError):
-            opening = Opening(create=create, resume=True)
-            return self.here(id) or await self.ledgers.ride_out(partial(self.sessions.supervisor, id, opening))
-        return None
+        opening = partial(self.sessions.supervisor, id, Opening(create=create, resume=True))
+        try:
+            return self.here(id) or await self.ledgers.ride_out(opening)
+        except LooprigError as error:
+            # A runtime that was frozen while it opened the session has lost it again.
+            if isinstance(error, LeaseHeldError) or find(error, JournalLeaseLostError):
+                return None
+            raise
 
     async def row(self, id: str) -> SessionRow:
         return await self.ledgers.ride_out(partial(self.ledgers.row, id))

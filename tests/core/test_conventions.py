@@ -10,6 +10,7 @@ import sys
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
+import attrs
 import pytest
 import trio
 import trio.testing
@@ -106,9 +107,11 @@ async def test_every_public_async_method_is_a_checkpoint(tmp_path):
         await (await runtime.session("gone")).shutdown()
         await runtime.session("s")
         by_id = dict.fromkeys(["session", "live_session", "status", "read_events", "fork", "verify"], ("s",))
+        others = {"delete_session": ("gone",), "read_outcome": ("s", ticket.id)}
+        others["delete_if_unchanged"] = (attrs.evolve(await runtime.status("s"), last_seq=1),)
         waits = {name for name in async_methods(lr.Runtime) if name.startswith("wait_")}
         polled = type("Runtime", (), {name: getattr(lr.Runtime, name) for name in async_methods(lr.Runtime) - waits})
-        await check_each(polled, runtime, by_id | {"delete_session": ("gone",)})
+        await check_each(polled, runtime, by_id | others)
 
         async with runtime.follow("s") as followed, runtime.ref("s").subscribe(after=0) as subscribed:
             for events in followed, followed, subscribed, subscribed:

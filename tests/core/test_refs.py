@@ -330,3 +330,23 @@ async def test_a_ref_says_when_its_runtime_has_closed(autojump_clock):
         await ref.ask("hello")
     with pytest.raises(errors.SessionError, match="session_closing"):
         await ref.submit("late")
+
+
+@pytest.mark.parametrize("frozen_at", [b"LeaseFence", b"ModelReplied"])
+async def test_a_ref_goes_on_when_its_runtime_was_frozen_past_the_lease(frozen_at, autojump_clock):
+    class Freezing(lr.MemoryStore):
+        at = None
+
+        async def append(self, lease, expected, records, summary):
+            if self.at and self.at in b"".join(records):
+                self.at = None
+                await self.release(lease)
+                await self.release(await self.acquire(lease.session_id, "another runtime", 1))
+            await super().append(lease, expected, records, summary)
+
+    store, rig = Freezing(), lr.Rig(lr.Loop("main", model=FunctionModel(lambda _: trio.sleep_forever())))
+    async with lr.open_runtime(rig, store=store) as runtime:
+        id = (await runtime.ref("s").submit("hello")).id
+    store.at = frozen_at
+    async with lr.open_runtime(Shop().rig, store=store) as runtime:
+        assert (await runtime.ref("s").ticket(id).reply()).text == "hello"
