@@ -18,17 +18,9 @@ from ..messages import ToolCall
 from ..protocols import Tool
 from ..protocols._access import Grant, Request
 from .context import CallScope
+from .json_schema import misfit
 
 log = logging.getLogger("looprig_trio")
-
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-}
 
 
 @attrs.frozen
@@ -71,17 +63,9 @@ def gate_expiry(limits: Limits) -> float | None:
 
 
 def check_against_schema(arguments: dict[str, Any], schema: Mapping[str, Any]) -> None:
-    """For a tool that does not check its own arguments, such as a server's. Only the top level is looked at."""
-    properties = schema.get("properties", {})
-    if missing := [name for name in schema.get("required", ()) if name not in arguments]:
-        raise ToolError(f"Invalid arguments: {missing[0]!r} is missing")
-    for name, value in arguments.items():
-        if name not in properties and schema.get("additionalProperties") is False:
-            raise ToolError(f"Invalid arguments: {name!r:.100} is unknown")
-        wanted = properties[name] if isinstance(properties.get(name), Mapping) else {}
-        types = _JSON_TYPES.get(str(wanted.get("type")), (type(value),))
-        if type(value) not in types or value not in wanted.get("enum", [value]):
-            raise ToolError(f"Invalid arguments: {name!r:.100} does not fit its schema")
+    """For a tool that does not check its own arguments, such as a server's."""
+    if (problem := misfit(arguments, schema)) is not None:
+        raise ToolError(f"Invalid arguments: {problem}")
 
 
 async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:

@@ -6,6 +6,7 @@ runs again after a restore finds that input, and goes back to waiting for it.
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from .._base.kinds import SessionErrorKind as Kind
@@ -141,6 +142,10 @@ async def hand_off(agent: str, ctx: ToolContext) -> str:
     allowed = getattr(host.loops.definition(loop), "handoffs", ())
     if agent not in allowed:
         raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you may hand off only to {', '.join(allowed)}.")
+    # Calls run side by side. Of several handoffs in one reply, the first is to win however they are scheduled.
+    earlier = takewhile(lambda call: call.request.id != ctx.call_id, host.state.turns[turn_id].calls.values())
+    rivals = [call for call in earlier if call.request.name == "hand_off"]
+    await host.hub.until(lambda: all(call.result is not None for call in rivals))
     await host.loops.send(loop.id, HandOff(turn_id, ctx.call_id, agent))
     return f"The conversation is now with {agent}, who carries on from here."
 

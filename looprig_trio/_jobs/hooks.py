@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import attrs
+import trio
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log_trouble
@@ -51,17 +53,23 @@ async def _call(
     try:
         answer = hook(*arguments, ctx)
         answer = await answer if inspect.isawaitable(answer) else answer
-        if not isinstance(answer, kind):
-            raise TypeError(f"it must return a {kind.__name__}, not {type(answer).__name__}")
-    except Exception as raised:
+    except (Exception, SystemExit) as raised:
         error = sole_error(raised)
         if isinstance(error, GuardError) or any(error is each for each in passing):
             raise error from error.__cause__
         # Only the type is logged and stored: the message may quote just what the hook was there to remove.
-        problem = f"the hook {_name(hook)} failed with {type(error).__name__}"
-        log_trouble("hook_failed", ctx.session_id, problem)
-        raise GuardError(problem, error) from error
+        raise _failed(hook, ctx, f"failed with {type(error).__name__}", error) from error
+    if not isinstance(answer, kind):
+        raise _failed(hook, ctx, f"must return a {kind.__name__}, not {type(answer).__name__}")
     return answer
+
+
+def _failed(hook: Callable[..., Any], ctx: HookContext, how: str, cause: BaseException | None = None) -> GuardError:
+    problem = f"the hook {_name(hook)} {how}"
+    trace = None if cause is None else cause.__traceback__
+    where = [f", at {frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(trace)]
+    log_trouble("hook_failed", ctx.session_id, "".join([problem, *where[-1:]]))
+    return GuardError(problem, cause)
 
 
 async def screen_input(
@@ -90,14 +98,22 @@ async def wrap(
     """Call `hook(subject, inner, ctx)` in the current job, whose clock stops while `inner` runs."""
     job, raised = current_job.get(), list[BaseException]()
     assert job is not None
+    is_over = False
 
     async def call_inner(*arguments: Any, **options: Any) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if is_over or job.cancelled:  # the journal may say already that nothing ran
+            raise GuardError(f"the hook {_name(hook)} went on after it had returned, or had been cancelled")
+        work = inner(*arguments, **options)  # wrong arguments are the hook's own fault, so this is outside the `try`
         try:
             with clock.paused():
-                return await inner(*arguments, **options)
+                return await work
         except Exception as error:
             raised.append(sole_error(error))
             raise
 
     with job.deadline(timeout, _too_slow(hook, timeout)) as clock:
-        return await _call(hook, [subject, call_inner], ctx, kind, raised)
+        try:
+            return await _call(hook, [subject, call_inner], ctx, kind, raised)
+        finally:
+            is_over = True

@@ -9,6 +9,7 @@ import trio
 
 from .._base.logs import log_trouble
 from .._rig.definitions import hooks_for
+from .._state.turns import out_of_tokens
 from ..errors import GuardError, ModelError
 from ..messages import Usage
 from ..models._fallback import Fallback, first_answer
@@ -28,7 +29,10 @@ def _gist(error: ModelError) -> str:
 
 
 class ModelCall:
-    """`usage` is what is known so far, failed attempts included. Subclasses pass the text on to readers."""
+    """`usage` is what is known so far, failed attempts included, and `model` the name of the last to answer.
+
+    Subclasses pass the text on to readers.
+    """
 
     def __init__(self, site: Site) -> None:
         self._site, self._limits = site, site.host.limits
@@ -38,6 +42,7 @@ class ModelCall:
         self._shown = True
         self._around = hooks_for(site.host.rig, "around_model") if site.host.rig.hooks else ()
         self.attempt = 0
+        self.model = ""
 
     @property
     def usage(self) -> Usage:
@@ -53,22 +58,39 @@ class ModelCall:
     async def ask(self, model: Model, request: ModelRequest) -> ModelResponse:
         if not self._around:
             return await self._with_retries(model, request)
-        first_attempt = self.attempt
+        calls = 0
+        one_at_a_time = trio.Lock()  # the stream, the silence deadline and the count of tokens follow one call
 
         async def call(
             rest: Sequence[Callable[..., Any]], shown: bool, request: Any, *, stream: bool = True
         ) -> ModelResponse:
+            nonlocal calls
             if not isinstance(request, ModelRequest):
                 raise GuardError(f"a hook must call the model with a ModelRequest, not {type(request).__name__}")
             if rest:
                 inner, ctx = partial(call, rest[1:], shown and stream), LoopScope(self._site)
                 return await hooks.wrap(rest[0], request, inner, ctx, ModelResponse, self._limits.hook_timeout)
-            if self.attempt > first_attempt:
-                self.on_retry(ModelError("a hook asked the model again"), 0)
-            self._shown = shown and stream
-            return await self._with_retries(model, request)
+            async with one_at_a_time:
+                if calls:
+                    self._ask_again(calls)
+                calls += 1
+                self._shown = shown and stream
+                return await self._with_retries(model, request)
 
         return await call(self._around, True, request)
+
+    def why_out_of_tokens(self) -> str | None:
+        host, _, turn_id, _ = self._site
+        return out_of_tokens(host.state, turn_id, self._limits, self.usage.total_tokens)
+
+    def _ask_again(self, calls: int) -> None:
+        """A hook's clock stops while the model works, so it would not end a hook that keeps asking."""
+        if calls >= self._limits.steps_per_turn:
+            raise GuardError(f"a hook has asked the model {calls} times for one reply (Limits.steps_per_turn)")
+        if (why := self.why_out_of_tokens()) is not None:
+            raise GuardError(f"a hook asked the model again, but {why}")
+        if self._shown:
+            self.on_retry(ModelError("a hook asked the model again"), 0)
 
     async def _with_retries(self, model: Model, request: ModelRequest) -> ModelResponse:
         retries = 0
@@ -128,6 +150,7 @@ class ModelCall:
             raise TypeError(f"a model must return a ModelResponse, not {type(response).__name__}")
         if response.usage.total_tokens:
             self.last_usage = response.usage
+        self.model = response.model
         return response
 
     def keep_alive(self) -> None:

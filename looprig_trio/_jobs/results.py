@@ -6,6 +6,7 @@ from .._base.kinds import ToolStatus
 from .._base.text import clip, size_of
 from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
+from .._state.results import unknown
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError
 from ..errors._base import describe
 from ..messages import Document, Image, Text, ToolResult
@@ -63,16 +64,3 @@ def unprepared(call_id: str, tool: str, error: BaseException, limits: Limits) ->
     log.error("preparing a call to %r raised", tool, exc_info=error)
     why = describe(error) if isinstance(error, RequestValidationError) else type(error).__name__  # that has no values
     return ToolResult(call_id, f"Not run: preparing it failed with {why}", status=ToolStatus.ERROR)
-
-
-def unknown(call_id: str, why: str) -> ToolResult:
-    text = f"Outcome unknown: {why} It may or may not have taken effect, so check before you repeat it."
-    return ToolResult(call_id, text, status=ToolStatus.UNKNOWN)
-
-
-def not_started(call_id: str, why: str) -> ToolResult:
-    return ToolResult(call_id, f"Not started: {why} It had no effect.", status=ToolStatus.NOT_STARTED)
-
-
-def denied(call_id: str, why: str) -> ToolResult:
-    return ToolResult(call_id, f"Denied, and not run: {why}", status=ToolStatus.DENIED)

@@ -24,18 +24,22 @@ class Point:
 
 
 class _Reading:
-    """A replay that keeps what compaction drops. `first_id` says which loop takes the session's input."""
+    """A replay that keeps what compaction drops. `first_id` says which loop takes the session's input.
 
-    def __init__(self, first_id: Callable[[State], str]) -> None:
-        self.state, self._first_id = State(), first_id
+    `mark` is how that loop stood before the turn that the input `marked` joined.
+    """
+
+    def __init__(self, first_id: Callable[[State], str], marked: str | None = None) -> None:
+        self.state, self._first_id, self._marked = State(), first_id, marked
+        self.mark: Point | None = None
         self._dropped: dict[str, list[Message]] = {}
         self._before_turn: dict[str, Point] = {}
 
-    async def run(self, ledgers: Ledgers, session_id: str, end: int, stop_at: str | None = None) -> None:
+    async def run(self, ledgers: Ledgers, session_id: str, end: int) -> None:
         while self.state.seq < end:
             for event in await ledgers.page(session_id, self.state.seq, end):
-                if stop_at is not None and _input_entering(event) == stop_at:
-                    return
+                if self._marked is not None and _input_entering(event, self.loop.id) == self._marked:
+                    self.mark = self.last_point()
                 self._before(event)
                 fold_stored(self.state, event, session_id)
 
@@ -53,7 +57,8 @@ class _Reading:
 
     @property
     def loop(self) -> LoopState:
-        return self.state.loops[self._first_id(self.state)]
+        id = self._first_id(self.state)
+        return self.state.loops.get(id) or LoopState(id, id)  # a loop comes into being when it is first addressed
 
     def messages(self) -> list[Message]:
         return [*self._dropped.get(self.loop.id, ()), *self.loop.transcript]
@@ -62,8 +67,10 @@ class _Reading:
         return self._now(self.loop) if self.loop.turn_id is None else self._before_turn[self.loop.id]
 
 
-def _input_entering(event: ev.DurableEvent) -> str | None:
+def _input_entering(event: ev.DurableEvent, loop_id: str) -> str | None:
     """Or being withdrawn, which is as far as it gets."""
+    if not isinstance(event, ev.LoopEvent) or event.loop_id != loop_id:
+        return None
     if isinstance(event, ev.TurnFoldedInto | ev.InputCancelled):
         return event.input_id
     return event.turn_id if isinstance(event, ev.TurnStarted) else None
@@ -79,12 +86,13 @@ async def read_for_fork(
     ledgers: Ledgers, source: str, before: str | None, first_id: Callable[[State], str], new_id: Callable[[], str]
 ) -> tuple[tuple[Message, ...], Point]:
     """The finished turns before an input, with new ids for their calls: a call's id is an idempotency key."""
-    reading = _Reading(first_id)
-    await reading.run(ledgers, source, (await ledgers.row(source)).tip, before)
-    input = reading.state.inputs.get(before or "")
-    if before is not None and (input is None or input.accepted.loop_id != reading.loop.id):
+    reading = _Reading(first_id, before)
+    # To the end, since a refused input may be withdrawn later, and a fork has no ticket to withdraw it by.
+    await reading.run(ledgers, source, (await ledgers.row(source)).tip)
+    waiting = reading.state.inputs.get(before or "")
+    if before is not None and not (reading.mark or (waiting and waiting.accepted.loop_id == reading.loop.id)):
         raise InvalidArgumentError(f"the conversation of session {source!r} has no input {before!r:.250}")
-    point, prefix, ids = reading.last_point(), new_id(), dict[str, str]()
+    point, prefix, ids = reading.mark or reading.last_point(), new_id(), dict[str, str]()
     made = 0
     messages: list[Message] = []
     for message in reading.messages()[: point.length]:

@@ -20,7 +20,11 @@ from .schema import Shape
 
 DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
 
-HOOK_METHODS = ("on_input", "around_model", "around_tool")
+HOOK_METHODS = {
+    "on_input": ("message", "ctx"),
+    "around_model": ("request", "call", "ctx"),
+    "around_tool": ("tool_call", "run", "ctx"),
+}
 
 Policy: TypeAlias = Mapping[str, str] | Callable[[Requirement], str | Awaitable[str]]
 
@@ -31,8 +35,12 @@ def need(condition: object, field: str, problem: str) -> None:
 
 
 def takes_one_argument(fn: Any) -> bool:
+    return _takes(fn, 1)
+
+
+def _takes(fn: Any, arguments: int) -> bool:
     try:
-        inspect.signature(fn).bind(None)
+        inspect.signature(fn).bind(*[None] * arguments)
     except TypeError:
         return False
     except ValueError:  # a built-in with no signature
@@ -96,8 +104,11 @@ def _handoffs(names: Iterable[str]) -> tuple[str, ...]:
 
 def _check_hook(hook: object) -> None:
     methods = {name: method for name in HOOK_METHODS if (method := getattr(hook, name, None)) is not None}
-    fits = methods and all(map(callable, methods.values())) and not isinstance(hook, type)
+    fits = methods and not isinstance(hook, type)
     need(fits, "hooks", f"must be objects with any of the methods {', '.join(HOOK_METHODS)}; got {hook!r:.200}")
+    for name, method in methods.items():
+        wanted = HOOK_METHODS[name]
+        need(_takes(method, len(wanted)), "hooks", f"{type(hook).__name__}.{name} must take ({', '.join(wanted)})")
 
 
 def _check_model(model: object) -> None:

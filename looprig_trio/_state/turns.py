@@ -88,11 +88,10 @@ def out_of_tokens(state: State, turn_id: str | None, limits: Limits, uncounted: 
         spent = state.root_of(turn_id).tokens + uncounted
         if spent >= limits.tokens_per_turn:
             return f"{spent:,} tokens are spent (Limits.tokens_per_turn)"
-    if (
-        limits.tokens_per_session is not None
-        and (spent := state.usage.total_tokens + uncounted) >= limits.tokens_per_session
-    ):
-        return f"{spent:,} tokens are spent (Limits.tokens_per_session)"
+    if limits.tokens_per_session is not None:
+        spent = state.usage.total_tokens + uncounted
+        if spent >= limits.tokens_per_session:
+            return f"{spent:,} tokens are spent (Limits.tokens_per_session)"
     return None
 
 
@@ -105,7 +104,8 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
         own = AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated)
         return [_record(loop, reply, own)]
     # A model that has called a tool and has nothing to add has not failed. One that was cut short has.
-    nothing_to_add = turn.calls_made and not message.truncated and loop.context()[-1].role == "tool"
+    follows_result = not loop.transcript or loop.transcript[-1].role == "tool"  # compaction may have taken it
+    nothing_to_add = turn.calls_made and follows_result and not message.truncated
     if not (message.text or reply.may_be_empty or nothing_to_add):
         detail = "the model replied with no text and no tool call"
         return [*keep_part(loop, "", reply), *fail(state, turn, Failure.EMPTY_RESPONSE, detail)]

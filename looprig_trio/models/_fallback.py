@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from .._rig.definitions import need
-from ..errors import ModelError
+from ..errors import ModelError, find
 from ..protocols import Emit, Model, ModelRequest, ModelResponse
 
 
@@ -41,6 +41,8 @@ async def first_answer(
             await void(failures[-1])
         try:
             return await ask(model)
-        except ModelError as error:
+        except (ModelError, ExceptionGroup) as raised:  # a group, from a model that opens a nursery
+            if (error := find(raised, ModelError)) is None:
+                raise
             failures.append(error)
-    raise max(reversed(failures), key=lambda error: (error.retryable, error.too_long))
+    raise max(reversed(failures), key=lambda error: (error.retryable, error.too_long, -(error.retry_after or 0)))

@@ -73,7 +73,7 @@ async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]]
             lines.extendleft(reversed(taken))
     if turn is not None and unseen:
         asked = "\n".join(host.state.inputs[id].accepted.message.text for id in turn.input_ids)
-        summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThe request that you are answering:\n{clip(asked, piece // 2)}"
+        summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThey were made for this request:\n{clip(asked, piece // 2)}"
     applied = await host.loops.send(loop.id, Compact(loop.id, start, upto, summary))
     await host.hub.wait_stored()
     return bool(applied)

@@ -22,7 +22,6 @@ from ..._jobs.model_call import ModelCall
 from ..._jobs.tool_call import call_tool
 from ..._rig.definitions import Hustle, shape_of
 from ..._rig.function import BadArgumentsError
-from ..._state.turns import out_of_tokens
 from ...errors import (
     CallbackPanicError,
     EvidenceError,
@@ -57,7 +56,8 @@ class Work:
         messages: list[Message] = [UserMessage(self.input)]
         for rounds_left in reversed(range(hustle.max_rounds)):
             self.stage = RunStage.INFERENCE
-            self._check_budget()
+            if (why := self.model_call.why_out_of_tokens()) is not None:
+                raise ModelError(why)
             request = ModelRequest(
                 messages=tuple(messages),
                 instructions=hustle.instructions,
@@ -83,11 +83,6 @@ class Work:
                     return result
                 messages.append(result)
         return EvidenceError(EvidenceReason.ROUNDS_EXCEEDED)
-
-    def _check_budget(self) -> None:
-        host, _, turn_id, _ = self.site
-        if (why := out_of_tokens(host.state, turn_id, host.limits, self.model_call.usage.total_tokens)) is not None:
-            raise ModelError(why)
 
     async def _answer(self, reply: AssistantMessage) -> Output | OutputError:
         text, shape = reply.text, shape_of(self.hustle)

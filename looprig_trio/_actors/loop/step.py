@@ -12,7 +12,7 @@ from ..._jobs.delegation import builtin_tools
 from ..._jobs.host import Site
 from ..._jobs.model_call import ModelCall
 from ..._rig.definitions import Loop, check_tool_name, shape_of
-from ..._state.turns import Replied
+from ..._state.turns import Replied, out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
 from ...event import ModelRetrying, TokenDelta
 from ...messages import AssistantMessage
@@ -26,7 +26,9 @@ _SILENCE = AssistantMessage(())
 
 @attrs.define
 class Stepped:
-    """`tools` are those that the model was offered. A restored step has its reply already."""
+    """`tools` are those that the model was offered. There is no `reply` if the step is a restored one, which has
+    its reply already, or if compaction has spent the last tokens, for which the rules then fail the turn.
+    """
 
     reply: Replied | None
     tools: dict[str, Tool]
@@ -61,7 +63,9 @@ class Stream(ModelCall):
         usage, duration = self.usage, round(trio.current_time() - self._began, 6)
         # Failed attempts cost tokens, but add nothing to the context.
         last = self.last_usage.total_tokens
-        return Replied(message, usage, duration, None if last == usage.total_tokens else last, model, misfit)
+        context_tokens = None if last == usage.total_tokens else last
+        # A hook may have refused or replaced the reply, and the tokens are still that model's.
+        return Replied(message, usage, duration, context_tokens, model or self.model, misfit)
 
 
 def fixed_tools(loop: Loop) -> dict[str, Tool] | None:
@@ -125,10 +129,17 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
 
     if loop.compact is not None and site.loop.context_tokens >= loop.compact * _COMPACT_AT:
         await _try_to_compact(site, keep_recent=True)
+        if out_of_tokens(host.state, site.turn_id, host.limits):
+            return Stepped(None, tools)
     try:
         response = await stream.ask(loop.model, request())
     except ModelError as error:
-        if not (error.too_long and loop.compact is not None and await _try_to_compact(site, keep_recent=False)):
+        if not error.too_long or loop.compact is None:
+            raise
+        compacted = await _try_to_compact(site, keep_recent=False)
+        if out_of_tokens(host.state, site.turn_id, host.limits):
+            return Stepped(None, tools)
+        if not compacted:
             raise
         stream.on_retry(error, 0)
         response = await stream.ask(loop.model, request())
