@@ -1,4 +1,4 @@
-"""Writes the fixture of the current format: `python tests/format/make.py tests/format/v1.sql`.
+"""Writes the fixture of the current format: `python tests/format/make.py tests/format/v2.sql`.
 
 Once a version is released its fixture is never made again. A new version gets a new file.
 """
@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import trio
@@ -19,6 +20,7 @@ from looprig_trio.stores._sqlite import SqliteStore
 from looprig_trio.testing import FunctionModel
 
 USAGE = lr.Usage(10, 5, cached_tokens=2)
+FAR_OFF = 9e9  # seconds, so that nothing in the fixture ever falls due
 HISTORY = [
     lr.UserMessage(["caf\u00e9 \0 \ud800", lr.Image(b"\xff\xd8", "image/jpeg")]),
     lr.AssistantMessage([lr.Reasoning("hm", provider="acme", data="opaque"), lr.ToolCall("old", {"n": 1}, id="c1")]),
@@ -68,7 +70,7 @@ class Model:
         if reply is ...:
             await emit("I was say")
             await trio.sleep_forever()
-        return lr.ModelResponse(reply, usage=USAGE)
+        return lr.ModelResponse(reply, usage=USAGE, model="acme-1")
 
 
 class Vendor:
@@ -209,6 +211,78 @@ async def story(home):
         return as_after_a_kill(second, home / "third.db")
 
 
+@lr.tool(approval=True)
+async def refund(euros: int, ctx: lr.ToolContext) -> lr.Deferred:
+    await ctx.submit("Follow up.", delay=FAR_OFF)
+    return lr.Deferred(timeout=FAR_OFF)
+
+
+async def support(session, model):
+    model.next += [errors.ModelError("content filter", status=400)]
+    refused = await session.submit(["Read this.", lr.Document(b"%PDF-", "application/pdf", name="bad.pdf")])
+    await session.wait_idle()
+    await refused.cancel()
+
+    model.next += [call("start_agent", agent="billing", task="Too deep."), call("hand_off", agent="billing")]
+    await (await session.submit("My bill is wrong.", delay=0.01)).reply()
+
+    model.next += [call("refund", euros=500), "refunded"]
+    ticket = await session.submit("Refund it.", key="refund")
+    await until(session.gates)
+    [gate] = session.gates()
+    async with session.subscribe() as events:
+        await session.answer(gate.id, "approve", by="ada", arguments={"euros": 50})
+        await wait_for(events, lr.event.ToolCallDeferred)
+    await session.complete(gate.call.id, "the bank has paid")
+    await ticket.reply()
+
+
+async def desk(home, path):
+    """What version 2 added: "desk", which waits for a result and has mail, its "fork", and "suspect"."""
+    model = Model()
+    rig = lr.Rig(
+        lr.Loop("triage", model=model, delegates=["billing"], handoffs=["billing"]),
+        lr.Loop("billing", model=model, tools=[refund]),
+        lr.Loop("worker", model=FunctionModel(lambda _: call("fetch")), tools=[fetch]),
+        hooks=[SimpleNamespace(on_input=lambda message, ctx: message)],
+        limits=lr.Limits(delegation_depth=1),
+    )
+    async with lr.open_runtime(rig, store=path) as runtime, lr.connect(path) as client:
+        session = await runtime.session("desk")
+        await support(session, model)
+        model.next += ["They got a refund."]
+        await session.compact()
+        await runtime.fork("desk", id="fork")
+
+        model.next += [call("refund", euros=7)]
+        await session.submit("And the postage.", key="postage")
+        await until(session.gates)
+        [gate] = session.gates()
+        async with session.subscribe() as events:
+            await client.ref("desk").answer(gate.id, "approve")
+            await wait_for(events, lr.event.ToolCallDeferred)
+        await session.shutdown()
+        with suppress(errors.NoOwnerError):
+            await client.ref("desk").complete(gate.call.id, "the postage is paid")
+
+        suspect = await runtime.session("suspect")
+        async with suspect.subscribe() as events:
+            await suspect.submit("Work.", loop="worker")
+            await wait_for(events, lr.event.ToolCallStarted)
+        path = as_after_a_kill(path, home / "crash0.db")
+
+    for crash in range(1, rig.limits.crashes_per_step):
+        async with lr.open_runtime(rig, store=path) as runtime:
+            await runtime.session("suspect")
+            await trio.sleep(0.5)
+            path = as_after_a_kill(path, home / f"crash{crash}.db")
+    return path
+
+
+async def everything(home):
+    return await desk(home, await story(home))
+
+
 def legible(blob):
     with suppress(UnicodeDecodeError):
         if (text := bytes.fromhex(blob[1]).decode("ascii")).isprintable():
@@ -218,7 +292,7 @@ def legible(blob):
 
 def main(target):
     with tempfile.TemporaryDirectory() as home, mock.patch("socket.gethostname", return_value="example"):
-        with closing(sqlite3.connect(trio.run(story, Path(home)))) as db:
+        with closing(sqlite3.connect(trio.run(everything, Path(home)))) as db:
             lines = [re.sub(r"X'([0-9A-F]*)'", legible, line) for line in db.iterdump()]
     header = ["-- Written by make.py. Never edit it.", "PRAGMA journal_mode = WAL;"]
     Path(target).write_text("\n".join([*header, *lines, ""]), encoding="ascii")

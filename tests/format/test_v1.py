@@ -15,6 +15,14 @@ from support import Script, journal, names, running
 
 IDS = "parked", "story"
 
+# Every kind of record that the first release could write.
+KINDS = """
+Compacted DelegationRequested GateOpened GateResolved HistoryImported HustleCompleted HustleFailed HustleStarted
+InputAccepted InputCancelled LeaseFence LoopStarted ModelReplied OutputRejected PromptSent RewindStarted
+SessionStarted SessionStopped ToolCallCompleted ToolCallStarted ToolCallUnstarted TurnDone TurnFailed TurnFoldedInto
+TurnInterrupted TurnRejected TurnRetried TurnStarted WorkspaceCheckpointed WorkspaceRestored
+"""
+
 
 def sql(path, statement):
     with closing(sqlite3.connect(path)) as db, db:
@@ -39,10 +47,7 @@ def of(kind, events):
 
 
 async def test_it_holds_every_kind_of_record(v1):
-    kinds = [getattr(event, name) for name in event.__all__]
-    durable = {kind for kind in kinds if issubclass(kind, event.DurableEvent)}
-    bases = {base for kind in durable for base in kind.__bases__}
-    assert {type(each) for each in await journal(v1, "story")} == durable - bases
+    assert {type(each) for each in await journal(v1, "story")} == {getattr(event, name) for name in KINDS.split()}
 
 
 async def test_every_stored_field_is_read_back(v1):
@@ -201,3 +206,37 @@ async def test_newer_tables_are_refused_and_left_alone(v1):
     with pytest.raises(errors.StoreError, match="upgrade"):
         await journal(v1, "story")
     assert files(v1) == before
+
+
+async def test_its_children_compaction_and_history_go_on_under_the_new_format(v1):
+    child_id = of(event.DelegationRequested, await journal(v1, "story"))[-1].child_id  # it worked in the background
+    prompts, model = [], Script()
+
+    class Vendor:
+        async def prompt(self, turn, emit):
+            prompts.append(turn.session_ref)
+            await turn.sending("vendor-session-1")
+            return lr.ModelResponse("coded again")
+
+    main = lr.Loop("main", model=model, delegates=["coder"], handoffs=["billing"])
+    others = lr.ForeignLoop("coder", engine="vendor"), lr.Loop("billing", model=model)
+    rig = lr.Rig(main, *others, engines={"vendor": Vendor()})
+    async with lr.open_runtime(rig, store=v1) as runtime:
+        session = await runtime.session("story", unfinished="interrupt")
+        await session.wait_idle()
+        model.replies += [lr.ToolCall("message_agent", {"agent_id": child_id, "message": "More.", "wait": False})]
+        await session.ask("Go on.")
+        await session.wait_idle()
+        model.replies += [lr.ToolCall("hand_off", {"agent": "billing"})]
+        await session.ask("Bill me.")
+        await session.compact()
+        history = await session.history()
+    assert prompts == ["vendor-session-1"]
+    assert sum("Report from an agent" in each.text for each in history) == 2
+    async with lr.open_runtime(rig, store=v1) as runtime:
+        assert len(await (await runtime.fork("story")).history()) == len(history)
+        session = await runtime.session("story")
+        assert await session.history() == history
+        assert (await session.ask("Write a note.", key="note", context={"user": "ada"})).text == "wrote it"
+        assert (await session.ask("Who is there?")).loop == "billing"
+    assert {json.loads(data)["v"] for (data,) in sql(v1, "SELECT data FROM looprig_records")} == {1, 2}

@@ -1,0 +1,117 @@
+"""What version 2 of the format holds opens whole. Nothing here shares code with make.py, which may move on."""
+
+import json
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import looprig_trio as lr
+from looprig_trio import errors, event
+from looprig_trio._journal import codec
+from restarts import of, texts
+from support import Script, journal, running
+
+from .test_v1 import reading, sql
+
+IDS = "parked", "story", "desk", "fork", "suspect"
+
+
+@pytest.fixture
+def v2(tmp_path):
+    path = tmp_path / "v2.db"
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(Path(__file__).with_name("v2.sql").read_text(encoding="ascii"))
+    return path
+
+
+async def all_events(path):
+    return [each for id in IDS for each in await journal(path, id)]
+
+
+def todays_rig(billing):
+    @lr.tool(approval=True)
+    async def refund(euros: int):
+        pytest.fail("every refund has run already")
+
+    triage = lr.Loop("triage", model=Script("triage answered"), handoffs=["billing"])
+    return lr.Rig(triage, lr.Loop("billing", model=billing, tools=[refund]))
+
+
+async def test_it_holds_every_kind_of_record(v2):
+    kinds = [getattr(event, name) for name in event.__all__]
+    durable = {kind for kind in kinds if issubclass(kind, event.DurableEvent)}
+    bases = {base for kind in durable for base in kind.__bases__}
+    assert {type(each) for each in await all_events(v2)} == durable - bases
+
+
+async def test_every_stored_field_is_read_back(v2):
+    """A renamed field would otherwise take its default, with no error."""
+    blobs = dict(sql(v2, "SELECT digest, data FROM looprig_blobs"))
+    stored = [json.loads(data) for (data,) in sql(v2, "SELECT data FROM looprig_records ORDER BY key")]
+    assert any("blob" in record for record in stored)
+    assert {record["v"] for record in stored} == {2}
+    for record, read in zip(stored, await all_events(v2), strict=True):
+        fields = json.loads(blobs[record["blob"]]) if "blob" in record else record
+        ignored = {"v": None, "crc": None}
+        assert json.loads(codec.seal(codec.to_fields(read))) | ignored == fields | ignored
+
+
+def test_it_names_no_real_host_or_path(v2):
+    tables = sql(v2, "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'looprig_snapshots'")
+    text = repr([sql(v2, f"SELECT * FROM {table}") for (table,) in tables])
+    assert set(re.findall(r"([\w.-]+):\d+:[0-9a-f]{8}", text)) == {"example"}
+    assert not re.findall(r"/[\w.-]+/", text)
+
+
+def test_the_first_release_can_still_open_its_tables(v2):
+    assert sql(v2, "SELECT version FROM looprig_schema") == [(1,)]
+
+
+async def test_its_status_is_read_with_no_replay(v2):
+    async with reading(v2) as runtime:
+        desk, story = await runtime.status("desk"), await runtime.status("story")
+    assert (desk.state, desk.has_mail, desk.input_hooks) == ("waiting_on_result", True, True)
+    assert [wait.kind for wait in desk.waits] == ["delayed_input", "delayed_input", "deferred_result"]
+    assert (story.state, [gate.tool for gate in story.gates]) == ("running", ["deploy"])
+
+
+@pytest.mark.parametrize("snapshots", [True, False])
+async def test_its_mail_is_applied_and_its_conversation_goes_on(v2, snapshots):
+    if not snapshots:
+        sql(v2, "DELETE FROM looprig_snapshots")
+    billing = Script("all settled")
+    async with running(todays_rig(billing), v2, "desk") as session:
+        reply = await session.ask("And the postage.", key="postage")
+        assert (await session.ask("Refund it.", key="refund")).text == "refunded"
+        history = await session.history()
+        paid = next(each for each in history if each.text.endswith("the bank has paid"))
+        await session.complete(paid.call_id, "the bank has paid")
+        with pytest.raises(errors.CompletionError, match="already_completed"):
+            await session.complete(paid.call_id, "it has not")
+    assert (reply.text, reply.loop) == ("all settled", "billing")
+    summary, *rest = texts(billing.requests[0].messages)
+    assert (summary.endswith("They got a refund."), rest) == (True, ["And the postage.", "", "the postage is paid"])
+    assert "withdrew" in history[0].text
+    assert '"euros":50' in paid.text.replace(" ", "")
+
+
+async def test_its_fork_keeps_the_summary_the_handoff_and_the_tokens(v2):
+    billing = Script()
+    [forked] = of(event.Forked, await journal(v2, "fork"))
+    async with running(todays_rig(billing), v2, "fork") as session:
+        assert session.usage == forked.usage != lr.Usage()
+        assert (await session.ask("Hello?")).loop == "billing"
+    assert billing.requests[0].messages[0].text.endswith("They got a refund.")
+
+
+async def test_its_crashes_are_still_counted(v2):
+    @lr.tool(idempotent=True)
+    async def fetch():
+        pytest.fail("it has crashed too often to run again")
+
+    async with running(lr.Loop("worker", model=Script(), tools=[fetch]), v2, "suspect") as session:
+        await session.wait_idle()
+    assert [each.reason for each in of(event.TurnFailed, await journal(v2, "suspect"))] == ["crash_limit"]
