@@ -13,7 +13,7 @@ import trio.testing
 import looprig_trio as lr
 from looprig_trio import errors, messages, protocols, stores, tools
 
-from . import hustles, journal, sessions, shutdown  # noqa: F401 (they fill the table)
+from . import conversations, hustles, journal, sessions, shutdown  # noqa: F401 (they fill the table)
 from .table import CASES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "errors.md").read_text(encoding="utf-8")
