@@ -5,13 +5,14 @@ import sys
 import typing
 import warnings
 from collections import abc
+from contextlib import suppress
 from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 import msgspec
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import PydanticUndefined, core_schema
+from pydantic_core import PydanticUndefined, SchemaError, core_schema
 from typing_extensions import TypedDict
 
 from .by_msgspec import MsgspecReader, spelled_out
@@ -40,7 +41,7 @@ class PydanticReader:
                 inner = _typed_dict("Member", {"member": self.kind}) if as_member else self.kind
                 # A tuple around it, because pydantic takes no config for a bare dataclass or TypedDict.
                 whole: Any = GenericAlias(tuple, (inner,))
-                self._adapter = pydantic.TypeAdapter(whole, config=pydantic.ConfigDict(extra="forbid"))
+                self._adapter = _adapter_of(whole)
                 self.schema = self._schema(_ForModels)
                 self._schema_for_coercion = self._schema(_MarkingStrict)
         except Exception as error:  # pydantic has many, with no common base, and a type's own hooks add to them
@@ -52,11 +53,19 @@ class PydanticReader:
         # So it is strict just when the JSON types are wrong, and then only a validator can still save the value.
         value, fits = fit(value, self._schema_for_coercion, coerce=coerce)
         try:
-            return self._adapter.validate_json(json.dumps([value]), strict=None if fits else True)[0]
+            return self._validate(value, strict=not fits)
         except pydantic.ValidationError as error:
             raise ValueError("; ".join(map(_explained, error.errors()[:_MAX_ERRORS]))) from None
         except TypeError as error:  # from a validator that was given what it did not expect
             raise ValueError(str(error)) from None
+
+    def _validate(self, value: object, *, strict: bool) -> Any:
+        try:
+            return self._adapter.validate_json(json.dumps([value]), strict=strict or None)[0]
+        except pydantic.ValidationError as error:
+            if not (strict and all(_is_in_split_text([value], each["loc"]) for each in error.errors())):
+                raise
+        return self._validate(value, strict=False)
 
     def _adapted(self, hint: Any) -> Any:
         """`hint`, with the parts that pydantic would refuse or ignore put in its terms."""
@@ -90,6 +99,23 @@ class PydanticReader:
         definitions = whole.setdefault("$defs", {})
         _unpack_embedded(whole, definitions)
         return spelled_out(whole["prefixItems"][0], definitions)
+
+
+def _adapter_of(kind: Any) -> pydantic.TypeAdapter[Any]:
+    try:
+        return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(extra="forbid"))
+    except SchemaError:  # pydantic's own engine, which takes linear time, has no look-around and no back-references
+        return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(extra="forbid", regex_engine="python-re"))
+
+
+def _is_in_split_text(value: Any, path: tuple[int | str, ...]) -> bool:
+    """Whether `path` leads to an item of what was written as text, as when a validator has split "1,2"."""
+    for step in path:
+        if isinstance(value, str) and isinstance(step, int):
+            return True
+        with suppress(LookupError, TypeError):  # a step may only name an option of a union
+            value = value[step]
+    return False
 
 
 def reader_of_all(readers: dict[str, Any], defaults: dict[str, Any]) -> PydanticReader:

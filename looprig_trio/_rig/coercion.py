@@ -95,6 +95,8 @@ class _Fitter:
 
 
 def _has_type(value: Any, schema: Mapping[str, Any]) -> bool:
+    if value is None and schema.get("nullable"):  # OpenAPI's spelling, which some MCP servers pass on
+        return True
     types = _TYPES.get(type(value), set())
     wanted = schema.get("type")
     if wanted is not None and types.isdisjoint([wanted] if isinstance(wanted, str) else wanted):

@@ -17,6 +17,7 @@ from .definitions import check_tool_name, need
 from .hints import metadata_of, resolve, signature_of
 from .limits import check_seconds
 from .parameters import BadArgumentsError, Parameters
+from .settled import SettledValues
 
 __all__ = ["BadArgumentsError", "FunctionTool", "tool"]
 
@@ -36,6 +37,16 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class _MethodTool(FunctionTool[..., Any]):
+    """Made in the body of a class. Read from an instance, it is that instance's tool, with no `self` to fill in."""
+
+    bind: Callable[[object], Tool] = attrs.field(repr=False)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
+        return self if instance is None else self.bind(instance)
 
 
 class _Function:
@@ -62,7 +73,7 @@ class _Function:
     def _is_context(self, parameter: inspect.Parameter) -> bool:
         try:
             hint = resolve(parameter.annotation, self._owner)
-        except (NameError, AttributeError):  # imported under TYPE_CHECKING
+        except (NameError, AttributeError, TypeError):  # imported under TYPE_CHECKING, or `ToolContext[Deps]` as text
             return parameter.name == "ctx" or re.search(r"\bToolContext\b", str(parameter.annotation)) is not None
         return (typing.get_args(hint)[0] if metadata_of(hint) else hint) in _CONTEXT_TYPES
 
@@ -75,6 +86,8 @@ class _Function:
             except (NameError, AttributeError) as error:
                 problem = f"{error}; the schema needs this type, so import it outside TYPE_CHECKING, at module level"
                 raise DefinitionError(name, problem) from error
+            except TypeError as error:
+                raise DefinitionError(name, f"the annotation is not a type: {error}") from error
             need(name != "ctx" or hint is not parameter.empty, name, "needs a type, such as ctx: ToolContext")
             foreign = getattr(hint, "__name__", None) in _OTHER_CONTEXTS
             need(not foreign, name, "is another library's context; make it a ToolContext, which has `deps`")
@@ -105,13 +118,21 @@ class _Function:
         return partial(self.fn, *bound.args, **bound.kwargs)
 
 
+def _is_method(fn: object) -> bool:
+    return inspect.isfunction(fn) and next(iter(signature_of(fn).parameters), None) == "self"
+
+
+def _bound(fn: Any, instance: object) -> Any:
+    return fn.__get__(instance) if _is_method(fn) else fn
+
+
 def _finished(result: Any) -> Any:
     """An iterator does its work as it is read, and that belongs to the call: its errors, its time and its thread."""
     return drained(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
 
 
 def _preparer(
-    prepare: Callable[..., Any] | None, function: _Function, parameters: Parameters
+    prepare: Callable[..., Any] | None, function: _Function, values: SettledValues
 ) -> Callable[[dict[str, Any], ToolContext], Awaitable[Request]]:
     preparer = None if prepare is None else _Function(prepare, "prepare")
     wanted = set()
@@ -124,7 +145,7 @@ def _preparer(
             need(parameter.default is not parameter.empty, "prepare", f"the tool has no parameter {name!r}")
 
     async def describe_call(arguments: dict[str, Any], ctx: ToolContext) -> Request:
-        checked = parameters.check(arguments)  # so that nobody is asked to approve a call that cannot run
+        checked = values.to_prepare(arguments, ctx)  # so that nobody is asked to approve a call that cannot run
         if preparer is None:
             return Request()
         request: Request = await preparer.call({name: checked[name] for name in wanted}, ctx, in_thread=False)
@@ -174,20 +195,26 @@ def tool(
     if timeout is not None:
         check_seconds("timeout", timeout)
 
-    def decorate(fn: Callable[..., Any]) -> FunctionTool[..., Any]:
+    def decorate(fn: Callable[..., Any], prepare: Callable[..., Any] | None = prepare) -> FunctionTool[..., Any]:
         function = _Function(fn, "tool")
         tool_name = name or getattr(function.source, "__name__", type(fn).__name__)
         check_tool_name(tool_name)
         docstring = inspect.getdoc(function.source) or ""
         parameters = Parameters(function.typed_parameters(), docstring, strict=strict)
-        return FunctionTool(
+        values = SettledValues(parameters)
+        prepares = prepare is not None or approval
+        make: Callable[..., FunctionTool[..., Any]] = FunctionTool
+        if _is_method(fn):
+            make = partial(_MethodTool, bind=lambda instance: decorate(_bound(fn, instance), _bound(prepare, instance)))
+        read = values.to_run if prepares else lambda arguments, _: parameters.check(arguments)
+        return make(
             function=fn,
             name=tool_name,
             description=docstring,
             schema=parameters.schema,
-            run=lambda arguments, ctx: function.call(parameters.check(arguments), ctx, in_thread=True),
-            prepare=_preparer(prepare, function, parameters) if prepare is not None or approval else None,
-            normalize=parameters.normalize,
+            run=lambda arguments, ctx: function.call(read(arguments, ctx), ctx, in_thread=True),
+            prepare=_preparer(prepare, function, values) if prepares else None,
+            normalize=values.to_show,
             idempotent=idempotent,
             approval=approval,
             sequential=sequential,

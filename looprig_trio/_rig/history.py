@@ -22,13 +22,21 @@ Fields = Mapping[str, Any]
 
 
 def checked_history(items: Iterable[Message | Fields]) -> tuple[Message, ...]:
-    """The items as messages. Dicts are those of chat completions, or of Anthropic's Messages API.
+    """The items as messages. Dicts are those of chat completions, the Responses API or Anthropic's Messages API.
 
     `InvalidArgumentError` names the item that cannot be read, or the call that lacks its result.
     """
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise InvalidArgumentError(f"history must be a list of messages, not a {type(items).__name__}")
-    numbered = [(index, message) for index, item in enumerate(items) for message in _messages(index, item)]
+    numbered: list[tuple[int, Message]] = []
+    for index, item in enumerate(items):
+        for message in _messages(index, item):
+            # In the Responses API, each call of one reply is an item of its own.
+            is_call = isinstance(item, Mapping) and item.get("type") == "function_call"
+            if is_call and numbered and isinstance(reply := numbered[-1][1], AssistantMessage):
+                numbered[-1] = index, AssistantMessage([*reply.content, *message.content])
+            else:
+                numbered.append((index, message))
     _check_calls(numbered)
     return tuple([message for _, message in numbered])
 
@@ -63,6 +71,15 @@ def _messages(index: int, item: Any) -> Sequence[Message]:
 
 
 def _from_dict(item: Fields) -> Sequence[Message]:
+    match item.get("type"):
+        case "function_call":
+            return [AssistantMessage([_call(item, item["call_id"])])]
+        case "function_call_output":
+            return [ToolResult(item["call_id"], _parts(item["output"]))]
+        case "reasoning":
+            return []
+        case str(kind) if kind != "message" and "role" not in item:
+            raise ValueError(f"an item of type {kind!r} has no counterpart here, so leave it out of the history")
     role = item["role"]
     if role == "user":
         return _user_side(_blocks(item["content"]))
@@ -108,10 +125,12 @@ def _part(block: Fields) -> Part:
     match block:
         case {"type": "text" | "input_text" | "output_text", "text": text} | {"type": "refusal", "refusal": text}:
             return Text(text)
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
             return Image(*_from_data_url(url))
         case {"type": "file", "file": {"file_data": str(url)}}:
             return Document(*_from_data_url(url), name=block["file"].get("filename"))
+        case {"type": "input_file", "file_data": str(url)}:
+            return Document(*_from_data_url(url), name=block.get("filename"))
         case {"type": "image", "source": {"type": "base64", "data": data, "media_type": media_type}}:
             return Image(base64.b64decode(data, validate=True), media_type)
         case {"type": "document", "source": {"type": "base64", "data": data, "media_type": media_type}}:

@@ -69,9 +69,8 @@ class Parameters:
         given = msgspec.structs.asdict(given)
         return {name: self._defaults[name] if value is msgspec.UNSET else value for name, value in given.items()}
 
-    def normalize(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments as they will run. Those that the model left out stay out."""
-        values = self.check(arguments)
+    def normalize(self, arguments: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+        """The `values` that `check` gave for `arguments`, as JSON. Those that the model left out stay out."""
         written = fit(arguments, self.schema, coerce=self._coerce).value
         normal = {}
         for name, value in values.items():
@@ -92,7 +91,10 @@ class Parameters:
     def _hint_of(self, parameter: inspect.Parameter) -> Any:
         """It also notes the parameter's default, unless that is pydantic's to apply."""
         name, default, hint = parameter.name, parameter.default, parameter.annotation
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind is parameter.VAR_KEYWORD and getattr(typing.get_origin(hint), "_name", "") == "Unpack":
+            [hint] = typing.get_args(hint)
+            default = parameter.empty if getattr(hint, "__required_keys__", None) else {}
+        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             need(hint is not parameter.empty, name, "needs a type, as any * or ** parameter of a tool does")
             listed = parameter.kind is parameter.VAR_POSITIONAL
             hint, default = (GenericAlias(list, (hint,)), ()) if listed else (GenericAlias(dict, (str, hint)), {})

@@ -32,6 +32,7 @@ _SKIP = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")
 _LINE_WIDTH = 2000
 _MAX_EDIT_BYTES = 16 * MIB
 _VISITS_PER_PAGE = 100_000
+_POSIX_CLASS = re.compile(r"(?<!\\)\[:(?:alnum|alpha|blank|cntrl|x?digit|graph|lower|print|punct|space|upper|word):\]")
 _SIDE_FILE = re.compile(r"-(wal|shm|holder-[0-9a-f]+)\Z")
 
 _Path = Annotated[str, msgspec.Meta(description="Relative to the root directory.")]
@@ -146,7 +147,7 @@ class Files:
         If `next` is not null there is more: call again with those arguments added.
         """
         root, top = self._locate(path, ctx)
-        page, rest, wanted = Page(self._page_bytes), None, _globs.translate(glob)
+        page, rest, wanted = Page(self._page_bytes), None, _globs.translate(glob, root)
         with _explained(path):
             for visits, (parts, kind) in enumerate(_tree.walk(root, top, _split(start_path), self._skip, recursive)):
                 name = "/".join(parts)
@@ -172,12 +173,16 @@ class Files:
         If `next` is not null there is more: call again with those arguments added.
         `skipped` counts what was not searched, and `not_utf8` names the first files in another encoding.
         """
+        if found := _POSIX_CLASS.search(pattern):  # Python would take it for a set of letters, and find nothing
+            raise ToolError(
+                f"A Python regular expression has no {found[0]}. Use a range such as a-z, or \\w, \\d or \\s."
+            )
         root, top = await ctx.run_in_thread(lambda: self._locate(path, ctx))
         job = {
             "root": root,
             "top": top,
             "pattern": pattern,
-            "glob": await ctx.run_in_thread(lambda: _globs.translate(glob)),
+            "glob": await ctx.run_in_thread(lambda: _globs.translate(glob, root)),
             "ignore_case": ignore_case,
             "start": _split(start_path),
             "start_line": start_line,

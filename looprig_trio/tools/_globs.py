@@ -9,10 +9,12 @@ _MAX_ALTERNATIVES = 256
 _ONE_ALTERNATIVE = re.compile(r"(?<!\\)\{((?:(?!\.\.)[^{},\\])+)\}")
 
 
-def translate(glob: str) -> Glob:
+def translate(glob: str, root: str) -> Glob:
     """With no slash it matches a name at any depth, and with one the whole path. A leading `!` excludes."""
     excludes = glob.startswith("!")
     glob = glob.removeprefix("!")
+    if glob.startswith(f"{root}/"):  # an absolute path, as the shell takes it
+        glob = glob.removeprefix(root)
     if glob in ("", "*") and not excludes:
         return Glob("", False)
     from wcmatch import glob as wcmatch  # here, since it is slow to import and most calls have no glob
