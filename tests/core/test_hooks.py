@@ -203,6 +203,25 @@ async def test_a_failing_on_input_refuses_the_input_in_time(hook, why, far, auto
     assert CARD not in store.written.decode() + caplog.text
 
 
+@pytest.mark.parametrize("hook", [hang, wedge])
+async def test_closing_the_runtime_cancels_on_input_and_names_one_that_goes_on(hook, nursery, autojump_clock, caplog):
+    async def submit(session):
+        with pytest.raises(errors.LooprigError):
+            await session.submit("go")
+
+    async with running(rig_of(Script(), Hook(on_input=hook))) as session:
+        nursery.start_soon(submit, session)
+        await trio.sleep(1)
+    await trio.sleep(1)
+    assert ("hook 'wedge'" in caplog.text) if hook is wedge else (trio.current_time() < 10 and not caplog.text)
+
+
+async def test_the_log_says_where_a_hook_failed(caplog):
+    async with running(rig_of(Script(call("pay")), Hook(around_tool=leak), tools=[paying()[0]])) as session:
+        await session.ask("go")
+    assert f"{__file__}:{leak.__code__.co_firstlineno + 1}" in caplog.text
+
+
 async def test_what_on_input_returns_is_held_to_the_limits():
     hook = Hook(on_input=lambda message, ctx: lr.UserMessage("x" * 101))
     async with running(rig_of(Script(), hook, input_bytes=100)) as session:

@@ -80,6 +80,16 @@ async def test_results_larger_than_the_context_are_summarised_and_the_model_is_t
     assert all(words in summary for words in ("NEEDLE", "too large", "Find the thing."))
 
 
+@pytest.mark.parametrize(("padding", "stays"), [(1500, True), (3000, False), (10_000, False)])
+async def test_a_result_that_comes_when_the_context_is_nearly_full_is_not_lost_unread(padding, stays):
+    model = Script("Hello.", lr.ModelResponse(call("read", text="ELDEEN", padding=padding), usage=lr.Usage(WINDOW - 1)))
+    async with running(main(strict(model), compact=WINDOW)) as session:
+        await session.ask("Hi.")
+        await session.ask("Find the thing.")
+    seen = model.requests[-1].messages
+    assert ("NEEDLE" in seen[-1].text, seen[-1].role == "tool", "too large" in seen[0].text) == (True, stays, not stays)
+
+
 async def test_a_result_of_any_size_costs_a_bounded_number_of_summaries():
     summaries = []
 
@@ -102,7 +112,7 @@ async def test_with_no_automatic_compaction_compact_and_retry_get_past_a_large_r
         assert await session.compact()
         await ticket.retry()
         assert (await ticket.reply()).text == "done"
-    assert "NEEDLE" in model.requests[-1].messages[0].text
+    assert all(words in model.requests[-1].messages[0].text for words in ("NEEDLE", "too large", "Find the thing."))
 
 
 @near_and_far

@@ -13,8 +13,9 @@ from ..._base.text import clip
 from ..._jobs.host import Site
 from ..._rig.definitions import Hustle, Loop
 from ..._state.commands import Compact
-from ..._state.data import Turn
+from ..._state.data import LoopState, State, Turn
 from ...errors import ModelError, RunError, SessionError
+from ...event import TurnFailed
 from ...messages import AssistantMessage, Document, Image, Message, ToolResult, UserMessage
 
 _SUMMARISE = Hustle(
@@ -39,8 +40,8 @@ _TOOL_TEXT = 4_000
 _UNSEEN_PIECES = 8
 
 _RESULTS_SUMMARISED = (
-    "The latest tool results were too large to be shown whole, and are only summarised here. Those calls did run. "
-    "If you need more of them, ask for less at a time."
+    "The conversation was too large with the latest tool results in it, so they are only summarised here. "
+    "Do not repeat those calls as they were. If you need more of what they gave, ask for less at a time."
 )
 
 
@@ -52,11 +53,13 @@ async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]]
         raise SessionError(SessionErrorKind.COMPACTION_UNSUPPORTED, f"{loop.name!r} keeps its own context")
     piece = max(definition.compact * _PIECE_PER_TOKEN, _SMALLEST_PIECE) if definition.compact else _DEFAULT_PIECE
     turn, start = host.state.running_turn(loop), loop.compacted
-    messages = loop.transcript[: _cut(turn, loop.transcript, piece // 2 if keep_recent else 0)]
+    messages = loop.transcript[: _cut(turn, loop.transcript, piece if keep_recent else 0)]
     if not messages:
         return False
     upto = start + len(messages)
-    unseen = 0 if keep_recent else _results_at_the_end(messages)
+    is_answered = any(isinstance(message, AssistantMessage) for message in loop.transcript[len(messages) :])
+    unseen = 0 if is_answered else _results_at_the_end(messages)
+    request = _request(host.state, loop) if unseen else None
     # Results that the model has not seen yet may be the very thing that did not fit, so more of them is read.
     room = max(_UNSEEN_PIECES * piece // max(unseen, 1), _TOOL_TEXT)
     sizes = [_TOOL_TEXT] * (len(messages) - unseen) + [room] * unseen
@@ -71,21 +74,23 @@ async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]]
                 raise
             piece = max(min(piece, sum(map(len, taken))) // 2, _SMALLEST_PIECE)
             lines.extendleft(reversed(taken))
-    if turn is not None and unseen:
-        asked = "\n".join(host.state.inputs[id].accepted.message.text for id in turn.input_ids)
-        summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThey were made for this request:\n{clip(asked, piece // 2)}"
+    if request is not None:
+        summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThe request being answered was:\n{clip(request, piece // 2)}"
     applied = await host.loops.send(loop.id, Compact(loop.id, start, upto, summary))
     await host.hub.wait_stored()
     return bool(applied)
 
 
-def _cut(turn: Turn | None, messages: Sequence[Message], keep: int) -> int:
-    """How many of `messages` to summarise. Never between a call and its result."""
+def _cut(turn: Turn | None, messages: Sequence[Message], room: int) -> int:
+    """How many of `messages` to summarise, so that the newest stay in `room`. Never between a call and its result."""
     sizes = [len(message.text) for message in messages]
-    keep = min(keep, sum(sizes) // 2)
+    keep = min(room // 2, sum(sizes) // 2)
     cut = len(messages)
     if turn and messages and (turn.calls or isinstance(messages[-1], UserMessage)):
         cut -= 1  # calls that await their results, or what the model is about to answer
+    unseen = _results_at_the_end(messages[:cut]) if turn and not turn.calls else 0
+    if unseen and sum(sizes[cut - unseen :]) < room:
+        cut -= unseen + 1  # results that the model has yet to read, with their calls
     kept = sum(sizes[cut:])
     for index in range(cut - 1, 0, -1):
         kept += sizes[index]
@@ -94,6 +99,18 @@ def _cut(turn: Turn | None, messages: Sequence[Message], keep: int) -> int:
         if not isinstance(messages[index], ToolResult):
             cut = index
     return cut
+
+
+def _request(state: State, loop: LoopState) -> str | None:
+    """The input of the turn that is running, or that waits to be retried since the provider refused it."""
+    turn = state.turns.get(loop.last_turn_id or "")
+    if (
+        turn is None
+        or turn.dropped
+        or not (turn.end is None or (isinstance(turn.end, TurnFailed) and turn.end.refused))
+    ):
+        return None
+    return "\n".join(state.inputs[id].accepted.message.text for id in turn.input_ids)
 
 
 def _results_at_the_end(messages: Sequence[Message]) -> int:
