@@ -126,12 +126,14 @@ class CheckpointRun(Run):
         if (job := job_to_begin(task)) is not None:
             return job.kind != "timer"
         frames = frames_of(task)
+        if task not in self._started_at and not any(map(in_users_code, frames)):
+            return False
         names = [frame.f_code.co_name for frame in frames]
         if names[:2] == ["wait_task_rescheduled", "checkpoint"]:
             return False  # a cancelled checkpoint yields twice, and the first was the choice
         awaited = awaited_by_user(frames)
         if not awaited:
-            return task in self._started_at or any(map(in_users_code, frames))
+            return True
         if awaited[0].f_code.co_qualname == "Session.ask":
             return "reply" in names  # between its two halves, it only goes on to wait for the reply
         if awaited[0].f_globals.get("__name__") == open_runtime.__module__:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -62,7 +63,8 @@ def name_of(task: Task) -> str:
     return name if task.name == repr(job) else f"{own} (from {name})"
 
 
-def is_users(module: object) -> bool:
+@lru_cache(maxsize=1024)
+def is_users(module: str | None) -> bool:
     """Whatever is not Python's, Trio's or ours is the user's, and that includes their libraries."""
     return str(module).partition(".")[0] not in _NOT_THE_USERS
 
