@@ -32,7 +32,7 @@ def wire_turn(call_id):
 class Floor(OnTrio):
     """A turn is three child tasks and four commits. Commits run on the Trio thread, with all rows that wait."""
 
-    modes = ("memory", "sqlite", "http")
+    modes = ("memory", "sqlite", "postgres", "http")
 
     async def open(self, stack):
         self.rows = []
@@ -42,6 +42,11 @@ class Floor(OnTrio):
             self.db.execute("PRAGMA fullfsync = ON")
             self.db.execute("CREATE TABLE records (data BLOB)")
             check_synced(*self.db.execute("PRAGMA synchronous").fetchone())
+        elif self.mode == "postgres":
+            import psycopg
+
+            self.db = stack.enter_context(psycopg.connect(self.url, autocommit=True))
+            self.db.execute("CREATE TABLE records (data bytea)")
         elif self.mode == "http":
             import httpx2
 
@@ -65,6 +70,8 @@ class Floor(OnTrio):
                 with self.db:
                     self.db.executemany("INSERT INTO records VALUES (?)", self.rows)
                 self.rows.clear()
+        elif self.mode == "postgres":
+            self.db.execute("INSERT INTO records VALUES (%s)", [bytes(400)])
 
     async def stored(self, id):
         return len(self.conversations[id])

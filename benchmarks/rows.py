@@ -86,7 +86,24 @@ def postgres(bench):
     size = bench.size(100, 10)
     figures = bench.by_turns({OURS: bench.command("postgres_workers.py", "--size", size)}, 1)[OURS]
     for workers, key in (("one worker process", "one_worker"), ("two worker processes", "two_workers")):
-        yield Line([f"{size} conversations at once, {workers}", f"{figure(figures[key])} turns a second"])
+        yield Line([f"{size} conversations at once, {workers}", f"{figure(figures[key])} turns a second", "-"])
+
+
+def remote(bench):
+    figures = bench.by_turns({OURS: bench.command("replicas.py", "remote", "--size", bench.size(200, 10))}, 1)[OURS]
+    there, here, interrupt = figures["remote"], figures["local"], figures["interrupt"]
+    measured = f"{duration(there)}, where a local one takes {duration(here)}: {ratio(there, here)}"
+    yield Line(["One-tool `ask` through another replica", measured, verdict("at most 4x", there <= 4 * here)])
+    yield Line(["Interrupt from another replica", duration(interrupt), verdict("within 100 ms", interrupt <= 0.1)])
+
+
+def idle_queries(bench):
+    size = bench.size(10_000, 100)
+    figures = bench.by_turns({OURS: bench.command("replicas.py", "idle", "--size", size)}, 1)[OURS]
+    one, many = figures["one"], figures["many"]
+    level = many <= 1.1 * one  # a poll may fall on either side of the watch's end
+    title = f"Queries with one idle session, then {size:,}"
+    yield Line([title, f"{one:.1f}, then {many:.1f} a second", verdict("none added", level)])
 
 
 def printed_by(script):
@@ -122,7 +139,9 @@ SECTIONS = [
     Section("old", ["", OURS, FIRST, "First release / ours", "Target"], {"old": old_session}),
     Section("growth", ["", "Measured", "Target"], {"length": length, "restore": restore, "idle": idle, "churn": churn}),
     Section("http", races.HTTP_HEADER, {"http": races.http}, ("openai-agents", "openai")),
-    Section("postgres", ["", "Measured"], {"postgres": postgres}),
+    Section(
+        "postgres", ["", "Measured", "Target"], {"workers": postgres, "remote": remote, "idle-queries": idle_queries}
+    ),
     Section(
         "tools",
         ["Script", "Measured"],
