@@ -1,45 +1,85 @@
-"""Keep hundreds of sessions busy on SQLite while things go wrong, then audit the journal against their effects.
+"""Keep hundreds of sessions busy while things go wrong, then audit the journal against their effects.
 
-    python benchmarks/soak.py [--minutes 10] [--sessions 200] [--keep DIRECTORY]
+    python benchmarks/soak.py [--postgres] [--minutes 10] [--sessions 200] [--keep DIRECTORY]
 
 Sessions delegate, run hustles, have slow readers, are interrupted, wedge their tools, and are shut down and restored.
-In the first half, the worker process is killed or leaves in order every few seconds. In the second, one runtime
-stays, so that a leak can show. It needs Linux and the `test` dependency group.
+It has four parts:
+
+1. The worker process is killed or leaves in order every few seconds.
+2. One session's tool ends the process each time that it runs.
+3. The database goes away again and again, while bursts of large results are written. PostgreSQL is crashed or stopped,
+   and started again. SQLite has no server, so its write lock is held.
+4. One runtime stays, so that a leak can show.
+
+It needs Linux and the `test` dependency group, and for PostgreSQL the `postgres` extra and `initdb`.
 """
 
 import argparse
 import logging
 import os
 import random
-import signal
-import statistics
+import sqlite3
 import sys
 import tempfile
 import time
-import zlib
-from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import attrs
 import trio
+from servers import throwaway_postgres
 from workloads import memory_mib
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from soak_audit import MOST_POISONINGS, POISON_STATUS, POISONED, SAMPLES, Audit, checksum
 
 import looprig_trio as lr
 from looprig_trio import errors
 from looprig_trio import event as ev
 from looprig_trio.testing import FunctionModel
-from processes.chaos import charge, processes, take_effect, think, upsert
-from processes.effects import record, recorded
+from processes.chaos import processes, take_effect, think
+from processes.effects import record, wait_for
 
-INPUTS_PER_SESSION, SAMPLES = 3, 60
+INPUTS_PER_SESSION = 3
 WEDGE_SECONDS = 2
 LIMITS = lr.Limits(subscriber_buffer=8, shutdown=lr.ShutdownTimeouts(loop_drain=WEDGE_SECONDS / 2))
 SECONDS_TO_FINISH = 120
-# The most that the last third of the samples may be above the middle third.
-GROWTH = {"MiB": 8, "descriptors": 2}
+BURST_PER_SESSION, BURST_RESULT = 4, "x" * 200 * 1024
+LONGEST_OUTAGE = 7  # seconds, which is more than `store_timeout`
+SHORT_LEASE, LONG_LEASE = 5, 120
+
+
+def finish(label, ctx, result):
+    record(ctx.deps, kind="finished", label=label, call_id=ctx.call_id)
+    return result
+
+
+@lr.tool
+async def charge(label: str, ctx: lr.ToolContext) -> str:
+    """Must never run twice."""
+    return finish(label, ctx, await take_effect("charge", label, ctx))
+
+
+@lr.tool(idempotent=True)
+async def upsert(label: str, ctx: lr.ToolContext) -> str:
+    """May run again, under the same id."""
+    return finish(label, ctx, await take_effect("upsert", label, ctx))
+
+
+@lr.tool
+async def flood(label: str, ctx: lr.ToolContext) -> str:
+    """Returns much, at the same moment as the other calls of its burst."""
+    record(ctx.deps, kind="flood", label=label, call_id=ctx.call_id)
+    await trio.sleep(-time.time() % 1)
+    return finish(label, ctx, BURST_RESULT)
+
+
+@lr.tool
+async def poison() -> None:
+    """Ends the process."""
+    os._exit(POISON_STATUS)
 
 
 @lr.tool(timeout=0.5)
@@ -60,6 +100,11 @@ def block(label: str, ctx: lr.ToolContext) -> None:
 def make_rig(pace):
     async def step(request):
         await trio.sleep(random.uniform(0, pace))
+        job = next(message.text for message in reversed(request.messages) if message.role == "user")
+        if job.startswith(POISONED):
+            return lr.ToolCall("poison")  # again, whatever came of the last call
+        if job.endswith("burst"):
+            return f"done {job}" if request.messages[-1].role == "tool" else lr.ToolCall("flood", {"label": job})
         reply = await think(request)
         if isinstance(reply, list) and random.random() < 0.05:
             reply.append(lr.ToolCall(random.choice(["wedge", "block"]), reply[0].arguments))
@@ -69,19 +114,13 @@ def make_rig(pace):
         await trio.sleep(random.uniform(0, 4 * pace))
         return random.choice(["A title", "Another", ""])  # an empty one fails
 
-    model, tools = FunctionModel(step, chunk=2), [charge, upsert, wedge, block]
+    model, tools = FunctionModel(step, chunk=2), [charge, upsert, wedge, block, flood, poison]
     return lr.Rig(
         lr.Loop("lead", model=model, tools=tools, delegates=["child"]),
         lr.Loop("child", model=model, tools=tools),
         hustles=[lr.Hustle("title", model=FunctionModel(title), instructions="Title it.")],
         limits=LIMITS,
     )
-
-
-def checksum(events, so_far=0):
-    for event in events:
-        so_far = zlib.crc32(f"{event.seq} {type(event).__name__} {event.at}".encode(), so_far)
-    return so_far
 
 
 @attrs.define
@@ -110,21 +149,56 @@ class Worker:
     """One runtime, and its users. `pace` is the most seconds that a step takes. Any surprise ends the process."""
 
     directory: Path
+    store: str
     pace: float
+    lease_ttl: float
     _live: set = attrs.Factory(set)
 
-    async def serve(self, sessions, seconds):
+    async def serve(self, sessions, seconds, poisoned=False):
         """With no `sessions`, it only finishes what earlier workers left."""
-        store, leaving = self.directory / "sessions.db", None
+        async with self._runtime() as runtime, trio.open_nursery() as users:
+            recovered = await runtime.recover(limit=10**6)
+            for _ in range(sessions or len(recovered)):
+                users.start_soon(self._use_many, runtime, recovered, bool(sessions))
+            if poisoned:
+                await trio.sleep(seconds)
+                await self._ask(await runtime.session(POISONED), POISONED)
+            elif sessions:
+                await self._take_samples(seconds)
+                users.cancel_scope.cancel()
+
+    async def weather_trouble(self, sessions, seconds):
+        """Its sessions open before the first outage and close after the last, so nothing excuses a failure."""
+        calm = self.directory / "calm"
+
+        async def talk(session):
+            number = 0
+            while not calm.exists():
+                await self._ask(session, f"{session.id} {(number := number + 1)}")
+
+        async with self._runtime() as runtime, trio.open_nursery() as users:
+            opened = [await runtime.session() for _ in range(sessions * (1 + BURST_PER_SESSION))]
+            self._live.update(opened)
+            (self.directory / "ready").touch()
+            for session in opened[:sessions]:
+                users.start_soon(talk, session)
+            for number in range(4):
+                await trio.sleep(random.uniform(0, seconds / 4))
+                async with trio.open_nursery() as burst:
+                    for session in opened[sessions:]:
+                        burst.start_soon(self._ask, session, f"{session.id} {number} burst")
+                record(self.directory, kind="burst", label="")
+                if calm.exists():
+                    break
+            while not calm.exists():  # noqa: ASYNC110
+                await trio.sleep(0.05)
+
+    @asynccontextmanager
+    async def _runtime(self):
+        options, leaving = {"deps": lambda _: self.directory, "lease_ttl": self.lease_ttl}, None
         try:
-            async with lr.open_runtime(make_rig(self.pace), store=store, deps=lambda _: self.directory) as runtime:
-                async with trio.open_nursery() as users:
-                    recovered = await runtime.recover(limit=10**6)
-                    for _ in range(sessions or len(recovered)):
-                        users.start_soon(self._use_many, runtime, recovered, bool(sessions))
-                    if sessions:
-                        await self._take_samples(seconds)
-                        users.cancel_scope.cancel()
+            async with lr.open_runtime(make_rig(self.pace), store=self.store, **options) as runtime:
+                yield runtime
                 leaving = time.monotonic()
         except errors.SessionError:
             if leaving is None:
@@ -132,6 +206,11 @@ class Worker:
         # Leaving waits for stragglers as well.
         for session in list(self._live):
             self._note_shutdown(session, max(time.monotonic() - leaving - WEDGE_SECONDS, 0))
+
+    async def _ask(self, session, job):
+        ticket = await session.submit(job)
+        record(self.directory, kind="accepted", label=job)
+        await ticket.reply()
 
     async def _take_samples(self, seconds):
         began = trio.current_time()
@@ -158,7 +237,7 @@ class Worker:
             for number in range(inputs):
                 await session.submit(job := f"{session.id} {number}")
                 record(self.directory, kind="accepted", label=job)
-            if random.random() < 0.2:
+            if random.random() < 0.2 and session.id != POISONED:
                 await trio.sleep(random.uniform(0, 3 * self.pace))
                 record(self.directory, kind="interrupt", label=session.id)
                 await session.interrupt()
@@ -190,157 +269,96 @@ class Worker:
         record(self.directory, kind="shutdown", label=session.id, wedged=bool(report.stragglers), **facts)
 
 
-def work(directory, pace, sessions, seconds):
+def work(method, *arguments):
     logging.getLogger("looprig_trio").setLevel(logging.CRITICAL)  # stragglers are the point
     random.seed()
-    trio.run(Worker(directory, pace).serve, sessions, seconds)
+    trio.run(method, *arguments)
 
 
-def run_worker(directory, pace, sessions, seconds, *, kill=False):
-    process = processes.Process(target=work, args=(directory, pace, sessions, seconds + 60 * kill), daemon=True)
-    process.start()
-    try:
-        process.join(seconds if kill else seconds + SECONDS_TO_FINISH)
-    finally:
-        process.kill()
-        process.join()
-    record(directory, kind="worker", label="", worker=process.pid, killed=kill, status=process.exitcode)
+@attrs.frozen
+class Soak:
+    """Runs one worker after another. Without a PostgreSQL `server`, the store is a file in `directory`."""
 
+    directory: Path
+    server: object = None
 
-def soak(directory, sessions, seconds):
-    pace, halfway = min(seconds / 40, 1.5), time.monotonic() + seconds / 2
-    while time.monotonic() < halfway:
-        for kill in True, False:
-            run_worker(directory, pace, sessions, random.uniform(0.2, 1) * min(seconds / 6, 10), kill=kill)
-    run_worker(directory, pace, sessions, seconds / 2)
-    run_worker(directory, 0, 0, 0)
+    @property
+    def store(self):
+        return self.server.url("postgres") if self.server else str(self.directory / "sessions.db")
 
+    def run(self, sessions, seconds):
+        pace, until = min(seconds / 40, 1.5), time.monotonic() + 0.3 * seconds
+        worker, finisher = (Worker(self.directory, self.store, each, SHORT_LEASE) for each in (pace, pace / 10))
+        while time.monotonic() < until:
+            stays = [random.uniform(0.2, 1) * min(seconds / 6, 10) for _ in range(2)]
+            self._run(worker.serve, sessions, stays[0] + 60, kill_after=stays[0])
+            self._run(worker.serve, sessions, stays[1])
+        self._run(finisher.serve, 0, 0)
 
-class Audit:
-    """`violations` lists the cases of each broken rule. `counts` and `figures` say what happened."""
+        self._run(worker.serve, sessions, 2 * pace, True)
+        for _ in range(MOST_POISONINGS):
+            if self._run(finisher.serve, 0, 0) != POISON_STATUS:
+                break
 
-    def __init__(self, directory):
-        self.violations, self.counts, self.figures = defaultdict(list), Counter(), {}
-        self._lines = defaultdict(lambda: defaultdict(list))  # by session, then by kind
-        for line in recorded(directory):
-            self._lines[line["label"].partition(" ")[0]][line["kind"]].append(line)
-        self._slowest = 0.0
-        self._check_workers(self._lines.pop(""))
-        trio.run(self._check_sessions, directory / "sessions.db")
-        self.figures["slowest shutdown, s"] = f"{self._slowest:.1f}"
-        self._need("something was done", self.counts["inputs accepted"], "no input was accepted")
+        patient = Worker(self.directory, self.store, pace, LONG_LEASE)
+        self._run(patient.weather_trouble, sessions, 0.2 * seconds, meanwhile=partial(self._disturb, 0.2 * seconds))
 
-    def _need(self, rule, holds, case):
-        if not holds:
-            self.violations[rule].append(case)
+        self._run(patient.serve, sessions, 0.4 * seconds, stays=0.4 * seconds)
+        self._run(finisher.serve, 0, 0)
 
-    def _check_workers(self, lines):
-        workers = lines["worker"]
-        self._killed = {str(line["worker"]) for line in workers if line["killed"]}
-        self.counts.update({"kills": len(self._killed), "clean restarts": len(workers) - len(self._killed) - 1})
-        for line in workers:
-            self._need("workers end as told", line["status"] == (-signal.SIGKILL if line["killed"] else 0), line)
-        samples = [line for line in lines["sample"] if line["pid"] == workers[-2]["worker"]][-SAMPLES:]
-        for name, growth in GROWTH.items() if len(samples) == SAMPLES else ():  # else that worker failed
-            values, third = [sample[name] for sample in samples], SAMPLES // 3
-            middle, last = statistics.median(values[third:-third]), statistics.median(values[-third:])
-            self.figures[f"{name}, middle and end"] = f"{middle:.0f}, {last:.0f}"
-            self._need(f"{name} stay level", last <= middle + growth, (middle, last))
+    def _run(self, method, *arguments, kill_after=None, meanwhile=None, stays=10):
+        process = processes.Process(target=work, args=(method, *arguments), daemon=True)
+        process.start()
+        try:
+            if meanwhile:
+                meanwhile()
+            process.join(kill_after or stays + SECONDS_TO_FINISH)
+        finally:
+            process.kill()
+            process.join()
+        status = process.exitcode
+        record(self.directory, kind="worker", label="", worker=process.pid, killed=bool(kill_after), status=status)
+        if status and self.server:
+            time.sleep(SHORT_LEASE)  # on SQLite, a dead process's leases are free at once
+        return status
 
-    async def _check_sessions(self, store):
-        async with lr.open_runtime(make_rig(0), store=store) as runtime:
-            for id in {status.id for status in await runtime.list_sessions(limit=10**9)} | self._lines.keys():
-                journal, lines = [], self._lines[id]
-                with suppress(errors.SessionNotFoundError):
-                    journal = await runtime.read_events(id, limit=10**9)
-                self.counts.update(sessions=1, records=len(journal))
-                for check in self._inputs, self._tools, self._readers, self._lives:
-                    check(journal, lines)
+    def _disturb(self, seconds):
+        wait_for((self.directory / "ready").exists, SECONDS_TO_FINISH)
+        longest, until = min(seconds / 2, LONGEST_OUTAGE), time.monotonic() + seconds
+        while time.monotonic() < until:
+            time.sleep(random.uniform(0, longest))
+            self._take_database_away(random.uniform(0.5, 1) * longest)
+            record(self.directory, kind="outage", label="")
+        (self.directory / "calm").touch()
 
-    def _inputs(self, journal, lines):
-        jobs, endings = {}, defaultdict(list)
-        for event in journal:
-            match event:
-                case ev.InputAccepted():
-                    jobs[event.input_id] = event.message.text
-                    self.counts["delegations"] += event.loop == "child"
-                case ev.TurnDone():
-                    self._need("answers fit their inputs", event.text == f"done {jobs[event.turn_id]}", event)
-                case ev.TurnFailed():
-                    self._need("only crashes fail a turn", event.reason == "crash_limit", event)
-                    self.counts["turns failed by crashes"] += 1
-                case ev.TurnInterrupted() | ev.InputCancelled():
-                    asked = lines["interrupt"] or event.loop == "child"  # a child stops with a parent that failed
-                    self._need("only an interrupt stops a turn", asked, event)
-                    self.counts["turns interrupted"] += 1
-            if isinstance(event, ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted | ev.InputCancelled):
-                endings[jobs[getattr(event, "turn_id", None) or event.input_id]].append(event)
-        self.counts["inputs accepted"] += len(lines["accepted"])
-        for job in {*jobs.values(), *(line["label"] for line in lines["accepted"])}:
-            self._need("every input ends once", len(endings[job]) == 1, job)
-
-    def _tools(self, journal, lines):
-        results = [event for event in journal if isinstance(event, ev.ToolCallCompleted)]
-        statuses = {event.call_id: event.result.status for event in results if event.tool != "start_agent"}
-        runs = defaultdict(list)
-        for effect in (*lines["charge"], *lines["upsert"], *lines["wedge"], *lines["block"]):
-            runs[effect["kind"], effect["label"]].append(effect["call_id"])
-            self._need("effects are reported", statuses.get(effect["call_id"]) in ("ok", "unknown"), effect)
-        for (tool, label), ids in runs.items():
-            self._need("no tool runs twice", len(set(ids) if tool == "upsert" else ids) == 1, label)
-        ran = {ids[0] for ids in runs.values()}
-        for call_id, status in statuses.items():
-            self._need("a call that is ok took effect", status != "ok" or call_id in ran, call_id)
-        self.counts["tool effects"] += len(runs)
-        self.counts["  wedged"] += len(lines["wedge"]) + len(lines["block"])
-        self.counts["unknown outcomes"] += sum(status == "unknown" for status in statuses.values())
-
-    def _readers(self, journal, lines):
-        self.counts["subscriptions"] += len(lines["read"])
-        for line in lines["read"]:
-            whole = line["checksum"] == checksum(journal[: line["last"]]) and line["stopped"] is not False
-            self._need("readers see no gap or repeat", whole, line)
-
-    def _lives(self, journal, lines):
-        """Only a kill may cut a life short, and with it a finalizer."""
-        finalized, runs, unstopped = Counter(line["run_id"] for line in lines["finalized"]), [], {}
-        for event in journal:
-            match event:
-                case ev.LeaseFence():
-                    epoch, runs, unstopped[event.epoch] = event.epoch, [], event.holder
-                case ev.HustleStarted():
-                    runs.append(event.run_id)
-                case ev.SessionStopped():
-                    del unstopped[epoch]
-                    for run_id in runs:
-                        self._need("finalizers run once", run_id in finalized, run_id)
-        for run_id, times in finalized.items():
-            self._need("finalizers run once", times == 1, run_id)
-        for holder in unstopped.values():
-            self._need("lives end in order", holder.split(":")[-2] in self._killed, holder)
-        for line in lines["shutdown"]:
-            self._need("shutdowns keep their bound", line["seconds"] <= line["bound"], line)
-            self._need("only wedged tools spoil a shutdown", not line["failures"], line)
-            self._slowest = max(self._slowest, line["seconds"])
-        self.counts["hustles finalized"] += len(finalized)
-        self.counts["shutdowns"] += len(lines["shutdown"])
-        self.counts["  with stragglers"] += sum(line["wedged"] for line in lines["shutdown"])
+    def _take_database_away(self, seconds):
+        if self.server:
+            self.server.stop(random.choice(["fast", "immediate"]))
+            time.sleep(seconds)
+            self.server.start()
+        else:
+            with closing(sqlite3.connect(self.store, timeout=SECONDS_TO_FINISH)) as db:
+                db.execute("BEGIN IMMEDIATE")
+                time.sleep(seconds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--postgres", action="store_true", help="on a throwaway server, in place of SQLite")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--sessions", type=int, default=200, help="how many are in use at once")
-    parser.add_argument("--keep", type=Path, metavar="DIRECTORY", help="a new one, for the store and the effects")
+    parser.add_argument("--keep", type=Path, metavar="DIRECTORY", help="a new one, for the effects and a SQLite store")
     options = parser.parse_args()
     if not (0 < options.minutes <= 24 * 60 and options.sessions > 0):
         parser.error("--minutes must be above 0 and at most a day, and --sessions 1 or more")
     if options.keep and options.keep.exists():
         parser.error(f"{options.keep} exists already")
-    with tempfile.TemporaryDirectory() as scratch:
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
         (directory := options.keep or Path(scratch, "soak")).mkdir(parents=True)
-        soak(directory, options.sessions, options.minutes * 60)
-        audit = Audit(directory)
+        soak = Soak(directory, stack.enter_context(throwaway_postgres()) if options.postgres else None)
+        soak.run(options.sessions, options.minutes * 60)
+        audit = Audit(directory, soak.store)
     counts = {**audit.counts, "violations": sum(map(len, audit.violations.values()))}
     for name, value in (audit.figures | {name: f"{count:,}" for name, count in counts.items()}).items():
         print(f"{name:<30}{value:>10}")

@@ -48,6 +48,17 @@ def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     assert not figures.get("unclean")
 
 
+def test_an_old_session_wakes_with_its_snapshot_and_without(tmp_path):
+    for step in "write", "wake", "replay":
+        figures = json.loads(run("old_session.py", step, tmp_path / "old.db", "--size", "120"))
+        assert step == "write" or figures["seconds"] > 0
+
+
+@pytest.mark.usefixtures("postgres_server")  # to be skipped where there is none
+def test_commands_to_another_replica_are_timed():
+    assert json.loads(run("replicas.py", "remote", "--size", "2")).keys() == {"local", "remote", "interrupt"}
+
+
 @pytest.fixture(scope="module")
 def soaked(tmp_path_factory):
     directory = tmp_path_factory.mktemp("soak") / "kept"
@@ -58,6 +69,12 @@ def test_a_short_soak_breaks_no_rule(soaked):
     assert soaked[1].split()[-2:] == ["violations", "0"]
 
 
+def test_the_audit_of_the_soak_notices_a_healthy_session_that_failed(soaked, monkeypatch, benchmark_module):
+    soak = benchmark_module("soak")
+    monkeypatch.setattr(benchmark_module("soak_audit"), "POISONED", "another")
+    assert soak.Audit(soaked[0]).counts["healthy sessions that failed"] == 1
+
+
 def test_the_audit_of_the_soak_notices_what_is_broken(soaked, tmp_path, benchmark_module):
     soak, directory = benchmark_module("soak"), shutil.copytree(soaked[0], tmp_path / "copy")
     lines = recorded(directory)
@@ -65,6 +82,7 @@ def test_the_audit_of_the_soak_notices_what_is_broken(soaked, tmp_path, benchmar
     for line in (
         last["charge"],
         last["finalized"],
+        last["finished"] | {"call_id": "with no result", "pid": 0},
         last["charge"] | {"label": "nobody asked", "call_id": "for this"},
         last["accepted"] | {"label": "never stored"},
         last["read"] | {"checksum": last["read"]["checksum"] + 1},
@@ -75,6 +93,7 @@ def test_the_audit_of_the_soak_notices_what_is_broken(soaked, tmp_path, benchmar
     assert soak.Audit(directory).violations.keys() == {
         "no tool runs twice",
         "finalizers run once",
+        "finished results are kept",
         "effects are reported",
         "every input ends once",
         "readers see no gap or repeat",

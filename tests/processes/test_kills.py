@@ -1,5 +1,8 @@
 """A short run of benchmarks/kills.py."""
 
+import trio
+
+from processes import replicas
 from processes.chaos import audit, disturb_three_workers, kill_repeatedly
 from processes.effects import record, recorded
 
@@ -19,6 +22,19 @@ def test_kills_on_sqlite_lose_and_repeat_nothing(tmp_path):
 def test_kills_and_freezes_on_postgres_lose_and_repeat_nothing(postgres_url, tmp_path):
     disturb_three_workers(postgres_url, tmp_path, faults=6)
     assert_promise_kept(audit(postgres_url, tmp_path))
+
+
+def test_commands_sent_to_any_replica_are_applied_once_and_in_order(postgres_url, tmp_path):
+    users = trio.run(lambda: replicas.disturb_replicas(postgres_url, tmp_path, kills=3, freezes=2, users=2))
+    found = replicas.Audit(postgres_url, tmp_path, users)
+    assert not any(found.broken.values()), found.broken
+    assert found.counts["  through an inbox"]
+
+    charged = next(line for line in recorded(tmp_path) if line["kind"] == "charge")
+    record(tmp_path, **charged)
+    users[0].tickets["never stored"] = "its id"
+    broken = replicas.Audit(postgres_url, tmp_path, users).broken
+    assert (broken["lost"], broken["repeated"]) == (["never stored"], [("charge", charged["label"])])
 
 
 def test_the_audit_notices_a_broken_promise(tmp_path):
