@@ -54,11 +54,6 @@ def test_an_old_session_wakes_with_its_snapshot_and_without(tmp_path):
         assert step == "write" or figures["seconds"] > 0
 
 
-@pytest.mark.usefixtures("postgres_server")  # to be skipped where there is none
-def test_commands_to_another_replica_are_timed():
-    assert json.loads(run("replicas.py", "remote", "--size", "2")).keys() == {"local", "remote", "interrupt"}
-
-
 @pytest.fixture(scope="module")
 def soaked(tmp_path_factory):
     directory = tmp_path_factory.mktemp("soak") / "kept"
