@@ -15,6 +15,7 @@ from restarts import of, texts
 from support import Script, journal, running
 
 from .test_v1 import reading, sql
+from .test_v1 import todays_rig as rig_of_the_story
 
 IDS = "parked", "story", "desk", "fork", "suspect"
 
@@ -60,7 +61,7 @@ async def test_every_stored_field_is_read_back(v2):
 
 
 def test_it_names_no_real_host_or_path(v2):
-    tables = sql(v2, "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'looprig_snapshots'")
+    tables = sql(v2, "SELECT name FROM sqlite_master WHERE type = 'table'")
     text = repr([sql(v2, f"SELECT * FROM {table}") for (table,) in tables])
     assert set(re.findall(r"([\w.-]+):\d+:[0-9a-f]{8}", text)) == {"example"}
     assert not re.findall(r"/[\w.-]+/", text)
@@ -79,9 +80,21 @@ async def test_its_status_is_read_with_no_replay(v2):
 
 
 @pytest.mark.parametrize("snapshots", [True, False])
-async def test_its_mail_is_applied_and_its_conversation_goes_on(v2, snapshots):
+async def test_its_unfinished_work_goes_on_with_its_snapshot_or_without(v2, snapshots):
+    assert sql(v2, "SELECT count(*) FROM looprig_snapshots") != [(0,)]
     if not snapshots:
         sql(v2, "DELETE FROM looprig_snapshots")
+    ran, model = [], Script("it is live", "told you")
+    async with running(rig_of_the_story(model, ran), v2, "story") as session:
+        assert (await session.ask("Work.", key="unfinished", loop="worker")).text == "worked"
+        await session.answer(session.gates()[0].id, "approve")
+        assert (await session.ask("Then tell me.", key="queued")).text == "told you"
+        assert (await session.ask("Write a note.", key="note", context={"user": "ada"})).text == "wrote it"
+    assert ran == ["fetch", "production"]
+    assert model.requests[0].messages[0].text.endswith("They wrote a note.")
+
+
+async def test_its_mail_is_applied_and_its_conversation_goes_on(v2):
     billing = Script("all settled")
     async with running(todays_rig(billing), v2, "desk") as session:
         reply = await session.ask("And the postage.", key="postage")
