@@ -22,6 +22,7 @@ from .._jobs.tool_call import refused, through_hooks
 from .._journal.ledgers import Ledgers
 from .._journal.mail import Sent, SessionCommand
 from .._rig.definitions import Loop, hooks_for
+from .._rig.function import FunctionTool
 from .._state.commands import Command, Expire
 from .._state.rules import decide
 from ..command import Answer, Cancel, Complete, InterruptAll, Retry, Submit
@@ -142,8 +143,10 @@ class Desk:
             tool = (await load_tools(site, definition)).get(call.name) if isinstance(definition, Loop) else None
             if tool is None:
                 raise ToolError("only a call to one of the rig's own tools can be changed")
-            if tool.normalize is None:
+            if not isinstance(tool, FunctionTool):
                 check_against_schema(call.arguments, tool.schema)
+            else:
+                tool.normalize(call.arguments)  # `screen` does so only if the policy still gates the call
             screening = await screen(tool, call, CallScope(site, call.id, call.name))
             if screening.denial:
                 raise ToolError(screening.denial)

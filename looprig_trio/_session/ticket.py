@@ -20,7 +20,7 @@ from .callers import Callers
 from .desk import Desk
 from .loops import Loops
 
-_REFUSED = "Later turns may fail the same way, until you cancel this input's ticket, which stops it being sent."
+_REFUSED = "Later turns may fail the same way, until you cancel the ticket of the first input that did."
 
 
 @attrs.frozen(kw_only=True)
@@ -80,8 +80,8 @@ class Ticket:
     async def cancel(self) -> None:
         """Withdraw the input, or interrupt its turn. Cancelling this ends the wait, and takes nothing back.
 
-        If its turn has failed at the model, the model sees a note in its place from now on, so that an input which
-        a provider refuses does not fail every later turn. Otherwise an input that has ended stays as it is.
+        If its turn has failed at the model or a guard, the model sees a note in its place from now on, so that an
+        input which is refused does not fail every later turn. Otherwise an input that has ended stays as it is.
         """
         await self._issuer.cancel(self.id)
 

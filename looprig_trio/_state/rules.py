@@ -129,7 +129,8 @@ def _cancel(state: State, input_id: str) -> Events:
     if not isinstance(end, ev.TurnFailed):
         return _interrupt(state, [input_id])
     turn = state.turns[end.turn_id]
-    if end.reason is not TurnFailureReason.MODEL_ERROR or (turn.dropped and len(turn.input_ids) == 1):
+    may_recur = end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
+    if not may_recur or (turn.dropped and len(turn.input_ids) == 1):
         return []
     return [ev.InputDropped(**state.loops[end.loop_id].tags(), input_id=input_id)]
 

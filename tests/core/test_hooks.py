@@ -386,6 +386,17 @@ async def test_a_hook_cannot_ask_the_model_for_ever(limit, value):
         assert session.usage == lr.Usage(30)
 
 
+async def test_an_input_that_a_guard_objects_to_stops_being_sent_once_it_is_cancelled():
+    async def screen(request, call, ctx):
+        return await (refuse() if CARD in texts(request.messages) else call(request))
+
+    async with running(rig_of(Script(), Hook(around_model=screen))) as session:
+        ticket = await session.submit(CARD)
+        await session.wait_idle()
+        await ticket.cancel()
+        assert (await session.ask("Sorry.")).text == "done"
+
+
 @failing
 async def test_a_failing_around_tool_denies_the_call_in_time(hook, why, autojump_clock, caplog):
     store, (pay, paid) = Watched(), paying()

@@ -132,3 +132,18 @@ def test_review_team(example, tmp_path):
 
     rig = with_double(with_double(module.make_rig(options), "check_syntax", check_syntax), "search_files", search_files)
     check_rig(lambda: (rig, answered_or_interrupted), "Review the directory.", max_runs=RUNS // 2)
+
+
+def test_support_desk(example):
+    module, banks = example("support_desk"), []
+
+    def make():
+        banks[:] = [module.Bank()]
+
+        def verify(outcomes):
+            answered_or_interrupted(outcomes)
+            assert len(banks[0].orders) <= 1, "the refund was ordered twice"
+
+        return module.rig, verify
+
+    check_rig(make, module.COMPLAINT, deps=lambda _: banks[0], max_runs=RUNS)
