@@ -1,16 +1,17 @@
 """What became of one input, read from the journal with no replay and no lease."""
 
-import json
-
+import attrs
 import trio
 
 from .. import event as ev
 from .._state.data import Ending
 from ..errors import InvalidArgumentError
+from . import codec
 from .ledgers import Ledgers
 
 _SMALL_PAGE = 32  # records may be large, and most replies are a few records from their input
-_POSITIONS_KEPT = 1024
+_SESSIONS_KEPT = 32
+_FAR = 4096
 
 
 class Progress:
@@ -48,42 +49,71 @@ class Progress:
                 self.take(event)
 
 
+@attrs.define
+class _Index:
+    """The inputs among the records above `low` and up to `high`. `last` is the end of that last record."""
+
+    low: int
+    high: int
+    last: bytes
+    positions: dict[str, int] = attrs.Factory(dict)
+
+
 class Positions:
-    """Finds an input's record by its id alone. That takes a search, so one runs at a time, and answers are kept."""
+    """Finds an input's record by its id alone, searching backwards, as recent inputs are asked for most.
+
+    What a search passes is remembered, for a few sessions. So however many ask, with right ids or wrong ones, each
+    record is read once.
+    """
 
     def __init__(self, ledgers: Ledgers) -> None:
         self._ledgers = ledgers
-        self._known: dict[tuple[str, str], int] = {}
-        self._searching: dict[str, trio.Event] = {}
+        self._indexes: dict[str, _Index] = {}
+        self._searching: dict[str, trio.Lock] = {}
 
     async def find(self, session_id: str, input_id: str, tip: int) -> int:
-        while (other := self._searching.get(session_id)) is not None:
-            await other.wait()
-        done = self._searching[session_id] = trio.Event()
+        lock = self._searching.setdefault(session_id, trio.Lock())
         try:
-            position = self._known.get((session_id, input_id), tip + 1)
-            # What is known is checked, since the session may have been deleted and made again.
-            if position > tip or not await self._is_at(session_id, input_id, position):
-                position = self._known[session_id, input_id] = await self._search(session_id, input_id, tip)
+            async with lock:
+                index = await self._up_to_date(session_id, tip)
+                while input_id not in index.positions and index.low:
+                    after = max(index.low - _SMALL_PAGE, 0)
+                    await self._scan(session_id, after, index.low, index)
+                    index.low = after
         finally:
-            del self._searching[session_id]
-            done.set()
-        if len(self._known) > _POSITIONS_KEPT:
-            del self._known[next(iter(self._known))]
-        return position
+            if not lock.locked():
+                self._searching.pop(session_id, None)
+        if input_id not in index.positions:
+            raise InvalidArgumentError(f"session {session_id!r} has no ticket {input_id!r:.250}")
+        return index.positions[input_id]
 
-    async def _search(self, session_id: str, input_id: str, tip: int) -> int:
-        """Backwards, as recent inputs are asked for most. Only records that hold the id, or a blob's, are decoded."""
-        ledgers, wanted = self._ledgers, json.dumps(input_id, ensure_ascii=False).encode(errors="surrogatepass")
-        for end in range(tip, 0, -_SMALL_PAGE):
-            after = max(end - _SMALL_PAGE, 0)
-            rows = await ledgers.bounded(ledgers.store.read(session_id, after, end - after))
-            for seq, record in reversed(rows):
-                is_candidate = b'"input_id":' + wanted in record or b'"blob":' in record[:50]
-                if is_candidate and await self._is_at(session_id, input_id, seq):
-                    return seq
-        raise InvalidArgumentError(f"session {session_id!r} has no ticket {input_id!r:.250}")
+    async def _up_to_date(self, session_id: str, tip: int) -> _Index:
+        index = self._indexes.pop(session_id, None)
+        # The session may have been deleted and made again. Far behind, it is quicker to begin afresh.
+        if index is None or tip - index.high > _FAR or index.last != await self._record(session_id, index.high):
+            index = _Index(tip, tip, await self._record(session_id, tip))
+        elif index.high < tip:
+            for after in range(index.high, tip, _SMALL_PAGE):
+                await self._scan(session_id, after, min(after + _SMALL_PAGE, tip), index)
+            index.high, index.last = tip, await self._record(session_id, tip)
+        self._indexes[session_id] = index
+        if len(self._indexes) > _SESSIONS_KEPT:
+            del self._indexes[next(iter(self._indexes))]
+        return index
 
-    async def _is_at(self, session_id: str, input_id: str, seq: int) -> bool:
-        [event] = await self._ledgers.page(session_id, seq - 1, seq)
-        return isinstance(event, ev.InputAccepted) and event.input_id == input_id
+    async def _record(self, session_id: str, seq: int) -> bytes:
+        """Its end, which has its time and its checksum."""
+        rows = await self._ledgers.bounded(self._ledgers.store.read(session_id, seq - 1, 1))
+        return rows[0][1][-64:] if rows else b""
+
+    async def _scan(self, session_id: str, after: int, end: int, index: _Index) -> None:
+        """Only inputs are decoded, and the pointers to blobs that may be inputs."""
+        ledgers = self._ledgers
+        await trio.lowlevel.checkpoint()
+        for seq, record in await ledgers.bounded(ledgers.store.read(session_id, after, end - after)):
+            if b'"InputAccepted"' in record[:40]:
+                index.positions[codec.unseal(record, session_id, seq)["input_id"]] = seq
+            elif b'"blob":' in record[:50]:
+                [event] = await ledgers.page(session_id, seq - 1, seq)
+                if isinstance(event, ev.InputAccepted):
+                    index.positions[event.input_id] = seq

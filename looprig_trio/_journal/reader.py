@@ -10,7 +10,7 @@ from .._base.kinds import SessionState
 from ..errors import InvalidArgumentError
 from ..event import DurableEvent, SessionStopped
 from .ledgers import Ledgers, check_session_id
-from .status import SessionStatus, listed_status, status_of
+from .status import SessionStatus, listed_status, read_status
 from .verify import Verification, verify
 
 _POLL_SECONDS = 0.1
@@ -30,8 +30,7 @@ class Reader:
 
     async def status(self, id: str) -> SessionStatus:
         """The session's state, open gates, usage and last sequence number, or `SessionNotFoundError`."""
-        await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
-        return status_of(await self._ledgers.row(id))
+        return await read_status(self._ledgers, id)
 
     async def list_sessions(
         self, *, state: SessionState | str | None = None, after: str = "", limit: int = 100

@@ -3,19 +3,29 @@
 import logging
 
 import attrs
+import trio
 
-from .._base.kinds import SessionState
+from .._base.kinds import SessionState, WaitKind
 from .._state.overview import Overview
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..event import Gate, Wait
 from ..messages import Usage
 from ..protocols._store import SessionRow, Summary
 from . import codec
+from .ledgers import Ledgers
+from .replay import restore
 
 log = logging.getLogger("looprig_trio")
 
+_WAITS_KEPT = 64
+
 
 def to_summary(overview: Overview) -> Summary:
+    """It is written with every batch, so it holds only the oldest waits, or each commit would pay for them all."""
+    if (more := len(overview.waits) - _WAITS_KEPT) > 0:
+        waits = overview.waits[:_WAITS_KEPT]
+        gates = overview.gates[: sum(wait.kind in (WaitKind.GATE, WaitKind.QUESTION) for wait in waits)]
+        overview = attrs.evolve(overview, waits=waits, gates=gates, more_waits=more)
     fields = codec.to_fields(overview) | {"type": "Standing"}  # the name that the stored format has for it
     return Summary(overview.state.value, overview.due, codec.seal(fields))
 
@@ -32,6 +42,7 @@ class SessionStatus:
     `has_mail` says that commands wait in its inbox, and `input_hooks` that its last owner screened input.
 
     `unreadable` is set only in a list, for a session whose `status` raises. It says why; gates and usage are empty.
+    A list also has only the oldest 64 waits of a session, with their gates, and counts the rest as `more_waits`.
     """
 
     id: str
@@ -51,6 +62,17 @@ class SessionStatus:
     has_mail: bool = False
     input_hooks: bool = False
     unreadable: str | None = None
+    more_waits: int = 0
+
+
+async def read_status(ledgers: Ledgers, id: str) -> SessionStatus:
+    """With all its waits, for which a session that has very many needs its state read."""
+    await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
+    status = status_of(await ledgers.row(id))
+    if not status.more_waits:
+        return status
+    state, _ = await restore(ledgers, id, status.last_seq)
+    return attrs.evolve(status, gates=tuple(state.gates.values()), waits=tuple(state.waits.values()), more_waits=0)
 
 
 def status_of(row: SessionRow) -> SessionStatus:
@@ -93,4 +115,5 @@ def _status(row: SessionRow, overview: Overview) -> SessionStatus:
         retry_at=row.setback.retry_at if row.setback else None,
         has_mail=row.has_mail,
         input_hooks=overview.input_hooks,
+        more_waits=overview.more_waits,
     )

@@ -4,12 +4,14 @@ From a session here, they come straight from its hub. Otherwise its owner sends 
 grown, and each delta. Any of those may be lost, so a feed that hears nothing for a while asks the store.
 """
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
 from .._actors.hub.subscription import Reader
+from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._journal.ledgers import Ledgers
 from ..errors import LooprigError, SessionNotFoundError
@@ -30,7 +32,7 @@ class Feed:
         self.stored = tip
         self.ended = self.closed = False
         self.subscriptions: dict[Reader, None] = {}
-        self.users = self.waiters = 0
+        self.users = 0
         self.row: SessionRow | None = None
         self.last: DurableEvent | None = None
         self._error: Exception | None = None
@@ -69,22 +71,18 @@ class Feed:
         self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
     ) -> DurableEvent:
         """The first wanted event above `after`. `when_free` is called whenever the session is seen with no owner."""
-        self.waiters += 1
-        try:
-            while True:
-                changed = self._changed
-                while after < self.stored:
-                    for event in await self.read(after, self.stored):
-                        if wanted(event):
-                            return event
-                        after = event.seq
-                if self.closed:
-                    raise self.why_closed()
-                if self.row is not None and self.row.holder is None:
-                    await when_free()
-                await changed.wait()
-        finally:
-            self.waiters -= 1
+        while True:
+            changed = self._changed
+            while after < self.stored:
+                for event in await self.read(after, self.stored):
+                    if wanted(event):
+                        return event
+                    after = event.seq
+            if self.closed:
+                raise self.why_closed()
+            if self.row is not None and self.row.holder is None:
+                await when_free()
+            await changed.wait()
 
     async def run(self, when_quiet: Callable[["Feed"], None]) -> None:
         with self._running:
@@ -95,13 +93,12 @@ class Feed:
         try:
             while not self.closed:
                 if self._news:
+                    self.row = None
                     await self._take(*self._news.popleft())
                     pause = _SOON if isinstance(self.last, SessionStopped) else _FIRST_PAUSE
                     continue
                 self._has_news = trio.Event()
-                # A session with nothing to do cannot lose work with its owner, so only its tip is watched.
-                is_idle = self.row is not None and self.row.summary.due is None and not self.waiters
-                with trio.move_on_after(self._ledgers.patience if is_idle else pause) as quiet:
+                with trio.move_on_after(max(pause, self._time_to_spare())) as quiet:
                     await self._has_news.wait()
                 if quiet.cancelled_caught:
                     await self._look()
@@ -109,6 +106,13 @@ class Feed:
                     pause = min(2 * pause, _LONGEST_PAUSE)
         except LooprigError as error:
             self.close(error)
+
+    def _time_to_spare(self) -> float:
+        """A session with nothing to do loses nothing with its owner, and the runtime's poll watches its tip."""
+        if self.row is None or self.row.has_mail:
+            return 0
+        due = self.row.summary.due
+        return min(self._ledgers.patience, math.inf if due is None else due - wall_time())
 
     async def _look(self) -> None:
         try:
@@ -121,7 +125,8 @@ class Feed:
             raise SessionNotFoundError(self.id)  # it was deleted, and this is another of the same name
         await self._take(row.tip, ())
         self.row = row
-        self._tell()
+        if row.holder is None:
+            self._tell()
 
     async def _take(self, position: int, what: Sequence[DurableEvent] | LiveEvent) -> None:
         if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:

@@ -13,7 +13,7 @@ from .._base.kinds import Decision, SessionErrorKind
 from .._journal.inputs import Progress
 from .._journal.mail import Sent
 from .._journal.reader import check_count
-from .._journal.status import SessionStatus, status_of
+from .._journal.status import SessionStatus, read_status
 from .._journal.transcript import read_history
 from .._rig.limits import check_seconds
 from .._session.handle import Session
@@ -31,7 +31,7 @@ from ..errors import (
 )
 from ..event import DurableEvent, Event, LeaseFence, SessionStopped
 from ..messages import Content, Message, UserMessage
-from .router import Restarts, Router
+from .router import Restarts, Router, is_ripe
 
 _DELETE_TRIES = 50
 _RELEASE_POLL_SECONDS = 0.02
@@ -42,7 +42,7 @@ class SessionRef:
     """A session, whoever owns it and however often it restarts. `Runtime.ref` makes one, and it never goes stale.
 
     Its methods have the arguments, results and errors of `Session`'s, but never raise `LeaseHeldError`. Beside those:
-    `SessionNotFoundError`, except from `submit`, `ask` and `subscribe`; `InboxFullError`, which says to try again;
+    `SessionNotFoundError`, except from `submit` and `ask`; `InboxFullError`, which says to try again;
     and `SessionError` once this runtime is closing. An error from another process has no `cause`.
 
     Cancelling a call ends the wait. A command that is in the inbox by then is still applied.
@@ -137,12 +137,12 @@ class SessionRef:
 
     async def status(self) -> SessionStatus:
         """As `Runtime.status`."""
-        await trio.lowlevel.checkpoint()
-        return status_of(await self._router.ledgers.row(self.id))
+        return await read_status(self._router.ledgers, self.id)
 
     def subscribe(self, after: int | None = None) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """As `Session.subscribe`, but it may begin before the session exists, and ends only when this runtime does.
+        """As `Session.subscribe`, but it may begin before the session exists, and goes on across restarts.
 
+        It ends when this runtime does, and raises `SessionNotFoundError` if the session is deleted.
         Deltas from another runtime arrive if the store has notifications, as PostgreSQL has and SQLite has not.
         """
         if after is not None:
@@ -237,7 +237,7 @@ class _Tickets:
             if supervisor is None:
                 tip = (row := await router.row(id)).tip
                 progress = await self._progress(input_id, tip)
-                if progress.end is None and (row.holder is not None or (supervisor := await router.take(id)) is None):
+                if progress.end is None and not (is_ripe(row) and (supervisor := await router.take(id))):
                     await router.wait_for(id, progress.seen, tip, progress.take)
                 if progress.end is not None:
                     return reply_of(progress.end, router.checks.rig)

@@ -48,6 +48,12 @@ _GONE = (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED
 _RESTORE = Opening(create=False, resume=True)
 
 
+def is_ripe(row: SessionRow) -> bool:
+    """Whether it has no owner and something to do. One that only waits is left parked, however many wait with it."""
+    due = row.summary.due
+    return row.holder is None and (row.has_mail or (due is not None and due <= wall_time()))
+
+
 class Restarts:
     """Counts the faults that one call has met. A session that faults each time is not restored for ever."""
 
@@ -120,9 +126,14 @@ class Router:
         await supervisor.stopped.wait()
 
     async def wait_for(self, id: str, after: int, tip: int, wanted: Callable[[DurableEvent], bool]) -> DurableEvent:
-        """Follow the journal, and take the session over whenever its lease is free."""
+        """Follow the journal, and take the session over whenever it has work and no owner."""
         async with self.exchange.feed(id, tip) as feed:
-            return await feed.wait_for(after, wanted, partial(self._take_over, id))
+
+            async def when_free() -> None:
+                if self.sessions is not None and feed.row is not None and is_ripe(feed.row):
+                    await self.take(id)
+
+            return await feed.wait_for(after, wanted, when_free)
 
     async def post(self, id: str, command: SessionCommand, sent: Sent) -> str:
         """Returns the command's id, once it is in the inbox."""
@@ -144,11 +155,10 @@ class Router:
     def resume_for_readers(self, feed: Feed) -> None:
         """A subscriber takes over a session that has work and no owner, unless somebody has shut it down."""
         row, last = feed.row, feed.last
-        if self.sessions is None or row is None or row.holder is not None or not feed.subscriptions:
+        if self.sessions is None or row is None or not is_ripe(row) or not feed.subscriptions:
             return
         was_shut_down = isinstance(last, SessionStopped) and last.reason is StopReason.SHUTDOWN
-        is_due = row.summary.due is not None and row.summary.due <= wall_time()
-        if is_due and not was_shut_down and not (row.setback and row.setback.retry_at > wall_time()):
+        if not was_shut_down and not (row.setback and row.setback.retry_at > wall_time()):
             self.sessions.start(feed.id, _RESTORE)
 
     async def _reach(self, id: str, command: SessionCommand) -> Supervisor | None:
@@ -171,6 +181,7 @@ class Router:
         sent = Sent(first_sent.position if first_sent else row.tip, screened=self.sessions is not None)
         async with self.exchange.feed(id, row.tip) as feed:
             command_id = await self.post(id, command, sent)  # only now, so that its outcome cannot be missed
+            feed.hear(row.tip)  # so that it looks again soon
             if row.holder is None:
                 await self._take_over(id)
 

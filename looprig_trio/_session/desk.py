@@ -143,10 +143,10 @@ class Desk:
             tool = (await load_tools(site, definition)).get(call.name) if isinstance(definition, Loop) else None
             if tool is None:
                 raise ToolError("only a call to one of the rig's own tools can be changed")
+            # `screen` normalizes only a call that the policy still gates.
+            arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
             if not isinstance(tool, FunctionTool):
-                check_against_schema(call.arguments, tool.schema)
-            else:
-                tool.normalize(call.arguments)  # `screen` does so only if the policy still gates the call
+                check_against_schema(arguments, tool.schema)
             screening = await screen(tool, call, CallScope(site, call.id, call.name))
             if screening.denial:
                 raise ToolError(screening.denial)

@@ -25,6 +25,7 @@ class Overview:
     waiting_since: float | None = None
     last_failure: str | None = None
     input_hooks: bool = False
+    more_waits: int = 0
 
 
 def overview_of(state: State) -> Overview:

@@ -43,14 +43,15 @@ class FaultyStore(MemoryStore):
 
     In an exploration any write may suffer any of `faults`, up to `max_faults` in a run. With `script`, such as
     `{3: "crash"}`, those writes suffer those faults and no others do, in an exploration or not. A slow write
-    waits at a pause, or outside an exploration for `delay` seconds. An outage lasts `delay` seconds. With
+    waits at a pause, or outside an exploration for `delay` seconds. An "outage", which is not among the
+    default faults, lasts `delay` seconds. With
     `notifications=False` every notification is lost, so runtimes find each other's work by polling alone.
     """
 
     def __init__(
         self,
         *,
-        faults: Iterable[Fault] = tuple(_FAULTS),
+        faults: Iterable[Fault] = ("slow", "failed", "ambiguous", "lost", "crash"),
         max_faults: int = 1,
         script: Mapping[int, Fault] | None = None,
         delay: float = 1,

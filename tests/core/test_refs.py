@@ -307,6 +307,9 @@ async def test_a_finished_reply_is_read_with_no_lease_and_no_replay(autojump_clo
         store.records = 0
         for number in 0, 59:
             assert (await runtime.ref("s").ticket(ids[number]).reply()).text == str(number)
+        for number in range(5):
+            with pytest.raises(errors.InvalidArgumentError):
+                await runtime.ref("s").ticket(f"wrong {number}").reply()
         assert store.records < 100
         assert (await runtime.status("s")).state == "stopped"
 
@@ -350,3 +353,20 @@ async def test_a_ref_goes_on_when_its_runtime_was_frozen_past_the_lease(frozen_a
     store.at = frozen_at
     async with lr.open_runtime(Shop().rig, store=store) as runtime:
         assert (await runtime.ref("s").ticket(id).reply()).text == "hello"
+
+
+async def test_a_session_stays_parked_while_refs_wait_with_it(autojump_clock):
+    async with Shop().replicas(lr.MemoryStore(), idle_timeout=10) as (owner, other), trio.open_nursery() as nursery:
+        id = (await owner.ref("s").submit("refund")).id
+        nursery.start_soon(other.ref("s").ticket(id).reply)
+        await trio.sleep(200)
+        status = await owner.status("s")
+        assert (status.holder, names(await owner.read_events("s")).count("LeaseFence")) == (None, 1)
+        await owner.ref("s").answer(status.gates[0].id, "approve")
+
+
+async def test_a_ref_that_waits_for_a_delayed_input_wakes_its_session(autojump_clock):
+    async with Shop().replicas(lr.MemoryStore(), idle_timeout=10) as (owner, other):
+        id = (await owner.ref("s").submit("later", delay=100)).id
+        assert (await other.ref("s").ticket(id).reply()).text == "later"
+        assert 99 < trio.current_time() < 102

@@ -168,3 +168,17 @@ async def test_a_result_that_overtakes_its_tool_counts_if_that_defers_or_is_lost
     async with running(courier.rig, store) as session:
         assert (await session.ticket(id).reply()).text == f"ok: {expected}"
     assert len(courier.calls) == 1
+
+
+async def test_a_commit_does_not_grow_with_the_waits_and_status_still_has_them_all(autojump_clock):
+    store, model = lr.MemoryStore(), Script([call("sign")] * 100)
+    rig = lr.Rig(lr.Loop("main", model=model, tools=[lr.tool(name="sign", approval=True)(lambda: None)]))
+    async with lr.open_runtime(rig, store=store) as runtime:
+        session = await runtime.session("s")
+        await session.submit("later", delay=100)
+        await session.submit("go")
+        await trio.sleep(1)
+        [listed], status = await runtime.list_sessions(), await runtime.status("s")
+        assert (len(listed.waits), listed.gates, listed.more_waits) == (64, status.gates[:63], 37)
+        assert (len(status.waits), list(status.gates), status.more_waits) == (101, session.gates(), 0)
+        assert status.state == "waiting_on_gate"
