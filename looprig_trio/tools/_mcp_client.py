@@ -22,7 +22,7 @@ from ._labels import label
 from ._mcp_connection import Connection, NotSentError
 from ._mcp_options import ServerOptions
 from ._mcp_transport import http_statuses
-from ._mcp_values import content_of, valid_names
+from ._mcp_values import coerced, content_of, valid_names, with_valid_characters
 
 log = logging.getLogger("looprig_trio")
 
@@ -78,7 +78,7 @@ async def instructions_of(server: ServerOptions, ctx: LoopContext) -> str:
     connection = await (await _connections(ctx)).last_opened(server)
     if not (text := connection.instructions.strip()):
         return ""
-    naming = f", whose tools' names start with {server.prefix!r} here" if server.prefix else ""
+    naming = f", whose tools' names start with {with_valid_characters(server.prefix)!r} here" if server.prefix else ""
     return f"From the MCP server {server.name!r}{naming}:\n{clip(text, _MAX_INSTRUCTIONS)}"
 
 
@@ -89,7 +89,8 @@ def _offered(server: ServerOptions, found: dict[str, types.Tool]) -> list[Tool]:
             name=shown,
             description=found[name].description or "",
             schema=found[name].input_schema,
-            run=partial(_call, server, name),
+            run=partial(_call, server, found[name]),
+            normalize=partial(coerced, found[name].input_schema),
             prepare=partial(_request, server, name) if server.policy else None,
             approval=server.approval if isinstance(server.approval, bool) else name in server.approval,
         )
@@ -107,10 +108,11 @@ async def _request(server: ServerOptions, name: str, arguments: dict[str, Any], 
 
 
 @runs_on_trio
-async def _call(server: ServerOptions, name: str, arguments: dict[str, Any], ctx: ToolContext) -> object:
+async def _call(server: ServerOptions, tool: types.Tool, arguments: dict[str, Any], ctx: ToolContext) -> object:
     async def show(progress: float, total: float | None, message: str | None) -> None:
         await ctx.progress(message or (f"{progress:g}" if total is None else f"{progress:g} of {total:g}"))
 
+    arguments = coerced(tool.input_schema, arguments)
     try:
         json.dumps(arguments, ensure_ascii=False).encode()
     except UnicodeEncodeError:  # what cannot be sent must not break the connection
@@ -124,7 +126,7 @@ async def _call(server: ServerOptions, name: str, arguments: dict[str, Any], ctx
         http_statuses.set(statuses := list[int]())
         try:
             with trio.fail_after(server.timeout):  # not the tool's own, which would count a restart as well
-                result = await connection.call(name, arguments, show)
+                result = await connection.call(tool.name, arguments, show)
         except trio.TooSlowError:
             raise OutcomeUnknownError(f"it timed out after {server.timeout:g} s.") from None
         except NotSentError:

@@ -39,6 +39,9 @@ _IGNORED = {
     "name",
 }
 _KNOWN = {*_OPTIONS, *_IGNORED, "args", "disabled", "enabled"}
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_COMMENT = re.compile(rf"(?P<kept>{_STRING})|//.*|/\*(?s:.*?)(?:\*/|\Z)")
+_TRAILING_COMMA = re.compile(rf"(?P<kept>{_STRING}|[\[{{]\s*+,)|,(?=\s*+[\]}}])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>[^${}]+?)(?::-(?P<default>[^${}]*))?\}")
 
 
@@ -46,15 +49,23 @@ def entries_of(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, 
     """The entry of each server that is not switched off, by name."""
     whole: object = config
     if not isinstance(config, Mapping):
-        is_json = isinstance(config, str) and config.lstrip().startswith("{")
+        is_json = isinstance(config, str) and ("\n" in config or config.lstrip("\ufeff \t").startswith("{"))
         try:
-            whole = json.loads(str(config) if is_json else Path(config).expanduser().read_bytes())
+            data = str(config).encode() if is_json else Path(config).expanduser().read_bytes()
+            whole = json.loads(_plain_json(data.decode(json.detect_encoding(data))))
         except ValueError as error:
             raise DefinitionError("config", f"is not JSON: {error}") from None
     entries = whole.get("mcpServers", whole.get("servers", whole)) if isinstance(whole, Mapping) else None
     if not (isinstance(entries, Mapping) and all(isinstance(entry, Mapping) for entry in entries.values())):
         raise DefinitionError("config", 'must be like {"mcpServers": {"name": {"command": ...}}}')
     return {name: entry for name, entry in entries.items() if entry.get("enabled", True) and not entry.get("disabled")}
+
+
+def _plain_json(text: str) -> str:
+    """Without the comments and trailing commas that editors allow. Blanks keep an error's line and column right."""
+    for extra in _COMMENT, _TRAILING_COMMA:
+        text = extra.sub(lambda found: found["kept"] or re.sub(r".", " ", found[0]), text)
+    return text
 
 
 def options_of(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mcp import types
 
+from .._rig.coercion import fit
 from ..errors import ToolError
 from ..messages import Document, Image, Text
 
@@ -18,9 +19,22 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # any oth
 _LONG = 80  # characters, from which one text is not found in another by chance
 
 
+def with_valid_characters(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def coerced(schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as for a function, if that makes them fit. Otherwise as written, for the server to judge."""
+    with suppress(TypeError, AttributeError, LookupError, RecursionError):  # a server's schema can be any JSON
+        value, fits = fit(arguments, schema, coerce=True)
+        if fits:
+            return dict(value)
+    return arguments
+
+
 def valid_names(names: Collection[str], prefix: str) -> dict[str, str]:
     """A name that providers take for each. A digest sets apart one that would be too long, or clash."""
-    plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
+    plain = {name: with_valid_characters(prefix + name) for name in names}
     uses = Counter(plain.values())
     for name, shown in plain.items():
         if not 0 < len(shown) <= 64 or (uses[shown] > 1 and shown != prefix + name):

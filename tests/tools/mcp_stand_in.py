@@ -1,8 +1,8 @@
 """An MCP server on stdio with no SDK, so it starts at once and can be as wrong as published ones are.
 
 Its argument is JSON, with any of: `hello` (more fields for `initialize`), `newest` (it has no `initialize`), `tools`,
-and `unknown` ("exit" or "ignore", for a method that it does not know). A call's arguments say what it does: `result`,
-and `tools` (a new list).
+`echo` (a call gives its arguments back) and `unknown` ("exit" or "ignore", for a method that it does not know).
+A call's arguments say what it does: `result`, and `tools` (a new list).
 """
 
 import json
@@ -42,6 +42,8 @@ for line in sys.stdin:
             tools = arguments["tools"]
             send(method="notifications/tools/list_changed")
         ran = {"content": [{"type": "text", "text": f"ran {message['params']['name']}"}]}
+        if settings.get("echo"):
+            ran["content"][0]["text"] = json.dumps(arguments)
         send(id=message["id"], result=arguments.get("result", ran))
     elif settings.get("unknown") == "exit":
         sys.exit("ValidationError")

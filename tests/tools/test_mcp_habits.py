@@ -229,3 +229,45 @@ async def test_servers_from_a_file(tmp_path, monkeypatch):
 def test_a_wrong_file_says_where(config, why):
     with pytest.raises(DefinitionError, match=why):
         McpServer.from_config(config)
+
+
+async def test_arguments_are_coerced_for_a_server_and_its_gate_shows_them():
+    number = {"type": "number"}
+    properties = {"a": number, "b": number, "c": {"type": "array"}, "d": number | {"nullable": True}}
+    tools = [
+        {"name": "t", "inputSchema": {"properties": properties}},
+        {"name": "odd", "inputSchema": {"properties": {"a": {"$ref": 5}}}},
+    ]
+    server = stand_in({"tools": tools, "echo": True}, approval=["t"])
+    model = Script([call("t", a="1", b=None, c="[2]", d=None), call("odd", a="1")])
+    async with running(lr.Loop("a", model=model, tools=[server])) as session:
+        ticket = await session.submit("go")
+        await until(session.gates)
+        [gate] = session.gates()
+        await session.answer(gate.id, "approve")
+        await ticket.reply()
+        sent = [json.loads(result.text) for result in await results(session)]
+    assert gate.arguments == {"a": 1, "c": [2], "d": None}
+    assert sorted(sent, key=len) == [{"a": "1"}, gate.arguments]
+
+
+async def test_the_instructions_name_the_prefix_that_the_model_sees():
+    [request], _ = await run([stand_in({"hello": {"instructions": "Be kind."}}, prefix="my docs.")])
+    assert (offered(request), "'my_docs_'" in request.instructions) == (["my_docs_t"], True)
+
+
+def test_a_file_may_have_comments_and_trailing_commas(tmp_path):
+    text = '\ufeff// "mine\n{"servers": {"a": {"command": "x", /* b */ "args": ["//y", "/*,]",], // c\n},},}'
+    (path := tmp_path / "mcp.json").write_text(text, encoding="utf-8")
+    for config in text, path:
+        assert [list(server.command) for server in McpServer.from_config(config)] == [["x", "//y", "/*,]"]]
+
+
+async def test_edited_arguments_are_checked_against_the_servers_schema():
+    tools = [{"name": "t", "inputSchema": {"properties": {"a": {"type": "number"}}}}]
+    loop = lr.Loop("a", model=Script(call("t", a=1)), tools=[stand_in({"tools": tools}, approval=True)])
+    async with running(loop) as session:
+        await session.submit("go")
+        await until(session.gates)
+        with pytest.raises(lr.errors.LooprigError, match="does not fit"):
+            await session.answer(session.gates()[0].id, "approve", arguments={"a": "many"})
