@@ -20,6 +20,7 @@ _too_long = re.compile(
             rf"{_WHAT_IS_SENT}( is| was| are)?[ _]too[ _](long|large)|reduce the length of the {_WHAT_IS_SENT}",
             r"(prompt|input) (tokens?|length).{0,60}(exceed|too long)|prompt exceeds|range of input length",
             r"too many (input |prompt )?tokens|exceed.{0,30}token limit|token limit exceeded|tokens_limit_reached",
+            r"\.(content|output|text)': string too long",
             r"`inputs`.{0,40}must (be <=|have less than)|exceeds? .{0,30}max_(seq|model|prompt)_(len|tokens)",
         ]
     ),

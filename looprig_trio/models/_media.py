@@ -23,6 +23,7 @@ _SIGNATURES = {
     _PDF: re.compile(rb"\W{0,1024}%PDF"),
 }
 _is_text = re.compile(r"text/.*|.*[/+-](json|ndjson|xml|yaml|toml|csv|sql|javascript)(;.*)?", re.IGNORECASE).fullmatch
+_CHARSET = re.compile(r';\s*charset="?([\w-]{1,40})', re.IGNORECASE)
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _MAX_JPEG_SEGMENTS = 1000
 
@@ -104,7 +105,12 @@ class _Room:
         kind = next((kind for kind, signature in _SIGNATURES.items() if signature.match(part.data)), None)
         name = part.name if isinstance(part, Document) else None
         if kind is None and isinstance(part, Document) and _is_text(part.media_type):
-            return Text(f"\n[Document: {name or part.media_type}]\n{part.data.decode(errors='replace')}\n[End]\n")
+            charset = _CHARSET.search(part.media_type)
+            encoding = charset[1] if charset else "utf-8-sig"
+            try:
+                return Text(f"\n[Document: {name or part.media_type}]\n{part.data.decode(encoding)}\n[End]\n")
+            except (ValueError, LookupError):
+                return _note(part, f"it is not text in {encoding if charset else 'UTF-8'}")
         if kind is None:
             return _note(part, "its format is not supported")
         part = Document(part.data, kind, name=name) if kind == _PDF else Image(part.data, kind)

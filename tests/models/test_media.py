@@ -95,3 +95,11 @@ async def test_a_document_is_stored_with_its_session(server, tmp_path):
 def test_a_document_takes_bytes():
     with pytest.raises(TypeError, match="a Document takes bytes"):
         Document("report.pdf", "application/pdf")
+
+
+async def test_text_in_another_encoding_is_read_by_its_charset_and_never_garbled(server, protocol, call):
+    labelled = Document("naïve".encode("latin-1"), "text/csv; charset=ISO-8859-1")
+    async with server.model(protocol) as model:
+        await call(model, UserMessage([labelled, Document("café".encode("utf-16"), "text/csv")]))
+    sent = str(server.requests[-1].body)
+    assert ("naïve" in sent, "not text in UTF-8" in sent, "\ufffd" in sent) == (True, True, False)

@@ -160,6 +160,7 @@ OVERFLOWS = [
     "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 8000",
     "Range of input length should be [1, 8000]",
     "Input is too long for requested model.",
+    "Invalid 'messages[1].content': string too long. Expected a string with maximum length 10485760",
     "too many tokens: total number of tokens in the prompt cannot exceed 8000",
     "context size has been exceeded",
 ]
