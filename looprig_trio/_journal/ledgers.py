@@ -91,7 +91,8 @@ class Ledgers:
                 return [*events, codec.to_event(fields, id, seq)]
             events.append(codec.to_event(fields, id, seq))
         if not events:
-            if await self.bounded(self.store.describe(id)) is None:  # it was deleted under its reader
+            row = await self.bounded(self.store.describe(id))
+            if row is None or row.tip < end:  # it was deleted under its reader, and perhaps made again
                 raise SessionNotFoundError(id)
             raise ReplayReadError(id, after + 1, "it is missing")
         return events

@@ -86,6 +86,14 @@ def status_of(row: SessionRow) -> SessionStatus:
         raise ReplayDecodeError(row.id, row.tip, detail, error.cause) from error.cause
 
 
+def last_epoch(row: SessionRow) -> int:
+    """Of the last owner that wrote to the session, or 0 if the summary does not say."""
+    try:
+        return int(codec.unseal(row.summary.details, row.id, row.tip).get("epoch", 0))
+    except ReplayDecodeError:
+        return 0
+
+
 def listed_status(row: SessionRow) -> SessionStatus:
     """One session that is damaged, or in a newer format, must not hide the others."""
     try:

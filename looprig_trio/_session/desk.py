@@ -4,10 +4,12 @@ Applying a command twice does no more than applying it once. So one whose fate i
 this owner or the next.
 """
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 import attrs
+import trio
 
 from .._actors.loop.step import load_tools
 from .._base.interrupts import protected
@@ -45,6 +47,7 @@ from .loops import Loops
 class Desk:
     def __init__(self, host: Host, loops: Loops, ledgers: Ledgers) -> None:
         self._host, self._state, self._loops, self._ledgers = host, host.state, loops, ledgers
+        self._waits_for_jobs: set[trio.CancelScope] = set()
 
     async def apply(self, command: SessionCommand, sent: Sent | None = None) -> Any:
         """Returns a JSON value once the command's events are published. They may not be stored yet."""
@@ -62,6 +65,22 @@ class Desk:
             case Retry() | Cancel():
                 return await self._on_ticket(command, sent)
         raise AssertionError("a shutdown goes to the supervisor")
+
+    def close(self) -> None:
+        """A command that user code is still checking has had no effect, so teardown need not wait for it."""
+        for scope in self._waits_for_jobs:
+            scope.cancel()
+
+    async def _in_job(self, tool: str, fn: Callable[[], Awaitable[Any]], timeout: float | None) -> Report:
+        self._host.check_open()
+        self._waits_for_jobs.add(scope := trio.CancelScope())
+        try:
+            with scope:
+                report = await self._host.jobs.run("tool", tool, Phase.LOOP_DRAIN, fn, timeout)
+        finally:
+            self._waits_for_jobs.remove(scope)
+        self._host.check_open()
+        return report
 
     async def _send(self, loop_id: str, command: Command) -> list[DurableEvent]:
         try:
@@ -152,8 +171,7 @@ class Desk:
                 raise ToolError(screening.denial)
             return screening.gated
 
-        report = await host.jobs.run("tool", call.name, Phase.LOOP_DRAIN, check, host.limits.prepare_timeout)
-        host.check_open()
+        report = await self._in_job(call.name, check, host.limits.prepare_timeout)
         if report.returned and not report.overran:
             return tuple(report.result)
         raise GateError(
@@ -179,8 +197,7 @@ class Desk:
                 return given
 
             through = partial(through_hooks, around, call.request, run, ctx)
-            report = await host.jobs.run("tool", call.request.name, Phase.LOOP_DRAIN, through, None)
-            host.check_open()
+            report = await self._in_job(call.request.name, through, None)
             failure = report.overran if isinstance(report.overran, GuardError) else GuardError("a hook failed")
             in_time = report.returned and not report.overran
             command = Complete(report.result if in_time else refused(ctx, failure), command.digest)

@@ -1,7 +1,8 @@
 """All that can refuse a session. It comes before the first write, so a refusal leaves the journal as it was."""
 
 import inspect
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import attrs
@@ -12,7 +13,9 @@ from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.text import printable
 from .._jobs.jobs import Jobs
+from .._jobs.suspects import Place
 from .._journal.replay import restore
+from .._journal.status import last_epoch
 from .._rig.definitions import ForeignLoop
 from .._state.data import State
 from ..errors import (
@@ -35,6 +38,7 @@ from ..protocols import Lease, SessionRow, Setback, Setbacks
 from .services import Services
 
 _LONGEST_SETBACK_SECONDS = 300
+_FIRST_PAUSE_AFTER_A_DEATH, _DAY = 5, 86_400
 _DAMAGED_KEPT = 1000
 
 
@@ -85,6 +89,31 @@ async def row_under_lease(services: Services, lease: Lease, opening: Opening, ex
     return row
 
 
+@asynccontextmanager
+async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease) -> AsyncIterator[None]:
+    """Wraps the opening of a session, since its `deps`, or the memory that it takes, may kill the process too.
+
+    That leaves no record. But each opening takes the lease, so the epochs tell how many never ended. After one such,
+    it opens in the line of crash suspects, and the setback is noted beforehand: a first write will clear it.
+    """
+    failures = row.setback.failures if row and row.setback else 0
+    written_at = last_epoch(row) if row else 0
+    if row is None or not written_at or (deaths := lease.epoch - written_at - 1 - failures) < 1:
+        yield
+        return
+    admitted = trio.Event()
+    services.suspects.join(place := Place(True, lambda _: admitted.set()))
+    try:
+        with trio.move_on_after(services.suspects.patience):
+            await admitted.wait()
+        pause = min(_FIRST_PAUSE_AFTER_A_DEATH * 8 ** min(deaths - 1, 8), _DAY)
+        reason = f"the process has died {deaths + 1} times while it opened this session, or is opening it now"
+        await _note(services, row.id, Setback(reason, wall_time() + pause, failures))
+        yield
+    finally:
+        services.suspects.leave(place)
+
+
 async def read_state(services: Services, id: str, tip: int) -> tuple[State, int]:
     """A record that was damaged last time is read first, since it most likely still is."""
     damaged = services.damaged
@@ -101,15 +130,18 @@ async def read_state(services: Services, id: str, tip: int) -> tuple[State, int]
 
 async def note_setback(services: Services, row: SessionRow, error: BaseException) -> None:
     """So that `status` says why the session did not open, and `recover` does not try it over and over."""
-    ledgers, store = services.ledgers, services.ledgers.store
-    # A newer release may be running beside this one, and must not be kept waiting.
-    if not isinstance(store, Setbacks) or isinstance(error, NewerFormatError):
-        return
+    if isinstance(error, NewerFormatError):
+        return  # a newer release may be running beside this one, and must not be kept waiting
     failures = row.setback.failures + 1 if row.setback else 1
     pause = min(2 ** min(failures - 1, 16), _LONGEST_SETBACK_SECONDS)
     reason = describe(error) if isinstance(error, LooprigError) else type(error).__name__
-    with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
-        await ledgers.bounded(store.note_setback(row.id, Setback(printable(reason), wall_time() + pause, failures)))
+    await _note(services, row.id, Setback(printable(reason), wall_time() + pause, failures))
+
+
+async def _note(services: Services, id: str, setback: Setback) -> None:
+    if isinstance(store := services.ledgers.store, Setbacks):
+        with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
+            await services.ledgers.bounded(store.note_setback(id, setback))
 
 
 async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:

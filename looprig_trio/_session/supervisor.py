@@ -26,7 +26,7 @@ from ..event import HistoryImported, LeaseFence, SessionStarted
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
 from .callers import Callers
-from .opening import Opening, build_deps, check_ledger, note_setback, read_state, row_under_lease
+from .opening import Opening, as_a_suspect, build_deps, check_ledger, note_setback, read_state, row_under_lease
 from .parts import Parts
 from .services import Services
 from .snapshots import SnapshotKeeper
@@ -128,15 +128,16 @@ class Supervisor:
         existed = await check_ledger(services, self.id, opening)
         self.lease = await services.leases.acquire(self.id, self._lease_lost)
         self._row = await row_under_lease(services, self.lease, opening, existed)
-        deps = await build_deps(services, self.id, jobs)
-        if services.rig.workspace is not None:
-            from .workspace import SessionWorkspace
+        async with as_a_suspect(services, self._row, self.lease):
+            deps = await build_deps(services, self.id, jobs)
+            if services.rig.workspace is not None:
+                from .workspace import SessionWorkspace
 
-            kind = exploring.workspace_type() if exploring else SessionWorkspace
-            self._workspace = workspace = kind(services.rig.workspace, services.ledgers, self.lease)
-            await workspace.open()
-        # Last, so that a session which keeps failing to open does not cost a replay each time.
-        state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
+                kind = exploring.workspace_type() if exploring else SessionWorkspace
+                self._workspace = workspace = kind(services.rig.workspace, services.ledgers, self.lease)
+                await workspace.open()
+            # Last, so that a session which keeps failing to open does not cost a replay each time.
+            state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
         await trio.lowlevel.checkpoint_if_cancelled()
         instrument = combined(services.instruments)
         if exploring:

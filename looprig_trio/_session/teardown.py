@@ -49,6 +49,7 @@ class Teardown:
         self._host, self._jobs, self._reason, self._grace = parts.host, parts.host.jobs, reason, grace
         self._host.closing, self._host.running, parts.failures.in_teardown = True, False, True
         self._loops = parts.loops.live_actors()
+        parts.desk.close()
         self._timeouts = phase_timeouts(self._host.limits)
         self._timeouts[Phase.LOOP_DRAIN] += grace
         self._acks: list[PendingReply[Exception | None]] = []

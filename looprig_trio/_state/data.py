@@ -199,6 +199,7 @@ class State:
 
     seq: int = 0
     fence: int = 0
+    epoch: int = 0
     input_hooks: bool = False
     inbox_position: int = 0
     last_interrupt: int = 0

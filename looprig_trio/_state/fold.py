@@ -58,7 +58,7 @@ def _fence(state: State, event: ev.LeaseFence) -> None:
     if not state.stopped:
         crashes.count(state)
     crashes.forget_who_ran_alone(state)
-    state.stopped, state.fence, state.input_hooks = False, event.seq, event.input_hooks
+    state.stopped, state.fence, state.epoch, state.input_hooks = False, event.seq, event.epoch, event.input_hooks
 
 
 @_folds

@@ -13,7 +13,7 @@ from .data import LoopState, State
 class Overview:
     """`due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now.
 
-    The other fields are those of `SessionStatus`.
+    `epoch` is that of the last owner that got as far as opening it. The other fields are those of `SessionStatus`.
     """
 
     state: SessionState
@@ -25,6 +25,7 @@ class Overview:
     waiting_since: float | None = None
     last_failure: str | None = None
     input_hooks: bool = False
+    epoch: int = 0
     more_waits: int = 0
 
 
@@ -41,7 +42,9 @@ def overview_of(state: State) -> Overview:
         if due is None or (parked and not any(state.turns[loop.turn_id or ""].prompt_sent for loop in loops)):
             due = min((wait.due for wait in waits if wait.due is not None), default=None)
     what, since = _waiting_for(state)
-    return Overview(label, due, state.usage, gates, waits, what, since, state.last_failure, state.input_hooks)
+    return Overview(
+        label, due, state.usage, gates, waits, what, since, state.last_failure, state.input_hooks, state.epoch
+    )
 
 
 def _waiting_for(state: State) -> tuple[str | None, float | None]:

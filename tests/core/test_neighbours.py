@@ -184,3 +184,37 @@ async def test_a_damaged_session_is_not_replayed_each_time_that_it_is_tried(auto
         assert (store.records, "record 70" in (await runtime.status("s")).open_error) == (2, True)
         store.damaged = None
         assert len(await (await runtime.session("s")).history()) == 40
+
+
+async def test_a_session_that_kills_the_process_as_it_opens_is_set_aside(autojump_clock):
+    store, kills, ids = FaultyStore(script={}), [], ["a", "b", "guilty", "y", "z"]
+
+    def kill():
+        kills.append(1)
+        store.crash()
+
+    async def deps(id):
+        if id == "guilty" and kills:
+            await trio.sleep(0.1)
+            kill()
+
+    async def model(request):
+        await trio.sleep(0.5)
+        return "fine"
+
+    async def run():
+        rig = lr.Rig(lr.Loop("m", model=FunctionModel(model)))
+        async with lr.open_runtime(rig, store=store, deps=deps, recover_every=60) as runtime:
+            if not kills:
+                for id in ids:
+                    await runtime.ref(id).submit("go")
+                kill()
+            await trio.sleep(4)
+            return [
+                (each.id, each.state, bool(each.open_error))
+                for each in await runtime.list_sessions()
+                if each.unfinished or each.last_failure
+            ]
+
+    assert await store.survive(run) == [("guilty", "running", True)]
+    assert len(kills) == 3

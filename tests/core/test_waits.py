@@ -182,3 +182,23 @@ async def test_a_commit_does_not_grow_with_the_waits_and_status_still_has_them_a
         assert (len(listed.waits), listed.gates, listed.more_waits) == (64, status.gates[:63], 37)
         assert (len(status.waits), list(status.gates), status.more_waits) == (101, session.gates(), 0)
         assert status.state == "waiting_on_gate"
+
+
+async def test_teardown_does_not_wait_for_a_hook_that_is_looking_at_a_result(autojump_clock):
+    class Slow:
+        async def around_tool(self, tool_call, run, ctx):
+            await run()
+            await trio.sleep(50)
+
+    async def complete():
+        with pytest.raises(errors.SessionError, match="session_closing"):
+            await session.complete(courier.calls[0], "shipped")
+
+    courier = Courier()
+    async with running(lr.Rig(*courier.rig.loops, hooks=[Slow()])) as session, trio.open_nursery() as nursery:
+        await session.submit("ship")
+        await trio.sleep(1)
+        nursery.start_soon(complete)
+        await trio.sleep(1)
+        await session.shutdown()
+        assert trio.current_time() == 2
