@@ -1,4 +1,4 @@
-"""`uv run nox` runs the linters and the tests, and CI adds `types`. `uv run nox -l` also lists the long sessions."""
+"""`uv run nox` runs the linters and the tests, and CI adds `types` and `docs`. `uv run nox -l` lists the rest."""
 
 import nox
 
@@ -39,6 +39,14 @@ def tests(session: nox.Session) -> None:
     """The test suite, on every core. Arguments after `--` go to pytest."""
     install(session, "test")
     run_tests(session)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/. A warning fails it, as does an export that its reference lacks."""
+    install(session, "docs", "test")
+    session.run("mkdocs", "build", env={"NO_MKDOCS_2_WARNING": "1"})
+    session.run("pytest", "tests/built_site.py")
 
 
 @nox.session

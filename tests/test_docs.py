@@ -1,13 +1,14 @@
-"""The manual's code runs, its links lead somewhere, and the API reference matches the source."""
+"""The manual's code runs, its links lead somewhere, and its reference leaves nothing out."""
 
 import importlib
 import os
 import pkgutil
 import re
-import runpy
 import sys
+import tomllib
 from pathlib import Path
 
+import attrs
 import pytest
 import trio
 
@@ -15,7 +16,8 @@ import looprig_trio
 from provider_server import provider_server
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # tests/test_tutorial.py runs it
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 RUN_BLOCKS = """
@@ -42,7 +44,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 async def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     async with provider_server() as server:
         urls = {"OPENAI_BASE_URL": f"{server.url}/v1", "ANTHROPIC_BASE_URL": server.url}
@@ -56,7 +60,7 @@ async def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
         assert done.stdout == b"Hello.\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"`[^`]*`", "", FENCE.sub("", page.read_text()))
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
@@ -68,18 +72,23 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_api_reference_is_up_to_date():
-    made = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
-    assert (ROOT / "docs/api.md").read_text() == made, "run: uv run --extra all docs/make_api.py"
+def test_every_public_module_has_a_place_in_the_reference():
+    """tests/built_site.py then finds each of its exports in the built pages."""
+    listed = re.findall(r"^::: (\S+)", "".join(page.read_text() for page in ROOT.glob("docs/api/*.md")), re.MULTILINE)
+    found = [module.name for module in pkgutil.walk_packages(looprig_trio.__path__, "looprig_trio.")]
+    public = ["looprig_actors", "looprig_trio", *(name for name in found if "._" not in name)]
+    assert sorted(listed) == sorted(public)
+    assert [name for name in public if not getattr(importlib.import_module(name), "__all__", ())] == []
 
 
-def test_every_export_is_in_the_reference():
-    reference = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/errors.md").read_text()
-    names = [found.name for found in pkgutil.walk_packages(looprig_trio.__path__, "looprig_trio.")]
-    for module in (importlib.import_module(name) for name in names if "._" not in name):
-        exported = getattr(module, "__all__", ())
-        assert exported or module.__name__ == "looprig_trio.models", f"{module.__name__} is public, and has no __all__"
-        assert [name for name in exported if not re.search(rf"(### |`){name}\b", reference)] == []
+def test_the_page_of_limits_has_a_row_for_each():
+    rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+    assert sorted(rows) == sorted(attrs.fields_dict(looprig_trio.Limits))
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
