@@ -19,7 +19,8 @@ MODULES = {
 @pytest.mark.parametrize("name", sorted(MODULES))
 def test_every_export_is_in_the_reference(name):
     module, html = importlib.import_module(name), MODULES[name].read_text()
-    exports = [export for export in module.__all__ if not inspect.ismodule(getattr(module, export))]
+    exports = [export for export in getattr(module, "__all__", ()) if not inspect.ismodule(getattr(module, export))]
+    assert exports, f"{name} is public, and has no __all__"
     assert [export for export in exports if f'id="{name}.{export}"' not in html] == []
 
 

@@ -1,6 +1,5 @@
 """The manual's code runs, its links lead somewhere, and its reference leaves nothing out."""
 
-import importlib
 import os
 import pkgutil
 import re
@@ -81,7 +80,6 @@ def test_every_public_module_has_a_place_in_the_reference():
     found = [module.name for module in pkgutil.walk_packages(looprig_trio.__path__, "looprig_trio.")]
     public = ["looprig_actors", "looprig_trio", *(name for name in found if "._" not in name)]
     assert sorted(listed) == sorted(public)
-    assert [name for name in public if not getattr(importlib.import_module(name), "__all__", ())] == []
 
 
 def test_the_page_of_limits_has_a_row_for_each():

@@ -147,3 +147,11 @@ def test_support_desk(example):
         return module.rig, verify
 
     check_rig(make, module.COMPLAINT, deps=lambda _: banks[0], max_runs=RUNS)
+
+
+def test_two_replicas(example):
+    def verify(outcomes):
+        answered_or_interrupted(outcomes)
+        assert "unknown" not in getattr(outcomes[0], "text", ""), "shipping is idempotent, so it runs again"
+
+    assert check_rig(lambda: (example("two_replicas").rig, verify), "Ship the lamp", deps=lambda _: "A").exhausted
