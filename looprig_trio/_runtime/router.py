@@ -92,8 +92,10 @@ class Router:
         try:
             return self.here(id) or await self.ledgers.ride_out(opening)
         except LooprigError as error:
-            # A runtime that was frozen while it opened the session has lost it again.
-            if isinstance(error, LeaseHeldError) or find(error, JournalLeaseLostError):
+            self.sessions.check_open()
+            # While it opened, somebody shut it down, or this runtime was frozen and lost it again.
+            was_stopped = isinstance(error, SessionError) and error.kind is SessionErrorKind.SESSION_CLOSING
+            if isinstance(error, LeaseHeldError) or was_stopped or find(error, JournalLeaseLostError):
                 return None
             raise
 

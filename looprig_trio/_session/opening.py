@@ -107,7 +107,7 @@ async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease)
         with trio.move_on_after(services.suspects.patience):
             await admitted.wait()
         pause = min(_FIRST_PAUSE_AFTER_A_DEATH * 8 ** min(deaths - 1, 8), _DAY)
-        reason = f"the process has died {deaths + 1} times while it opened this session, or is opening it now"
+        reason = f"a process died while it was opening this session, at least {deaths} times in a row"
         await _note(services, row.id, Setback(reason, wall_time() + pause, failures))
         yield
     finally:
