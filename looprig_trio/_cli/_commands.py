@@ -9,7 +9,7 @@ import trio
 
 from .. import Client, SessionRef
 from ..errors import NoOwnerError
-from ..event import DurableEvent, GateOpened, ToolCallStarted
+from ..event import DurableEvent, GateOpened, ToolCallStarted, WaitKind
 from ._reading import each_event, with_client
 from ._shared import store_option
 from ._words import printable
@@ -126,7 +126,9 @@ def _deliver(
 async def _check_known(client: Client, id: str, kind: str, wanted: str) -> None:
     """With no owner to refuse it, a mistyped id would wait in the inbox, and come to nothing with nobody told."""
     status = await client.status(id)
-    if status.holder is not None or any(wait.id == wanted for wait in status.waits):
+    deferred = [wait for wait in status.waits if wait.kind is WaitKind.DEFERRED_RESULT]
+    waiting = [gate.id for gate in status.gates] if kind == "gate" else [wait.id for wait in deferred]
+    if status.holder is not None or wanted in waiting:
         return
     known = set()
 

@@ -107,3 +107,12 @@ async def test_a_port_in_use_or_a_bad_rig_is_one_line(tmp_path, rig, words):
     [line] = server.log.splitlines()
     assert words in line
     assert not (tmp_path / "s.db").exists()
+
+
+async def test_deps_and_origins_reach_the_app(tmp_path):
+    options = "--deps", "serve.desk:deps", "--cors-origin", "http://localhost:3000"
+    with looprig_serve(tmp_path, "serve.desk:rig", *options) as server:
+        async with Client(await server.url()) as http:
+            assert (await http.ask("whose"))["text"] == "got deps of s"
+            health = await http.get("/health", headers={"Origin": "http://localhost:3000"})
+            assert health.headers["access-control-allow-origin"] == "http://localhost:3000"
