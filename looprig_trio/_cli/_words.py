@@ -92,8 +92,12 @@ def gist(event: ev.DurableEvent) -> str:
             return f"input {event.input_id}"
         case ev.Compacted():
             return f"{count(event.upto, 'message')}: {event.summary}"
-        case ev.ToolCallStarted() | ev.ToolCallUnstarted() | ev.ToolCallDeferred():
+        case ev.ToolCallStarted() | ev.ToolCallUnstarted():
             return event.tool
+        case ev.ToolCallDeferred() | ev.ResultReceived():
+            return f"call {event.call_id}"
+        case ev.CommandApplied():
+            return event.outcome_json
         case ev.ToolCallCompleted():
             return f"{event.tool} {event.result.status}: {content(event.result)}"
         case ev.DelegationRequested():
