@@ -1,0 +1,10 @@
+"""The runtime for asyncio programs. It owns the crossing between the two loops, and uses the public API alone.
+
+Trio runs as a guest of the asyncio loop, in the same thread (`_guest`). A call crosses as a task on the other side
+(`_calls`). The user's code is wrapped so that it runs on asyncio (`_rig`), and what the runtime hands to that code is
+wrapped so that it runs on Trio (`_handles`).
+"""
+
+from ._opening import connect, open_runtime
+
+__all__ = ["connect", "open_runtime"]

@@ -1,0 +1,133 @@
+"""One Trio run for each thread, as a guest of its asyncio loop, for as long as anybody needs it."""
+
+import asyncio
+import contextvars
+import signal
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import outcome
+import trio
+
+_SLICE_SECONDS = 0.001  # how long a busy Trio may keep the loop from its other work
+_LINGERING_PASSES = 3
+
+
+class _Thread(threading.local):
+    guest: "Guest | None" = None
+
+
+_thread = _Thread()
+
+
+class Guest(trio.abc.Clock):
+    """A guest run, and its clock, which is that of `loop.time()`."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.users = 0
+        self.unused, self.ended = trio.Event(), asyncio.Event()
+        self.outcome: outcome.Outcome[None] = outcome.Value(None)
+        self._context = contextvars.Context()
+        self._next_pass: Callable[[], object] | None = None
+        self._in_slice = self._idle = False
+        self._lingering = 0
+
+    def start(self) -> None:
+        handler = signal.getsignal(signal.SIGINT)
+        trio.lowlevel.start_guest_run(
+            self.unused.wait,
+            run_sync_soon_threadsafe=self.loop.call_soon_threadsafe,
+            run_sync_soon_not_threadsafe=self._schedule,
+            done_callback=self._end,
+            host_uses_signal_set_wakeup_fd=True,
+            clock=self,
+        )
+        if signal.getsignal(signal.SIGINT) is not handler:  # Ctrl-C is the host's to handle
+            signal.signal(signal.SIGINT, handler)
+
+    def linger(self) -> None:
+        """Have an idle Trio poll for a few more passes of the loop, since asyncio is likely to call back at once.
+
+        Otherwise it would sleep in a helper thread, and waking that costs more than the rest of a crossing.
+        """
+        self._lingering = _LINGERING_PASSES
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return time.monotonic()
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        self._idle = True  # Trio asks only when no task can run
+        if self._lingering:
+            self._lingering -= 1
+            return 0
+        return deadline - time.monotonic()
+
+    def _schedule(self, next_pass: Callable[[], object]) -> None:
+        self._next_pass = next_pass
+        if not self._in_slice:
+            self.loop.call_soon(self._run_slice, context=self._context)
+
+    def _run_slice(self) -> None:
+        """Several passes of Trio's scheduler share one of asyncio's."""
+        self._in_slice, self._idle = True, False
+        until = time.monotonic() + _SLICE_SECONDS
+        try:
+            while self._next_pass is not None and not self._idle and time.monotonic() < until:
+                run_pass, self._next_pass = self._next_pass, None
+                run_pass()
+        finally:
+            self._in_slice = False
+            if self._next_pass is not None:
+                self._schedule(self._next_pass)
+
+    def _end(self, result: outcome.Outcome[None]) -> None:
+        _thread.guest, self.outcome = None, result
+        self.ended.set()
+
+
+def current() -> Guest | None:
+    """This thread's guest. One with no `users` is ending, and takes no new task."""
+    return _thread.guest
+
+
+async def despite_cancellation(wait: Callable[[], Awaitable[object]]) -> asyncio.CancelledError | None:
+    """Finish a wait that has a bound of its own. Returns the cancellation that came meanwhile, to be raised."""
+    cancelled = None
+    while True:
+        try:
+            await wait()
+            return cancelled
+        except asyncio.CancelledError as error:
+            cancelled = error
+
+
+@asynccontextmanager
+async def running() -> AsyncIterator[Guest]:
+    """Start a guest, or share the one that this loop has."""
+    while (guest := _thread.guest) is not None and not guest.users and guest.loop is asyncio.get_running_loop():
+        await guest.ended.wait()
+    if guest is None:
+        if trio.lowlevel.in_trio_run():
+            raise RuntimeError("this thread already runs Trio, so use lr.open_runtime in place of lr.aio's")
+        guest = Guest()
+        guest.start()
+        _thread.guest = guest
+    elif guest.loop is not asyncio.get_running_loop():
+        raise RuntimeError("an earlier asyncio loop of this thread never left its `async with lr.aio.open_runtime`")
+    guest.users += 1
+    try:
+        yield guest
+    finally:
+        guest.users -= 1
+        if not guest.users:
+            guest.unused.set()
+            cancelled = await despite_cancellation(guest.ended.wait)
+            guest.outcome.unwrap()
+            if cancelled is not None:
+                raise cancelled

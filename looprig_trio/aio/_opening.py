@@ -1,0 +1,121 @@
+"""`open_runtime` and `connect`: a Trio task stays inside the real block for as long as asyncio is inside this one."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import trio
+
+import looprig_trio as lr
+
+from ..protocols.bridge import carrier
+from . import _guest
+from ._calls import HostCall, TrioCall, unfinished
+from ._handles import for_asyncio
+from ._rig import carry, hosted, hosted_rig
+
+log = logging.getLogger("looprig_trio")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LAST_CHANCE_SECONDS = 0.1  # for the tasks that teardown's last step has cancelled
+
+
+def _with_signature_of(original: Callable[P, T]) -> Callable[[Callable[..., Any]], Callable[P, T]]:
+    def decorate(fn: Callable[..., Any]) -> Callable[P, T]:
+        fn.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+        return fn
+
+    return decorate
+
+
+@_with_signature_of(lr.open_runtime)
+def open_runtime(rig: lr.Rig, **options: Any) -> AbstractAsyncContextManager[lr.Runtime]:
+    """`lr.open_runtime` for asyncio, with the same options, methods and errors.
+
+    The user's async tools, models, hooks, `deps` and resources run in tasks of the calling loop. A store, and the
+    instruments, stay on Trio. Leaving cannot be cancelled, and keeps its bound: a task that still runs then is
+    logged, and left on the loop. Entering raises `RuntimeError` in a thread that runs Trio already.
+    """
+    calls: set[HostCall] = set()
+    on_stragglers = options.pop("on_stragglers", None)
+
+    def abandon(names: list[str]) -> None:
+        if calls and on_stragglers is None:
+            log.warning("the runtime has stopped, and leaves running on asyncio: %s", ", ".join(names))
+        for call in list(calls):
+            call.abandon()
+
+    def stragglers_remain(names: list[str]) -> None:
+        asyncio.get_running_loop().call_later(_LAST_CHANCE_SECONDS, abandon, names)
+        if on_stragglers is not None:
+            on_stragglers(names)
+
+    options["deps"] = hosted(options.get("deps"))
+    if "on_stragglers" in inspect.signature(lr.open_runtime).parameters:
+        options["on_stragglers"] = stragglers_remain
+    return _entered(lr.open_runtime(hosted_rig(rig) if isinstance(rig, lr.Rig) else rig, **options), calls)
+
+
+@_with_signature_of(lr.connect)
+def connect(*args: Any, **options: Any) -> AbstractAsyncContextManager[lr.Client]:
+    """`lr.connect` for asyncio."""
+    return _entered(lr.connect(*args, **options), set())
+
+
+@asynccontextmanager
+async def _entered(block: AbstractAsyncContextManager[T], calls: set[HostCall]) -> AsyncIterator[T]:
+    async with _guest.running():
+        carrier.set(carry)
+        holder = _Holder(block, calls)
+        entered = await holder.enter()
+        try:
+            yield entered
+        except BaseException as error:
+            await holder.leave(error)
+            raise
+        await holder.leave(None)
+
+
+class _Holder:
+    """The Trio task inside the block."""
+
+    def __init__(self, block: AbstractAsyncContextManager[Any], calls: set[HostCall]) -> None:
+        self._block, self._calls, self._user = block, calls, asyncio.current_task()
+        self._leaving = trio.Event()
+        self._entered: object = None
+        self._error: BaseException | None = None
+        self._is_inside = self._interrupted = False
+        self._call = TrioCall(self._hold)
+
+    async def enter(self) -> Any:
+        await self._call.result(until=lambda: self._entered)
+        self._is_inside = True
+        return for_asyncio(self._entered)
+
+    async def leave(self, error: BaseException | None) -> None:
+        self._is_inside, self._error = False, error
+        self._leaving.set()
+        cancelled = await _guest.despite_cancellation(self._call.wait)
+        if self._interrupted and self._user is not None:
+            self._user.uncancel()
+        if self._call.error is not None and self._call.error is not error:
+            raise self._call.error
+        if cancelled is not None:
+            raise cancelled from error
+
+    async def _hold(self) -> None:
+        unfinished.set(self._calls)
+        async with self._block as self._entered:
+            self._call.wake()
+            try:
+                await self._leaving.wait()
+            except trio.Cancelled:  # by a signal, with `handle_signals`, or by Ctrl-C in a tool
+                self._interrupted = self._is_inside and self._user is not None and self._user.cancel()
+                raise
+            if self._error is not None:
+                raise self._error  # the runtime adds its own failures to it as a note

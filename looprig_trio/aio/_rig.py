@@ -1,0 +1,198 @@
+"""A copy of a rig in which the user's code runs on asyncio. What needs Trio stays as it is."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, TypeVar
+
+from .. import Loop, Model, ModelRequest, ModelResponse, Rig, models
+from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
+from ._calls import HeldOnHost, HostCall, on_host, on_trio
+from ._handles import PostedEmit, handle_of
+
+T = TypeVar("T")
+
+
+def _replaced(definition: T, **changes: object) -> T:
+    """Unlike `attrs.evolve`, this does not check the definition again, and so repeats none of its warnings."""
+    changed = copy.copy(definition)
+    for name, value in changes.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+def _unbound(fn: Any) -> Any:
+    return fn.func if isinstance(fn, partial) else fn
+
+
+def _needs_trio(fn: object) -> bool:
+    """Whether it is marked so, or ours. A `FunctionModel` is ours, but all that it does is call the user's code."""
+    fn = _unbound(fn)
+    package = str(getattr(fn, "__module__", "")).split(".")
+    return getattr(fn, "runs_on_trio", False) is True or (package[0] == "looprig_trio" and "testing" not in package)
+
+
+def hosted(fn: Any) -> Any:
+    """A function of one argument. Anything else is left for the runtime to use, or to refuse."""
+    if not callable(fn) or getattr(fn, "runs_on_trio", False) is True:
+        return fn
+
+    async def call(*args: object) -> Any:
+        return await on_host(fn, *args)
+
+    call.__wrapped__ = fn  # type: ignore[attr-defined]  # the runtime checks the signature
+    return call
+
+
+def _with_ctx(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    async def call(*args: object) -> Any:
+        return await on_host(fn, *args[:-1], handle_of(args[-1]))
+
+    return call
+
+
+def _is_plain(fn: Any) -> bool:
+    fn = _unbound(fn)
+    return not inspect.iscoroutinefunction(fn if inspect.isroutine(fn) else type(fn).__call__)
+
+
+def _tool(tool: Tool) -> Tool:
+    # The `run` and `prepare` that `@tool` makes are ours, but they call the user's functions.
+    function = getattr(tool, "function", None)
+    body = function if function is not None and _needs_trio(tool.run) else tool.run
+    changes: dict[str, object] = {}
+    if tool.prepare is not None and (function is not None or not _needs_trio(tool.prepare)):
+        changes["prepare"] = _with_ctx(tool.prepare)
+    if body is function and _is_plain(function):  # it goes to a thread, and needs no task on the way
+        changes["run"] = lambda arguments, ctx: on_trio(tool.run, arguments, handle_of(ctx))
+    elif not _needs_trio(body):
+        changes["run"] = _with_ctx(tool.run)
+    return _replaced(tool, **changes) if changes else tool
+
+
+class _Toolset:
+    def __init__(self, toolset: Toolset) -> None:
+        self._toolset = toolset
+        if inspect.iscoroutinefunction(instructions := getattr(toolset, "instructions", None)):
+            self.instructions = _with_ctx(instructions)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._toolset, name)
+
+    async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
+        listing = self._toolset.tools
+        found = await (listing(ctx) if _needs_trio(listing) else on_host(listing, handle_of(ctx)))
+        return [_tool(tool) if isinstance(tool, Tool) else tool for tool in found]
+
+
+def _tools(sources: Sequence[Tool | Toolset]) -> tuple[object, ...]:
+    return tuple(_tool(source) if isinstance(source, Tool) else _Toolset(source) for source in sources)
+
+
+async def _streamed(fn: Callable[[Any, Emit], Awaitable[ModelResponse]], asked: object, emit: Emit) -> ModelResponse:
+    posted = PostedEmit(emit)
+    posted.call = HostCall(partial(fn, asked, posted))
+    response: ModelResponse = await posted.call.result()
+    return response
+
+
+class _Model:
+    def __init__(self, model: Any) -> None:
+        self.__wrapped__ = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
+        return await _streamed(self.__wrapped__.respond, request, emit)
+
+
+class _ManagedModel(_Model):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._entries: list[HeldOnHost] = []
+
+    async def __aenter__(self) -> None:
+        entry = HeldOnHost(lambda: self.__wrapped__)
+        await entry.__aenter__()
+        self._entries.append(entry)
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._entries.pop().__aexit__(*error)
+
+
+def _model(model: Any, seen: dict[int, Model]) -> Model:
+    """A model that is used twice gets one wrapper, so that it is entered once."""
+    if id(model) not in seen:
+        managed = isinstance(model, AbstractAsyncContextManager)
+        if type(model) is getattr(models, "Fallback", None):
+            seen[id(model)] = models.Fallback(*(_model(member, seen) for member in model.models))
+        elif _needs_trio(model.respond) and (not managed or _needs_trio(model.__aenter__)):
+            seen[id(model)] = model
+        else:
+            seen[id(model)] = _ManagedModel(model) if managed else _Model(model)
+    return seen[id(model)]
+
+
+class _Engine:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def prompt(self, turn: ForeignTurn, emit: Emit) -> ModelResponse:
+        return await _streamed(self._engine.prompt, handle_of(turn), emit)
+
+
+def _hook(hook: object) -> object:
+    def around(method: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+        return lambda subject, go_on, ctx: on_host(method, subject, partial(on_trio, go_on), handle_of(ctx))
+
+    wrappers = {"on_input": _with_ctx, "around_model": around, "around_tool": around}
+    methods = {name: method for name in wrappers if (method := getattr(hook, name, None)) is not None}
+    return SimpleNamespace(
+        **{name: method if _needs_trio(method) else wrappers[name](method) for name, method in methods.items()}
+    )
+
+
+def hosted_rig(rig: Rig) -> Rig:
+    seen: dict[int, Model] = {}
+    loops = [
+        _replaced(loop, model=_model(loop.model, seen), tools=_tools(loop.tools), instructions=hosted(loop.instructions))
+        if isinstance(loop, Loop)
+        else loop
+        for loop in rig.loops
+    ]
+    hustles = [
+        _replaced(each, model="loop" if each.model == "loop" else _model(each.model, seen), tools=_tools(each.tools))
+        for each in rig.hustles
+    ]
+    engines = {name: each if _needs_trio(each.prompt) else _Engine(each) for name, each in rig.engines.items()}
+    rig = _replaced(
+        rig,
+        loops=tuple(loops),
+        hustles=tuple(hustles),
+        access=hosted(rig.access),
+        engines=MappingProxyType(engines),
+    )
+    return _replaced(rig, hooks=tuple(map(_hook, rig.hooks))) if hasattr(rig, "hooks") else rig
+
+
+_fallbacks: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+
+
+async def carry(fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
+    """Asyncio code awaits something that `runs_on_trio`. Its `emit`, and a `Fallback`'s members, have to cross back."""
+    call = inspect.signature(fn).bind(*args, **kwargs)
+    if "emit" in call.arguments and not isinstance(emit := call.arguments["emit"], PostedEmit):
+        call.arguments["emit"] = partial(on_host, emit)
+    if isinstance(fallback := call.arguments.get("self"), getattr(models, "Fallback", ())):
+        if fallback not in _fallbacks:
+            _fallbacks[fallback] = _model(models.Fallback(*fallback.models), {})
+        call.arguments["self"] = _fallbacks[fallback]
+    return await on_trio(fn, *call.args, **call.kwargs)
