@@ -75,6 +75,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from . import aio as aio
     from . import testing as testing
     from . import tools as tools
 else:

@@ -13,13 +13,16 @@ from typing import Any, Self
 import trio
 from trio.lowlevel import in_trio_task
 
-from .. import Usage, errors
+from .. import Rig, Usage, errors
 from ..protocols import Emit
 from ._calls import HostCall, TrioCall, current_call, on_host, on_trio, resource_on_host
 
 _EVENTS_READ_AHEAD = 256
 _DELTAS_PER_CROSSING = 32
 _PROGRESS_WAITING = 1024
+_DELTAS = (str, Usage, errors.ModelError)  # with an error, a `Fallback` voids the text so far
+
+original_rigs: weakref.WeakKeyDictionary[Rig, Rig] = weakref.WeakKeyDictionary()
 
 
 class Handle:
@@ -66,7 +69,7 @@ async def _run_hustle(handle: Handle, name: str, input: Any, **options: Any) -> 
 
 
 async def _run_in_thread(handle: Handle, fn: Callable[[], Any]) -> Any:
-    result = await _cross(handle, "run_in_thread", fn)
+    [result] = await _cross(handle, "run_in_thread", lambda: [fn()])  # Trio's threads refuse a bare coroutine
     # A plain-function tool may return a coroutine, as a decorator around an async function does.
     return on_host(lambda: result) if inspect.isawaitable(result) and in_trio_task() else result
 
@@ -90,7 +93,8 @@ class _Pause:
         yield from (trio.lowlevel.checkpoint() if in_trio_task() else asyncio.sleep(0)).__await__()  # noqa: ASYNC105
 
 
-_BY_HAND: dict[str, Callable[..., Any]] = {
+_BY_HAND: dict[str, object] = {
+    "rig": property(lambda handle: original_rigs[handle._inner.rig]),
     "resource": _resource,
     "run_hustle": _run_hustle,
     "run_in_thread": _run_in_thread,
@@ -211,7 +215,7 @@ class PostedEmit:
         self._emit = emit
 
     async def __call__(self, delta: str | Usage) -> None:
-        if not isinstance(delta, str | Usage):
+        if not isinstance(delta, _DELTAS):
             raise TypeError(f"emit takes a str or a Usage, not {type(delta).__name__}")
         self.call.post(partial(self._emit, delta))
         while len(self.call.posted) >= _DELTAS_PER_CROSSING:

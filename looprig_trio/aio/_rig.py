@@ -2,17 +2,17 @@
 
 import copy
 import inspect
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import partial
+from functools import partial, wraps
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
-from .. import Loop, Model, ModelRequest, ModelResponse, Rig, models
+from .. import Loop, Model, ModelRequest, ModelResponse, Rig
+from ..models import Fallback
 from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
 from ._calls import HeldOnHost, HostCall, on_host, on_trio
-from ._handles import PostedEmit, handle_of
+from ._handles import PostedEmit, handle_of, original_rigs
 
 T = TypeVar("T")
 
@@ -132,8 +132,8 @@ def _model(model: Any, seen: dict[int, Model]) -> Model:
     """A model that is used twice gets one wrapper, so that it is entered once."""
     if id(model) not in seen:
         managed = isinstance(model, AbstractAsyncContextManager)
-        if type(model) is getattr(models, "Fallback", None):
-            seen[id(model)] = models.Fallback(*(_model(member, seen) for member in model.models))
+        if isinstance(model, Fallback):
+            seen[id(model)] = _replaced(model, models=tuple(_model(member, seen) for member in model.models))
         elif _needs_trio(model.respond) and (not managed or _needs_trio(model.__aenter__)):
             seen[id(model)] = model
         else:
@@ -149,21 +149,26 @@ class _Engine:
         return await _streamed(self._engine.prompt, handle_of(turn), emit)
 
 
-def _hook(hook: object) -> object:
-    def around(method: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-        return lambda subject, go_on, ctx: on_host(method, subject, partial(on_trio, go_on), handle_of(ctx))
+def _hook_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)  # errors and reports name it
+    async def call(subject: object, *rest: Any) -> Any:
+        *wrapped, ctx = rest
+        return await on_host(method, subject, *(partial(on_trio, fn) for fn in wrapped), handle_of(ctx))
 
-    wrappers = {"on_input": _with_ctx, "around_model": around, "around_tool": around}
-    methods = {name: method for name in wrappers if (method := getattr(hook, name, None)) is not None}
-    return SimpleNamespace(
-        **{name: method if _needs_trio(method) else wrappers[name](method) for name, method in methods.items()}
-    )
+    return method if _needs_trio(method) else call
+
+
+def _hook(hook: object) -> object:
+    methods = {name: getattr(hook, name, None) for name in ("on_input", "around_model", "around_tool")}
+    return SimpleNamespace(**{name: _hook_method(method) for name, method in methods.items() if method is not None})
 
 
 def hosted_rig(rig: Rig) -> Rig:
     seen: dict[int, Model] = {}
     loops = [
-        _replaced(loop, model=_model(loop.model, seen), tools=_tools(loop.tools), instructions=hosted(loop.instructions))
+        _replaced(
+            loop, model=_model(loop.model, seen), tools=_tools(loop.tools), instructions=hosted(loop.instructions)
+        )
         if isinstance(loop, Loop)
         else loop
         for loop in rig.loops
@@ -173,26 +178,21 @@ def hosted_rig(rig: Rig) -> Rig:
         for each in rig.hustles
     ]
     engines = {name: each if _needs_trio(each.prompt) else _Engine(each) for name, each in rig.engines.items()}
-    rig = _replaced(
+    copied = _replaced(
         rig,
         loops=tuple(loops),
         hustles=tuple(hustles),
         access=hosted(rig.access),
         engines=MappingProxyType(engines),
+        hooks=tuple(map(_hook, rig.hooks)),
     )
-    return _replaced(rig, hooks=tuple(map(_hook, rig.hooks))) if hasattr(rig, "hooks") else rig
-
-
-_fallbacks: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+    original_rigs[copied] = rig
+    return copied
 
 
 async def carry(fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-    """Asyncio code awaits something that `runs_on_trio`. Its `emit`, and a `Fallback`'s members, have to cross back."""
+    """Asyncio code awaits something that `runs_on_trio`. An `emit` of its own has to cross back."""
     call = inspect.signature(fn).bind(*args, **kwargs)
     if "emit" in call.arguments and not isinstance(emit := call.arguments["emit"], PostedEmit):
         call.arguments["emit"] = partial(on_host, emit)
-    if isinstance(fallback := call.arguments.get("self"), getattr(models, "Fallback", ())):
-        if fallback not in _fallbacks:
-            _fallbacks[fallback] = _model(models.Fallback(*fallback.models), {})
-        call.arguments["self"] = _fallbacks[fallback]
     return await on_trio(fn, *call.args, **call.kwargs)

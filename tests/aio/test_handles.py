@@ -38,6 +38,7 @@ async def test_handles_lead_to_handles(store):
     async with aio.open_runtime(RIG, store=store) as runtime:
         session = await runtime.session("s")
         assert await runtime.session(id="s") is session
+        assert runtime.rig is RIG
         assert repr(session) == "<Session 's'>"
         ticket = await session.submit("go")
         assert {ticket} == {session.ticket(ticket.id)}

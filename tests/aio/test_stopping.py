@@ -34,7 +34,9 @@ class Waiting:
                 await uses_asyncio()
                 self.cleaned.set()
 
-        self.rig = lr.Rig(lr.Loop("a", model=Script(call("wait")), tools=[wait]), limits=QUICK if stubborn else lr.Limits())
+        self.rig = lr.Rig(
+            lr.Loop("a", model=Script(call("wait")), tools=[wait]), limits=QUICK if stubborn else lr.Limits()
+        )
 
 
 @on_asyncio
