@@ -132,7 +132,7 @@ async def test_a_cancelled_block_shuts_down_in_order_and_the_turn_resumes(everyt
     await waiting.began.wait()
     for each in asyncio.all_tasks() - {asyncio.current_task()} if everything else ():
         each.cancel()
-    while task.cancel():  # again and again, as an AnyIO cancel scope does
+    while task.cancel():  # noqa: ASYNC110  # again and again, as an AnyIO cancel scope does
         await asyncio.sleep(0)
     assert task.cancelled()
     waiting.release.set()
