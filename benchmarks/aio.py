@@ -1,6 +1,6 @@
 """What a turn with one tool call costs on asyncio, against the same turn on Trio, in CPU time.
 
-python benchmarks/aio.py [--turns 500] [--rounds 7]
+python benchmarks/aio.py [--turns 200] [--rounds 15]
 """
 
 import argparse
@@ -61,8 +61,8 @@ async def measure(open_runtime, turns, store, at_once, deltas):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=500)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     runners = {
         "trio": lambda *workload: trio.run(measure, lr.open_runtime, *workload),
@@ -86,7 +86,9 @@ def main():
                 for _ in range(options.rounds)
             ]
             cost = {name: statistics.median(each[name] for each in rounds) for name in runners}
-            figures = [f"{name} {took * 1e6:6.0f} us ({took / cost['trio']:.2f}x)" for name, took in cost.items()]
+            # Within each round, since the machine's speed drifts between them.
+            ratio = {name: statistics.median(each[name] / each["trio"] for each in rounds) for name in runners}
+            figures = [f"{name} {cost[name] * 1e6:6.0f} us ({ratio[name]:.2f}x)" for name in runners]
             print(f"{label:<12}", *figures, sep="   ")
 
 

@@ -56,8 +56,7 @@ def open_runtime(rig: lr.Rig, **options: Any) -> AbstractAsyncContextManager[lr.
             on_stragglers(names)
 
     options["deps"] = hosted(options.get("deps"))
-    if "on_stragglers" in inspect.signature(lr.open_runtime).parameters:
-        options["on_stragglers"] = stragglers_remain
+    options["on_stragglers"] = stragglers_remain
     return _entered(lr.open_runtime(hosted_rig(rig) if isinstance(rig, lr.Rig) else rig, **options), calls)
 
 

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from .. import AssistantMessage, Deferred, ModelResponse, ShutdownReport, ToolResult, Usage, errors, event
-from ..protocols import Instrument, ModelAttempt, ToolAttempt, TurnInfo
+from ..protocols import Instrument, ModelAttempt, StepReport, ToolAttempt, TurnInfo
 from . import _content
 from ._metrics import Metrics
 
@@ -182,7 +182,7 @@ class OpenTelemetry(Instrument):
                 call.span.set_attribute("gen_ai.tool.call.result", _content.clipped(outcome.text))
             call.end(None if outcome.status == "ok" else str(outcome.status))
 
-    def teardown_step_ended(self, session_id: str, step: Any) -> None:
+    def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
         session, now = self._session(session_id), time.time_ns()
         began = now - int(step.duration * 1e9)
         if session.teardown is None:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import trio
+from opentelemetry.context import Context
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -127,9 +128,9 @@ async def test_children_and_hustles_are_nested(telemetry):
         lr.Loop("child", model=Script(call("title")), tools=[title]),
         hustles=[lr.Hustle("titler", model=Script(), instructions="")],
     )
-    with telemetry.span("start-up"):
+    with telemetry.span("start-up, which no turn belongs to"):
         async with running(rig, **telemetry.options()) as session:
-            with telemetry.span("request"):
+            with telemetry.span("request", context=Context()):
                 await session.ask("go")
     child = "request > invoke_agent lead > execute_tool start_agent > invoke_agent child"
     assert f"{child} > execute_tool title > invoke_agent titler > chat" in telemetry.paths("chat")
