@@ -32,6 +32,13 @@ def closed() -> errors.SessionError:
     return errors.SessionError(errors.SessionErrorKind.SESSION_CLOSING, "the runtime is closed")
 
 
+def needs_trio(fn: object) -> bool:
+    """Whether it is marked so, or ours. A `FunctionModel` is ours, but all that it does is call the user's code."""
+    fn = fn.func if isinstance(fn, partial) else fn
+    package = str(getattr(fn, "__module__", "")).split(".")
+    return getattr(fn, "runs_on_trio", False) is True or (package[0] == "looprig_trio" and "testing" not in package)
+
+
 class TrioCall:
     """A Trio task, and asyncio's view of it. `changed` is set when it ends, and by `wake`."""
 

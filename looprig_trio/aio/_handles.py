@@ -15,10 +15,10 @@ from trio.lowlevel import in_trio_task
 
 from .. import Rig, Usage, errors
 from ..protocols import Emit
-from ._calls import HostCall, TrioCall, current_call, on_host, on_trio, resource_on_host
+from ._calls import HostCall, TrioCall, current_call, needs_trio, on_host, on_trio, resource_on_host
 
 _EVENTS_READ_AHEAD = 256
-_DELTAS_PER_CROSSING = 32
+_DELTAS_PER_CROSSING = 128
 _PROGRESS_WAITING = 1024
 _DELTAS = (str, Usage, errors.ModelError)  # with an error, a `Fallback` voids the text so far
 
@@ -74,6 +74,10 @@ async def _run_in_thread(handle: Handle, fn: Callable[[], Any]) -> Any:
     return on_host(lambda: result) if inspect.isawaitable(result) and in_trio_task() else result
 
 
+def _start_task(handle: Handle, fn: Callable[[], Awaitable[object]], **options: Any) -> None:
+    handle._inner.start_task(fn if in_trio_task() or needs_trio(fn) else partial(on_host, fn), **options)
+
+
 def _progress(handle: Handle, text: str) -> Awaitable[None]:
     show = partial(handle._inner.progress, text)
     if in_trio_task() or not trio.lowlevel.in_trio_run():  # the second is a thread
@@ -98,6 +102,7 @@ _BY_HAND: dict[str, object] = {
     "resource": _resource,
     "run_hustle": _run_hustle,
     "run_in_thread": _run_in_thread,
+    "start_task": _start_task,
     "progress": _progress,
 }
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from .. import Loop, Model, ModelRequest, ModelResponse, Rig
 from ..models import Fallback
 from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
-from ._calls import HeldOnHost, HostCall, on_host, on_trio
+from ._calls import HeldOnHost, HostCall, needs_trio, on_host, on_trio
 from ._handles import PostedEmit, handle_of, original_rigs
 
 T = TypeVar("T")
@@ -25,20 +25,9 @@ def _replaced(definition: T, **changes: object) -> T:
     return changed
 
 
-def _unbound(fn: Any) -> Any:
-    return fn.func if isinstance(fn, partial) else fn
-
-
-def _needs_trio(fn: object) -> bool:
-    """Whether it is marked so, or ours. A `FunctionModel` is ours, but all that it does is call the user's code."""
-    fn = _unbound(fn)
-    package = str(getattr(fn, "__module__", "")).split(".")
-    return getattr(fn, "runs_on_trio", False) is True or (package[0] == "looprig_trio" and "testing" not in package)
-
-
 def hosted(fn: Any) -> Any:
     """A function of one argument. Anything else is left for the runtime to use, or to refuse."""
-    if not callable(fn) or getattr(fn, "runs_on_trio", False) is True:
+    if not callable(fn) or needs_trio(fn):
         return fn
 
     async def call(*args: object) -> Any:
@@ -56,20 +45,20 @@ def _with_ctx(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 def _is_plain(fn: Any) -> bool:
-    fn = _unbound(fn)
+    fn = fn.func if isinstance(fn, partial) else fn
     return not inspect.iscoroutinefunction(fn if inspect.isroutine(fn) else type(fn).__call__)
 
 
 def _tool(tool: Tool) -> Tool:
     # The `run` and `prepare` that `@tool` makes are ours, but they call the user's functions.
     function = getattr(tool, "function", None)
-    body = function if function is not None and _needs_trio(tool.run) else tool.run
+    body = function if function is not None and needs_trio(tool.run) else tool.run
     changes: dict[str, object] = {}
-    if tool.prepare is not None and (function is not None or not _needs_trio(tool.prepare)):
+    if tool.prepare is not None and (function is not None or not needs_trio(tool.prepare)):
         changes["prepare"] = _with_ctx(tool.prepare)
     if body is function and _is_plain(function):  # it goes to a thread, and needs no task on the way
         changes["run"] = lambda arguments, ctx: on_trio(tool.run, arguments, handle_of(ctx))
-    elif not _needs_trio(body):
+    elif not needs_trio(body):
         changes["run"] = _with_ctx(tool.run)
     return _replaced(tool, **changes) if changes else tool
 
@@ -85,7 +74,7 @@ class _Toolset:
 
     async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
         listing = self._toolset.tools
-        found = await (listing(ctx) if _needs_trio(listing) else on_host(listing, handle_of(ctx)))
+        found = await (listing(ctx) if needs_trio(listing) else on_host(listing, handle_of(ctx)))
         return [_tool(tool) if isinstance(tool, Tool) else tool for tool in found]
 
 
@@ -134,7 +123,7 @@ def _model(model: Any, seen: dict[int, Model]) -> Model:
         managed = isinstance(model, AbstractAsyncContextManager)
         if isinstance(model, Fallback):
             seen[id(model)] = _replaced(model, models=tuple(_model(member, seen) for member in model.models))
-        elif _needs_trio(model.respond) and (not managed or _needs_trio(model.__aenter__)):
+        elif needs_trio(model.respond) and (not managed or needs_trio(model.__aenter__)):
             seen[id(model)] = model
         else:
             seen[id(model)] = _ManagedModel(model) if managed else _Model(model)
@@ -155,7 +144,7 @@ def _hook_method(method: Callable[..., Any]) -> Callable[..., Any]:
         *wrapped, ctx = rest
         return await on_host(method, subject, *(partial(on_trio, fn) for fn in wrapped), handle_of(ctx))
 
-    return method if _needs_trio(method) else call
+    return method if needs_trio(method) else call
 
 
 def _hook(hook: object) -> object:
@@ -177,7 +166,7 @@ def hosted_rig(rig: Rig) -> Rig:
         _replaced(each, model="loop" if each.model == "loop" else _model(each.model, seen), tools=_tools(each.tools))
         for each in rig.hustles
     ]
-    engines = {name: each if _needs_trio(each.prompt) else _Engine(each) for name, each in rig.engines.items()}
+    engines = {name: each if needs_trio(each.prompt) else _Engine(each) for name, each in rig.engines.items()}
     copied = _replaced(
         rig,
         loops=tuple(loops),
