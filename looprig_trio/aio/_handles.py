@@ -20,7 +20,7 @@ from ._calls import HostCall, TrioCall, current_call, needs_trio, on_host, on_tr
 _EVENTS_READ_AHEAD = 256
 _DELTAS_PER_CROSSING = 128
 _PROGRESS_WAITING = 1024
-_DELTAS = (str, Usage, errors.ModelError)  # with an error, a `Fallback` voids the text so far
+_DELTAS = (str, Usage, errors.ModelError)
 
 original_rigs: weakref.WeakKeyDictionary[Rig, Rig] = weakref.WeakKeyDictionary()
 
@@ -132,7 +132,8 @@ def _handle_class(kind: type) -> type[Handle]:
 
 
 def handle_of(inner: object) -> Any:
-    handle = object.__new__(_handle_class(type(inner)))
+    kind: type = type(inner)
+    handle = object.__new__(_handle_class(kind))
     vars(handle).update(_inner=inner, _loop=asyncio.get_running_loop())
     return handle
 
@@ -219,7 +220,7 @@ class PostedEmit:
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
 
-    async def __call__(self, delta: str | Usage) -> None:
+    async def __call__(self, delta: str | Usage | errors.ModelError) -> None:
         if not isinstance(delta, _DELTAS):
             raise TypeError(f"emit takes a str or a Usage, not {type(delta).__name__}")
         self.call.post(partial(self._emit, delta))

@@ -223,6 +223,48 @@ async def test_hooks_run_on_asyncio_and_their_variables_reach_what_they_call():
         assert await texts(session) == ["s", "too slow"]
 
 
+@on_asyncio
+async def test_a_tool_defers_through_a_hook_and_submits_to_its_session():
+    calls, tickets = asyncio.Queue(), []
+
+    class Hook:
+        async def around_tool(self, tool_call, run, ctx):
+            result = await asyncio.create_task(run())
+            return lr.ToolResult(result.call_id, await uses_asyncio(result.text.upper()))
+
+    @lr.tool
+    async def order(ctx: lr.ToolContext):
+        tickets.append(await ctx.submit("and then"))
+        calls.put_nowait(ctx.call_id)
+        return lr.Deferred()
+
+    async with running(lr.Rig(lr.Loop("a", model=Script(call("order")), tools=[order]), hooks=[Hook()])) as session:
+        await session.submit("go")
+        await session.complete(await calls.get(), "shipped")
+        assert (await tickets[0].reply()).text == "done"
+        assert await texts(session) == ["SHIPPED"]
+
+
+@on_asyncio
+async def test_an_engine_and_a_background_task_run_on_asyncio():
+    ran = asyncio.Event()
+
+    class Engine:
+        async def prompt(self, turn, emit):
+            await turn.sending("theirs")
+            await emit("x")
+            return lr.ModelResponse(await uses_asyncio(turn.message.text))
+
+    async def background():
+        (await uses_asyncio(ran)).set()
+
+    rig = lr.Rig(lr.ForeignLoop("a", engine="mine"), engines={"mine": Engine()})
+    async with aio.open_runtime(rig, store=lr.MemoryStore()) as runtime:
+        assert (await runtime.ref("s").ask("echo")).text == "echo"
+        runtime.start_task(background)
+        await asyncio.wait_for(ran.wait(), 30)
+
+
 class Wrapper:
     def __init__(self, inner):
         self.inner, self.heard = inner, []
