@@ -6,6 +6,7 @@ import typing as _typing
 from . import command, errors, event
 from ._base.kinds import SessionState
 from ._journal.status import SessionStatus
+from ._journal.verify import Verification
 from ._rig.definitions import ForeignLoop, Hustle, Loop, Rig, Workspace
 from ._rig.function import tool
 from ._rig.limits import Limits, ShutdownTimeouts
@@ -65,6 +66,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "UserMessage",
+    "Verification",
     "Workspace",
     "command",
     "connect",
