@@ -44,7 +44,9 @@ async def converse(session, turns):
 
 async def write(store, size):
     async with lr.open_runtime(RIG, store=store) as runtime:
-        await converse(await runtime.session("short"), 3)
+        short = await runtime.session("short")
+        await converse(short, 15)
+        await short.compact()  # so that it has a snapshot too
         await converse(await runtime.session("long"), size)
     return {}
 
