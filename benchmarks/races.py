@@ -43,14 +43,14 @@ MODULES = {
 HEADER = ["", OURS, FLOOR, "First release / ours", "Peer", "Peer / ours", "Target"]
 HTTP_HEADER = ["CPU time", OURS, FLOOR, "Ours / floor", "First release / ours", AGENTS, "Peer / ours", "Target"]
 FAR_BEHIND = 1.3
+ALWAYS_REPEATED = [(AGNO, "memory"), (DBOS, "sqlite")]  # the targets name them
 
 
 def far_behind(results):
-    """The peers' modes that are too slow to be named in the table. They take most of a run's time."""
+    """The peers' modes that are too slow to be the best. They take most of a run's time."""
     seconds = {key: figures.get("seconds", 0) for key, figures in results.items() if key[0] not in NOT_PEERS}
-    rivals = {key: took for key, took in seconds.items() if key[0] != AGNO_AT_END}
-    counted = [took for key, took in rivals.items() if key[0] != AGNO_AFTER_TOOLS]
-    return [key for key, took in rivals.items() if took > FAR_BEHIND * min(counted) and key != (DBOS, "sqlite")]
+    best = min((took for key, took in seconds.items() if key[0] not in (AGNO_AFTER_TOOLS, AGNO_AT_END)), default=0)
+    return [key for key, took in seconds.items() if took > FAR_BEHIND * best and key not in ALWAYS_REPEATED]
 
 
 def race(bench, workload, mode, peers, size, rounds, *more, before_each=None):
@@ -99,7 +99,7 @@ def turn_memory(bench):
 
 
 def turn_sqlite(bench):
-    values = race(bench, "turn", "sqlite", ON_SQLITE, bench.size(5, 1), 5)["seconds"]
+    values = race(bench, "turn", "sqlite", ON_SQLITE, bench.size(5, 1), 3)["seconds"]
     yield beside(DBOS, "One-tool turn, synced SQLite", values, 3)
     other = best_peer(values, but=[DBOS, AGNO_AFTER_TOOLS, AGNO_AT_END])
     yield from also_beside(other, "The same, beside the best of the other peers", values)
@@ -114,7 +114,7 @@ def turn_postgres(bench):
             admin.execute("CREATE DATABASE race")
 
     url, peers = bench.postgres.url("race"), {DBOS: ["postgres"]}
-    figures = race(bench, "turn", "postgres", peers, bench.size(5, 1), 5, "--url", url, before_each=make_database)
+    figures = race(bench, "turn", "postgres", peers, bench.size(5, 1), 3, "--url", url, before_each=make_database)
     yield beside(DBOS, "One-tool turn, PostgreSQL", figures["seconds"], 2)
 
 
@@ -146,7 +146,7 @@ def imports(bench):
         pythons = {name: [bench.peers_python] for name in MODULES} | pythons
     commands = {(name, "import"): [*python, "-c", timer % MODULES[name]] for name, python in pythons.items()}
     output_of(*commands[OURS, "import"])  # writes the bytecode, which the others have by now
-    results = bench.by_turns(commands, 7, far_behind=far_behind)
+    results = bench.by_turns(commands, 5, far_behind=far_behind)
     values = {name: figures["seconds"] for (name, _), figures in results.items()}
     line = beside(best_peer(values), "Import", values, None)
     times = values[OURS] / values[FLOOR]
