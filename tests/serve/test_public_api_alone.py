@@ -8,7 +8,7 @@ import pytest
 import looprig_trio
 
 ROOT = Path(looprig_trio.__file__).parent
-ON_TOP = ["serve", "_cli", "timeline"]
+ON_TOP = ["serve", "_cli", "timeline", "aio", "otel"]
 
 
 def is_private(name):
