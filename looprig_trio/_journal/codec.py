@@ -105,7 +105,7 @@ def unseal(record: bytes, session_id: str, seq: int) -> dict[str, Any]:
 
 def from_fields(fields: dict[str, Any], kind: type[T], session_id: str, seq: int) -> T:
     try:
-        return _reader(kind)(fields, kind)  # type: ignore[no-any-return]
+        return _reader(kind)(fields, kind)  # type: ignore[no-any-return, arg-type]
     except Exception as error:
         raise ReplayDecodeError(session_id, seq, f"it is not a valid {kind.__name__}", error) from error
 
