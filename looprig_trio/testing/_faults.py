@@ -43,9 +43,9 @@ class FaultyStore(MemoryStore):
 
     In an exploration any write may suffer any of `faults`, up to `max_faults` in a run. With `script`, such as
     `{3: "crash"}`, those writes suffer those faults and no others do, in an exploration or not. A slow write
-    waits at a pause, or outside an exploration for `delay` seconds. An "outage", which is not among the
-    default faults, lasts `delay` seconds. With
-    `notifications=False` every notification is lost, so runtimes find each other's work by polling alone.
+    waits at a pause, or outside an exploration for `delay` seconds. An "outage", which is not among the default
+    faults, lasts `delay` seconds. With `notifications=False` every notification is lost, so runtimes find each
+    other's work by polling alone.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class FaultyStore(MemoryStore):
         self._suffered = self._crashes = 0
         self._down, self._notifications = False, notifications
         self._away_until: float | None = None
-        self._lives: list[trio.CancelScope] = []
+        self._processes: list[trio.CancelScope] = []
         self.writes = 0
 
     def crash(self) -> None:
@@ -79,8 +79,8 @@ class FaultyStore(MemoryStore):
         self._crashes += 1
         for ledger in self._ledgers.values():
             ledger.lease = None
-        for life in self._lives:
-            life.cancel()
+        for scope in self._processes:
+            scope.cancel()
 
     def outage(self, seconds: float) -> None:
         """Be as during a failover: for that long every call fails with a passing `StoreError`, and stores nothing."""
@@ -96,7 +96,7 @@ class FaultyStore(MemoryStore):
         while True:
             before = self._suffered, self._crashes
             with trio.CancelScope() as scope:
-                self._lives.append(scope)
+                self._processes.append(scope)
                 try:
                     result = await life()
                     if not scope.cancel_called:
@@ -106,7 +106,7 @@ class FaultyStore(MemoryStore):
                     if others is not None or before == (self._suffered, self._crashes):
                         raise
                 finally:
-                    self._lives.remove(scope)
+                    self._processes.remove(scope)
             await trio.lowlevel.checkpoint()  # a cancellation from outside may have been in the group
 
     async def open(self) -> None:

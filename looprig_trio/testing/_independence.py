@@ -14,7 +14,7 @@ from .._rig.function import FunctionTool
 from ..protocols import Tool
 from ._invariants import Invariants
 from ._ownership import Ownership
-from ._reach import Reach, reach_of
+from ._reach import Reach, reach_of, takes_only_json
 from ._tasks import awaited_by_user, frames_of, in_our_code, in_users_code, job_of
 
 _WAITS_FOR_A_TURN = ("ask", "reply", "wait_idle")
@@ -95,10 +95,19 @@ def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | No
     from_a_toolset = not all(isinstance(source, Tool) for source in sources)
     if from_a_toolset or not tools or any(tool.prepare is not None for tool in tools):
         return None
-    functions = [tool.function if isinstance(tool, FunctionTool) else tool.run for tool in tools]
+    functions = [_function_of(tool) for tool in tools]
+    if None in functions:
+        return None
     frames = [frame for task in tasks for frame in frames_of(task) if in_users_code(frame)]
     variables = [value for frame in frames for value in frame.f_locals.values()]
     return reach_of([*functions, *rig.hooks, *variables], owner.session.parts.host.deps)
+
+
+def _function_of(tool: Tool) -> object | None:
+    """The user's code that a call runs, if that is all that it runs."""
+    if isinstance(tool, FunctionTool) and getattr(tool.run, "__module__", None) == FunctionTool.__module__:
+        return tool.function if takes_only_json(tool.function) else None
+    return tool.run  # of a tool that was built by hand, or copied with another `run`
 
 
 def _grouped(reaches: dict[Job[Any], Reach | None], behind: list[Reach | None]) -> dict[Job[Any], int]:

@@ -8,11 +8,13 @@ import dataclasses
 import dis
 import enum
 import gc
+import inspect
 import json
 import math
 import types
+import typing
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -20,12 +22,15 @@ import trio
 
 from .._jobs.context import CallScope
 from .._rig.function import FunctionTool
+from .._rig.hints import is_union, resolve, signature_of
 from ..messages import Text, ToolCall, ToolResult
+from ..protocols import ToolContext
 from ._tasks import is_users
 
 _MOST_OBJECTS = 10_000
 
 _VALUES = {type(None), bool, int, float, complex, str, bytes, range, types.CodeType, Text, ToolCall, ToolResult}
+_JSON_TYPES = (type(None), bool, int, float, str, list, dict, typing.Any, inspect.Parameter.empty)
 _CONTAINERS = (list, dict, set, deque, bytearray)
 _WRAPPERS = (tuple, frozenset, types.MethodType, partial, staticmethod, classmethod, property)
 _LOCKS = (trio.Lock, trio.StrictFIFOLock, trio.Semaphore, trio.Event)
@@ -84,6 +89,29 @@ def reach_of(roots: Iterable[object], deps: object) -> Reach | None:
         return None
 
 
+def takes_only_json(function: Callable[..., object]) -> bool:
+    """Any other argument brings code of its own, as a `Path` does, and does not exist until the call has begun."""
+    owner = function.func if isinstance(function, partial) else function
+    try:
+        hints = [resolve(parameter.annotation, owner) for parameter in signature_of(function).parameters.values()]
+    except (NameError, AttributeError, TypeError):
+        return False
+    return all(map(_is_json, hints))
+
+
+def _is_json(hint: object) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if ToolContext in (hint, origin):
+        return True
+    if origin is typing.Literal:
+        return all(type(part) in _JSON_TYPES for part in parts)
+    if origin is typing.Annotated:  # anything but a description may be a validator
+        return _is_json(parts[0]) and all(isinstance(part, str) for part in parts[1:])
+    if origin in (list, dict) or is_union(hint):
+        return all(map(_is_json, parts))
+    return hint in _JSON_TYPES
+
+
 @lru_cache(maxsize=4096)
 def _read_code(code: types.CodeType) -> _Code:
     found = _Code(*(set() for _ in _Code._fields))
@@ -118,6 +146,7 @@ class _Walk:
         self._operations: set[str] = set()
         self._modules: list[types.ModuleType] = []
         self._containers: set[Hashable] = set()
+        self._instances: set[Hashable] = set()
         self._namespaces: list[int] = []  # whatever else has attributes that can be set
 
     def over(self, roots: Iterable[object]) -> Reach:
@@ -137,6 +166,9 @@ class _Walk:
         namespaces = [*self._namespaces, *(id(vars(module)) for module in self._modules)]
         read |= self._containers | {(namespace, name) for namespace in namespaces for name in self._attributes}
         changed |= {(namespace, name) for namespace in namespaces for name in self._set}
+        read |= self._instances  # whole: returning or formatting one reads attributes that the code does not name
+        if self._set:
+            changed |= self._instances
         if self._operations & _CHANGING_OPERATIONS or self._attributes & _CHANGING_METHODS:
             changed |= self._containers
         return self._reach
@@ -148,7 +180,9 @@ class _Walk:
         kind = type(thing)
         if len(self._seen) > _MOST_OBJECTS:
             raise _OpaqueError
-        if kind in _VALUES or kind is CallScope or id(thing) in _HARMLESS or isinstance(thing, enum.Enum):
+        if kind in _VALUES or kind is CallScope or id(thing) in _HARMLESS:
+            return
+        if isinstance(thing, enum.Enum) and not is_users(kind.__module__):  # the user's may have methods
             return
         if isinstance(thing, FunctionTool):
             self._todo.append(thing.function)
@@ -166,7 +200,7 @@ class _Walk:
         elif isinstance(thing, type):
             self._visit_class(thing)
         elif is_users(kind.__module__):
-            self._namespaces.append(id(thing))
+            self._instances.add(id(thing))
             attributes = getattr(thing, "__dict__", {})
             self._todo += [kind, *attributes.values()]
             self._todo += [slot for slot in gc.get_referents(thing) if slot is not attributes]
@@ -184,6 +218,8 @@ class _Walk:
             if any(base in _CONTAINERS for base in kind.__mro__):
                 raise _OpaqueError  # its methods change it, and have no bytecode
             self._todo += kind.__bases__
+            if type(kind) is not type:
+                raise _OpaqueError  # a metaclass brings code of its own
         elif not issubclass(kind, BaseException):
             raise _OpaqueError
 

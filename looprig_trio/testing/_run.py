@@ -20,7 +20,7 @@ from ..errors._base import describe
 from . import _internals
 from ._invariants import Invariants
 from ._story import Failure, Story
-from ._tasks import at, family, in_users_code, name_of, running_frames, users_place, who_waits
+from ._tasks import Place, at, family, in_users_code, name_of, running_frames, users_place, who_waits
 
 Scenario: TypeAlias = Callable[[], Awaitable[object]]
 
@@ -298,7 +298,16 @@ def _raised(what: str, error: BaseException) -> Failure:
     while users is not None and not in_users_code(users.tb_frame):
         users = users.tb_next
     error.__traceback__ = users or error.__traceback__  # so that it begins in the user's code
-    return Failure(f"{type(error).__name__} at {places[-1:]}", f"{what} {_line(error)}", error)
+    said = _line(error)
+    if not error.args and (place := _raised_at(error)) is not None:  # as a bare `assert` is, outside pytest
+        said += f" at {place}: {place.source}"
+    return Failure(f"{type(error).__name__} at {places[-1:]}", f"{what} {said}", error)
+
+
+def _raised_at(error: BaseException) -> Place | None:
+    lines = traceback.walk_tb(error.__traceback__)
+    places = [Place(frame.f_code, line) for frame, line in lines if in_users_code(frame)]
+    return places[-1] if places else None
 
 
 def _line(error: BaseException) -> str:

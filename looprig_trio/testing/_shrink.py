@@ -41,6 +41,26 @@ def _variations(run: Run) -> Iterator[list[Option]]:
                 yield [*plan[:index], other, *plan[index + 1 :]]
 
 
+class _Played:
+    """The orders that have been run. Most variations of a plan come to one of them, and need not run again."""
+
+    def __init__(self) -> None:
+        self._next: dict[int, _Played] = {}
+        self._options: Sequence[Option] = ()  # none where a run has ended
+
+    def add(self, run: Run) -> None:
+        node = self
+        for step in run.steps:
+            node._options = step.options
+            node = node._next.setdefault(step.taken, _Played())
+
+    def has(self, chooser: Chooser) -> bool:
+        node: _Played | None = self
+        while node is not None and node._options:
+            node = node._next.get(chooser(node._options))
+        return node is not None
+
+
 def shrink(play: Callable[[Chooser], Run], run: Run, most_runs: int) -> Run:
     assert run.failure is not None
     kind = run.failure.kind
@@ -52,9 +72,15 @@ def shrink(play: Callable[[Chooser], Run], run: Run, most_runs: int) -> Run:
         run.failure = run.failure._replace(message=f"{why}\nThe first time, {run.failure.message}")
         return run
     runs, batches, variations = 0, 0, _variations(run)
+    played = _Played()
+    played.add(run)
     while runs < most_runs and batches < _SHRINK_BATCHES and (plan := next(variations, None)) is not None:
+        runs += 1
+        if played.has(_by_preference(plan)):
+            continue
         tried = play(_by_preference(plan))
-        runs, batches = runs + 1, batches + tried.batches
+        played.add(tried)
+        batches += tried.batches
         if tried.failure is not None and tried.failure.kind == kind and _size(tried) < _size(run):
             run, variations = tried, _variations(tried)
     return run

@@ -1,5 +1,6 @@
 """`check` and `check_rig`: what they find, what they must not report, and how they tell it."""
 
+import enum
 import gc
 import json
 import re
@@ -7,14 +8,17 @@ import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
 
+import attrs
 import pytest
 import trio
 import trio.testing
 
 import looprig_trio as lr
 from looprig_trio.testing import ExplorationError, FunctionModel, check, check_rig, explore, pause
-from support import running
+from support import call, running
 
 from .programs import RIGS, SCENARIOS, ask, calling, rig_of, round_trip
 
@@ -268,6 +272,118 @@ def test_no_way_of_sharing_passes_for_independence(counter):
 
     assert check(scenario).exhausted
     assert len(seen) == 2
+
+
+def outcomes_of(tools, calls, observe):
+    """What `observe` makes of the history, in each order of these parallel calls."""
+    seen = []
+    model = FunctionModel(lambda request: "done" if request.messages[-1].role == "tool" else calls)
+
+    async def scenario():
+        async with running(lr.Loop("a", model=model, tools=tools)) as session:
+            await session.ask("go")
+            seen.append(observe(await session.history()))
+
+    assert check(scenario).exhausted
+    return seen
+
+
+def test_a_file_that_comes_as_an_argument_is_shared(tmp_path):
+    @lr.tool
+    async def save(path: Path, text: str) -> None:
+        path.write_text(text)
+
+    file = tmp_path / "notes"
+    calls = [call("save", path=str(file), text=text) for text in "ab"]
+    assert set(outcomes_of([save], calls, lambda _: file.read_text())) == {"a", "b"}
+
+
+@pytest.mark.parametrize("way", ["dataclass", "enum", "enum member", "metaclass", "another run"])
+def test_code_that_a_tool_does_not_name_is_not_taken_for_independent(way):
+    log = []
+
+    @dataclass
+    class Order:
+        name: str
+
+        def place(self):
+            log.append(self.name)
+
+    class Kind(enum.Enum):
+        A, B = "a", "b"
+
+        def place(self):
+            log.append(self.value)
+
+    class Placing(type):
+        def place(cls, name):
+            log.append(name)
+
+    class Desk(metaclass=Placing):
+        pass
+
+    async def by_dataclass(what: list[Order]) -> None:
+        what[0].place()
+
+    async def by_enum(what: Kind | None) -> None:
+        what.place()
+
+    members = {"a": Kind.A, "b": Kind.B}
+
+    async def by_member(what: str) -> None:
+        members[what].place()
+
+    async def by_metaclass(what: str) -> None:
+        Desk.place(what)
+
+    async def nothing(what: str) -> None:
+        pass
+
+    async def run(arguments, ctx):
+        log.append(arguments["what"])
+
+    functions = {"dataclass": by_dataclass, "enum": by_enum, "enum member": by_member, "metaclass": by_metaclass}
+    tool = lr.tool(name="place")(functions.get(way, nothing))
+    tool = attrs.evolve(tool, run=run) if way == "another run" else tool
+    calls = [call("place", what=[{"name": name}] if way == "dataclass" else name) for name in "ab"]
+    assert set(outcomes_of([tool], calls, lambda _: log[-1])) == {"a", "b"}
+
+
+def test_returning_an_object_reads_all_its_attributes():
+    class Account:
+        pass
+
+    account = Account()
+
+    @lr.tool
+    async def show() -> Account:
+        return account
+
+    @lr.tool
+    async def close() -> None:
+        account.closed = True
+
+    def observe(history):
+        vars(account).clear()
+        return "closed" in history[2].text
+
+    assert set(outcomes_of([show, close], [call("show"), call("close")], observe)) == {False, True}
+
+
+def test_json_arguments_leave_calls_independent():
+    @lr.tool
+    async def count(words: Annotated[list[str], "what to count"], how: Literal["all"] | None = None, extra=0) -> int:
+        return len(words)
+
+    assert len(outcomes_of([count], [call("count", words=["a"])] * 3, len)) == 1
+
+
+def test_an_error_with_no_message_is_told_with_its_line():
+    async def scenario():
+        raise AssertionError
+
+    first = str(failure(check, scenario)).partition("\n")[0]
+    assert re.fullmatch(r"the scenario raised AssertionError at test_check\.py:\d+: raise AssertionError", first)
 
 
 def test_a_fault_meets_independent_tools_at_every_pair_of_places():

@@ -88,6 +88,20 @@ def test_a_turn_outlives_any_fault_and_a_shutdown(idempotent):
     assert answers == ({"ok"} if idempotent else {"ok", "unknown"})
 
 
+def test_a_turn_rides_out_an_outage_at_any_write():
+    async def scenario():
+        store, payments = FaultyStore(faults=["outage"]), []
+        model = calling(call("pay", cents=1))
+        async with running(lr.Loop("a", model=model, tools=[paying(payments)]), store) as session:
+            assert (await session.ask("go")).text == "ok"
+        assert payments == [1]
+        waited.append(trio.current_time() > 0)
+
+    waited = []
+    assert explore(scenario, max_deadlines=0).exhausted
+    assert waited.count(False) == 1 < waited.count(True)
+
+
 def test_a_ticket_is_given_only_for_what_is_stored():
     async def scenario():
         store, tickets = FaultyStore(), set()
