@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from ._tasks import (
     frames_of,
     in_our_code,
     in_users_code,
+    is_in_users_code,
     job_of,
     job_to_begin,
     name_of,
@@ -85,11 +86,10 @@ class CheckpointRun(Run):
 
     def _timer_set(self, scope: trio.CancelScope, deadline: float) -> None:
         task = trio.lowlevel.current_task()
-        frames = running_frames()[1:]  # without the frame that tells us
-        place = _users_call(frames)
-        if place is None and task in self._started_at and not any(map(in_our_code, frames)):
+        place = _users_call(running_frames(skip=1))  # without the frame that tells us
+        if place is None and task in self._started_at and not any(map(in_our_code, running_frames(skip=1))):
             place = self._started_at[task]  # as in start_soon(trio.sleep, 1)
-        is_sleep = any(frame.f_code is trio.sleep_until.__code__ for frame in frames)
+        is_sleep = place is not None and any(frame.f_code is trio.sleep_until.__code__ for frame in running_frames())
         self._timers[scope] = _Timer(deadline, task, place, is_sleep, self._held_up)
 
     def _timer_gone(self, scope: trio.CancelScope) -> None:
@@ -125,9 +125,9 @@ class CheckpointRun(Run):
     def _is_a_choice(self, task: Task) -> bool:
         if (job := job_to_begin(task)) is not None:
             return job.kind != "timer"
-        frames = frames_of(task)
-        if task not in self._started_at and not any(map(in_users_code, frames)):
+        if task not in self._started_at and not is_in_users_code(task):
             return False
+        frames = frames_of(task)
         names = [frame.f_code.co_name for frame in frames]
         if names[:2] == ["wait_task_rescheduled", "checkpoint"]:
             return False  # a cancelled checkpoint yields twice, and the first was the choice
@@ -221,7 +221,7 @@ class CheckpointRun(Run):
         """Leaves out the moves that lead only to orders like those that the others lead to."""
         steps = {move.task: move for move in moves if move.task is not None}
         timeouts = [move for move in moves if move.task is None]
-        sleeps = [timer.is_sleep and timer.place is not None for timer in self._timers.values()]
+        sleeps = [timer.is_sleep for timer in self._timers.values()]
         if any(sleeps) and not all(sleeps):  # sleeping one after the other takes longer, and a deadline could tell
             self._independence.start_over()
             return moves
@@ -270,11 +270,11 @@ class CheckpointRun(Run):
         return f"{how} {place}: {place.source}" if place else "goes on"
 
 
-def _users_call(frames: list[FrameType]) -> Place | None:
+def _users_call(frames: Iterator[FrameType]) -> Place | None:
     """Where the user's code called Trio, unless it was ours that did."""
     for frame in frames:
         if in_our_code(frame):
             return None
         if in_users_code(frame):
-            return users_place(frames)
+            return users_place([frame, *frames])
     return None

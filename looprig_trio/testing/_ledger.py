@@ -1,5 +1,6 @@
 """The rules of a journal, checked on what a store holds. It shares nothing with the runtime's own fold."""
 
+from functools import lru_cache
 from typing import Any
 
 import attrs
@@ -31,6 +32,18 @@ IN_ORDER = "the inbox is applied once, in order"
 FINALIZED = "each hustle ends once, and is finalized once"
 
 
+@lru_cache(maxsize=512)
+def _decode(record: bytes, session_id: str, seq: int) -> ev.DurableEvent | str:
+    """The event, or the key of the blob that holds it. The runs of a scenario write much the same records."""
+    fields = codec.unseal(record, session_id, seq)
+    return str(fields["blob"]) if "blob" in fields else _to_event(fields, session_id, seq)
+
+
+def _to_event(fields: dict[str, Any], session_id: str, seq: int) -> ev.DurableEvent:
+    require(fields["seq"] == seq, "the journal has no gap", f"record {seq} calls itself {fields['seq']}")
+    return codec.to_event(fields, session_id, seq)
+
+
 class Ledger:
     """One session's records, under all its owners, beside what its tools were seen to do."""
 
@@ -58,15 +71,12 @@ class Ledger:
     def catch_up(self, until: int | None = None) -> None:
         for record in self.stored.records[len(self.events) : until]:
             seq = len(self.events) + 1
-            fields = codec.unseal(record, self.id, seq)
-            if "blob" in fields:
-                fields = codec.unseal(self.stored.blobs[fields["blob"]], self.id, seq)
-            require(fields["seq"] == seq, "the journal has no gap", f"record {seq} calls itself {fields['seq']}")
-            event = codec.to_event(fields, self.id, seq)
+            event = _decode(record, self.id, seq)
+            if isinstance(event, str):
+                event = _to_event(codec.unseal(self.stored.blobs[event], self.id, seq), self.id, seq)
             fresh = not self.events or isinstance(self.events[-1], ev.SessionStopped)
-            require(
-                not fresh or isinstance(event, ev.LeaseFence), STOPPED_LAST, f"{fields['type']} follows no LeaseFence"
-            )
+            name = type(event).__name__
+            require(not fresh or isinstance(event, ev.LeaseFence), STOPPED_LAST, f"{name} follows no LeaseFence")
             self.events.append(event)
             if isinstance(event, ev.TurnEvent):
                 self._read_turn(event)

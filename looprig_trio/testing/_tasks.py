@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from trio.lowlevel import Task
@@ -73,8 +73,30 @@ def in_users_code(frame: FrameType) -> bool:
     return is_users(frame.f_globals.get("__name__"))
 
 
+@lru_cache(maxsize=1024)
+def _is_ours(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _OURS
+
+
 def in_our_code(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OURS
+    return _is_ours(frame.f_globals.get("__name__"))
+
+
+def is_in_users_code(task: Task) -> bool:
+    """Whether any of `frames_of(task)` is the user's. It is asked before every step, so it takes a short cut."""
+    awaited: Any = task.coro
+    while type(awaited) is CoroutineType and (frame := awaited.cr_frame) is not None:
+        if is_users(frame.f_globals.get("__name__")):
+            return True
+        awaited = awaited.cr_await
+    if awaited is None or (type(awaited) is GeneratorType and awaited.gi_yieldfrom is None and _is_trap(awaited)):
+        return False
+    return any(map(in_users_code, frames_of(task)))
+
+
+def _is_trap(generator: "GeneratorType[Any, Any, Any]") -> bool:
+    """Every wait in Trio ends in a generator of Trio's."""
+    return generator.gi_frame is not None and not in_users_code(generator.gi_frame)
 
 
 def frames_of(task: Task) -> list[FrameType]:
@@ -84,13 +106,15 @@ def frames_of(task: Task) -> list[FrameType]:
     return frames
 
 
-def running_frames() -> list[FrameType]:
-    """The stack of the running task, innermost first, above the caller's own frame."""
-    frames, frame = [], sys._getframe(1).f_back
+def running_frames(skip: int = 0) -> Iterator[FrameType]:
+    """The stack of the running task, innermost first, above the caller's own frame and `skip` more."""
+    return _frames_from(sys._getframe(1 + skip).f_back)
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None and frame.f_code.co_name != "unrolled_run":
-        frames.append(frame)
+        yield frame
         frame = frame.f_back
-    return frames
 
 
 def users_place(frames: Iterable[FrameType]) -> Place | None:
@@ -140,7 +164,7 @@ def _whereabouts(task: Task) -> str:
 def who_waits(tasks: Iterable[Task]) -> str:
     """The tasks that are in the user's code. The runtime's own only wait for those, so they are left out."""
     tasks = list(tasks)
-    involved = [task for task in tasks if any(map(in_users_code, frames_of(task)))] or tasks
+    involved = [task for task in tasks if is_in_users_code(task)] or tasks
     lines = sorted(map(_whereabouts, involved))
     more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
     return "".join(f"\n  - {line}" for line in lines[:_MOST_LISTED] + more)

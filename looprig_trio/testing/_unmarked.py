@@ -4,7 +4,7 @@ from trio.lowlevel import Task
 
 from .._base.text import printable
 from ._run import Chooser, Run
-from ._tasks import at, awaited_by_user, frames_of, in_our_code, job_of, name_of, users_place
+from ._tasks import at, awaited_by_user, frames_of, in_our_code, is_in_users_code, job_of, name_of, users_place
 
 _MOST_NAMED = 5
 
@@ -17,12 +17,14 @@ class UnmarkedRun(Run):
         self._awaited: dict[str, str] = {}  # by job
 
     def _hold_back(self, batch: list[Task]) -> None:
-        for task in batch:
+        for task in filter(is_in_users_code, batch):
+            if (job := str(job_of(task))) in self._awaited:
+                continue
             frames = frames_of(task)
             awaited = awaited_by_user(frames)
             joins = any(frame.f_code.co_qualname.startswith("Nursery") for frame in awaited)
             if awaited and not joins and not any(map(in_our_code, awaited)):
-                self._awaited.setdefault(str(job_of(task)), printable(f"{name_of(task)}{at(users_place(frames))}"))
+                self._awaited[job] = printable(f"{name_of(task)}{at(users_place(frames))}")
 
     def unmarked(self, marked: set[str]) -> tuple[str, ...]:
         """The jobs that never came to a pause. Tasks outside any job count only if there was no pause at all."""
