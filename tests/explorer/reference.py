@@ -11,6 +11,7 @@ QUEUED_INPUTS = 3
 CRASHES_PER_STEP = 2
 HUSTLES_OWNED = 2  # one runs, and one waits
 REPORT = "say report"
+WITHDRAWN = "[The user withdrew this message.]"
 
 
 def plan_of(name):
@@ -37,7 +38,7 @@ class Reference:
         self.turn = None
         self.children = {}
         self.history, self.outcomes, self.runs = [], {}, Counter()
-        self.unkeyed_askers = set()
+        self.unkeyed_askers, self.failed_at_the_model = set(), set()
         self.hustles, self.finalized, self.refused = [], {}, set()
         self.interruptions = []
 
@@ -76,6 +77,7 @@ class Reference:
 
     def _act(self, turn, plan):
         if plan == "fail":
+            self.failed_at_the_model.update(turn.inputs)
             self._end("failed")
         elif plan == "say":
             text = f"{len(self.history)} messages"
@@ -110,6 +112,12 @@ class Reference:
         self._interrupt_all()
 
     def withdraw(self, name):
+        if name in self.failed_at_the_model:
+            self.history = [("user", WITHDRAWN) if entry == ("user", name) else entry for entry in self.history]
+        else:
+            self._give_up(name)
+
+    def _give_up(self, name):
         if name in self.queue:
             self.queue.remove(name)
             self.outcomes[name] = "interrupted"
@@ -119,7 +127,7 @@ class Reference:
 
     def cancel_caller(self, name):
         if name in self.unkeyed_askers:
-            self.withdraw(name)
+            self._give_up(name)
         elif name in self.hustles:
             self.hustles.remove(name)
             self.finalized[name] = "failed"

@@ -41,6 +41,7 @@ class Real:
         self.store, self.held, self.holding = store, {}, True
         self.outcomes, self.runs, self.finalized, self.refused = {}, Counter(), {}, set()
         self.interruptions, self.tickets, self.keyed, self.readers = [], {}, {}, []
+        self.read_to = 0
 
         async def work(name: str) -> str:
             self.runs[name] += 1
@@ -214,7 +215,8 @@ class Real:
         self.stopped.set()
 
     async def watch_tickets(self):
-        for each in await self.runtime.read_events("s", limit=10**6):
+        for each in await self.runtime.read_events("s", after=self.read_to, limit=10**6):
+            self.read_to = each.seq
             if isinstance(each, event.InputAccepted) and each.loop == "lead" and each.reports_on is None:
                 self.tickets.setdefault(each.message.text, each.input_id)
         for name, id in self.tickets.items():
@@ -313,6 +315,7 @@ def generated(**strategies):
 
 
 @generated(program=programs(operations))
+@example(program=[("resume", [("submit", "fail", False, "submit"), ("advance",), ("withdraw", 1)], "crash")], shuffle=0)
 def test_after_each_operation_the_session_is_as_the_reference_says(program, shuffle):
     async def scenario():
         real, reference, names = Real(FaultyStore(faults=[])), Reference(), []
