@@ -61,17 +61,17 @@ async def read_snapshot(ledgers: Ledgers, session_id: str) -> State | None:
         return None
 
 
-def encode_snapshot(state: State) -> bytes:
+def encode_snapshot(state: State, session_id: str) -> bytes:
     # These two grow with the whole past, and are JSON as they stand, so they skip the converter.
     plain = {"archived": state.archived, "keys": state.keys}
     rest = codec.to_fields(attrs.evolve(state, archived={}, keys={}))
-    return codec.seal({**rest, "layout": _layout(), "plain": plain})
+    return codec.seal({**rest, "session": session_id, "layout": _layout(), "plain": plain})
 
 
 def decode_snapshot(record: bytes, session_id: str, seq: int) -> State:
     fields = codec.unseal(record, session_id, seq)
-    if (fields["v"], fields.get("layout"), fields.get("seq")) != (codec.VERSION, _layout(), seq):
-        raise ReplayDecodeError(session_id, seq, "its snapshot is of another version or position")
+    if [fields.get(name) for name in ("v", "layout", "session", "seq")] != [codec.VERSION, _layout(), session_id, seq]:
+        raise ReplayDecodeError(session_id, seq, "its snapshot is of another version, session or position")
     return attrs.evolve(codec.from_fields(fields, State, session_id, seq), **fields["plain"])
 
 

@@ -27,6 +27,7 @@ from .feeds import Feed
 _READERS_CHANNEL = "looprig-readers"
 _REMIND_SECONDS = 2.0  # a reader says so this often, and is forgotten after missing two
 _POLL_SECONDS, _BUSY_POLL_SECONDS = 0.25, 0.03
+_ANNOUNCED_BYTES = 2000  # and then one more id, of 2,400 at most
 _READERS_KEPT = 100_000
 _TEXT_PER_NOTIFICATION = 300  # characters, each of which may take twelve bytes
 _LIVE = {kind.__name__: kind for kind in (TokenDelta, ModelRetrying, ToolProgress)}
@@ -92,7 +93,7 @@ class Exchange:
             self._nursery.start_soon(feed.run, on_quiet, name="looprig feed")
             if id in self._relays:
                 self._relays[id].connect()
-            self._announce(id)
+            self._announce([id])
         feed.hear(tip)
         feed.users += 1
         try:
@@ -147,19 +148,24 @@ class Exchange:
             with trio.move_on_after(_REMIND_SECONDS):
                 await self._listening.wait()
 
-    def _announce(self, id: str) -> None:
-        if self._notifies:
-            self._store.publish(_READERS_CHANNEL, json.dumps([self._own_channel, id]).encode())
+    def _announce(self, ids: list[str]) -> None:
+        batch: list[str] = []
+        size = 0
+        for number, id in enumerate(ids if self._notifies else (), 1):
+            batch.append(id)
+            if (size := size + len(json.dumps(id)) + 2) > _ANNOUNCED_BYTES or number == len(ids):
+                self._store.publish(_READERS_CHANNEL, json.dumps([self._own_channel, batch]).encode())
+                batch, size = [], 0
 
     def _heard_of_reader(self, payload: bytes) -> None:
         """Kept even for a session that is not here, since it may be by the time of its first delta."""
-        channel, id = json.loads(payload)
-        if channel == self._own_channel or (id not in self._readers and len(self._readers) >= _READERS_KEPT):
-            return
+        channel, ids = json.loads(payload)
         until = math.inf if probe.current() else trio.current_time() + 2.5 * _REMIND_SECONDS
-        self._readers.setdefault(id, {})[channel] = until
-        if (relay := self._relays.get(id)) is not None and relay.connect():
-            self.pass_on(id, relay.hub.stored, ())  # what it may have missed while this was on its way
+        for id in ids if channel != self._own_channel else ():
+            if id in self._readers or len(self._readers) < _READERS_KEPT:
+                self._readers.setdefault(id, {})[channel] = until
+            if (relay := self._relays.get(id)) is not None and relay.connect():
+                self.pass_on(id, relay.hub.stored, ())  # what it may have missed while this was on its way
 
     def _heard_news(self, payload: bytes) -> None:
         id, position, kind, fields = json.loads(payload)
@@ -183,15 +189,20 @@ class Exchange:
                     for id in await self._ledgers.bounded(self._store.find_mail(self._holder)):
                         self._had_mail_at = trio.current_time()
                         self._owner.on_mail(id)
-                if elsewhere := [id for id in self._feeds if id not in self._relays]:
-                    for id, tip in (await self._ledgers.bounded(self._store.tips(elsewhere))).items():
-                        if id in self._feeds and tip > self._feeds[id].stored:
-                            self._feeds[id].hear(tip)
+                await self._poll_tips()
             if trio.current_time() >= reminded + _REMIND_SECONDS:
                 reminded = trio.current_time()
                 self._readers = {id: readers for id, readers in self._readers.items() if self._channels_of(id)}
-                for id in self._feeds.keys() - self._relays.keys():
-                    self._announce(id)
+                self._announce(list(self._feeds.keys() - self._relays.keys()))
+
+    async def _poll_tips(self) -> None:
+        elsewhere = {id: (feed, feed.stored) for id, feed in self._feeds.items() if id not in self._relays}
+        tips = await self._ledgers.bounded(self._store.tips(list(elsewhere))) if elsewhere else {}
+        for id, (feed, seen) in elsewhere.items():
+            if tips.get(id, 0) < seen:
+                feed.close(SessionNotFoundError(id))
+            elif tips.get(id, 0) > feed.stored:
+                feed.hear(tips[id])
 
 
 class _Relay:

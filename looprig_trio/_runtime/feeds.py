@@ -91,6 +91,8 @@ class Feed:
     async def _run(self, when_quiet: Callable[["Feed"], None]) -> None:
         pause = _FIRST_PAUSE
         try:
+            if self.stored:
+                [self.last] = await self.read(self.stored - 1, self.stored)
             while not self.closed:
                 if self._news:
                     self.row = None
@@ -121,8 +123,7 @@ class Feed:
             if self.stored:
                 raise
             return  # a reader may come before the first input
-        if row.tip < self.stored and not self._news:
-            raise SessionNotFoundError(self.id)  # it was deleted, and this is another of the same name
+        await self._read_on(max(row.tip, self.stored))
         await self._take(row.tip, ())
         self.row = row
         if row.holder is None:
@@ -132,11 +133,21 @@ class Feed:
         if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:
             self._offer(what)
         while self.stored < position:
-            self._offer(await self.read(self.stored, position))
+            await self._read_on(position)
         if isinstance(what, LiveEvent) and position == self.stored:  # or it is late, and its reply may be complete
             filling = [reader.offer_live(what) for reader in self.subscriptions]
             if any(filling):
                 await trio.lowlevel.checkpoint()
+
+    async def _read_on(self, end: int) -> None:
+        """The last known event is read again, since the session may have been deleted and made anew meanwhile."""
+        ledgers, events = self._ledgers, list[DurableEvent]()
+        if self.last is not None:
+            again, *events = await ledgers.ride_out(lambda: ledgers.page(self.id, self.stored - 1, end))
+            if again.at != self.last.at:
+                raise SessionNotFoundError(self.id)
+        if events or self.stored < end:
+            self._offer(events or await self.read(self.stored, end))
 
     def _offer(self, events: Sequence[DurableEvent]) -> None:
         self._recent, self.last, self.stored, self.row = events[-_RECENT:], events[-1], events[-1].seq, None

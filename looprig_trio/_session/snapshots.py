@@ -49,7 +49,7 @@ class SnapshotKeeper:
         seq = self._taken_at = host.state.seq
         if not isinstance(store, Snapshots):
             return
-        data = encode_snapshot(host.state)
+        data = encode_snapshot(host.state, host.id)
         # It is only a cache, so it gives up before it could make a shutdown overrun.
         with trio.move_on_after(phase_timeouts(host.limits)[Phase.CHECKPOINT_DRAIN] * 0.9):
             try:

@@ -16,6 +16,8 @@ def forget_finished(state: State, loop: LoopState) -> None:
             del state.inputs[id]
     # Made anew, since a dict keeps the room of what is deleted from it.
     state.inputs = dict(state.inputs.items())
+    chains = {input.chain_id for input in state.inputs.values()}
+    state.follow_ups = {id: count for id, count in state.follow_ups.items() if id in chains}
     state.turns = {id: turn for id, turn in state.turns.items() if id in state.inputs}
     state.delegations = {id: each for id, each in state.delegations.items() if each.turn_id in state.turns}
 

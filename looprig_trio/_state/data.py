@@ -54,8 +54,9 @@ class Messages(Sequence[Message]):
 class Input:
     """`root_id` names the input from a user that led to this one, or this one itself.
 
-    The root counts the `tokens` and `follow_ups` of all that it led to. `is_follow_up` marks work that no user is
-    waiting for: a turn that a child's report started, or that a tool submitted, and whatever those delegate.
+    The root counts the `tokens` of all that it led to. An input that a tool submitted is a root too, but stays in
+    the chain of the user's input that began it all. `is_follow_up` marks work that no user is waiting for: a turn
+    that a child's report started or a tool submitted, and whatever those delegate.
 
     The root also counts `crashes`, by what was running then. `ran_alone` is what has been running with no other
     suspect, and `to_blame` what was doing so at a crash.
@@ -65,12 +66,12 @@ class Input:
 
     accepted: ev.InputAccepted
     root_id: str
+    chain_id: str
     context_json: str | None
     is_follow_up: bool = False
     turn_id: str | None = None
     withdrawn: ev.InputCancelled | None = None
     tokens: int = 0
-    follow_ups: int = 0
     position: int = 0
     crashes: dict[str, int] | None = None
     ran_alone: tuple[str, ...] = ()
@@ -194,7 +195,8 @@ class State:
     """`busy` lists the loops with unfinished work. `starting` holds the delegations whose child has no input yet.
 
     `archived` has the inputs that compaction has put out of the model's sight: for each, only the position of its
-    record. `completions` has the digest of each result that came from outside.
+    record. `completions` has the digest of each result that came from outside. `follow_ups` counts, by chain, the
+    further work that follow-ups have asked for.
     """
 
     seq: int = 0
@@ -212,6 +214,7 @@ class State:
     busy: list[str] = attrs.Factory(list)
     inputs: dict[str, Input] = attrs.Factory(dict)
     archived: dict[str, int] = attrs.Factory(dict)
+    follow_ups: dict[str, int] = attrs.Factory(dict)
     completions: dict[str, str] = attrs.Factory(dict)
     keys: dict[str, str] = attrs.Factory(dict)
     turns: dict[str, Turn] = attrs.Factory(dict)

@@ -108,15 +108,15 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
     # A child's work, and the turn that its report starts, are counted to the input that led to the delegation.
     cause = state.delegations.get(id) if event.reports_on is None else state.delegations[event.reports_on]
     if cause is None:
-        input = state.inputs[id] = Input(event, id, event.context_json)
-        if event.from_turn in state.turns:  # it has tokens of its own, and carries on the count of follow-ups
-            assert event.from_turn is not None
-            state.root_of(event.from_turn).follow_ups += state.inputs[event.from_turn].is_follow_up
-            input.is_follow_up, input.follow_ups = True, state.root_of(event.from_turn).follow_ups
+        submitter = state.inputs.get(event.from_turn or "")
+        chain_id = submitter.chain_id if submitter else id
+        state.inputs[id] = Input(event, id, chain_id, event.context_json, is_follow_up=submitter is not None)
+        if submitter is not None:
+            _count_follow_up(state, submitter)
     else:
         opener = state.inputs[cause.turn_id]
         is_follow_up = opener.is_follow_up or event.reports_on is not None
-        state.inputs[id] = Input(event, opener.root_id, cause.context_json, is_follow_up)
+        state.inputs[id] = Input(event, opener.root_id, opener.chain_id, cause.context_json, is_follow_up)
         loop.reports.pop(id, None)
         _no_longer_starting(state, id)
     if event.key is not None:
@@ -151,6 +151,11 @@ def _input_dropped(state: State, event: ev.InputDropped) -> None:
             seen[index] = ToolResult(result.call_id, "[This result can no longer be shown.]", status=result.status)
         elif result.role == "assistant":
             break
+
+
+def _count_follow_up(state: State, asker: Input) -> None:
+    if asker.is_follow_up:
+        state.follow_ups[asker.chain_id] = state.follow_ups.get(asker.chain_id, 0) + 1
 
 
 def _no_longer_starting(state: State, call_id: str) -> None:
@@ -212,7 +217,8 @@ def _turn_retried(state: State, event: ev.TurnRetried) -> None:
     turn, loop, root = state.turns[event.turn_id], state.loops[event.loop_id], state.root_of(event.turn_id)
     loop.turn_id, turn.end, turn.prompt_sent, turn.retried = turn.id, None, False, True
     turn.began, turn.since, root.crashes, root.to_blame = event.seq, event.at, None, ()
-    turn.steps = turn.rejected_outputs = root.tokens = root.follow_ups = 0
+    turn.steps = turn.rejected_outputs = root.tokens = 0
+    state.follow_ups.pop(root.chain_id, None)
     _update_busy(state, loop)
 
 
@@ -305,8 +311,8 @@ def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
     turn = state.turns[event.turn_id]
     state.delegations[event.call_id] = Delegation(turn.id, event.child_id, event.wait, turn.context_json)
     state.starting.append(event.call_id)
-    if state.inputs[turn.id].is_follow_up and not event.wait:
-        state.root_of(turn.id).follow_ups += 1
+    if not event.wait:
+        _count_follow_up(state, state.inputs[turn.id])
 
 
 @_folds

@@ -95,7 +95,7 @@ def _submit(state: State, offer: ev.InputAccepted, limits: Limits, closing: bool
 def _is_out_of_follow_ups(state: State, turn_id: str, limits: Limits) -> bool:
     """A report, or an input from a tool, starts a turn with fresh steps, which may ask for another. This ends that."""
     opener = state.inputs.get(turn_id)
-    return opener is not None and opener.is_follow_up and state.root_of(turn_id).follow_ups >= limits.follow_ups
+    return opener is not None and opener.is_follow_up and state.follow_ups.get(opener.chain_id, 0) >= limits.follow_ups
 
 
 def _interrupt(state: State, input_ids: Iterable[str]) -> Events:

@@ -370,3 +370,16 @@ async def test_a_ref_that_waits_for_a_delayed_input_wakes_its_session(autojump_c
         id = (await owner.ref("s").submit("later", delay=100)).id
         assert (await other.ref("s").ticket(id).reply()).text == "later"
         assert 99 < trio.current_time() < 102
+
+
+@pytest.mark.parametrize("made_again", [False, True])
+async def test_a_reader_elsewhere_hears_that_its_session_is_deleted(made_again, autojump_clock):
+    async with Shop().replicas(FaultyStore(script={}, notifications=False)) as (owner, other):
+        await owner.ref("s").ask("old")
+        async with other.ref("s").subscribe() as events:
+            await trio.sleep(1)
+            await owner.ref("s").delete()
+            for _ in range(5 if made_again else 0):
+                await owner.ref("s").ask("new")
+            with pytest.raises(errors.SessionNotFoundError):
+                await anext(events)

@@ -142,7 +142,7 @@ def test_a_command_gives_its_events_or_a_refusal_and_changes_nothing(before, com
     assert state == untouched
     if isinstance(verdict, list):
         after = state_after([*before, *verdict])
-        assert decode_snapshot(encode_snapshot(after), "s", after.seq) == after
+        assert decode_snapshot(encode_snapshot(after, "s"), "s", after.seq) == after
 
 
 def test_an_interrupt_spares_queued_input_and_turns_that_began_after_it_was_sent():

@@ -78,16 +78,17 @@ async def test_a_call_that_runs_again_does_not_submit_twice(autojump_clock):
     ]
 
 
-async def test_a_tool_that_keeps_submitting_runs_out_of_follow_ups(autojump_clock):
+@pytest.mark.parametrize("at_once", [1, 2])
+async def test_a_tool_that_keeps_submitting_runs_out_of_follow_ups(at_once, autojump_clock):
     @lr.tool
     async def again(ctx: lr.ToolContext) -> None:
         await ctx.submit("again")
 
-    model = FunctionModel(lambda request: call("again") if request.messages[-1].role == "user" else "ok")
+    model = FunctionModel(lambda request: [call("again")] * at_once if request.messages[-1].role == "user" else "ok")
     async with running(lr.Rig(lr.Loop("main", model=model, tools=[again]), limits=lr.Limits(follow_ups=3))) as session:
         await session.ask("go")
         await session.wait_idle()
-        assert [result.status for result in await results(session)] == ["ok"] * 4 + ["error"]
+        assert [result.status for result in await results(session)] .count("ok") == at_once + 3
 
 
 class Courier:
