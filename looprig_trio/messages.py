@@ -116,6 +116,8 @@ Content: TypeAlias = str | Part | Iterable[str | Part]
 
 
 def _parts(content: Content, allowed: tuple[type[Part], ...]) -> tuple[Part, ...]:
+    if type(content) is tuple and len(content) == 1 and type(content[0]) in allowed:  # as in most stored messages
+        return content
     if isinstance(content, str):
         return (Text(content),)
     if type(content) in allowed:
@@ -192,6 +194,8 @@ Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 
 
 def _as_count(tokens: int | None) -> int:
+    if type(tokens) is int and 0 <= tokens < 2**63:
+        return tokens
     # An odd number from a provider is no reason to fail a turn.
     return int(tokens) if isinstance(tokens, (int, float)) and 0 < tokens < 2**63 else 0
 
@@ -210,8 +214,10 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        if not other.total_tokens:
+        if not (other.input_tokens or other.output_tokens):
             return self
+        if not (self.input_tokens or self.output_tokens or self.cached_tokens):
+            return other
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,

@@ -10,9 +10,9 @@ source: trio.lowlevel.RunVar[Callable[[], float] | None] = trio.lowlevel.RunVar(
 
 def wall_time() -> float:
     """`time.time()`. Under the explorer or a `MockClock` it follows virtual time, so that a test can skip a day."""
-    if (given := source.get()) is not None:
-        return given()
-    return time.time() + (trio.current_time() if is_virtual() else 0)
+    if (clock := source.get()) is None:  # chosen once for a run, since each event asks
+        source.set(clock := (lambda: time.time() + trio.current_time()) if is_virtual() else lambda: time.time())
+    return clock()
 
 
 def is_virtual() -> bool:

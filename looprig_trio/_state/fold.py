@@ -8,7 +8,7 @@ import attrs
 
 from .. import event as ev
 from .._base.kinds import Decision, Lane, ToolStatus, WaitKind
-from ..messages import ToolResult, Usage, UserMessage
+from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
 from . import archive, crashes
 from .data import Call, DecidedGate, Delegation, Ending, Input, LoopState, State, Turn
@@ -41,12 +41,12 @@ def _update_busy(state: State, loop: LoopState) -> None:
 
 def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
     """To the session, to the user's input, and to the turn with every turn above it."""
-    if not usage.total_tokens:
+    if not (tokens := usage.total_tokens):
         return
     state.usage += usage
     if turn_id is None or turn_id not in state.turns:  # a hustle may outlast the memory of its turn
         return
-    state.root_of(turn_id).tokens += usage.total_tokens
+    state.root_of(turn_id).tokens += tokens
     while turn_id is not None:
         state.turns[turn_id].usage += usage
         origin = state.delegations.get(turn_id)
@@ -226,13 +226,13 @@ def _turn_retried(state: State, event: ev.TurnRetried) -> None:
 def _model_replied(state: State, event: ev.ModelReplied) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     turn.steps, turn.since = turn.steps + 1, event.at
-    if not event.message.interrupted:
+    if not event.message.interrupted and state.root_of(turn.id).crashes:
         crashes.clear(state, turn, crashes.model_of(loop))
     _charge(state, turn.id, event.usage)
     if event.message.content:
         loop.transcript.append(event.message)
         loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
-    turn.calls = {call.id: Call(call) for call in event.message.tool_calls}
+    turn.calls = {part.id: Call(part) for part in event.message.content if isinstance(part, ToolCall)}
     turn.open_calls = len(turn.calls)
     turn.calls_made += len(turn.calls)
 

@@ -9,7 +9,7 @@ from .crashes import model_of
 from .data import LoopState, State
 
 
-@attrs.frozen
+@attrs.define  # one is made for each commit, and a frozen class takes three times as long to make
 class Overview:
     """`due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now.
 
@@ -58,7 +58,7 @@ def _waiting_for(state: State) -> tuple[str | None, float | None]:
         elif (id := next((id for id in turn.running if id not in state.delegations), None)) is not None:
             work.append((turn.since, f"tool {turn.calls[id].request.name!r}"))
     work = work or [(wait.since, wait.kind.replace("_", " ")) for wait in state.waits.values()]
-    since, what = min(work, default=(None, None))
+    since, what = min(work) if work else (None, None)
     return what, since
 
 

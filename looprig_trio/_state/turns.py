@@ -144,7 +144,7 @@ def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
     for part in parts:
         if isinstance(part, ToolCall):
             number += 1
-            part = attrs.evolve(part, id=f"{turn.id}-{number}", provider_id=part.id)
+            part = ToolCall(part.name, part.arguments_json, id=f"{turn.id}-{number}", provider_id=part.id)
         own.append(part)
     return own
 

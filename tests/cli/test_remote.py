@@ -134,8 +134,8 @@ async def test_verify_compares_the_snapshot_with_the_replay():
         await runtime.ref("s").ask("hi")
         tip = (await runtime.status("s")).last_seq
         state = await replay(Ledgers(store, 10), "s", tip)
-        store.snapshot = tip, encode_snapshot(state)
+        store.snapshot = tip, encode_snapshot(state, "s")
         assert (await runtime.verify("s")).ok
-        store.snapshot = tip, encode_snapshot(attrs.evolve(state, usage=lr.Usage(1, 1)))
+        store.snapshot = tip, encode_snapshot(attrs.evolve(state, usage=lr.Usage(1, 1)), "s")
         [problem] = (await runtime.verify("s")).problems
         assert (problem.seq, "snapshot" in problem.message) == (tip, True)

@@ -103,9 +103,8 @@ async def _load_instructions(site: Site, loop: Loop) -> str:
         if waiting.cancelled_caught:
             raise LooprigError(f"the instructions of {loop.name!r} took over {timeout:g} s (Limits.prepare_timeout)")
     for source in loop.tools:
-        if inspect.iscoroutinefunction(more := getattr(source, "instructions", None)) and (
-            added := await more(LoopScope(site))
-        ):
+        more = getattr(source, "instructions", None)
+        if more is not None and inspect.iscoroutinefunction(more) and (added := await more(LoopScope(site))):
             text = f"{text}\n\n{added}" if text else added
     return str(text)
 
