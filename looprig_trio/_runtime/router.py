@@ -42,7 +42,8 @@ from .exchange import Exchange
 from .feeds import Feed
 from .sessions import Sessions
 
-_FAULTS_IN_A_ROW = 3
+_FAULTS_IN_A_ROW = 2  # fewer than the crashes that would fail a turn which is running in that session
+_POSTS_IN_DOUBT = 3
 _CREATION_POLL_SECONDS = 0.02
 _GONE = (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED, SessionErrorKind.SESSION_FAULTED)
 _RESTORE = Opening(create=False, resume=True)
@@ -151,7 +152,7 @@ class Router:
                 )
                 return command_id
             except StoreError as error:
-                if not error.uncertain or (doubts := doubts + 1) >= _FAULTS_IN_A_ROW:
+                if not error.uncertain or (doubts := doubts + 1) >= _POSTS_IN_DOUBT:
                     raise
 
     def resume_for_readers(self, feed: Feed) -> None:
