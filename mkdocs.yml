@@ -102,7 +102,7 @@ plugins:
             filters: ["!^_"]
             inherited_members: true
             line_length: 100
-            members_order: source
+            members_order: alphabetical
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
