@@ -38,7 +38,10 @@ nav:
       - Running it:
           - deploying.md
           - shutdown.md
+          - asyncio.md
           - http.md
+          - ag-ui.md
+          - observing.md
           - chat.md
           - timeline.md
   - Reference:
@@ -56,6 +59,7 @@ nav:
           - api/tools.md
           - api/models.md
           - api/testing.md
+          - api/hosts.md
           - api/serve.md
           - api/foreign.md
           - api/protocols.md
