@@ -117,7 +117,7 @@ Content: TypeAlias = str | Part | Iterable[str | Part]
 
 def _parts(content: Content, allowed: tuple[type[Part], ...]) -> tuple[Part, ...]:
     if type(content) is tuple and len(content) == 1 and type(content[0]) in allowed:  # as in most stored messages
-        return content
+        return content  # type: ignore[return-value]
     if isinstance(content, str):
         return (Text(content),)
     if type(content) in allowed:

@@ -23,7 +23,7 @@ from .._rig.limits import check_seconds, shutdown_bound
 from .._session.checks import Checks, random_id
 from .._session.handle import failed_shutdown
 from .._session.services import Services
-from ..errors import SessionError, SessionStoppedError, TurnRejectedError
+from ..errors import DefinitionError, SessionError, SessionStoppedError, TurnRejectedError
 from ..protocols import Store
 from ..stores._open import open_store
 from .client import LEASE_TTL
@@ -102,7 +102,8 @@ class _Options:
     on_stragglers: Callable[[list[str]], object] | None
 
     def check(self) -> None:
-        need(isinstance(self.rig, Rig), "rig", f"must be a Rig, such as Rig(Loop(...)); got {self.rig!r}")
+        if not isinstance(self.rig, Rig):
+            raise DefinitionError("rig", f"must be a Rig, such as Rig(Loop(...)); got {self.rig!r}")
         need(self.deps is None or takes_one_argument(self.deps), "deps", "must be a function of the session's id")
         need(callable(self.ids), "ids", "must be a function")
         check_seconds("grace", self.grace, zero=True)
