@@ -29,3 +29,16 @@ def store(request, tmp_path):
     import looprig_trio as lr
 
     return lr.MemoryStore() if request.param == "memory" else tmp_path / "sessions.db"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    # Some tests log lone surrogates on purpose, and a worker that tries to send one to xdist ends the whole run.
+    def encodable(value):
+        if isinstance(value, str):
+            return value.encode(errors="backslashreplace").decode()
+        if isinstance(value, dict):
+            return {key: encodable(each) for key, each in value.items()}
+        return type(value)(map(encodable, value)) if type(value) in (list, tuple) else value
+
+    return encodable((yield))
