@@ -93,6 +93,7 @@ class Chart:
     outages: list[tuple[float, float, bool]] = attrs.Factory(list)  # start, end, and whether a crash began it
     teardowns: list[dict[str, Any]] = attrs.Factory(list)
     spending: list[tuple[float, int]] = attrs.Factory(list)
+    source: str | None = None  # the session that this is a fork of
     inherited: Usage = Usage()
 
     def begin(self, row: Row, kind: str, label: str, start: float | None = None) -> Bar:
@@ -123,9 +124,9 @@ class Chart:
         self.say(bar, "note", label, text, bad=bad)
         return bar
 
-    def inherit(self, usage: Usage) -> None:
+    def inherit(self, source: str, usage: Usage) -> None:
         """A fork begins with what its source had spent."""
-        self.inherited = usage
+        self.source, self.inherited = source, usage
         if usage.total_tokens:
             self.spending.append((self.now, usage.total_tokens))
 

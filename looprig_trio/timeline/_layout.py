@@ -34,6 +34,7 @@ def lay_out(chart: Chart, status: SessionStatus) -> dict[str, Any]:
         "headline": chart.headline,
         "events": status.last_seq,
         "usage": attrs.asdict(status.usage),
+        "source": chart.source,
         "inherited": chart.inherited.total_tokens,
         "origin": chart.origin,
         "last": time(chart.now),

@@ -46,7 +46,7 @@ class Loops:
             case ev.HistoryImported():
                 self._import(row, event)
             case ev.Forked():
-                chart.inherit(event.usage)
+                chart.inherit(event.source, event.usage)
                 summary = event.summary and f"The first {event.upto:,} messages are summarised: {event.summary}"
                 chart.mark(row, f"forked from {event.source}", summary).note(Before=event.before)
                 row.hand_to(event.answering or event.loop)

@@ -72,6 +72,8 @@ class SessionView:
         else:
             chart.headline = f"dead since {last}"
             self._crash()
+            for bar in self._out_of_sight:
+                bar.bad |= bar.kind == "tool"  # it may have had its effect, and no restore has said so yet
         self._loops.finish()
 
     def _set_clock(self, event: ev.DurableEvent) -> None:

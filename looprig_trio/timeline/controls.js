@@ -45,7 +45,8 @@ addEventListener("keydown", (event) => {
 byId("find").addEventListener("keydown", (event) => {
   if (event.key !== "Enter") return;
   const wanted = event.target.value.trim().toLowerCase();
-  const test = (bar) => (bar.words ??= wordsOf(bar)).includes(wanted);
+  const exact = /^#\d+$/.test(wanted) && new RegExp(`${wanted}\\b`); // #4 is not #40
+  const test = (bar) => (bar.words ??= wordsOf(bar)).includes(wanted) && (!exact || exact.test(bar.words));
   if (wanted) visit(test, event.shiftKey ? -1 : 1); else byId("matches").value = "";
   if (selected?.words?.includes(wanted)) {
     showEntry(selected.entries.find((entry) => entry.text.toLowerCase().includes(wanted)));
@@ -54,7 +55,11 @@ byId("find").addEventListener("keydown", (event) => {
 
 // All that the details show, and the phrases that people try, such as "failed turn".
 function wordsOf(bar) {
-  const phrases = [bar.kind, kindOf(bar)].flatMap((kind) => [`${bar.status} ${kind}`, `${kind} ${bar.status}`]);
+  const states = bar.status.split(/, (?:then )?/); // as in "unknown, cut off by a crash"
+  if (bar.bad) states.push("failed"); // the legend's word for all that is red
+  if (states.includes("left running")) states.push("straggler");
+  const kinds = [bar.kind, kindOf(bar), ...(bar.facts.Call ? ["tool call"] : [])];
+  const phrases = kinds.flatMap((kind) => states.flatMap((state) => [`${state} ${kind}`, `${kind} ${state}`]));
   const events = bar.events.map(([seq, type]) => `${type} #${seq}`);
   const said = bar.entries.flatMap((entry) => [entry.heading, entry.text]);
   return [caption(bar), ...phrases, ...events, ...Object.values(bar.facts), ...said].join("\n").toLowerCase();

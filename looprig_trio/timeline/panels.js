@@ -164,9 +164,10 @@ function summarise() {
   const distinct = (fact, among) => new Set(among.map((bar) => bar.facts[fact]).filter(Boolean)).size;
   const ofKind = (kind) => bars.filter((bar) => bar.kind === kind);
   const inherited = data.inherited ? ` · ${number(data.inherited)} of its tokens were spent before the fork` : "";
+  const source = data.source === null ? "" : ` · a fork of ${data.source}`;
   document.title = visible(`${data.id} · looprig timeline`);
   byId("title").textContent = visible(data.id);
-  byId("subtitle").textContent = visible(`${data.headline} · ${number(data.events)} events from ${utc(data.origin)}${inherited}`);
+  byId("subtitle").textContent = visible(`${data.headline} · ${number(data.events)} events from ${utc(data.origin)}${source}${inherited}`);
   byId("totals").append(
     term("elapsed", duration(data.last)),
     tally(distinct("Input", ofKind("turn")), "turn"),
@@ -186,7 +187,7 @@ function summarise() {
   const stops = data.teardowns.map((each) => data.bars[each.bar]), wedged = stops.findLastIndex((bar) => bar.bad);
   byId("stops").hidden = byId("key").hidden = !stops.length;
   for (const bar of stops) {
-    byId("stops").append(element("option", "", `${bar.facts.Reason} at ${elapsed(bar.start, 0.1)}: ${bar.status}`));
+    byId("stops").append(element("option", "", `${bar.status}, at ${elapsed(bar.start, 0.1)}: ${bar.facts.Reason}`));
   }
   if (stops.length) showTeardown(wedged < 0 ? stops.length - 1 : wedged);
   else byId("waterfall").append(element("p", "hint", "The journal holds no teardown of this session."));

@@ -167,6 +167,27 @@ def test_markdown_hides_nothing_and_commands_nobody_even_on_resuming(terminal, t
     chat.assert_obeyed_nobody()
 
 
+def test_a_reply_erases_nothing_above_it(terminal):
+    chat = terminal("rigs:rig")
+    chat.say("markdown\r", "defined\n>")
+    before = chat.text
+    chat.say("hello\r")
+    assert chat.text.startswith(f"{before} hello\necho hello\n")
+
+
+def test_a_command_at_a_gate_is_no_answer(terminal):
+    chat = terminal("rigs:rig")
+    asking = "Your answer (none declines):"
+    chat.say("ask Where?\r", asking)
+    chat.say("/help\r", f"with a space.\n{asking}")
+    chat.say("/fork 1\r", f"Ctrl-C.\n{asking}")
+    chat.say("/tmp\r")
+    assert "ok: /tmp\n" in chat.text
+    chat.say("pay 1\r", ALLOW)
+    chat.say("yes please\r", f"with a reason if you like.\n{ALLOW}")
+    assert chat.leave("/quit\r") == 1
+
+
 def test_a_diff_at_an_edit_and_a_rewind(terminal, tmp_path):
     chat = terminal("rigs:editor", EDITOR_ROOT=str(tmp_path))
     chat.say("write\r", ALLOW)
@@ -178,7 +199,9 @@ def test_a_diff_at_an_edit_and_a_rewind(terminal, tmp_path):
     chat.say("y\r")
     assert "new" in (tmp_path / "a.txt").read_text()
     chat.say("/rewind\r", ")\n>")
-    chat.type(re.findall(r"^(/rewind \d+) .* 1 file ", chat.text, re.MULTILINE)[0] + "\r")
+    listing = chat.text
+    chat.say("/rewind 1\r", "There is no checkpoint 1. /rewind lists them.\n>")
+    chat.type(re.findall(r"^(/rewind \d+) .* 1 file ", listing, re.MULTILINE)[0] + "\r")
     chat.until(lambda: "To undo that" in chat.text)
     assert (tmp_path / "a.txt").read_text() == "keep\nold\n"
     chat.assert_obeyed_nobody()

@@ -84,6 +84,10 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
     page.click("#next-failure")
     expect(page.locator("#details")).to_contain_text("no SessionStopped")
 
+    page.fill("#find", "straggler")
+    page.press("#find", "Enter")
+    expect(page.locator("#details h2")).to_contain_text("upload")
+
     follow_links(page)
 
     for width, height in (800, 600), (390, 800):
@@ -195,6 +199,41 @@ def test_a_life_with_no_end(open_page, spawn, tmp_path, killed, status):
     expect(page.locator(".bar.crash")).to_have_count(int(killed))
     expect(page.locator("#waterfall")).to_contain_text("no teardown")
     expect(page.locator("#subtitle")).to_contain_text("dead since its last event" if killed else "running at its last")
+
+
+def test_a_call_cut_off_by_a_crash_is_red_and_found(open_page, spawn, converse, tmp_path):
+    chat = spawn("chat", "rigs:rig", "--store", store := tmp_path / "s.db", "--session", "s")
+    chat.type(b"hang\n")
+    chat.expect("hanging")
+    chat.kill()
+    chat.wait()
+    dead = tmp_path / "dead.html"
+    assert spawn("timeline", "s", "--store", store, "-o", dead).finish().status == 0
+    converse(store, "s", "hello")
+    page = open_page(store)
+    for words in "unknown tool call", "failed tool call":
+        page.fill("#find", words)
+        page.press("#find", "Enter")
+        expect(page.locator("#matches")).to_have_text("1 of 1")
+        expect(page.locator("#details")).to_contain_text("unknown, cut off by a crash")
+    page.fill("#find", "#1")
+    page.press("#find", "Enter")
+    expect(page.locator("#matches")).to_have_text("1 of 1")
+    assert page.locator(".bar.crash").evaluate("bar => +getComputedStyle(bar).zIndex") > 1  # a thin bar's
+
+    page = page.context.browser.new_page()
+    page.goto(dead.as_uri())
+    expect(page.locator(".bar.tool.bad[title^='hang · cut off by a crash']")).to_have_count(1)
+
+
+def test_a_fork_names_its_source(open_page, converse, tmp_path):
+    async def fork():
+        async with lr.open_runtime(rigs.rig, store=store) as runtime:
+            await runtime.fork("first", id="s")
+
+    converse(store := tmp_path / "s.db", "first", "hello")
+    trio.run(fork)
+    expect(open_page(store).locator("#subtitle")).to_contain_text("a fork of first · 15 of its tokens")
 
 
 async def long_session(store):

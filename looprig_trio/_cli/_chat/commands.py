@@ -14,6 +14,9 @@ _COMMAND = re.compile(r"/([a-z]+)(?: +(.*))?", re.DOTALL)
 _EVENTS_READ_BACK = 2000
 _CHECKPOINTS_LISTED = 10
 
+AT_ANY_TIME = "help", "usage", "quit", "exit"
+BETWEEN_TURNS = "compact", "rewind", "fork"
+
 HELP = """\
 /help            This list
 /usage           The tokens that this session has spent
@@ -56,6 +59,8 @@ async def run(runtime: Runtime, session: Session, first_loop: str, name: str, wo
         case "rewind", []:
             _list_checkpoints(session)
         case "rewind", [number] if _is_number(number):
+            if all(each.seq != int(number) for each in session.checkpoints()):
+                raise Refused(f"There is no checkpoint {number}. /rewind lists them.")
             undo = await session.rewind(int(number))
             _say(f"The files are as they were at checkpoint {number}. To undo that: /rewind {undo.seq}")
         case "fork", [*rest] if len(rest) <= 1 + (bool(rest) and _is_number(rest[0])):

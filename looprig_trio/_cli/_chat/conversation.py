@@ -155,10 +155,21 @@ class _Conversation:
                 return decision, reason.strip() or None
             if isinstance(self._keyboard, Pipe):
                 raise click.ClickException(f"a gate takes y, a or n, and the next line starts with {word[:40]!r}")
+            if word:
+                self._screen.note("Answer y or a alone, or n, with a reason if you like.", "red")
 
     async def _read(self, gate: Gate, prompt: str) -> str:
+        """Only the commands that exist are taken as such, since an answer may well be a path such as `/tmp`."""
         try:
-            return (await self._keyboard.answer(prompt, partial(self._closed, gate))).strip()
+            while True:
+                line = await self._keyboard.answer(prompt, partial(self._closed, gate))
+                command = commands.parse(line) if isinstance(self._keyboard, Terminal) else None
+                if command and command[0] in commands.AT_ANY_TIME:
+                    await self._obey(line)
+                elif command and command[0] in commands.BETWEEN_TURNS:
+                    self._screen.note(f"Before /{command[0]}, answer, or interrupt the turn with Ctrl-C.", "red")
+                else:
+                    return line.strip()
         except EOFError:
             detail = "the input ended at a gate; a session in a --store asks again when resumed"
             raise click.ClickException(detail) from None

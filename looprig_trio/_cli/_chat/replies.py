@@ -54,11 +54,14 @@ class MarkdownReplies:
     def __init__(self) -> None:
         self._console = Console()
         self._streamed: list[str] = []
-        self._preview = Live(self, console=self._console, transient=True, refresh_per_second=8)
+        self._preview: Live | None = None
 
     def stream(self, text: str) -> None:
         self._streamed.append(text)
-        self._preview.start(refresh=True)
+        if self._preview is None or not self._preview.is_started:
+            # A new one each time: one that is started again erases as many lines as it last showed.
+            self._preview = Live(self, console=self._console, transient=True, refresh_per_second=8)
+            self._preview.start(refresh=True)
 
     def finish(self, text: str) -> None:
         self.pause()
@@ -69,7 +72,8 @@ class MarkdownReplies:
             self._console.print(_joined(_lines(self._console, text)), crop=False)
 
     def pause(self) -> None:
-        self._preview.stop()
+        if self._preview is not None:
+            self._preview.stop()
 
     def before_a_log(self) -> str:
         self.pause()
