@@ -84,7 +84,7 @@ class Puppet:
         elif word in ("hang", "block", "whoami", "remind"):
             return lr.ModelResponse(lr.ToolCall(word))
         elif word == "pay":
-            return lr.ModelResponse(lr.ToolCall("pay", {"amount": int(rest)}))
+            return lr.ModelResponse([lr.ToolCall("pay", {"amount": int(amount)}) for amount in rest.split()])
         elif word == "ask":
             return lr.ModelResponse(lr.ToolCall("ask_user", {"question": rest}))
         elif word == "delegate":

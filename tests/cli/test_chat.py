@@ -32,6 +32,11 @@ def test_the_next_line_answers_a_gate(spawn):
     assert done.err.count("wants to call") == 3
 
 
+def test_the_gates_of_one_reply_are_asked_in_the_order_of_its_calls(spawn, tmp_path):
+    done = spawn("chat", "rigs:rig", "--store", tmp_path / "s.db").finish(b"pay 1 2 3\nn\nn\ny\n" * 12)
+    assert (done.status, done.out) == (0, "ok: paid 3\n" * 12)
+
+
 @pytest.mark.parametrize(("rest", "complaint"), [(b"", "ended at a gate"), (b"a new idea\n", "takes y, a or n")])
 def test_an_unanswered_gate_is_asked_again_on_resuming(spawn, tmp_path, rest, complaint):
     command = "chat", "rigs:rig", "--store", tmp_path / "s.db", "--session", "s"

@@ -266,7 +266,7 @@ async def long_session(store):
 def test_ten_thousand_events(open_page, monkeypatch):
     store = lr.MemoryStore()
     with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: 1.8e9 + trio.current_time())
+        patch.setattr(time, "time", lambda: 1.8e9)
         trio.run(long_session, store, clock=trio.testing.MockClock(autojump_threshold=0))
     monkeypatch.setattr("looprig_trio.stores._open._resolve", lambda *_: store)  # a file would sync 4,000 times
     page = open_page("in memory")

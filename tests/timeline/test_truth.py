@@ -19,8 +19,8 @@ from timeline.pages import Page, draw
 
 @pytest.fixture
 def store(monkeypatch, autojump_clock):
-    """In memory, with the wall clock following the virtual one."""
-    monkeypatch.setattr(time, "time", lambda: 1.8e9 + autojump_clock.current_time())
+    """In memory, with no real time passing: the runtime adds the virtual time."""
+    monkeypatch.setattr(time, "time", lambda: 1.8e9)
     return lr.MemoryStore()
 
 

@@ -86,6 +86,14 @@ async def recent_messages(runtime: Runtime, id: str, loop_id: str, upto: int) ->
     return [message for message in messages if message.role != "tool" and message.text]
 
 
+async def first_called(runtime: Runtime, id: str, gates: list[ev.Gate], upto: int) -> ev.Gate:
+    """The gates of one reply open in any order, and whoever answers expects the order of its calls."""
+    rivals = {gate.call.id: gate for gate in gates if gate.loop_id == gates[0].loop_id}
+    events = await _recent_events(runtime, id, gates[0].loop_id, upto) if len(rivals) > 1 else []
+    calls = [call for event in events if isinstance(event, ev.ModelReplied) for call in event.message.tool_calls]
+    return next((rivals[call.id] for call in calls if call.id in rivals), gates[0])
+
+
 async def _recent_events(runtime: Runtime, id: str, loop_id: str, upto: int) -> list[ev.LoopEvent]:
     after = max(upto - _EVENTS_READ_BACK, 0)
     events = await runtime.read_events(id, after=after, limit=upto - after) if upto else []

@@ -93,7 +93,7 @@ class _Conversation:
                 continue
             with suppress(Withdrawn):
                 if gates := session.gates():
-                    await self._ask(gates[0])
+                    await self._ask(await commands.first_called(self._runtime, session.id, gates, self._seen))
                 elif fork := await self._obey(await self._keyboard.message(self._something_happens)):
                     return fork
 
