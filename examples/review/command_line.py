@@ -1,6 +1,7 @@
 """The options, the command that resumes a run, and mistakes as single lines."""
 
 import argparse
+import logging
 import os
 import shlex
 import sys
@@ -16,6 +17,7 @@ import looprig_trio as lr
 from .display import say
 
 STORE = "review_team.db"
+SHOWN_ELSEWHERE = ("retry", "turn_failed")
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def refuse(message: str, status: int = 2) -> NoReturn:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    # The runtime logs each retry and failed turn, which the display and the findings tell of already.
+    logging.getLogger("looprig_trio").addFilter(lambda record: getattr(record, "event", "") not in SHOWN_ELSEWHERE)
     try:
         yield
     except KeyboardInterrupt:  # before the runtime opened, or after it closed

@@ -7,7 +7,7 @@ from .._base.text import clip, size_of
 from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
 from .._state.results import unknown
-from ..errors import OutcomeUnknownError, RequestValidationError, ToolError
+from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
 from ..errors._base import describe
 from ..messages import Document, Image, Text, ToolResult
 
@@ -49,7 +49,8 @@ def success(call_id: str, value: object, limits: Limits) -> ToolResult:
 
 
 def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:
-    if not isinstance(error, ToolError):
+    """Only errors that are worded for the model are shown to it. Any other may hold a secret, and is logged."""
+    if not isinstance(error, ToolError | TurnRejectedError):  # the second comes from `ctx.submit`
         log.error("the tool %r raised", tool, exc_info=error)
         return ToolResult(call_id, f"The tool failed with {type(error).__name__}.", status=ToolStatus.ERROR)
     text = clip(str(error.args[0]) if error.args else describe(error), limits.tool_result_bytes)
