@@ -3,7 +3,12 @@
 A crash is counted against each model and each tool that was running, for the user's input that it worked for. So a
 model that asks for the same tool again, itself or through a new child, does not start afresh. The count proves
 nothing, since a neighbour may have crashed them all. A turn fails only once it has also crashed while it ran alone.
+
+A tool that was given other arguments each time gets more chances, since a long turn can be killed in several calls
+through no fault of its own.
 """
+
+import zlib
 
 from .._rig.limits import Limits
 from .data import LoopState, State, Turn
@@ -13,18 +18,22 @@ def model_of(loop: LoopState) -> str:
     return f"the model of {loop.name!r}"  # no tool's name has a space
 
 
-def about_to_run(state: State, turn: Turn, *, started: bool = False) -> tuple[str, ...]:
-    """The user code of the turn's current step. A call that waits, at a gate or for a child, runs none."""
+def about_to_run(state: State, turn: Turn) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for name, _ in _user_code(state, turn)))
+
+
+def _user_code(state: State, turn: Turn, *, started: bool = False) -> list[tuple[str, str]]:
+    """Of the turn's step: each name, alone and with its arguments. A call that only waits runs none."""
     if not turn.calls:
-        return (model_of(state.loops[turn.loop_id]),)
-    return tuple(
-        call.request.name
+        return [(model_of(state.loops[turn.loop_id]),) * 2]
+    return [
+        (call.request.name, f"{call.request.name}({zlib.crc32(ascii(call.request.arguments_json).encode())})")
         for id, call in turn.calls.items()
         if call.result is None
         and (call.started or not started)
         and call.wait_id not in state.waits
         and id not in state.delegations
-    )
+    ]
 
 
 def _running_turns(state: State) -> list[Turn]:
@@ -36,7 +45,8 @@ def count(state: State) -> None:
     suspects = {
         (state.inputs[turn.id].root_id, name): None
         for turn in _running_turns(state)
-        for name in about_to_run(state, turn, started=True)
+        for names in _user_code(state, turn, started=True)
+        for name in names
     }
     for root_id, name in suspects:
         root = state.inputs[root_id]
@@ -55,6 +65,7 @@ def clear(state: State, turn: Turn, name: str) -> None:
     """Part of the fold: it has run to its end."""
     root = state.root_of(turn.id)
     if root.crashes and root.crashes.pop(name, None):
+        root.crashes = {each: times for each, times in root.crashes.items() if not each.startswith(f"{name}(")}
         root.ran_alone = tuple(each for each in root.ran_alone if each != name)
         root.to_blame = tuple(each for each in root.to_blame if each != name)
 
@@ -68,9 +79,11 @@ def must_run_alone(state: State, turn: Turn, limits: Limits) -> bool:
 
 def verdict(state: State, turn: Turn, limits: Limits) -> str | None:
     """Why the turn may not go on, if it may not."""
-    root = state.root_of(turn.id)
-    for name in about_to_run(state, turn) if root.crashes else ():
-        times = (root.crashes or {}).get(name, 0)
-        if times >= limits.crashes_per_step and (name in root.to_blame or limits.crashes_per_step == 1):
+    root, limit = state.root_of(turn.id), limits.crashes_per_step
+    counts = root.crashes or {}
+    for name, same_call in _user_code(state, turn) if counts else ():
+        times = counts.get(name, 0)
+        is_enough = counts.get(same_call, 0) >= limit or times >= 2 * limit - 1
+        if is_enough and (name in root.to_blame or limit == 1):
             return f"the process crashed {times} times during {f'the tool {name!r}' if turn.calls else name}"
     return None

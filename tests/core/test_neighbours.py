@@ -14,7 +14,7 @@ from support import Script, call, results, running
 
 
 @pytest.mark.parametrize("innocents_use", ["the model", "a tool", "the same tool"])
-@pytest.mark.parametrize("guilty", ["asks again", "checks first", "delegates", "is the model"])
+@pytest.mark.parametrize("guilty", ["asks again", "checks first", "delegates", "is the model", "varies"])
 async def test_the_session_that_kills_the_process_is_stopped_and_the_others_finish(
     guilty, innocents_use, autojump_clock
 ):
@@ -26,7 +26,7 @@ async def test_the_session_that_kills_the_process_is_stopped_and_the_others_fini
         store.crash()
         await trio.sleep_forever()
 
-    async def work(ctx: lr.ToolContext, deadly: bool = False) -> str:
+    async def work(ctx: lr.ToolContext, deadly: int = 0) -> str:
         await (kill() if deadly else trio.sleep(3))
         return "done"
 
@@ -44,7 +44,7 @@ async def test_the_session_that_kills_the_process_is_stopped_and_the_others_fini
             return call("start_agent", agent="child", task="go")
         if guilty == "checks first" and getattr(last, "status", None) == "unknown":
             return call("other")
-        return call("work", deadly=True)
+        return call("work", deadly=len(request.messages) if guilty == "varies" else 1)
 
     tools = [lr.tool(work), lr.tool(name="other")(work)]
     loops = [lr.Loop(name, model=FunctionModel(model), tools=tools, delegates=["child"]) for name in ("main", "child")]
@@ -63,7 +63,7 @@ async def test_the_session_that_kills_the_process_is_stopped_and_the_others_fini
             return ends
 
     assert await store.survive(life) == {"fine": 8, "s4 guilty: crash_limit": 1}
-    assert len(kills) == 3
+    assert len(kills) == (5 if guilty == "varies" else 3)
 
 
 async def test_a_timeout_measures_a_plain_function_and_not_its_wait_for_a_thread(mock_clock):
