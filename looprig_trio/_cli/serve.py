@@ -1,5 +1,6 @@
 """`looprig serve`: a rig's sessions over HTTP, on Hypercorn."""
 
+import asyncio
 import os
 import secrets
 import socket
@@ -7,7 +8,8 @@ import socket
 import click
 import trio
 
-from .. import open_runtime
+import looprig_trio as lr
+
 from ._shared import deps_option, load_deps, load_rig, store_option
 from ._terminal import log_safely
 
@@ -43,6 +45,7 @@ _BACKLOG = 1024
     help="Let this origin's pages call it. May be repeated.",
 )
 @deps_option
+@click.option("--asyncio", "on_asyncio", is_flag=True, help="Run the rig's tools, models, hooks and deps on asyncio.")
 def serve(
     spec: str,
     store: str,
@@ -52,6 +55,7 @@ def serve(
     idle_timeout: float,
     origins: tuple[str, ...],
     deps: str | None,
+    on_asyncio: bool,
 ) -> None:
     """Serve a rig's sessions over HTTP.
 
@@ -66,17 +70,24 @@ def serve(
     token = given or secrets.token_urlsafe(32)
     authorize = bearer_token(token)
 
+    @lr.aio.runs_on_trio
+    async def answer_requests(runtime: lr.Runtime, listener: socket.socket) -> None:
+        app = create_app(runtime, authorize=authorize, cors_origins=origins)
+        click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
+        await run_server(app, listener)
+
     async def run(listener: socket.socket) -> None:
-        opening = open_runtime(
+        opening = (lr.aio.open_runtime if on_asyncio else lr.open_runtime)(
             rig, store=store, deps=make_deps, grace=grace, idle_timeout=idle_timeout, handle_signals=True
         )
         async with opening as runtime:
-            app = create_app(runtime, authorize=authorize, cors_origins=origins)
-            click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
-            await run_server(app, listener)
+            await answer_requests(runtime, listener)
 
     with _listen(host, port) as listener:
-        trio.run(run, listener)
+        if on_asyncio:
+            asyncio.run(run(listener))
+        else:
+            trio.run(run, listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -19,6 +19,7 @@ from ..protocols import Tool
 from ..protocols._access import Grant, Request
 from .context import CallScope
 from .json_schema import misfit
+from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 log = logging.getLogger("looprig_trio")
 
@@ -79,8 +80,9 @@ async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:
     for requirement in request.requirements:
         try:
             access = await _ask_policy(ctx.site.host.rig.access, requirement)
-        except Exception:
-            log.exception("the access policy failed, so a call to %r is denied", tool.name)
+        except Exception as error:
+            advice = f": {ADVICE}" if is_asyncio_under_trio(error) else ""
+            log.exception("the access policy failed, so a call to %r is denied%s", tool.name, advice)
             return Screening(request, call, denial="the access policy failed.")
         if access is Access.DENY:
             return Screening(request, call, denial=f"the access policy forbids this: {requirement.description}")

@@ -18,6 +18,7 @@ from ..messages import UserMessage
 from ..protocols import HookContext
 from .host import closing_error
 from .jobs import Jobs, current_job, sole_error
+from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 T = TypeVar("T")
 
@@ -58,7 +59,8 @@ async def _call(
         if isinstance(error, GuardError) or any(error is each for each in passing):
             raise error from error.__cause__
         # Only the type is logged and stored: the message may quote just what the hook was there to remove.
-        raise _failed(hook, ctx, f"failed with {type(error).__name__}", error) from error
+        why = f"failed: {ADVICE}" if is_asyncio_under_trio(error) else f"failed with {type(error).__name__}"
+        raise _failed(hook, ctx, why, error) from error
     if not isinstance(answer, kind):
         raise _failed(hook, ctx, f"must return a {kind.__name__}, not {type(answer).__name__}")
     return answer
@@ -78,7 +80,10 @@ async def screen_input(
     ctx, timeout = _InputContext(session_id, loop, context_json), rig.limits.hook_timeout
     for hook in hooks_for(rig, "on_input"):
         screening = partial(_call, hook, [message], ctx, UserMessage, ())
-        report = await jobs.run("hook", _name(hook), Phase.LOOP_DRAIN, screening, timeout)
+        try:
+            report = await jobs.run("hook", _name(hook), Phase.LOOP_DRAIN, screening, timeout)
+        except RuntimeError as error:  # a ref has outlived its runtime's nursery; a hook's own error is in the report
+            raise closing_error() from error
         if report.overran:
             raise _too_slow(hook, timeout)
         if not report.returned:
@@ -108,7 +113,7 @@ async def wrap(
         try:
             with clock.paused():
                 return await work
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raised.append(sole_error(error))
             raise
 

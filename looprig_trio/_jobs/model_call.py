@@ -23,9 +23,11 @@ _DELTAS_PER_YIELD = 32
 _NOTHING = Usage()
 
 
-def _gist(error: ModelError) -> str:
+def _gist(model: Model | None, error: ModelError) -> str:
     """For the log. A provider's own words may quote the request or the key."""
-    return "failed" if error.status is None else f"failed with HTTP {error.status}"
+    name = getattr(model, "name", None)
+    call = f"the call to the model {name!r}" if isinstance(name, str) else "the model call"
+    return f"{call} failed" if error.status is None else f"{call} failed with HTTP {error.status}"
 
 
 class ModelCall:
@@ -40,6 +42,7 @@ class ModelCall:
         self._deadline = 0.0
         self._unyielded = 0
         self._shown = True
+        self._asked: Model | None = None
         self._around = hooks_for(site.host.rig, "around_model") if site.host.rig.hooks else ()
         self.attempt = 0
         self.model = ""
@@ -109,18 +112,16 @@ class ModelCall:
             if not error.retryable or retries == self._limits.model_retries or delay > self._limits.max_retry_delay:
                 raise error
             retries += 1
-            log_trouble(
-                "retry", self._site.host.id, f"the model call {_gist(error)}; retry {retries} is in {delay:.1f} s"
-            )
+            log_trouble("retry", self._site.host.id, f"{_gist(model, error)}; retry {retries} is in {delay:.1f} s")
             self.on_retry(error, delay)
             await trio.sleep(delay)
 
     async def _fall_back(self, error: ModelError) -> None:
-        log_trouble("fallback", self._site.host.id, f"the model call {_gist(error)}; the next model takes it")
+        log_trouble("fallback", self._site.host.id, f"{_gist(self._asked, error)}; the next model takes it")
         self.on_retry(error, 0)
 
     async def _observed_attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
-        self.attempt += 1
+        self.attempt, self._asked = self.attempt + 1, model
         host, _, turn_id, run_id = self._site
         if host.instrument is None:
             return await self._attempt(model, request)

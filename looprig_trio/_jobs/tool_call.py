@@ -36,7 +36,7 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float |
     async def run() -> ToolResult:
         try:
             outcome = await _observed(tool, call, ctx, timeout)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a library that exits is the tool's failure, and not a hook's
             job = current_job.get()
             if ctx.site.run_id is not None or ctx.site.host.closing or (job is not None and job.cancelled):
                 raise  # a hustle fails; and an exception while stopping says nothing about the effect
@@ -56,11 +56,24 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float |
 
 async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, run: Run, ctx: CallScope) -> ToolResult:
     limits = ctx.site.host.limits
+    was_cut_off = False
+
+    async def watched() -> ToolResult:
+        nonlocal was_cut_off
+        try:
+            return await run()
+        except trio.Cancelled:  # as by a hook's own timeout
+            was_cut_off = True
+            raise
+
+    outermost: Run = watched
     for hook in reversed(around):
-        run = partial(hooks.wrap, hook, call, _once(run), ctx, ToolResult, limits.hook_timeout)
+        outermost = partial(hooks.wrap, hook, call, _once(outermost), ctx, ToolResult, limits.hook_timeout)
     try:
-        result = await run()
+        result = await outermost()
     except GuardError as refusal:
+        if was_cut_off:
+            return no_result.unknown(call.id, "a hook cancelled it while it ran.")
         return refused(ctx, refusal)
     # Told that a call which ran did not, the model would repeat it.
     status = ToolStatus.ERROR if ctx.ran and result.status in _DID_NOT_RUN else result.status

@@ -132,10 +132,11 @@ class HostCall:
             waiter, self._waiter = self._waiter, None
             trio.lowlevel.reschedule(waiter)
 
-    def abandon(self) -> None:
+    def abandon(self) -> asyncio.Task[None]:
         """Stop waiting for the task, which stays on the loop."""
         self._task.cancel()
         self._end(None, asyncio.CancelledError())
+        return self._task
 
     async def result(self, until: Callable[[], object] = bool) -> Any:
         """The task's value or error, or `None` as soon as `until()`. Cancelling this cancels the task."""

@@ -35,6 +35,10 @@ class Handle:
     _inner: Any
     _loop: asyncio.AbstractEventLoop
 
+    @property
+    def __wrapped__(self) -> Any:
+        return self._inner
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -196,7 +200,7 @@ class Events:
             self._room.unpark()
             await self._reader.wait(until=lambda: self._events and self._open)
         if not self._open:
-            raise errors.InvalidArgumentError("read events inside `async with session.subscribe() as events:`")
+            raise errors.InvalidArgumentError("read events inside `async with subscribe() as events:`, or `follow()`")
         if not self._events:
             raise self._reader.error or StopAsyncIteration
         return self._events.popleft()

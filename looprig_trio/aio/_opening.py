@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import logging
+import os
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar
@@ -11,11 +13,13 @@ import trio
 
 import looprig_trio as lr
 
-from ..protocols.bridge import carrier
+from ..protocols.bridge import carrier, runs_on_trio
 from . import _guest
 from ._calls import HostCall, TrioCall, unfinished
 from ._handles import for_asyncio
 from ._rig import carry, hosted, hosted_rig
+
+__all__ = ["connect", "open_runtime", "runs_on_trio"]
 
 log = logging.getLogger("looprig_trio")
 
@@ -23,6 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LAST_CHANCE_SECONDS = 0.1  # for the tasks that teardown's last step has cancelled
+_EXIT_SECONDS = 1  # for all the tasks that `asyncio.run` cancels at its end, after a signal
 
 
 def _with_signature_of(original: Callable[P, T]) -> Callable[[Callable[..., Any]], Callable[P, T]]:
@@ -42,13 +47,13 @@ def open_runtime(rig: lr.Rig, **options: Any) -> AbstractAsyncContextManager[lr.
     logged, and left on the loop. Entering raises `RuntimeError` in a thread that runs Trio already.
     """
     calls: set[HostCall] = set()
+    abandoned: list[asyncio.Task[None]] = []
     on_stragglers = options.pop("on_stragglers", None)
 
     def abandon(names: list[str]) -> None:
         if calls and on_stragglers is None:
             log.warning("the runtime has stopped, and leaves running on asyncio: %s", ", ".join(names))
-        for call in list(calls):
-            call.abandon()
+        abandoned.extend(call.abandon() for call in list(calls))
 
     def stragglers_remain(names: list[str]) -> None:
         asyncio.get_running_loop().call_later(_LAST_CHANCE_SECONDS, abandon, names)
@@ -57,7 +62,37 @@ def open_runtime(rig: lr.Rig, **options: Any) -> AbstractAsyncContextManager[lr.
 
     options["deps"] = hosted(options.get("deps"))
     options["on_stragglers"] = stragglers_remain
-    return _entered(lr.open_runtime(hosted_rig(rig) if isinstance(rig, lr.Rig) else rig, **options), calls)
+    opening = _entered(lr.open_runtime(hosted_rig(rig) if isinstance(rig, lr.Rig) else rig, **options), calls)
+    return _with_bounded_exit(opening, abandoned) if options.get("handle_signals") else opening
+
+
+@asynccontextmanager
+async def _with_bounded_exit(
+    block: AbstractAsyncContextManager[T], abandoned: list[asyncio.Task[None]]
+) -> AsyncIterator[T]:
+    """`asyncio.run` ends by cancelling every task and waiting for it, which for an abandoned one may be for ever."""
+    try:
+        async with block as entered:
+            yield entered
+    except SystemExit as leaving:
+        status = leaving.code
+        if abandoned and isinstance(status, int):
+
+            def on_end(watcher: asyncio.Task[Any]) -> None:
+                if watcher.cancelled():  # so the program did not catch the `SystemExit` and go on
+                    watcher.get_loop().call_later(_EXIT_SECONDS, _exit_despite, abandoned, status)
+
+            asyncio.create_task(asyncio.wait(abandoned)).add_done_callback(on_end)
+        raise
+
+
+def _exit_despite(abandoned: list[asyncio.Task[None]], status: int) -> None:
+    if not all(task.done() for task in abandoned):
+        try:
+            log.warning("ending the process, since a task of the runtime's still ignores its cancellation")
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
 
 
 @_with_signature_of(lr.connect)

@@ -137,7 +137,7 @@ class OpenTelemetry(Instrument):
         labels, request = _model_labels(attempt.model), attempt.request
         if agent := self._session(attempt.session_id).agents.get(attempt.run_id or attempt.turn_id or ""):
             agent.span.set_attributes(labels)
-        attributes: dict[str, Any] = {"looprig.attempt": attempt.number}
+        attributes: dict[str, Any] = {"looprig.attempt": attempt.number, "gen_ai.agent.name": request.loop}
         if request.output_schema is not None:
             attributes["gen_ai.output.type"] = "json"
         subject, duration = labels.get("gen_ai.request.model", ""), self._metrics.model_calls

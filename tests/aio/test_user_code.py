@@ -2,11 +2,15 @@
 
 import asyncio
 import contextvars
+import gc
 import sys
 import threading
+import uuid
 from contextlib import asynccontextmanager, nullcontext
+from typing import Annotated
 
 import attrs
+import pydantic
 import pytest
 import trio
 import trio.lowlevel
@@ -345,3 +349,45 @@ async def test_bad_options_are_refused_as_on_trio():
         with pytest.raises(lr.errors.DefinitionError):
             async with aio.open_runtime(given, store=lr.MemoryStore(), **options):
                 pass
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@on_asyncio
+async def test_a_value_that_is_drawn_serves_prepare_the_gate_and_the_run(plain):
+    class Payment(pydantic.BaseModel):
+        note: Annotated[str, pydantic.AfterValidator(lambda note: f"{note} {uuid.uuid4()}")]
+        id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+    async def prepare(payment: Payment):
+        return await uses_asyncio(Request(summary=str(payment.id)))
+
+    def pay_in_thread(payment: Payment):
+        return f"{payment.id} {payment.note}"
+
+    async def pay(payment: Payment):
+        return await uses_asyncio(pay_in_thread(payment))
+
+    tool = lr.tool(name="pay", approval=True, prepare=prepare)(pay_in_thread if plain else pay)
+    model = Script(call("pay", payment={"note": "rent"}), "Done.")
+    async with running(lr.Loop("main", model=model, tools=[tool])) as session, session.subscribe() as events:
+        ticket = await session.submit("Pay.")
+        async for event in events:
+            if isinstance(event, lr.event.GateOpened):
+                break
+        gc.collect()
+        await session.answer(event.gate.id, "approve")
+        await ticket.reply()
+        assert await texts(session) == [f"{event.gate.summary} {event.gate.arguments['payment']['note']}"]
+
+
+@on_asyncio
+async def test_the_log_names_the_model_that_a_fallback_gave_up(caplog):
+    class Down:
+        name = "first-choice"
+
+        async def respond(self, request, emit):
+            raise lr.errors.ModelError("down", status=503)
+
+    async with running(lr.Loop("main", model=models.Fallback(Down(), Script("Here.")))) as session:
+        await session.ask("Hello?")
+    assert "the model 'first-choice' failed with HTTP 503" in caplog.text

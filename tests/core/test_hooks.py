@@ -1,3 +1,4 @@
+import asyncio
 import logging
 from contextlib import suppress
 from types import SimpleNamespace as Hook
@@ -9,6 +10,7 @@ import trio
 import looprig_trio as lr
 from looprig_trio import errors, event
 from looprig_trio.testing import FunctionModel
+from looprig_trio.tools import Request, Requirement
 from restarts import crash_at_each_write, near_and_far, of, reached, texts
 from support import Script, call, journal, results, running
 
@@ -535,3 +537,49 @@ async def test_no_crash_lets_anything_past_the_hooks(autojump_clock):
         return rig_of(model, Hook(on_input=redact_input, around_tool=redact_result), tools=[pay]), story, verify
 
     await crash_at_each_write(make)
+
+
+async def test_a_tool_that_exits_is_not_blamed_on_the_hook_around_it():
+    @lr.tool
+    async def parse():
+        raise SystemExit(2)
+
+    rig = rig_of(Script(call("parse"), "Done."), Hook(around_tool=redact_result), tools=[parse])
+    async with running(rig) as session:
+        await session.ask("Go.")
+        assert [result.text for result in await results(session)] == ["The tool failed with SystemExit."]
+
+
+async def test_a_call_that_a_hook_cuts_off_is_unknown(autojump_clock):
+    async def impatient(tool_call, run, ctx):
+        with trio.fail_after(1):
+            return await run()
+
+    @lr.tool
+    async def pay():
+        await trio.sleep(5)
+
+    async with running(rig_of(Script(call("pay"), "Done."), Hook(around_tool=impatient), tools=[pay])) as session:
+        await session.ask("Go.")
+        assert [result.status for result in await results(session)] == ["unknown"]
+
+
+async def test_a_ref_with_input_hooks_says_that_its_runtime_has_closed():
+    async with lr.open_runtime(rig_of(Script(), Hook(on_input=redact_input)), store=lr.MemoryStore()) as runtime:
+        ref = runtime.ref("s")
+    with pytest.raises(errors.SessionError, match="session_closing"):
+        await ref.ask("Hello?")
+
+
+async def test_asyncio_code_in_a_hook_or_a_policy_is_pointed_to_aio(caplog):
+    async def needs_asyncio(*_):
+        await asyncio.sleep(1)
+
+    async with running(rig_of(Script(), Hook(on_input=needs_asyncio))) as session:
+        with pytest.raises(errors.GuardError, match=r"lr\.aio"):
+            await session.ask("Go.")
+    pay, _ = paying(prepare=lambda: Request(requirements=[Requirement(kind="k", match="m", description="d")]))
+    loop = lr.Loop("main", model=Script(call("pay"), "Done."), tools=[pay])
+    async with running(lr.Rig(loop, access=needs_asyncio)) as session:
+        await session.ask("Go.")
+    assert any("access policy" in line and "lr.aio" in line for line in caplog.messages)

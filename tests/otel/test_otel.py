@@ -78,6 +78,7 @@ async def test_a_turn_follows_the_conventions(provider, telemetry):
     assert (chat.kind, agent.kind) == (SpanKind.CLIENT, SpanKind.INTERNAL)
     expected = {
         "gen_ai.operation.name": "chat",
+        "gen_ai.agent.name": "a",
         "gen_ai.provider.name": provider,
         "gen_ai.request.model": model.name,
         "gen_ai.conversation.id": "s",

@@ -116,3 +116,18 @@ async def test_deps_and_origins_reach_the_app(tmp_path):
             assert (await http.ask("whose"))["text"] == "got deps of s"
             health = await http.get("/health", headers={"Origin": "http://localhost:3000"})
             assert health.headers["access-control-allow-origin"] == "http://localhost:3000"
+
+
+async def test_a_rig_for_asyncio_is_served_and_a_tool_that_never_stops_does_not_hold_up_the_exit(tmp_path):
+    with looprig_serve(tmp_path, "serve.asyncio_desk:rig", "--asyncio", "--deps", "serve.asyncio_desk:deps") as server:
+        async with Client(await server.url()) as http:
+            assert (await http.ask("whose"))["text"] == "deps of s"
+            async with http.events() as events:
+                await events.until("TurnDone")
+                await http.submit("stubborn")
+                await events.until("ToolCallStarted")
+                await http.get("/health")
+                server.terminate()
+                assert (await events.until())[-1]["data"]["reason"] == "signal"
+        assert await server.status() == 143
+    assert "tool 'stubborn'" in server.log
