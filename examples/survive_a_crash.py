@@ -5,6 +5,7 @@
 It needs no model and no network, and leaves nothing behind.
 """
 
+import logging
 import subprocess
 import sys
 import tempfile
@@ -91,6 +92,7 @@ def crash_and_restart(directory: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--agent"]:
+        logging.basicConfig(stream=sys.stdout, format="  log: %(message)s")
         trio.run(agent, Path(sys.argv[2]))
     else:
         with tempfile.TemporaryDirectory() as scratch:

@@ -13,12 +13,11 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from ..errors import ToolError, find
+from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 T = TypeVar("T")
 
 log = logging.getLogger("looprig_trio")
-
-_ASYNCIO_SYMPTOMS = ("no running event loop", "no current event loop", "unrecognized yield message")
 
 current_job: contextvars.ContextVar["Job[Any] | None"] = contextvars.ContextVar("job", default=None)
 
@@ -85,13 +84,10 @@ class _AsyncioUnderTrioError(ToolError, RuntimeError):
 
 
 def _explained(error: BaseException) -> BaseException:
-    """What asyncio and Trio say when they meet does not tell a newcomer what to do."""
-    said = error.args[0] if isinstance(error, RuntimeError | TypeError) and error.args else None
-    if not (isinstance(said, str) and any(symptom in said for symptom in _ASYNCIO_SYMPTOMS)):
+    if not is_asyncio_under_trio(error):
         return error
-    advice = "asyncio code was called under Trio. Open the runtime with lr.aio.open_runtime; see docs/asyncio.md."
-    log.error("%s", advice, exc_info=error)
-    explained = _AsyncioUnderTrioError(advice)
+    log.error("%s", ADVICE, exc_info=error)
+    explained = _AsyncioUnderTrioError(ADVICE)
     explained.__cause__ = error
     return explained
 

@@ -155,3 +155,25 @@ def test_two_replicas(example):
         assert "unknown" not in getattr(outcomes[0], "text", ""), "shipping is idempotent, so it runs again"
 
     assert check_rig(lambda: (example("two_replicas").rig, verify), "Ship the lamp", deps=lambda _: "A").exhausted
+
+
+def test_fastapi_service(example):
+    module, refunds = example("fastapi_service"), {}
+
+    class Pool:
+        async def fetchval(self, sql, number):
+            return "a teapot"
+
+        async def execute(self, sql, call_id, number):
+            await trio.lowlevel.checkpoint()
+            refunds.setdefault(call_id, number)
+
+    def verify(outcomes):
+        answered_or_interrupted(outcomes)
+        assert len(refunds) <= 1, "the order was refunded twice"
+
+    def make():
+        refunds.clear()
+        return module.make_rig(), verify
+
+    check_rig(make, "Please refund order 7", deps=lambda _: Pool(), max_runs=RUNS)
