@@ -86,12 +86,12 @@ class Follower:
     def __init__(self, ledgers: Ledgers, id: str, after: int) -> None:
         self._ledgers, self._id, self._after = ledgers, id, after
         self._events: deque[DurableEvent] = deque()
-        self._open = False
+        self._entered = self._open = False
 
     async def __aenter__(self) -> Self:
         self._tip = self._first_tip = (await self._ledgers.row(self._id)).tip
         self._read = min(self._after, self._tip - 1)  # the last record says whether the session has stopped
-        self._open = True
+        self._entered = self._open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -101,6 +101,8 @@ class Follower:
         return self
 
     async def __anext__(self) -> DurableEvent:
+        if not self._entered:
+            raise InvalidArgumentError("read events inside `async with runtime.follow(id) as events:`")
         await trio.lowlevel.checkpoint()
         while self._open:
             if self._events:

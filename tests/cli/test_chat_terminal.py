@@ -29,7 +29,8 @@ class Chat:
         self._stream = pyte.ByteStream(self.screen)
         # Opening the terminal in a new session makes it the controlling one, so Ctrl-C is a signal.
         command = ["sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(self.device), LOOPRIG, "chat", *arguments]
-        env = {**os.environ, "TERM": "xterm-256color", "NO_COLOR": "", **env}
+        # Readline exports COLUMNS to pytest's workers, and that would overrule the size of this terminal.
+        env = {**os.environ, "TERM": "xterm-256color", "NO_COLOR": "", "COLUMNS": "", "LINES": "", **env}
         self.process = subprocess.Popen(command, cwd=Path(__file__).parent, env=env, start_new_session=True)
 
     @property

@@ -369,3 +369,10 @@ async def test_a_lease_that_could_not_be_released_does_not_lock_out_its_own_runt
         await trio.sleep(1)
         del store.release
         assert (await (await runtime.session("s")).ask("go", key="k")).text == "done"
+
+
+async def test_following_outside_its_block_is_refused(office):
+    async with lr.open_runtime(office.rig()) as runtime:
+        await runtime.session("s")
+        with pytest.raises(errors.InvalidArgumentError, match="async with"):
+            await anext(runtime.follow("s"))
