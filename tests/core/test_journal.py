@@ -372,7 +372,7 @@ async def test_a_lease_that_could_not_be_released_does_not_lock_out_its_own_runt
 
 
 async def test_following_outside_its_block_is_refused(office):
-    async with lr.open_runtime(office.rig()) as runtime:
+    async with lr.open_runtime(office.rig(), store=lr.MemoryStore()) as runtime:
         await runtime.session("s")
         with pytest.raises(errors.InvalidArgumentError, match="async with"):
             await anext(runtime.follow("s"))
