@@ -94,6 +94,8 @@ async def watch_idle(url, db, size):
         await for_each(range(size), lambda number: runtime.session(f"s{number}"))
         many = await queries_a_second(db)
         check("the first session is live", first.shutdown_report, None)
+        # A few at a time: stopping all at once is another workload, which growth.py measures.
+        await for_each(range(size), lambda number: runtime.ref(f"s{number}").shutdown())
     return {"one": one, "many": many}
 
 
