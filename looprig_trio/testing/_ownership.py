@@ -153,7 +153,9 @@ class Ownership:
         if live.seq == self.last:  # the live state is ahead of a write that failed
             self._equals_replay(live, "replayed state equals live state")
         if any(isinstance(event, ev.Compacted) for event in self.ledger.events):
-            found = difference(live, decode_snapshot(encode_snapshot(live, self.ledger.id), self.ledger.id, live.seq), set())
+            found = difference(
+                live, decode_snapshot(encode_snapshot(live, self.ledger.id), self.ledger.id, live.seq), set()
+            )
             require(found is None, _SNAPSHOT, f"state{found}")
         if (snapshot := self.ledger.stored.snapshot) is not None:
             self._equals_replay(decode_snapshot(snapshot[1], self.ledger.id, snapshot[0]), _SNAPSHOT)

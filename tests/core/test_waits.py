@@ -88,7 +88,7 @@ async def test_a_tool_that_keeps_submitting_runs_out_of_follow_ups(at_once, auto
     async with running(lr.Rig(lr.Loop("main", model=model, tools=[again]), limits=lr.Limits(follow_ups=3))) as session:
         await session.ask("go")
         await session.wait_idle()
-        assert [result.status for result in await results(session)] .count("ok") == at_once + 3
+        assert [result.status for result in await results(session)].count("ok") == at_once + 3
 
 
 class Courier:
