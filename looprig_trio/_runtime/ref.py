@@ -152,7 +152,8 @@ class SessionRef:
     async def shutdown(self, *, grace: float = 0) -> None:
         """Have the session's owner, if it has one, stop it as `Session.shutdown` does.
 
-        A ref that waits for a reply takes it over again, as does `recover` if it has work left.
+        A ref that waits for a reply takes it over again, as does `recover` if it has work left. Raises `SessionError`
+        if this runtime is the owner and a step fails, as when the lease is lost meanwhile.
         """
         check_seconds("grace", grace, zero=True)
         router = self._router

@@ -178,7 +178,9 @@ class User:
                 if again:
                     continue
                 return None
-            if isinstance(outcome, Refused) and not issubclass(outcome.kind, expected):
+            if command == "shutdown" and isinstance(outcome, Refused) and "is lost, so" in outcome.message:
+                self.counts["shutdowns that lost the lease"] += 1  # the owner was frozen past it, and says so
+            elif isinstance(outcome, Refused) and not issubclass(outcome.kind, expected):
                 self.surprises.append((self.id, command, outcome))
             return outcome
 
