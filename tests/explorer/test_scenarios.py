@@ -189,7 +189,7 @@ def test_the_first_answer_to_a_gate_wins():
                     if isinstance(each, event.GateOpened):
                         await pause(decision)
                         with suppress(errors.GateError):
-                            won.add(await session.answer(each.gate.id, decision))
+                            won.update([decision, await session.answer(each.gate.id, decision)])
                     if isinstance(each, event.GateOpened | event.TurnInterrupted):
                         return
 
