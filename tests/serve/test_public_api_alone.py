@@ -35,7 +35,7 @@ def reaches(sources):
         for node in ast.walk(tree):
             match node:
                 case ast.Attribute(value=owner, attr=attr) if is_private(attr) and attr not in own:
-                    if not is_self(owner):
+                    if not is_self(owner) and ast.unparse(node) != "os._exit":  # public, in spite of its name
                         yield f"{name}:{node.lineno} {attr}"
                 case ast.Call(ast.Name("getattr" | "setattr"), [_, ast.Constant(str(attr)), *_]) if is_private(attr):
                     yield f"{name}:{node.lineno} {attr}"
