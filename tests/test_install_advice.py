@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+OF_EXTRAS = [each for name, group in PROJECT["optional-dependencies"].items() if name != "all" for each in group]
 
 
 @pytest.mark.parametrize(
@@ -39,5 +40,8 @@ def test_all_advice_names_extras_that_exist():
 
 
 def test_every_dependency_has_a_lowest_version_for_nox_to_try():
-    extras = [each for name, group in PROJECT["optional-dependencies"].items() if name != "all" for each in group]
-    assert [each for each in PROJECT["dependencies"] + extras if ">=" not in each] == []
+    assert [each for each in PROJECT["dependencies"] + OF_EXTRAS if ">=" not in each] == []
+
+
+def test_every_extra_is_capped():
+    assert [each for each in OF_EXTRAS if ",<" not in each] == []

@@ -24,6 +24,16 @@ _CALLS_KEPT = 256
 _KILL_SECONDS = 2
 
 
+def _usage_in(result: Any) -> Usage:
+    """The tokens that a prompt's result reports. It is read as sent: some releases of the SDK drop the field."""
+    if not isinstance(result, dict) or not isinstance(used := result.get("usage"), dict):
+        return Usage()
+    names = "inputTokens", "outputTokens", "totalTokens", "cachedReadTokens"
+    read, written, total, cached = (count if type(count) is int else 0 for count in map(used.get, names))
+    # Agents differ on whether input counts the cache. A total does.
+    return Usage(max(read, total - written), written, cached_tokens=cached)
+
+
 class Exchange:
     """One prompt. The agent's reader calls `hear`, from when the prompt goes out until it is answered."""
 
@@ -123,10 +133,7 @@ class Exchange:
         if response.stop_reason in ("refusal", "cancelled") and not self._denied:
             raise self._agent.error(f"ended the turn with no answer ({response.stop_reason})")
         parts = [kind("".join(texts)) for kind, texts in [(Reasoning, self._thought), (Text, self._said)] if texts]
-        usage = Usage()
-        if (used := response.usage) is not None:  # agents differ on whether input counts the cache; a total does
-            read = max(used.input_tokens, used.total_tokens - used.output_tokens)
-            usage = Usage(read, used.output_tokens, cached_tokens=used.cached_read_tokens)
+        usage = _usage_in(self._agent.raw_result)
         return ModelResponse(AssistantMessage(parts, truncated=response.stop_reason != "end_turn"), usage=usage)
 
     async def hear(self, id: int | str | None, method: str, params: dict[str, Any]) -> bool:
