@@ -24,7 +24,7 @@ _BACKLOG = 1024
 @click.option(
     "--grace",
     type=click.FloatRange(0),
-    default=0,
+    default=5,
     show_default=True,
     metavar="SECONDS",
     help="How long running tools get after SIGTERM.",

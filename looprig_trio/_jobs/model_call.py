@@ -65,7 +65,7 @@ class ModelCall:
         one_at_a_time = trio.Lock()  # the stream, the silence deadline and the count of tokens follow one call
 
         async def call(
-            rest: Sequence[Callable[..., Any]], shown: bool, request: Any, *, stream: bool = True
+            rest: Sequence[Callable[..., Any]], shown: bool, request: Any, *, stream: bool = False
         ) -> ModelResponse:
             nonlocal calls
             if not isinstance(request, ModelRequest):
@@ -80,7 +80,7 @@ class ModelCall:
                 self._shown = shown and stream
                 return await self._with_retries(model, request)
 
-        return await call(self._around, True, request)
+        return await call(self._around, True, request, stream=True)
 
     def why_out_of_tokens(self) -> str | None:
         host, _, turn_id, _ = self._site

@@ -10,7 +10,9 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from ..errors import ResourceError, SessionError
+from ..errors._base import DeadlinePassed, foreign_cause
 from .jobs import Job, Jobs, Report
 
 T = TypeVar("T")
@@ -82,7 +84,7 @@ class Resources:
                 overtaken.append((key, resources[-1][0]))
         await self._jobs.join(Phase.SESSION_RESOURCES)
         for key, earlier in overtaken:  # had it not ended after all, the phase's timeout would report it
-            late = trio.TooSlowError("the time of the phase was running out")
+            late = DeadlinePassed("the time of the phase was running out")
             self._on_failure(ResourceError(key, f"was still closing when {earlier!r} was closed", late))
 
     def _opened(self, key: Hashable, resource: _Resource) -> None:
@@ -97,4 +99,6 @@ class Resources:
         if report.error is not None and (resource.is_open or self._closing):
             what = "failed to close" if resource.close.is_set() else "broke"
             self._on_failure(ResourceError(key, what, report.error))
+        elif foreign_cause(report.error) is not None:  # its callers may store only the type
+            log.error("the %s failed to open", resource.job, exc_info=report.error)
         resource.close.set()

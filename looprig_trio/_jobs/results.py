@@ -8,7 +8,7 @@ from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
 from .._state.results import unknown
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
-from ..errors._base import describe
+from ..errors._base import safe_text
 from ..messages import Document, Image, Text, ToolResult
 
 log = logging.getLogger("looprig_trio")
@@ -53,7 +53,7 @@ def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> To
     if not isinstance(error, ToolError | TurnRejectedError):  # the second comes from `ctx.submit`
         log.error("the tool %r raised", tool, exc_info=error)
         return ToolResult(call_id, f"The tool failed with {type(error).__name__}.", status=ToolStatus.ERROR)
-    text = clip(str(error.args[0]) if error.args else describe(error), limits.tool_result_bytes)
+    text = clip(str(error.args[0]) if error.args else safe_text(error), limits.tool_result_bytes)
     if isinstance(error, OutcomeUnknownError):
         return unknown(call_id, text)
     return ToolResult(call_id, text, status=ToolStatus.ERROR)
@@ -63,5 +63,5 @@ def unprepared(call_id: str, tool: str, error: BaseException, limits: Limits) ->
     if isinstance(error, ToolError):
         return failure(call_id, tool, error, limits)
     log.error("preparing a call to %r raised", tool, exc_info=error)
-    why = describe(error) if isinstance(error, RequestValidationError) else type(error).__name__  # that has no values
+    why = safe_text(error) if isinstance(error, RequestValidationError) else type(error).__name__  # that has no values
     return ToolResult(call_id, f"Not run: preparing it failed with {why}", status=ToolStatus.ERROR)

@@ -16,7 +16,7 @@ from ..errors import (
     StoreError,
     find,
 )
-from ..errors._base import describe
+from ..errors._base import safe_text
 from ..event import DurableEvent
 from ..protocols._store import SessionRow, Store
 from ..stores._deadline import Deadline
@@ -64,7 +64,7 @@ class Ledgers:
         except LooprigError:
             raise
         except Exception as error:
-            raise StoreError(f"the store failed: {describe(error)}", error, passing=is_passing(error)) from error
+            raise StoreError(f"the store failed: {safe_text(error)}", error, passing=is_passing(error)) from error
         raise StoreError(f"the store did not answer within {self.timeout:g} s", trio.TooSlowError(), passing=True)
 
     async def row(self, id: str) -> SessionRow:

@@ -17,6 +17,7 @@ from ..errors import (
     RecordTooLargeError,
     StoreError,
 )
+from ..errors._base import DeadlinePassed
 from ..event import DurableEvent
 from ..protocols._store import Lease, Store, Summary
 from ..stores import MemoryStore
@@ -103,7 +104,7 @@ class Writer:
                 return None
         except Exception as error:
             return error
-        return trio.TooSlowError(f"the store did not answer within {self.limits.store_timeout:g} s")
+        return DeadlinePassed(f"the store did not answer within {self.limits.store_timeout:g} s")
 
     async def _offload(self, record: bytes, seq: int) -> bytes:
         digest, back_off = hashlib.sha256(record).hexdigest(), None

@@ -42,12 +42,12 @@ class ShutdownTimeouts:
     `cancel_timeout + finalizer_timeout`, and `hub_stop` is `store_timeout`.
     """
 
-    loop_send: float = seconds(2.0)
+    loop_send: float = seconds(1.0)
     loop_drain: float | None = seconds(None)
     hustle_drain: float | None = seconds(None)
-    collab_broker: float = seconds(1.0)
-    checkpoint_drain: float = seconds(3.0)
-    session_resources: float = seconds(5.0)
+    collab_broker: float = seconds(0.5)
+    checkpoint_drain: float = seconds(2.0)
+    session_resources: float = seconds(3.5)
     hub_stop: float | None = seconds(None)
     lease_release: float = seconds(2.0)
 
@@ -84,7 +84,7 @@ class Limits:
 
     lane_running: int = count(4)
     lane_queued: int = count(64, least=0)
-    finalizer_timeout: float = seconds(4.0)
+    finalizer_timeout: float = seconds(3.0)
     cancel_timeout: float = seconds(1.0)
 
     deps_timeout: float = seconds(60.0)

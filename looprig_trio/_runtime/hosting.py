@@ -23,7 +23,7 @@ from .._rig.limits import check_seconds, shutdown_bound
 from .._session.checks import Checks, random_id
 from .._session.handle import failed_shutdown
 from .._session.services import Services
-from ..errors import DefinitionError, SessionError, SessionStoppedError, TurnRejectedError
+from ..errors import DefinitionError, SessionError, SessionStoppedError, TurnRejectedError, find
 from ..protocols import Store
 from ..stores._open import open_store
 from .client import LEASE_TTL
@@ -33,7 +33,7 @@ from .recovery import keep_recovering
 from .router import Router
 from .runtime import Runtime
 from .sessions import Sessions
-from .signals import Watchdog
+from .signals import SIGNAL_GRACE, Watchdog, is_sigterm_handled
 
 log = logging.getLogger("looprig_trio")
 
@@ -60,7 +60,7 @@ def open_runtime(
     *,
     store: str | os.PathLike[str] | Store,
     deps: Callable[[str], Awaitable[Any] | Any] | None = None,
-    grace: float = 0,
+    grace: float | None = None,
     lease_ttl: float = LEASE_TTL,
     idle_timeout: float | None = None,
     handle_signals: bool = False,
@@ -73,7 +73,8 @@ def open_runtime(
 
     - `store`: the path of a SQLite file, a `postgresql://` URL, or an object such as `MemoryStore()`.
     - `deps`: builds `ctx.deps` from a session's id, each time that the session opens.
-    - `grace`: seconds that running tools get when the block is left.
+    - `grace`: seconds that running tools get when the block is left. By default that is 5 after a signal, or if the
+      program has a handler for SIGTERM, as under uvicorn; and otherwise 0.
     - `lease_ttl`: seconds after which a runtime that has gone silent loses its sessions.
     - `idle_timeout`: seconds after which a session that nobody uses is shut down.
     - `handle_signals`: SIGINT or SIGTERM shuts down in order, and ends the process within the bound.
@@ -93,7 +94,7 @@ def open_runtime(
 class _Options:
     rig: Rig
     deps: Callable[[str], Any] | None
-    grace: float
+    grace: float | None
     lease_ttl: float
     idle_timeout: float | None
     ids: Callable[[], object]
@@ -106,7 +107,8 @@ class _Options:
             raise DefinitionError("rig", f"must be a Rig, such as Rig(Loop(...)); got {self.rig!r}")
         need(self.deps is None or takes_one_argument(self.deps), "deps", "must be a function of the session's id")
         need(callable(self.ids), "ids", "must be a function")
-        check_seconds("grace", self.grace, zero=True)
+        if self.grace is not None:
+            check_seconds("grace", self.grace, zero=True)
         check_seconds("lease_ttl", self.lease_ttl)
         for name in "idle_timeout", "recover_every":
             if getattr(self, name) is not None:
@@ -125,7 +127,7 @@ async def _host(
     options.check()
     await trio.lowlevel.checkpoint()
     limits, block = options.rig.limits, _Block(options)
-    watchdog = Watchdog(shutdown_bound(limits) + options.grace, block.interrupt, block.running)
+    watchdog = Watchdog(shutdown_bound(limits) + block.grace(signalled=True), block.interrupt, block.running)
     async with AsyncExitStack() as outer:
         if handle_signals:
             outer.enter_context(watchdog.watching())
@@ -159,7 +161,7 @@ class _Block:
 
     def __init__(self, options: _Options) -> None:
         self.scope = trio.CancelScope()
-        self._options, self._rig, self._grace = options, options.rig, options.grace
+        self._options, self._rig = options, options.rig
         self._recovering = trio.CancelScope(shield=True)
         self._stopped = trio.Event()
         self._leaving = trio.Event()
@@ -202,10 +204,15 @@ class _Block:
         with self._recovering:
             await keep_recovering(self._sessions, every)
 
+    def grace(self, *, signalled: bool) -> float:
+        if self._options.grace is not None:
+            return self._options.grace
+        return SIGNAL_GRACE if signalled else 0
+
     def interrupt(self) -> None:
         """The latch comes first, so that a cancelled `ask` leaves its turn to be resumed."""
         if self._sessions is not None:
-            self._sessions.latch(StopReason.SIGNAL, self._grace)
+            self._sessions.latch(StopReason.SIGNAL, self.grace(signalled=True))
         self.scope.cancel()
 
     def keyboard_interrupt(self) -> None:
@@ -223,7 +230,7 @@ class _Block:
                 if not probe.current():
                     renewal.start_soon(sessions.services.leases.keep_renewed)
                 await self._leaving.wait()
-                deadline = trio.current_time() + shutdown_bound(self._rig.limits) + self._grace
+                deadline = trio.current_time() + shutdown_bound(self._rig.limits) + self.grace(signalled=True)
                 self._recovering.cancel()
                 self._jobs.cancel(Phase.LOOP_DRAIN)  # input hooks
                 self._failures = await sessions.join()
@@ -237,7 +244,9 @@ class _Block:
 
     async def leave(self, on_stragglers: Callable[[list[str]], object]) -> None:
         assert self._sessions is not None
-        self._sessions.latch(StopReason.RUNTIME_CLOSED, self._grace)
+        # A server that takes SIGTERM itself passes it on by leaving the block, and does not say why.
+        signalled = is_sigterm_handled() or find(self.error, KeyboardInterrupt) is not None
+        self._sessions.latch(StopReason.RUNTIME_CLOSED, self.grace(signalled=signalled))
         self._leaving.set()
         with trio.CancelScope(shield=True):  # bounded by the phases' deadlines
             await self._stopped.wait()

@@ -13,6 +13,12 @@ import trio
 
 from ..errors import InvalidArgumentError
 
+SIGNAL_GRACE = 5.0  # with the default deadlines of teardown, a stop then fits in a container's usual 30 seconds
+
+
+def is_sigterm_handled() -> bool:
+    return callable(signal.getsignal(signal.SIGTERM))
+
 
 class Watchdog:
     """The Trio thread may be blocked, so a plain handler takes the signal and a thread keeps the time."""

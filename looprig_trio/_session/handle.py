@@ -27,7 +27,7 @@ from ..errors import (
     TurnFailedError,
     WorkspaceError,
 )
-from ..event import Gate, WorkspaceCheckpointed
+from ..event import Gate, TurnFailed, WorkspaceCheckpointed
 from ..messages import Content, Message, Usage, UserMessage
 from ..protocols import HustleOutcome
 from ..protocols._report import ShutdownReport, combine
@@ -115,7 +115,7 @@ class Session:
                 id, _ = await self._parts.desk.apply(command)
                 return await self._parts.tickets.reply(id)
             except TurnFailedError as error:
-                if id != ours:
+                if id != ours and isinstance(self._host.state.end_of(id), TurnFailed):
                     error.add_note(f"The key names an earlier turn. session.ticket({id!r}).retry() continues it.")
                 raise
             except BaseException as error:

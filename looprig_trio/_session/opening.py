@@ -11,6 +11,7 @@ import trio
 from .._base.clock import wall_time
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from .._base.text import printable
 from .._jobs.jobs import Jobs
 from .._jobs.suspects import Place
@@ -31,7 +32,7 @@ from ..errors import (
     SessionError,
     SessionNotFoundError,
 )
-from ..errors._base import describe
+from ..errors._base import DeadlinePassed, describe, foreign_cause, safe_text
 from ..event import Forked
 from ..messages import Message
 from ..protocols import Lease, SessionRow, Setback, Setbacks
@@ -134,8 +135,9 @@ async def note_setback(services: Services, row: SessionRow, error: BaseException
         return  # a newer release may be running beside this one, and must not be kept waiting
     failures = row.setback.failures + 1 if row.setback else 1
     pause = min(2 ** min(failures - 1, 16), _LONGEST_SETBACK_SECONDS)
-    reason = describe(error) if isinstance(error, LooprigError) else type(error).__name__
-    await _note(services, row.id, Setback(printable(reason), wall_time() + pause, failures))
+    if (cause := foreign_cause(error)) is not None:
+        log.warning("session %r did not open: %s", row.id, describe(cause))
+    await _note(services, row.id, Setback(printable(safe_text(error)), wall_time() + pause, failures))
 
 
 async def _note(services: Services, id: str, setback: Setback) -> None:
@@ -156,7 +158,7 @@ async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:
     timeout = services.rig.limits.deps_timeout
     report = await jobs.run("resource", "deps", Phase.SESSION_RESOURCES, build, timeout)
     if report.overran:
-        slow = trio.TooSlowError(f"it took more than {timeout:g} s (Limits.deps_timeout)")
+        slow = DeadlinePassed(f"it took more than {timeout:g} s (Limits.deps_timeout)")
         raise ResourceError("deps", "failed to open", slow)
     if not report.returned:
         raise report.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")

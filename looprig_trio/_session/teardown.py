@@ -23,7 +23,7 @@ from .._jobs.jobs import Job
 from .._rig.limits import phase_timeouts
 from ..command import Shutdown
 from ..errors import ShutdownCleanupTimeoutError
-from ..errors._base import describe
+from ..errors._base import foreign_cause, safe_text
 from ..event import Awaited, SessionStopped, TeardownStep
 from ..protocols._report import ShutdownReport, StepReport
 from .pacing import Pacing
@@ -143,7 +143,7 @@ class Teardown:
                 name=step.name,
                 duration=round(step.duration, 6),
                 timeout=step.timeout,
-                error="; ".join(map(describe, step.errors)),
+                error="; ".join(map(safe_text, step.errors)),
                 waited_for=self._awaited.get(step.name, ()),
             )
             for step in self._steps
@@ -165,6 +165,8 @@ class Teardown:
         left = self._left_running(step.name) if outcome.timed_out else []
         if outcome.error is not None:
             errors.append(outcome.error)
+            if foreign_cause(outcome.error) is not None:  # the report has only its type
+                self._parts.failures.log(outcome.error)
         if outcome.timed_out:
             errors.append(ShutdownCleanupTimeoutError(Phase(step.name), step.timeout, left))
         in_threads = self._host.threads.left_by(self._jobs) if step.name == Phase.LOOP_DRAIN else []

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import attrs
 
 from .._base.interrupts import protected
-from .._base.kinds import CommitCancelReason, SessionErrorKind
+from .._base.kinds import CommitCancelReason, SessionErrorKind, TurnFailureReason
 from .._jobs.host import Host
 from .._journal.inputs import Progress
 from .._journal.ledgers import Ledgers
@@ -13,7 +13,7 @@ from .._rig.definitions import Loop, Rig, find_loop, shape_of
 from .._state.data import Ending
 from ..command import Cancel, Retry
 from ..errors import CommitError, LoopTerminatedError, SessionError, TurnFailedError, TurnInterruptedError
-from ..errors._base import describe
+from ..errors._base import safe_text
 from ..event import InputCancelled, TurnDone, TurnFailed, TurnInterrupted
 from ..messages import Usage
 from .callers import Callers
@@ -136,7 +136,7 @@ def reply_of(end: Ending | InputCancelled, rig: Rig | None, cause: BaseException
     if isinstance(cause, LoopTerminatedError):
         raise SessionError(SessionErrorKind.LOOP_EXITED, cause=cause)
     if isinstance(end, TurnFailed):
-        detail = describe(cause) if cause else end.detail
+        detail = safe_text(cause) if cause else end.detail
         raise TurnFailedError(end.reason, f"{detail}. {_REFUSED}" if end.refused else detail, cause)
     discarded = isinstance(end, TurnInterrupted) and end.discarded_reply
     raise TurnInterruptedError(CommitError(CommitCancelReason.TURN_CANCELLED) if discarded else None)
@@ -148,5 +148,7 @@ def _output(rig: Rig, end: TurnDone) -> Any:
         return None
     try:
         return shape.parse(end.text)
-    except ValueError:  # answered under an earlier rig, with another type
-        return None
+    except ValueError as error:
+        detail = f"the answer is from an earlier rig, and does not fit this one's output type ({error!s:.2000})"
+        advice = "Its text is in history(). To ask again, use a new key"
+        raise TurnFailedError(TurnFailureReason.INVALID_OUTPUT, f"{detail}. {advice}") from None

@@ -1,12 +1,17 @@
 from typing import Any, TypeVar
 
+import trio
+
 from .._base.kinds import CompletionErrorKind, GateErrorKind, RequestValidationKind
 
 E = TypeVar("E", bound=BaseException)
 
 
 class LooprigError(Exception):
-    """The base of every error in this package."""
+    """The base of every error in this package.
+
+    Its message may be stored and served, so it names only the type of a `cause` that is not this package's own.
+    """
 
     def __init__(self, message: str = "", cause: BaseException | None = None) -> None:
         super().__init__(message)
@@ -56,13 +61,29 @@ def first_error(error: BaseException) -> BaseException:
     return error
 
 
+class DeadlinePassed(trio.TooSlowError):
+    """A timeout of the runtime's own, whose message says which limit has passed."""
+
+
+def safe_text(error: BaseException) -> str:
+    """What may be stored or served of an error: our own message, or only the type, since others quote secrets."""
+    return describe(error) if isinstance(error, LooprigError | DeadlinePassed) else type(error).__name__
+
+
+def foreign_cause(error: BaseException | None) -> BaseException | None:
+    """The error behind ours whose text `safe_text` leaves out, and which therefore belongs in the log."""
+    while isinstance(error, LooprigError):
+        error = error.__cause__
+    return None if isinstance(error, trio.TooSlowError) else error
+
+
 def describe(error: BaseException) -> str:
-    """One line about any error, even one whose `__str__` is broken."""
+    """One line about any error, even one whose `__str__` is broken. It may quote a secret, so do not store it."""
     try:
         text = str(error)[:2000]
     except Exception:
         text = ""
-    if isinstance(error, LooprigError) and text:
+    if isinstance(error, LooprigError | DeadlinePassed) and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 

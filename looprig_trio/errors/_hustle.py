@@ -10,7 +10,7 @@ from .._base.kinds import (
     RunStage,
     ToolResponseReason,
 )
-from ._base import LooprigError, describe
+from ._base import LooprigError, safe_text
 
 _BOUNDS = {
     "too_large": "max_output",
@@ -71,7 +71,7 @@ class RunError(_OwnedRunError):
     def __init__(
         self, name: str, run_id: str, stage: RunStage, reason_code: RunReasonCode, cause: BaseException | None
     ) -> None:
-        why = f": {describe(cause)}" if cause else ""
+        why = f": {safe_text(cause)}" if cause else ""
         super().__init__(f"the hustle {name!r} failed at {stage} ({reason_code}){why}", cause)
         self.name, self.run_id, self.stage, self.reason_code = name, run_id, stage, reason_code
 
@@ -96,7 +96,7 @@ class FinalizerError(_OwnedRunError):
     stage, reason_code = RunStage.FINALIZATION, RunReasonCode.FINALIZATION
 
     def __init__(self, run_id: str, cause: BaseException) -> None:
-        super().__init__(f"the finalizer of run {run_id!r} failed: {describe(cause)}", cause)
+        super().__init__(f"the finalizer of run {run_id!r} failed: {safe_text(cause)}", cause)
         self.run_id = run_id
 
 

@@ -1,4 +1,4 @@
-from ._base import LooprigError, describe
+from ._base import LooprigError, safe_text
 
 
 class StoreError(LooprigError):
@@ -37,7 +37,7 @@ class LeaseLostError(LooprigError):
     """The lease with this `epoch` was released, taken over, or could not be renewed."""
 
     def __init__(self, session_id: str, epoch: int, cause: BaseException | None = None) -> None:
-        why = f" ({describe(cause)})" if cause else ""
+        why = f" ({safe_text(cause)})" if cause else ""
         super().__init__(f"the lease on session {session_id!r} (epoch {epoch}) is lost{why}", cause)
         self.session_id, self.epoch = session_id, epoch
 
@@ -54,7 +54,7 @@ class JournalNotReadyError(LooprigError):
     """The opening `LeaseFence` was not acknowledged, so the session did not start."""
 
     def __init__(self, session_id: str, cause: BaseException) -> None:
-        super().__init__(f"session {session_id!r} could not open its journal: {describe(cause)}", cause)
+        super().__init__(f"session {session_id!r} could not open its journal: {safe_text(cause)}", cause)
         self.session_id = session_id
 
 
@@ -62,7 +62,7 @@ class _WriteError(LooprigError):
     _outcome: str
 
     def __init__(self, subject: str, msg_id: str, expected: int, cause: BaseException) -> None:
-        super().__init__(f"record {expected + 1} of session {subject!r} {self._outcome}: {describe(cause)}", cause)
+        super().__init__(f"record {expected + 1} of session {subject!r} {self._outcome}: {safe_text(cause)}", cause)
         self.subject, self.msg_id, self.expected = subject, msg_id, expected
 
 
@@ -83,7 +83,7 @@ class RecordTooLargeError(LooprigError):
 
     def __init__(self, subject: str, msg_id: str, size: int, cause: BaseException) -> None:
         super().__init__(
-            f"a record of {size:,} bytes in session {subject!r} was not stored as a blob: {describe(cause)}",
+            f"a record of {size:,} bytes in session {subject!r} was not stored as a blob: {safe_text(cause)}",
             cause,
         )
         self.subject, self.msg_id, self.size = subject, msg_id, size

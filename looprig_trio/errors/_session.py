@@ -10,7 +10,7 @@ from .._base.kinds import (
     ShutdownCleanupPhase,
     TurnFailureReason,
 )
-from ._base import LooprigError, describe
+from ._base import LooprigError, safe_text
 
 _REJECTIONS = {
     RejectReason.QUEUE_FULL: "the loop's queue is full; wait for a reply, or raise Limits.queued_inputs",
@@ -25,7 +25,7 @@ class SessionError(LooprigError):
 
     def __init__(self, kind: SessionErrorKind | str, detail: str = "", cause: BaseException | None = None) -> None:
         self.kind = SessionErrorKind(kind)
-        super().__init__(": ".join(filter(None, [self.kind, detail, describe(cause) if cause else ""])), cause)
+        super().__init__(": ".join(filter(None, [self.kind, detail, safe_text(cause) if cause else ""])), cause)
 
 
 class SessionStoppedError(LooprigError):
@@ -99,7 +99,7 @@ class LoopTerminatedError(LooprigError):
     """The actor `loop_id` crashed."""
 
     def __init__(self, loop_id: str, cause: BaseException) -> None:
-        super().__init__(f"the actor {loop_id!r} crashed: {describe(cause)}", cause)
+        super().__init__(f"the actor {loop_id!r} crashed: {safe_text(cause)}", cause)
         self.loop_id = loop_id
 
 
@@ -107,7 +107,7 @@ class ResourceError(LooprigError):
     """The resource `key` failed to open, broke while open, or failed to close."""
 
     def __init__(self, key: object, what: str, cause: BaseException) -> None:
-        super().__init__(f"the resource {key!r} {what}: {describe(cause)}", cause)
+        super().__init__(f"the resource {key!r} {what}: {safe_text(cause)}", cause)
         self.key = key
 
 

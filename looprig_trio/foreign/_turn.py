@@ -22,6 +22,13 @@ log = logging.getLogger("looprig_trio")
 _OPEN_PERMISSIONS = 64
 _CALLS_KEPT = 256
 _KILL_SECONDS = 2
+# Of a tool call. They are kept as sent: the SDK drops or refuses an item that it does not know, and a person must see
+# them all.
+_DETAILS = ("content", "locations")
+
+
+def _without_details(call: Any) -> Any:
+    return {field: value for field, value in call.items() if field not in _DETAILS} if isinstance(call, dict) else call
 
 
 def _usage_in(result: Any) -> Usage:
@@ -146,18 +153,17 @@ class Exchange:
         if method == PERMISSION and id is not None:
             if len(self._asking) >= _OPEN_PERMISSIONS:
                 raise ValueError(f"more than {_OPEN_PERMISSIONS} permission requests at once")
-            request = load(schema.RequestPermissionRequest, params)
+            call = params.get("toolCall")
+            request = load(schema.RequestPermissionRequest, params | {"toolCall": _without_details(call)})
             self._asking.add(id)
-            self._nursery.start_soon(
-                self._ask, id, self._note(request.tool_call, params.get("toolCall", {})), request.options
-            )
+            self._nursery.start_soon(self._ask, id, self._note(request.tool_call, call or {}), request.options)
             return True
         return False
 
     async def _update(self, update: dict[str, Any]) -> None:
         kind = update.get("sessionUpdate")  # the protocol adds kinds, so only those in use here are checked
         if kind in ("tool_call", "tool_call_update"):
-            self._note(load(schema.ToolCallUpdate, update), update)
+            self._note(load(schema.ToolCallUpdate, _without_details(update)), update)
             self._went_on |= kind == "tool_call" and update.get("status") != "failed"
             self._new_paragraph |= kind == "tool_call" and bool(self._said)
         elif kind in ("agent_message_chunk", "agent_thought_chunk"):
@@ -178,8 +184,7 @@ class Exchange:
     def _note(self, call: schema.ToolCallUpdate, as_sent: dict[str, Any]) -> dict[str, Any]:
         """All that is known of a call: a permission request need not repeat what earlier updates said."""
         news = {field: getattr(call, field) for field in ("tool_call_id", "name", "kind", "title", "raw_input")}
-        # As sent, since the SDK drops an item that it does not know, and a person must see them all.
-        news |= {field: as_sent.get(field) or None for field in ("content", "locations")}
+        news |= {field: as_sent.get(field) or None for field in _DETAILS}
         self._acted = True
         known = self._calls.pop(call.tool_call_id, {}) | {k: value for k, value in news.items() if value is not None}
         if call.status not in ("completed", "failed"):

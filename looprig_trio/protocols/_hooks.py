@@ -28,9 +28,9 @@ class HookContext(Protocol):
 
 
 class CallModel(Protocol):
-    """Asks the model, with the usual retries. With `stream=False`, subscribers get no deltas of this call."""
+    """Asks the model, with the usual retries. Subscribers get its deltas only if each hook says `stream=True`."""
 
-    async def __call__(self, request: ModelRequest, *, stream: bool = True) -> ModelResponse: ...
+    async def __call__(self, request: ModelRequest, *, stream: bool = False) -> ModelResponse: ...
 
 
 class Hooks(Protocol):

@@ -5,7 +5,7 @@ import attrs
 from .._base.kinds import StopReason
 from .._base.text import printable
 from ..errors import ShutdownCleanupTimeoutError, ShutdownErrorSet
-from ..errors._base import describe
+from ..errors._base import safe_text
 
 
 @attrs.frozen(kw_only=True)
@@ -56,7 +56,7 @@ class ShutdownReport:
         for step in self.steps:
             deadline = "-" if step.timeout is None else f"{step.timeout:g} s"
             notes = [
-                "TIMED OUT" if isinstance(error, ShutdownCleanupTimeoutError) else f"FAILED: {describe(error)}"
+                "TIMED OUT" if isinstance(error, ShutdownCleanupTimeoutError) else f"FAILED: {safe_text(error)}"
                 for error in step.errors
             ] or ["ok"]
             notes += [f"still running: {straggler}" for straggler in step.stragglers]
@@ -67,5 +67,5 @@ class ShutdownReport:
 
 def combine(errors: tuple[Exception, ...]) -> Exception | None:
     if len(errors) > 1:
-        return ShutdownErrorSet("; ".join(map(describe, errors[:10])), errors)
+        return ShutdownErrorSet("; ".join(map(safe_text, errors[:10])), errors)
     return errors[0] if errors else None

@@ -142,7 +142,7 @@ class _Trial:
 
     async def _process(self) -> None:
         try:
-            async with open_runtime(self._rig, store=self._store, deps=self._deps) as runtime:
+            async with open_runtime(self._rig, store=self._store, deps=self._deps, grace=0) as runtime:
                 with self._work:
                     await self._serve(runtime, await runtime.session(_SESSION))
                 for fault in _SHUTDOWN, _INTERRUPT:

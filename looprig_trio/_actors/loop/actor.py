@@ -26,7 +26,7 @@ from ..._state.data import LoopState, Turn
 from ..._state.rules import decide
 from ...command import Cancel, Interrupt, Shutdown
 from ...errors import GuardError, LooprigError, LoopTerminatedError, ModelError, SessionError
-from ...errors._base import describe
+from ...errors._base import safe_text
 from ...protocols import TurnInfo
 from .alarms import Alarms
 from .calls import Calls, raise_if_fatal
@@ -246,8 +246,7 @@ class LoopActor:
         reason = (
             Failure.GUARD if isinstance(error, GuardError) else Failure.MODEL_ERROR if by_model else Failure.INTERNAL
         )
-        # Only our own errors are worded to be stored, and to be shown to a parent's model.
-        self._fail(turn, reason, describe(error) if isinstance(error, LooprigError) else type(error).__name__, error)
+        self._fail(turn, reason, safe_text(error), error)
 
     def _keep_what_is_known(self, *, text: bool) -> None:
         """Before a step is given up: its tokens, the text that has streamed, and results that are still in the mail."""
