@@ -12,7 +12,7 @@ from ._base.kinds import Decision
 from .event import InputAccepted, Requirement
 from .messages import ToolResult
 
-__all__ = ["Answer", "Cancel", "Complete", "Interrupt", "InterruptAll", "Retry", "Shutdown", "Submit"]
+__all__ = ["Answer", "Cancel", "Claim", "Complete", "Interrupt", "InterruptAll", "Retry", "Shutdown", "Submit"]
 
 
 def _unused() -> Any:
@@ -21,10 +21,14 @@ def _unused() -> Any:
 
 @attrs.frozen
 class Submit:
-    """Take an input. `offer` is the record to store, if the loop accepts it."""
+    """Take an input. `offer` is the record to store, if the loop accepts it.
+
+    It is `screened` once hooks have seen it.
+    """
 
     offer: InputAccepted
     reply: Any = _unused()
+    screened: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen
@@ -59,6 +63,7 @@ class Answer:
     """Decide a gate. The first decision wins.
 
     `arguments_json` replaces the call's arguments. The session checks them, and fills in their `requirements`.
+    It is `screened` once hooks have seen it, which follows a `Claim` that came in time.
     """
 
     gate_id: str
@@ -68,14 +73,31 @@ class Answer:
     text: str | None = None
     arguments_json: str | None = None
     requirements: tuple[Requirement, ...] = ()
+    screened: bool = False
 
 
 @attrs.frozen
 class Complete:
-    """Give a deferred call its result. `digest` is that of the result as it was given, before any hook saw it."""
+    """Give a deferred call its result. `digest` is that of the result as it was given, before any hook saw it.
+
+    It is `screened` once hooks have seen it, which follows a `Claim` that came in time.
+    """
 
     result: ToolResult
     digest: str
+    screened: bool = False
+
+
+@attrs.frozen
+class Claim:
+    """Keep a wait from expiring for `seconds`, while hooks look at its answer or result. It holds nothing of either.
+
+    `id` is the gate's or the call's. For a call, `digest` is that of the `Complete` to come.
+    """
+
+    id: str
+    seconds: float
+    digest: str | None = None
 
 
 @attrs.frozen

@@ -73,6 +73,7 @@ __all__ = [
     "TurnRetried",
     "TurnStarted",
     "Wait",
+    "WaitClaimed",
     "WaitKind",
     "WorkspaceCheckpointed",
     "WorkspaceRestored",
@@ -138,7 +139,7 @@ class Gate:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Exactly what the tool will be called with."""
+        """Exactly what the tool will be called with, defaults included."""
         return self.call.arguments
 
 
@@ -147,7 +148,7 @@ class Wait:
     """Something that a session waits for, and that needs no process meanwhile.
 
     `id` is that of the gate, the delayed input or the deferred call. `since` and `due` are Unix times;
-    with no `due` it waits for ever.
+    with no `due` it waits for ever. If a `WaitClaimed` has put it off, `late_after` is the time that it first had.
     """
 
     id: str
@@ -155,6 +156,7 @@ class Wait:
     loop_id: str
     since: float
     due: float | None = None
+    late_after: float | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -185,12 +187,14 @@ class DurableEvent(Event):
 class LeaseFence(DurableEvent):
     """A runtime took the session. Each ownership begins with this, and shuts out the one before.
 
-    `input_hooks` says that its rig screens input, which a program with no rig therefore may not send.
+    `input_hooks` says that its rig has an `on_input`, and `tool_hooks` an `around_tool`. A program with no rig cannot
+    run them, and is refused what they would have to see.
     """
 
     epoch: int
     holder: str
     input_hooks: bool = False
+    tool_hooks: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -332,6 +336,14 @@ class InputDropped(LoopEvent):
     """The input's turn had failed at the model, and was cancelled. The model now sees a note in its place."""
 
     input_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class WaitClaimed(LoopEvent):
+    """An answer or a result came in time, and is with the hooks. Its wait lasts `until` this Unix time at the most."""
+
+    wait_id: str
+    until: float
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -477,9 +489,10 @@ class DelegationRefused(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class GateOpened(TurnEvent):
-    """A call waits for a decision."""
+    """A call waits for a decision. The gate's arguments are `whole` if they include the defaults."""
 
     gate: Gate
+    whole: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -561,19 +574,27 @@ class HustleFailed(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class WorkspaceCheckpointed(DurableEvent):
-    """The workspace's files were saved. `digest` names the blob that lists them."""
+    """The workspace's files were saved. `digest` names the blob that lists them.
+
+    `place` is the random mark of the directory, by which the session knows whether it is still in the same one.
+    """
 
     digest: str
     trigger: str
     files: int
+    place: str = ""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class RewindStarted(DurableEvent):
-    """The workspace is going from the checkpoint whose `seq` is `undo` to the one at `checkpoint`."""
+    """The workspace is going from the checkpoint whose `seq` is `undo` to the one at `checkpoint`.
+
+    With `moved`, nobody asked for it: the session has opened in another directory, or in an empty one.
+    """
 
     checkpoint: int
     undo: int
+    moved: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import attrs
+
 from looprig_actors import Mailbox, ReplyTo
 
 from .._jobs.host import Hub
@@ -9,16 +11,16 @@ from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
 
 
 class Record(NamedTuple):
-    """With `rewind_to`, the checkpoint is the one that undoes that rewind, and the two are stored together."""
+    """With a `rewind`, the checkpoint is the one that undoes it, and the two are stored together."""
 
     event: WorkspaceCheckpointed | WorkspaceRestored
-    rewind_to: int | None
+    rewind: RewindStarted | None
     reply: ReplyTo[None]
 
 
 async def serve(hub: Hub, mailbox: Mailbox[Record]) -> None:
-    async for event, rewind_to, reply in mailbox:
+    async for event, rewind, reply in mailbox:
         hub.publish(event)
-        if rewind_to is not None:
-            hub.publish(RewindStarted(checkpoint=rewind_to, undo=event.seq))
+        if rewind is not None:
+            hub.publish(attrs.evolve(rewind, undo=event.seq))
         reply.send(None)

@@ -22,6 +22,11 @@ timeout_option = click.option(
     metavar="SECONDS",
     help="How long to wait for the session's owner.",
 )
+unscreened_option = click.option(
+    "--unscreened",
+    is_flag=True,
+    help="Send it though the session has hooks. It lies in the store as it is, until the owner applies them.",
+)
 
 
 def _json(text: str) -> Any:
@@ -40,6 +45,7 @@ def _json(text: str) -> Any:
 @click.option("--reason", help="Why. The model sees the reason for a denial.")
 @click.option("--text", help="The answer to a question.")
 @click.option("--arguments", type=_json, metavar="JSON", help="Approve the call with these arguments instead.")
+@unscreened_option
 @timeout_option
 def answer(id: str, gate: str, decision: str, store: str, timeout: float, **details: Any) -> None:
     """Answer a gate with approve, approve_always or deny."""
@@ -56,12 +62,13 @@ def answer(id: str, gate: str, decision: str, store: str, timeout: float, **deta
 @click.argument("result")
 @store_option
 @click.option("--error", "failed", is_flag=True, help="The call failed, and RESULT says why.")
+@unscreened_option
 @timeout_option
-def complete(id: str, call: str, result: str, store: str, failed: bool, timeout: float) -> None:
+def complete(id: str, call: str, result: str, store: str, failed: bool, unscreened: bool, timeout: float) -> None:
     """Give a deferred call its result."""
 
     async def command(ref: SessionRef) -> str:
-        await (ref.complete(call, error=result) if failed else ref.complete(call, result))
+        await ref.complete(call, None if failed else result, error=result if failed else None, unscreened=unscreened)
         return "Completed."
 
     _deliver(store, id, timeout, command, about=("call", call))
@@ -86,14 +93,15 @@ def interrupt(id: str, store: str, timeout: float) -> None:
 @store_option
 @click.option("--key", help="The same key never gives a second turn.")
 @click.option("--delay", type=float, default=0, metavar="SECONDS", help="Queue the input only after this long.")
+@unscreened_option
 @timeout_option
-def send(id: str, text: str, store: str, key: str | None, delay: float, timeout: float) -> None:
-    """Give a session some input. One with input hooks refuses it, since there is no rig here to run them."""
+def send(id: str, text: str, store: str, timeout: float, **options: Any) -> None:
+    """Give a session some input."""
     if not text:
         raise click.UsageError("TEXT is empty")
 
     async def command(ref: SessionRef) -> str:
-        return f"Sent as input {(await ref.submit(text, key=key, delay=delay)).id}."
+        return f"Sent as input {(await ref.submit(text, **options)).id}."
 
     _deliver(store, id, timeout, command)
 

@@ -17,6 +17,7 @@ from ..event import Candidate, Requirement
 from ..messages import ToolCall
 from ..protocols import Tool
 from ..protocols._access import Grant, Request
+from .approved import Approved, all_values
 from .context import CallScope
 from .json_schema import misfit
 from .wrong_loop import ADVICE, is_asyncio_under_trio
@@ -26,12 +27,17 @@ log = logging.getLogger("looprig_trio")
 
 @attrs.frozen
 class Screening:
-    """A call may run if `denial` is empty and everything `gated` has been approved. A gate shows `call`."""
+    """`call` may run if `denial` is empty and everything `gated` has been approved. A gate shows `shown`.
+
+    It has `moved` if an earlier gate showed other values, which it can no longer run with.
+    """
 
     request: Request
     call: ToolCall
     gated: tuple[Requirement, ...] = ()
     denial: str = ""
+    shown: ToolCall | None = None
+    moved: bool = False
 
     def grants(self) -> tuple[Grant, ...]:
         request = self.request
@@ -69,7 +75,9 @@ def check_against_schema(arguments: dict[str, Any], schema: Mapping[str, Any]) -
         raise ToolError(f"Invalid arguments: {problem}")
 
 
-async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:
+async def screen(tool: Tool, call: ToolCall, ctx: CallScope, approved: Approved | None = None) -> Screening:
+    if approved is not None:
+        call = approved.pin(tool, call)
     request = Request() if tool.prepare is None else await tool.prepare(call.arguments, ctx)
     if not isinstance(request, Request):
         raise TypeError(f"prepare must return a tools.Request, not {type(request).__name__}")
@@ -88,13 +96,15 @@ async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:
             return Screening(request, call, denial=f"the access policy forbids this: {requirement.description}")
         if access is Access.GATE or always_asks:
             gated.append(requirement)
-    if always_asks and not gated:
+    if not (gated or always_asks or approved):
+        return Screening(request, call)
+    values = all_values(tool, call.arguments)
+    moved = approved is not None and not approved.are(values)
+    if (always_asks or moved) and not gated:
         gated.append(use_of(tool.name))
-    if gated and tool.normalize is not None:
-        values = tool.normalize(call.arguments)
-        if write_json(values) != write_json(call.arguments):  # as text, since 3 == 3.0 and 1 == True
-            call = attrs.evolve(call, arguments=values)
-    return Screening(request, call, tuple(gated))
+    as_written = write_json(values) == write_json(call.arguments)  # as text, since 3 == 3.0 and 1 == True
+    shown = call if as_written else attrs.evolve(call, arguments=values)
+    return Screening(request, call, tuple(gated), shown=shown, moved=moved)
 
 
 async def _ask_policy(policy: Policy | None, requirement: Requirement) -> Access:

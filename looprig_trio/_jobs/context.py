@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from .._base.interrupts import protected
+from .._rig.limits import Limits
 from ..event import ToolProgress
 from ..protocols._access import Grant
 from .host import Site
@@ -69,6 +70,14 @@ class CallScope(LoopScope):
 
     def __init__(self, site: Site, call_id: str, tool: str) -> None:
         self.site, self.call_id, self._tool = site, call_id, tool
+
+    @property
+    def limits(self) -> Limits:
+        return self.site.host.limits
+
+    @property
+    def in_hustle(self) -> bool:
+        return self.site.run_id is not None
 
     def progress(self, text: str) -> Awaitable[None]:
         if trio.lowlevel.in_trio_task():

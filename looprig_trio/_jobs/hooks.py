@@ -13,6 +13,7 @@ import trio
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log_trouble
 from .._rig.definitions import Rig, hooks_for
+from .._rig.limits import Limits
 from ..errors import GuardError
 from ..messages import UserMessage
 from ..protocols import HookContext
@@ -24,15 +25,27 @@ T = TypeVar("T")
 
 
 @attrs.frozen
-class _InputContext:
+class InputContext:
+    """The `HookContext` of `on_input`, which may run outside the session."""
+
     session_id: str
     loop: str
     _context_json: str | None
-    deps: None = None
+    deps: Any = None
 
     @property
     def context(self) -> Any:
         return None if self._context_json is None else json.loads(self._context_json)
+
+
+@attrs.frozen(kw_only=True)
+class ResultContext(InputContext):
+    """The `HookContext` of `around_tool` for a deferred result, which may run outside the session too."""
+
+    call_id: str
+    limits: Limits
+    ran = True
+    in_hustle = False
 
 
 def _name(hook: Callable[..., Any]) -> str:
@@ -74,10 +87,8 @@ def _failed(hook: Callable[..., Any], ctx: HookContext, how: str, cause: BaseExc
     return GuardError(problem, cause)
 
 
-async def screen_input(
-    rig: Rig, jobs: Jobs, message: UserMessage, session_id: str, loop: str, context_json: str | None
-) -> UserMessage:
-    ctx, timeout = _InputContext(session_id, loop, context_json), rig.limits.hook_timeout
+async def screen_input(rig: Rig, jobs: Jobs, message: UserMessage, ctx: InputContext) -> UserMessage:
+    timeout = rig.limits.hook_timeout
     for hook in hooks_for(rig, "on_input"):
         screening = partial(_call, hook, [message], ctx, UserMessage, ())
         try:

@@ -18,8 +18,10 @@ from .context import CallScope
 from .jobs import current_job, sole_error
 
 Run: TypeAlias = Callable[[], Awaitable[ToolResult]]
+Hooked: TypeAlias = CallScope | hooks.ResultContext
 
 _DID_NOT_RUN = (ToolStatus.DENIED, ToolStatus.NOT_STARTED)
+_CUT_OFF = "a hook cancelled it while it ran."
 
 
 class _Deferring(BaseException):
@@ -54,8 +56,8 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float |
     return deferred[0] if deferred else result
 
 
-async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, run: Run, ctx: CallScope) -> ToolResult:
-    limits = ctx.site.host.limits
+async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, run: Run, ctx: Hooked) -> ToolResult:
+    limits = ctx.limits
     was_cut_off = False
 
     async def watched() -> ToolResult:
@@ -73,17 +75,20 @@ async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, ru
         result = await outermost()
     except GuardError as refusal:
         if was_cut_off:
-            return no_result.unknown(call.id, "a hook cancelled it while it ran.")
+            return no_result.unknown(call.id, _CUT_OFF)
         return refused(ctx, refusal)
     # Told that a call which ran did not, the model would repeat it.
     status = ToolStatus.ERROR if ctx.ran and result.status in _DID_NOT_RUN else result.status
-    if ctx.site.run_id is None:  # a hustle has bounds of its own
-        result = results.success(call.id, list(result.content) or "", limits)
-    return ToolResult(call.id, result.content, status=status)
+    if ctx.in_hustle:  # which has bounds of its own, and only reads
+        return ToolResult(call.id, result.content, status=status)
+    content = results.success(call.id, list(result.content) or "", limits).content
+    if was_cut_off and status is not ToolStatus.UNKNOWN:  # the hook cannot know whether it had its effect
+        return ToolResult(call.id, [no_result.unknown(call.id, _CUT_OFF).text, "\n", *content], status="unknown")
+    return ToolResult(call.id, content, status=status)
 
 
-def refused(ctx: CallScope, refusal: GuardError) -> ToolResult:
-    reason = clip(str(refusal.reason), ctx.site.host.limits.tool_result_bytes)
+def refused(ctx: Hooked, refusal: GuardError) -> ToolResult:
+    reason = clip(str(refusal.reason), ctx.limits.tool_result_bytes)
     if not ctx.ran:
         return no_result.denied(ctx.call_id, reason)
     return ToolResult(ctx.call_id, f"The call ran, but its result is withheld: {reason}", status=ToolStatus.ERROR)

@@ -18,7 +18,7 @@ from .constructors import constructor, is_plain
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 
 _EVENTS = {
     name: kind for name, kind in vars(event).items() if isinstance(kind, type) and issubclass(kind, DurableEvent)

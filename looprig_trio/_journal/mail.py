@@ -7,13 +7,13 @@ from typing import Any, TypeAlias, get_args
 import attrs
 
 from .. import errors
-from ..command import Answer, Cancel, Complete, InterruptAll, Retry, Shutdown, Submit
+from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Shutdown, Submit
 from ..errors import LooprigError, ReplayDecodeError
 from ..errors._base import rebuild
 from ..protocols import Mail
 from . import codec
 
-SessionCommand: TypeAlias = Submit | Retry | Cancel | InterruptAll | Answer | Complete | Shutdown
+SessionCommand: TypeAlias = Submit | Retry | Cancel | InterruptAll | Answer | Complete | Claim | Shutdown
 
 _KINDS = {kind.__name__: kind for kind in get_args(SessionCommand)}
 
@@ -22,24 +22,25 @@ _KINDS = {kind.__name__: kind for kind in get_args(SessionCommand)}
 class Sent:
     """When a command was sent: at this `position` of the journal, and this Unix `time` if it is known.
 
-    A command that comes with one may have been applied before. It is `screened` if input hooks have seen it.
+    A command that comes with one may have been applied before.
     """
 
     position: int
     time: float | None = None
-    screened: bool = True
 
 
 def encode_command(command: SessionCommand, sent: Sent) -> bytes:
-    return codec.seal({**codec.to_fields(command), "position": sent.position, "screened": sent.screened})
+    return codec.seal({**codec.to_fields(command), "position": sent.position})
 
 
 def decode_command(mail: Mail, session_id: str) -> tuple[SessionCommand, Sent]:
     fields = codec.unseal(mail.data, session_id, 0)
     if (kind := _KINDS.get(str(fields.get("type")))) is None:
         raise ReplayDecodeError(session_id, 0, "the command's type is unknown to this release")
+    if fields["v"] == 2 and kind is not Submit:  # it set this on all commands, and its senders screened only input
+        fields["screened"] = False
     command: SessionCommand = codec.from_fields(fields, kind, session_id, 0)
-    return command, Sent(fields["position"], mail.posted_at, fields["screened"])
+    return command, Sent(fields["position"], mail.posted_at)
 
 
 def encode_outcome(outcome: object) -> str:

@@ -39,7 +39,8 @@ class SessionStatus:
     `waits` are its gates, delayed inputs and deferred calls, with their due times. `waiting_for` says in words what
     holds it up, such as "the model of 'main'", and `waiting_since` from when. `last_failure` is why its last turn
     failed, if it did. `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
-    `has_mail` says that commands wait in its inbox, and `input_hooks` that its last owner screened input.
+    `has_mail` says that commands wait in its inbox. `input_hooks` says that its last owner's rig had an `on_input`, and
+    `tool_hooks` an `around_tool`.
 
     `unreadable` is set only in a list, for a session whose `status` raises. It says why; gates and usage are empty.
     A list also has only the oldest 64 waits of a session, with their gates, and counts the rest as `more_waits`.
@@ -61,6 +62,7 @@ class SessionStatus:
     retry_at: float | None = None
     has_mail: bool = False
     input_hooks: bool = False
+    tool_hooks: bool = False
     unreadable: str | None = None
     more_waits: int = 0
 
@@ -123,5 +125,6 @@ def _status(row: SessionRow, overview: Overview) -> SessionStatus:
         retry_at=row.setback.retry_at if row.setback else None,
         has_mail=row.has_mail,
         input_hooks=overview.input_hooks,
+        tool_hooks=overview.tool_hooks,
         more_waits=overview.more_waits,
     )

@@ -17,6 +17,7 @@ from .._base.text import dump_json
 from .data import Converter, fields_of
 from .hints import is_field_info
 
+NOT_SHOWN = "(a default that is not shown: "
 _NOT_WRITTEN = object()
 
 

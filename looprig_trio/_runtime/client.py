@@ -38,7 +38,7 @@ class Client(Reader):
         """An address of the session that works whoever owns it. This does no I/O.
 
         A runtime's ref takes the session over when it has no owner. A client's cannot: it leaves its command in the
-        inbox, and raises `NoOwnerError`. Nor can it create a session, or submit to one that has input hooks.
+        inbox, and raises `NoOwnerError`. Nor can it create a session, or run hooks.
         """
         check_session_id(id)
         return SessionRef(self._router, id, self.delete_session)

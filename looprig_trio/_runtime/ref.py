@@ -45,6 +45,9 @@ class SessionRef:
     `SessionNotFoundError`, except from `submit` and `ask`; `InboxFullError`, which says to try again;
     and `SessionError` once this runtime is closing. An error from another process has no `cause`.
 
+    A `Client`'s ref has no rig, so it raises `GuardError` for text or a result that the session's hooks have to see.
+    With `unscreened=True` it sends that anyway: it lies in the inbox as it is, and the owner then applies the hooks.
+
     Cancelling a call ends the wait. A command that is in the inbox by then is still applied.
     """
 
@@ -74,10 +77,11 @@ class SessionRef:
         steer: bool = False,
         loop: str | None = None,
         delay: float = 0,
+        unscreened: bool = False,
     ) -> Ticket:
         """As `Session.submit`. It creates the session if need be."""
         command = await self._checks.screened(self.id, self._checks.submit(input, key, context, steer, loop, delay))
-        id, position = await self._router.send(self.id, command)
+        id, position = await self._router.send(self.id, command, unscreened=unscreened)
         return Ticket(_Tickets(self._router, self.id, position), id)
 
     async def ask(
@@ -88,12 +92,13 @@ class SessionRef:
         context: Any = None,
         steer: bool = False,
         loop: str | None = None,
+        unscreened: bool = False,
     ) -> Reply:
         """As `Session.ask`. It creates the session if need be. Cancelling cancels the ticket, unless it has a `key`."""
         command = await self._checks.screened(self.id, self._checks.submit(input, key, context, steer, loop, 0))
         await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            id, position = await self._router.send(self.id, command)
+            id, position = await self._router.send(self.id, command, unscreened=unscreened)
             return await _Tickets(self._router, self.id, position).reply(id)
         except BaseException as error:
             if key is None and not isinstance(error, Exception):
@@ -115,14 +120,17 @@ class SessionRef:
         reason: str | None = None,
         text: str | None = None,
         arguments: Mapping[str, Any] | None = None,
+        unscreened: bool = False,
     ) -> Decision:
         """As `Session.answer`. One that is in the inbox before the gate expires counts."""
         command = self._checks.answer(gate_id, decision, by, reason, text, arguments)
-        return Decision(await self._router.send(self.id, command))
+        return Decision(await self._router.send(self.id, command, unscreened=unscreened))
 
-    async def complete(self, call_id: str, result: object = None, *, error: str | None = None) -> None:
+    async def complete(
+        self, call_id: str, result: object = None, *, error: str | None = None, unscreened: bool = False
+    ) -> None:
         """As `Session.complete`."""
-        await self._router.send(self.id, self._checks.complete(call_id, result, error))
+        await self._router.send(self.id, self._checks.complete(call_id, result, error), unscreened=unscreened)
 
     async def interrupt(self) -> bool:
         """As `Session.interrupt`. It stops only turns that existed when it was called."""

@@ -19,11 +19,12 @@ from .._base.kinds import RejectReason, SessionErrorKind, StopReason
 from .._journal.inputs import Positions
 from .._journal.ledgers import Ledgers
 from .._journal.mail import Sent, SessionCommand, decode_outcome, encode_command
-from .._journal.status import status_of
+from .._journal.status import SessionStatus, status_of
 from .._session.checks import Checks
-from .._session.opening import Opening
+from .._session.opening import Opening, build_deps
+from .._session.screening import Screener, has_typed_text
 from .._session.supervisor import Supervisor
-from ..command import Cancel, InterruptAll, Shutdown, Submit
+from ..command import Answer, Cancel, Complete, InterruptAll, Shutdown, Submit
 from ..errors import (
     GuardError,
     JournalLeaseLostError,
@@ -53,6 +54,14 @@ def is_ripe(row: SessionRow) -> bool:
     """Whether it has no owner and something to do. One that only waits is left parked, however many wait with it."""
     due = row.summary.due
     return row.holder is None and (row.has_mail or (due is not None and due <= wall_time()))
+
+
+def _hooks_that_see(command: SessionCommand, status: SessionStatus) -> str | None:
+    if status.input_hooks and (
+        isinstance(command, Submit) or (isinstance(command, Answer) and has_typed_text(command))
+    ):
+        return "input"
+    return "tool" if status.tool_hooks and isinstance(command, Complete) else None
 
 
 class Restarts:
@@ -103,8 +112,8 @@ class Router:
     async def row(self, id: str) -> SessionRow:
         return await self.ledgers.ride_out(partial(self.ledgers.row, id))
 
-    async def send(self, id: str, command: SessionCommand) -> Any:
-        """Returns the command's outcome once that is stored."""
+    async def send(self, id: str, command: SessionCommand, *, unscreened: bool = False) -> Any:
+        """Returns the command's outcome once that is stored. With no rig, only `unscreened` gets it past hooks."""
         await trio.lowlevel.checkpoint_if_cancelled()
         first_sent, restarts = None, Restarts()
         # A restore starts work at once, so what is meant to stop work waits for it in the inbox.
@@ -112,7 +121,7 @@ class Router:
         while True:
             supervisor = self.here(id) or (None if stops_work else await self._reach(id, command))
             if supervisor is None or supervisor.parts is None:
-                return await self._by_mail(id, command, first_sent)
+                return await self._by_mail(id, command, first_sent, unscreened)
             again, first_sent = first_sent, first_sent or Sent(supervisor.parts.hub.stored)
             try:
                 with supervisor.callers:
@@ -174,14 +183,19 @@ class Router:
             await trio.sleep(_CREATION_POLL_SECONDS)
         return supervisor
 
-    async def _by_mail(self, id: str, command: SessionCommand, first_sent: Sent | None) -> Any:
+    async def _by_mail(self, id: str, command: SessionCommand, first_sent: Sent | None, unscreened: bool) -> Any:
+        if isinstance(command, Answer | Complete) and self.sessions is not None:
+            if (screened := await self._screener(id, self.sessions).screened(command)) is None:
+                return None
+            command = screened
         row = await self.row(id)
         status = status_of(row)  # refuses a session in a newer format
-        if isinstance(command, Submit) and self.sessions is None and status.input_hooks:
-            raise GuardError(f"session {id!r} has input hooks, which only a runtime with its rig can apply")
+        if self.sessions is None and not unscreened and (which := _hooks_that_see(command, status)):
+            advice = "Send this through one, or pass unscreened=True to let it lie in the store as it is"
+            raise GuardError(f"session {id!r} has {which} hooks, which only a runtime with its rig can apply. {advice}")
         if isinstance(command, InterruptAll) and not (status.unfinished or first_sent):
             return False
-        sent = Sent(first_sent.position if first_sent else row.tip, screened=self.sessions is not None)
+        sent = Sent(first_sent.position if first_sent else row.tip)
         async with self.exchange.feed(id, row.tip) as feed:
             command_id = await self.post(id, command, sent)  # only now, so that its outcome cannot be missed
             feed.hear(row.tip)  # so that it looks again soon
@@ -194,6 +208,11 @@ class Router:
             applied = await feed.wait_for(row.tip, is_ours, partial(self._take_over, id))
         assert isinstance(applied, CommandApplied)
         return decode_outcome(applied.outcome_json)
+
+    def _screener(self, id: str, sessions: Sessions) -> Screener:
+        services, jobs = sessions.services, self.checks.jobs
+        assert jobs is not None
+        return Screener(id, services.rig, jobs, partial(self.send, id), partial(build_deps, services, id, jobs))
 
     async def _take_over(self, id: str) -> None:
         if self.sessions is None:

@@ -13,7 +13,7 @@ from .._base.text import dump_json, size_of
 from .._jobs import hooks, results
 from .._jobs.jobs import Jobs
 from .._journal import codec
-from .._rig.definitions import Rig
+from .._rig.definitions import Rig, hooks_for
 from .._rig.limits import Limits
 from ..command import Answer, Complete, Submit
 from ..errors import GateError, InputTooLargeError, InvalidArgumentError, SessionError, ToolError
@@ -77,13 +77,13 @@ class Checks:
 
     async def screened(self, session_id: str, command: Submit) -> Submit:
         """After the rig's input hooks."""
-        if self.rig is None or self.jobs is None or not self.rig.hooks:
+        if self.rig is None or self.jobs is None or command.screened or not hooks_for(self.rig, "on_input"):
             return command
         offer = command.offer
-        loop = offer.loop or self.rig.loops[0].name
-        message = await hooks.screen_input(self.rig, self.jobs, offer.message, session_id, loop, offer.context_json)
+        ctx = hooks.InputContext(session_id, offer.loop or self.rig.loops[0].name, offer.context_json)
+        message = await hooks.screen_input(self.rig, self.jobs, offer.message, ctx)
         self._check_size(message, offer.context_json, offer.key)
-        return Submit(attrs.evolve(offer, message=message))
+        return Submit(attrs.evolve(offer, message=message), screened=True)
 
     def _check_parts(self, parts: object) -> None:
         """First, since each part costs far more than its few bytes."""

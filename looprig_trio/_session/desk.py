@@ -6,31 +6,32 @@ this owner or the next.
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import trio
 
 from .._actors.loop.step import load_tools
+from .._base.clock import wall_time
 from .._base.interrupts import protected
-from .._base.kinds import GateErrorKind, RejectReason, SessionErrorKind
+from .._base.kinds import CompletionErrorKind, GateErrorKind, RejectReason, SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs import results
 from .._jobs.access import check_against_schema, screen
 from .._jobs.context import CallScope
 from .._jobs.host import Host, Site
 from .._jobs.jobs import Report
-from .._jobs.tool_call import refused, through_hooks
 from .._journal.ledgers import Ledgers
 from .._journal.mail import Sent, SessionCommand
-from .._rig.definitions import Loop, hooks_for
+from .._rig.definitions import Loop
 from .._rig.function import FunctionTool
-from .._state.commands import Command, Expire
+from .._state.commands import Command, Expire, PutOff
 from .._state.rules import decide
-from ..command import Answer, Cancel, Complete, InterruptAll, Retry, Submit
+from .._state.waits import unknown_gate
+from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
 from ..errors import (
+    CompletionError,
     GateError,
-    GuardError,
     InvalidArgumentError,
     KeyConflictError,
     LooprigError,
@@ -40,13 +41,18 @@ from ..errors import (
 )
 from ..event import DurableEvent, Gate, InputAccepted, Requirement, TurnRejected
 from ..messages import ToolResult
+from .checks import Checks
 from .loops import Loops
+from .screening import Screener, facts_of
+
+T = TypeVar("T")
 
 
 @protected
 class Desk:
-    def __init__(self, host: Host, loops: Loops, ledgers: Ledgers) -> None:
+    def __init__(self, host: Host, loops: Loops, ledgers: Ledgers, checks: Checks) -> None:
         self._host, self._state, self._loops, self._ledgers = host, host.state, loops, ledgers
+        self._checks = checks
         self._waits_for_jobs: set[trio.CancelScope] = set()
 
     async def apply(self, command: SessionCommand, sent: Sent | None = None) -> Any:
@@ -54,14 +60,14 @@ class Desk:
         self._host.check_open()
         match command:
             case Submit():
-                return await self._submit(command.offer, sent)
+                return await self._submit(command, sent)
             case InterruptAll():
                 stopped = await self._loops.interrupt(self._state.busy, sent.position if sent else None)
                 return stopped or (sent is not None and self._state.last_interrupt > sent.position)
-            case Answer():
-                return await self._answer(command, sent)
-            case Complete():
-                return await self._complete(command, sent)
+            case Answer() | Complete():
+                return await self._end_wait(command, sent)
+            case Claim():
+                return await self._claim(command, sent)
             case Retry() | Cancel():
                 return await self._on_ticket(command, sent)
         raise AssertionError("a shutdown goes to the supervisor")
@@ -71,16 +77,16 @@ class Desk:
         for scope in self._waits_for_jobs:
             scope.cancel()
 
-    async def _in_job(self, tool: str, fn: Callable[[], Awaitable[Any]], timeout: float | None) -> Report:
+    async def _until_closed(self, user_code: Callable[[], Awaitable[T]]) -> T:
         self._host.check_open()
         self._waits_for_jobs.add(scope := trio.CancelScope())
         try:
             with scope:
-                report = await self._host.jobs.run("tool", tool, Phase.LOOP_DRAIN, fn, timeout)
+                result = await user_code()
         finally:
             self._waits_for_jobs.remove(scope)
         self._host.check_open()
-        return report
+        return result
 
     async def _send(self, loop_id: str, command: Command) -> list[DurableEvent]:
         try:
@@ -91,13 +97,13 @@ class Desk:
             await self._host.hub.wait_stored()  # a refusal tells of the state, and that must not be lost afterwards
             raise
 
-    async def _submit(self, offer: InputAccepted, sent: Sent | None) -> tuple[str, int]:
+    async def _submit(self, command: Submit, sent: Sent | None) -> tuple[str, int]:
         """The id of the input, or of the earlier one with its key, and the position of that one's record."""
-        state = self._state
+        state, offer = self._state, command.offer
         if sent is not None and (position := state.position_of(offer.input_id)) and position > sent.position:
             return offer.input_id, position
-        if sent is not None and not sent.screened and state.input_hooks:
-            raise GuardError("the session has input hooks, and this input came from a program with no rig")
+        if state.input_hooks and not command.screened:
+            offer = (await self._until_closed(partial(self._checks.screened, self._host.id, command))).offer
         offer = attrs.evolve(offer, **self._loops.find(offer.loop or None).tags())
         events = await self._send(offer.loop_id, Submit(offer))
         if not events:
@@ -134,18 +140,59 @@ class Desk:
 
     async def _expire_if_late(self, wait_id: str, sent: Sent | None) -> None:
         """The inbox is applied before anything expires, so what came too late has to be told apart here."""
-        wait = self._state.waits.get(wait_id)
-        if wait and wait.due is not None and sent and sent.time is not None and sent.time > wait.due:
+        wait, time = self._state.waits.get(wait_id), sent and sent.time
+        if wait is not None and wait.late_after is not None and (time or wall_time()) > wait.late_after:
+            # It is open only for the sake of another command, which came in time.
+            if wait_id in self._state.gates:
+                raise GateError(GateErrorKind.ALREADY_DECIDED, wait_id, "has expired")
+            raise CompletionError(CompletionErrorKind.NOT_OPEN, wait_id, "has timed out")
+        if wait is not None and wait.due is not None and time and time > wait.due:
             await self._send(wait.loop_id, Expire(wait_id))
+
+    async def _claim(self, claim: Claim, sent: Sent | None) -> dict[str, Any] | None:
+        """Returns what hooks are told of the wait, or `None` for a repeated result. Refuses what cannot count."""
+        state, id = self._state, claim.id
+        await self._expire_if_late(id, sent)
+        if claim.digest is None and id not in state.gates and id not in state.decided:
+            raise unknown_gate(id)
+        if claim.digest is not None:
+            verdict = decide(state, Complete(ToolResult(id, ()), claim.digest), self._host.limits)
+            if isinstance(verdict, LooprigError):
+                await self._host.hub.wait_stored()  # as in `_send`
+                raise verdict
+            if not verdict:
+                return None
+        facts = facts_of(state, id)
+        if id in state.waits:
+            await self._send(state.waits[id].loop_id, PutOff(id, wall_time() + claim.seconds))
+        return facts
+
+    async def _end_wait(self, command: Answer | Complete, sent: Sent | None) -> str | None:
+        host = self._host
+        screened: Answer | Complete | None = command
+
+        async def get_deps() -> Any:
+            return host.deps
+
+        if not command.screened:
+            await self._expire_if_late(command.gate_id if isinstance(command, Answer) else command.result.call_id, sent)
+        if host.rig.hooks:
+            screener = Screener(host.id, host.rig, host.jobs, partial(self._claim, sent=sent), get_deps)
+            screened = await self._until_closed(partial(screener.screened, command))
+        if isinstance(screened, Answer):
+            return await self._answer(screened)
+        if screened is not None:
+            found = self._state.find_call(screened.result.call_id)
+            await self._send(found[0].id if found else self._loops.first_id, screened)
+        return None
 
     def _would_change(self, command: Command) -> bool:
         """Rules are pure, so asking one changes nothing. The loop decides again, and its word counts."""
         verdict = decide(self._state, command, self._host.limits)
         return bool(verdict) and not isinstance(verdict, LooprigError)
 
-    async def _answer(self, command: Answer, sent: Sent | None) -> str:
+    async def _answer(self, command: Answer) -> str:
         """Edited arguments are checked by user code, so that happens here, and not in the loop's task."""
-        await self._expire_if_late(command.gate_id, sent)
         gate = self._state.gates.get(command.gate_id)
         if gate is not None and command.arguments_json is not None and self._would_change(command):
             command = attrs.evolve(command, requirements=await self._screen_edit(gate, command.arguments_json))
@@ -171,7 +218,8 @@ class Desk:
                 raise ToolError(screening.denial)
             return screening.gated
 
-        report = await self._in_job(call.name, check, host.limits.prepare_timeout)
+        checking = partial(host.jobs.run, "tool", call.name, Phase.LOOP_DRAIN, check, host.limits.prepare_timeout)
+        report = await self._until_closed(checking)
         if report.returned and not report.overran:
             return tuple(report.result)
         raise GateError(
@@ -182,23 +230,3 @@ class Desk:
         if report.error is None:
             return "preparing the call took too long."
         return results.unprepared("", tool, report.error, self._host.limits).text
-
-    async def _complete(self, command: Complete, sent: Sent | None) -> None:
-        """Hooks see the result before the journal does. They are skipped for one that would be refused anyway."""
-        host, id = self._host, command.result.call_id
-        await self._expire_if_late(id, sent)
-        found = self._state.find_call(id)
-        if found and (around := hooks_for(host.rig, "around_tool")) and self._would_change(command):
-            loop, call = found
-            ctx, given = CallScope(Site(host, loop, loop.turn_id), id, call.request.name), command.result
-            ctx.ran = True
-
-            async def run() -> ToolResult:
-                return given
-
-            through = partial(through_hooks, around, call.request, run, ctx)
-            report = await self._in_job(call.request.name, through, None)
-            failure = report.overran if isinstance(report.overran, GuardError) else GuardError("a hook failed")
-            in_time = report.returned and not report.overran
-            command = Complete(report.result if in_time else refused(ctx, failure), command.digest)
-        await self._send(found[0].id if found else self._loops.first_id, command)

@@ -13,6 +13,7 @@ from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
 from .._base.text import printable
+from .._jobs.hooks import InputContext, screen_input
 from .._jobs.jobs import Jobs
 from .._jobs.suspects import Place
 from .._journal.replay import restore
@@ -34,7 +35,7 @@ from ..errors import (
 )
 from ..errors._base import DeadlinePassed, describe, foreign_cause, safe_text
 from ..event import Forked
-from ..messages import Message
+from ..messages import Message, UserMessage
 from ..protocols import Lease, SessionRow, Setback, Setbacks
 from .services import Services
 
@@ -144,6 +145,15 @@ async def _note(services: Services, id: str, setback: Setback) -> None:
     if isinstance(store := services.ledgers.store, Setbacks):
         with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
             await services.ledgers.bounded(store.note_setback(id, setback))
+
+
+async def screen_history(services: Services, id: str, jobs: Jobs, history: tuple[Message, ...]) -> tuple[Message, ...]:
+    """An imported conversation, with each of the user's messages as the rig's input hooks leave it."""
+    rig = services.rig
+    ctx = InputContext(id, rig.loops[0].name, None)
+    return tuple(
+        [await screen_input(rig, jobs, each, ctx) if isinstance(each, UserMessage) else each for each in history]
+    )
 
 
 async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:

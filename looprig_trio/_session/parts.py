@@ -73,7 +73,7 @@ class Parts:
         )
         self.loops = host.loops = Loops(host, self._crashed)
         self.lanes = host.hustles = Lanes(host, self._crashed, self.failures.note_finalizer)
-        self.desk = Desk(host, self.loops, services.ledgers)
+        self.desk = Desk(host, self.loops, services.ledgers, services.checks)
         self.mailroom = Mailroom(host, self.desk, services.ledgers, lease, stop)
         self.tickets = Tickets(host, self.loops, self.desk, services.ledgers, callers)
         if workspace is not None:
@@ -89,8 +89,7 @@ class Parts:
             loop = host.state.loops[loop.parent_id]
         offer = checks.submit(input, None, LoopScope(site).context, False, loop.id, delay).offer
         if host.state.position_of(input_id) is None:
-            command = Submit(attrs.evolve(offer, input_id=input_id, from_turn=site.turn_id))
-            await self.desk.apply(await checks.screened(host.id, command))
+            await self.desk.apply(Submit(attrs.evolve(offer, input_id=input_id, from_turn=site.turn_id)))
         await self.hub.wait_stored()
         return Ticket(self.tickets, input_id)
 

@@ -23,10 +23,20 @@ from .._rig.definitions import hooks_for
 from .._rig.limits import phase_timeouts
 from ..errors import JournalNotReadyError, SessionError
 from ..event import HistoryImported, LeaseFence, SessionStarted
+from ..messages import Message
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
 from .callers import Callers
-from .opening import Opening, as_a_suspect, build_deps, check_ledger, note_setback, read_state, row_under_lease
+from .opening import (
+    Opening,
+    as_a_suspect,
+    build_deps,
+    check_ledger,
+    note_setback,
+    read_state,
+    row_under_lease,
+    screen_history,
+)
 from .parts import Parts
 from .services import Services
 from .snapshots import SnapshotKeeper
@@ -52,6 +62,7 @@ class Supervisor:
         self.parts: Parts | None = None
         self.report: ShutdownReport | None = None
         self._row: SessionRow | None = None  # as it was found
+        self._history: tuple[Message, ...] = ()  # what it starts from, if it is new
         self._has_mail = False
         self._workspace: SessionWorkspace | None = None
         self._gave_up = False  # on opening it, for a reason of its own
@@ -128,6 +139,10 @@ class Supervisor:
         existed = await check_ledger(services, self.id, opening)
         self.lease = await services.leases.acquire(self.id, self._lease_lost)
         self._row = await row_under_lease(services, self.lease, opening, existed)
+        if self._row is None and opening.history:  # a fork's has been through the hooks already
+            self._history = (
+                opening.history if opening.fork else await screen_history(services, self.id, jobs, opening.history)
+            )
         async with as_a_suspect(services, self._row, self.lease):
             deps = await build_deps(services, self.id, jobs)
             if services.rig.workspace is not None:
@@ -138,6 +153,8 @@ class Supervisor:
                 await workspace.open()
             # Last, so that a session which keeps failing to open does not cost a replay each time.
             state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
+            if self._workspace is not None:
+                await self._workspace.look_for_a_move(state)
         await trio.lowlevel.checkpoint_if_cancelled()
         instrument = combined(services.instruments)
         if exploring:
@@ -157,13 +174,16 @@ class Supervisor:
         is_new = host.state.seq == 0
         if not (is_new or host.state.stopped):
             log_trouble("takeover", self.id, "taken over from an owner that did not stop in order")
-        screens = bool(hooks_for(host.rig, "on_input"))
-        hub.publish(LeaseFence(epoch=self.lease.epoch, holder=self.lease.holder, input_hooks=screens))
+        lease, on_input, around_tool = self.lease, hooks_for(host.rig, "on_input"), hooks_for(host.rig, "around_tool")
+        hub.publish(
+            LeaseFence(epoch=lease.epoch, holder=lease.holder, input_hooks=bool(on_input), tool_hooks=bool(around_tool))
+        )
         if is_new:
             hub.publish(SessionStarted(loop=loops.first_id))
         first = loops.find(None)
-        if is_new and opening.history:
-            hub.publish(HistoryImported(**first.tags(), messages=opening.history))
+        if self._history:
+            hub.publish(HistoryImported(**first.tags(), messages=self._history))
+            self._history = ()
         if opening.fork is not None:
             hub.publish(attrs.evolve(opening.fork, **first.tags()))
         await parts.lanes.close_lost_runs()

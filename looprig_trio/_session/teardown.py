@@ -85,7 +85,7 @@ class Teardown:
             self._phase(Phase.LOOP_DRAIN, self._drain_loops),
             self._phase(Phase.HUSTLE_DRAIN, lambda: self._join(Phase.HUSTLE_DRAIN)),
             self._phase(Phase.COLLAB_BROKER, self._stop_broker),
-            self._phase(Phase.CHECKPOINT_DRAIN, lambda: self._join(Phase.CHECKPOINT_DRAIN)),
+            self._phase(Phase.CHECKPOINT_DRAIN, self._drain_checkpoints),
             self._phase(Phase.SESSION_RESOURCES, self._close_resources),
         ]
         await tear_down(steps, self._jobs.nursery, on_outcome=self._record)
@@ -131,6 +131,11 @@ class Teardown:
         if self._parts.broker is not None:
             self._parts.broker.close()
         return self._join(Phase.COLLAB_BROKER)
+
+    def _drain_checkpoints(self) -> Awaitable[None] | None:
+        if self._parts.workspace is not None:
+            self._parts.workspace.stopping()
+        return self._join(Phase.CHECKPOINT_DRAIN)
 
     def _close_resources(self) -> Awaitable[None] | None:
         return self._host.resources.close(self._timeouts[Phase.SESSION_RESOURCES])

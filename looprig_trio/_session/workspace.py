@@ -1,6 +1,7 @@
 """A session's directory: its lease, and its checkpoints and rewinds, which run one at a time in order."""
 
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Container, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,6 +19,7 @@ from .._jobs.host import Host
 from .._jobs.jobs import Job
 from .._journal.ledgers import Ledgers
 from .._rig.definitions import Workspace
+from .._state.data import State
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
 from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
 from ..protocols import Lease
@@ -54,6 +56,7 @@ class SessionWorkspace:
         self._boundary: Work | None = None  # the latest checkpoint between two turns
         self._rewind: Work | None = None
         self._between_turns = True
+        self._to_put_back: WorkspaceCheckpointed | None = None
 
     async def open(self) -> None:
         root = self._definition.root
@@ -68,6 +71,22 @@ class SessionWorkspace:
         if isinstance(store, SqliteStore) and (database := Path(store.path)).is_relative_to(self.root):
             self._database = str(database.relative_to(self.root))
 
+    async def look_for_a_move(self, state: State) -> None:
+        """Note whether the files have to be put back. `WorkspaceError` if that would replace somebody else's."""
+        if (last := state.checkpoints.get(state.files_at)) is None:
+            return
+        elsewhere = next(reversed(state.checkpoints.values())).place not in ("", self._lease.place)
+        if not (elsewhere or (self._lease.was_empty and last.files)):
+            return
+        if not self._definition.per_session:  # other sessions, and people, work there too
+            found = self._look(())
+            await self._in_thread(lambda: deque(found.batches(()), maxlen=0))
+            if found.files and all(found.digest != each.digest for each in state.checkpoints.values()):
+                problem = f"the session last worked in another directory, and {str(self.root)!r} holds other files"
+                advice = "empty it to have the last checkpoint put back, or fork the session to go on with these"
+                raise WorkspaceError(f"{problem}; {advice}")
+        self._to_put_back = last
+
     def attach(self, host: Host) -> None:
         self._host, self._state = host, host.state
         serve = partial(recorder.serve, host.hub)
@@ -77,7 +96,10 @@ class SessionWorkspace:
 
     async def begin(self) -> None:
         Job(self._host.jobs, "watch on", "the workspace", None, self._watch).start()
-        if (started := self._state.rewinding) is not None:
+        if (last := self._to_put_back) is not None:
+            put_back = partial(self._rewind_to, last, [], moved=True)
+            await self._result(self._enqueue("rewind", f"to {last.seq}", put_back))
+        elif (started := self._state.rewinding) is not None:
             await self._result(self._enqueue("rewind", f"to {started.checkpoint}", partial(self._resume, started)))
 
     def release(self) -> None:
@@ -104,6 +126,11 @@ class SessionWorkspace:
         self._between_turns = True
         if self._state.checkpoints:  # otherwise the turn got no further than `ready`
             self._boundary = self._request("after_turn")
+
+    def stopping(self) -> None:
+        """A turn that is cut off may go on on another machine, which has only what is saved."""
+        if not self._between_turns and self._state.checkpoints and not self._host.hub.closed:
+            self._request("stop")
 
     async def checkpoint(self) -> WorkspaceCheckpointed:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -139,10 +166,14 @@ class SessionWorkspace:
                 if unheard and not self._host.hub.closed:
                     log.error("session %r has no %s checkpoint: %s", self._host.id, trigger, error)
                 raise
-            latest = self._latest()
-            if trigger == "before_turn" and latest is not None and latest.digest == snapshot.digest:
-                return latest
-            return await self._record(_checkpoint_of(snapshot, trigger))
+            last = self._state.checkpoints.get(self._state.files_at)
+            if (
+                trigger in ("before_turn", "stop")
+                and last
+                and (last.digest, last.place) == (snapshot.digest, self._lease.place)
+            ):
+                return last
+            return await self._record(self._checkpoint_of(snapshot, trigger))
 
         work = self._queued[trigger] = self._queued.get(trigger) or self._enqueue("checkpoint", trigger, take)
         return work
@@ -165,9 +196,9 @@ class SessionWorkspace:
     def _latest(self) -> WorkspaceCheckpointed | None:
         return next(reversed(self._state.checkpoints.values()), None)
 
-    async def _record(self, event: E, rewind_to: int | None = None) -> E:
+    async def _record(self, event: E, rewind: RewindStarted | None = None) -> E:
         try:
-            await self.actor.ask(partial(recorder.Record, event, rewind_to))
+            await self.actor.ask(partial(recorder.Record, event, rewind))
         except ActorExitedError:
             raise self._host.hub.why_closed() from None
         await self._host.hub.wait_stored()
@@ -212,7 +243,9 @@ class SessionWorkspace:
         self._stored |= blobs
         return tree
 
-    async def _rewind_to(self, target: WorkspaceCheckpointed, leftovers: list[Job[Any]]) -> WorkspaceCheckpointed:
+    async def _rewind_to(
+        self, target: WorkspaceCheckpointed, leftovers: list[Job[Any]], *, moved: bool = False
+    ) -> WorkspaceCheckpointed:
         await self._wait_for(leftovers)
         tree = await self._load(target)
         snapshot = await self._save(restorable(tree, self._database))
@@ -220,7 +253,8 @@ class SessionWorkspace:
         await self._in_thread(partial(rewind.check, snapshot.skipped))
         for digest in set(rewind.chunks):  # a damaged checkpoint is refused before any file is touched
             await self._get(target, digest)
-        undo = await self._record(_checkpoint_of(snapshot, "rewind"), rewind_to=target.seq)
+        started = RewindStarted(checkpoint=target.seq, undo=0, moved=moved)
+        undo = await self._record(self._checkpoint_of(snapshot, "rewind"), started)
         try:
             await self._apply(rewind, target)
         except SessionError:
@@ -290,9 +324,9 @@ class SessionWorkspace:
     async def _in_thread(self, fn: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._threads)
 
-
-def _checkpoint_of(snapshot: Snapshot, trigger: str) -> WorkspaceCheckpointed:
-    return WorkspaceCheckpointed(digest=snapshot.digest, trigger=trigger, files=snapshot.files)
+    def _checkpoint_of(self, snapshot: Snapshot, trigger: str) -> WorkspaceCheckpointed:
+        place = self._lease.place
+        return WorkspaceCheckpointed(digest=snapshot.digest, trigger=trigger, files=snapshot.files, place=place)
 
 
 @contextmanager

@@ -28,9 +28,18 @@ class CloseGate:
 
 @attrs.frozen
 class Expire:
-    """The wait's due time has come."""
+    """The wait's due time has come. With `due`, only if the wait has not been put off past that meanwhile."""
 
     wait_id: str
+    due: float | None = None
+
+
+@attrs.frozen
+class PutOff:
+    """Keep the wait from expiring `until` this Unix time."""
+
+    wait_id: str
+    until: float
 
 
 @attrs.frozen
@@ -68,4 +77,4 @@ class Compact:
 
 
 _FromUsers: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete
-Command: TypeAlias = _FromUsers | OpenGate | CloseGate | Expire | Delegate | HandOff | SendPrompt | Compact
+Command: TypeAlias = _FromUsers | OpenGate | CloseGate | Expire | PutOff | Delegate | HandOff | SendPrompt | Compact

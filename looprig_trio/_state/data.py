@@ -93,6 +93,7 @@ class Call:
     """`gate_id` is its latest gate. `approved` holds the identities of the requirements that a person has allowed.
 
     `request` is `edited` if a person approved other arguments. `early` is a result that came while the tool ran.
+    `shown` is the record of the gate whose values it has to run with.
     """
 
     request: ToolCall
@@ -103,6 +104,7 @@ class Call:
     edited: bool = False
     deferred: bool = False
     early: ToolResult | None = None
+    shown: ev.GateOpened | None = None
 
     @property
     def wait_id(self) -> str | None:
@@ -117,6 +119,7 @@ class Turn:
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
+    `note` enters the transcript after the results of the current step.
     """
 
     id: str
@@ -139,6 +142,7 @@ class Turn:
     ends_at: int = 0
     retried: bool = False
     dropped: bool = False
+    note: UserMessage | None = None
 
 
 @attrs.define
@@ -196,13 +200,14 @@ class State:
 
     `archived` has the inputs that compaction has put out of the model's sight: for each, only the position of its
     record. `completions` has the digest of each result that came from outside. `follow_ups` counts, by chain, the
-    further work that follow-ups have asked for.
+    further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken or rewound to.
     """
 
     seq: int = 0
     fence: int = 0
     epoch: int = 0
     input_hooks: bool = False
+    tool_hooks: bool = False
     inbox_position: int = 0
     last_interrupt: int = 0
     last_compaction: int = 0
@@ -227,6 +232,7 @@ class State:
     runs: dict[str, ev.HustleStarted] = attrs.Factory(dict)
     blocking_runs: int = 0
     checkpoints: dict[int, ev.WorkspaceCheckpointed] = attrs.Factory(dict)
+    files_at: int = 0
     rewinding: ev.RewindStarted | None = None
 
     @property

@@ -17,6 +17,11 @@ F = TypeVar("F", bound=Callable[[State, Any], None])
 
 _FOLDS: dict[type, Callable[[State, Any], None]] = {}
 
+_MOVED = UserMessage(
+    "[The workspace has moved, and its files were restored from the last checkpoint. Changes made since then are lost,"
+    " and so are ignored files and .git. Check the files before you rely on them.]"
+)
+
 
 def fold(state: State, event: ev.DurableEvent) -> None:
     if (change := _FOLDS.get(type(event))) is not None:
@@ -58,7 +63,8 @@ def _fence(state: State, event: ev.LeaseFence) -> None:
     if not state.stopped:
         crashes.count(state)
     crashes.forget_who_ran_alone(state)
-    state.stopped, state.fence, state.epoch, state.input_hooks = False, event.seq, event.epoch, event.input_hooks
+    state.stopped, state.fence, state.epoch = False, event.seq, event.epoch
+    state.input_hooks, state.tool_hooks = event.input_hooks, event.tool_hooks
 
 
 @_folds
@@ -134,6 +140,12 @@ def _input_due(state: State, event: ev.InputDue) -> None:
     del state.waits[event.input_id]
     loop.queue.append(event.input_id)
     _update_busy(state, loop)
+
+
+@_folds
+def _wait_claimed(state: State, event: ev.WaitClaimed) -> None:
+    wait = state.waits[event.wait_id]
+    state.waits[wait.id] = attrs.evolve(wait, due=event.until, late_after=wait.late_after or wait.due)
 
 
 @_folds
@@ -301,7 +313,9 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
         crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
         loop.transcript += [call.result for call in turn.calls.values() if call.result]
-        turn.calls, turn.since = {}, event.at
+        if turn.note is not None:
+            loop.transcript.append(turn.note)
+        turn.calls, turn.since, turn.note = {}, event.at, None
         if turn.handoff is not None:  # only now, so that the step's other calls keep the tools they were made for
             loop.name, turn.handoff = turn.handoff.to, None
 
@@ -323,6 +337,8 @@ def _gate_opened(state: State, event: ev.GateOpened) -> None:
     state.waits[gate.id] = ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=gate.expires_at)
     if (call := state.turns[event.turn_id].calls.get(gate.call.id)) is not None:  # a foreign loop's calls are its own
         call.gate_id = gate.id
+        # An older gate may have the arguments as they were written, which says nothing of the values.
+        call.shown = event if event.whole or gate.call != call.request else None
 
 
 @_folds
@@ -337,6 +353,7 @@ def _gate_resolved(state: State, event: ev.GateResolved) -> None:
         call.approved += tuple(map(identity, event.requirements or gate.requirements))
         if event.arguments_json is not None:
             call.request, call.edited = attrs.evolve(call.request, arguments=event.arguments_json), True
+            call.shown = None
 
 
 @_folds
@@ -395,9 +412,19 @@ def _hustle_ended(state: State, event: ev.HustleCompleted | ev.HustleFailed) -> 
 
 @_folds
 def _checkpointed(state: State, event: ev.WorkspaceCheckpointed) -> None:
-    state.checkpoints[event.seq] = event
+    state.checkpoints[event.seq], state.files_at = event, event.seq
 
 
 @_folds
-def _rewind(state: State, event: ev.RewindStarted | ev.WorkspaceRestored) -> None:
-    state.rewinding = event if isinstance(event, ev.RewindStarted) else None
+def _rewind_started(state: State, event: ev.RewindStarted) -> None:
+    state.rewinding, state.files_at = event, event.checkpoint
+
+
+@_folds
+def _workspace_restored(state: State, event: ev.WorkspaceRestored) -> None:
+    started, state.rewinding = state.rewinding, None
+    for loop in state.loops.values() if started and started.moved else ():
+        if (turn := state.running_turn(loop)) is not None and turn.calls:  # nothing may part a call from its result
+            turn.note = _MOVED
+        elif loop.length:
+            loop.transcript.append(_MOVED)

@@ -26,6 +26,7 @@ class Overview:
     last_failure: str | None = None
     input_hooks: bool = False
     epoch: int = 0
+    tool_hooks: bool = False
     more_waits: int = 0
 
 
@@ -42,9 +43,8 @@ def overview_of(state: State) -> Overview:
         if due is None or (parked and not any(state.turns[loop.turn_id or ""].prompt_sent for loop in loops)):
             due = min((wait.due for wait in waits if wait.due is not None), default=None)
     what, since = _waiting_for(state)
-    return Overview(
-        label, due, state.usage, gates, waits, what, since, state.last_failure, state.input_hooks, state.epoch
-    )
+    owner = state.input_hooks, state.epoch, state.tool_hooks
+    return Overview(label, due, state.usage, gates, waits, what, since, state.last_failure, *owner)
 
 
 def _waiting_for(state: State) -> tuple[str | None, float | None]:

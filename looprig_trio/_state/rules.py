@@ -12,7 +12,7 @@ from .._rig.limits import Limits
 from ..command import Answer, Cancel, Complete, Interrupt, Retry, Submit
 from ..errors import LooprigError, RetryError, SessionError, ToolError
 from . import turns, waits
-from .commands import CloseGate, Command, Compact, Delegate, Expire, HandOff, OpenGate, SendPrompt
+from .commands import CloseGate, Command, Compact, Delegate, Expire, HandOff, OpenGate, PutOff, SendPrompt
 from .data import LoopState, State
 from .turns import Events
 
@@ -39,7 +39,9 @@ def decide(state: State, command: Command, limits: Limits, *, closing: bool = Fa
         case CloseGate():
             return waits.resolve(state, command.gate_id, None)
         case Expire():
-            return [] if closing else waits.expire(state, command.wait_id)  # shutdown neither approves nor denies
+            return [] if closing else waits.expire(state, command)  # shutdown neither approves nor denies
+        case PutOff():
+            return waits.put_off(state, command)
         case Delegate():
             return _delegate(state, command, limits)
         case SendPrompt():

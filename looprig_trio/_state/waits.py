@@ -7,7 +7,7 @@ from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, WaitKind
 from ..command import Answer, Complete
 from ..errors import CompletionError, GateError
 from . import results
-from .commands import OpenGate
+from .commands import Expire, OpenGate, PutOff
 from .data import Call, LoopState, State, is_covered
 from .turns import Events, completed
 
@@ -27,7 +27,7 @@ def open_gate(state: State, command: OpenGate) -> Events:
         question=command.question,
         expires_at=command.expires_at,
     )
-    return [ev.GateOpened(**loop.turn_tags(), gate=gate)]
+    return [ev.GateOpened(**loop.turn_tags(), gate=gate, whole=True)]
 
 
 def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any) -> Events:
@@ -36,11 +36,20 @@ def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any
     return [ev.GateResolved(**state.loops[gate.loop_id].turn_tags(), gate_id=gate_id, decision=decision, **answer)]
 
 
-def expire(state: State, wait_id: str) -> Events:
-    """The one place that knows what the due time means for each kind of wait."""
-    if (wait := state.waits.get(wait_id)) is None:
+def put_off(state: State, command: PutOff) -> Events:
+    """Most claims come long before the due time, and need no record."""
+    wait = state.waits.get(command.wait_id)
+    if wait is None or wait.due is None or wait.due >= command.until:
         return []
-    loop = state.loops[wait.loop_id]
+    return [ev.WaitClaimed(**state.loops[wait.loop_id].tags(), wait_id=wait.id, until=command.until)]
+
+
+def expire(state: State, command: Expire) -> Events:
+    """The one place that knows what the due time means for each kind of wait."""
+    wait = state.waits.get(command.wait_id)
+    if wait is None or command.due not in (None, wait.due):
+        return []
+    loop, wait_id = state.loops[wait.loop_id], wait.id
     match wait.kind:
         case WaitKind.GATE | WaitKind.QUESTION:
             return resolve(state, wait_id, Decision.DENY, by="timeout", reason="nobody answered in time.")
@@ -51,11 +60,15 @@ def expire(state: State, wait_id: str) -> Events:
             return [completed(loop, call, results.unknown(wait_id, "its result did not come in time."))]
 
 
+def unknown_gate(id: str) -> GateError:
+    return GateError(GateErrorKind.NOT_FOUND, id, "is not one of this session's; see session.gates()")
+
+
 def answer(state: State, answer: Answer) -> Events | GateError:
     """A repeat is harmless, so a caller who has lost the outcome can simply answer again."""
     id, decision, text = answer.gate_id, answer.decision, answer.text
     if (gate := state.gates.get(id) or state.decided.get(id)) is None:
-        return GateError(GateErrorKind.NOT_FOUND, id, "is not one of this session's; see session.gates()")
+        return unknown_gate(id)
     if gate.question and decision is not Decision.DENY:
         text = answer.reason if text is None else text
         if decision is not Decision.APPROVE or text is None:

@@ -19,6 +19,7 @@ from ..._base.kinds import Decision, ToolStatus
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.text import clip
 from ..._jobs.access import Screening, gate_expiry, needs_screening, screen
+from ..._jobs.approved import Approved
 from ..._jobs.context import CallScope
 from ..._jobs.delegation import BuiltinTool
 from ..._jobs.host import Site
@@ -32,19 +33,23 @@ from ..._state.turns import completed
 from ..._state.waits import defer, open_gate
 from ...errors import GuardError, SessionError, ToolError
 from ...event import ToolCallStarted, ToolCallUnstarted
-from ...messages import ToolResult
+from ...messages import ToolCall, ToolResult
 from ...protocols import Deferred, Tool
 from ...protocols._access import identity
 
 
 @attrs.define(eq=False)
 class _Work:
-    """A call with no result yet. It is a `repeat` if an earlier owner started it."""
+    """A call with no result yet. It is a `repeat` if an earlier owner started it.
+
+    `screened` is the call as its screening left it, which may have a gate's values written out.
+    """
 
     call: Call
     tool: Tool
     ctx: CallScope
     repeat: bool
+    screened: ToolCall | None = None
     screening: Job[Screening] | None = None
     running: Job[ToolResult | Deferred] | None = None
 
@@ -145,9 +150,11 @@ class Calls:
         elif answer and answer.decision is Decision.DENY:
             self._refuse(work, results.denied(call.request.id, answer.reason or "a person said no."))
         else:
-            if needs_screening(work.tool):  # again after an approval: the policy or the request may have changed
+            # Again after an approval: the policy, the request or the values may have changed.
+            if needs_screening(work.tool) or call.shown:
                 work.ctx.answer = answer.text if answer else None
-                screening = partial(screen, work.tool, call.request, work.ctx)
+                approved = Approved(call.shown.gate.arguments, call.shown.whole) if call.shown else None
+                screening = partial(screen, work.tool, call.request, work.ctx, approved)
                 work.screening = self._job(work, screening, host.limits.prepare_timeout)
                 host.hub.when_stored(work.screening.start)
             self._line.append(work)
@@ -173,14 +180,14 @@ class Calls:
         unmet = tuple(
             needed
             for needed in screening.gated
-            if identity(needed) not in work.call.approved and (question or not host.state.covers(needed))
+            if screening.moved
+            or (identity(needed) not in work.call.approved and (question or not host.state.covers(needed)))
         )
         if not unmet:
-            work.ctx.grants = screening.grants()
+            work.ctx.grants, work.screened = screening.grants(), screening.call
             return
-        gate = OpenGate(
-            self._turn.id, screening.call, screening.request.summary, unmet, gate_expiry(host.limits), question
-        )
+        shown = screening.shown or screening.call
+        gate = OpenGate(self._turn.id, shown, screening.request.summary, unmet, gate_expiry(host.limits), question)
         for event in open_gate(host.state, gate):
             host.hub.publish(event)
         self._waiting[work] = None
@@ -199,7 +206,8 @@ class Calls:
             hub.publish(ToolCallStarted(**self._site.loop.turn_tags(), call_id=work.ctx.call_id, tool=tool.name))
         self._running[work] = None
         self._slots += not isinstance(tool, BuiltinTool)
-        work.running = self._job(work, partial(call_tool, tool, work.call.request, work.ctx, tool.timeout))
+        request = work.screened or work.call.request
+        work.running = self._job(work, partial(call_tool, tool, request, work.ctx, tool.timeout))
         hub.when_stored(work.running.start)
 
     def _ran(self, work: _Work, job: Job[ToolResult | Deferred], report: Report) -> None:
