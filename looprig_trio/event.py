@@ -576,7 +576,7 @@ class HustleFailed(DurableEvent):
 class WorkspaceCheckpointed(DurableEvent):
     """The workspace's files were saved. `digest` names the blob that lists them.
 
-    `place` is the random mark of the directory, by which the session knows whether it is still in the same one.
+    `place` identifies the directory, so that the session knows whether it is still in the same one.
     """
 
     digest: str

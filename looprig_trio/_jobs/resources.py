@@ -12,7 +12,7 @@ from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
 from ..errors import ResourceError, SessionError
-from ..errors._base import DeadlinePassed, foreign_cause
+from ..errors._base import foreign_cause
 from .jobs import Job, Jobs, Report
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Resources:
                 overtaken.append((key, resources[-1][0]))
         await self._jobs.join(Phase.SESSION_RESOURCES)
         for key, earlier in overtaken:  # had it not ended after all, the phase's timeout would report it
-            late = DeadlinePassed("the time of the phase was running out")
+            late = trio.TooSlowError("the time of the phase was running out")
             self._on_failure(ResourceError(key, f"was still closing when {earlier!r} was closed", late))
 
     def _opened(self, key: Hashable, resource: _Resource) -> None:

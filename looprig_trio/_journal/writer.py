@@ -17,7 +17,6 @@ from ..errors import (
     RecordTooLargeError,
     StoreError,
 )
-from ..errors._base import DeadlinePassed
 from ..event import DurableEvent
 from ..protocols._store import Lease, Store, Summary
 from ..stores import MemoryStore
@@ -104,7 +103,7 @@ class Writer:
                 return None
         except Exception as error:
             return error
-        return DeadlinePassed(f"the store did not answer within {self.limits.store_timeout:g} s")
+        return trio.TooSlowError(f"the store did not answer within {self.limits.store_timeout:g} s")
 
     async def _offload(self, record: bytes, seq: int) -> bytes:
         digest, back_off = hashlib.sha256(record).hexdigest(), None

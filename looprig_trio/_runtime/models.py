@@ -11,7 +11,6 @@ from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
 from .._rig.definitions import Rig
 from ..errors import ResourceError
-from ..errors._base import DeadlinePassed
 from ..models import Fallback
 
 log = logging.getLogger("looprig_trio")
@@ -45,7 +44,7 @@ class ManagedModels:
                 return
         except ResourceError as error:
             raise error.cause or error from None
-        slow = DeadlinePassed(f"it took more than {timeout:g} s (Limits.deps_timeout)")
+        slow = trio.TooSlowError(f"it took more than {timeout:g} s (Limits.deps_timeout)")
         raise ResourceError(f"model of {key}", "failed to open", slow)
 
     async def close(self, timeout: float) -> None:

@@ -33,7 +33,7 @@ from ..errors import (
     SessionError,
     SessionNotFoundError,
 )
-from ..errors._base import DeadlinePassed, describe, foreign_cause, safe_text
+from ..errors._base import describe, foreign_cause, safe_text
 from ..event import Forked
 from ..messages import Message, UserMessage
 from ..protocols import Lease, SessionRow, Setback, Setbacks
@@ -168,7 +168,7 @@ async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:
     timeout = services.rig.limits.deps_timeout
     report = await jobs.run("resource", "deps", Phase.SESSION_RESOURCES, build, timeout)
     if report.overran:
-        slow = DeadlinePassed(f"it took more than {timeout:g} s (Limits.deps_timeout)")
+        slow = trio.TooSlowError(f"it took more than {timeout:g} s (Limits.deps_timeout)")
         raise ResourceError("deps", "failed to open", slow)
     if not report.returned:
         raise report.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")

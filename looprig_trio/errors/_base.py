@@ -61,20 +61,17 @@ def first_error(error: BaseException) -> BaseException:
     return error
 
 
-class DeadlinePassed(trio.TooSlowError):
-    """A timeout of the runtime's own, whose message says which limit has passed."""
-
-
 def safe_text(error: BaseException) -> str:
     """What may be stored or served of an error: our own message, or only the type, since others quote secrets."""
-    return describe(error) if isinstance(error, LooprigError | DeadlinePassed) else type(error).__name__
+    is_ours = isinstance(error, LooprigError) or type(error) is trio.TooSlowError  # Trio gives those no message
+    return describe(error) if is_ours else type(error).__name__
 
 
 def foreign_cause(error: BaseException | None) -> BaseException | None:
     """The error behind ours whose text `safe_text` leaves out, and which therefore belongs in the log."""
     while isinstance(error, LooprigError):
         error = error.__cause__
-    return None if isinstance(error, trio.TooSlowError) else error
+    return None if type(error) is trio.TooSlowError else error
 
 
 def describe(error: BaseException) -> str:
@@ -83,7 +80,7 @@ def describe(error: BaseException) -> str:
         text = str(error)[:2000]
     except Exception:
         text = ""
-    if isinstance(error, LooprigError | DeadlinePassed) and text:
+    if isinstance(error, LooprigError) and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 

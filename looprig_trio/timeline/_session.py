@@ -48,10 +48,11 @@ class SessionView:
                 bar = chart.begin(chart.session, "mark", "checkpoint")
                 bar.note(Files=f"{event.files:,}", Trigger=event.trigger)
             case ev.RewindStarted():
-                chart.mark(chart.session, f"rewinding the files to checkpoint {event.checkpoint}")
+                why = ", since the workspace has moved" * event.moved
+                chart.mark(chart.session, f"rewinding the files to checkpoint {event.checkpoint}{why}")
             case ev.WorkspaceRestored():
                 chart.mark(chart.session, f"rewound the files to checkpoint {event.checkpoint}")
-            case ev.SessionStarted() | ev.CommandApplied():
+            case ev.SessionStarted() | ev.CommandApplied() | ev.WaitClaimed():
                 pass
             case _:
                 if not (isinstance(event, ev.LoopEvent) and self._loops.add(event)):

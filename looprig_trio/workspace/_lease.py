@@ -9,10 +9,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import WorkspaceBusyError, WorkspaceError
 
+NOTE_FILE = ".looprig-holder"
+_NOTE_ATTRIBUTE = "user.looprig.holder"
+_PLACE_ATTRIBUTE = "user.looprig.place"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _TRIES, _PAUSE = 5, 0.02
 
@@ -39,8 +41,7 @@ def directory_name(session_id: str) -> str:
 class RootLease:
     """`release` is for the Trio thread, and never waits. All else blocks, and is for a worker thread.
 
-    `place` is a random mark that stays on the directory, which tells it from one of the same name on another machine.
-    It is empty where none can be written.
+    `place` tells this directory from another of the same name, such as that of another machine.
     """
 
     root: Path
@@ -62,16 +63,13 @@ class RootLease:
                 self._fd = os.open(self.root, _DIRECTORY)
                 _open_locks.add(self._fd)
                 self._lock(self._fd)
-                self.was_empty = LABEL_FILES.issuperset(os.listdir(self._fd))
+                self.place, self.was_empty = _place_of(self._fd), set(os.listdir(self._fd)) <= {NOTE_FILE}
             except (OSError, ValueError) as error:
                 why = getattr(error, "strerror", type(error).__name__)
                 problem = f"cannot use {str(path)!r} as a workspace ({why}); it must be a readable directory"
                 raise WorkspaceError(problem, error) from error
             self._owned = True
-            _HOLDER.write(self._fd, self._holder)
-            if not _PLACE.read(self._fd):
-                _PLACE.write(self._fd, os.urandom(12).hex())
-            self.place = _PLACE.read(self._fd)
+            _write_note(self._fd, self._holder)
         for parent in self.root.parents:
             refuse_if_held(parent)
 
@@ -81,7 +79,7 @@ class RootLease:
             with suppress(BlockingIOError):
                 return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(_PAUSE)
-        raise WorkspaceBusyError(str(self.root), _HOLDER.read(fd) or "a process that left no name")
+        raise WorkspaceBusyError(str(self.root), _read_note(fd) or "a process that left no name")
 
     def check(self) -> None:
         if self._released:
@@ -122,7 +120,7 @@ class RootLease:
             if fd is not None and fd in _open_locks:
                 _open_locks.remove(fd)
                 if self._owned:
-                    _HOLDER.remove(fd)
+                    _remove_note(fd)
                     with suppress(OSError):
                         fcntl.flock(fd, fcntl.LOCK_UN)  # a child between fork and exec has the descriptor too
                 os.close(fd)
@@ -133,7 +131,7 @@ def refuse_if_held(directory: Path) -> None:
     with suppress(OSError):
         fd = os.open(directory, _DIRECTORY | os.O_NOFOLLOW)
         try:
-            if holder := _HOLDER.read(fd):
+            if holder := _read_note(fd):
                 fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             raise WorkspaceBusyError(str(directory), holder) from None
@@ -141,37 +139,41 @@ def refuse_if_held(directory: Path) -> None:
             os.close(fd)
 
 
-class _Label(NamedTuple):
-    """A short text on a directory: an extended attribute, to stay out of the user's files, or else a file in it."""
-
-    attribute: str
-    file: str
-
-    def write(self, fd: int, text: str) -> None:
-        self.remove(fd)
-        try:
-            os.setxattr(fd, self.attribute, text.encode())
-        except (OSError, AttributeError):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with suppress(OSError), open(os.open(self.file, flags, 0o644, dir_fd=fd), "wb") as file:
-                file.write(text.encode())
-
-    def read(self, fd: int) -> str:
-        try:
-            text = os.getxattr(fd, self.attribute)
-        except (OSError, AttributeError):
-            text = b""
-            with suppress(OSError), open(os.open(self.file, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd), "rb") as file:
-                text = file.read(2000) or b""
-        return "".join(filter(str.isprintable, text.decode(errors="replace")))
-
-    def remove(self, fd: int) -> None:
-        with suppress(OSError, AttributeError):
-            os.removexattr(fd, self.attribute)
-        with suppress(OSError):
-            os.unlink(self.file, dir_fd=fd)
+def _place_of(fd: int) -> str:
+    """A random mark that stays on the directory. Not in a file, which would be copied or committed with the rest."""
+    try:
+        with suppress(FileExistsError):
+            os.setxattr(fd, _PLACE_ATTRIBUTE, os.urandom(12), os.XATTR_CREATE)
+        return os.getxattr(fd, _PLACE_ATTRIBUTE)[:12].hex()
+    except (OSError, AttributeError):
+        return f"inode {os.fstat(fd).st_ino}"
 
 
-_HOLDER = _Label("user.looprig.holder", ".looprig-holder")
-_PLACE = _Label("user.looprig.place", ".looprig-place")
-LABEL_FILES = frozenset({_HOLDER.file, _PLACE.file})
+# The note only names the holder. It is an extended attribute where there are such, to stay out of the user's files.
+
+
+def _write_note(fd: int, holder: str) -> None:
+    _remove_note(fd)
+    try:
+        os.setxattr(fd, _NOTE_ATTRIBUTE, holder.encode())
+    except (OSError, AttributeError):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with suppress(OSError), open(os.open(NOTE_FILE, flags, 0o644, dir_fd=fd), "wb") as note:
+            note.write(holder.encode())
+
+
+def _read_note(fd: int) -> str:
+    try:
+        text = os.getxattr(fd, _NOTE_ATTRIBUTE)
+    except (OSError, AttributeError):
+        text = b""
+        with suppress(OSError), open(os.open(NOTE_FILE, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd), "rb") as note:
+            text = note.read(2000) or b""
+    return "".join(filter(str.isprintable, text.decode(errors="replace")))
+
+
+def _remove_note(fd: int) -> None:
+    with suppress(OSError, AttributeError):
+        os.removexattr(fd, _NOTE_ATTRIBUTE)
+    with suppress(OSError):
+        os.unlink(NOTE_FILE, dir_fd=fd)

@@ -12,14 +12,14 @@ from .._rig.limits import MIB
 from ..errors import WorkspaceError
 from ._cursor import GONE, Cursor
 from ._ignore import GITIGNORE, Rules
-from ._lease import LABEL_FILES, RootLease
+from ._lease import NOTE_FILE, RootLease
 from ._manifest import Entry, Kind, digest_of, manifest_of, pages_of
 
 SCRATCH_FILE = ".looprig-rewind"
 MAX_DEPTH = 100
 BATCH_BYTES, BATCH_BLOBS = 4 * MIB, 1000
 
-_RESERVED = frozenset({".git", SCRATCH_FILE, *LABEL_FILES})
+_RESERVED = frozenset({".git", NOTE_FILE, SCRATCH_FILE})
 _DATABASE_ENDINGS = re.compile(r"|-wal|-shm|-journal|-holder-[0-9a-f]+")
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "dir"}
 _SECOND = 10**9

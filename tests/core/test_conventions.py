@@ -265,7 +265,7 @@ async def test_a_model_opens_and_closes_under_a_deadline(slow, autojump_clock, c
             lr.Rig(lr.Loop("m", model=lr.models.Fallback(Script(), model))), store=lr.MemoryStore()
         ):
             pass
-    assert trio.current_time() == (60 if slow == "__aenter__" else 5)
+    assert trio.current_time() == (60 if slow == "__aenter__" else 3.5)
     assert slow == "__aenter__" or "waiting for: model of 'loop m" in caplog.text
 
 
@@ -275,7 +275,7 @@ async def test_instructions_have_a_deadline(autojump_clock):
             await session.ask("go")
 
 
-@pytest.mark.parametrize(("seconds", "overlaps"), [(1.5, False), (4.7, False), (4.9, True)])
+@pytest.mark.parametrize(("seconds", "overlaps"), [(1.5, False), (3.3, False), (3.4, True)])
 async def test_a_resource_is_not_closed_under_a_later_one_unless_that_is_reported(seconds, overlaps, autojump_clock):
     closed = []
 

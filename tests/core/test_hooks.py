@@ -1,6 +1,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace as Hook
 
 import attrs
@@ -279,14 +280,17 @@ async def test_a_cached_reply_calls_no_model_and_costs_nothing():
     assert len(model.requests) == 1
 
 
-@pytest.mark.parametrize("stream", [True, False])
-async def test_deltas_come_before_the_hook_sees_the_reply_unless_it_holds_them_back(stream):
+@pytest.mark.parametrize("outer_says", [{}, {"stream": False}, {"stream": True}])
+@pytest.mark.parametrize("inner_says", [{}, {"stream": True}])
+async def test_deltas_are_held_back_unless_every_hook_lets_them_through(outer_says, inner_says):
+    stream = outer_says == inner_says == {"stream": True}
+
     async def censor(request, call, ctx):
-        await call(request, stream=stream)
+        await call(request, **outer_says)
         return lr.ModelResponse("clean")
 
     async def inner(request, call, ctx):
-        return await call(request)
+        return await call(request, **inner_says)
 
     store, model = Watched(), Script(lr.ModelResponse(CARD, usage=lr.Usage(7), model="big"))
     async with running(rig_of(model, Hook(around_model=censor), Hook(around_model=inner)), store) as session:
@@ -302,7 +306,7 @@ async def test_text_that_no_hook_has_seen_is_not_stored_by_an_interrupt(autojump
         await emit(CARD)
         await hang()
 
-    store, hook = Watched(), Hook(around_model=lambda request, call, ctx: call(request))
+    store, hook = Watched(), Hook(around_model=lambda request, call, ctx: call(request, stream=True))
     async with running(rig_of(Hook(respond=respond), hook), store) as session:
         await session.submit("go")
         await trio.sleep(1)
@@ -366,7 +370,7 @@ async def test_every_call_that_a_hook_makes_is_counted_and_voids_the_text_before
     async def best_of_three(request, call, ctx):
         async with trio.open_nursery() as nursery:
             for _ in range(3):
-                nursery.start_soon(call, request)
+                nursery.start_soon(partial(call, request, stream=True))
         return lr.ModelResponse("best")
 
     async with running(rig_of(FunctionModel(draft), Hook(around_model=best_of_three))) as session:

@@ -340,7 +340,7 @@ async def test_wedged_finalizers_are_named_and_cost_one_bound(nursery, autojump_
             await caller.start(50, finalize=finalize)
         with pytest.raises(errors.SessionError) as caught:
             await session.shutdown()
-        assert (caught.value.cause.phase, trio.current_time()) == ("hustle_drain", 5)
+        assert (caught.value.cause.phase, trio.current_time()) == ("hustle_drain", 4)
     assert session.shutdown_report.stragglers == ("h",)
 
 

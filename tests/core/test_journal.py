@@ -283,7 +283,7 @@ def rewritten(record, **fields):
         (lambda record: rewritten(record, type="Novelty"), errors.ReplayDecodeError),
         (lambda record: rewritten(record, seq=9), errors.ReplayDecodeError),
         (lambda record: rewritten(record, loop_id="stranger"), errors.ReplayDecodeError),
-        (lambda record: rewritten(record, v=3), errors.NewerFormatError),
+        (lambda record: rewritten(record, v=99), errors.NewerFormatError),
     ],
 )
 async def test_damage_is_reported_with_its_position_and_nothing_is_written(office, damage, kind):

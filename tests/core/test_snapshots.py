@@ -84,7 +84,7 @@ def resealed(seq, data, **changes):
         lambda seq, data: (seq, data[:-50]),
         lambda seq, data: (seq, data.replace(b"summary", b"Summary")),
         lambda seq, data: (seq - 1, data),
-        lambda seq, data: resealed(seq, data, v=3),
+        lambda seq, data: resealed(seq, data, v=2),
         lambda seq, data: resealed(seq, data, layout="other"),
         lambda seq, data: resealed(seq, data, session="another"),
         lambda seq, data: 1 / 0,

@@ -151,8 +151,9 @@ async def test_a_resource_is_opened_once_and_may_be_tried_again_after_failing(au
         yield
 
     async with running(loop()) as session:
-        with pytest.raises(errors.ResourceError, match=r"'api'.*401"):
+        with pytest.raises(errors.ResourceError, match=r"'api'.*PermissionError") as caught:
             await session.resource("api", refused)
+        assert caught.value.cause.args == ("401",)
         async with trio.open_nursery() as nursery:
             for _ in range(3):
                 nursery.start_soon(session.resource, "api", resource(log, "api"))
@@ -276,7 +277,7 @@ async def test_the_users_own_exception_leaves_as_itself_with_a_note(autojump_clo
         async with running(loop()) as session:
             await session.resource("db", resource([], "db", fail))
             raise KeyError("mine")
-    assert "disk on fire" in caught.value.__notes__[0]
+    assert "'db' failed to close: OSError" in caught.value.__notes__[0]
 
 
 async def test_cancelling_the_host_still_stops_in_order(autojump_clock):
@@ -290,7 +291,7 @@ async def test_cancelling_the_host_still_stops_in_order(autojump_clock):
 
 
 async def test_a_failed_teardown_is_not_lost_to_the_hosts_cancellation(autojump_clock):
-    with pytest.raises(errors.SessionError, match="disk on fire"), trio.move_on_after(1):  # noqa: PT012
+    with pytest.raises(errors.SessionError, match="'db' failed to close: OSError"), trio.move_on_after(1):  # noqa: PT012
         async with running(loop()) as session:
             await session.resource("db", resource([], "db", fail))
             await trio.sleep_forever()

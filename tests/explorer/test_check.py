@@ -67,7 +67,7 @@ def test_the_runtimes_deadlines_do_not_pass_while_a_task_could_run():
     async def connect():
         yield
         await round_trip()
-        await trio.sleep(4)  # of the five seconds that it has
+        await trio.sleep(3)  # of the 3.5 seconds that it has
 
     @lr.tool(timeout=1)
     async def work(ctx: lr.ToolContext) -> None:

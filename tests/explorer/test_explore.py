@@ -303,7 +303,7 @@ def test_each_way_of_misbehaving_is_tried():
         seen.add((type(caught.value.cause).__name__, trio.current_time()))
 
     assert explore(scenario).runs == 3
-    assert seen == {("ResourceError", 0), ("ShutdownCleanupTimeoutError", 5), ("ShutdownCleanupTimeoutError", 60)}
+    assert seen == {("ResourceError", 0), ("ShutdownCleanupTimeoutError", 3.5), ("ShutdownCleanupTimeoutError", 60)}
 
 
 @pytest.mark.parametrize(

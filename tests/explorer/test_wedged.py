@@ -17,12 +17,12 @@ from .parts import causes, use_memory_broker
 
 # Each phase's default deadline, and what it names when that passes.
 PHASES = {
-    "loop_send": (2, "loop 'foreign'"),
+    "loop_send": (1, "loop 'foreign'"),
     "loop_drain": (6, "tool 'upload'"),
-    "hustle_drain": (5, "hustle 'title'"),
-    "collab_broker": (1, "broker connection of loop 'foreign'"),
-    "checkpoint_drain": (3, "checkpoint 'manual'"),
-    "session_resources": (5, "resource 'db'"),
+    "hustle_drain": (4, "hustle 'title'"),
+    "collab_broker": (0.5, "broker connection of loop 'foreign'"),
+    "checkpoint_drain": (2, "checkpoint 'manual'", "checkpoint 'stop'"),
+    "session_resources": (3.5, "resource 'db'"),
     "hub_stop": (5, "a write to the store"),
     "lease_release": (2, "a write to the store"),
 }

@@ -29,7 +29,6 @@ from ...errors import (
     WorkerPanicError,
     WorkerPoisonError,
 )
-from ...errors._base import DeadlinePassed
 from ...errors._hustle import attach
 from ...event import HustleCompleted, HustleFailed, HustleStarted
 from ...protocols import HustleOutcome
@@ -117,7 +116,7 @@ class Run:
 
         own = self._scope.deadline < self.deadline
         limit = f"the hustle's timeout of {work.hustle.timeout:g} s" if own else "the caller's deadline"
-        reason, cause = self._stopped or (QueueFailureReason.TIMEOUT, DeadlinePassed(f"{limit} has passed"))
+        reason, cause = self._stopped or (QueueFailureReason.TIMEOUT, trio.TooSlowError(f"{limit} has passed"))
         if worker is None:
             return QueueFailureError(self.name, self.id, reason, cause)
         self._duration = trio.current_time() - began
@@ -188,7 +187,7 @@ class Run:
         finally:
             if not job.returned:
                 job.cancel()
-                error = FinalizerError(self.id, job.error or DeadlinePassed(f"it took over {timeout:g} s"))
+                error = FinalizerError(self.id, job.error or trio.TooSlowError(f"it took over {timeout:g} s"))
                 if outcome.error is None:
                     self.error = error
                 else:
