@@ -1,9 +1,10 @@
-"""Any Python value as JSON data, and never as its `repr`."""
+"""The data in a Python value, as JSON. An object's attributes and its `repr` are no data: they may hold a key."""
 
 import base64
 import dataclasses
 import enum
 import inspect
+import marshal
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
@@ -15,18 +16,21 @@ import msgspec
 
 from .._base.text import write_json
 from ..messages import Document, Image, Text
+from .hidden import hidden_fields, is_pydantic_1, without_hidden
 
 MAX_ITEMS = 100_000  # taken from one iterator, which may have no end
 _MAX_VALUES = 5_000_000
 _MORE = f"(the items after the first {MAX_ITEMS:,} are left out)"
 _BYTES = (bytes, bytearray, memoryview)
-_EXPORTS = ("to_dicts", "to_pylist", "tolist", "to_list", "to_dict", "_asdict", "as_dict")
+_SCALARS = {str, int, float, bool, type(None)}
+_EXPORTS = ("to_dicts", "to_pylist", "tolist", "to_list", "_asdict")  # of tables, arrays and rows
 
 
-def to_json(value: object) -> tuple[str, list[Image | Document]]:
+def to_json(value: Any) -> tuple[str, list[Image | Document]]:
     """JSON text for `value`, and the images and documents in it, which the text refers to by number."""
-    with suppress(TypeError):  # the quick way, for what is plain data already
-        return write_json(msgspec.to_builtins(value, builtin_types=_BYTES, str_keys=True)), []
+    with suppress(TypeError, ValueError):  # the quick way, for what is plain data already
+        marshal.dumps(value)  # refuses a subclass, such as a named tuple, whose names JSON would drop
+        return write_json(value), []
     converter = Converter()
     return write_json(converter.convert(value)), converter.attachments
 
@@ -68,6 +72,11 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return None if fields is False else {field.name: getattr(value, field.name, msgspec.UNSET) for field in fields}
 
 
+def name_of(value: object) -> str:
+    """What stands for an object that has neither data nor a `__str__` of its own."""
+    return f"({type(value).__name__}, with no data to show)"
+
+
 class Converter:
     """Converts one value. `ValueError` or `RecursionError` if it has no end."""
 
@@ -80,9 +89,11 @@ class Converter:
         self._room -= 1
         if self._room < 0:
             raise ValueError(f"it holds over {_MAX_VALUES:,} values")
+        if type(value) in _SCALARS:
+            return value
         if isinstance(value, enum.Enum):
             return self.convert(value.value)
-        if value is None or isinstance(value, (str, int, float)):
+        if isinstance(value, (str, int, float)):
             return value
         if isinstance(value, _BYTES):
             return text_of(value)
@@ -93,7 +104,7 @@ class Converter:
             return f"(attachment {len(self.attachments)})"
         if isinstance(value, Mapping):
             return self._convert_mapping(value)
-        if isinstance(value, (list, tuple, set, frozenset)):
+        if isinstance(value, (list, tuple, set, frozenset)) and not hasattr(value, "_asdict"):
             return [self.convert(item) for item in value]
         if id(value) in self._open_objects:  # as when a row points back at its parent
             return f"(the enclosing {type(value).__name__})"
@@ -110,15 +121,18 @@ class Converter:
 
 def _opened(value: Any) -> Any:
     """The data in an object, one level deep."""
-    kind = type(value)
+    kind: Any = type(value)
     if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
         return f"({kind.__name__} {getattr(value, '__name__', '')})"
-    if hasattr(kind, "model_dump"):
+    if isinstance(value, BaseException):  # its text is no safer for being returned than raised
+        return name_of(value)
+    if hasattr(kind, "model_dump") and hasattr(kind, "model_fields"):
         with suppress(ValueError):  # a field has no JSON form that pydantic knows
-            return value.model_dump(mode="json")
-        return value.model_dump()
+            return without_hidden(value.model_dump(mode="json", by_alias=False), value)
+        return without_hidden(value.model_dump(by_alias=False), value)
     if (fields := fields_of(value)) is not None:
-        return fields
+        hidden = hidden_fields(kind)
+        return {name: item for name, item in fields.items() if name not in hidden}
     if hasattr(kind, "reset_index") and hasattr(kind, "items"):
         return _from_pandas(value)
     if hasattr(kind, "astype") and getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
@@ -127,8 +141,8 @@ def _opened(value: Any) -> Any:
         return value.pattern
     if hasattr(kind, "attrib") and hasattr(kind, "itertext"):  # XML
         return {"tag": value.tag, "attrib": value.attrib, "text": value.text, "children": [*value], "tail": value.tail}
-    if hasattr(kind, "__fields__") and hasattr(kind, "dict"):  # a model of pydantic 1
-        return value.dict()
+    if is_pydantic_1(kind):
+        return without_hidden(value.dict(), value)
     if export := next((name for name in _EXPORTS if callable(getattr(kind, name, None))), None):
         return getattr(value, export)()
     if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row, whose columns may share a name
@@ -138,13 +152,13 @@ def _opened(value: Any) -> Any:
         return msgspec.to_builtins(value)  # dates, UUIDs and decimals
     if hasattr(kind, "isoformat"):
         return value.isoformat()
-    if kind.__str__ not in (object.__str__, kind.__repr__):
+    if kind.__str__ is not object.__str__:  # which gives the `repr`
         return str(value)
     if isinstance(value, complex):
         return {"real": value.real, "imag": value.imag}
     if isinstance(value, Iterable):
         return drained(value)
-    return _public_attributes(value) or f"({kind.__name__}, with no data to show)"
+    return name_of(value)
 
 
 def _from_pandas(table: Any) -> Any:
@@ -155,12 +169,3 @@ def _from_pandas(table: Any) -> Any:
     if labels_lost:
         table = table.reset_index(allow_duplicates=True)
     return table.to_dict("records") if table.columns.is_unique else table.to_dict("split")
-
-
-def _public_attributes(value: object) -> dict[str, Any]:
-    members = inspect.getmembers_static(type(value))
-    stored = [*getattr(value, "__dict__", ()), *(name for name, each in members if inspect.ismemberdescriptor(each))]
-    computed = [name for name, each in members if isinstance(each, property)]
-    # A property can do any amount of work, so it is read only if there is nothing else.
-    names = [name for name in stored if name[0] != "_"] or [name for name in computed if name[0] != "_"]
-    return {name: getattr(value, name, msgspec.UNSET) for name in names}

@@ -14,7 +14,7 @@ import attrs
 import msgspec
 
 from .._base.text import dump_json
-from .data import Converter, fields_of
+from .data import Converter, fields_of, name_of
 from .hints import is_field_info
 
 _NOT_WRITTEN = object()
@@ -96,6 +96,8 @@ def _shown_scalar(value: Any, written: Any) -> Any:
     result = Converter().convert(value)
     if type(value) in (str, int, float, bool) or result == written:
         return result
+    if result == name_of(value) and written is not _NOT_WRITTEN:  # a validator made an object that shows nothing
+        return written
     with suppress(TypeError, ValueError, msgspec.ValidationError):  # a time or a decimal has several spellings
         again = type(value)(written) if isinstance(value, PurePath) else msgspec.convert(written, type(value))
         if Converter().convert(again) == result:

@@ -374,9 +374,13 @@ lr.tool(bounded)
     assert "a: Le(le=5) is neither shown to the model nor enforced" in done.stderr
 
 
+@dataclasses.dataclass
 class Order:
-    def __init__(self):
-        self.total, self._key, self.itself = decimal.Decimal("1.10"), "secret", self
+    total: decimal.Decimal = decimal.Decimal("1.10")
+    itself: object = None
+
+    def __post_init__(self):
+        self.itself = self
 
 
 def cursor():
