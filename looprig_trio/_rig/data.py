@@ -8,8 +8,11 @@ import marshal
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
 from itertools import islice
 from typing import Any
+from uuid import UUID
 
 import attrs
 import msgspec
@@ -23,6 +26,7 @@ _MAX_VALUES = 5_000_000
 _MORE = f"(the items after the first {MAX_ITEMS:,} are left out)"
 _BYTES = (bytes, bytearray, memoryview)
 _SCALARS = {str, int, float, bool, type(None)}
+_USUAL_IN_ROWS = {date, datetime, Decimal, UUID}  # `_opened` would come to the same, but slowly
 _EXPORTS = ("to_dicts", "to_pylist", "tolist", "to_list", "_asdict")  # of tables, arrays and rows
 
 
@@ -91,6 +95,8 @@ class Converter:
             raise ValueError(f"it holds over {_MAX_VALUES:,} values")
         if type(value) in _SCALARS:
             return value
+        if type(value) in _USUAL_IN_ROWS:
+            return msgspec.to_builtins(value)
         if isinstance(value, enum.Enum):
             return self.convert(value.value)
         if isinstance(value, (str, int, float)):
