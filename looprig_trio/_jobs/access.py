@@ -76,10 +76,10 @@ async def screen(tool: Tool, call: ToolCall, ctx: CallScope) -> Screening:
     if request.execution_id not in ("", ctx.call_id):
         raise RequestValidationError(RequestValidationKind.INVALID_FIELD, "execution_id")
     always_asks = tool.approval or tool.question
-    gated = []
-    for requirement in request.requirements:
+    policy, gated = ctx.site.host.rig.access, []
+    for requirement in () if policy is None and request.policy_only else request.requirements:
         try:
-            access = await _ask_policy(ctx.site.host.rig.access, requirement)
+            access = await _ask_policy(policy, requirement)
         except Exception as error:
             advice = f": {ADVICE}" if is_asyncio_under_trio(error) else ""
             log.exception("the access policy failed, so a call to %r is denied%s", tool.name, advice)

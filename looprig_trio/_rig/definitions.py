@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -281,8 +280,6 @@ class Rig:
             for name in getattr(loop, "handoffs", ()):
                 takes_over = any(isinstance(other, Loop) and other.name == name for other in loops)
                 need(takes_over, "handoffs", f"{loop.name!r} names {name!r}, which is no Loop of this rig")
-        if access is not None:
-            _warn_of_unpoliced_toolsets(loops)
         self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks)
 
 
@@ -297,12 +294,3 @@ def hooks_for(rig: Rig, method: str) -> list[Callable[..., Any]]:
 def shape_of(definition: Loop | Hustle) -> Shape | None:
     """What its answers have to fit, if it has an `output` type."""
     return definition._shape
-
-
-def _warn_of_unpoliced_toolsets(loops: Iterable[Loop | ForeignLoop]) -> None:
-    """A policy that denies everything looks as if it covered a server's tools too."""
-    for toolset in [tool for loop in loops if isinstance(loop, Loop) for tool in loop.tools]:
-        if getattr(toolset, "policy", False) is None:
-            name = getattr(toolset, "name", type(toolset).__name__)
-            advice = "Pass policy=True to have it decide on them, or policy=False to say that it should not."
-            warnings.warn(f"Rig(access=...) does not see the tools of {name!r}. {advice}", stacklevel=3)

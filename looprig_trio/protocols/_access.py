@@ -26,6 +26,8 @@ class Request:
 
     A requirement with a grant needs all four of `execution_id` (the call's id), `command`,
     `working_directory` and `expires_at_unix_milli`, to which the grant is bound.
+
+    A rig with no policy gates every requirement, unless the request is `policy_only`: then it passes over them.
     """
 
     requirements: tuple[Requirement, ...] = attrs.field(default=(), converter=_as_tuple)
@@ -35,6 +37,7 @@ class Request:
     command: str = ""
     working_directory: str = ""
     expires_at_unix_milli: int = 0
+    policy_only: bool = False
 
     def __attrs_post_init__(self) -> None:
         for name in "tool_name", "summary":

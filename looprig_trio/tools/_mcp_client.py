@@ -21,6 +21,7 @@ from ..protocols.bridge import runs_on_trio
 from ._labels import label
 from ._mcp_connection import Connection, NotSentError
 from ._mcp_options import ServerOptions
+from ._mcp_selection import select
 from ._mcp_transport import http_statuses
 from ._mcp_values import coerced, content_of, valid_names, with_valid_characters
 
@@ -83,7 +84,7 @@ async def instructions_of(server: ServerOptions, ctx: LoopContext) -> str:
 
 
 def _offered(server: ServerOptions, found: dict[str, types.Tool]) -> list[Tool]:
-    wanted = [name for name in found if (server.only is None or name in server.only) and name not in server.exclude]
+    gated = select(server, found)
     return [
         Tool(
             name=shown,
@@ -91,20 +92,21 @@ def _offered(server: ServerOptions, found: dict[str, types.Tool]) -> list[Tool]:
             schema=found[name].input_schema,
             run=partial(_call, server, found[name]),
             normalize=partial(coerced, found[name].input_schema),
-            prepare=partial(_request, server, name) if server.policy else None,
-            approval=server.approval if isinstance(server.approval, bool) else name in server.approval,
+            prepare=partial(_request, server, name) if server.policy is not False else None,
+            approval=gated[name],
         )
-        for name, shown in valid_names(wanted, server.prefix).items()
+        for name, shown in valid_names(gated, server.prefix).items()
     ]
 
 
+@runs_on_trio
 async def _request(server: ServerOptions, name: str, arguments: dict[str, Any], ctx: ToolContext) -> Request:
     # The first slash parts the server from the tool, so that one server's approval never covers another's tool.
     match = label(server.name).replace("/", r"\x2f") + "/" + label(name)
     what = f"Call {name!r} on the MCP server {server.name!r}"
     always = Candidate(kind="mcp.call", match=match, description=f"{what}, with any arguments")
     needed = Requirement(kind="mcp.call", scope=server.name, match=match, description=what, candidates=[always])
-    return Request(requirements=[needed], summary=what)
+    return Request(requirements=[needed], summary=what, policy_only=server.policy is None)
 
 
 @runs_on_trio
@@ -146,7 +148,13 @@ def _failure(server: ServerOptions, error: Exception, statuses: list[int]) -> To
     if not isinstance(error, MCPError):
         log.error("%s gave a reply that cannot be used", who, exc_info=error)
         return OutcomeUnknownError(f"{who} gave a reply that cannot be used.")
-    said = f"HTTP {status}: {error.message}" if status >= 400 else error.message
+    if error.code == types.INVALID_PARAMS:  # worded for whoever made the call
+        said = error.message
+    else:  # often the text of an exception, in the server or in the SDK
+        log.warning("a call to %s failed with error %d: %s", who, error.code, error.message)
+        said = f"error {error.code}; see the log"
+    if status >= 400:
+        said = f"HTTP {status}: {said}"
     if status >= 500 or (status < 400 and error.code in _NO_REPLY):
         return OutcomeUnknownError(f"{who} gave no result ({said}).")
     return ToolError(f"An error from {who}: {said}")

@@ -15,11 +15,11 @@ from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from trio_util import AsyncValue
 
-from .._base.text import printable
-from ..errors import DefinitionError
-from ..errors._base import describe, first_error
+from ..errors import LooprigError
+from ..errors._base import first_error
 from ..protocols import Tool
 from ._mcp_options import ServerOptions
+from ._mcp_selection import check_names
 from ._mcp_transport import Stdio, http_statuses, open_http, open_sse
 from ._mcp_values import repaired_tool
 
@@ -44,7 +44,7 @@ class Connection:
 
     opened = False
     instructions = ""
-    error: Exception = ConnectionError("the session is closing")
+    error: Exception = LooprigError("the session is closing")
     _client: Client
 
     def __init__(
@@ -72,9 +72,12 @@ class Connection:
                 await previous.closed.wait()  # it may have a port or a lock that the new process needs
             previous = None
             with trio.move_on_after(self._server.connect_timeout) as handshake:
-                await self._try_each_way(handshake)
+                broke = not await self._try_each_way(handshake)
             if handshake.cancelled_caught:
-                self._fail(f"was not ready within its connect_timeout of {self._server.connect_timeout:g} s")
+                late = f"was not ready within its connect_timeout of {self._server.connect_timeout:g} s"
+                self.error = LooprigError(f"the MCP server {late}; see the log")
+            if handshake.cancelled_caught or broke:
+                self._log_failure()
         finally:
             self._retired.set()
             self.settled.set()
@@ -89,7 +92,7 @@ class Connection:
                     with self._request(), trio.fail_after(self._server.connect_timeout):
                         await self._list_tools()
                 except Exception as error:
-                    log.warning("the MCP server %r did not list its tools: %s", self._server.name, describe(error))
+                    log.warning("the MCP server %r did not list its tools: %s", self._server.name, _in_full(error))
         return self._tools
 
     async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
@@ -128,7 +131,8 @@ class Connection:
         finally:
             self._requests.value -= 1
 
-    async def _try_each_way(self, handshake: trio.CancelScope) -> None:
+    async def _try_each_way(self, handshake: trio.CancelScope) -> bool:
+        """Returns whether one served to its end with no error."""
         ways = _WAYS_TO_A_COMMAND if self._server.url is None else _WAYS_TO_A_URL
         for index, (transport, mode) in enumerate(ways):
             http_statuses.set([])
@@ -137,16 +141,15 @@ class Connection:
                 async with self._make_client(transport, mode) as self._client:
                     greeted = True
                     await self._serve(handshake)
-                return
+                return True
             except Exception as group:
                 error = first_error(group)
             refused = not greeted and _is_refusal(error)
             if index == 0 or not refused:  # of several refusals, the first is the likeliest to say what is wrong
                 self._explain(error)
-            if self.opened:
-                log.warning("the connection to the MCP server %r broke: %s", self._server.name, self.error)
             if not refused:
-                return
+                break
+        return False
 
     def _make_client(self, transport: str, mode: str) -> Client:
         if transport == "stdio":
@@ -162,7 +165,7 @@ class Connection:
         client = self._client
         found = await self._list_tools()
         if self._check_names:
-            _check_names(self._server, found)
+            check_names(self._server, found)
         handshake.deadline, self.instructions, self.opened = math.inf, client.instructions or "", True
         ability = client.server_capabilities.tools
         tells = ability is not None and ability.list_changed
@@ -204,19 +207,30 @@ class Connection:
         return found
 
     def _explain(self, error: BaseException) -> None:
-        if isinstance(error, DefinitionError):
+        if isinstance(error, LooprigError):
             self.error = error
             return
+        cause = error.__cause__ or error
         if (status := _status_of(error)) >= 300:
-            self._fail(f"answered HTTP {status}; check its url and headers")
+            why = f"answered HTTP {status}; check its url and headers"
+        elif self._stdio is not None and self._stdio.exit_status is not None:
+            why = f"exited with status {self._stdio.exit_status}"
         else:
-            self._fail(f"gave no connection ({describe(error.__cause__ or error)})")
-        self.error.__cause__ = error
+            why = f"gave no connection ({type(cause).__name__})"
+        self.error = LooprigError(f"the MCP server {why}; see the log", cause)
 
-    def _fail(self, why: str) -> None:
+    def _log_failure(self) -> None:
+        """The error is stored and served. What others wrote may hold a password, so only the log has it."""
+        details = [str(self.error).removesuffix("; see the log")]
+        if (cause := self.error.__cause__) is not None:
+            details.append(_in_full(cause))
         if self._stdio is not None and (said := self._stdio.last_words.decode(errors="replace").strip()):
-            why += f". Its stderr ends: {said}"
-        self.error = ConnectionError(printable(f"the MCP server {why}"))
+            details.append(f"Its stderr ends: {said}")
+        log.warning("the connection to %r failed: %s", self._server.name, ". ".join(details))
+
+
+def _in_full(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error!s:.2000}"
 
 
 def _last_status() -> int:
@@ -252,12 +266,4 @@ async def _all_pages(client: Client) -> dict[str, types.Tool]:
         found |= {tool.name: tool for tool in page.tools}
         if not (cursor := page.next_cursor):
             return found
-    raise ValueError(f"its list of tools goes on past {_MAX_PAGES} pages")
-
-
-def _check_names(server: ServerOptions, found: dict[str, types.Tool]) -> None:
-    """Or a slip of the pen would leave a tool ungated."""
-    gated = () if isinstance(server.approval, bool) else server.approval
-    for field, names in ("approval", gated), ("only", server.only or ()):
-        if missing := sorted(set(names) - set(found)):
-            raise DefinitionError(field, f"the server has no tool {missing[0]!r}; it has {sorted(found)}")
+    raise LooprigError(f"the MCP server's list of tools goes on past {_MAX_PAGES} pages")

@@ -2,14 +2,29 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from .._rig.definitions import check_name, need
 from .._rig.limits import check_seconds
 
+Effect: TypeAlias = Literal["only", "exclude", "gate", "gate_others"]
 
-def _texts(value: object) -> bool:
+
+class Restriction(NamedTuple):
+    """A list of tools' names and patterns, what it does to them, and the `key` under which it was given.
+
+    A `shared` one is for several servers, so a name in it may be another's.
+    """
+
+    key: str
+    effect: Effect
+    patterns: Collection[str]
+    shared: bool = False
+
+
+def is_texts(value: object) -> bool:
     return isinstance(value, Collection) and not isinstance(value, str) and all(isinstance(v, str) for v in value)
 
 
@@ -28,25 +43,42 @@ class ServerOptions:
     prefix: str = attrs.field(default="", kw_only=True)
     timeout: float = attrs.field(default=300, kw_only=True)
     connect_timeout: float = attrs.field(default=30, kw_only=True)
+    # Apart from `only`, `exclude` and `approval`, so that setting one of those does not lift what a file says.
+    _from_file: tuple[Restriction, ...] = attrs.field(default=(), kw_only=True, repr=False, alias="_from_file")
 
     def __attrs_post_init__(self) -> None:
         check_name(self.name)
         need((self.command is None) != (self.url is None), "command", "give either a command or a url")
         if self.url is None:
-            need(self.command and _texts(self.command), "command", 'must be a list, such as ["python", "server.py"]')
+            need(self.command and is_texts(self.command), "command", 'must be a list, such as ["python", "server.py"]')
             need(not self.headers, "headers", "go with a url; a command takes env")
         else:
             need(str(self.url).startswith(("http://", "https://")), "url", "must start with http:// or https://")
             need(not self.env and self.cwd is None, "url", "takes headers; env and cwd go with a command")
         for field, pairs in ("env", self.env), ("headers", self.headers):
-            need(isinstance(pairs, Mapping) and _texts([*pairs, *pairs.values()]), field, "must map text to text")
+            need(isinstance(pairs, Mapping) and is_texts([*pairs, *pairs.values()]), field, "must map text to text")
         # An HTTP client's own complaint would quote the value, which is usually a secret.
         sendable = all(text.isascii() and text.isprintable() and text == text.strip() for text in self.headers.values())
         need(sendable, "headers", "values must be printable ASCII, with no space or newline at either end")
-        need(self.only is None or _texts(self.only), "only", "must be a list of tools' names")
-        need(_texts(self.exclude), "exclude", "must be a list of tools' names")
+        need(self.only is None or is_texts(self.only), "only", "must be a list of tools' names")
+        need(is_texts(self.exclude), "exclude", "must be a list of tools' names")
         need(isinstance(self.policy, bool | None), "policy", "must be True or False; the rules go in Rig(access=...)")
-        need(isinstance(self.approval, bool) or _texts(self.approval), "approval", "must be a bool or a list of names")
+        need(
+            isinstance(self.approval, bool) or is_texts(self.approval), "approval", "must be a bool or a list of names"
+        )
         need(isinstance(self.prefix, str), "prefix", "must be text")
         check_seconds("timeout", self.timeout)
         check_seconds("connect_timeout", self.connect_timeout)
+
+
+def restrictions_of(server: ServerOptions) -> list[Restriction]:
+    """Those of its options and of its file. All of them hold."""
+    gated = server.approval
+    if isinstance(gated, bool):
+        gated = ["*"] if gated else []
+    return [
+        Restriction("approval", "gate", gated),
+        Restriction("only", "only", ["*"] if server.only is None else server.only),
+        Restriction("exclude", "exclude", server.exclude),
+        *server._from_file,
+    ]

@@ -40,6 +40,7 @@ class Stdio:
     def __init__(self, server: ServerOptions, on_end: Callable[[], object]) -> None:
         self._server, self._on_end = server, on_end
         self.last_words = b""  # the end of its stderr
+        self.exit_status: int | None = None  # if it exited by itself
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
@@ -70,6 +71,7 @@ class Stdio:
             nursery.start_soon(end_after, self._read, process.stdout, deliver)
             nursery.start_soon(end_after, self._write, process.stdin, unsent)
             nursery.start_soon(self._read_stderr, process)
+        self.exit_status = process.returncode
         await deliver.aclose()
 
     async def _read(self, stdout: trio.abc.ReceiveStream, deliver: ObjectSendStream[Any]) -> None:

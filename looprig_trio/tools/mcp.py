@@ -10,7 +10,7 @@ from .._base.extras import needs_extra
 from ..errors import DefinitionError
 from ..protocols import LoopContext, Tool
 from ..protocols.bridge import runs_on_trio
-from ._mcp_config import entries_of, options_of
+from ._mcp_config import options_of, read_config
 from ._mcp_options import ServerOptions
 
 __all__ = ["McpServer"]
@@ -24,10 +24,12 @@ class McpServer(ServerOptions):
     - `command`, `env`, `cwd`: a server to start, and talk to over stdio. `env` is added to PATH, HOME and the few
       other variables of the host that hold no secrets.
     - `url`, `headers`: a server to reach over streamable HTTP, or the older SSE transport.
-    - `only`, `exclude`: the tools to offer and to leave out, by the server's names. By default, all are offered.
-    - `approval`: the tools whose calls wait at a gate, by the server's names, or `True` for all.
-    - `policy`: whether `Rig(access=...)` decides on each call. It is asked about the kind `mcp.call`, with the
-      server's name as `scope` and `server/tool` as `match`. A rig that has a policy warns if this is not given.
+    - `only`, `exclude`: the tools to offer and to leave out, by name or by a pattern such as `drop_*`. By default,
+      all are offered. A name that the server lacks is an error.
+    - `approval`: the tools whose calls wait at a gate, named in the same way, or `True` for all.
+    - `policy`: whether `Rig(access=...)` decides on each call. By default it does, if the rig has a policy. With
+      `True`, a rig that has none gates each call. It is asked about the kind `mcp.call`, with the server's name as
+      `scope` and `server/tool` as `match`.
     - `prefix`: goes before each name that the model sees, to keep two servers' tools apart.
     - `timeout`: seconds after which a call is cancelled, and its result is `unknown`.
     - `connect_timeout`: seconds for the server to start, answer the handshake and list its tools.
@@ -42,14 +44,16 @@ class McpServer(ServerOptions):
     def from_config(cls, config: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> list[Self]:
         """The servers of an `mcpServers` file, given by its path, its text or its parsed JSON.
 
-        `options` go to each server, and win over the file. `prefix` is by default the server's name and `_`.
-        `OSError` if the file cannot be read, and `DefinitionError` if it is wrong or uses a variable that is not set.
+        `options` go to each server. They add to the file's restrictions, and lift none. `prefix` is by default the
+        server's name and `_`. `OSError` if the file cannot be read. `DefinitionError` if it is wrong, uses a variable
+        that is not set, or has a key that cannot be honoured.
         """
+        entries, settings = read_config(config)
         servers = []
-        for name, entry in entries_of(config).items():
+        for name, entry in entries.items():
             try:
-                chosen: dict[str, Any] = {"prefix": f"{name}_", **options_of(name, entry), **options}
-                servers.append(cls(name, **chosen))
+                if (chosen := options_of(name, entry, settings, options)) is not None:
+                    servers.append(cls(name, **chosen))
             except DefinitionError as error:
                 raise DefinitionError("config", f"in the MCP server {name!r}, {error}") from None
         return servers

@@ -2,7 +2,7 @@
 
 Its argument is JSON, with any of: `hello` (more fields for `initialize`), `newest` (it has no `initialize`), `tools`,
 `echo` (a call gives its arguments back) and `unknown` ("exit" or "ignore", for a method that it does not know).
-A call's arguments say what it does: `result`, and `tools` (a new list).
+A call's arguments say what it does: `result`, `error` (it is refused with that), and `tools` (a new list).
 """
 
 import json
@@ -37,6 +37,8 @@ for line in sys.stdin:
             {"name": tool, "inputSchema": {"type": "object"}} if isinstance(tool, str) else tool for tool in tools
         ]
         send(id=message["id"], result={"tools": listed})
+    elif "error" in arguments:
+        send(id=message["id"], error=arguments["error"])
     elif method == "tools/call":
         if "tools" in arguments:
             tools = arguments["tools"]

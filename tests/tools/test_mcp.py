@@ -221,8 +221,8 @@ async def test_a_401_is_one_error_and_a_frozen_server_does_not_hold_up_shutdown(
 @pytest.mark.parametrize(
     ("command", "why"),
     [
-        (["/no/such/program"], "No such file"),
-        (["sh", "-c", "echo TOKEN is not set >&2; exit 1"], "TOKEN is not set"),
+        (["/no/such/program"], "FileNotFoundError"),
+        (["sh", "-c", "echo TOKEN is not set >&2; exit 1"], "exited with status 1"),
         (["sh", "-c", "cat > /dev/null"], "connect_timeout"),
     ],
 )

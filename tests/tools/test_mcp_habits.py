@@ -63,7 +63,7 @@ async def test_sloppy_schemas_cost_no_tool():
 
 
 async def test_a_changed_list_is_offered_from_the_next_step_on():
-    server = stand_in({"tools": ["t", "old"]}, only=["t", "old"]), stand_in({"tools": ["u"]}, exclude=["hidden"])
+    server = stand_in({"tools": ["t", "old"]}, only=["t", "old"]), stand_in({"tools": ["u"]}, exclude=["hid*"])
     changes = [call("t", tools=["t", "unwanted"]), call("u", tools=["u", "new", "hidden"])]
     requests, said = await run(server, changes, call("new"), call("u", tools=None))
     assert [offered(request) for request in requests] == [["t", "old", "u"], *[["t", "u", "new"]] * 3]
@@ -129,11 +129,6 @@ async def test_the_policy_allows_gates_and_denies_by_server_and_name():
             await session.answer(gate.id, decision)
         await ticket.reply()
         assert [result.status for result in await results(session)] == ["ok", "denied", "ok", "ok", "ok", "denied"]
-
-
-def test_a_rig_with_a_policy_warns_of_a_server_that_does_not_say():
-    with pytest.warns(UserWarning, match="'undecided'"):
-        lr.Rig(lr.Loop("a", model=Script(), tools=[stand_in(name="undecided")]), access={})
 
 
 class Forgetful(BaseHTTPRequestHandler):
@@ -212,8 +207,6 @@ async def test_servers_from_a_file(tmp_path, monkeypatch):
         assert (second.url, second.headers) == ("http://127.0.0.1/sse", {"Authorization": "Bearer $ecret"})
     requests, said = await run([first], call("local_t"))
     assert (offered(requests[0]), said) == (["local_t"], [("ok", "ran t")])
-    with pytest.warns(UserWarning, match="'a'.*envFile"):
-        McpServer.from_config({"a": {"command": "x", "envFile": ".env"}})
 
 
 @pytest.mark.parametrize(
