@@ -57,6 +57,7 @@ def make_rig(options: Options) -> lr.Rig:
             lr.Hustle("title", model=model, instructions=TITLE, lane="background"),
             lr.Hustle("rank", model=model, instructions=RANK, lane="blocking", output=Ranking),
         ],
+        access={"file.read_secret": "deny"},  # nobody is there to answer a gate
         limits=lr.Limits(steps_per_turn=1000),  # a step takes in a page of some 500 files or findings
     )
 

@@ -26,6 +26,9 @@ def first_error(source: bytes) -> tuple[int, str] | None:
 def check(real_paths: dict[str, str]) -> dict[str, Any]:
     errors, skipped = [], Counter[str]()
     for path, real in real_paths.items():
+        if not real.lower().endswith((".py", ".pyi", ".pyw")):  # an error may quote the file, and it may be a .env
+            skipped["syntax check (not a Python file)"] += 1
+            continue
         try:
             with open(real, "rb") as file:
                 source = file.read(MAX_BYTES + 1)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 
 from ..errors import ToolError
-from ._tree import NotUtf8Error, Parts, need_regular, need_utf8, open_directory, open_text_file
+from ._tree import Guard, NotUtf8Error, Parts, need_regular, need_utf8, open_directory, open_text_file
 
 _ENDING = re.compile(rb"\r\n|\r|\n")
 
@@ -51,8 +51,8 @@ def replace_text(data: bytes, old: bytes, new: bytes, *, every: bool, limit: int
     return bytes(result + data[copied:]), count
 
 
-def read_to_edit(root: str, parts: Parts, limit: int) -> bytes:
-    with open_text_file(root, parts, limit) as file:
+def read_to_edit(root: str, parts: Parts, limit: int, guard: Guard | None) -> bytes:
+    with open_text_file(root, parts, limit, guard) as file:
         # A BOM settles the encoding, so a stray byte after it is only damage, which an edit leaves as it is.
         if not file.read(3).startswith(codecs.BOM_UTF8):
             file.seek(0)

@@ -11,12 +11,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
+from weakref import WeakKeyDictionary
 
 import msgspec
 import trio
 
 from .._pipes.process import open_process_group
 from .._rig.definitions import need
+from .._rig.function import _own as own_context
 from .._rig.function import tool
 from .._rig.limits import KIB, MIB, check_seconds
 from ..errors import ToolError
@@ -26,7 +28,8 @@ from ..protocols.bridge import runs_on_trio
 from . import _globs, _tree
 from ._edit import encode, like_existing, read_to_edit, replace_text, write_atomically
 from ._labels import label
-from ._tree import Page, Parts, to_json
+from ._secrets import SECRETS
+from ._tree import Guard, Page, Parts, SecretError, to_json
 
 _SKIP = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")
 _LINE_WIDTH = 2000
@@ -47,6 +50,8 @@ class Files:
 
     The tools are `read`, `list`, `search`, `write` and `edit`; `read_only` is the first three, and `all` is all.
     The last two need "file.write", so they wait at a gate unless `Rig.access` allows that.
+    Reading or editing a file that may hold secrets, such as `.env` or a private key, needs "file.read_secret" in the
+    same way. A search skips such files.
 
     - `skip`: names of directories that listing and searching do not enter, unless asked for by path.
     - `page_bytes`: about the most that one result holds. Keep it under `Limits.tool_result_bytes`.
@@ -69,11 +74,13 @@ class Files:
         self._root = None if root is None else os.path.realpath(root)
         self._skip, self._page_bytes, self._search_timeout = tuple(skip), page_bytes, search_timeout
         self._changing = threading.Lock()  # two loops that edit one file must not lose each other's change
-        self.read: Tool = tool(name="read_file", idempotent=True)(self._read)
+        # The secret file that each call has asked leave for. A call runs only if it got all that it last asked for.
+        self._leave: WeakKeyDictionary[ToolContext, str] = WeakKeyDictionary()
+        self.read: Tool = tool(name="read_file", prepare=self._prepare_read, idempotent=True)(self._read)
         self.list: Tool = tool(name="list_files", idempotent=True)(self._list)
         self.search: Tool = tool(name="search_files", idempotent=True)(self._search)
-        self.write: Tool = tool(name="write_file", prepare=self._prepare, sequential=True)(self._write)
-        self.edit: Tool = tool(name="edit_file", prepare=self._prepare, sequential=True)(self._edit)
+        self.write: Tool = tool(name="write_file", prepare=self._prepare_write, sequential=True)(self._write)
+        self.edit: Tool = tool(name="edit_file", prepare=self._prepare_edit, sequential=True)(self._edit)
         self.read_only: tuple[Tool, ...] = (self.read, self.list, self.search)
         self.all: tuple[Tool, ...] = (*self.read_only, self.write, self.edit)
 
@@ -110,6 +117,29 @@ class Files:
                 raise _refusal(path, "Not a regular file")
         return root, Path(real).relative_to(root).parts
 
+    async def _prepare_read(self, path: str, ctx: ToolContext) -> Request:
+        self._leave.pop(own_context(ctx), None)
+        if (secret := await ctx.run_in_thread(lambda: self._locate_secret(path, ctx))) is None:
+            return Request()
+        root, parts = secret
+        self._leave[own_context(ctx)] = os.path.join(root, *parts)
+        read = _requirement("file.read_secret", "Show the model the secrets in", root, parts)
+        return Request(requirements=[read], summary=read.description)
+
+    def _locate_secret(self, path: str, ctx: ToolContext) -> tuple[str, Parts] | None:
+        with suppress(ToolError, OSError):  # nobody is asked about a read that will fail, and say why
+            root, parts = self._locate(path, ctx)
+            guard = SECRETS.guard(os.path.join(root, *parts), _as_asked(root, path))
+            with suppress(SecretError), _tree.open_text_file(root, parts, guard=guard):
+                return None
+            return root, parts
+        return None
+
+    def _guard(self, path: str, root: str, parts: Parts, ctx: ToolContext) -> Guard | None:
+        """The file is looked at again as it is read, since the path may lead to another by now."""
+        real, own = os.path.join(root, *parts), own_context(ctx)
+        return None if own in self._leave and self._leave[own] == real else SECRETS.guard(real, _as_asked(root, path))
+
     def _read(
         self,
         path: _Path,
@@ -126,7 +156,7 @@ class Files:
         root, parts = self._locate(path, ctx)
         page, cut, rest, number = Page(self._page_bytes), [], None, 0
         right = start_column - 1 + _LINE_WIDTH
-        with _explained(path), _tree.open_lines(root, parts, right + 1) as lines:
+        with _explained(path), _tree.open_lines(root, parts, right + 1, self._guard(path, root, parts, ctx)) as lines:
             for number, line in lines:
                 if number < start_line:
                     continue
@@ -171,7 +201,7 @@ class Files:
         """Find the lines that match a pattern, in a file or all through a directory. The result is JSON.
 
         If `next` is not null there is more: call again with those arguments added.
-        `skipped` counts what was not searched, and `not_utf8` names the first files in another encoding.
+        `skipped` counts what was not searched. `not_utf8` and `may_hold_secrets` name the first such files.
         """
         if found := _POSIX_CLASS.search(pattern):  # Python would take it for a set of letters, and find nothing
             raise ToolError(
@@ -181,6 +211,8 @@ class Files:
         job = {
             "root": root,
             "top": top,
+            "asked": _as_asked(root, path),
+            "secrets": SECRETS,
             "pattern": pattern,
             "glob": await ctx.run_in_thread(lambda: _globs.translate(glob, root)),
             "ignore_case": ignore_case,
@@ -202,12 +234,14 @@ class Files:
             raise _refusal(path, "Only git may change .git")
         return root, parts
 
-    def _prepare(self, path: str, ctx: ToolContext) -> Request:
-        root, parts = self._locate_to_change(path, ctx)
-        match, action = label(os.path.join(root, *parts)), f"Change {label('/'.join(parts))}"
-        rule = Candidate(kind="file.write", match=match, description=f"{action} from now on")
-        write = Requirement(kind="file.write", match=match, scope=label(root), description=action, candidates=[rule])
-        return Request(requirements=[write], summary=action)
+    def _prepare_write(self, path: str, ctx: ToolContext) -> Request:
+        write = _requirement("file.write", "Change", *self._locate_to_change(path, ctx))
+        return Request(requirements=[write], summary=write.description)
+
+    async def _prepare_edit(self, path: str, ctx: ToolContext) -> Request:
+        """An edit reads too: whether `old_text` is found would give a secret away, a character at a time."""
+        write, read = self._prepare_write(path, ctx), await self._prepare_read(path, ctx)
+        return Request(requirements=[*write.requirements, *read.requirements], summary=write.summary)
 
     def _write(self, path: _Path, content: str, ctx: ToolContext) -> str:
         """Create a text file, or replace all of one. Missing directories are made. Line endings are kept."""
@@ -223,7 +257,7 @@ class Files:
         root, parts = self._locate_to_change(path, ctx)
         old, new = encode(old_text), encode(new_text)
         with _explained(path), self._turn_to_change():
-            before = read_to_edit(root, parts, _MAX_EDIT_BYTES)
+            before = read_to_edit(root, parts, _MAX_EDIT_BYTES, self._guard(path, root, parts, ctx))
             data, count = replace_text(before, old, new, every=replace_all, limit=_MAX_EDIT_BYTES)
             write_atomically(root, parts, data)
         return to_json({"path": "/".join(parts), "replacements": count})
@@ -252,6 +286,17 @@ async def _run_search(job: bytes) -> str:
     if "error" in answer:
         raise ToolError(answer["error"])
     return str(answer["result"])
+
+
+def _requirement(kind: str, verb: str, root: str, parts: Parts) -> Requirement:
+    match, action = label(os.path.join(root, *parts)), f"{verb} {label('/'.join(parts))}"
+    rule = Candidate(kind=kind, match=match, description=f"{action} from now on")
+    return Requirement(kind=kind, match=match, scope=label(root), description=action, candidates=[rule])
+
+
+def _as_asked(root: str, path: str) -> str:
+    """With its symlinks still in it: a `.env` may be a link to a file of any name."""
+    return os.path.normpath(os.path.join(root, path))
 
 
 def _split(path: str) -> Parts:

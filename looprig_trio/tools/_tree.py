@@ -13,17 +13,20 @@ import re
 import signal
 import stat
 import sys
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 Parts = tuple[str, ...]
+Guard = Callable[[BinaryIO], None]
+"""Sees an open text file before any of it is used, and raises if it may not be read."""
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_LINE = 2**20
 _EXCERPT = 300
 _MAX_NAMED = 20
+_OVERLAP = 512  # of two chunks of a file, so that a key that starts in one is found
 _OTHER_BOMS = {
     codecs.BOM_UTF32_LE: "UTF-32",  # first, as it starts with UTF-16's
     codecs.BOM_UTF32_BE: "UTF-32",
@@ -37,6 +40,33 @@ class NotUtf8Error(OSError):
 
     def __init__(self, why: str) -> None:
         super().__init__(errno.EILSEQ, f"{why}. These tools take only UTF-8, so the file has to be converted first")
+
+
+class SecretError(OSError):
+    """A file that takes leave to read, where none was given."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.EACCES, "It may hold secrets, and this call has no leave to read it. Call again to ask")
+
+
+class Secrets(NamedTuple):
+    """Expressions for the absolute path of a file that may hold secrets, and for what is in one of any name."""
+
+    path: str
+    content: str
+
+    def guard(self, *paths: str) -> Guard:
+        """Raises `SecretError`. `paths` are the file's real path, and the one by which it was asked for."""
+
+        def check(file: BinaryIO) -> None:
+            descriptor = file.fileno()
+            offsets = range(0, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES), MAX_LINE)
+            chunks = (os.pread(descriptor, MAX_LINE + _OVERLAP, offset) for offset in offsets)
+            by_name = any(re.match(self.path, path) for path in paths)
+            if by_name or any(re.search(self.content.encode(), chunk) for chunk in chunks):
+                raise SecretError
+
+        return check
 
 
 class Glob(NamedTuple):
@@ -102,7 +132,9 @@ def need_regular(status: os.stat_result) -> None:
 
 
 @contextmanager
-def open_text_file(root: str, parts: Parts, limit: int = MAX_FILE_BYTES) -> Iterator[BinaryIO]:
+def open_text_file(
+    root: str, parts: Parts, limit: int = MAX_FILE_BYTES, guard: Guard | None = None
+) -> Iterator[BinaryIO]:
     with open_directory(root, parts[:-1]) as directory:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         descriptor = os.open(parts[-1] if parts else ".", flags, dir_fd=directory)
@@ -110,12 +142,14 @@ def open_text_file(root: str, parts: Parts, limit: int = MAX_FILE_BYTES) -> Iter
         need_regular(status := os.fstat(descriptor))
         if status.st_size > limit:
             raise OSError(errno.EFBIG, f"Larger than the limit of {limit // 2**20} MiB")
-        head = os.pread(descriptor, 8192, 0)
-        if encoding := next((name for bom, name in _OTHER_BOMS.items() if head.startswith(bom)), None):
-            raise NotUtf8Error(f"Its encoding is {encoding}")
-        if b"\0" in head:
-            raise OSError(errno.EILSEQ, "Binary, or text in UTF-16 and not UTF-8")
         with open(descriptor, "rb", closefd=False) as file:
+            head = os.pread(descriptor, 8192, 0)
+            if encoding := next((name for bom, name in _OTHER_BOMS.items() if head.startswith(bom)), None):
+                raise NotUtf8Error(f"Its encoding is {encoding}")
+            if b"\0" in head:
+                raise OSError(errno.EILSEQ, "Binary, or text in UTF-16 and not UTF-8")
+            if guard is not None:
+                guard(file)
             yield file
     finally:
         os.close(descriptor)
@@ -135,7 +169,7 @@ def need_utf8(file: BinaryIO) -> None:
 
 
 @contextmanager
-def open_lines(root: str, parts: Parts, keep: int) -> Iterator[Iterator[tuple[int, str]]]:
+def open_lines(root: str, parts: Parts, keep: int, guard: Guard | None) -> Iterator[Iterator[tuple[int, str]]]:
     """Each line's number and its first `keep` characters. A line ends at LF, CRLF or CR."""
 
     def lines(text: io.TextIOBase) -> Iterator[str]:
@@ -144,7 +178,7 @@ def open_lines(root: str, parts: Parts, keep: int) -> Iterator[Iterator[tuple[in
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_LINE)
 
-    with open_text_file(root, parts) as file:
+    with open_text_file(root, parts, guard=guard) as file:
         need_utf8(file)
         with io.TextIOWrapper(file, "utf-8-sig", "replace") as text:  # a log may have grown by half a character since
             yield enumerate(lines(text), 1)
@@ -180,10 +214,10 @@ def walk(root: str, top: Parts, start: Parts, skip: Collection[str], recursive: 
             yield parts, kind
 
 
-def _matches(job: dict[str, Any], skipped: Counter[str], not_utf8: list[str]) -> Iterator[dict[str, Any]]:
+def _matches(job: dict[str, Any], skipped: Counter[str], named: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
     pattern = re.compile(job["pattern"], re.IGNORECASE if job["ignore_case"] else 0)
     root, top, start = job["root"], tuple(job["top"]), tuple(job["start"])
-    glob = Glob(*job["glob"])
+    glob, secrets = Glob(*job["glob"]), Secrets(*job["secrets"])
     for parts, kind in walk(root, top, start, job["skip"], True):
         if kind == "directory" or not (kind.endswith("directory") or glob.matches(parts, top, kind)):
             continue
@@ -191,8 +225,9 @@ def _matches(job: dict[str, Any], skipped: Counter[str], not_utf8: list[str]) ->
             skipped[kind] += 1
             continue
         first = job["start_line"] if parts == start else 1
+        guard = secrets.guard(os.path.join(root, *parts), os.path.join(job["asked"], *parts[len(top) :]))
         try:
-            with open_lines(root, parts, MAX_LINE) as lines:
+            with open_lines(root, parts, MAX_LINE, guard) as lines:
                 for number, line in lines:
                     if number >= first and len(line) == MAX_LINE:
                         skipped["end of a very long line"] += 1
@@ -200,12 +235,15 @@ def _matches(job: dict[str, Any], skipped: Counter[str], not_utf8: list[str]) ->
                         left = max(found.start() - _EXCERPT // 3, 0) if len(line) > _EXCERPT else 0
                         match = {"path": "/".join(parts), "line": number, "text": line[left : left + _EXCERPT]}
                         yield match | ({"cut": True, "start_column": left + 1} if len(line) > _EXCERPT else {})
+        except SecretError:
+            skipped["file that may hold secrets"] += 1
+            named["may_hold_secrets"].append("/".join(parts))
         except OSError as error:
             if parts == top:
                 raise
             if isinstance(error, NotUtf8Error):
                 skipped["file that is not UTF-8"] += 1
-                not_utf8.append("/".join(parts))
+                named["not_utf8"].append("/".join(parts))
                 continue
             reasons: dict[int | None, str] = {errno.EILSEQ: "binary file", errno.EFBIG: "very large file"}
             skipped[reasons.get(error.errno, "unreadable file")] += 1
@@ -213,13 +251,13 @@ def _matches(job: dict[str, Any], skipped: Counter[str], not_utf8: list[str]) ->
 
 def _search(job: dict[str, Any]) -> str:
     page, skipped, rest = Page(job["page_bytes"]), Counter[str](), None
-    not_utf8: list[str] = []
-    for match in _matches(job, skipped, not_utf8):
+    named = defaultdict[str, list[str]](list)
+    for match in _matches(job, skipped, named):
         if not page.add(to_json(match)):
             rest = {"start_path": match["path"], "start_line": match["line"]}
             break
-    named = {"not_utf8": not_utf8[:_MAX_NAMED]} if not_utf8 else {}
-    return page.to_json("matches", next=rest, skipped=skipped, **named)
+    first_named = {why: paths[:_MAX_NAMED] for why, paths in named.items()}
+    return page.to_json("matches", next=rest, skipped=skipped, **first_named)
 
 
 def _main() -> None:

@@ -108,6 +108,14 @@ def test_findings_come_ranked_on_stdout_and_progress_on_stderr(project):
     assert sorted(project.rglob("*")) == before
 
 
+def test_files_of_secrets_are_skipped_and_counted(project):
+    write(project, {".env": "KEY=hunter2  # TODO rotate\n", "app.py": "# TODO name it\n"})
+    (project / "settings.py").symlink_to(".env")
+    done = review(project)
+    assert findings(done) == ["app.py:1: # TODO name it"]
+    assert "file that may hold secrets (1)" in done.stderr
+
+
 def test_python_files_are_read_as_python_reads_them(project):
     write(
         project,

@@ -24,7 +24,7 @@ def root(tmp_path):
 async def use(files, name, **arguments):
     files = files if isinstance(files, Files) else Files(files)
     loop = lr.Loop("a", model=Script(call(name, **arguments)), tools=files.all)
-    async with running(lr.Rig(loop, access={"file.write": "allow"})) as session:
+    async with running(lr.Rig(loop, access={"file.write": "allow", "file.read_secret": "allow"})) as session:
         await session.ask("go")
         return (await results(session))[0]
 
@@ -150,7 +150,7 @@ async def test_a_write_keeps_the_bom_and_endings_of_the_file(root, before, conte
 
 
 TREE = [
-    ".env",
+    ".cfg",
     "a.py",
     "b.js",
     "lib/src/test.py",
@@ -172,9 +172,9 @@ TREE = [
         (".", "./*.py", "a.py"),
         (".", "/*.py", "a.py"),
         (".", "[^a].??", "b.js src/deep/c.ts"),
-        (".", "*env", ".env"),
-        (".", "!*.py", ".env b.js src/deep/c.ts"),
-        (".", "!src/", ".env a.py b.js"),
+        (".", "*cfg", ".cfg"),
+        (".", "!*.py", ".cfg b.js src/deep/c.ts"),
+        (".", "!src/", ".cfg a.py b.js"),
         ("src", "deep/*.ts", "src/deep/c.ts"),
         ("src", "src/deep/*.ts", "src/deep/c.ts"),
     ],
@@ -242,7 +242,7 @@ async def test_odd_names_come_back_as_they_can_be_used(root, name):
 
 async def test_paging_visits_everything_once(root):
     paths = [f"{d}/{n}.txt" for d in ("a", "a/b", "a.b", "z") for n in range(3)]
-    for path in [*paths, ".git/config"]:
+    for path in [*paths, ".git/HEAD"]:
         (root / path).parent.mkdir(exist_ok=True)
         (root / path).write_text("hit\nmiss\nhit\n")
     entries = [entry for page in await pages(Files(root, page_bytes=1), "list_files", "entries") for entry in page]
