@@ -46,7 +46,7 @@ def parse(line: bytes) -> dict[str, Any]:
                 message["params"] = {}
             if isinstance(message["method"], str) if "method" in message else message.keys() & {"result", "error"}:
                 return message
-    raise ValueError(f"a line that is not JSON-RPC: {line[:2000].decode(errors='replace')!r}")
+    raise ValueError("a line that is not JSON-RPC")
 
 
 class Outbox:

@@ -1,5 +1,6 @@
 """One agent's process, and the JSON-RPC connection to it. It is asked one thing at a time."""
 
+import logging
 import subprocess
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,13 +18,15 @@ from .._rig.limits import KIB, MIB
 from ..errors import ModelError
 from ._options import AgentOptions
 
+log = logging.getLogger("looprig_trio")
+
 M = TypeVar("M", bound=BaseModel)
 
 PERMISSION = "session/request_permission"
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 
 _AUTH_REQUIRED = -32000
-_STDERR_KEPT, _STDERR_SHOWN = 8 * KIB, 1200
+_STDERR_KEPT, _LOGGED = 8 * KIB, 2000
 _SECRET_LENGTH = 16  # a shorter value is more likely a setting than a key
 _LAST_WORDS_SECONDS = 1
 
@@ -36,7 +39,7 @@ def load(kind: type[M], value: object) -> M:
     try:
         return kind.model_validate(value)
     except ValueError:
-        raise ValueError(f"a malformed {kind.__name__}: {value!r:.2000}") from None
+        raise ValueError(f"a malformed {kind.__name__}") from None
 
 
 class Agent:
@@ -48,6 +51,7 @@ class Agent:
     def __init__(self, engine: AgentOptions, cwd: Path) -> None:
         self.engine, self.cwd = engine, cwd
         self.session_id = ""
+        self.forgot = False  # whether it has lost the loop's conversation, and is yet to be told
         self.abilities = schema.AgentCapabilities()
         self.logins: list[dict[str, Any]] = []  # its `authMethods`, whose variables the SDK's classes would drop
         self.secrets = list(engine.env.values())
@@ -55,6 +59,7 @@ class Agent:
         self.listener: Callable[[int | str | None, str, dict[str, Any]], Awaitable[bool]] | None = None
         self.settled, self.gone = trio.Event(), trio.Event()
         self.ending = ""  # why
+        self._ending_detail = ""
         self._running = trio.CancelScope()
         self._asked, self._method = 0, ""
         self._answer: dict[str, Any] | None = None
@@ -70,16 +75,17 @@ class Agent:
                         with self._running:
                             await self._converse(process)
                 except OSError as error:
-                    self.end(f"could not be started: {error}")
+                    self.end(f"could not be started ({type(error).__name__})", str(error))
                 nursery.cancel_scope.cancel()
         finally:
             self.end("was stopped")
             self.gone.set()
             self.settled.set()
 
-    def end(self, why: str) -> None:
-        """Stop its process group. The first reason counts."""
-        self.ending = self.ending or why
+    def end(self, why: str, detail: str = "") -> None:
+        """Stop its process group. The first reason counts. `detail` is for the log."""
+        if not self.ending:
+            self.ending, self._ending_detail = why, detail
         self._running.cancel()
 
     def send(self, method: str, request: BaseModel) -> None:
@@ -103,11 +109,13 @@ class Agent:
             raise self.failure()
         if (error := self._answer.get("error")) is not None:
             advice = self._login_advice() if self.wants_login or self._method == "authenticate" else ""
-            raise self.error(f"answered {self._method} with an error: {error!r:.2000}{advice}")
+            code = error.get("code") if isinstance(error, dict) else None
+            number = f" ({code})" if type(code) is int else ""
+            raise self.error(f"answered {self._method} with an error{number}{advice}", repr(error))
         try:
             return load(kind, self.raw_result)
         except ValueError as misfit:
-            self.end(f"sent {misfit}")
+            self.end(f"sent {misfit}", repr(self.raw_result))
             raise self.failure() from None
 
     async def ask(self, method: str, request: BaseModel, kind: type[M]) -> M:
@@ -115,17 +123,23 @@ class Agent:
         await self.settled.wait()
         return self.result(kind)
 
-    def error(self, problem: str, stderr: str = "") -> ModelError:
-        """It is stored in the journal, so it shows no key that the agent was given."""
-        for secret in self.secrets:
-            if len(secret) >= _SECRET_LENGTH:
-                problem, stderr = problem.replace(secret, "<hidden>"), stderr.replace(secret, "<hidden>")
+    def error(self, problem: str, detail: str = "", stderr: str = "") -> ModelError:
+        """It is stored and served. What the agent wrote may hold a password, so only the log has that."""
         text = f"the agent {self.engine.command[0]!r} {printable(clip(problem, 500))}"
-        tail = "\n".join(map(printable, stderr.splitlines()))[-_STDERR_SHOWN:].strip()
-        return ModelError(f"{text}. Its stderr ended with:\n{tail}" if tail else text)
+        detail, stderr = self._without_keys(detail)[:_LOGGED], self._without_keys(stderr).strip()[-_LOGGED:]
+        if not (details := [each for each in (detail, stderr and f"Its stderr ends: {stderr}") if each]):
+            return ModelError(text)
+        log.warning("%s: %s", text, ". ".join(details))
+        return ModelError(f"{text}; see the log")
 
     def failure(self) -> ModelError:
-        return self.error(self.ending, self._stderr.decode(errors="replace"))
+        return self.error(self.ending, self._ending_detail, self._stderr.decode(errors="replace"))
+
+    def _without_keys(self, text: str) -> str:
+        for secret in self.secrets:
+            if len(secret) >= _SECRET_LENGTH:
+                text = text.replace(secret, "<hidden>")
+        return text
 
     def _login_advice(self) -> str:
         choice = f", or set auth to one of {[login['id'] for login in self.logins]}" if self.logins else ""
@@ -147,12 +161,14 @@ class Agent:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch, process.wait)
             nursery.start_soon(watch, self.outbox.write_to, process.stdin)
-            inbox = Inbox(process.stdout)
+            inbox, line = Inbox(process.stdout), b""
             try:
                 while line := await inbox.line(self.engine.max_bytes):
                     await self._handle(parse(line))
             except (ValueError, RecursionError) as garbage:
-                self.end(f"sent {garbage}")
+                worded_here = type(garbage) is ValueError  # a library raises a subclass, which may quote the line
+                what = garbage if worded_here else f"what cannot be used ({type(garbage).__name__})"
+                self.end(f"sent {what}", f"The last line read: {line.decode(errors='replace')}")
             with trio.move_on_after(_LAST_WORDS_SECONDS):
                 await process.wait()
             lost()

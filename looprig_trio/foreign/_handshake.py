@@ -67,6 +67,7 @@ async def _reload(agent: Agent, turn: ForeignTurn, session_id: str, servers: lis
             agent.session_id = session_id
             return True
     log.warning("session %r: the loop %r starts a new conversation, as %s", turn.session_id, turn.loop_id, why)
+    agent.forgot = True
     return False
 
 
@@ -87,7 +88,7 @@ async def try_logins(agent: Agent) -> bool:
             await _authenticate(agent, id)
             break
         except ModelError as error:
-            log.warning("%s", error)
+            log.warning("the login %r failed: %s", id, error)
     return bool(chosen)
 
 

@@ -3,14 +3,33 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any, cast
 
+import attrs
 import trio
 
+from ..messages import Text
 from ..protocols import Emit, ForeignTurn, ModelResponse
 from ._agent import Agent
 from ._handshake import open_session
 from ._options import AgentOptions
 from ._turn import Exchange
+
+_FORGOTTEN = (
+    "[This conversation had earlier turns, which could not be reloaded. What was done in them may be in the files. "
+    "If you need something that was said in them, say that it is lost, and do not guess.]"
+)
+
+
+class _AfterLoss:
+    """A turn whose input says that the earlier ones are lost, or the agent would answer as if there had been none."""
+
+    def __init__(self, turn: ForeignTurn) -> None:
+        self._turn = turn
+        self.message = attrs.evolve(turn.message, content=[*turn.message.content, Text(_FORGOTTEN)])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._turn, name)
 
 
 class Pool:
@@ -29,7 +48,10 @@ class Pool:
         self._turns[loop_id] = trio.Event()
         self._idle_children.pop(loop_id, None)
         try:
-            return await Exchange(await self._agent_of(turn), turn, emit).run()
+            agent = await self._agent_of(turn)
+            response = await Exchange(agent, cast(ForeignTurn, _AfterLoss(turn)) if agent.forgot else turn, emit).run()
+            agent.forgot = False
+            return response
         finally:
             self._turns.pop(loop_id).set()
             if loop_id != turn.loop:  # other loops are as few as the rig's definitions

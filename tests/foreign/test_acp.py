@@ -53,7 +53,7 @@ async def test_a_conversation_in_one_process(vendor):
         assert (await session.ask("stop max_tokens")).text == "part"
         assert (await session.history())[-1].truncated
         assert "refusal" in await failure(session, "stop refusal")
-        assert "out of credit" in await failure(session, "fail")
+        assert "with an error (-32603); see the log" in await failure(session, "fail")
         assert "takes no images" in await failure(session, ["say it", lr.Image(b"png")])
         with pytest.raises(errors.SessionError) as caught:
             await session.compact()
@@ -90,12 +90,12 @@ async def test_an_agent_written_with_the_official_sdk():
         assert (await ticket.reply()).text == "key look image/png yes"
 
 
-async def test_a_crash_fails_one_turn_and_the_next_reloads(vendor):
+async def test_a_crash_fails_one_turn_and_the_next_reloads(vendor, caplog):
     async with running(vendor.rig()) as session:
         await session.ask("say one")
         text = await failure(session, "crash")
         assert "exited with status 3" in text
-        assert text.endswith("last words")
+        assert ("last words" in text, "last words" in caplog.text) == (False, True)
         await until(lambda: not vendor.running())
         assert await streamed(session, "recall") == ["say one,crash"]
 
@@ -103,7 +103,7 @@ async def test_a_crash_fails_one_turn_and_the_next_reloads(vendor):
 @pytest.mark.parametrize(
     ("prompt", "problem"),
     [
-        ("print Welcome!", "not JSON-RPC: 'Welcome!'"),
+        ("print Welcome!", "not JSON-RPC; see the log"),
         ("flood 5000", "a line of more than 4,096 bytes"),
         ("flood 100", "more than 4,096 bytes of text"),
         ("ask 65", "more than 64 permission requests"),
@@ -123,14 +123,14 @@ def saying(*lines):
 @pytest.mark.parametrize(
     ("script", "problem"),
     [
-        ("import sys; sys.exit('no licence')", "exited with status 1. Its stderr ended with:\nno licence"),
+        ("import sys; sys.exit('no licence')", "exited with status 1; see the log"),
         ("import os, time; os.close(1); time.sleep(600)", "closed its"),
         (saying("[]"), "not JSON-RPC"),
         (saying('{"id": [], "result": 1}'), "not JSON-RPC"),
         (saying('{"method": 7}'), "not JSON-RPC"),
         (saying("[" * 20_000), "not JSON-RPC"),
         (saying('{"id": 1, "error": "no"}'), "with an error"),
-        (saying('{"id": null, "error": {"message": "Parse error"}}'), "Parse error"),
+        (saying('{"id": null, "error": {"message": "Parse error"}}'), "with an error"),
         (saying('{"id": 1, "result": {}}'), "malformed InitializeResponse"),
         (saying('\ufeff{"id": 1, "result": {"protocolVersion": 9}}\r'), "version 9"),
     ],
@@ -143,11 +143,29 @@ async def test_a_program_that_is_no_agent(script, problem):
 
 
 @pytest.mark.parametrize(
+    "script",
+    [
+        "import sys; sys.exit('hunter2')",
+        saying("hunter2"),
+        saying('{"id": 1, "error": {"code": "hunter2", "message": "hunter2"}}'),
+        saying('{"id": 1, "result": {"hunter2": 1}}'),
+    ],
+    ids=["stderr", "garbage", "error", "result"],
+)
+async def test_what_a_failing_agent_writes_is_logged_and_not_stored(script, caplog):
+    store, engine = lr.MemoryStore(), AcpEngine([sys.executable, "-c", script], start_timeout=20)
+    async with running(lr.Rig(lr.ForeignLoop("coder", engine="e"), engines={"e": engine}), store) as session:
+        assert "hunter2" not in await failure(session, "hello")
+    assert "hunter2" not in repr(await journal(store))
+    assert "hunter2" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("engine", "problem"),
     [
         (AcpEngine(["sleep", "600"], start_timeout=0.1), "did not start in 0.1 s"),
-        (AcpEngine(["no-such-agent"]), "No such file"),
-        (AcpEngine(["sleep", "600"], cwd="no-such-directory"), "no-such-directory"),
+        (AcpEngine(["no-such-agent"]), "FileNotFoundError"),
+        (AcpEngine(["sleep", "600"], cwd="no-such-directory"), "could not be started"),
     ],
 )
 async def test_an_agent_that_does_not_start(engine, problem):
@@ -255,6 +273,19 @@ async def test_a_conversation_that_cannot_be_reloaded_starts_afresh(vendor, capl
         assert (await session.ask("recall")).text == ""
     assert "starts a new conversation" in caplog.text
     assert len({each.session_ref for each in await journal(store) if isinstance(each, event.PromptSent)}) == 2
+
+
+async def test_an_agent_is_told_once_that_its_conversation_is_lost(vendor):
+    async def added_to_the_input(session):
+        return [block["text"] for block in json.loads((await session.ask("describe")).text)["blocks"]]
+
+    store, rig = lr.MemoryStore(), vendor.rig(env={"AGENT_RELOAD": "none"})
+    async with running(rig, store) as session:
+        assert await added_to_the_input(session) == []
+    async with running(rig, store) as session:
+        [note] = await added_to_the_input(session)
+        assert "could not be reloaded" in note
+        assert await added_to_the_input(session) == []
 
 
 async def test_loop_send_times_out_on_an_agent_that_has_stopped_reading(vendor):

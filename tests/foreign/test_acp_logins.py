@@ -40,7 +40,7 @@ async def test_an_agent_that_asks_is_logged_in_with_the_key_that_it_was_given(ve
     assert (vendor.noted("login"), vendor.noted("prompt")) == (tried, ["say hello"])
 
 
-async def test_a_login_that_needs_a_person_is_used_only_if_it_is_named(vendor):
+async def test_a_login_that_needs_a_person_is_used_only_if_it_is_named(vendor, caplog):
     logins = [BROWSER, TERMINAL, OTHER_VARIABLE]
     async with running(rig_of(vendor, logins)) as session:
         with pytest.raises(errors.TurnFailedError, match=r"set auth to one of \['oauth-personal', "):
@@ -49,8 +49,9 @@ async def test_a_login_that_needs_a_person_is_used_only_if_it_is_named(vendor):
     async with running(rig_of(vendor, logins, auth="oauth-personal")) as session:
         assert (await session.ask("say hello")).text == "hello"
     async with running(rig_of(vendor, logins, auth="expired-key")) as session:
-        with pytest.raises(errors.TurnFailedError, match="the key has expired"):
+        with pytest.raises(errors.TurnFailedError, match="answered authenticate with an error"):
             await session.ask("say hello")
+    assert "the key has expired" in caplog.text
 
 
 async def test_being_logged_out_does_not_lose_the_conversation(vendor):

@@ -31,7 +31,7 @@ def start(task, agent="worker", **more):
     return ["start_agent", {"agent": agent, "task": task, **more}]
 
 
-async def test_an_agent_delegates_over_mcp(vendor):
+async def test_an_agent_delegates_over_mcp(vendor, caplog):
     store, rig = lr.MemoryStore(), vendor.rig(WORKER, cancel_timeout=60)
 
     async def use(*calls):
@@ -53,8 +53,9 @@ async def test_an_agent_delegates_over_mcp(vendor):
         await session.interrupt()
         await session.wait_idle()
 
-        with pytest.raises(errors.TurnFailedError, match="LOOPRIG_BROKER_TOKEN', value='<hidden>'"):
+        with pytest.raises(errors.TurnFailedError, match="exited with status 3"):
             await session.ask("crash")  # it logs its MCP servers
+        assert "LOOPRIG_BROKER_TOKEN', value='<hidden>'" in caplog.text
 
     async with running(rig, store) as session:
         [(_, again)] = await use(["message_agent", {"agent_id": json.loads(a)["agent_id"], "message": "more"}])
