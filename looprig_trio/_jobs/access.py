@@ -2,15 +2,16 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
+import trio
 
 from .._base.clock import wall_time
 from .._base.kinds import Access, RequestValidationKind
 from .._base.text import write_json
-from .._rig.definitions import Policy
+from .._rig.definitions import Policy, Rig
 from .._rig.limits import Limits
 from ..errors import RequestValidationError, ToolError
 from ..event import Candidate, Requirement
@@ -105,6 +106,16 @@ async def screen(tool: Tool, call: ToolCall, ctx: CallScope, approved: Approved 
     as_written = write_json(values) == write_json(call.arguments)  # as text, since 3 == 3.0 and 1 == True
     shown = call if as_written else attrs.evolve(call, arguments=values)
     return Screening(request, call, tuple(gated), shown=shown, moved=moved)
+
+
+async def is_forbidden(rig: Rig, requirements: Iterable[Requirement]) -> bool:
+    """Whether the policy denies one of them, or fails to answer. For a request that has no tool of the rig's."""
+    try:
+        with trio.fail_after(rig.limits.prepare_timeout):
+            return Access.DENY in [await _ask_policy(rig.access, requirement) for requirement in requirements]
+    except Exception:
+        log.exception("the access policy failed, so a foreign agent's request is denied")
+        return True
 
 
 async def _ask_policy(policy: Policy | None, requirement: Requirement) -> Access:

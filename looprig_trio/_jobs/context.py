@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Generator, Hashable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
+from .._base.clock import is_virtual
 from .._base.interrupts import protected
 from .._rig.limits import Limits
 from ..event import ToolProgress
@@ -104,4 +105,6 @@ class CallScope(LoopScope):
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         job = current_job.get()
         assert job is not None, "a ToolContext works only inside its own call"
-        return await self.site.host.threads.run(job, fn)
+        # A test's clock jumps while a thread works, which would use up `prepare_timeout` at once.
+        with job.off_the_clock() if is_virtual() and not self.ran else nullcontext():
+            return await self.site.host.threads.run(job, fn)

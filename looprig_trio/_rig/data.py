@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 from uuid import UUID
@@ -97,6 +98,9 @@ class Converter:
             return value
         if type(value) in _USUAL_IN_ROWS:
             return msgspec.to_builtins(value)
+        kind: Any = type(value)
+        if (names := _plain_fields(kind)) is not None and id(value) not in self._open_objects:
+            return self._convert_record(value, names)
         if isinstance(value, enum.Enum):
             return self.convert(value.value)
         if isinstance(value, (str, int, float)):
@@ -119,10 +123,26 @@ class Converter:
         self._open_objects.remove(id(value))
         return converted
 
+    def _convert_record(self, record: object, names: tuple[str, ...]) -> dict[str, Any]:
+        self._open_objects.add(id(record))
+        items = [(name, getattr(record, name, msgspec.UNSET)) for name in names]
+        converted = {name: self.convert(item) for name, item in items if item is not msgspec.UNSET}
+        self._open_objects.remove(id(record))
+        return converted
+
     def _convert_mapping(self, mapping: Mapping[Any, Any]) -> Any:
         pairs = [(self.convert(key), self.convert(item)) for key, item in mapping.items() if item is not msgspec.UNSET]
         members = {key if isinstance(key, str) else write_json(key): item for key, item in pairs}
         return members if len(members) == len(pairs) else pairs  # 1 and "1" would be one key
+
+
+@lru_cache(maxsize=1024)
+def _plain_fields(kind: Any) -> tuple[str, ...] | None:
+    """The fields that are shown of a dataclass or an attrs class. Rows come by the thousand, so it is asked once."""
+    if issubclass(kind, (BaseException, enum.Enum, Mapping, Text, Image, Document)):
+        return None
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else attrs.has(kind) and attrs.fields(kind)
+    return None if fields is False else tuple(each.name for each in fields if each.name not in hidden_fields(kind))
 
 
 def _opened(value: Any) -> Any:
@@ -136,9 +156,8 @@ def _opened(value: Any) -> Any:
         with suppress(ValueError):  # a field has no JSON form that pydantic knows
             return without_hidden(value.model_dump(mode="json", by_alias=False), value)
         return without_hidden(value.model_dump(by_alias=False), value)
-    if (fields := fields_of(value)) is not None:
-        hidden = hidden_fields(kind)
-        return {name: item for name, item in fields.items() if name not in hidden}
+    if isinstance(value, msgspec.Struct):
+        return fields_of(value)
     if hasattr(kind, "reset_index") and hasattr(kind, "items"):
         return _from_pandas(value)
     if hasattr(kind, "astype") and getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):

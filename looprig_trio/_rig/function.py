@@ -131,7 +131,7 @@ def _finished(result: Any) -> Any:
     return drained(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
 
 
-def _own(ctx: ToolContext) -> ToolContext:
+def own_context(ctx: ToolContext) -> ToolContext:
     """The runtime's own context, which lasts as long as the call. `aio` wraps it anew for each function."""
     return getattr(ctx, "__wrapped__", ctx)
 
@@ -150,7 +150,9 @@ def _preparer(
             need(parameter.default is not parameter.empty, "prepare", f"the tool has no parameter {name!r}")
 
     async def describe_call(arguments: dict[str, Any], ctx: ToolContext) -> Request:
-        checked = values.to_prepare(arguments, _own(ctx))  # so that nobody is asked to approve a call that cannot run
+        checked = values.to_prepare(
+            arguments, own_context(ctx)
+        )  # so that nobody is asked to approve a call that cannot run
         if preparer is None:
             return Request()
         request: Request = await preparer.call({name: checked[name] for name in wanted}, ctx, in_thread=False)
@@ -217,7 +219,7 @@ def tool(
             name=tool_name,
             description=docstring,
             schema=parameters.schema,
-            run=lambda arguments, ctx: function.call(read(arguments, _own(ctx)), ctx, in_thread=True),
+            run=lambda arguments, ctx: function.call(read(arguments, own_context(ctx)), ctx, in_thread=True),
             prepare=_preparer(prepare, function, values) if prepares else None,
             normalize=values.to_show,
             idempotent=idempotent,

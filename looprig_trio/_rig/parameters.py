@@ -18,7 +18,7 @@ from .definitions import need
 from .docstrings import description_of
 from .hints import description_in, is_field_info, is_union, metadata_of
 from .schema import Reader, reader_for, warn
-from .shown import key_of, shown
+from .shown import DEFAULT, key_of, shown
 
 # What declares a field of a class, in libraries that have no meaning for it in a signature.
 _OTHER_FIELDS = (
@@ -70,19 +70,15 @@ class Parameters:
         return {name: self._defaults[name] if value is msgspec.UNSET else value for name, value in given.items()}
 
     def normalize(self, arguments: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-        """The `values` that `check` gave for `arguments`, as JSON. Those that the model left out stay out."""
+        """The `values` that `check` gave for `arguments`, as JSON, with the defaults of those that were left out."""
         written = fit(arguments, self.schema, coerce=self._coerce).value
         normal = {}
         for name, value in values.items():
-            key = key_of(name, self._fields.get(name), arguments)
-            if key in written:
-                normal[key] = shown(value, written[key])
-            elif key in arguments and "default" in (member := self.schema["properties"].get(key, {})):
-                normal[key] = member["default"]
-            elif key in arguments and value is None:
-                normal[key] = None
-        # What is left came by a path of aliases, and is shown as it was written.
-        normal = {key: normal.get(key, written.get(key)) for key in arguments if key in normal or key in written}
+            key = key_of(name, field := self._fields.get(name), arguments)
+            if key in written or getattr(field, "repr", True):
+                normal[key] = shown(value, written.get(key, DEFAULT))
+        # In the order of writing. What is not among them came by a path of aliases, and is shown as it was written.
+        normal = {key: written.get(key) for key in arguments if key in normal or key in written} | normal
         try:
             return dict(parse_json(dump_json(normal)))
         except ValueError as error:

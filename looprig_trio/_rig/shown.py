@@ -1,48 +1,64 @@
 """Checked arguments as JSON again, for the person at a gate.
 
-A class's serializers are not asked: they may mask, rename or leave out a value that the tool will be given.
+A class's serializers are not asked: they may mask, rename or leave out a value that the tool will be given. But a
+default is the program's own, and may be a key or a client, so of that only plain data is shown.
 """
 
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import attrs
 import msgspec
 
 from .._base.text import dump_json
 from .data import Converter, fields_of, name_of
+from .hidden import hidden_fields
 from .hints import is_field_info
 
 NOT_SHOWN = "(a default that is not shown: "
-_NOT_WRITTEN = object()
+DEFAULT = object()  # in place of what was written
+_NOT_WRITTEN = object()  # but made from what was, as by a validator
+_PLAIN = (str, int, type(None), Enum, PurePath, date, time, timedelta, Decimal, UUID)
 
 
 def shown(value: Any, written: Any = _NOT_WRITTEN) -> Any:
     """`value`, which was read from the JSON value `written`. Where reading changed nothing, the two are equal."""
     kind = type(value)
-    if hasattr(kind, "get_secret_value"):  # the model wrote it, so it is in the conversation already
-        return shown(value.get_secret_value(), written)
+    unwritten = DEFAULT if written is DEFAULT else _NOT_WRITTEN
+    if hasattr(kind, "get_secret_value"):  # what the model wrote is in the conversation already
+        return _not_shown(value) if written is DEFAULT else shown(value.get_secret_value(), written)
     if getattr(kind, "__pydantic_root_model__", False):
         return shown(value.root, written)
     members = written if isinstance(written, dict) else {}
     if hasattr(kind, "model_fields") or fields_of(value) is not None:
-        return _shown_record(value, members)
+        return _shown_record(value, members, is_default=written is DEFAULT)
     if isinstance(value, Mapping):
-        pairs = [(shown(key), item) for key, item in value.items()]
+        pairs = [(shown(key, unwritten), item) for key, item in value.items()]
         named = [(key if isinstance(key, str) else dump_json(key), item) for key, item in pairs]
-        return {key: shown(item, members.get(key, _NOT_WRITTEN)) for key, item in named}
+        return {key: shown(item, members.get(key, unwritten)) for key, item in named}
     if isinstance(value, (set, frozenset)):
-        items = {dump_json(item): item for item in map(shown, value)}
+        items = {dump_json(item): item for item in [shown(each, unwritten) for each in value]}
         same = isinstance(written, list) and sorted(map(dump_json, written)) == sorted(items)
         return written if same else [items[key] for key in sorted(items)]
     if isinstance(value, (list, tuple, deque)):
-        sources = written if isinstance(written, list) and len(written) == len(value) else [_NOT_WRITTEN] * len(value)
+        sources = written if isinstance(written, list) and len(written) == len(value) else [unwritten] * len(value)
         return [shown(item, source) for item, source in zip(value, sources, strict=True)]
-    return _shown_scalar(value, written)
+    if written is DEFAULT and not (isinstance(value, _PLAIN) or (isinstance(value, float) and math.isfinite(value))):
+        return _not_shown(value)
+    return _shown_scalar(value, _NOT_WRITTEN if written is DEFAULT else written)
+
+
+def _not_shown(default: object) -> str:
+    return f"{NOT_SHOWN}{default if isinstance(default, float) else type(default).__name__})"
 
 
 def key_of(name: str, field: Any, written: Mapping[str, Any]) -> str:
@@ -60,9 +76,9 @@ def _plain_path(alias: Any) -> str | None:
     return str(path[0]) if len(path) == 1 else None
 
 
-def _shown_record(value: Any, written: dict[str, Any]) -> dict[str, Any]:
-    """A field that was not written is left out, unless something has moved it from its default."""
-    kind, fields = type(value), fields_of(value)
+def _shown_record(value: Any, written: dict[str, Any], *, is_default: bool) -> dict[str, Any]:
+    kind: Any = type(value)
+    fields = fields_of(value)
     aliased = dict(getattr(kind, "model_fields", None) or getattr(kind, "__pydantic_fields__", {}))
     if fields is None:
         fields, at_default = dict(value), set(aliased) - value.model_fields_set
@@ -71,14 +87,16 @@ def _shown_record(value: Any, written: dict[str, Any]) -> dict[str, Any]:
         for name, (default, by_factory) in _defaults(value).items():
             if is_field_info(default):
                 aliased[name], default, by_factory = default, default.default, default.default_factory is not None
-            if by_factory or default == fields[name]:  # what a factory makes may be another value when the call runs
+            if by_factory or default == fields[name]:
                 at_default.add(name)
-    keys = {name: key_of(name, aliased.get(name), written) for name in fields}
-    return {
-        key: shown(fields[name], written.get(key, _NOT_WRITTEN))
-        for name, key in keys.items()
-        if (key in written or name not in at_default) and fields[name] is not msgspec.UNSET
-    }
+    members = {}
+    for name, item in fields.items():
+        key = key_of(name, aliased.get(name), written)
+        source = written.get(key, DEFAULT if is_default or name in at_default else _NOT_WRITTEN)
+        if item is not msgspec.UNSET:
+            is_hidden = key not in written and name in hidden_fields(kind)
+            members[key] = _not_shown(item) if is_hidden else shown(item, source)
+    return members
 
 
 def _defaults(value: Any) -> dict[str, tuple[Any, bool]]:

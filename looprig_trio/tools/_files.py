@@ -18,8 +18,7 @@ import trio
 
 from .._pipes.process import open_process_group
 from .._rig.definitions import need
-from .._rig.function import _own as own_context
-from .._rig.function import tool
+from .._rig.function import own_context, tool
 from .._rig.limits import KIB, MIB, check_seconds
 from ..errors import ToolError
 from ..protocols import LoopContext, Tool, ToolContext

@@ -8,7 +8,7 @@ import trio
 
 from ..._base.interrupts import protected
 from ..._base.kinds import Decision
-from ..._jobs.access import gate_expiry, use_of
+from ..._jobs.access import gate_expiry, is_forbidden, use_of
 from ..._jobs.context import LoopScope
 from ..._jobs.host import Site
 from ..._rig.definitions import ForeignLoop
@@ -64,7 +64,7 @@ class _Turn(LoopScope):
         self, call: ToolCall, summary: str = "", *, requirements: Sequence[Requirement] = ()
     ) -> Decision:
         host, needed = self._host, tuple(requirements) or (use_of(f"{self.loop}/{call.name}"),)
-        if self.site.loop.turn_id != self._turn_id:
+        if await is_forbidden(host.rig, needed) or self.site.loop.turn_id != self._turn_id:
             return Decision.DENY
         decision = Decision.APPROVE
         if not all(map(host.state.covers, needed)):
