@@ -1,5 +1,6 @@
 """What the adapters share: the life of the SDK's client, and one attempt at a call."""
 
+import logging
 import math
 import re
 from abc import ABC, abstractmethod
@@ -11,10 +12,11 @@ import httpx2
 import msgspec
 import trio
 
-from ..errors._base import DefinitionError, ModelError, describe
+from ..errors._base import DefinitionError, ModelError
 from ..messages import AssistantMessage, Text, ToolCall, Usage
 from ..protocols import Emit, ModelRequest, ModelResponse, Tool
 from ..protocols.bridge import runs_on_trio
+from ._credentials import NO_KEY, redacted, secrets_in, secrets_of
 from ._failures import MAX_REASON, CallRejectedError, malformed, provider_error
 from ._history import REJECTED, reasoning_in, wire_name
 from ._json import Json, encode, valid_unicode
@@ -24,14 +26,15 @@ from ._server import Quirk, Server
 from ._stream import CLOSE_SECONDS, Assembler, read
 from ._transcripts import Dialect, Transcripts
 
+log = logging.getLogger("looprig_trio")
+
 MAX_STREAM_BYTES = 64 * 2**20
-# The SDKs insist on a key, which a local server ignores.
-NO_KEY = "no-key-was-given"
 # The runtime has the deadlines for a slow reply.
 TIMEOUT = httpx2.Timeout(None, connect=10)
 THINKING_TIMEOUT = 900.0
 _MAX_CHANGES = 4
 _MAX_PAUSES = 10
+_WANTS_A_KEY = "pass api_key=, as the environment's key goes only to the provider or the environment's base URL"
 _blames_media = re.compile(r"image|pdf|(\b|_)(document|file|vision|multi-?modal)s?\b|content\[\]\.type", re.I).search
 _blames_kept_data = re.compile(r"signature|encrypted|srvtoolu_|of type 'reasoning'|item with id", re.I).search
 _find_name = re.compile(r"""(?:"name":\s*"|<function=|(?:for|call) tool '?)([\w.-]{1,64})""").search
@@ -77,7 +80,7 @@ class Adapter(ABC):
         try:
             self._extra_body: Json = msgspec.json.decode(encode(dict(extra_body or {})))
         except (TypeError, ValueError) as error:
-            raise DefinitionError("extra_body", f"must be a JSON object: {error}") from None
+            raise DefinitionError("extra_body", "must be a JSON object") from error
         self.name = name
         self._base_url, self._api_key = base_url, (api_key or "").strip() or None
         self._given_client = client
@@ -115,7 +118,13 @@ class Adapter(ABC):
                 client = self._client()
                 return await self._attempt(client, request, emit)
             except ModelError as error:
-                error.args = (f"model {self.name!r}: {_presentable(str(error), client)}",)
+                said = _presentable(str(error), client)
+                if error.status in (401, 403) and getattr(client, "api_key", None) == NO_KEY:
+                    said += f"; {_WANTS_A_KEY}"
+                error.args = (f"model {self.name!r}: {said}",)
+                if (cause := error.__cause__) is not None:
+                    log.warning("%s: %s", str(error), _presentable(str(cause), client))
+                    error.__cause__ = None  # it may quote the key
                 raise
 
     @abstractmethod
@@ -164,8 +173,10 @@ class Adapter(ABC):
         if shared.client is None:
             try:
                 shared.client = self._new_client()
+            except ModelError:
+                raise
             except Exception as error:
-                raise ModelError(f"no client could be made: {describe(error)}") from None
+                raise ModelError(f"no client could be made: {type(error).__name__}") from error
         return shared.client
 
     async def _attempt(self, client: Any, request: ModelRequest, emit: Emit) -> ModelResponse:
@@ -237,18 +248,20 @@ class Adapter(ABC):
         # reads and rewrites the body.
         payload = {"content": content} if self._given_client is None else {"body": msgspec.json.decode(content)}
         options = self._options(client, body)
-        # The SDK's errors are not kept as causes, since they may quote the key.
         try:
             response: httpx2.Response = await client.post(
                 self._path, cast_to=httpx2.Response, stream=True, options=options, **payload
             )
         except self._status_error as error:
-            raise provider_error(error.body, error.status_code, error.response.headers) from None
+            refusal = provider_error(error.body, error.status_code, error.response.headers)
+            # A token that the SDK fetched for this request is not among the client's own.
+            refusal.args = (redacted(str(refusal), secrets_in(error.request.headers)),)
+            raise refusal from None
         except (self._connection_error, httpx2.TransportError) as error:
-            host, cause = client.base_url.netloc.decode(), describe(error.__cause__ or error)
-            raise ModelError(f"no answer from {host}: {cause}", retryable=True) from None
+            host, cause = client.base_url.netloc.decode(), error.__cause__ or error
+            raise ModelError(f"no answer from {host}: {type(cause).__name__}", retryable=True) from cause
         except Exception as error:
-            raise ModelError(f"the request could not be sent: {describe(error)}") from None
+            raise ModelError(f"the request could not be sent: {type(error).__name__}") from error
         return response
 
     def _in_callers_terms(
@@ -273,7 +286,7 @@ def _with_rejected_call(
     """A reply with a call that cannot run, so that its result tells the model what was wrong."""
     if not request.tools:
         raise ModelError(str(error), retryable=True, status=error.status) from None
-    said = _presentable(f"{str(error)[:400]} {error.written}", client)
+    said = _presentable(f"{_presentable(str(error), client)[:400]} {error.written}", client)
     named = _find_name(error.written) or _find_name(str(error))
     only_tool = wire_name(request.tools[0].name) if len(request.tools) == 1 else "unreadable_call"
     call = ToolCall(named[1] if named else only_tool, f"{REJECTED} {said}")
@@ -282,11 +295,6 @@ def _with_rejected_call(
 
 def _presentable(text: str, client: Any) -> str:
     """One printable line of bounded length, without the client's credentials."""
-    for attribute in ("api_key", "auth_token"):
-        secret = getattr(client, attribute, None)
-        # A dummy such as "x" is no secret, and is found in ordinary words.
-        if isinstance(secret, str) and len(secret.strip()) > 3:
-            for line in secret.split():
-                text = text.replace(line, "[key]")
+    text = redacted(text, secrets_of(client))
     line = "".join(char if char.isprintable() else " " for char in valid_unicode(text[:1000]))
     return " ".join(line.split())

@@ -12,7 +12,7 @@ import httpx2
 import msgspec
 import trio
 
-from ..errors._base import ModelError, describe
+from ..errors._base import ModelError
 from ..messages import AssistantMessage, Usage
 from ..protocols import Emit
 from ._failures import ended_early, malformed, provider_error
@@ -67,7 +67,7 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
             event: T = msgspec.convert(json.loads(data.decode(errors="replace")), decoder.type)
             return event
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise malformed(f"{error}, in the event {data.decode(errors='replace')}") from None
+        raise malformed(f"an event cannot be read: {_quoted(data)}") from error
 
 
 def convert(value: object, kind: type[T]) -> T:
@@ -75,7 +75,7 @@ def convert(value: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(value, kind)
     except (ValueError, msgspec.ValidationError) as error:
-        raise malformed(str(error)) from None
+        raise malformed("a part of an event has the wrong form") from error
 
 
 def error_in(data: bytes) -> ModelError:
@@ -119,7 +119,7 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
             except Exception as error:
                 if reply.complete:
                     return
-                raise ModelError(f"the stream broke off: {describe(error)}", retryable=True) from None
+                raise ModelError(f"the stream broke off: {type(error).__name__}", retryable=True) from error
             if size < 4096:
                 start += chunk
             if (size := size + len(chunk)) > max_bytes:
@@ -156,5 +156,9 @@ def _incomplete(response: httpx2.Response, start: bytes) -> ModelError:
     with suppress(ValueError, RecursionError):
         if isinstance(body := json.loads(start), dict) and body.get("error"):
             return provider_error(body)
-    text = start.decode(errors="replace")
-    return ModelError(f"HTTP {response.status_code} with no event stream, check base_url: {text}")
+    return ModelError(f"HTTP {response.status_code} with no event stream, check base_url: {_quoted(start)}")
+
+
+def _quoted(data: bytes) -> str:
+    """What a server sent, for an error's message. JSON may hold the model's text, which no hook has seen."""
+    return "JSON of another form" if data.lstrip().startswith((b"{", b"[")) else data.decode(errors="replace")

@@ -14,9 +14,10 @@ with needs_extra("anthropic"):
 from ..errors._base import DefinitionError, ModelError
 from ..messages import AssistantMessage, ToolCall
 from ..protocols import ModelRequest, Tool
-from ._adapter import MAX_STREAM_BYTES, NO_KEY, THINKING_TIMEOUT, TIMEOUT, Adapter
+from ._adapter import MAX_STREAM_BYTES, THINKING_TIMEOUT, TIMEOUT, Adapter
 from ._anthropic_request import DIALECT, block, reply_blocks, turn_began_without_thinking
 from ._anthropic_stream import MessageAssembler
+from ._credentials import NO_KEY, forget_environment_headers, guard_redirects, is_at, is_provider
 from ._history import wire_name
 from ._json import Json, without
 from ._output import Output
@@ -34,8 +35,9 @@ _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 class AnthropicModel(Adapter):
     """The model `name` at Anthropic, or at the Messages server at `base_url`.
 
-    `base_url` and `api_key` default to `ANTHROPIC_BASE_URL` and the SDK's credentials; a server of your own
-    needs no key. Or pass a ready `client`, which stays yours to close. `extra_body` is laid over requests.
+    `base_url` defaults to `ANTHROPIC_BASE_URL`. The credentials and headers that the SDK finds go only there or to
+    Anthropic: another server gets `api_key`, or no key. Or pass a ready `client`, which stays yours to close.
+    `extra_body` is laid over requests.
 
     `thinking` is the provider's setting, such as `{"type": "adaptive"}`. `max_tokens` defaults to 32,000, or
     to 8,192 more than a thinking budget. `cache` turns on prompt caching. A reply fails once its stream is over
@@ -75,10 +77,18 @@ class AnthropicModel(Adapter):
         self._temperature, self._cache = temperature, cache
 
     def _new_client(self) -> anthropic.AsyncAnthropic:
-        base_url = self._base_url or os.environ.get("ANTHROPIC_BASE_URL") or None
+        configured = os.environ.get("ANTHROPIC_BASE_URL") or None
+        base_url = self._base_url or configured
+        at_provider = base_url is None or is_provider(base_url, "api.anthropic.com")
+        trusted = at_provider or (base_url is not None and is_at(base_url, configured))
         key_is_set = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
-        key = self._api_key or (NO_KEY if base_url and not key_is_set else None)
-        client = anthropic.AsyncAnthropic(base_url=base_url, api_key=key, timeout=TIMEOUT)
+        # Given any key, the SDK looks for none: not in the environment, a profile or a federation.
+        key = self._api_key or (None if at_provider or (trusted and key_is_set) else NO_KEY)
+        http = anthropic.DefaultAsyncHttpxClient()
+        client = anthropic.AsyncAnthropic(base_url=base_url, api_key=key, timeout=TIMEOUT, http_client=http)
+        guard_redirects(http, client.base_url)
+        if not trusted:
+            forget_environment_headers(client)
         if not (client.api_key or client.auth_token or client.credentials):
             raise ModelError("there is no API key; pass api_key or set ANTHROPIC_API_KEY")
         return client

@@ -9,10 +9,12 @@ from .._base.extras import needs_extra
 with needs_extra("openai"):
     import openai
 
+from ..errors._base import ModelError
 from ..protocols import ModelRequest, Tool
 from . import _chat_request, _responses_request
-from ._adapter import MAX_STREAM_BYTES, NO_KEY, THINKING_TIMEOUT, TIMEOUT, Adapter
+from ._adapter import MAX_STREAM_BYTES, THINKING_TIMEOUT, TIMEOUT, Adapter
 from ._chat_stream import ChatAssembler
+from ._credentials import NO_KEY, forget_environment_headers, guard_redirects, is_at, is_provider
 from ._history import wire_name
 from ._json import Json, without
 from ._output import Output
@@ -48,9 +50,20 @@ class _OpenAIAdapter(Adapter):
         self._schema_beside_tools = schema_beside_tools
 
     def _new_client(self) -> openai.AsyncOpenAI:
-        base_url = self._base_url or os.environ.get("OPENAI_BASE_URL") or None
-        key = self._api_key or os.environ.get("OPENAI_API_KEY", "").strip() or (NO_KEY if base_url else None)
-        return openai.AsyncOpenAI(base_url=base_url, api_key=key, timeout=TIMEOUT)
+        configured = os.environ.get("OPENAI_BASE_URL") or None
+        base_url = self._base_url or configured or "https://api.openai.com/v1"
+        at_provider = is_provider(base_url, "api.openai.com")
+        trusted = at_provider or is_at(base_url, configured)
+        key = self._api_key or (os.environ.get("OPENAI_API_KEY", "").strip() if trusted else None)
+        if at_provider and not key:
+            raise ModelError("there is no API key; pass api_key or set OPENAI_API_KEY")
+        http = openai.DefaultAsyncHttpxClient()
+        client = openai.AsyncOpenAI(base_url=base_url, api_key=key or NO_KEY, timeout=TIMEOUT, http_client=http)
+        guard_redirects(http, client.base_url)
+        if not trusted:
+            client.organization = client.project = None
+            forget_environment_headers(client)
+        return client
 
     def _options(self, client: openai.AsyncOpenAI, body: Json) -> Json:
         # As the SDK's own method does, which keeps an admin key out of the request.
@@ -75,8 +88,9 @@ class _OpenAIAdapter(Adapter):
 class OpenAIModel(_OpenAIAdapter):
     """The model `name` at OpenAI, or at the chat-completions server at `base_url`.
 
-    `base_url` and `api_key` default to `OPENAI_BASE_URL` and `OPENAI_API_KEY`; a server of your own needs no
-    key. Or pass a ready `client`, which stays yours to close. `extra_body` is laid over each request.
+    `base_url` defaults to `OPENAI_BASE_URL`. The environment's key and headers go only there or to OpenAI: another
+    server gets `api_key`, or no key. Or pass a ready `client`, which stays yours to close. `extra_body` is laid over
+    each request.
 
     `schema_beside_tools` says whether the server can enforce an output schema and still call tools. By default
     only OpenAI and Azure are trusted to. A reply fails once its stream is over `max_stream_bytes`. While the
