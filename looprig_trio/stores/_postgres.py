@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ from ._workers import Call, Workers
 
 if TYPE_CHECKING:  # it imports psycopg
     from ._postgres_notifier import Notifier
+
+log = logging.getLogger("looprig_trio")
 
 _RETRY_WAIT = 0.02
 _LOCKED_ROW_WAIT = 3.5
@@ -37,9 +40,9 @@ class PostgresStore(DatabaseStore):
     _JOURNAL, _IS_AMONG_IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IS_AMONG_IDS, additions.HAS_TABLES
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        from . import _postgres_pool  # imports psycopg
+        from . import _postgres_notifier, _postgres_pool  # they import the extra's packages
 
-        self._pool, self._create = _postgres_pool, create
+        self._pool, self._new_notifier, self._create = _postgres_pool, _postgres_notifier.Notifier, create
         self._server = _postgres_pool.Server(url)
         self._notifier: Notifier | None = None
         self._cannot_add: StoreError | None = None
@@ -66,9 +69,7 @@ class PostgresStore(DatabaseStore):
             yield payloads
 
     def _started_notifier(self) -> "Notifier":
-        from ._postgres_notifier import Notifier
-
-        self._notifier = self._notifier or Notifier(self._server)
+        self._notifier = self._notifier or self._new_notifier(self._server)
         return self._notifier
 
     def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
@@ -95,7 +96,17 @@ class PostgresStore(DatabaseStore):
                 self._has_added_tables = True
             except StoreError as error:
                 self._cannot_add = error
+        if self._has_added_tables:
+            await self._add_secret()
         self._server.has_additions = self._has_added_tables
+
+    async def _add_secret(self) -> None:
+        """Until the tables' owner has added it there are no notifications, and polling serves."""
+        if await self._query(Query(additions.SECRET, {})) == [(None,)]:
+            try:
+                await self._query(Query(additions.ADD_SECRET, {}))
+            except StoreError as error:
+                log.info("there are no notifications until the tables' owner opens the store: %s", error.cause)
 
     async def _query(self, query: Query) -> list[Any]:
         return await self._ask(self._running()[1], lambda: Call(query, 1, bulk=query.bulk), repeatable=True)
@@ -119,6 +130,11 @@ class PostgresStore(DatabaseStore):
         if verdicts[0].kind == "repeated":
             # An attempt on a connection that was given up can land after its caller has looked for it.
             raise StoreError(f"the ledger ends at {verdicts[0].detail} and has this record", uncertain=True)
+        if kind == "post" and verdicts[0].kind == "ok":
+            place, _, holder = verdicts[0].detail.partition(" ")
+            if holder:
+                self.publish(holder, writes[0].session_id.encode())
+            return [Verdict("ok", place)]
         return verdicts
 
     async def _send(self, writes: Writes) -> list[Verdict]:

@@ -4,8 +4,6 @@ It applies the kinds of write that `looprig_write` does not know, and then calls
 still one statement and one commit. Its settings last for that transaction only, which is what a pooler needs.
 """
 
-import hashlib
-
 from . import _bounds as bounds
 from ._jobs import DELETING
 from ._postgres_tables import JOURNAL, NOW
@@ -15,13 +13,8 @@ HAS_TABLES = """
     SELECT 1 WHERE to_regclass('looprig_inbox') IS NOT NULL AND to_regclass('looprig_snapshots') IS NOT NULL
         AND to_regclass('looprig_setbacks') IS NOT NULL"""
 APPLY = "CALL looprig_apply(%s::json, %s::json, %b, NULL)"
-STORE_NUMBER = "SELECT 'looprig_schema'::regclass::oid"
-
-
-def channel_name(store_number: int, channel: str) -> str:
-    """A name in PostgreSQL is short, and is shared by all the schemas of a database. `_POST` makes the same."""
-    return "looprig_" + hashlib.sha256(f"{store_number} {channel}".encode()).hexdigest()[:40]
-
+# Null if the column is not there yet.
+SECRET = "SELECT to_jsonb(looprig_schema) ->> 'secret' FROM looprig_schema"
 
 # Posts to a session take turns up to their commit, so that positions become visible in order. The lock is not
 # the row's, which would make the owner's appends busy. Only this procedure takes it, in the order of the ids.
@@ -42,10 +35,10 @@ _POST = f"""
     ELSE
         INSERT INTO looprig_inbox (session_id, journal, command_id, posted_at, command)
         VALUES (w.id, named, w.command_id, {NOW}, part) RETURNING 'ok ' || place INTO verdict;
-        PERFORM pg_notify(
-            'looprig_' || left(encode(sha256(convert_to(({STORE_NUMBER}) || ' ' || holder, 'UTF8')), 'hex'), 40),
-            '0 ' || encode(convert_to(id, 'UTF8'), 'base64'))
-        FROM looprig_sessions WHERE id = w.id AND holder IS NOT NULL;
+        -- For the poster to wake, with a sealed notification. A worker that does not ask expects a number alone.
+        IF w.names_holder THEN
+            verdict := concat_ws(' ', verdict, (SELECT holder FROM looprig_sessions WHERE id = w.id));
+        END IF;
     END IF;"""
 
 _NOTE = """
@@ -133,7 +126,7 @@ BEGIN
     IF added IS NOT NULL THEN
         FOR w IN SELECT * FROM json_to_recordset(added) AS (
             kind text, id text COLLATE "C", holder text, epoch bigint, expected bigint, cuts int[], command_id text,
-            most_commands bigint, most_used bigint, retry_at float8, failures bigint
+            most_commands bigint, most_used bigint, names_holder boolean, retry_at float8, failures bigint
         ) LOOP
             verdict := 'ok';
             doomed := false;
@@ -188,3 +181,16 @@ BEGIN
     END LOOP;
     {_PROCEDURE};
 END $create$"""
+
+# The server makes the secret, so no statement holds it. A default that is volatile is worked out into the row, where
+# a constant would be kept in a catalog that every role can read. The procedure is replaced in the same commit, since
+# a store with no secret may have one that notifies in clear text.
+ADD_SECRET = f"""
+DO $add$ BEGIN
+    PERFORM pg_advisory_xact_lock({int.from_bytes(b"looprig")});
+    PERFORM set_config('lock_timeout', '1s', true), set_config('search_path', relnamespace::regnamespace::text, true)
+    FROM pg_class WHERE oid = 'looprig_sessions'::regclass;
+    ALTER TABLE looprig_schema
+        ADD COLUMN IF NOT EXISTS secret text NOT NULL DEFAULT gen_random_uuid()::text || gen_random_uuid()::text;
+    {_PROCEDURE};
+END $add$"""

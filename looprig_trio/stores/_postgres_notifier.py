@@ -1,6 +1,5 @@
 """The thread and the connection that carry a store's notifications. Whatever goes wrong only loses some."""
 
-import base64
 import contextlib
 import os
 import select
@@ -14,11 +13,13 @@ import trio
 from . import _postgres_additions as additions
 from ._listeners import Listeners
 from ._postgres_pool import Connection, Server
+from ._postgres_seal import Seal
 
 _UNSENT = 4096
 _BATCH = 256
 _LISTEN_WAIT = 1.0
 _RECONNECT_WAIT = 0.5
+_SECRET_WAIT = 3.0
 _QUIET_MILLISECONDS = 30_000
 _PUBLISH = "SELECT pg_notify(channel, payload) FROM unnest(%s::text[], %s::text[]) AS sent(channel, payload)"
 
@@ -31,6 +32,7 @@ class Notifier:
         self._unsent: deque[tuple[str, bytes]] = deque(maxlen=_UNSENT)
         self._changes: deque[tuple[str, trio.Event | None]] = deque()  # an event starts listening, and None stops
         self._wanted: set[str] = set()  # the thread's own
+        self._seal: Seal | None = None  # it outlasts a connection, to know what it has heard
         self._is_down = False
         self._woken, self._wake_up = os.pipe()
         os.set_blocking(self._wake_up, False)
@@ -67,19 +69,23 @@ class Notifier:
 
     def _run(self) -> None:
         while not self._closed.is_set():
+            pause = _RECONNECT_WAIT
             with contextlib.suppress(Exception), contextlib.closing(self._server.connect(self._closed.is_set)) as db:
-                self._serve(db)
+                [(secret,)] = db.execute(additions.SECRET).fetchall()
+                if secret:
+                    self._seal = self._seal or Seal(secret)
+                    self._serve(db, self._seal)
+                pause = _SECRET_WAIT  # with none, nothing is sent or heard
             self._is_down = True
             self._unsent.clear()
             self._set_soon(self._take_changes())
-            self._closed.wait(_RECONNECT_WAIT)
+            self._closed.wait(pause)
         os.close(self._woken)
 
-    def _serve(self, db: Connection) -> None:
-        [(store_number,)] = db.execute(additions.STORE_NUMBER).fetchall()
+    def _serve(self, db: Connection, seal: Seal) -> None:
         names: dict[str, str] = {}  # of the channels that are listened to, by their names in PostgreSQL
         listened: set[str] = set()
-        db.pgconn.notify_handler = lambda notice: self._deliver(names, notice)
+        db.pgconn.notify_handler = lambda notice: self._deliver(seal, names, notice)
         poll = select.poll()
         poll.register(db.fileno(), select.POLLIN)
         poll.register(self._woken, select.POLLIN)
@@ -88,7 +94,7 @@ class Notifier:
             waiting = self._take_changes()
             # Behind a pooler, LISTEN would stay on a connection that other clients get.
             for channel in () if db.is_pooled else self._wanted ^ listened:
-                name = additions.channel_name(store_number, channel)
+                name = seal.name_of(channel)
                 if channel in listened:
                     db.execute(f"UNLISTEN {name}".encode(), prepare=False)
                     del names[name]
@@ -97,7 +103,7 @@ class Notifier:
                     db.execute(f"LISTEN {name}".encode(), prepare=False)
                 listened ^= {channel}
             self._set_soon(waiting)
-            self._send(db, store_number)
+            self._send(db, seal)
             ready = dict(poll.poll(0 if self._unsent else _QUIET_MILLISECONDS))
             if self._woken in ready:
                 os.read(self._woken, 2**16)
@@ -105,7 +111,7 @@ class Notifier:
                 db.execute("SELECT 1")  # a connection that went silent would otherwise never be replaced
             db.pgconn.consume_input()
             while (notice := db.pgconn.notifies()) is not None:
-                self._deliver(names, notice)
+                self._deliver(seal, names, notice)
 
     def _take_changes(self) -> list[trio.Event]:
         waiting = []
@@ -118,16 +124,14 @@ class Notifier:
                 waiting.append(listening)
         return waiting
 
-    def _send(self, db: Connection, store_number: int) -> None:
+    def _send(self, db: Connection, seal: Seal) -> None:
         if batch := [self._unsent.popleft() for _ in range(min(len(self._unsent), _BATCH))]:
-            names = [additions.channel_name(store_number, channel) for channel, _ in batch]
-            # Numbered, since the server drops a payload that repeats within a transaction.
-            payloads = [f"{number} {base64.b64encode(payload).decode()}" for number, (_, payload) in enumerate(batch)]
-            db.execute(_PUBLISH, (names, payloads))
+            names = [seal.name_of(channel) for channel, _ in batch]
+            db.execute(_PUBLISH, (names, [seal.wrap(channel, payload) for channel, payload in batch]))
 
-    def _deliver(self, names: dict[str, str], notice: Any) -> None:
-        if (channel := names.get(notice.relname.decode())) is not None:
-            payload = base64.b64decode(notice.extra.partition(b" ")[2])
+    def _deliver(self, seal: Seal, names: dict[str, str], notice: Any) -> None:
+        channel = names.get(notice.relname.decode())
+        if channel is not None and (payload := seal.unwrap(channel, notice.extra)) is not None:
             self._token.run_sync_soon(self._listeners.deliver, channel, payload)
 
     def _set_soon(self, events: list[trio.Event]) -> None:
