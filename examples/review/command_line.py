@@ -17,7 +17,7 @@ import looprig_trio as lr
 from .display import say
 
 STORE = "review_team.db"
-SHOWN_ELSEWHERE = ("retry", "turn_failed")
+SHOWN_ELSEWHERE = ("retry", "model_client", "turn_failed")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,11 @@ def parse(description: str) -> Options:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("directory", metavar="DIR", help="what to review; its files are only read")
     parser.add_argument("--model", metavar="NAME", help="a model at OpenAI, with the key in OPENAI_API_KEY")
-    parser.add_argument("--base-url", metavar="URL", help="another chat-completions server for --model")
+    parser.add_argument(
+        "--base-url",
+        metavar="URL",
+        help="another chat-completions server for --model; if it needs the key, set OPENAI_BASE_URL instead",
+    )
     parser.add_argument("--store", metavar="FILE", help=f"where runs are kept (default: {STORE})")
     parser.add_argument("--resume", metavar="RUN", help="carry on with a run that was stopped or killed")
     given = parser.parse_args()

@@ -1,6 +1,5 @@
 """What the adapters share: the life of the SDK's client, and one attempt at a call."""
 
-import logging
 import math
 import re
 from abc import ABC, abstractmethod
@@ -12,6 +11,7 @@ import httpx2
 import msgspec
 import trio
 
+from .._base.logs import log_trouble
 from ..errors._base import DefinitionError, ModelError
 from ..messages import AssistantMessage, Text, ToolCall, Usage
 from ..protocols import Emit, ModelRequest, ModelResponse, Tool
@@ -25,8 +25,6 @@ from ._output import Output
 from ._server import Quirk, Server
 from ._stream import CLOSE_SECONDS, Assembler, read
 from ._transcripts import Dialect, Transcripts
-
-log = logging.getLogger("looprig_trio")
 
 MAX_STREAM_BYTES = 64 * 2**20
 # The runtime has the deadlines for a slow reply.
@@ -123,7 +121,8 @@ class Adapter(ABC):
                     said += f"; {_WANTS_A_KEY}"
                 error.args = (f"model {self.name!r}: {said}",)
                 if (cause := error.__cause__) is not None:
-                    log.warning("%s: %s", str(error), _presentable(str(cause), client))
+                    why = f"{type(cause).__name__}: {_presentable(str(cause), client)}"
+                    log_trouble("model_client", request.session_id, f"the client of model {self.name!r} raised {why}")
                     error.__cause__ = None  # it may quote the key
                 raise
 

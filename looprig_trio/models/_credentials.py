@@ -8,6 +8,7 @@ import httpx2
 
 # The SDKs insist on a key, which a local server ignores.
 NO_KEY = "no-key-was-given"
+_USUAL_PORTS = {"http": 80, "https": 443}
 _HARMLESS_HEADERS = {"host", "content-type", "content-length", "accept", "accept-encoding", "anthropic-version"}
 _names_a_credential = re.compile("auth|key|token|secret|cookie", re.IGNORECASE).search
 
@@ -27,8 +28,8 @@ def is_at(url: str | httpx2.URL, home: str | httpx2.URL | None) -> bool:
 
 
 def _origin(url: str | httpx2.URL) -> tuple[str, str, int | None]:
-    parsed = httpx2.URL(url)  # the parser that decides where the request goes. A scheme's usual port is `None`
-    return parsed.scheme, parsed.host, parsed.port
+    parsed = httpx2.URL(url)  # the parser that decides where the request goes
+    return parsed.scheme, parsed.host, None if parsed.port == _USUAL_PORTS.get(parsed.scheme) else parsed.port
 
 
 def forget_environment_headers(client: Any) -> None:

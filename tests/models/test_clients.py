@@ -85,6 +85,7 @@ async def test_an_azure_client_finds_its_deployment(server, call):
 
 async def test_the_key_comes_from_the_environment_unless_given(server, provider, call, monkeypatch):
     monkeypatch.setenv(f"{provider.upper()}_API_KEY", "from-environment")
+    monkeypatch.setenv(f"{provider.upper()}_BASE_URL", server.url)
     await call(server.model(provider))
     await call(server.model(provider, api_key="from-argument"))
     assert "from-environment" in str(server.requests[0].headers)
