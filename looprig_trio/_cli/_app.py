@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from ..errors import LeaseHeldError, LooprigError
+from ..errors import LeaseHeldError, LooprigError, StoreError, find
 from ._chat import chat
 from ._commands import answer, complete, interrupt, send
 from ._delete import delete
@@ -70,7 +70,9 @@ def _explain(error: BaseException) -> int | None:
             _complain(f"session {error.session_id!r} is in use by {error.holder}; stop it there first")
             return 1
         case LooprigError() | OSError() | ModuleNotFoundError():
-            _complain(str(error))
+            # Where a store is, and what its driver said, are in the cause alone.
+            detail = str(trouble.cause or "") if (trouble := find(error, StoreError)) else ""
+            _complain(f"{error} [{detail}]" if detail else str(error))
             return 1
     return None
 

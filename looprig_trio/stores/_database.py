@@ -18,6 +18,7 @@ import trio
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
 from ..protocols._store import Lease, Mail, SessionRow, Setback, Summary
 from ._bounds import PAGE_BYTES
+from ._detail import Detail
 from ._jobs import DELETING, Kind, Query, Verdict, Write, Writes, call_to_write
 from ._workers import Call, Workers
 
@@ -59,8 +60,8 @@ class DatabaseStore(abc.ABC):
     _HAS_ADDED_TABLES: str
     """Selects a row if the tables that came after the first release are there."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, where: str) -> None:
+        self._name, self._where = name, where
         self._opens = 0
         self._workers: tuple[Workers[Writes], Workers[Query]] | None = None
         self._claims: dict[tuple[str, str], int] = {}
@@ -304,9 +305,8 @@ class DatabaseStore(abc.ABC):
     async def _check_version(self, known: int) -> None:
         [(found,)] = await self._query(Query("SELECT coalesce(max(version), 0) FROM looprig_schema", {}))
         if found > known:
-            raise StoreError(
-                f"{self._name} has schema version {found}, and this release reads up to {known}: upgrade looprig-trio"
-            )
+            problem = f"{self._name} has schema version {found}, and this release reads up to {known}"
+            raise StoreError(f"{problem}: upgrade looprig-trio", Detail(self._where))
 
 
 def _to_row(id: str, tip: int, *columns: Any) -> SessionRow:

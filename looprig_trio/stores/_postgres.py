@@ -13,6 +13,7 @@ from ..errors import StoreError
 from . import _postgres_additions as additions
 from . import _postgres_tables as tables
 from ._database import DatabaseStore
+from ._detail import Detail
 from ._jobs import Query, Verdict, Writes, call_to_write
 from ._listeners import check_payload
 from ._workers import Call, Workers
@@ -46,7 +47,7 @@ class PostgresStore(DatabaseStore):
         self._server = _postgres_pool.Server(url)
         self._notifier: Notifier | None = None
         self._cannot_add: StoreError | None = None
-        super().__init__(self._server.name)
+        super().__init__(self._server.name, self._server.address)
 
     def __repr__(self) -> str:
         return f"<PostgresStore {self._server.address!r}>"
@@ -82,7 +83,7 @@ class PostgresStore(DatabaseStore):
     async def _prepare(self) -> None:
         if not await self._query(Query(tables.HAS_TABLES, {})):
             if not self._create:
-                raise StoreError(f"{self._name} holds no sessions: check the URL")
+                raise StoreError(f"{self._name} holds no sessions: check the URL", Detail(self._where))
             await self._query(Query(tables.CREATE, {}))
         await self._check_version(tables.VERSION)
         if self._create:
@@ -116,8 +117,9 @@ class PostgresStore(DatabaseStore):
         if not self._server.has_additions:
             await self._add_tables()
             if self._cannot_add and not self._server.has_additions and kind in additions.KINDS - {"delete"}:
+                cause, passing = self._cannot_add.cause, self._cannot_add.passing
                 problem = f"{self._cannot_add}; it lacks this release's tables, which a user who may create them adds"
-                raise StoreError(f"{problem} by opening it once", passing=self._cannot_add.passing)
+                raise StoreError(f"{problem} by opening it once", cause, passing=passing)
         verdicts = await self._send(writes)
         deadline = time.monotonic() + (_LOCKED_RENEWAL_WAIT if kind == "renew" else _LOCKED_ROW_WAIT)
         pause = _RETRY_WAIT / 4
@@ -152,7 +154,7 @@ class PostgresStore(DatabaseStore):
                 began = began or call.begun or call.posted
                 uncertain |= failed.error.uncertain
                 if (uncertain and not repeatable) or time.monotonic() > began + self._pool.PATIENCE:
-                    raise StoreError(str(failed.error), uncertain=uncertain, passing=True) from None
+                    raise StoreError(str(failed.error), uncertain=uncertain, passing=True) from failed.error.cause
             except StoreError as error:
                 error.uncertain |= uncertain
                 raise

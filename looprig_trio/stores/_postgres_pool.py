@@ -12,6 +12,7 @@ from .._base.extras import needs_extra
 from ..errors import InvalidArgumentError, StoreError
 from . import _postgres_additions as additions
 from . import _postgres_tables as tables
+from ._detail import Detail
 from ._jobs import Query, Verdict, Writes, commit_group
 from ._workers import Call, Workers
 
@@ -43,13 +44,14 @@ _UNREACHABLE = "check that the server is up and can be reached"
 
 
 class Server:
-    """An address, parsed. `name` has no password in it."""
+    """An address, parsed. `address` has no password in it."""
+
+    name = "the PostgreSQL store"
 
     def __init__(self, url: str) -> None:
         self._params: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
         self.address = f"{host}{port and ':'}{port}/{database}"
-        self.name = f"the PostgreSQL store {self.address!r}"
         self.has_additions = False
         """Whether `looprig_apply` is known to exist."""
 
@@ -68,10 +70,10 @@ class Server:
             raise
         return db
 
-    def error(self, advice: str, detail: object, *, uncertain: bool = False, passing: bool = False) -> StoreError:
-        # No cause: psycopg's errors keep the connection's parameters.
-        detail = str(detail).partition("\n")[0]
-        return StoreError(f"cannot use {self.name}: {advice} ({detail})", uncertain=uncertain, passing=passing)
+    def error(self, advice: str, error: Exception, *, uncertain: bool = False, passing: bool = False) -> StoreError:
+        kind = f"SQLSTATE {state}" if (state := _sqlstate(error)) else type(error).__name__
+        detail = Detail(self.address, error)  # not psycopg's error itself, which keeps the connection's parameters
+        return StoreError(f"cannot use {self.name}: {advice} ({kind})", detail, uncertain=uncertain, passing=passing)
 
 
 class TryAgain(Exception):

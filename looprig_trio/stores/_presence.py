@@ -22,8 +22,9 @@ class Presence:
         if self._fd is None:
             with contextlib.suppress(OSError):
                 self._sweep()
-            fd = os.open(_path(self._database, self._number), os.O_RDWR | os.O_CREAT, 0o644)
+            fd = os.open(_path(self._database, self._number), os.O_RDWR | os.O_CREAT, 0o600)
             try:
+                self._share_as_the_database(fd)
                 fcntl.flock(fd, fcntl.LOCK_EX)
             except OSError:
                 os.close(fd)
@@ -36,6 +37,13 @@ class Presence:
             with contextlib.suppress(OSError):
                 os.unlink(_path(self._database, self._number))
             os.close(self._fd)
+
+    def _share_as_the_database(self, fd: int) -> None:
+        """Whoever may use the database has to be able to test the lock. Failing that, our leases are left to lapse."""
+        database = os.stat(self._database)
+        with contextlib.suppress(OSError):
+            os.fchmod(fd, database.st_mode & 0o666)
+            os.fchown(fd, database.st_uid if os.geteuid() == 0 else -1, database.st_gid)
 
     def _sweep(self) -> None:
         directory, name = os.path.split(self._database)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from ..errors import InvalidArgumentError, StoreError
 from . import _sqlite_tables as tables
 from ._database import DatabaseStore
+from ._detail import Detail
 from ._jobs import Query, Verdict, Writes, commit_group
 from ._presence import Presence, is_present
 from ._workers import Workers
@@ -27,6 +28,7 @@ _ERASE_AGAIN_AFTER = 2.0
 _FULL = "free some disk space, or check the disk and the limits on file size"
 _READ_ONLY = "it is read-only; give this user write access to the file and its directory"
 _NO_DATABASE = "it is not a SQLite database; check the path"
+_CANNOT_OPEN = "check the permissions of the file and its directory, and the limit on open files"
 _ADVICE = {
     sqlite3.SQLITE_BUSY: f"another process has kept it locked for {_PATIENCE} s; resume or end that process",
     sqlite3.SQLITE_FULL: _FULL,
@@ -34,11 +36,13 @@ _ADVICE = {
     sqlite3.SQLITE_READONLY: _READ_ONLY,
     sqlite3.SQLITE_NOTADB: _NO_DATABASE,
     sqlite3.SQLITE_CORRUPT: "it is damaged; restore it from a backup",
-    sqlite3.SQLITE_CANTOPEN: "check the permissions of the file and its directory, and the limit on open files",
+    sqlite3.SQLITE_CANTOPEN: _CANNOT_OPEN,
 }
 
 # The last connection to close removes the -wal and -shm files. Of two that close at once, neither does.
 _closing = threading.Lock()
+# Closing any descriptor of a file drops this process's locks on it. So nobody connects while one is being created.
+_creating = threading.Lock()
 
 
 class SqliteStore(DatabaseStore):
@@ -55,7 +59,7 @@ class SqliteStore(DatabaseStore):
         if path in ("", ":memory:") or "\0" in path:
             raise InvalidArgumentError(f"{path!r} names no file: pass a file's path, or MemoryStore()")
         self._file = _File(os.path.realpath(os.path.expanduser(path)), create)
-        super().__init__(self._file.name)
+        super().__init__(self._file.name, self._file.path)
 
     @property
     def path(self) -> str:
@@ -78,26 +82,28 @@ class SqliteStore(DatabaseStore):
     async def _prepare(self) -> None:
         if not await self._query(Query(tables.HAS_TABLES, {})):
             if not self._file.create:
-                raise StoreError(f"{self._name} holds no sessions: check the path")
+                raise StoreError(f"{self._name} holds no sessions: check the path", Detail(self._where))
             await self._write([])  # the writer creates the tables as it connects
         await self._check_version(tables.VERSION)
 
 
 class _File:
+    name = "the SQLite store"
+
     def __init__(self, path: str, create: bool) -> None:
         self.path, self.create = path, create
-        self.name = f"the SQLite store {path!r}"
 
-    def connect(self, options: str) -> sqlite3.Connection:
+    def connect(self, options: str, *, create: bool = False) -> sqlite3.Connection:
         path = Path(self.path)
         if not path.parent.is_dir():
             raise self.error("its directory does not exist; create it, or check the path")
-        try:
-            if path.stat().st_size == 1 or not path.is_file():  # SQLite would overwrite a file of one byte
-                raise self.error(_NO_DATABASE)
-        except FileNotFoundError:
-            if not self.create:
-                raise self.error("there is no such file; check the path") from None
+        with _creating, contextlib.suppress(FileExistsError):
+            if create:  # SQLite would let all users read it. It gives the -wal and -shm files this one's mode
+                path.touch(0o600, exist_ok=False)
+        if not path.exists():
+            raise self.error("there is no such file; check the path")
+        if path.stat().st_size == 1 or not path.is_file():  # SQLite would overwrite a file of one byte
+            raise self.error(_NO_DATABASE)
         db = sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
         db.create_function("sha256", 1, tables.sha256)
         return db
@@ -108,13 +114,18 @@ class _File:
 
     def error(self, problem: str, cause: Exception | None = None, *, uncertain: bool = False) -> StoreError:
         passing = cause is not None and _is_busy(cause)
-        return StoreError(f"cannot use {self.name}: {problem}", cause, uncertain=uncertain, passing=passing)
+        detail = Detail(self.path, cause or "")
+        detail.__cause__ = cause
+        return StoreError(f"cannot use {self.name}: {problem}", detail, uncertain=uncertain, passing=passing)
 
     def explain(self, error: Exception, *, uncertain: bool = False) -> StoreError:
         if isinstance(error, StoreError):
             return StoreError(str(error), error.cause, uncertain=error.uncertain, passing=error.passing)
         advice = _ADVICE.get(_code(error) & 0xFF, "check the file and its directory")
-        return self.error(f"{advice} ({' '.join(str(error).split())})", error, uncertain=uncertain)
+        kind = getattr(error, "sqlite_errorname", type(error).__name__)
+        return self.error(
+            f"{_CANNOT_OPEN if isinstance(error, PermissionError) else advice} ({kind})", error, uncertain=uncertain
+        )
 
 
 class _Connected:
@@ -248,11 +259,11 @@ class _Reader(_Connected):
         if self._db is None:
             if self._file.is_read_only():
                 return self._fetch_read_only(query)
-            self._db = self._connect("mode=rwc" if self._file.create else "mode=rw")
+            self._db = self._connect("mode=rw", create=self._file.create)
         return self._fetch(self._db, query)
 
-    def _connect(self, options: str) -> sqlite3.Connection:
-        db = self._file.connect(options)
+    def _connect(self, options: str, *, create: bool = False) -> sqlite3.Connection:
+        db = self._file.connect(options, create=create)
         db.create_function("is_present", 1, self._is_present)
         return db
 

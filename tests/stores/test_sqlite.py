@@ -83,7 +83,7 @@ async def test_each_call_gives_up_on_a_lock_in_its_own_time(path):
                         early.start_soon(failure, store.acquire, str(number), "test", LONG)
                     late.start_soon(append_later, store, lease)
                     error = await failure(store.append, lease, 1, [b"refused"], IDLE)
-        assert str(path) in str(error)
+        assert str(path) in str(error.cause)
         assert "locked" in str(error)
         assert not error.uncertain
         assert await store.read("s", 1, 9) == [(2, b"late")]
@@ -154,7 +154,7 @@ async def test_a_full_disk_fails_only_what_does_not_fit(path):
     """
     with Child(path, body) as child:
         [line] = child.stdout.read().splitlines()
-    assert line.startswith(f"3 False cannot use the SQLite store {str(path)!r}: free some disk space")
+    assert line.startswith("3 False cannot use the SQLite store: free some disk space")
     async with opened(SqliteStore(path)) as store:
         assert [row.tip for row in await store.list_sessions(after="", limit=9)] == [1] * 8
 
@@ -193,7 +193,7 @@ async def test_a_read_only_reader_follows_a_writer(path):
 @pytest.mark.parametrize("content", [b"\n", b"notes\n", b"some notes\n" * 1000])
 async def test_a_file_that_is_no_database_is_left_alone(path, content):
     path.write_bytes(content)
-    assert f"{str(path)!r}: it is not a SQLite database" in str(await failure(SqliteStore(path).open))
+    assert "it is not a SQLite database" in str(await failure(SqliteStore(path).open))
     assert files(path) == {path.name: content}
 
 
@@ -201,7 +201,7 @@ async def test_wrong_paths(path):
     assert "directory does not exist" in str(await failure(SqliteStore(path / "a\nb.db").open))
     assert "no such file" in str(await failure(SqliteStore(path, create=False).open))
     assert "not a SQLite database" in str(await failure(SqliteStore(path.parent).open))
-    assert "too long" in str(await failure(SqliteStore(path.with_name("x" * 300)).open))
+    assert "too long" in str((await failure(SqliteStore(path.with_name("x" * 300)).open)).cause)
     for name in ("", ":memory:", "a\0b"):
         with pytest.raises(InvalidArgumentError, match="MemoryStore"):
             SqliteStore(name)
