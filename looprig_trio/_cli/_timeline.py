@@ -1,6 +1,8 @@
 """`timeline`: write a session's page to a file."""
 
 import os
+import stat
+from typing import IO
 
 import click
 import trio
@@ -24,5 +26,14 @@ def timeline(id: str, store: str, output: str) -> None:
             return await render(client, id)
 
     page = trio.run(draw)
-    with click.open_file(output, "wb") as file:
+    with click.open_file(output, "wb") if output == "-" else _open_privately(output) as file:
         file.write(page.encode())
+
+
+def _open_privately(path: str) -> IO[bytes]:
+    """The page holds the whole conversation, so the file is for its owner alone, even one that was there before."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):  # a device or a pipe is not ours to change
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, 0)
+    return open(descriptor, "wb")

@@ -247,3 +247,15 @@ def test_a_closed_pipe_ends_a_command_quietly(converse, tmp_path, command):
     os.close(writing)
     assert done.returncode == 128 + signal.SIGPIPE
     assert done.stderr in (b"", b"Resumed session s.\n")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_timeline_is_for_its_owner_alone(looprig, converse, tmp_path, exists):
+    store, page = tmp_path / "s.db", tmp_path / "s.html"
+    converse(store, "s", "hello")
+    if exists:
+        page.write_text("earlier" * 100_000)
+        page.chmod(0o644)
+    assert looprig("timeline", "s", "--store", store, "-o", page).status == 0
+    assert page.stat().st_mode & 0o777 == 0o600
+    assert page.read_text().rstrip().endswith("</html>")
