@@ -8,6 +8,7 @@ import trio
 
 import looprig_trio as lr
 from looprig_trio.errors import ModelError
+from looprig_trio.testing import FunctionModel
 from looprig_trio.tools import Files, ask_user
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\r\0\ud800</script><img src=x onerror=alert(1)><!--<script>$data"
@@ -109,9 +110,15 @@ class Puppet:
             await trio.sleep_forever()
         elif word == "warn":
             await emit("so far")
-            await trio.to_thread.run_sync(input)  # the test says when that has been shown
             logging.getLogger("rigs").warning("careful")
             return lr.ModelResponse("so far")
+        elif word == "break":
+            await emit("false start")
+            await trio.sleep(0.3)
+            raise ModelError("cut off")
+        elif word == "retract":
+            await emit("false start")
+            return lr.ModelResponse(lr.ToolCall("whoami") if rest == "call" else "the truth")
         elif word == "flaky" and not self.attempts:
             self.attempts += 1
             await emit("false start")
@@ -133,6 +140,9 @@ main = lr.Loop(
 child = lr.Loop("child", model=Puppet(), tools=[pay])
 rig = lr.Rig(main, child)
 impatient = lr.Rig(main, child, limits=lr.Limits(gate_timeout=0.2, subscriber_buffer=4, input_bytes=1000))
+
+answers = iter(["twelve", "12"])
+typed = lr.Rig(lr.Loop("main", model=FunctionModel(lambda _: next(answers)), output=int))
 
 if root := os.environ.get("EDITOR_ROOT"):
     editor = lr.Rig(lr.Loop("main", model=Puppet(), tools=Files().all), workspace=lr.Workspace(root))

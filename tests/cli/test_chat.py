@@ -48,11 +48,25 @@ def test_an_unanswered_gate_is_asked_again_on_resuming(spawn, tmp_path, rest, co
     assert "Resumed session s." in second.err
 
 
-def test_a_failed_turn_fails_the_pipe_and_a_retry_starts_a_new_line(spawn):
-    done = spawn("chat", "rigs:rig").finish(b"fail\nflaky\n")
-    assert (done.status, done.out) == (1, "false start\necho flaky\n")
+def test_a_failed_turn_fails_the_pipe_and_only_stored_text_is_written(spawn):
+    done = spawn("chat", "rigs:rig").finish(b"fail\nflaky\nbreak\nretract\nretract call\n")
+    assert (done.status, done.out) == (1, "echo flaky\nthe truth\nok: None, among []\n")
     assert "the provider is down" in done.err
     assert "overloaded" in done.err
+
+
+def test_an_answer_that_does_not_fit_the_output_type_is_not_written(spawn):
+    done = spawn("chat", "rigs:typed").finish(b"How many?\n")
+    assert (done.status, done.out) == (0, "12\n")
+
+
+def test_an_interrupted_turn_fails_the_pipe(spawn):
+    chat = spawn("chat", "rigs:rig")
+    chat.type(b"hang\n")
+    chat.expect("hanging")
+    chat.send_signal(signal.SIGINT)
+    chat.expect("\ninterrupted")
+    assert chat.finish().status == 1
 
 
 def test_dropped_deltas_lose_no_text(spawn):
@@ -100,13 +114,10 @@ def test_sigterm_leaves_the_turn_to_be_resumed(spawn, tmp_path):
     assert spawn(*command).finish().out.startswith("unknown: ")
 
 
-def test_a_log_record_starts_its_own_line_and_leaves_the_reply_whole(spawn):
-    chat = spawn("chat", "rigs:rig")
-    chat.type(b"warn\n")
-    chat.expect("so far")
-    done = chat.finish(b"\n")
+def test_a_log_record_leaves_the_reply_whole(spawn):
+    done = spawn("chat", "rigs:rig").finish(b"warn\n")
     assert done.out == "so far\n"
-    assert done.err.endswith("\n\ncareful\n")
+    assert done.err.endswith("\ncareful\n")
 
 
 def test_a_pipe_has_no_commands_and_no_markdown(spawn):

@@ -122,6 +122,15 @@ def test_ctrl_c_interrupts_the_turn_and_then_leaves(terminal):
     assert chat.leave(CTRL_C) == 130
 
 
+def test_text_that_is_void_is_erased(terminal):
+    chat = terminal("rigs:rig")
+    chat.say("break\r", "cut off\n>")
+    chat.say("flaky\r")
+    chat.say("retract call\r")
+    assert b"false start" in chat.raw
+    assert "false start" not in chat.text
+
+
 def test_what_is_typed_ahead_answers_no_gate(terminal):
     chat = terminal("rigs:rig")
     chat.say("pay 1\ryes", ALLOW)

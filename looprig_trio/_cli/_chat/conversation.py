@@ -35,7 +35,7 @@ async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[
     interactive = sys.stdin.isatty()
     keyboard = Terminal() if interactive else Pipe(rig.limits.input_bytes)
     screen = Screen(rig.loops[0].name, interactive=interactive)
-    log_safely(screen.replies.before_a_log)
+    log_safely(screen.replies.pause)
     kept_in = MemoryStore() if store is None else store
     async with open_runtime(rig, store=kept_in, deps=deps, handle_signals=True) as runtime:
         seen = 0
@@ -59,7 +59,7 @@ async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[
             try:
                 await conversation.run()
             finally:
-                screen.replies.finish("")  # keeps what had streamed, and gives the cursor back
+                screen.replies.finish("")  # erases the preview, and gives the cursor back
             nursery.cancel_scope.cancel()
     return interactive or not screen.failed
 

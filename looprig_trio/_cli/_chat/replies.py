@@ -18,38 +18,25 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "ta
 
 
 class PlainReplies:
-    def __init__(self) -> None:
-        self._streamed: list[str] = []
-        self._mid_line = False
+    """What is written to a pipe or a file cannot be taken back, so nothing is until it has been stored."""
 
     def stream(self, text: str) -> None:
-        self._streamed.append(text)
-        self._write(text)
+        pass
 
     def finish(self, text: str) -> None:
         """`text` is the whole reply, or empty if there will be none."""
-        streamed, self._streamed = "".join(self._streamed), []
-        if not text.startswith(streamed):
-            self.pause()
-        self._write(text.removeprefix(streamed))
-        self.pause()
+        if text:
+            click.echo(prose(text).removesuffix("\n"))
 
     def pause(self) -> None:
         """Leave the cursor where something else can be printed."""
-        if self._mid_line:
-            self._write("\n")
-
-    def before_a_log(self) -> str:
-        return "\n" * self._mid_line  # on the log's stream, which leaves the reply whole
-
-    def _write(self, text: str) -> None:
-        if text := prose(text):
-            self._mid_line = not text.endswith("\n")
-            click.echo(text, nl=False)
 
 
 class MarkdownReplies:
-    """A terminal cannot redraw what has scrolled away, so the end of a reply is previewed until it is whole."""
+    """A terminal cannot redraw what has scrolled away, so the end of a reply is previewed until it is whole.
+
+    The preview is always erased, so only stored text stays.
+    """
 
     def __init__(self) -> None:
         self._console = Console()
@@ -65,7 +52,7 @@ class MarkdownReplies:
 
     def finish(self, text: str) -> None:
         self.pause()
-        text, self._streamed = text or "".join(self._streamed), []
+        self._streamed = []
         if len(text) > _LONGEST_MARKDOWN:
             click.echo(prose(text))
         elif text:
@@ -74,10 +61,6 @@ class MarkdownReplies:
     def pause(self) -> None:
         if self._preview is not None:
             self._preview.stop()
-
-    def before_a_log(self) -> str:
-        self.pause()
-        return ""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         text = "".join(self._streamed[-_PREVIEWED:])[-_PREVIEWED:]

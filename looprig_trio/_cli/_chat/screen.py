@@ -17,7 +17,7 @@ _COMPARED_LINES = 2000  # comparing takes time that grows with the square
 
 
 class Screen:
-    """Shows the first loop's text as it streams, and what every loop does."""
+    """Shows the first loop's text, and what every loop does."""
 
     def __init__(self, first_loop: str, *, interactive: bool) -> None:
         self.first_loop, self._interactive = first_loop, interactive
@@ -34,6 +34,13 @@ class Screen:
             case ev.TokenDelta() if is_first and event.offset == self._offset:  # after a drop, the reply has the rest
                 self._offset += len(event.text)
                 self.replies.stream(event.text)
+            case ev.ModelReplied() if is_first and not event.message.tool_calls:
+                if event.message.interrupted and isinstance(self.replies, MarkdownReplies):
+                    self._finish_reply(event.message.text)
+                # Otherwise the next event says whether it is the answer.
+            case ev.OutputRejected() if is_first:
+                self._finish_reply("")
+                self.note("the answer does not fit the output type", "yellow")
             case ev.ModelReplied():
                 if is_first:
                     self._finish_reply(event.message.text)
@@ -55,14 +62,19 @@ class Screen:
                 self.note(f"{who}{event.tool} waits for the result of call {event.call_id} from outside", "yellow")
             case ev.HandedOff():
                 self.note(f"{who}{event.loop} hands off to {event.to}", "cyan")
-            case ev.TurnDone() if is_first and event.usage.total_tokens:
-                self.note(f"tokens: {tokens(event.usage)}")
+            case ev.TurnDone() if is_first:
+                self._finish_reply(event.text)
+                if event.truncated:
+                    self.note("the provider cut the reply short", "yellow")
+                if event.usage.total_tokens:
+                    self.note(f"tokens: {tokens(event.usage)}")
             case ev.TurnFailed() if is_first:
                 self._finish_reply("")
                 self.failed = True
                 self.note(f"the turn failed: {gist(event)}", "red", width=2000)
             case ev.TurnInterrupted() if is_first:
                 self._finish_reply("")
+                self.failed = True
                 self.note("interrupted", "yellow")
 
     def show_gate(self, gate: ev.Gate) -> None:
