@@ -43,7 +43,7 @@ class Translator:
         match event:
             case ev.TokenDelta():
                 return self._delta(event)
-            case ev.ModelRetrying():
+            case ev.ModelRetrying() | ev.TurnFailed() | ev.TurnInterrupted():  # what has streamed was not stored
                 return self._take_back()
             case ev.ModelReplied():
                 events = self._reply(event)

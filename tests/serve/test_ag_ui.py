@@ -134,3 +134,16 @@ async def test_a_client_that_leaves_ends_its_run_and_not_the_turn():
         await until(lambda: not requests_in_progress())
         assert (await http.post("/sessions/s/interrupt")).json() == {"interrupted": True}
         assert (await run(http, user("order")))[-1]["outcome"] == {"type": "cancelled"}
+
+
+async def test_the_text_of_a_turn_that_fails_is_taken_back():
+    class Breaking:
+        async def respond(self, request, emit):
+            await emit("The total is 12")
+            await trio.sleep(0.2)
+            raise lr.errors.ModelError("cut off")
+
+    async with serving(lr.Rig(lr.Loop("main", model=Breaking()))) as http:
+        *before, snapshot, last = await run(http, user("Total?"))
+    assert deltas(before) == ["The total is 12"]
+    assert ([message["role"] for message in snapshot["messages"]], last["type"]) == (["user"], "RUN_ERROR")
