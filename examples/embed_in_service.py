@@ -9,8 +9,8 @@ waits for the packer, start it again, and the agent finishes that order with no 
 import argparse
 import os
 import secrets
+import socket
 
-import hypercorn.trio
 import trio
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route
 
 import looprig_trio as lr
-from looprig_trio.serve import bearer_token, create_app
+from looprig_trio.serve import bearer_token, create_app, run_server
 from looprig_trio.testing import FunctionModel
 
 
@@ -64,20 +64,19 @@ rig = lr.Rig(lr.Loop("assistant", model=FunctionModel(assistant, chunk=8), tools
 async def main(options: argparse.Namespace) -> None:
     shop = Shop(options.packing_seconds)
     token = os.environ.get("LOOPRIG_TOKEN") or secrets.token_urlsafe(16)
-    config = hypercorn.Config.from_mapping(bind=f"127.0.0.1:{options.port}", loglevel="WARNING")
+    listener = socket.create_server(("127.0.0.1", options.port))
 
     # What tools depend on runs outside the runtime's block, so it is still there while they get their grace.
     async with trio.open_nursery() as shop_tasks:
         shop_tasks.start_soon(shop.packer)
         try:
-            async with (
-                lr.open_runtime(rig, store=options.store, deps=lambda _: shop, grace=1, handle_signals=True) as runtime,
-                trio.open_nursery() as server,
-            ):
+            async with lr.open_runtime(
+                rig, store=options.store, deps=lambda _: shop, grace=1, handle_signals=True
+            ) as runtime:
                 agent = create_app(runtime, authorize=bearer_token(token))  # this also recovers unfinished turns
                 site = Starlette(routes=[Route("/packed", shop.list_packed), Mount("/agent", agent)])
-                [url] = await server.start(hypercorn.trio.serve, site, config)
-                print_commands(url, token)
+                print_commands(f"http://127.0.0.1:{listener.getsockname()[1]}", token)
+                await run_server(site, listener)
         except SystemExit as signalled:  # caught here, as a nursery would wrap it in a group
             status = signalled.code
         shop_tasks.cancel_scope.cancel()

@@ -5,7 +5,7 @@ import hmac
 import inspect
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import TypeAlias
 from urllib.parse import quote
@@ -45,15 +45,25 @@ def _digest(secret: str) -> bytes:
 class Access:
     """A read token is an expiry time, signed with the session's id. Any server with the secret can check it."""
 
-    def __init__(self, authorize: Authorize, token_secret: str | None) -> None:
-        self._authorize = authorize
+    def __init__(self, authorize: Authorize, token_secret: str | None, origins: Sequence[str]) -> None:
+        self._authorize, self._origins = authorize, origins
         default = authorize.digest if isinstance(authorize, _Bearer) else None
         self._secret = default if token_secret is None else _digest(token_secret)
 
     async def check(self, request: Request) -> None:
+        if request.method == "POST" and self._may_be_forged(request):
+            raise Problem(403, "cross_origin", "a page of another origin sent this; name that origin in cors_origins")
         verdict = self._authorize(request)
         if (await verdict if inspect.isawaitable(verdict) else verdict) is not True:
             raise Problem(401, "unauthorized", "the request's credentials are missing or wrong")
+
+    def _may_be_forged(self, request: Request) -> bool:
+        """Any page can make a browser post here with its user's cookies, though never with a bearer token."""
+        headers, origin = request.headers, request.headers.get("origin")
+        if origin is None or origin in self._origins or headers.get("authorization", "").lower().startswith("bearer "):
+            return False
+        # Browsers say so only over TLS or to loopback. A proxy may have changed the Host.
+        return headers.get("sec-fetch-site") != "same-origin" and origin.partition("://")[2] != headers.get("host")
 
     async def check_as(self, request: Request, method: str, id: str, route: str) -> None:
         """Ask whether the sender of `request` could also use this route of the session `id`."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, Self
@@ -16,6 +17,7 @@ from ..errors import GateErrorKind, RejectReason, SessionErrorKind
 log = logging.getLogger("looprig_trio")
 
 _DETAIL_LENGTH = 1000
+_LOGGED_CAUSES = 10
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -92,12 +94,32 @@ def problem_of(error: Exception) -> Problem:
         case errors.GateError():
             return Problem(_GATE_STATUS.get(error.kind, 409), error.kind, str(error))
         case errors.SessionError():
-            return Problem(_SESSION_STATUS.get(error.kind, 500), error.kind, str(error))
+            return problem_for(error, _SESSION_STATUS.get(error.kind, 500), error.kind)
         case errors.LooprigError():
             status = next((status for kind, status in _BY_CLASS if isinstance(error, kind)), 500)
             words = re.findall("[A-Z][a-z]*", type(error).__name__.removesuffix("Error"))
-            if status >= 500:
-                log.error("a request failed: %s", error)
-            return Problem(status, "_".join(words).lower(), str(error))
+            return problem_for(error, status, "_".join(words).lower())
     log.error("a request failed", exc_info=error)
     return Problem(500, "internal", "the server failed, and its log says why")
+
+
+def problem_for(error: errors.LooprigError, status: int, kind: str, **members: Any) -> Problem:
+    """Logs the error if the server is at fault. To be closing is no fault."""
+    if status >= 500 and kind not in (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED):
+        log.error("a request failed: %s", with_causes(error))
+    return Problem(status, kind, for_clients(error), **members)
+
+
+def for_clients(error: BaseException) -> str:
+    """This package's own words. A store may be anybody's, and its errors may say where it is."""
+    if errors.find(error, errors.StoreError):
+        return "the store failed, and the server's log says why"
+    return str(error) if isinstance(error, errors.LooprigError) else type(error).__name__
+
+
+def with_causes(error: BaseException) -> str:
+    """For the log alone."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and len(chain) < _LOGGED_CAUSES:
+        chain.append(cause)
+    return ", from ".join("".join(traceback.format_exception_only(each)).strip() for each in chain)

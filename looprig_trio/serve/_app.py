@@ -83,7 +83,7 @@ def create_app(
     _need(type(max_body) is int and max_body > 0, "max_body", f"must be a whole number above 0; got {max_body!r}")
     usable = token_secret is None or (isinstance(token_secret, str) and len(token_secret) >= _SHORTEST_SECRET)
     _need(usable, "token_secret", f"must be text of {_SHORTEST_SECRET} characters or more")
-    access = Access(authorize, token_secret)
+    access = Access(authorize, token_secret, cors_origins)
     service = Service(runtime, access, keep_alive=keep_alive, client_timeout=client_timeout, max_body=max_body)
     app = Starlette(
         routes=[

@@ -71,8 +71,10 @@ async def read_json(request: Request, limit: int) -> object:
     try:
         return json.loads(body.decode("utf-8-sig") or "{}", parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
-        why = "nested too deeply" if isinstance(error, RecursionError) else error
-        raise InvalidArgumentError(f"the body is not JSON in UTF-8: {why}") from None
+        why = "nested too deeply" if isinstance(error, RecursionError) else "it has bad bytes, NaN or a vast number"
+        if isinstance(error, json.JSONDecodeError):
+            why = f"see line {error.lineno}, column {error.colno}"
+        raise InvalidArgumentError(f"the body is not JSON in UTF-8: {why}") from error
 
 
 def _refuse_constant(name: str) -> None:
@@ -136,7 +138,7 @@ def _decoded(where: str, text: str) -> bytes:
     try:
         data = base64.b64decode(text.encode("ascii").translate(None, b" \t\r\n"), validate=True)  # `base64` wraps lines
     except ValueError as error:
-        raise InvalidArgumentError(f"in {where}, data is not base64: {error}") from None
+        raise InvalidArgumentError(f"in {where}, data is not base64") from error
     if not data:
         raise InvalidArgumentError(f"in {where}, data is empty")
     return data
@@ -153,4 +155,4 @@ def check_storable(name: str, value: object) -> None:
     try:
         json.dumps(value, allow_nan=False)
     except ValueError as error:  # such as 1e999, which was read as infinity
-        raise InvalidArgumentError(f"{name} cannot be stored: {error}") from None
+        raise InvalidArgumentError(f"{name} cannot be stored: it has a number that is not finite") from error

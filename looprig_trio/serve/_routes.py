@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .. import Session, SessionRef
-from ..errors import InvalidArgumentError, SessionError, SessionErrorKind, describe
+from ..errors import InvalidArgumentError, SessionError, SessionErrorKind
 from ..event import DurableEvent, SessionStopped, TurnDone, TurnFailed
 from ..timeline import CONTENT_SECURITY_POLICY, render
 from ..wire import to_json
-from ._answers import Problem, json_response
+from ._answers import Problem, for_clients, json_response, problem_for
 from ._parsing import check_new_id, check_storable, message_of, read_body, seconds, whole_number
 from ._service import Service
 from ._stream import EventStream, send_events
@@ -191,7 +191,7 @@ async def shut_down(service: Service, request: Request) -> Response:
     except SessionError as error:
         if error.kind is not SessionErrorKind.CONTEXT_DONE:
             raise
-        raise Problem(500, error.kind, str(error), report=await report()) from None
+        raise problem_for(error, 500, error.kind, report=await report()) from None
     return json_response({"report": await report()})
 
 
@@ -199,7 +199,7 @@ def _whole_report(session: Session) -> dict[str, Any]:
     report = session.shutdown_report
     assert report is not None
     steps = [
-        {"name": step.name, "duration": step.duration, "error": "; ".join(map(describe, step.errors))}
+        {"name": step.name, "duration": step.duration, "error": "; ".join(map(for_clients, step.errors))}
         for step in report.steps
     ]
     return {"reason": report.reason, "duration": report.duration, "steps": steps, "stragglers": report.stragglers}

@@ -9,12 +9,20 @@ from trio_util import AsyncValue, move_on_when
 from .. import Runtime
 from ..errors import SessionError, SessionErrorKind
 from ._access import Access
+from ._answers import with_causes
 
 log = logging.getLogger("looprig_trio")
 
 _RECOVERED_AT_ONCE = 100
 _DRAIN_SECONDS = 1
 _WHOLE_READS_AT_ONCE = 2
+
+_services = trio.lowlevel.RunVar[tuple["Service", ...]]("looprig_trio.serve", default=())
+
+
+def open_services() -> tuple["Service", ...]:
+    """Those of this Trio run that have started and are not closed."""
+    return _services.get()
 
 
 class Service:
@@ -55,13 +63,15 @@ class Service:
                 await self.requests.wait_value(0)
             finally:
                 self.closed.set()
+                _services.set(tuple(service for service in open_services() if service is not self))
 
     def start(self, recover_every: float) -> None:
         self.runtime.start_task(lambda: self._run(recover_every), linger=_DRAIN_SECONDS, name="looprig service")
+        _services.set((*open_services(), self))
 
     async def _recover(self) -> int:
         try:
             return 0 if self.runtime.closing else len(await self.runtime.recover(_RECOVERED_AT_ONCE))
         except Exception as error:
-            log.warning("recovery failed, and will be tried again: %s", error)
+            log.warning("recovery failed, and will be tried again: %s", with_causes(error))
             return 0
