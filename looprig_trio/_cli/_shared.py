@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from .. import Rig
+from ..errors import describe
 
 store_option = click.option(
     "--store",
@@ -59,8 +60,7 @@ def _locate(spec: str, usage: str) -> tuple[str, ModuleType, str]:
     try:
         return source, _import(source), name
     except Exception as error:
-        said = f"{type(error).__name__}: {error}"  # whole, since it is neither stored nor served
-        raise click.ClickException(f"cannot import {source!r}: {said}{_where(error)}") from error
+        raise click.ClickException(f"cannot import {source!r}: {describe(error)}{_where(error)}") from error
 
 
 def _import(source: str) -> ModuleType:

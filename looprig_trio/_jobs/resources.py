@@ -10,9 +10,7 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from .._base.logs import log
 from ..errors import ResourceError, SessionError
-from ..errors._base import foreign_cause
 from .jobs import Job, Jobs, Report
 
 T = TypeVar("T")
@@ -99,6 +97,4 @@ class Resources:
         if report.error is not None and (resource.is_open or self._closing):
             what = "failed to close" if resource.close.is_set() else "broke"
             self._on_failure(ResourceError(key, what, report.error))
-        elif foreign_cause(report.error) is not None:  # its callers may store only the type
-            log.error("the %s failed to open", resource.job, exc_info=report.error)
         resource.close.set()

@@ -12,6 +12,7 @@ import trio
 
 from .._rig.limits import Limits
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
+from ..errors._base import log_text
 from ..protocols._store import Lease
 from ..stores._database import PartlyRenewedError
 from .ledgers import Ledgers, is_passing
@@ -62,7 +63,7 @@ class Leases:
             with trio.move_on_after(timeout, shield=True):
                 await self.release(lease)
         except Exception as error:
-            log.warning("the lease on %r was not released, and will lapse: %s", lease.session_id, error)
+            log.warning("the lease on %r was not released, and will lapse: %s", lease.session_id, log_text(error))
 
     @trio.lowlevel.enable_ki_protection
     async def keep_renewed(self) -> NoReturn:

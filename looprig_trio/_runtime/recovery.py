@@ -8,6 +8,7 @@ from .._base.clock import wall_time
 from .._session.handle import Session
 from .._session.opening import Opening
 from ..errors import LeaseHeldError, SessionNotFoundError
+from ..errors._base import log_text
 from .sessions import Sessions
 
 log = logging.getLogger("looprig_trio")
@@ -76,6 +77,6 @@ async def keep_recovering(sessions: Sessions, every: float) -> None:
             found, is_failing = len(await recover(sessions, _PER_ROUND, wait_for_slow=False)), False
         except Exception as error:
             if not is_failing:
-                log.warning("recovery failed, and will be tried again: %s", error)
+                log.warning("recovery failed, and will be tried again: %s", log_text(error))
             found, is_failing = 0, True
         await trio.sleep(0 if found >= _PER_ROUND else every)

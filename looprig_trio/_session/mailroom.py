@@ -18,6 +18,7 @@ from .._journal.ledgers import Ledgers, is_passing
 from .._journal.mail import decode_command, encode_outcome
 from ..command import Shutdown
 from ..errors import LooprigError
+from ..errors._base import log_text
 from ..event import CommandApplied
 from ..protocols import Inbox, Lease, Mail
 from .desk import Desk
@@ -102,4 +103,4 @@ class Mailroom:
 
     def _log(self, error: LooprigError) -> None:
         if not self._host.closing:
-            log.warning("session %r cannot read its inbox: %s", self._host.id, error)
+            log.warning("session %r cannot read its inbox: %s", self._host.id, log_text(error))

@@ -33,7 +33,7 @@ from ..errors import (
     SessionError,
     SessionNotFoundError,
 )
-from ..errors._base import describe, foreign_cause, safe_text
+from ..errors._base import foreign_cause, log_text, safe_text
 from ..event import Forked
 from ..messages import Message, UserMessage
 from ..protocols import Lease, SessionRow, Setback, Setbacks
@@ -136,8 +136,8 @@ async def note_setback(services: Services, row: SessionRow, error: BaseException
         return  # a newer release may be running beside this one, and must not be kept waiting
     failures = row.setback.failures + 1 if row.setback else 1
     pause = min(2 ** min(failures - 1, 16), _LONGEST_SETBACK_SECONDS)
-    if (cause := foreign_cause(error)) is not None:
-        log.warning("session %r did not open: %s", row.id, describe(cause))
+    if foreign_cause(error) is not None:
+        log.warning("session %r did not open: %s", row.id, log_text(error))
     await _note(services, row.id, Setback(printable(safe_text(error)), wall_time() + pause, failures))
 
 

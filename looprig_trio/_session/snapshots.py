@@ -15,6 +15,7 @@ from .._journal.ledgers import Ledgers
 from .._journal.replay import encode_snapshot
 from .._rig.limits import phase_timeouts
 from ..errors import LooprigError
+from ..errors._base import log_text
 from ..event import DurableEvent, LiveEvent
 from ..protocols import Lease, Snapshots
 
@@ -56,4 +57,4 @@ class SnapshotKeeper:
                 await host.hub.wait_stored(seq)
                 await self._ledgers.bounded(store.put_snapshot(self._lease, seq, data))
             except LooprigError as error:
-                log.info("session %r has no new snapshot: %s", host.id, error)
+                log.info("session %r has no new snapshot: %s", host.id, log_text(error))

@@ -21,6 +21,7 @@ from .._journal.ledgers import Ledgers
 from .._rig.definitions import Workspace
 from .._state.data import State
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
+from ..errors._base import log_text
 from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
 from ..protocols import Lease
 from ..stores._sqlite import SqliteStore
@@ -164,7 +165,7 @@ class SessionWorkspace:
             except Exception as error:
                 unheard = trigger != "manual" and self._state.checkpoints  # nobody waits for its result
                 if unheard and not self._host.hub.closed:
-                    log.error("session %r has no %s checkpoint: %s", self._host.id, trigger, error)
+                    log.error("session %r has no %s checkpoint: %s", self._host.id, trigger, log_text(error))
                 raise
             last = self._state.checkpoints.get(self._state.files_at)
             if (

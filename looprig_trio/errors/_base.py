@@ -74,6 +74,12 @@ def foreign_cause(error: BaseException | None) -> BaseException | None:
     return None if type(error) is trio.TooSlowError else error
 
 
+def log_text(error: BaseException) -> str:
+    """One line for the log: the error, and what `safe_text` leaves out of the one behind it."""
+    cause = foreign_cause(error)
+    return describe(error) if cause is None or cause is error else f"{describe(error)} ({describe(cause)})"
+
+
 def describe(error: BaseException) -> str:
     """One line about any error, even one whose `__str__` is broken. It may quote a secret, so do not store it."""
     try:

@@ -35,10 +35,8 @@ _POST = f"""
     ELSE
         INSERT INTO looprig_inbox (session_id, journal, command_id, posted_at, command)
         VALUES (w.id, named, w.command_id, {NOW}, part) RETURNING 'ok ' || place INTO verdict;
-        -- For the poster to wake, with a sealed notification. A worker that does not ask expects a number alone.
-        IF w.names_holder THEN
-            verdict := concat_ws(' ', verdict, (SELECT holder FROM looprig_sessions WHERE id = w.id));
-        END IF;
+        -- With the owner, for the poster to wake by a sealed notification.
+        verdict := concat_ws(' ', verdict, (SELECT holder FROM looprig_sessions WHERE id = w.id));
     END IF;"""
 
 _NOTE = """
@@ -126,7 +124,7 @@ BEGIN
     IF added IS NOT NULL THEN
         FOR w IN SELECT * FROM json_to_recordset(added) AS (
             kind text, id text COLLATE "C", holder text, epoch bigint, expected bigint, cuts int[], command_id text,
-            most_commands bigint, most_used bigint, names_holder boolean, retry_at float8, failures bigint
+            most_commands bigint, most_used bigint, retry_at float8, failures bigint
         ) LOOP
             verdict := 'ok';
             doomed := false;

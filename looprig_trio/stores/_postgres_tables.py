@@ -130,7 +130,7 @@ def arguments(writes: Writes) -> tuple[list[dict[str, Any]], bytes]:
             row.update(state=summary.state, due=None if summary.due is None else str(summary.due))
         if write.kind == "post":
             most_commands, most_used = inbox_limits(len(write.data[0]), urgent=write.urgent)
-            row.update(command_id=write.command_id, most_commands=most_commands, most_used=most_used, names_holder=True)
+            row.update(command_id=write.command_id, most_commands=most_commands, most_used=most_used)
         if write.setback is not None:
             row.update(retry_at=str(write.setback.retry_at), failures=write.setback.failures)
         rows.append(row)

@@ -16,7 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from trio_util import AsyncValue
 
 from ..errors import LooprigError
-from ..errors._base import first_error
+from ..errors._base import describe, first_error
 from ..protocols import Tool
 from ._mcp_options import ServerOptions
 from ._mcp_selection import check_names
@@ -92,7 +92,7 @@ class Connection:
                     with self._request(), trio.fail_after(self._server.connect_timeout):
                         await self._list_tools()
                 except Exception as error:
-                    log.warning("the MCP server %r did not list its tools: %s", self._server.name, _in_full(error))
+                    log.warning("the MCP server %r did not list its tools: %s", self._server.name, describe(error))
         return self._tools
 
     async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
@@ -223,14 +223,10 @@ class Connection:
         """The error is stored and served. What others wrote may hold a password, so only the log has it."""
         details = [str(self.error).removesuffix("; see the log")]
         if (cause := self.error.__cause__) is not None:
-            details.append(_in_full(cause))
+            details.append(describe(cause))
         if self._stdio is not None and (said := self._stdio.last_words.decode(errors="replace").strip()):
             details.append(f"Its stderr ends: {said}")
         log.warning("the connection to %r failed: %s", self._server.name, ". ".join(details))
-
-
-def _in_full(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error!s:.2000}"
 
 
 def _last_status() -> int:

@@ -224,7 +224,8 @@ async def test_hooks_run_on_asyncio_and_their_variables_reach_what_they_call():
     async with running(lr.Rig(loop, hooks=[Hook()])) as session:
         await session.ask("go")
         assert (await session.history())[0].text == "go s"
-        assert await texts(session) == ["s", "too slow"]
+        read_result, cut_off = await texts(session)
+        assert (read_result, cut_off[:15], cut_off[-8:]) == ("s", "Outcome unknown", "too slow")
 
 
 @on_asyncio

@@ -146,3 +146,13 @@ typed = lr.Rig(lr.Loop("main", model=FunctionModel(lambda _: next(answers)), out
 
 if root := os.environ.get("EDITOR_ROOT"):
     editor = lr.Rig(lr.Loop("main", model=Puppet(), tools=Files().all), workspace=lr.Workspace(root))
+
+
+class Guard:
+    async def on_input(self, message, ctx):
+        if "forbidden" in message.text:
+            raise lr.errors.GuardError("not that word")
+        return message
+
+
+guarded = lr.Rig(*rig.loops, hooks=[Guard()])

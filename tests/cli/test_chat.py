@@ -137,3 +137,10 @@ def test_deps_reach_tools_and_share_the_rigs_module(spawn, tmp_path, rig, deps):
 )
 def test_bad_deps_are_refused(looprig, deps, complaint, status):
     looprig("chat", "cli.rigs:rig", "--deps", deps).complains(complaint, status)
+
+
+def test_an_answer_that_a_hook_refuses_ends_a_pipe_and_leaves_the_gate_open(spawn, tmp_path):
+    command = "chat", "rigs:guarded", "--store", tmp_path / "s.db", "--session", "s"
+    refused = spawn(*command).finish(b"ask Which?\nforbidden\n")
+    assert (refused.status, "not that word" in refused.err.splitlines()[-1]) == (1, True)
+    assert spawn(*command).finish(b"blue\n").out == "ok: blue\n"

@@ -77,6 +77,8 @@ async def test_send_is_refused_for_a_session_with_input_hooks(owner):
         await runtime.session("s")
         (await cli("send", "s", "forbidden")).complains("input hooks")
         assert not (await runtime.status("s")).has_mail
+        (await cli("send", "s", "forbidden", "--unscreened")).complains("not that word")
+        assert "Sent as input" in (await cli("send", "s", "hi", "--unscreened")).out
 
 
 def test_the_wait_for_a_frozen_owner_is_bounded(looprig, tmp_path):

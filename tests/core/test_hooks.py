@@ -554,10 +554,12 @@ async def test_a_tool_that_exits_is_not_blamed_on_the_hook_around_it():
         assert [result.text for result in await results(session)] == ["The tool failed with SystemExit."]
 
 
-async def test_a_call_that_a_hook_cuts_off_is_unknown(autojump_clock):
+@pytest.mark.parametrize("deadline", [trio.fail_after, trio.move_on_after])
+async def test_a_call_that_a_hook_cuts_off_is_unknown(deadline, autojump_clock):
     async def impatient(tool_call, run, ctx):
-        with trio.fail_after(1):
+        with deadline(1):
             return await run()
+        return lr.ToolResult(tool_call.id, "It failed.", status="error")
 
     @lr.tool
     async def pay():

@@ -1,4 +1,5 @@
-from contextlib import asynccontextmanager
+import signal
+from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 import trio
@@ -361,3 +362,17 @@ async def test_a_crowd_queues_for_a_slow_store_and_every_session_stops_cleanly(a
         sessions = [await runtime.session() for _ in range(600)]
     assert [session.shutdown_report.errors for session in sessions] == [()] * 600
     assert trio.current_time() == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("handled", "seconds", "took"), [(True, 4, 4), (True, 100, 5), (False, 4, 0)])
+async def test_leaving_gives_tools_grace_if_the_program_takes_sigterm_itself(handled, seconds, took, autojump_clock):
+    @lr.tool
+    async def pay():
+        await trio.sleep(1 + seconds)
+
+    with trio.open_signal_receiver(signal.SIGTERM) if handled else nullcontext():
+        async with running(lr.Loop("main", model=Script(call("pay")), tools=[pay])) as session:
+            await session.submit("go")
+            await trio.sleep(1)
+    assert trio.current_time() == 1 + took
+    assert session.shutdown_bound + 5 < 30

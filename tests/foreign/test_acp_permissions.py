@@ -5,6 +5,7 @@ import json
 import pytest
 import trio
 
+import looprig_trio as lr
 from looprig_trio import errors
 from support import running, until
 
@@ -87,3 +88,19 @@ async def test_approve_always_covers_the_same_request_and_no_other(vendor):
             assert (await answer(session, request({"title": "", "kind": "execute"}), "approve_always"))[
                 1
             ] == "allow_once"
+
+
+@pytest.mark.parametrize("policy", [{"agent.call": "deny"}, lambda requirement: 1 / 0], ids=["denies", "fails"])
+async def test_what_the_policy_denies_is_rejected_with_no_gate(vendor, policy):
+    by_a_person = vendor.rig()
+    async with running(by_a_person) as session:
+        _, rejected = await answer(session, request(EDIT), "deny")
+    async with running(lr.Rig(*by_a_person.loops, engines=by_a_person.engines, access=policy)) as session:
+        assert (await session.ask(request(EDIT))).text == rejected
+
+
+async def test_what_the_policy_allows_still_waits_for_a_person(vendor):
+    rig = vendor.rig()
+    async with running(lr.Rig(*rig.loops, engines=rig.engines, access=lambda requirement: "allow")) as session:
+        gate, _ = await answer(session, request(EDIT), "approve")
+    assert gate.summary == "Write"

@@ -1,9 +1,10 @@
-"""Writes the fixture of the current format: `python tests/format/make.py tests/format/v2.sql`.
+"""Writes the fixture of the current format: `python tests/format/make.py tests/format/v3.sql`.
 
 Once a version is released its fixture is never made again. A new version gets a new file.
 """
 
 import re
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -279,8 +280,40 @@ async def desk(home, path):
     return path
 
 
+@lr.tool(approval=True)
+async def ship(parcels: int = 1) -> lr.Deferred:
+    return lr.Deferred(timeout=FAR_OFF)
+
+
+async def moved(home, path):
+    """What version 3 added: "moved", whose workspace is put back, whose wait is claimed, and which ends at a gate."""
+    model = Model()
+    rig = lr.Rig(
+        lr.Loop("main", model=model, tools=[write, ship]),
+        hooks=[SimpleNamespace(around_tool=lambda tool_call, run, ctx: run())],
+        workspace=lr.Workspace(home / "moving"),
+        limits=lr.Limits(hook_timeout=FAR_OFF),
+    )
+    async with lr.open_runtime(rig, store=path) as runtime:
+        model.next += [call("write", text="first")]
+        await runtime.ref("moved").ask("Write a note.")
+    shutil.rmtree(home / "moving")
+    async with lr.open_runtime(rig, store=path) as runtime:
+        session = await runtime.session("moved")
+        model.next += [call("ship"), call("ship")]
+        await session.submit("Ship it twice.", key="ship")
+        await until(session.gates)
+        [gate] = session.gates()
+        async with session.subscribe() as events:
+            await session.answer(gate.id, "approve")
+            await wait_for(events, lr.event.ToolCallDeferred)
+        await session.complete(gate.call.id, "shipped")
+        await until(session.gates)
+    return path
+
+
 async def everything(home):
-    return await desk(home, await story(home))
+    return await moved(home, await desk(home, await story(home)))
 
 
 def legible(blob):

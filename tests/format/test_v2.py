@@ -5,19 +5,25 @@ import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import attrs
 import pytest
 
 import looprig_trio as lr
 from looprig_trio import errors, event
 from looprig_trio._journal import codec
 from restarts import of, texts
-from support import Script, journal, running
+from support import Script, journal, names, running
 
-from .test_v1 import reading, sql
+from .test_v1 import KINDS, reading, sql
 from .test_v1 import todays_rig as rig_of_the_story
 
 IDS = "parked", "story", "desk", "fork", "suspect"
+
+ADDED_KINDS = """
+CommandApplied DelegationRefused Forked HandedOff InputDropped InputDue ResultReceived ResumedAlone ToolCallDeferred
+"""
 
 
 @pytest.fixture
@@ -42,10 +48,7 @@ def todays_rig(billing):
 
 
 async def test_it_holds_every_kind_of_record(v2):
-    kinds = [getattr(event, name) for name in event.__all__]
-    durable = {kind for kind in kinds if issubclass(kind, event.DurableEvent)}
-    bases = {base for kind in durable for base in kind.__bases__}
-    assert {type(each) for each in await all_events(v2)} == durable - bases
+    assert set(names(await all_events(v2))) == {*KINDS.split(), *ADDED_KINDS.split()}
 
 
 async def test_every_stored_field_is_read_back(v2):
@@ -109,6 +112,32 @@ async def test_its_mail_is_applied_and_its_conversation_goes_on(v2):
     assert (summary.endswith("They got a refund."), rest) == (True, ["And the postage.", "", "the postage is paid"])
     assert "withdrew" in history[0].text
     assert '"euros":50' in paid.text.replace(" ", "")
+
+
+async def test_the_owner_screens_a_result_in_its_mail(v2):
+    async def shout(tool_call, run, ctx):
+        return lr.ToolResult(tool_call.id, (await run()).text.upper())
+
+    billing = Script()
+    rig = lr.Rig(*todays_rig(billing).loops, hooks=[SimpleNamespace(around_tool=shout)])
+    async with running(rig, v2, "desk") as session:
+        await session.ask("And the postage.", key="postage")
+    assert billing.requests[0].messages[-1].text == "THE POSTAGE IS PAID"
+
+
+async def test_its_gate_showed_no_defaults_and_runs_with_todays(v2):
+    ran, story = [], rig_of_the_story(Script(), [])
+    [deploy] = [tool for tool in story.loops[0].tools if tool.name == "deploy"]
+
+    async def with_a_default(to: str, region: str = "north"):
+        ran.append((to, region))
+
+    newer = attrs.evolve(lr.tool(name="deploy")(with_a_default), prepare=deploy.prepare)
+    rig = lr.Rig(lr.Loop("main", model=Script(), tools=[newer]), *story.loops[1:], engines=story.engines)
+    async with running(rig, v2, "story") as session:
+        await session.answer(session.gates()[0].id, "approve")
+        await session.ask("Then tell me.", key="queued")
+    assert ran == [("production", "north")]
 
 
 async def test_its_fork_keeps_the_summary_the_handoff_and_the_tokens(v2):

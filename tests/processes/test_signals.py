@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 import trio
@@ -18,7 +19,7 @@ def stop_reasons(scene):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_polite_tool_in_order_and_the_turn_resumes(scene, number):
     process = scene.start(
-        [send("mail", "wait"), upsert("row", "wait")], [send("after")], handle_signals=True, fresh=True
+        [send("mail", "wait"), upsert("row", "wait")], [send("after")], handle_signals=True, grace=0, fresh=True
     )
     scene.wait_for_effect("row")
     scene.wait_for_effect("mail")
@@ -32,7 +33,7 @@ def test_a_signal_stops_a_polite_tool_in_order_and_the_turn_resumes(scene, numbe
 
 @pytest.mark.parametrize(("then", "named"), [("shield", "still running: tool 'send'"), ("block", "is in act")])
 def test_one_sigterm_ends_the_process_whatever_its_tool_does(scene, then, named):
-    process = scene.start([send("stuck", then)], [send("after")], handle_signals=True, quick=True, fresh=True)
+    process = scene.start([send("stuck", then)], [send("after")], handle_signals=True, quick=True, grace=0, fresh=True)
     scene.wait_for_effect("stuck")
     process.terminate()
     assert process.status() == 143
@@ -58,9 +59,20 @@ def test_grace_lets_the_running_call_finish_and_starts_no_other(scene):
     assert scene.labels() == ["mail", "next", "slow"]
 
 
+@pytest.mark.parametrize(("number", "handled"), [(signal.SIGTERM, True), (signal.SIGINT, True), (signal.SIGINT, False)])
+def test_with_no_grace_given_a_tool_that_needs_one_more_second_gets_it(scene, number, handled):
+    process = scene.start([send("mail", "wait")], handle_signals=handled, fresh=True)
+    scene.wait_for_effect("mail")
+    process.send_signal(number)
+    time.sleep(1)
+    scene.release("mail")
+    process.status()
+    assert [event.result.status for event in scene.events(ev.ToolCallCompleted)] == ["ok"]
+
+
 def test_a_second_signal_does_not_wait_for_a_child_that_will_not_exit(scene):
     plan = [child([upsert("polite", "wait")]), child([send("stuck", "shield")], [send("after")])]
-    process = scene.start(plan, handle_signals=True, fresh=True)
+    process = scene.start(plan, handle_signals=True, grace=0, fresh=True)
     scene.wait_for_effect("polite")
     scene.wait_for_effect("stuck")
     process.send_signal(signal.SIGINT)
@@ -77,7 +89,7 @@ def test_a_second_signal_does_not_wait_for_a_child_that_will_not_exit(scene):
 
 @pytest.mark.parametrize("then", ["wait", "spin", "block"])
 def test_without_handle_signals_ctrl_c_is_a_plain_keyboard_interrupt_and_keyed_work_resumes(scene, then):
-    process = scene.start([send("busy", then)], [send("after")], fresh=True)
+    process = scene.start([send("busy", then)], [send("after")], grace=0, fresh=True)
     scene.wait_for_effect("busy")
     process.send_signal(signal.SIGINT)
     assert (process.last_words(), process.log) == ("a plain KeyboardInterrupt", "")
@@ -91,7 +103,7 @@ LONG_TURN = [[send("long", "wait")], [send("after")]]
 
 @pytest.mark.parametrize(("number", "stops"), [(signal.SIGTERM, ["signal"]), (signal.SIGKILL, [])])
 def test_the_journal_tells_a_deploy_from_a_crash_and_both_resume(scene, number, stops):
-    process = scene.start(*LONG_TURN, handle_signals=True, fresh=True)
+    process = scene.start(*LONG_TURN, handle_signals=True, grace=0, fresh=True)
     scene.wait_for_effect("long")
     process.send_signal(number)
     process.status()

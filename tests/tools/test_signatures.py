@@ -131,6 +131,15 @@ async def output(kind, text):
         return (await session.ask("go")).output
 
 
+def has_all_of(shown, written):
+    """Whether `shown` is `written`, but for the defaults that it adds."""
+    if isinstance(written, dict):
+        return all(has_all_of(shown[key], item) for key, item in written.items())
+    if isinstance(written, list):
+        return all(has_all_of(*pair) for pair in zip(shown, written, strict=True))
+    return json.dumps(shown) == json.dumps(written)
+
+
 TYPES = [
     (Annotated[int, Field(le=5)], 5, 5, [6, True, 1.5]),
     (Annotated[int, at.Interval(gt=0, le=5)] | None, 5, 5, [0]),
@@ -175,7 +184,7 @@ async def test_what_a_type_says_is_shown_and_enforced(kind, given, expected, wro
     assert not any(schema.is_valid({"value": value}) for value in wrong)
     assert await output(kind, json.dumps(given)) == expected
     if kind is not Meeting and kind != list[datetime.time]:  # those gain their seconds
-        assert tool.normalize({"value": given}) == {"value": given}
+        assert has_all_of(tool.normalize({"value": given}), {"value": given})
 
 
 def test_every_array_says_what_its_items_are():
@@ -198,7 +207,7 @@ def by_pydantic(kind):
         (Literal["auto"] | int, ["3"], 3, ["x"]),
         (list[int], ["[3]", ["3"], '["3"]'], [3], ["3", 3]),
         (dict[str, bool], ['{"a": "false"}'], {"a": False}, ["[]"]),
-        (Point | None, ['{"x": 3}', {"x": "3", "y": None}], {"x": 3}, [{"x": None}, {"x": "6"}]),
+        (Point | None, ['{"x": 3}', {"x": "3", "y": None}], {"x": 3, "y": 0}, [{"x": None}, {"x": "6"}]),
         (Card | Bank, [{"by": "card", "cents": "3"}], {"by": "card", "cents": 3}, [{"by": "card", "cents": True}]),
     ],
 )
@@ -246,7 +255,7 @@ async def test_fields_give_defaults_and_aliases_and_null_means_the_default():
     assert json.loads(omitted.text) == ["me", False, [], 2, 10, True]
     assert json.loads(nulled.text) == ["me", False, [], 2, None, True]
     assert "$.from" in missing.text
-    assert send.normalize(nulls) == {"from": "me", "force": False, "schema": 2, "limit": None, "log": []}
+    assert send.normalize(nulls) == {"from": "me", "force": False, "tags": [], "schema": 2, "limit": None, "log": []}
     assert send.schema["required"] == ["from"]
     assert send.schema["properties"]["from"] == {"type": "string", "description": "Who."}
 
@@ -273,7 +282,7 @@ async def test_prepare_and_the_gate_get_the_values_that_run():
         ticket = await session.submit("go")
         await until(session.gates)
         [gate] = session.gates()
-        assert gate.arguments == {"payment": {"cents": 300, "to": "me", "fee": 5}}
+        assert gate.arguments == {"payment": {"cents": 300, "to": "me", "fee": 5}, "note": ""}
         await session.answer(gate.id, "approve")
         await ticket.reply()
         assert ((await results(session))[0].text, set(prepared)) == ("300", {300})
@@ -364,7 +373,7 @@ import sys, typing, warnings
 import annotated_types
 import looprig_trio as lr
 def plain(a: int, b: list[str] | None = None): pass
-assert lr.tool(plain).normalize({"a": "3"}) == {"a": 3}
+assert lr.tool(plain).normalize({"a": "3"}) == {"a": 3, "b": None}
 assert not {"pydantic", "wcmatch"} & sys.modules.keys()
 sys.modules["pydantic"] = None
 def bounded(a: typing.Annotated[int, annotated_types.Le(5)]): pass

@@ -26,7 +26,7 @@ from ..._state.data import LoopState, Turn
 from ..._state.rules import decide
 from ...command import Cancel, Interrupt, Shutdown
 from ...errors import GuardError, LooprigError, LoopTerminatedError, ModelError, SessionError
-from ...errors._base import safe_text
+from ...errors._base import foreign_cause, safe_text
 from ...protocols import TurnInfo
 from .alarms import Alarms
 from .calls import Calls, raise_if_fatal
@@ -240,7 +240,8 @@ class LoopActor:
         # In teardown an error may be of our own making. The turn stays open, and the next owner asks again.
         if (error := report.overran or report.error) is None or host.closing:
             return
-        if not isinstance(error, LooprigError):
+        # The journal gets only its type. A hook's error is not even logged: it may quote what the hook had to remove.
+        if foreign_cause(error) is not None and not isinstance(error, GuardError):
             log.error("the %s raised", job, exc_info=error)
         by_model = isinstance(error, ModelError) or (stream is not None and stream.attempt > 0)
         reason = (

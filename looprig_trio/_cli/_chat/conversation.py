@@ -16,7 +16,7 @@ import trio
 from prompt_toolkit.document import Document
 
 from ... import MemoryStore, Rig, Runtime, Session, open_runtime
-from ...errors import GateError, LooprigError, SessionNotFoundError
+from ...errors import GateError, GuardError, LooprigError, SessionNotFoundError
 from ...event import DurableEvent, Event, Gate
 from .._terminal import log_safely
 from .._words import prose
@@ -144,8 +144,14 @@ class _Conversation:
             decision = "approve" if text else "deny"
         else:
             text, (decision, reason) = None, await self._decide(gate)
-        with suppress(GateError):  # it closed a moment ago, and the call's result says how
+        try:
             await self.session.answer(gate.id, decision, by="chat", text=text, reason=reason)
+        except GateError:
+            pass  # it closed a moment ago, and the call's result says how
+        except GuardError as refusal:
+            if isinstance(self._keyboard, Pipe):
+                raise
+            self._screen.note(str(refusal), "red", width=2000)  # the gate is still open, and is asked again
 
     async def _decide(self, gate: Gate) -> tuple[str, str | None]:
         while True:
