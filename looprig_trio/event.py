@@ -340,10 +340,14 @@ class InputDropped(LoopEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class WaitClaimed(LoopEvent):
-    """An answer or a result came in time, and is with the hooks. Its wait lasts `until` this Unix time at the most."""
+    """An answer or a result came in time, and is with the hooks. Its wait lasts `until` this Unix time at the most.
+
+    `digest` is a result's, by which it is known if it is sent again.
+    """
 
     wait_id: str
     until: float
+    digest: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -1,13 +1,14 @@
 """Making a call run with the values that its gate showed, though a restore or a deploy would now give others."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import attrs
 
 from .._base.text import write_json
 from .._rig.function import FunctionTool
 from .._rig.shown import NOT_SHOWN
+from ..event import GateOpened
 from ..messages import ToolCall
 from ..protocols import Tool
 
@@ -23,10 +24,14 @@ def all_values(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class Approved(NamedTuple):
-    """The `values` that a gate showed. They are `whole` unless format version 1 or 2 stored it, with no defaults."""
+    """The `values` that a gate showed. They are not `whole` after an edit, or if format version 1 or 2 stored them."""
 
     values: dict[str, Any]
     whole: bool
+
+    @classmethod
+    def at(cls, opened: GateOpened | None) -> Self | None:
+        return None if opened is None else cls(opened.gate.arguments, opened.whole)
 
     def are(self, values: dict[str, Any]) -> bool:
         return self._same(self.values, values)

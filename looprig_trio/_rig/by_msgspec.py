@@ -1,6 +1,7 @@
 """Reading plain types from JSON values, with msgspec."""
 
 import json
+import logging
 from pathlib import PurePath
 from typing import Any
 
@@ -8,6 +9,8 @@ import msgspec
 from msgspec import inspect as types
 
 from .coercion import fit
+
+log = logging.getLogger("looprig_trio")
 
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
 
@@ -32,7 +35,15 @@ class MsgspecReader:
             _refuse_unknown_fields(value, self._info, "$")
         except msgspec.ValidationError as error:
             raise ValueError(str(error)) from None
+        except ValueError as error:
+            raise unexplained(error) from None
         return converted
+
+
+def unexplained(error: Exception) -> ValueError:
+    """For an error that is no validator's verdict, such as a default factory's. Its text may hold a secret."""
+    log.error("reading a model's JSON raised", exc_info=error)
+    return ValueError(f"reading it raised {type(error).__name__}")
 
 
 def _is_model(kind: type) -> bool:

@@ -15,7 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticUndefined, SchemaError, core_schema
 from typing_extensions import TypedDict
 
-from .by_msgspec import MsgspecReader, spelled_out
+from .by_msgspec import MsgspecReader, spelled_out, unexplained
 from .coercion import STRICT, fit
 from .hints import has_part, is_msgspecs, is_union, metadata_of
 
@@ -56,8 +56,8 @@ class PydanticReader:
             return self._validate(value, strict=not fits)
         except pydantic.ValidationError as error:
             raise ValueError("; ".join(map(_explained, error.errors()[:_MAX_ERRORS]))) from None
-        except TypeError as error:  # from a validator that was given what it did not expect
-            raise ValueError(str(error)) from None
+        except (TypeError, ValueError) as error:  # as from a validator that was given what it did not expect
+            raise unexplained(error) from None
 
     def _validate(self, value: object, *, strict: bool) -> Any:
         try:

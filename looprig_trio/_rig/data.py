@@ -6,7 +6,7 @@ import enum
 import inspect
 import marshal
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -20,9 +20,8 @@ import msgspec
 
 from .._base.text import write_json
 from ..messages import Document, Image, Text
-from .hidden import hidden_fields, is_pydantic_1, without_hidden
+from .hidden import MAX_ITEMS, hidden_fields, is_pydantic_1, without_hidden
 
-MAX_ITEMS = 100_000  # taken from one iterator, which may have no end
 _MAX_VALUES = 5_000_000
 _MORE = f"(the items after the first {MAX_ITEMS:,} are left out)"
 _BYTES = (bytes, bytearray, memoryview)
@@ -153,9 +152,7 @@ def _opened(value: Any) -> Any:
     if isinstance(value, BaseException):  # its text is no safer for being returned than raised
         return name_of(value)
     if hasattr(kind, "model_dump") and hasattr(kind, "model_fields"):
-        with suppress(ValueError):  # a field has no JSON form that pydantic knows
-            return without_hidden(value.model_dump(mode="json", by_alias=False), value)
-        return without_hidden(value.model_dump(by_alias=False), value)
+        return _from_pydantic(value)
     if isinstance(value, msgspec.Struct):
         return fields_of(value)
     if hasattr(kind, "reset_index") and hasattr(kind, "items"):
@@ -168,6 +165,10 @@ def _opened(value: Any) -> Any:
         return {"tag": value.tag, "attrib": value.attrib, "text": value.text, "children": [*value], "tail": value.tail}
     if is_pydantic_1(kind):
         return without_hidden(value.dict(), value)
+    if isinstance(value, tuple) and kind.__repr__.__module__ != "collections":  # a named tuple's only way to mask
+        return str(value)
+    if hasattr(kind, "_asdict") and len(set(names := getattr(value, "_fields", ()))) < len(names):  # as from a join
+        return list(zip(names, value, strict=True))
     if export := next((name for name in _EXPORTS if callable(getattr(kind, name, None))), None):
         return getattr(value, export)()
     if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row, whose columns may share a name
@@ -184,6 +185,22 @@ def _opened(value: Any) -> Any:
     if isinstance(value, Iterable):
         return drained(value)
     return name_of(value)
+
+
+def _from_pydantic(model: Any) -> Any:
+    for name in type(model).model_fields.keys() - vars(model).keys():
+        getattr(model, name, None)  # an ORM unloads them at a commit, and pydantic would leave them out
+    # Dumping uses an iterator up, and its items are needed again to tell which of their fields are hidden.
+    lists = {name: drained(item) for name, item in vars(model).items() if isinstance(item, Iterator)}
+
+    def dumped(mode: str) -> Any:
+        copy = model.model_copy(update={name: iter(items) for name, items in lists.items()}) if lists else model
+        return copy.model_dump(mode=mode, by_alias=False)
+
+    source = model.model_copy(update=lists) if lists else model
+    with suppress(ValueError):  # a field has no JSON form that pydantic knows
+        return without_hidden(dumped("json"), source)
+    return without_hidden(dumped("python"), source)
 
 
 def _from_pandas(table: Any) -> Any:

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import attrs
 
 from .hints import is_field_info, metadata_of
 
+MAX_ITEMS = 100_000  # taken from one iterator, which may have no end
 _CONTAINERS = (dict, list, tuple, deque)
+_SCALARS = (str, int, float, type(None))
 
 
 @lru_cache(maxsize=1024)
@@ -48,8 +50,14 @@ def without_hidden(dumped: Any, source: Any) -> Any:
     Reading the fields instead would pass by the serializers that mask a value, and show those of a subclass where
     only its base is declared.
     """
+    if isinstance(dumped, Iterator):
+        dumped = list(islice(dumped, MAX_ITEMS))
     if not isinstance(dumped, _CONTAINERS):
         return dumped
+    if isinstance(source, Iterator) and any(isinstance(item, _CONTAINERS) for item in dumped):
+        return (
+            "(an iterator in a nested model, whose items are not shown)"  # it is used up, so their classes are unknown
+        )
     kind: type = type(source)
     if getattr(kind, "__pydantic_root_model__", False):
         return without_hidden(dumped, source.root)
@@ -62,7 +70,7 @@ def without_hidden(dumped: Any, source: Any) -> Any:
     if isinstance(dumped, dict):
         hidden = hidden_fields(kind)
         return {  # a name that is no field's is a serializer's wrapping, around the same source
-            name: without_hidden(item, getattr(source, str(name), source)) if isinstance(item, _CONTAINERS) else item
+            name: item if isinstance(item, _SCALARS) else without_hidden(item, getattr(source, str(name), source))
             for name, item in dumped.items()
             if name not in hidden
         }

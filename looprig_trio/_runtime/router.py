@@ -191,7 +191,9 @@ class Router:
         row = await self.row(id)
         status = status_of(row)  # refuses a session in a newer format
         if self.sessions is None and not unscreened and (which := _hooks_that_see(command, status)):
-            advice = "Send this through one, or pass unscreened=True to let it lie in the store as it is"
+            advice = (
+                "Send this through one, or pass unscreened=True (or --unscreened) to let it lie in the store as it is"
+            )
             raise GuardError(f"session {id!r} has {which} hooks, which only a runtime with its rig can apply. {advice}")
         if isinstance(command, InterruptAll) and not (status.unfinished or first_sent):
             return False

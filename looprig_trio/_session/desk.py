@@ -18,6 +18,7 @@ from .._base.kinds import CompletionErrorKind, GateErrorKind, RejectReason, Sess
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs import results
 from .._jobs.access import check_against_schema, screen
+from .._jobs.approved import Approved
 from .._jobs.context import CallScope
 from .._jobs.host import Host, Site
 from .._jobs.jobs import Report
@@ -26,6 +27,7 @@ from .._journal.mail import Sent, SessionCommand
 from .._rig.definitions import Loop
 from .._rig.function import FunctionTool
 from .._state.commands import Command, Expire, PutOff
+from .._state.edits import edited
 from .._state.rules import decide
 from .._state.waits import unknown_gate
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
@@ -138,8 +140,10 @@ class Desk:
             return
         await self._send(input.accepted.loop_id if input else self._loops.first_id, command)
 
-    async def _expire_if_late(self, wait_id: str, sent: Sent | None) -> None:
+    async def _expire_if_late(self, wait_id: str, sent: Sent | None, digest: str | None) -> None:
         """The inbox is applied before anything expires, so what came too late has to be told apart here."""
+        if (found := self._state.find_call(wait_id)) and digest in found[1].claimed:
+            return  # this very result came in time, and its first sender was stopped
         wait, time = self._state.waits.get(wait_id), sent and sent.time
         if wait is not None and wait.late_after is not None and (time or wall_time()) > wait.late_after:
             # It is open only for the sake of another command, which came in time.
@@ -152,7 +156,7 @@ class Desk:
     async def _claim(self, claim: Claim, sent: Sent | None) -> dict[str, Any] | None:
         """Returns what hooks are told of the wait, or `None` for a repeated result. Refuses what cannot count."""
         state, id = self._state, claim.id
-        await self._expire_if_late(id, sent)
+        await self._expire_if_late(id, sent, claim.digest)
         if claim.digest is None and id not in state.gates and id not in state.decided:
             raise unknown_gate(id)
         if claim.digest is not None:
@@ -164,7 +168,7 @@ class Desk:
                 return None
         facts = facts_of(state, id)
         if id in state.waits:
-            await self._send(state.waits[id].loop_id, PutOff(id, wall_time() + claim.seconds))
+            await self._send(state.waits[id].loop_id, PutOff(id, wall_time() + claim.seconds, claim.digest))
         return facts
 
     async def _end_wait(self, command: Answer | Complete, sent: Sent | None) -> str | None:
@@ -175,7 +179,10 @@ class Desk:
             return host.deps
 
         if not command.screened:
-            await self._expire_if_late(command.gate_id if isinstance(command, Answer) else command.result.call_id, sent)
+            id, digest = (
+                (command.gate_id, None) if isinstance(command, Answer) else (command.result.call_id, command.digest)
+            )
+            await self._expire_if_late(id, sent, digest)
         if host.rig.hooks:
             screener = Screener(host.id, host.rig, host.jobs, partial(self._claim, sent=sent), get_deps)
             screened = await self._until_closed(partial(screener.screened, command))
@@ -203,7 +210,8 @@ class Desk:
         """As if the model had asked for these arguments, so that an edit cannot get past a deny."""
         host, loop = self._host, self._state.loops[gate.loop_id]
         site, definition = Site(host, loop, loop.turn_id), self._loops.definition(loop)
-        call = attrs.evolve(gate.call, arguments=arguments_json)
+        found = self._state.find_call(gate.call.id)  # a foreign loop's calls are its own
+        call, shown = edited(found[1], arguments_json) if found else (gate.call, None)
 
         async def check() -> tuple[Requirement, ...]:
             tool = (await load_tools(site, definition)).get(call.name) if isinstance(definition, Loop) else None
@@ -213,7 +221,7 @@ class Desk:
             arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
             if not isinstance(tool, FunctionTool):
                 check_against_schema(arguments, tool.schema)
-            screening = await screen(tool, call, CallScope(site, call.id, call.name))
+            screening = await screen(tool, call, CallScope(site, call.id, call.name), Approved.at(shown))
             if screening.denial:
                 raise ToolError(screening.denial)
             return screening.gated

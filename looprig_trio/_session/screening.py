@@ -62,8 +62,8 @@ class Screener:
         if command.screened:
             return command
         if isinstance(command, Answer):
-            is_screened = hooks_for(self.rig, "on_input") and has_typed_text(command)
-            return await self._answer(command) if is_screened else command
+            is_for_hooks = hooks_for(self.rig, "on_input") and has_typed_text(command)
+            return await self._answer(command) if is_for_hooks else command
         return await self._result(command) if hooks_for(self.rig, "around_tool") else command
 
     async def _answer(self, answer: Answer) -> Answer:

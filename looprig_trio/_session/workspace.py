@@ -84,7 +84,7 @@ class SessionWorkspace:
             await self._in_thread(lambda: deque(found.batches(()), maxlen=0))
             if found.files and all(found.digest != each.digest for each in state.checkpoints.values()):
                 problem = f"the session last worked in another directory, and {str(self.root)!r} holds other files"
-                advice = "empty it to have the last checkpoint put back, or fork the session to go on with these"
+                advice = "move them out to have the last checkpoint put back, or fork the session to go on with these"
                 raise WorkspaceError(f"{problem}; {advice}")
         self._to_put_back = last
 

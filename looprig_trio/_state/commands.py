@@ -40,6 +40,7 @@ class PutOff:
 
     wait_id: str
     until: float
+    digest: str | None
 
 
 @attrs.frozen

@@ -93,7 +93,8 @@ class Call:
     """`gate_id` is its latest gate. `approved` holds the identities of the requirements that a person has allowed.
 
     `request` is `edited` if a person approved other arguments. `early` is a result that came while the tool ran.
-    `shown` is the record of the gate whose values it has to run with.
+    `shown` is the record of the gate whose values it has to run with. `claimed` has the digests of results that came
+    in time and went to the hooks.
     """
 
     request: ToolCall
@@ -105,6 +106,7 @@ class Call:
     deferred: bool = False
     early: ToolResult | None = None
     shown: ev.GateOpened | None = None
+    claimed: tuple[str, ...] = ()
 
     @property
     def wait_id(self) -> str | None:

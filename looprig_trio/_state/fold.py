@@ -12,6 +12,7 @@ from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
 from . import archive, crashes
 from .data import Call, DecidedGate, Delegation, Ending, Input, LoopState, State, Turn
+from .edits import edited
 
 F = TypeVar("F", bound=Callable[[State, Any], None])
 
@@ -146,6 +147,8 @@ def _input_due(state: State, event: ev.InputDue) -> None:
 def _wait_claimed(state: State, event: ev.WaitClaimed) -> None:
     wait = state.waits[event.wait_id]
     state.waits[wait.id] = attrs.evolve(wait, due=event.until, late_after=wait.late_after or wait.due)
+    if event.digest is not None and (found := state.find_call(wait.id)):
+        found[1].claimed += (event.digest,)
 
 
 @_folds
@@ -352,8 +355,8 @@ def _gate_resolved(state: State, event: ev.GateResolved) -> None:
     if call is not None and event.decision in (Decision.APPROVE, Decision.APPROVE_ALWAYS):
         call.approved += tuple(map(identity, event.requirements or gate.requirements))
         if event.arguments_json is not None:
-            call.request, call.edited = attrs.evolve(call.request, arguments=event.arguments_json), True
-            call.shown = None
+            call.request, call.shown = edited(call, event.arguments_json)
+            call.edited = True
 
 
 @_folds

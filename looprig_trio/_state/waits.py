@@ -41,7 +41,8 @@ def put_off(state: State, command: PutOff) -> Events:
     wait = state.waits.get(command.wait_id)
     if wait is None or wait.due is None or wait.due >= command.until:
         return []
-    return [ev.WaitClaimed(**state.loops[wait.loop_id].tags(), wait_id=wait.id, until=command.until)]
+    tags = state.loops[wait.loop_id].tags()
+    return [ev.WaitClaimed(**tags, wait_id=wait.id, until=command.until, digest=command.digest)]
 
 
 def expire(state: State, command: Expire) -> Events:

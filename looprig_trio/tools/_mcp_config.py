@@ -40,7 +40,9 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dic
         is_json = isinstance(config, str) and ("\n" in config or config.lstrip("\ufeff \t").startswith("{"))
         try:
             data = str(config).encode() if is_json else Path(config).expanduser().read_bytes()
-            whole = json.loads(_plain_json(data.decode(json.detect_encoding(data))))
+            whole = json.loads(_plain_json(data.decode(json.detect_encoding(data))), object_pairs_hook=_members)
+        except DefinitionError:
+            raise
         except ValueError as error:
             raise DefinitionError("config", f"is not JSON: {error}") from None
     outer = whole if isinstance(whole, Mapping) else {}
@@ -49,6 +51,13 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dic
     if not (isinstance(entries, Mapping) and all(isinstance(entry, Mapping) for entry in entries.values())):
         raise DefinitionError("config", 'must be like {"mcpServers": {"name": {"command": ...}}}')
     return dict(entries), Settings({key: value for key, value in outer.items() if holder and key != holder})
+
+
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    for key, value in pairs:
+        need(key in _IGNORED or members[key] == value, key, "is there twice, so one of its values would be dropped")
+    return members
 
 
 def _plain_json(text: str) -> str:

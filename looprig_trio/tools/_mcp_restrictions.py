@@ -61,7 +61,7 @@ class Settings:
         self._allowed: list[Collection[str]] = []
         self._denied: list[str] = []
         for key, value in _flattened(settings):
-            if key == f"projects.{os.getcwd()}.disabledMcpServers":  # Claude Code keeps one for each directory
+            if key.removeprefix(f"projects.{os.getcwd()}.") in _DENIED_SERVERS:  # Claude Code's are for a directory
                 self._denied += _server_names(key, value)
             elif key.startswith("projects."):
                 continue
@@ -71,8 +71,6 @@ class Settings:
                 continue
             elif key in _ALLOWED_SERVERS:
                 self._allowed.append(_server_names(key, value))
-            elif key in _DENIED_SERVERS:
-                self._denied += _server_names(key, value)
             elif _may_restrict(key, value):
                 raise DefinitionError(key, "is not supported, and may be a restriction; take it out to do without")
 
@@ -93,12 +91,14 @@ def _flattened(settings: Mapping[str, Any], above: str = "", depth: int = 3) -> 
 
 
 def _may_restrict(key: str, value: object) -> bool:
-    """By its name, such as `blockedServers`, `denylist` or `mcp.enabled`."""
+    """By its name, such as `blockedServers`, `denylist` or `mcp.enabled`, or as a rule such as `"db_*": "deny"`."""
+    if value in ("deny", "ask") or (value is False and re.fullmatch(r"tools\..*[_*].*", key)):
+        return True
     if not isinstance(value, list):
         return (key.endswith("mcp.enabled") and not value) or (
             key in ("disabled", "sandbox", "tools.sandbox") and bool(value)
         )
-    about_tools = _SUBJECT.search(key) and re.search(_LIMIT, key, re.IGNORECASE)
+    about_tools = key == "tools" or (_SUBJECT.search(key) and re.search(_LIMIT, key, re.IGNORECASE))
     return bool(about_tools or re.fullmatch(rf"(always|auto|dis)?({_LIMIT})(e?d|list)?", key, re.IGNORECASE))
 
 

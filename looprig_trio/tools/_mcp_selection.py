@@ -48,7 +48,8 @@ def _meant(server: ServerOptions, pattern: str, names: Collection[str], effect: 
             or _shown_as(server, pattern, names)
         )
     patterns = [each.lower() for each in (pattern, *_unqualified(server, pattern))]
-    return {name for name in names if _fitting(patterns, [name.lower()])} | _shown_as(server, pattern, names)
+    meant = {name for name in names if _fitting(patterns, [name.lower(), with_valid_characters(name).lower()])}
+    return meant | _shown_as(server, pattern, names)
 
 
 def _fitting(patterns: list[str], names: Collection[str]) -> set[str]:
@@ -61,8 +62,11 @@ def _shown_as(server: ServerOptions, shown: str, names: Collection[str]) -> set[
 
 def _unqualified(server: ServerOptions, pattern: str) -> list[str]:
     """The pattern without the server's name, in each way that this client and others put it in front."""
-    if pattern.startswith("mcp_") and fnmatchcase(f"mcp__{server.name}", pattern):
+    whole = f"mcp__{server.name}"
+    if pattern.startswith("mcp_") and _fitting([pattern], [whole, with_valid_characters(whole)]):
         return ["*"]
+    if (cursors := re.fullmatch(r"Mcp\((.+):(.+)\)", pattern)) and fnmatchcase(server.name, cursors[1]):
+        return [cursors[2]]
     forms = ["{}_", "{}__", "{}/", "{}.", "{}:", "mcp_{}_", "mcp__{}__"]
     prefixes = {server.prefix, "mcp__*__", *(form.format(server.name) for form in forms)} - {""}
     prefixes |= set(map(with_valid_characters, prefixes))

@@ -140,13 +140,13 @@ def refuse_if_held(directory: Path) -> None:
 
 
 def _place_of(fd: int) -> str:
-    """A random mark that stays on the directory. Not in a file, which would be copied or committed with the rest."""
-    try:
+    """A random mark on the directory, and its inode: `cp -a` copies the one, and two machines may share the other."""
+    mark = b""
+    with suppress(OSError, AttributeError):
         with suppress(FileExistsError):
             os.setxattr(fd, _PLACE_ATTRIBUTE, os.urandom(12), os.XATTR_CREATE)
-        return os.getxattr(fd, _PLACE_ATTRIBUTE)[:12].hex()
-    except (OSError, AttributeError):
-        return f"inode {os.fstat(fd).st_ino}"
+        mark = os.getxattr(fd, _PLACE_ATTRIBUTE)[:12]
+    return f"{mark.hex()}@{os.fstat(fd).st_ino}"
 
 
 # The note only names the holder. It is an extended attribute where there are such, to stay out of the user's files.

@@ -108,6 +108,9 @@ class Puppet:
         elif word == "stall":
             await emit("so far")
             await trio.sleep_forever()
+        elif word == "freeze":
+            logging.getLogger("rigs").warning("frozen")
+            await trio.sleep_forever()
         elif word == "warn":
             await emit("so far")
             logging.getLogger("rigs").warning("careful")

@@ -68,10 +68,10 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
     assert later["x"] >= drain["x"] + drain["width"] - 1
     resources = page.locator(".step", has_text="session_resources")
     expect(wedged.locator(".deadline")).to_have_text("of 300 ms")
-    expect(resources.locator(".deadline")).to_have_text("of 5 s")
+    expect(resources.locator(".deadline")).to_have_text("of 3.5 s")
     expect(resources.locator(".job")).to_contain_text("resource 'registry' ended after")
     short, long = (step.locator(".allowed").bounding_box() for step in (wedged, resources))
-    assert short["width"] / long["width"] == pytest.approx(0.3 / 5, rel=0.02)
+    assert short["width"] / long["width"] == pytest.approx(0.3 / 3.5, rel=0.02)
     assert (short["x"], long["x"]) == (drain["x"], later["x"])
     assert drain["width"] >= short["width"] - 1
     expect(page.locator(".step", has_text="latch").locator(".allowed")).to_have_count(0)
@@ -189,8 +189,8 @@ def test_a_session_with_nothing_in_it(open_page, converse, database):
 @pytest.mark.parametrize(("killed", "status"), [(False, "running"), (True, "cut off by a crash")])
 def test_a_life_with_no_end(open_page, spawn, tmp_path, killed, status):
     chat = spawn("chat", "rigs:rig", "--store", tmp_path / "s.db", "--session", "s")
-    chat.type(b"stall\n")
-    chat.expect("so far")
+    chat.type(b"freeze\n")
+    chat.expect("frozen")
     if killed:
         chat.kill()
         chat.wait()

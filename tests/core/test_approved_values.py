@@ -1,5 +1,6 @@
 """A gate shows all the arguments of its call. Exactly those run, or a new gate opens."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -161,3 +162,53 @@ async def test_a_call_that_runs_again_after_a_crash_has_the_values_that_were_sho
         return lr.Rig(paying(pay)), story, verify
 
     await crash_at_each_write(make)
+
+
+Cents = Annotated[int, AfterValidator(lambda euros: euros * 100)]
+
+
+class Item(BaseModel):
+    cents: Cents
+    note: str = ""
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+    key: SecretStr = SecretStr(KEY)
+
+
+EDITS = {
+    "nothing": lambda values: None,
+    "at the top": lambda values: values.update(memo="fixed"),
+    "in an object": lambda values: values["first"].update(note="fixed"),
+    "in a default object": lambda values: values["options"].update(b=3),
+    "in an item": lambda values: values["items"][1].update(note="fixed"),
+    "an item removed": lambda values: values["items"].pop(0),
+    "a number removed": lambda values: values["tips"].pop(0),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+async def test_what_an_edit_leaves_alone_runs_as_it_was_shown(edit, autojump_clock):
+    ran, secret, defaults = [], SecretStr(KEY), {"a": 1, "b": 2}
+
+    async def pay(
+        memo: str,
+        first: Item,
+        items: list[Item],
+        tips: list[Cents],
+        fee: Cents = 7,
+        options: dict[str, int] = defaults,
+        key: SecretStr = secret,
+    ):
+        assert {each.get_secret_value() for each in (key, first.key, *[item.key for item in items])} == {KEY}
+        first, *items = [item.model_dump(mode="json") | {"key": hidden} for item in (first, *items)]
+        ran.append({"memo": memo, "first": first, "items": items, "tips": tips, "fee": fee, "options": options})
+
+    loop = paying(as_pay(pay), memo="typo", first={"cents": 1}, items=[{"cents": 2}, {"cents": 3}], tips=[4, 5])
+    async with running(loop) as session:
+        ticket, gate = await session.submit("go"), await first_gate(session)
+        values, hidden = copy.deepcopy(gate.arguments), gate.arguments["key"]
+        EDITS[edit](values)
+        for _ in range(2):
+            await session.answer(gate.id, "approve", arguments=values)
+        with trio.fail_after(5):
+            await ticket.reply()
+    assert [each | {"key": hidden} for each in ran] == [values]

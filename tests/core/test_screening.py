@@ -212,6 +212,17 @@ async def test_a_wait_still_ends_if_its_claimant_never_comes_back(is_result, aut
             assert (await ticket.reply()).text.startswith("unknown" if is_result else "denied")
 
 
+@near_and_far
+async def test_a_result_that_came_in_time_may_be_sent_again_after_the_due_time(far, autojump_clock):
+    async with reached(slowly(True), lr.MemoryStore(), far) as session:
+        ticket = await session.submit("go")
+        with trio.move_on_after(12):
+            await trio.sleep(8)
+            await send_card(session, ticket, True)
+        await send_card(session, ticket, True)
+        assert (await ticket.reply()).text == "ok: [card]"
+
+
 async def test_a_result_for_a_delayed_input_does_not_put_it_off(autojump_clock):
     async with running(charging()) as session:
         ticket = await session.submit("later", delay=5)

@@ -351,7 +351,8 @@ def test_code_that_a_tool_does_not_name_is_not_taken_for_independent(way):
 
 def test_returning_an_object_reads_all_its_attributes():
     class Account:
-        pass
+        def __str__(self):
+            return str(vars(self))
 
     account = Account()
 

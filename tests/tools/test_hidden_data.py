@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
@@ -13,7 +14,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr, computed_field, field_serializer, model_serializer
 
 import looprig_trio as lr
-from support import Script, call, results, running, until
+from support import Script, call, journal, results, running, until
 
 KEY = "hunter2"
 
@@ -60,6 +61,11 @@ class Holder(BaseModel):
     held: Any
 
 
+class Page(BaseModel):
+    held: Iterable[Any]
+    beside: Any = None
+
+
 class Computing(BaseModel):
     source: Any = Field(exclude=True)
 
@@ -88,6 +94,9 @@ PLACES = {
     "key": lambda value: {value: 1},
     "model": lambda value: Holder(held={1: [Holder(held=value)]}),
     "set in a model": lambda value: Holder(held={value}),
+    "iterable field": lambda value: Page(held=[value]),
+    "iterable field beside an object": lambda value: Page(held=[value], beside=object()),
+    "generator in a model": lambda value: Holder(held=iter([value])),
     "computed field": lambda value: Computing(source=value),
     "serializer": lambda value: Enveloped(held=value),
     "root model": lambda value: pydantic.RootModel[list[Any]]([value]),
@@ -106,6 +115,44 @@ async def test_a_hidden_field_is_left_out_at_any_depth(kind, place):
 @pytest.mark.parametrize("kind", [Dataclass, Attrs, Model, PydanticDataclass])
 async def test_a_hidden_field_is_left_out_of_a_key_in_a_model(kind):
     assert KEY not in await shown(Holder(held={kind(): 1}))
+
+
+async def test_an_iterator_in_a_nested_model_shows_only_plain_items():
+    text = await shown(Holder(held=[Page(held=[Model()]), Page(held=[1])]))
+    assert (KEY in text, "items are not shown" in text, json.loads(text)["held"][1]["held"]) == (False, True, [1])
+
+
+async def test_a_named_tuple_may_mask_itself():
+    class Url(NamedTuple):
+        password: str
+
+        def __repr__(self):
+            return "db://***"
+
+    assert json.loads(await shown({"url": Url(KEY)})) == {"url": "db://***"}
+
+
+async def test_a_row_keeps_columns_that_share_a_name():
+    class Row:  # as SQLAlchemy's
+        _fields = ("id", "id")
+
+        def __iter__(self):
+            return iter((1, 77))
+
+        def _asdict(self):
+            return dict(zip(self._fields, self, strict=True))
+
+    assert json.loads(await shown([Row()])) == [[["id", 1], ["id", 77]]]
+
+
+async def test_fields_that_an_orm_has_unloaded_are_loaded():
+    class Hero(BaseModel):
+        name: str
+
+        def __getattr__(self, name):
+            return vars(self).setdefault(name, "ada") if name == "name" else super().__getattr__(name)
+
+    assert json.loads(await shown(Hero.model_construct())) == {"name": "ada"}
 
 
 async def test_what_pydantic_itself_masks_stays_masked():
@@ -182,3 +229,24 @@ async def test_a_gate_shows_what_was_written_for_an_object_with_no_data():
         await session.submit("go")
         await until(session.gates)
         assert session.gates()[0].arguments == {"client": "eu"}
+
+
+@dataclasses.dataclass
+class Misread:
+    port: int = dataclasses.field(default_factory=lambda: int(KEY))
+
+
+class MisreadModel(BaseModel):
+    port: int = Field(default_factory=lambda: int(KEY))
+
+
+@pytest.mark.parametrize("kind", [Misread, MisreadModel])
+async def test_the_error_of_a_default_factory_is_logged_and_not_stored(kind, caplog):
+    @lr.tool
+    async def connect(to: kind): ...
+
+    model, store = Script(call("connect", to={}), "{}", "{}", "{}"), lr.MemoryStore()
+    async with running(lr.Loop("a", model=model, tools=[connect], output=kind), store) as session:
+        with pytest.raises(lr.errors.TurnFailedError, match="raised ValueError"):
+            await session.ask("go")
+    assert (KEY in repr(await journal(store)), KEY in caplog.text) == (False, True)

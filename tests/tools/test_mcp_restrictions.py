@@ -92,6 +92,7 @@ async def test_the_restrictions_of_an_entry(entry, expected):
         ({"tools": {"exclude": ["run_shell_command", "db__drop"]}}, "runs absent"),
         ({"permissions": {"deny": ["Bash(rm:*)", "mcp__db"]}}, "absent absent"),
         ({"permissions": {"ask": ["mcp__db__drop", "mcp__other__select"]}}, "runs gated"),
+        ({"permissions": {"deny": ["Mcp(db:drop)", "Mcp(other:*)"]}}, "runs absent"),
         ({"permissions": {"allow": ["mcp__db__select"]}}, "runs gated"),
         ({"theme": "dark", "inputs": [], "context": {"includeDirectories": ["src"]}}, "runs runs"),
     ],
@@ -115,8 +116,23 @@ def test_lists_of_servers(beside, loaded):
     assert bool(from_file(beside=beside)) is loaded
 
 
-def test_a_server_may_be_switched_off_for_one_directory():
-    off = {"disabledMcpServers": ["db"], "enabledMcpjsonServers": []}
+@pytest.mark.parametrize(("denied", "offered"), [("mcp__my_db", []), ("mcp__my_db__write_rows", ["my_db_read"])])
+async def test_a_client_may_have_replaced_characters_in_a_name(denied, offered):
+    entry = {"command": STAND_IN[0], "args": [*STAND_IN[1:-1], '{"tools": ["read", "write.rows"]}']}
+    servers = McpServer.from_config({"mcpServers": {"my.db": entry}, "permissions": {"deny": [denied]}})
+    async with running(lr.Loop("a", model=(model := Script()), tools=servers)) as session:
+        await session.ask("go")
+    assert [tool.name for tool in model.requests[0].tools] == offered
+
+
+def test_a_key_that_is_there_twice_is_refused():
+    with pytest.raises(DefinitionError, match=r"disabledTools.*twice"):
+        McpServer.from_config('{"db": {"command": "db", "disabledTools": ["drop"], "disabledTools": []}}')
+
+
+@pytest.mark.parametrize("key", ["disabledMcpServers", "disabledMcpjsonServers"])
+def test_a_server_may_be_switched_off_for_one_directory(key):
+    off = {key: ["db"], "enabledMcpjsonServers": []}
     assert not from_file(beside={"projects": {str(Path.cwd()): off}})
     assert from_file(beside={"projects": {"/elsewhere": off}})
 
@@ -139,6 +155,9 @@ async def test_options_add_to_a_file_and_lift_nothing():
         ({"timeout": 2000}, {}, "timeout"),
         ({"env": {"KEY": "$NOT_SET_ANYWHERE"}}, {}, "NOT_SET_ANYWHERE"),
         ({}, {"blockedServers": ["db"]}, "blockedServers"),
+        ({}, {"tools": ["@db/select"]}, "tools"),
+        ({}, {"tools": {"db_drop": False}}, "tools.db_drop"),
+        ({}, {"permission": {"db_*": "deny"}}, "permission.db_"),
         ({}, {"admin": {"mcp": {"enabled": False}}}, "admin.mcp.enabled"),
         ({}, {"deniedMcpServers": [{"serverUrl": "https://*"}]}, "deniedMcpServers"),
     ],

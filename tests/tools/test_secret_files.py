@@ -14,11 +14,13 @@ PEM = f"-----BEGIN RSA PRIVATE KEY-----\n{KEY}\n-----END RSA PRIVATE KEY-----\n"
 SECRET_NAMES = """
     .env .ENV api/.env.production prod.env .env.bak .envrc id_ed25519 tls.key server.pem store.p12 .git/config
     .git/modules/lib/config .netrc .npmrc .pypirc .pgpass .git-credentials .aws/credentials .ssh/deploy .kube/config
-    .docker/config.json client_secret_1.json .streamlit/secrets.toml terraform.tfstate.backup
+    .docker/config.json client_secret_1.json .streamlit/secrets.toml terraform.tfstate.backup #.env#
+    secrets.prod.yaml secrets/db_password.txt .envs/.production/.django env.local .mcp.json
 """.split()  # noqa: SIM905
 ORDINARY_NAMES = """
     .env.example .env.local.sample example.env .env.template id_ed25519.pub ca-bundle.pem env.py secrets.py config
     .git/HEAD .gitignore .ssh/known_hosts venv/.env/site.py credentials.example.json docs/credentials.md
+    secrets/store.py
 """.split()  # noqa: SIM905
 
 

@@ -63,6 +63,13 @@ async def test_a_stale_copy_is_brought_up_to_date(per_session, tmp_path, store):
     assert list(texts(tmp_path / "a").values()) == ["2"]
 
 
+async def test_a_copy_with_the_attributes_of_its_source_is_another_directory(root, tmp_path, store):
+    await turn_in(root, store, writing("plan.md", "1"))
+    copied = shutil.copytree(root, tmp_path / "copy")
+    await turn_in(root, store, writing("plan.md", "2"))
+    assert (await turn_in(copied, store), texts(copied)) == (1, {"plan.md": "2"})
+
+
 async def test_other_files_in_a_shared_directory_are_not_replaced(root, tmp_path, store):
     await turn_in(root, store, writing("plan.md"))
     write(other := tmp_path / "other", {"thesis.txt": "mine"})

@@ -153,8 +153,7 @@ class Calls:
             # Again after an approval: the policy, the request or the values may have changed.
             if needs_screening(work.tool) or call.shown:
                 work.ctx.answer = answer.text if answer else None
-                approved = Approved(call.shown.gate.arguments, call.shown.whole) if call.shown else None
-                screening = partial(screen, work.tool, call.request, work.ctx, approved)
+                screening = partial(screen, work.tool, call.request, work.ctx, Approved.at(call.shown))
                 work.screening = self._job(work, screening, host.limits.prepare_timeout)
                 host.hub.when_stored(work.screening.start)
             self._line.append(work)
