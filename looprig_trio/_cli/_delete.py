@@ -15,7 +15,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 def _age(text: str) -> float:
     if not (found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhdw])", text)):
-        raise ValueError(f"give a number and s, m, h, d or w, such as 30d; got {text!r:.50}")
+        raise click.BadParameter(f"give a number and s, m, h, d or w, such as 30d; got {text!r:.50}")
     return float(found[1]) * _UNITS[found[2]]
 
 
