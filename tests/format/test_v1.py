@@ -4,7 +4,6 @@ import json
 import re
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +11,8 @@ import looprig_trio as lr
 from looprig_trio import errors, event, tools
 from looprig_trio._journal import codec
 from support import Script, journal, names, running
+
+from .helpers import assert_every_field_is_read_back, loaded, records_in, sql
 
 IDS = "parked", "story"
 
@@ -24,18 +25,11 @@ TurnInterrupted TurnRejected TurnRetried TurnStarted WorkspaceCheckpointed Works
 """
 
 
-def sql(path, statement):
-    with closing(sqlite3.connect(path)) as db, db:
-        return db.execute(statement).fetchall()
-
-
 @pytest.fixture
 def v1(tmp_path):
     path = tmp_path / "store" / "v1.db"
     path.parent.mkdir()
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(Path(__file__).with_name("v1.sql").read_text(encoding="ascii"))
-    return path
+    return loaded("v1.sql", path)
 
 
 def reading(path):
@@ -51,15 +45,9 @@ async def test_it_holds_every_kind_of_record(v1):
 
 
 async def test_every_stored_field_is_read_back(v1):
-    """A renamed field would otherwise take its default, with no error."""
-    blobs = dict(sql(v1, "SELECT digest, data FROM looprig_blobs"))
-    stored = [json.loads(data) for (data,) in sql(v1, "SELECT data FROM looprig_records ORDER BY key")]
+    stored = records_in(v1)
     assert any("blob" in record for record in stored)
-    events = [each for id in IDS for each in await journal(v1, id)]
-    for record, read in zip(stored, events, strict=True):
-        fields = json.loads(blobs[record["blob"]]) if "blob" in record else record
-        ignored = {"v": None, "crc": None}
-        assert json.loads(codec.seal(codec.to_fields(read))) | ignored == fields | ignored
+    await assert_every_field_is_read_back(v1, IDS)
 
 
 def test_it_names_no_real_host_or_path(v1):

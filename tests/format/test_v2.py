@@ -1,10 +1,6 @@
 """What version 2 of the format holds opens whole. Nothing here shares code with make.py, which may move on."""
 
-import json
 import re
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import attrs
@@ -12,11 +8,11 @@ import pytest
 
 import looprig_trio as lr
 from looprig_trio import errors, event
-from looprig_trio._journal import codec
 from restarts import of, texts
 from support import Script, journal, names, running
 
-from .test_v1 import KINDS, reading, sql
+from .helpers import assert_every_field_is_read_back, events_in, loaded, records_in, sql
+from .test_v1 import KINDS, reading
 from .test_v1 import todays_rig as rig_of_the_story
 
 IDS = "parked", "story", "desk", "fork", "suspect"
@@ -28,14 +24,7 @@ CommandApplied DelegationRefused Forked HandedOff InputDropped InputDue ResultRe
 
 @pytest.fixture
 def v2(tmp_path):
-    path = tmp_path / "v2.db"
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(Path(__file__).with_name("v2.sql").read_text(encoding="ascii"))
-    return path
-
-
-async def all_events(path):
-    return [each for id in IDS for each in await journal(path, id)]
+    return loaded("v2.sql", tmp_path / "v2.db")
 
 
 def todays_rig(billing):
@@ -48,19 +37,14 @@ def todays_rig(billing):
 
 
 async def test_it_holds_every_kind_of_record(v2):
-    assert set(names(await all_events(v2))) == {*KINDS.split(), *ADDED_KINDS.split()}
+    assert set(names(await events_in(v2, IDS))) == {*KINDS.split(), *ADDED_KINDS.split()}
 
 
 async def test_every_stored_field_is_read_back(v2):
-    """A renamed field would otherwise take its default, with no error."""
-    blobs = dict(sql(v2, "SELECT digest, data FROM looprig_blobs"))
-    stored = [json.loads(data) for (data,) in sql(v2, "SELECT data FROM looprig_records ORDER BY key")]
+    stored = records_in(v2)
     assert any("blob" in record for record in stored)
     assert {record["v"] for record in stored} == {2}
-    for record, read in zip(stored, await all_events(v2), strict=True):
-        fields = json.loads(blobs[record["blob"]]) if "blob" in record else record
-        ignored = {"v": None, "crc": None}
-        assert json.loads(codec.seal(codec.to_fields(read))) | ignored == fields | ignored
+    await assert_every_field_is_read_back(v2, IDS)
 
 
 def test_it_names_no_real_host_or_path(v2):

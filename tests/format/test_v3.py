@@ -1,49 +1,32 @@
 """What version 3 of the format holds opens whole. Nothing here shares code with make.py, which may move on."""
 
-import json
-import sqlite3
-from contextlib import closing
-from pathlib import Path
-
 import pytest
 
 import looprig_trio as lr
 from looprig_trio import event
-from looprig_trio._journal import codec
-from support import Script, journal, running
+from support import Script, running
 
-from .test_v1 import sql
+from .helpers import assert_every_field_is_read_back, events_in, loaded, records_in
 
 IDS = "parked", "story", "desk", "fork", "suspect", "moved"
 
 
 @pytest.fixture
 def v3(tmp_path):
-    path = tmp_path / "v3.db"
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(Path(__file__).with_name("v3.sql").read_text(encoding="ascii"))
-    return path
-
-
-async def all_events(path):
-    return [each for id in IDS for each in await journal(path, id)]
+    return loaded("v3.sql", tmp_path / "v3.db")
 
 
 async def test_it_holds_every_kind_of_record(v3):
     kinds = [getattr(event, name) for name in event.__all__]
     durable = {kind for kind in kinds if issubclass(kind, event.DurableEvent)}
     bases = {base for kind in durable for base in kind.__bases__}
-    assert {type(each) for each in await all_events(v3)} == durable - bases
+    assert {type(each) for each in await events_in(v3, IDS)} == durable - bases
 
 
 async def test_every_stored_field_is_read_back(v3):
-    blobs = dict(sql(v3, "SELECT digest, data FROM looprig_blobs"))
-    stored = [json.loads(data) for (data,) in sql(v3, "SELECT data FROM looprig_records ORDER BY key")]
+    stored = records_in(v3)
     assert {record["v"] for record in stored} == {3}
-    for record, read in zip(stored, await all_events(v3), strict=True):
-        fields = json.loads(blobs[record["blob"]]) if "blob" in record else record
-        ignored = {"v": None, "crc": None}
-        assert json.loads(codec.seal(codec.to_fields(read))) | ignored == fields | ignored
+    await assert_every_field_is_read_back(v3, IDS)
 
 
 async def test_its_files_are_put_back_and_its_gate_runs_with_the_default_that_it_showed(v3, tmp_path):
