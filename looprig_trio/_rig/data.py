@@ -67,13 +67,18 @@ def text_of(data: bytes | bytearray | memoryview) -> str:
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """The members of a dataclass, attrs class or `Struct`, under their names in JSON."""
-    kind = type(value)
     if isinstance(value, msgspec.Struct):
         config = value.__struct_config__
         tag = {config.tag_field: config.tag} if config.tag_field else {}
         return tag | dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
+    names = _field_names(type(value))
+    return None if names is None else {name: getattr(value, name, msgspec.UNSET) for name in names}
+
+
+def _field_names(kind: type) -> list[str] | None:
+    """Those of a dataclass or an attrs class, or `None` for any other class."""
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else attrs.has(kind) and attrs.fields(kind)
-    return None if fields is False else {field.name: getattr(value, field.name, msgspec.UNSET) for field in fields}
+    return None if fields is False else [field.name for field in fields]
 
 
 def name_of(value: object) -> str:
@@ -93,11 +98,11 @@ class Converter:
         self._room -= 1
         if self._room < 0:
             raise ValueError(f"it holds over {_MAX_VALUES:,} values")
-        if type(value) in _SCALARS:
-            return value
-        if type(value) in _USUAL_IN_ROWS:
-            return msgspec.to_builtins(value)
         kind: Any = type(value)
+        if kind in _SCALARS:
+            return value
+        if kind in _USUAL_IN_ROWS:
+            return msgspec.to_builtins(value)
         if (names := _plain_fields(kind)) is not None and id(value) not in self._open_objects:
             return self._convert_record(value, names)
         if isinstance(value, enum.Enum):
@@ -140,8 +145,8 @@ def _plain_fields(kind: Any) -> tuple[str, ...] | None:
     """The fields that are shown of a dataclass or an attrs class. Rows come by the thousand, so it is asked once."""
     if issubclass(kind, (BaseException, enum.Enum, Mapping, Text, Image, Document)):
         return None
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else attrs.has(kind) and attrs.fields(kind)
-    return None if fields is False else tuple(each.name for each in fields if each.name not in hidden_fields(kind))
+    names = _field_names(kind)
+    return None if names is None else tuple(name for name in names if name not in hidden_fields(kind))
 
 
 def _opened(value: Any) -> Any:

@@ -150,9 +150,8 @@ def _preparer(
             need(parameter.default is not parameter.empty, "prepare", f"the tool has no parameter {name!r}")
 
     async def describe_call(arguments: dict[str, Any], ctx: ToolContext) -> Request:
-        checked = values.to_prepare(
-            arguments, own_context(ctx)
-        )  # so that nobody is asked to approve a call that cannot run
+        # First, so that nobody is asked to approve a call that cannot run.
+        checked = values.to_prepare(arguments, own_context(ctx))
         if preparer is None:
             return Request()
         request: Request = await preparer.call({name: checked[name] for name in wanted}, ctx, in_thread=False)

@@ -55,9 +55,8 @@ def without_hidden(dumped: Any, source: Any) -> Any:
     if not isinstance(dumped, _CONTAINERS):
         return dumped
     if isinstance(source, Iterator) and any(isinstance(item, _CONTAINERS) for item in dumped):
-        return (
-            "(an iterator in a nested model, whose items are not shown)"  # it is used up, so their classes are unknown
-        )
+        # It is used up, so the classes of its items are unknown.
+        return "(an iterator in a nested model, whose items are not shown)"
     kind: type = type(source)
     if getattr(kind, "__pydantic_root_model__", False):
         return without_hidden(dumped, source.root)

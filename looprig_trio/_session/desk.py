@@ -178,11 +178,11 @@ class Desk:
         async def get_deps() -> Any:
             return host.deps
 
-        if not command.screened:
-            id, digest = (
-                (command.gate_id, None) if isinstance(command, Answer) else (command.result.call_id, command.digest)
-            )
-            await self._expire_if_late(id, sent, digest)
+        match command:  # one that is screened has had its claim checked
+            case Answer(screened=False):
+                await self._expire_if_late(command.gate_id, sent, None)
+            case Complete(screened=False):
+                await self._expire_if_late(command.result.call_id, sent, command.digest)
         if host.rig.hooks:
             screener = Screener(host.id, host.rig, host.jobs, partial(self._claim, sent=sent), get_deps)
             screened = await self._until_closed(partial(screener.screened, command))

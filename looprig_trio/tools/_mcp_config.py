@@ -10,7 +10,7 @@ from typing import Any
 from .._rig.definitions import need
 from .._rig.limits import check_seconds
 from ..errors import DefinitionError
-from ._mcp_restrictions import ENTRY_KEYS, Settings, is_on, restrictions_in
+from ._mcp_restrictions import ENTRY_KEYS, UNSUPPORTED, Settings, is_on, restrictions_in
 
 # Each key of an entry, in the spellings of several clients, and the option that it sets.
 _OPTIONS = {
@@ -74,9 +74,7 @@ def options_of(
     if not (settings.admits(name) and is_on(entry)):
         return None
     for key, value in entry.items():
-        need(
-            key in _KNOWN or value is None, key, "is not supported, and may be a restriction; take it out to do without"
-        )
+        need(key in _KNOWN or value is None, key, UNSUPPORTED)
     options = {"prefix": f"{name}_", **_place_of(entry)}
     chosen = {**options, **given, "_from_file": (*restrictions_in(entry), *settings.restrictions)}
     for field in "env", "headers":  # a server is often confined by these, as with READ_ONLY=1

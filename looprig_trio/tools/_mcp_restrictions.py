@@ -20,6 +20,7 @@ _LISTS_IN_AN_ENTRY: dict[str, Effect] = {
     "alwaysAllow": "gate_others",
 }
 ENTRY_KEYS = {*_LISTS_IN_AN_ENTRY, "disabled", "enabled", "trust", "sandboxEnabled"}
+UNSUPPORTED = "is not supported, and may be a restriction; take it out to do without"
 
 # Beside the servers, in the settings of Gemini CLI and of Claude Code.
 _LISTS_OF_TOOLS: dict[str, Effect] = {
@@ -72,7 +73,7 @@ class Settings:
             elif key in _ALLOWED_SERVERS:
                 self._allowed.append(_server_names(key, value))
             elif _may_restrict(key, value):
-                raise DefinitionError(key, "is not supported, and may be a restriction; take it out to do without")
+                raise DefinitionError(key, UNSUPPORTED)
 
     def admits(self, server: str) -> bool:
         def listed(patterns: Collection[str]) -> bool:
