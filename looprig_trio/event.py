@@ -147,7 +147,8 @@ class Gate:
 class Wait:
     """Something that a session waits for, and that needs no process meanwhile.
 
-    `id` is that of the gate, the delayed input or the deferred call. `since` and `due` are Unix times;
+    `id` is that of the gate, the delayed input, or the call that is deferred or waits for a child.
+    `since` and `due` are Unix times;
     with no `due` it waits for ever. If a `WaitClaimed` has put it off, `late_after` is the time that it first had.
     """
 

@@ -92,6 +92,7 @@ class WaitKind(StrEnum):
     QUESTION = auto()
     DELAYED_INPUT = auto()
     DEFERRED_RESULT = auto()
+    CHILD = auto()
 
 
 class ToolStatus(StrEnum):

@@ -7,7 +7,7 @@ from .. import event as ev
 from .._state.data import Ending
 from ..errors import InvalidArgumentError
 from . import codec
-from .ledgers import Ledgers
+from .journals import Journals
 
 _SMALL_PAGE = 32  # records may be large, and most replies are a few records from their input
 _SESSIONS_KEPT = 32
@@ -43,9 +43,9 @@ class Progress:
                 self.end, self.is_final = event, True
         return self.end is not None
 
-    async def read(self, ledgers: Ledgers, session_id: str, tip: int) -> None:
+    async def read(self, journals: Journals, session_id: str, tip: int) -> None:
         while self.seen < tip and not self.is_final:
-            for event in await ledgers.page(session_id, self.seen, min(tip, self.seen + _SMALL_PAGE)):
+            for event in await journals.page(session_id, self.seen, min(tip, self.seen + _SMALL_PAGE)):
                 self.take(event)
 
 
@@ -66,8 +66,8 @@ class Positions:
     record is read once.
     """
 
-    def __init__(self, ledgers: Ledgers) -> None:
-        self._ledgers = ledgers
+    def __init__(self, journals: Journals) -> None:
+        self._journals = journals
         self._indexes: dict[str, _Index] = {}
         self._searching: dict[str, trio.Lock] = {}
 
@@ -103,17 +103,17 @@ class Positions:
 
     async def _record(self, session_id: str, seq: int) -> bytes:
         """Its end, which has its time and its checksum."""
-        rows = await self._ledgers.bounded(self._ledgers.store.read(session_id, seq - 1, 1))
+        rows = await self._journals.bounded(self._journals.store.read(session_id, seq - 1, 1))
         return rows[0][1][-64:] if rows else b""
 
     async def _scan(self, session_id: str, after: int, end: int, index: _Index) -> None:
         """Only inputs are decoded, and the pointers to blobs that may be inputs."""
-        ledgers = self._ledgers
+        journals = self._journals
         await trio.lowlevel.checkpoint()
-        for seq, record in await ledgers.bounded(ledgers.store.read(session_id, after, end - after)):
+        for seq, record in await journals.bounded(journals.store.read(session_id, after, end - after)):
             if b'"InputAccepted"' in record[:40]:
                 index.positions[codec.unseal(record, session_id, seq)["input_id"]] = seq
             elif b'"blob":' in record[:50]:
-                [event] = await ledgers.page(session_id, seq - 1, seq)
+                [event] = await journals.page(session_id, seq - 1, seq)
                 if isinstance(event, ev.InputAccepted):
                     index.positions[event.input_id] = seq

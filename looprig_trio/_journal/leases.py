@@ -15,7 +15,7 @@ from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
 from ..errors._base import log_text
 from ..protocols._store import Lease
 from ..stores._database import PartlyRenewedError
-from .ledgers import Ledgers, is_passing
+from .journals import Journals, is_passing
 from .writer import Writer
 
 log = logging.getLogger("looprig_trio")
@@ -32,8 +32,8 @@ class _Held:
 
 
 class Leases:
-    def __init__(self, ledgers: Ledgers, ttl: float) -> None:
-        self._store, self._bounded, self._ttl = ledgers.store, ledgers.bounded, ttl
+    def __init__(self, journals: Journals, ttl: float) -> None:
+        self._store, self._bounded, self._ttl = journals.store, journals.bounded, ttl
         self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Reading ledgers. Nothing here takes a lease, and nothing is skipped."""
+"""Reading journals. Nothing here takes a lease, and nothing is skipped."""
 
 from collections import deque
 from typing import Self
@@ -9,7 +9,7 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionState
 from ..errors import InvalidArgumentError
 from ..event import DurableEvent, SessionStopped
-from .ledgers import Ledgers, check_session_id
+from .journals import Journals, check_session_id
 from .status import SessionStatus, listed_status, read_status
 from .verify import Verification, verify
 
@@ -25,12 +25,12 @@ def check_count(name: str, value: object, least: int) -> None:
 class Reader:
     """The reads of a `Runtime`. They need no rig. Each raises `StoreError` if the store fails or does not answer."""
 
-    def __init__(self, ledgers: Ledgers) -> None:
-        self._ledgers = ledgers
+    def __init__(self, journals: Journals) -> None:
+        self._journals = journals
 
     async def status(self, id: str) -> SessionStatus:
         """The session's state, open gates, usage and last sequence number, or `SessionNotFoundError`."""
-        return await read_status(self._ledgers, id)
+        return await read_status(self._journals, id)
 
     async def list_sessions(
         self, *, state: SessionState | str | None = None, after: str = "", limit: int = 100
@@ -43,8 +43,8 @@ class Reader:
             raise InvalidArgumentError(f"state must be one of {', '.join(SessionState)}; got {state!r}")
         await trio.lowlevel.checkpoint()
         wanted = None if state is None else str(state)
-        rows = await self._ledgers.bounded(
-            self._ledgers.store.list_sessions(after=after or "", limit=limit, state=wanted)
+        rows = await self._journals.bounded(
+            self._journals.store.list_sessions(after=after or "", limit=limit, state=wanted)
         )
         return [listed_status(row) for row in rows]
 
@@ -53,10 +53,10 @@ class Reader:
         check_count("after", after, 0)
         check_count("limit", limit, 1)
         await trio.lowlevel.checkpoint()
-        end = min((await self._ledgers.row(id)).tip, after + limit)
+        end = min((await self._journals.row(id)).tip, after + limit)
         events: list[DurableEvent] = []
         while after + len(events) < end:
-            events += await self._ledgers.page(id, after + len(events), end)
+            events += await self._journals.page(id, after + len(events), end)
         return events
 
     async def verify(self, id: str) -> Verification:
@@ -65,31 +65,31 @@ class Reader:
         Damage is returned, not raised, and nothing is repaired. The session may be running meanwhile.
         """
         await trio.lowlevel.checkpoint()
-        return await verify(self._ledgers, id)
+        return await verify(self._journals, id)
 
     async def verify_store(self) -> str | None:
         """The first damage outside any session, such as in a SQLite file's pages. Other stores give `None`."""
         await trio.lowlevel.checkpoint()
-        find_damage = getattr(self._ledgers.store, "find_damage", None)
+        find_damage = getattr(self._journals.store, "find_damage", None)
         return None if find_damage is None else await find_damage()
 
     def follow(self, id: str, after: int = 0) -> "Follower":
         """Like `Session.subscribe(after)`, from any process: durable events only, found by polling."""
         check_count("after", after, 0)
-        return Follower(self._ledgers, id, after)
+        return Follower(self._journals, id, after)
 
 
 @protected
 class Follower:
     """Ends at the `SessionStopped` of the owner that was current, or last, when it was entered."""
 
-    def __init__(self, ledgers: Ledgers, id: str, after: int) -> None:
-        self._ledgers, self._id, self._after = ledgers, id, after
+    def __init__(self, journals: Journals, id: str, after: int) -> None:
+        self._journals, self._id, self._after = journals, id, after
         self._events: deque[DurableEvent] = deque()
         self._entered = self._open = False
 
     async def __aenter__(self) -> Self:
-        self._tip = self._first_tip = (await self._ledgers.row(self._id)).tip
+        self._tip = self._first_tip = (await self._journals.row(self._id)).tip
         self._read = min(self._after, self._tip - 1)  # the last record says whether the session has stopped
         self._entered = self._open = True
         return self
@@ -111,9 +111,9 @@ class Follower:
                 if event.seq > self._after:
                     return event
             elif self._read < self._tip:
-                self._events += await self._ledgers.page(self._id, self._read, self._tip)
+                self._events += await self._journals.page(self._id, self._read, self._tip)
                 self._read = self._events[-1].seq
             else:
                 await trio.sleep(_POLL_SECONDS)
-                self._tip = (await self._ledgers.row(self._id)).tip
+                self._tip = (await self._journals.row(self._id)).tip
         raise StopAsyncIteration

@@ -15,9 +15,8 @@ from .._state.data import State
 from .._state.fold import fold
 from ..errors import LooprigError, ReplayDecodeError
 from ..event import DurableEvent
-from ..protocols import Snapshots
 from . import codec
-from .ledgers import Ledgers
+from .journals import Journals
 
 log = logging.getLogger("looprig_trio")
 
@@ -32,29 +31,27 @@ def fold_stored(state: State, event: DurableEvent, session_id: str) -> None:
         raise ReplayDecodeError(session_id, event.seq, "it contradicts those before it", error) from error
 
 
-async def replay(ledgers: Ledgers, session_id: str, end: int, state: State | None = None) -> State:
+async def replay(journals: Journals, session_id: str, end: int, state: State | None = None) -> State:
     state = state or State()
     while state.seq < end:
-        for event in await ledgers.page(session_id, state.seq, end):
+        for event in await journals.page(session_id, state.seq, end):
             fold_stored(state, event, session_id)
     return state
 
 
-async def restore(ledgers: Ledgers, session_id: str, end: int) -> tuple[State, int]:
+async def restore(journals: Journals, session_id: str, end: int) -> tuple[State, int]:
     """The state, and the position of the snapshot that it was made from, or 0."""
-    if end and (state := await read_snapshot(ledgers, session_id)) is not None and (seq := state.seq) <= end:
+    if end and (state := await read_snapshot(journals, session_id)) is not None and (seq := state.seq) <= end:
         try:
-            return await replay(ledgers, session_id, end, state), seq
+            return await replay(journals, session_id, end, state), seq
         except ReplayDecodeError:
             log.info("session %r does not follow from its snapshot, so it is replayed", session_id)
-    return await replay(ledgers, session_id, end), 0
+    return await replay(journals, session_id, end), 0
 
 
-async def read_snapshot(ledgers: Ledgers, session_id: str) -> State | None:
-    if not isinstance(ledgers.store, Snapshots):
-        return None
+async def read_snapshot(journals: Journals, session_id: str) -> State | None:
     try:
-        found = await ledgers.bounded(ledgers.store.get_snapshot(session_id))
+        found = await journals.bounded(journals.store.get_snapshot(session_id))
         return None if found is None else decode_snapshot(found[1], session_id, found[0])
     except LooprigError as error:
         log.info("the snapshot of session %r is ignored: %s", session_id, error)

@@ -12,7 +12,7 @@ from ..event import Gate, Wait
 from ..messages import Usage
 from ..protocols._store import SessionRow, Summary
 from . import codec
-from .ledgers import Ledgers
+from .journals import Journals
 from .replay import restore
 
 log = logging.getLogger("looprig_trio")
@@ -67,20 +67,24 @@ class SessionStatus:
     more_waits: int = 0
 
 
-async def read_status(ledgers: Ledgers, id: str) -> SessionStatus:
+async def read_status(journals: Journals, id: str) -> SessionStatus:
     """With all its waits, for which a session that has very many needs its state read."""
     await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
-    status = status_of(await ledgers.row(id))
+    status = status_of(await journals.row(id))
     if not status.more_waits:
         return status
-    state, _ = await restore(ledgers, id, status.last_seq)
+    state, _ = await restore(journals, id, status.last_seq)
     return attrs.evolve(status, gates=tuple(state.gates.values()), waits=tuple(state.waits.values()), more_waits=0)
 
 
 def status_of(row: SessionRow) -> SessionStatus:
+    return _status(row, details_of(row))
+
+
+def details_of(row: SessionRow) -> Overview:
+    """Decode the details of a row's summary. Raises `ReplayDecodeError` if they are damaged or in a newer format."""
     try:
-        fields = codec.unseal(row.summary.details, row.id, row.tip)
-        return _status(row, codec.from_fields(fields, Overview, row.id, row.tip))
+        return codec.from_fields(codec.unseal(row.summary.details, row.id, row.tip), Overview, row.id, row.tip)
     except NewerFormatError:
         raise
     except ReplayDecodeError as error:

@@ -8,7 +8,7 @@ from .. import event as ev
 from .._state.data import LoopState, State
 from ..errors import InvalidArgumentError
 from ..messages import AssistantMessage, Message, ToolCall, ToolResult, Usage
-from .ledgers import Ledgers
+from .journals import Journals
 from .replay import fold_stored
 
 
@@ -35,9 +35,9 @@ class _Reading:
         self._dropped: dict[str, list[Message]] = {}
         self._before_turn: dict[str, Point] = {}
 
-    async def run(self, ledgers: Ledgers, session_id: str, end: int) -> None:
+    async def run(self, journals: Journals, session_id: str, end: int) -> None:
         while self.state.seq < end:
-            for event in await ledgers.page(session_id, self.state.seq, end):
+            for event in await journals.page(session_id, self.state.seq, end):
                 if self._marked is not None and _input_entering(event, self.loop.id) == self._marked:
                     self.mark = self.last_point()
                 self._before(event)
@@ -76,19 +76,21 @@ def _input_entering(event: ev.DurableEvent, loop_id: str) -> str | None:
     return event.turn_id if isinstance(event, ev.TurnStarted) else None
 
 
-async def read_history(ledgers: Ledgers, session_id: str, end: int, first_id: Callable[[State], str]) -> list[Message]:
+async def read_history(
+    journals: Journals, session_id: str, end: int, first_id: Callable[[State], str]
+) -> list[Message]:
     reading = _Reading(first_id)
-    await reading.run(ledgers, session_id, end)
+    await reading.run(journals, session_id, end)
     return reading.messages()
 
 
 async def read_for_fork(
-    ledgers: Ledgers, source: str, before: str | None, first_id: Callable[[State], str], new_id: Callable[[], str]
+    journals: Journals, source: str, before: str | None, first_id: Callable[[State], str], new_id: Callable[[], str]
 ) -> tuple[tuple[Message, ...], Point]:
     """The finished turns before an input, with new ids for their calls: a call's id is an idempotency key."""
     reading = _Reading(first_id, before)
     # To the end, since a refused input may be withdrawn later, and a fork has no ticket to withdraw it by.
-    await reading.run(ledgers, source, (await ledgers.row(source)).tip)
+    await reading.run(journals, source, (await journals.row(source)).tip)
     waiting = reading.state.inputs.get(before or "")
     if before is not None and not (reading.mark or (waiting and waiting.accepted.loop_id == reading.loop.id)):
         raise InvalidArgumentError(f"the conversation of session {source!r} has no input {before!r:.250}")

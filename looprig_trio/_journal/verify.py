@@ -16,7 +16,7 @@ from ..errors import (
 )
 from ..event import DurableEvent, WorkspaceCheckpointed
 from ..protocols import SessionRow
-from .ledgers import Ledgers
+from .journals import Journals
 from .replay import fold_stored, read_snapshot
 from .status import status_of
 
@@ -50,17 +50,17 @@ class Verification:
         return not self.problems
 
 
-async def verify(ledgers: Ledgers, id: str) -> Verification:
-    await ledgers.row(id)  # refuses a bad id
-    snapshot = await read_snapshot(ledgers, id)  # before the row, so that a running session's is not past the tip
-    return await _Check(ledgers, await ledgers.row(id), snapshot).run()
+async def verify(journals: Journals, id: str) -> Verification:
+    await journals.row(id)  # refuses a bad id
+    snapshot = await read_snapshot(journals, id)  # before the row, so that a running session's is not past the tip
+    return await _Check(journals, await journals.row(id), snapshot).run()
 
 
 class _Check:
     """One session, up to the tip that its row gave, so it may be running meanwhile."""
 
-    def __init__(self, ledgers: Ledgers, row: SessionRow, snapshot: State | None) -> None:
-        self._ledgers, self._row, self._id, self._snapshot = ledgers, row, row.id, snapshot
+    def __init__(self, journals: Journals, row: SessionRow, snapshot: State | None) -> None:
+        self._journals, self._row, self._id, self._snapshot = journals, row, row.id, snapshot
         self._state = State()
         self._checkpoints: dict[str, WorkspaceCheckpointed] = {}
         self._blobs: set[str] = set()
@@ -92,7 +92,7 @@ class _Check:
         """If a record is damaged, all those before it are visited before its error is raised."""
         while after < end:
             try:
-                page = await self._ledgers.page(self._id, after, end)
+                page = await self._journals.page(self._id, after, end)
             except _RECORD_ERRORS as error:
                 await self._read(after, error.seq - 1)
                 raise
@@ -118,7 +118,7 @@ class _Check:
 
         async def read(digest: str) -> bytes:
             self._blobs.add(digest)
-            return await self._ledgers.blob(self._id, digest, checkpoint.seq)
+            return await self._journals.blob(self._id, digest, checkpoint.seq)
 
         digests: set[str] = set()
         try:
@@ -134,13 +134,13 @@ class _Check:
                 self._note(checkpoint.seq, error)
 
     async def _summary(self) -> None:
-        ledgers, id, tip = self._ledgers, self._id, self._row.tip
+        journals, id, tip = self._journals, self._id, self._row.tip
         try:
             status_of(self._row)
         except ReplayDecodeError as error:
             self._note(tip, error)
-        beyond = await ledgers.bounded(ledgers.store.read(id, tip, 1))
-        if beyond and (await ledgers.row(id)).tip < (seq := beyond[0][0]):
+        beyond = await journals.bounded(journals.store.read(id, tip, 1))
+        if beyond and (await journals.row(id)).tip < (seq := beyond[0][0]):
             self._problems.append(Damage(seq, f"record {seq} of session {id!r} lies past its end, which is {tip}"))
         replayed, stored = overview_of(self._state), self._row.summary
         if not self._problems and (replayed.state, replayed.due) != (stored.state, stored.due):

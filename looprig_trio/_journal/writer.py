@@ -1,4 +1,4 @@
-"""Appending to one session's ledger: riding out a store's passing trouble, and finding out what became of a write."""
+"""Appending to one session's journal: riding out a store's passing trouble, and finding out what became of a write."""
 
 import hashlib
 import logging
@@ -22,7 +22,7 @@ from ..protocols._store import Lease, Store, Summary
 from ..stores import MemoryStore
 from ..stores._deadline import Deadline
 from . import codec
-from .ledgers import is_passing
+from .journals import is_passing
 
 log = logging.getLogger("looprig_trio")
 

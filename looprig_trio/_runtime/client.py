@@ -9,8 +9,8 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind
 from .._journal.inputs import Progress
+from .._journal.journals import Journals, check_session_id
 from .._journal.leases import Leases
-from .._journal.ledgers import Ledgers, check_session_id
 from .._journal.reader import Reader
 from .._journal.status import SessionStatus
 from .._rig.limits import Limits, check_seconds
@@ -31,7 +31,7 @@ class Client(Reader):
     """What can be done with a store's sessions without running them. `connect` makes one."""
 
     def __init__(self, router: Router, leases: Leases) -> None:
-        super().__init__(router.ledgers)
+        super().__init__(router.journals)
         self._router, self._leases = router, leases
 
     def ref(self, id: str) -> SessionRef:
@@ -66,9 +66,9 @@ class Client(Reader):
                     return end
                 if not hub.has_ended(input_id) and trio.current_time() >= deadline:
                     return None
-        tip = (await self._ledgers.row(id)).tip
+        tip = (await self._journals.row(id)).tip
         progress = Progress(input_id, position or await router.positions.find(id, input_id, tip))
-        await progress.read(self._ledgers, id, tip)
+        await progress.read(self._journals, id, tip)
         if progress.end is None and wait:
             with trio.move_on_at(deadline):
                 async with router.exchange.feed(id, tip) as feed:
@@ -99,10 +99,10 @@ class Client(Reader):
         try:
             if only_if is not None and not only_if(await self.status(id)):
                 return False
-            await self._ledgers.bounded(self._ledgers.store.delete(lease))
+            await self._journals.bounded(self._journals.store.delete(lease))
             return True
         finally:
-            await self._leases.give_up(lease, self._ledgers.timeout)
+            await self._leases.give_up(lease, self._journals.timeout)
 
 
 @asynccontextmanager
@@ -111,13 +111,13 @@ async def connect(store: str | os.PathLike[str] | Store) -> AsyncIterator[Client
     await trio.lowlevel.checkpoint()
     timeout = Limits().store_timeout
     async with open_store(store, timeout, create=False) as opened:
-        ledgers = Ledgers(opened, timeout)
-        leases = Leases(ledgers, LEASE_TTL)
-        exchange, failure = Exchange(ledgers, leases.holder, LEASE_TTL), None
+        journals = Journals(opened, timeout)
+        leases = Leases(journals, LEASE_TTL)
+        exchange, failure = Exchange(journals, leases.holder, LEASE_TTL), None
         async with trio.open_nursery() as nursery:
             exchange.start(nursery, None)
             try:
-                yield Client(Router(ledgers, Checks(Limits()), exchange, None), leases)
+                yield Client(Router(journals, Checks(Limits()), exchange, None), leases)
             except BaseException as error:
                 failure = error  # raised below, so that our nursery does not wrap it in a group
             exchange.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the client is closing"))

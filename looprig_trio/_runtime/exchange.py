@@ -17,10 +17,10 @@ from .._actors.hub.hub import Hub
 from .._base.clock import is_virtual
 from .._base.interrupts import protected
 from .._jobs import probe
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, ModelRetrying, TokenDelta, ToolProgress
-from ..protocols import Inbox, Notifications
+from ..protocols import Notifications
 from ..stores import MemoryStore
 from .feeds import Feed
 
@@ -42,11 +42,10 @@ class Owner(NamedTuple):
 
 @protected
 class Exchange:
-    def __init__(self, ledgers: Ledgers, holder: str, lease_ttl: float) -> None:
-        self._ledgers, self._holder, self._lease_ttl = ledgers, holder, lease_ttl
-        self._store: Any = ledgers.store
-        self._notifies = isinstance(ledgers.store, Notifications)
-        self.has_inbox = isinstance(ledgers.store, Inbox)
+    def __init__(self, journals: Journals, holder: str, lease_ttl: float) -> None:
+        self._journals, self._holder, self._lease_ttl = journals, holder, lease_ttl
+        self._store: Any = journals.store
+        self._notifies = isinstance(journals.store, Notifications)
         self._own_channel = f"{holder} news"
         self._feeds: dict[str, Feed] = {}
         self._readers: dict[str, dict[str, float]] = {}  # by session: the channels of other runtimes, and until when
@@ -61,7 +60,7 @@ class Exchange:
         if self._notifies and owner is not None:
             self._spawn(self._listen, self._holder, lambda payload: owner.on_mail(payload.decode(errors="replace")))
             self._spawn(self._listen, _READERS_CHANNEL, self._heard_of_reader)
-        if self.has_inbox and not probe.current():
+        if not probe.current():
             self._spawn(self._poll)
 
     def close(self, error: Exception) -> None:
@@ -88,7 +87,7 @@ class Exchange:
         if self._closed is not None:
             raise self._closed
         if (feed := self._feeds.get(id)) is None or feed.closed:
-            feed = self._feeds[id] = Feed(id, tip, self._ledgers)
+            feed = self._feeds[id] = Feed(id, tip, self._journals)
             on_quiet = self._owner.on_quiet if self._owner else lambda _: None
             self._nursery.start_soon(feed.run, on_quiet, name="looprig feed")
             if id in self._relays:
@@ -186,7 +185,7 @@ class Exchange:
             await trio.sleep(self._poll_period())
             with suppress(LooprigError):  # those who wait for the store report its trouble
                 if self._owner is not None and self._relays:
-                    for id in await self._ledgers.bounded(self._store.find_mail(self._holder)):
+                    for id in await self._journals.bounded(self._store.find_mail(self._holder)):
                         self._had_mail_at = trio.current_time()
                         self._owner.on_mail(id)
                 await self._poll_tips()
@@ -197,7 +196,7 @@ class Exchange:
 
     async def _poll_tips(self) -> None:
         elsewhere = {id: (feed, feed.stored) for id, feed in self._feeds.items() if id not in self._relays}
-        tips = await self._ledgers.bounded(self._store.tips(list(elsewhere))) if elsewhere else {}
+        tips = await self._journals.bounded(self._store.tips(list(elsewhere))) if elsewhere else {}
         for id, (feed, seen) in elsewhere.items():
             if tips.get(id, 0) < seen:
                 feed.close(SessionNotFoundError(id))

@@ -13,7 +13,7 @@ import trio
 from .._actors.hub.subscription import Reader
 from .._base.clock import wall_time
 from .._base.interrupts import protected
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, SessionStopped
 from ..protocols import SessionRow
@@ -27,8 +27,8 @@ _SOON, _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
 class Feed:
     """It is a `Source` for subscriptions. `row` is the latest look at the store, until the next event."""
 
-    def __init__(self, id: str, tip: int, ledgers: Ledgers) -> None:
-        self.id, self._ledgers = id, ledgers
+    def __init__(self, id: str, tip: int, journals: Journals) -> None:
+        self.id, self._journals = id, journals
         self.stored = tip
         self.ended = self.closed = False
         self.subscriptions: dict[Reader, None] = {}
@@ -65,7 +65,7 @@ class Feed:
     async def read(self, after: int, end: int) -> Sequence[DurableEvent]:
         if self._recent and self._recent[0].seq <= after + 1 <= self._recent[-1].seq:
             return self._recent[after + 1 - self._recent[0].seq :]
-        return await self._ledgers.ride_out(lambda: self._ledgers.page(self.id, after, end))
+        return await self._journals.ride_out(lambda: self._journals.page(self.id, after, end))
 
     async def wait_for(
         self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
@@ -114,11 +114,11 @@ class Feed:
         if self.row is None or self.row.has_mail:
             return 0
         due = self.row.summary.due
-        return min(self._ledgers.patience, math.inf if due is None else due - wall_time())
+        return min(self._journals.patience, math.inf if due is None else due - wall_time())
 
     async def _look(self) -> None:
         try:
-            row = await self._ledgers.ride_out(lambda: self._ledgers.row(self.id))
+            row = await self._journals.ride_out(lambda: self._journals.row(self.id))
         except SessionNotFoundError:
             if self.stored:
                 raise
@@ -141,9 +141,9 @@ class Feed:
 
     async def _read_on(self, end: int) -> None:
         """The last known event is read again, since the session may have been deleted and made anew meanwhile."""
-        ledgers, events = self._ledgers, list[DurableEvent]()
+        journals, events = self._journals, list[DurableEvent]()
         if self.last is not None:
-            again, *events = await ledgers.ride_out(lambda: ledgers.page(self.id, self.stored - 1, end))
+            again, *events = await journals.ride_out(lambda: journals.page(self.id, self.stored - 1, end))
             if again.at != self.last.at:
                 raise SessionNotFoundError(self.id)
         if events or self.stored < end:

@@ -16,8 +16,8 @@ from .._jobs import probe
 from .._jobs.instruments import METHODS, combined
 from .._jobs.jobs import Jobs
 from .._jobs.threads import Threads
+from .._journal.journals import Journals
 from .._journal.leases import Leases
-from .._journal.ledgers import Ledgers
 from .._rig.definitions import Rig, need, takes_one_argument
 from .._rig.limits import check_seconds, shutdown_bound
 from .._session.checks import Checks, random_id
@@ -170,15 +170,15 @@ class _Block:
 
     def begin(self, nursery: trio.Nursery, store: Store) -> Runtime:
         options, rig, exploring = self._options, self._rig, probe.current()
-        ledgers = Ledgers(exploring.store(store) if exploring else store, rig.limits.store_timeout, options.lease_ttl)
-        leases = Leases(ledgers, options.lease_ttl)
+        journals = Journals(exploring.store(store) if exploring else store, rig.limits.store_timeout, options.lease_ttl)
+        leases = Leases(journals, options.lease_ttl)
         ids = exploring.new_id if exploring and options.ids is random_id else options.ids
         self._jobs = Jobs(nursery, self.keyboard_interrupt)
         self._models = ManagedModels(rig, self._jobs)
-        exchange = self._exchange = Exchange(ledgers, leases.holder, options.lease_ttl)
+        exchange = self._exchange = Exchange(journals, leases.holder, options.lease_ttl)
         services = Services(
             rig=rig,
-            ledgers=ledgers,
+            journals=journals,
             leases=leases,
             checks=Checks(rig.limits, ids, rig, self._jobs, combined(options.instruments)),
             threads=Threads(rig.limits.tool_threads),
@@ -189,7 +189,7 @@ class _Block:
             on_open=exchange.attach,
         )
         sessions = self._sessions = Sessions(nursery, services, exchange.detach)
-        router = Router(ledgers, services.checks, exchange, sessions)
+        router = Router(journals, services.checks, exchange, sessions)
         exchange.start(nursery, Owner(sessions.has_mail, router.resume_for_readers))
         nursery.start_soon(self._attend, sessions, name="looprig runtime")
         return Runtime(sessions, router)

@@ -25,7 +25,7 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
     recovered: list[Session] = []
     opening: set[str] = set()
     places = trio.Semaphore(_OPENING_AT_ONCE)
-    ledgers, after = sessions.services.ledgers, ""
+    journals, after = sessions.services.journals, ""
 
     @trio.lowlevel.enable_ki_protection
     async def take(id: str) -> None:
@@ -42,8 +42,8 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
         async with trio.open_nursery() as nursery:
             try:
                 while (room := limit - len(recovered) - len(opening)) > 0:
-                    listing = ledgers.store.list_sessions(after=after, limit=min(room, _PER_ROUND), due_by=wall_time())
-                    if not (rows := await ledgers.bounded(listing)):
+                    listing = journals.store.list_sessions(after=after, limit=min(room, _PER_ROUND), due_by=wall_time())
+                    if not (rows := await journals.bounded(listing)):
                         limit = 0
                         break
                     after = rows[-1].id

@@ -141,11 +141,11 @@ class SessionRef:
         if (supervisor := self._router.here(self.id)) is not None:
             return await Session(supervisor).history()
         tip = (await self._router.row(self.id)).tip
-        return await read_history(self._router.ledgers, self.id, tip, partial(first_loop_id, self._checks.rig))
+        return await read_history(self._router.journals, self.id, tip, partial(first_loop_id, self._checks.rig))
 
     async def status(self) -> SessionStatus:
         """As `Runtime.status`."""
-        return await read_status(self._router.ledgers, self.id)
+        return await read_status(self._router.journals, self.id)
 
     def subscribe(self, after: int | None = None) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """As `Session.subscribe`, but it may begin before the session exists, and goes on across restarts.
@@ -267,5 +267,5 @@ class _Tickets:
         if self._position is None:
             self._position = await self._router.positions.find(self.session_id, input_id, tip)
         progress = Progress(input_id, self._position)
-        await progress.read(self._router.ledgers, self.session_id, tip)
+        await progress.read(self._router.journals, self.session_id, tip)
         return progress

@@ -17,7 +17,7 @@ from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._base.kinds import RejectReason, SessionErrorKind, StopReason
 from .._journal.inputs import Positions
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from .._journal.mail import Sent, SessionCommand, decode_outcome, encode_command
 from .._journal.status import SessionStatus, status_of
 from .._session.checks import Checks
@@ -33,18 +33,16 @@ from ..errors import (
     NoOwnerError,
     SessionError,
     SessionNotFoundError,
-    StoreError,
     TurnRejectedError,
     find,
 )
 from ..event import CommandApplied, DurableEvent, SessionStopped
-from ..protocols import Inbox, SessionRow
+from ..protocols import SessionRow
 from .exchange import Exchange
 from .feeds import Feed
 from .sessions import Sessions
 
 _FAULTS_IN_A_ROW = 2  # fewer than the crashes that would fail a turn which is running in that session
-_POSTS_IN_DOUBT = 3
 _CREATION_POLL_SECONDS = 0.02
 _GONE = (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED, SessionErrorKind.SESSION_FAULTED)
 _RESTORE = Opening(create=False, resume=True)
@@ -85,9 +83,9 @@ class Restarts:
 class Router:
     """With no `sessions` it cannot own any, and only posts."""
 
-    def __init__(self, ledgers: Ledgers, checks: Checks, exchange: Exchange, sessions: Sessions | None) -> None:
-        self.ledgers, self.checks, self.exchange, self.sessions = ledgers, checks, exchange, sessions
-        self.positions = Positions(ledgers)
+    def __init__(self, journals: Journals, checks: Checks, exchange: Exchange, sessions: Sessions | None) -> None:
+        self.journals, self.checks, self.exchange, self.sessions = journals, checks, exchange, sessions
+        self.positions = Positions(journals)
 
     def here(self, id: str) -> Supervisor | None:
         """The session, if it is open in this runtime."""
@@ -100,7 +98,7 @@ class Router:
             return None
         opening = partial(self.sessions.supervisor, id, Opening(create=create, resume=True))
         try:
-            return self.here(id) or await self.ledgers.ride_out(opening)
+            return self.here(id) or await self.journals.ride_out(opening)
         except LooprigError as error:
             self.sessions.check_open()
             # While it opened, somebody shut it down, or this runtime was frozen and lost it again.
@@ -110,14 +108,14 @@ class Router:
             raise
 
     async def row(self, id: str) -> SessionRow:
-        return await self.ledgers.ride_out(partial(self.ledgers.row, id))
+        return await self.journals.ride_out(partial(self.journals.row, id))
 
     async def send(self, id: str, command: SessionCommand, *, unscreened: bool = False) -> Any:
         """Returns the command's outcome once that is stored. With no rig, only `unscreened` gets it past hooks."""
         await trio.lowlevel.checkpoint_if_cancelled()
         first_sent, restarts = None, Restarts()
         # A restore starts work at once, so what is meant to stop work waits for it in the inbox.
-        stops_work = isinstance(command, InterruptAll | Cancel) and self.exchange.has_inbox
+        stops_work = isinstance(command, InterruptAll | Cancel)
         while True:
             supervisor = self.here(id) or (None if stops_work else await self._reach(id, command))
             if supervisor is None or supervisor.parts is None:
@@ -149,20 +147,9 @@ class Router:
 
     async def post(self, id: str, command: SessionCommand, sent: Sent) -> str:
         """Returns the command's id, once it is in the inbox."""
-        store, command_id, data = self.ledgers.store, os.urandom(12).hex(), encode_command(command, sent)
-        if not isinstance(store, Inbox):
-            raise StoreError(f"this runtime does not have session {id!r}, and the store has no inbox to reach it by")
-        urgent = isinstance(command, InterruptAll | Cancel | Shutdown)
-        doubts = 0
-        while True:
-            try:
-                await self.ledgers.ride_out(
-                    lambda: self.ledgers.bounded(store.post(id, command_id, data, urgent=urgent)),
-                )
-                return command_id
-            except StoreError as error:
-                if not error.uncertain or (doubts := doubts + 1) >= _POSTS_IN_DOUBT:
-                    raise
+        command_id, urgent = os.urandom(12).hex(), isinstance(command, InterruptAll | Cancel | Shutdown)
+        await self.journals.post(id, command_id, encode_command(command, sent), urgent=urgent)
+        return command_id
 
     def resume_for_readers(self, feed: Feed) -> None:
         """A subscriber takes over a session that has work and no owner, unless somebody has shut it down."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import trio
 
 from .._base.interrupts import protected
-from .._journal.ledgers import check_session_id
+from .._journal.journals import check_session_id
 from .._journal.reader import check_count
 from .._journal.transcript import read_for_fork
 from .._rig.definitions import Rig, find_loop
@@ -132,7 +132,7 @@ class Runtime(Client):
         if not isinstance(before, str | None):
             raise InvalidArgumentError(f"before is the id of a ticket, such as ticket.id; got {before!r:.250}")
         self._sessions.check_open()
-        messages, point = await read_for_fork(self._ledgers, source, before, partial(first_loop_id, self.rig), mint)
+        messages, point = await read_for_fork(self._journals, source, before, partial(first_loop_id, self.rig), mint)
         forked = Forked(
             loop="",
             loop_id="",

@@ -22,7 +22,7 @@ from .._jobs.approved import Approved
 from .._jobs.context import CallScope
 from .._jobs.host import Host, Site
 from .._jobs.jobs import Report
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from .._journal.mail import Sent, SessionCommand
 from .._rig.definitions import Loop
 from .._rig.function import FunctionTool
@@ -52,8 +52,8 @@ T = TypeVar("T")
 
 @protected
 class Desk:
-    def __init__(self, host: Host, loops: Loops, ledgers: Ledgers, checks: Checks) -> None:
-        self._host, self._state, self._loops, self._ledgers = host, host.state, loops, ledgers
+    def __init__(self, host: Host, loops: Loops, journals: Journals, checks: Checks) -> None:
+        self._host, self._state, self._loops, self._journals = host, host.state, loops, journals
         self._checks = checks
         self._waits_for_jobs: set[trio.CancelScope] = set()
 
@@ -124,7 +124,7 @@ class Desk:
             earlier = self._state.inputs[id].accepted
         else:
             await self._host.hub.wait_stored(position := self._state.archived[id])
-            [earlier] = await self._ledgers.page(self._host.id, position - 1, position)
+            [earlier] = await self._journals.page(self._host.id, position - 1, position)
         if any(getattr(earlier, name) != getattr(offer, name) for name in ("loop_id", "message", "context", "steer")):
             raise KeyConflictError(offer.key)
         return id, earlier.seq

@@ -143,7 +143,7 @@ class Session:
         """
         if after is not None:
             check_count("after", after, 0)
-        read = partial(self._supervisor.services.ledgers.page, self.id)
+        read = partial(self._supervisor.services.journals.page, self.id)
         return Subscription(self._hub, after, self._host.limits.subscriber_buffer, read)
 
     async def history(self) -> list[Message]:
@@ -157,7 +157,7 @@ class Session:
         if transcript is not None:
             return transcript
         first_id = partial(first_loop_id, self._host.rig)
-        return await read_history(self._parts.services.ledgers, self.id, self._hub.stored, first_id)
+        return await read_history(self._parts.services.journals, self.id, self._hub.stored, first_id)
 
     async def wait_idle(self) -> None:
         """Wait until no input is unfinished and no blocking hustle runs. `SessionStoppedError` once stopped."""

@@ -14,13 +14,13 @@ from .._base.interrupts import protected
 from .._base.kinds import StopReason
 from .._jobs.host import Host
 from .._jobs.jobs import Job
-from .._journal.ledgers import Ledgers, is_passing
+from .._journal.journals import Journals, is_passing
 from .._journal.mail import decode_command, encode_outcome
 from ..command import Shutdown
 from ..errors import LooprigError
 from ..errors._base import log_text
 from ..event import CommandApplied
-from ..protocols import Inbox, Lease, Mail
+from ..protocols import Lease, Mail
 from .desk import Desk
 
 log = logging.getLogger("looprig_trio")
@@ -36,9 +36,9 @@ class Mailroom:
     _applied_at = 0  # the position of the latest `CommandApplied`
 
     def __init__(
-        self, host: Host, desk: Desk, ledgers: Ledgers, lease: Lease, stop: Callable[[StopReason, float], None]
+        self, host: Host, desk: Desk, journals: Journals, lease: Lease, stop: Callable[[StopReason, float], None]
     ) -> None:
-        self._host, self._desk, self._ledgers, self._lease, self._stop = host, desk, ledgers, lease, stop
+        self._host, self._desk, self._journals, self._lease, self._stop = host, desk, journals, lease, stop
         self._in_order = trio.Lock()
 
     def poke(self) -> None:
@@ -59,11 +59,9 @@ class Mailroom:
         return None
 
     async def drain(self) -> None:
-        host, ledgers, store = self._host, self._ledgers, self._ledgers.store
-        if not isinstance(store, Inbox):
-            return
+        host, journals, store = self._host, self._journals, self._journals.store
         async with self._in_order:
-            while page := await ledgers.bounded(store.read_inbox(host.id, host.state.inbox_position, _PAGE)):
+            while page := await journals.bounded(store.read_inbox(host.id, host.state.inbox_position, _PAGE)):
                 for mail in page:
                     await self._apply(mail)
                     if host.closing:
@@ -71,11 +69,11 @@ class Mailroom:
 
     async def clear(self) -> None:
         """Remove what the journal says is applied. If that fails, the mail is found again, and skipped."""
-        store, position = self._ledgers.store, self._host.state.inbox_position
-        if isinstance(store, Inbox) and position:
+        store, position = self._journals.store, self._host.state.inbox_position
+        if position:
             with suppress(LooprigError):
                 await self._host.hub.wait_stored(self._applied_at)
-                await self._ledgers.bounded(store.clear_inbox(self._lease, position))
+                await self._journals.bounded(store.clear_inbox(self._lease, position))
 
     async def _serve(self) -> None:
         while self._more and not self._host.closing:

@@ -36,7 +36,7 @@ from ..errors import (
 from ..errors._base import foreign_cause, log_text, safe_text
 from ..event import Forked
 from ..messages import Message, UserMessage
-from ..protocols import Lease, SessionRow, Setback, Setbacks
+from ..protocols import Lease, SessionRow, Setback
 from .services import Services
 
 _LONGEST_SETBACK_SECONDS = 300
@@ -54,14 +54,14 @@ class Opening:
     fork: Forked | None = None
 
 
-async def check_ledger(services: Services, id: str, opening: Opening) -> bool:
+async def check_journal(services: Services, id: str, opening: Opening) -> bool:
     """Returns whether the session exists. Taking the lease is a write too, so this only reads."""
     for loop in services.rig.loops:
         if isinstance(loop, ForeignLoop) and loop.engine not in services.rig.engines:
             detail = f"the loop {loop.name!r} needs Rig(engines={{{loop.engine!r}: ...}})"
             raise SessionError(SessionErrorKind.FOREIGN_BUILDER_MISSING, detail)
     try:
-        row = await services.ledgers.row(id)
+        row = await services.journals.row(id)
     except SessionNotFoundError:
         if opening.create:
             return False
@@ -70,7 +70,7 @@ async def check_ledger(services: Services, id: str, opening: Opening) -> bool:
         raise taken(id)
     if row.holder is not None and row.holder != services.leases.holder:
         raise LeaseHeldError(id, row.holder)
-    await services.ledgers.page(id, row.tip - 1, row.tip)  # a newer release would have written the last record
+    await services.journals.page(id, row.tip - 1, row.tip)  # a newer release would have written the last record
     return True
 
 
@@ -83,7 +83,7 @@ async def row_under_lease(services: Services, lease: Lease, opening: Opening, ex
     row = None
     if existed or lease.epoch > 1:  # otherwise nobody can have written
         with suppress(SessionNotFoundError):
-            row = await services.ledgers.row(lease.session_id)
+            row = await services.journals.row(lease.session_id)
     if row is None and not opening.create:
         raise SessionNotFoundError(lease.session_id)
     if row is not None and opening.fork is not None:
@@ -121,8 +121,8 @@ async def read_state(services: Services, id: str, tip: int) -> tuple[State, int]
     damaged = services.damaged
     try:
         if (seq := damaged.pop(id, tip + 1)) <= tip:
-            await services.ledgers.page(id, seq - 1, seq)
-        return await restore(services.ledgers, id, tip)
+            await services.journals.page(id, seq - 1, seq)
+        return await restore(services.journals, id, tip)
     except (BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError) as error:
         damaged[id] = error.seq
         if len(damaged) > _DAMAGED_KEPT:
@@ -142,9 +142,8 @@ async def note_setback(services: Services, row: SessionRow, error: BaseException
 
 
 async def _note(services: Services, id: str, setback: Setback) -> None:
-    if isinstance(store := services.ledgers.store, Setbacks):
-        with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
-            await services.ledgers.bounded(store.note_setback(id, setback))
+    with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
+        await services.journals.bounded(services.journals.store.note_setback(id, setback))
 
 
 async def screen_history(services: Services, id: str, jobs: Jobs, history: tuple[Message, ...]) -> tuple[Message, ...]:

@@ -73,9 +73,9 @@ class Parts:
         )
         self.loops = host.loops = Loops(host, self._crashed)
         self.lanes = host.hustles = Lanes(host, self._crashed, self.failures.note_finalizer)
-        self.desk = Desk(host, self.loops, services.ledgers, services.checks)
-        self.mailroom = Mailroom(host, self.desk, services.ledgers, lease, stop)
-        self.tickets = Tickets(host, self.loops, self.desk, services.ledgers, callers)
+        self.desk = Desk(host, self.loops, services.journals, services.checks)
+        self.mailroom = Mailroom(host, self.desk, services.journals, lease, stop)
+        self.tickets = Tickets(host, self.loops, self.desk, services.journals, callers)
         if workspace is not None:
             workspace.attach(host)
 

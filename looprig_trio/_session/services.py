@@ -8,8 +8,8 @@ import attrs
 from .._actors.hub.hub import Hub
 from .._jobs.suspects import Suspects
 from .._jobs.threads import Threads
+from .._journal.journals import Journals
 from .._journal.leases import Leases
-from .._journal.ledgers import Ledgers
 from .._rig.definitions import Rig
 from .checks import Checks
 from .pacing import Pacing
@@ -20,7 +20,7 @@ class Services:
     """`on_open` is given each session's hub before its first event, so that readers elsewhere can be attached."""
 
     rig: Rig
-    ledgers: Ledgers
+    journals: Journals
     leases: Leases
     checks: Checks
     threads: Threads

@@ -11,13 +11,13 @@ import trio
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs.host import Host
 from .._jobs.jobs import Job
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from .._journal.replay import encode_snapshot
 from .._rig.limits import phase_timeouts
 from ..errors import LooprigError
 from ..errors._base import log_text
 from ..event import DurableEvent, LiveEvent
-from ..protocols import Lease, Snapshots
+from ..protocols import Lease
 
 log = logging.getLogger("looprig_trio")
 
@@ -28,8 +28,8 @@ _IDS_PER_RECORD = 32  # a snapshot holds every input's id, so a long session tak
 class SnapshotKeeper:
     """One of the hub's readers. `taken_at` is the position of the latest snapshot."""
 
-    def __init__(self, host: Host, ledgers: Ledgers, lease: Lease, taken_at: int) -> None:
-        self._host, self._ledgers, self._lease, self._taken_at = host, ledgers, lease, taken_at
+    def __init__(self, host: Host, journals: Journals, lease: Lease, taken_at: int) -> None:
+        self._host, self._journals, self._lease, self._taken_at = host, journals, lease, taken_at
         self._job: Job[None] | None = None
 
     def offer_durable(self, events: Sequence[DurableEvent]) -> None:
@@ -46,15 +46,13 @@ class SnapshotKeeper:
         pass
 
     async def _take(self) -> None:
-        host, store = self._host, self._ledgers.store
+        host, store = self._host, self._journals.store
         seq = self._taken_at = host.state.seq
-        if not isinstance(store, Snapshots):
-            return
         data = encode_snapshot(host.state, host.id)
         # It is only a cache, so it gives up before it could make a shutdown overrun.
         with trio.move_on_after(phase_timeouts(host.limits)[Phase.CHECKPOINT_DRAIN] * 0.9):
             try:
                 await host.hub.wait_stored(seq)
-                await self._ledgers.bounded(store.put_snapshot(self._lease, seq, data))
+                await self._journals.bounded(store.put_snapshot(self._lease, seq, data))
             except LooprigError as error:
                 log.info("session %r has no new snapshot: %s", host.id, log_text(error))

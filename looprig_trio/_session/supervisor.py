@@ -31,7 +31,7 @@ from .opening import (
     Opening,
     as_a_suspect,
     build_deps,
-    check_ledger,
+    check_journal,
     note_setback,
     read_state,
     row_under_lease,
@@ -136,7 +136,7 @@ class Supervisor:
         """Nothing here writes to the journal, so a session that is refused needs no teardown."""
         services, exploring = self.services, probe.current()
         await services.pacing.take_turn()
-        existed = await check_ledger(services, self.id, opening)
+        existed = await check_journal(services, self.id, opening)
         self.lease = await services.leases.acquire(self.id, self._lease_lost)
         self._row = await row_under_lease(services, self.lease, opening, existed)
         if self._row is None and opening.history:  # a fork's has been through the hooks already
@@ -149,7 +149,7 @@ class Supervisor:
                 from .workspace import SessionWorkspace
 
                 kind = exploring.workspace_type() if exploring else SessionWorkspace
-                self._workspace = workspace = kind(services.rig.workspace, services.ledgers, self.lease)
+                self._workspace = workspace = kind(services.rig.workspace, services.journals, self.lease)
                 await workspace.open()
             # Last, so that a session which keeps failing to open does not cost a replay each time.
             state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
@@ -161,7 +161,7 @@ class Supervisor:
             watcher = exploring.instrument(self)
             instrument = combined([watcher, instrument]) if instrument else watcher
         parts = Parts(services, self.lease, state, jobs, deps, self._workspace, instrument, self.callers, self.stop)
-        parts.hub.subscriptions[SnapshotKeeper(parts.host, services.ledgers, self.lease, snapshot_at)] = None
+        parts.hub.subscriptions[SnapshotKeeper(parts.host, services.journals, self.lease, snapshot_at)] = None
         services.on_open(self.id, parts.hub)
         return parts
 

@@ -8,7 +8,7 @@ from .._base.interrupts import protected
 from .._base.kinds import CommitCancelReason, SessionErrorKind, TurnFailureReason
 from .._jobs.host import Host
 from .._journal.inputs import Progress
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from .._rig.definitions import Loop, Rig, find_loop, shape_of
 from .._state.data import Ending
 from ..command import Cancel, Retry
@@ -98,8 +98,8 @@ class Ticket:
 class Tickets:
     """The issuer of a live session's tickets."""
 
-    def __init__(self, host: Host, loops: Loops, desk: Desk, ledgers: Ledgers, callers: Callers) -> None:
-        self._host, self._loops, self._desk, self._ledgers, self._callers = host, loops, desk, ledgers, callers
+    def __init__(self, host: Host, loops: Loops, desk: Desk, journals: Journals, callers: Callers) -> None:
+        self._host, self._loops, self._desk, self._journals, self._callers = host, loops, desk, journals, callers
         self.session_id = host.id
 
     async def reply(self, input_id: str) -> Reply:
@@ -108,7 +108,7 @@ class Tickets:
             await hub.until(lambda: hub.has_ended(input_id))
             if (end := state.end_of(input_id)) is None:
                 progress = Progress(input_id, state.archived[input_id])
-                await progress.read(self._ledgers, self.session_id, hub.stored)
+                await progress.read(self._journals, self.session_id, hub.stored)
                 end = progress.end
             assert end is not None
             return reply_of(end, self._host.rig, self._loops.causes.get(getattr(end, "turn_id", "")))

@@ -17,7 +17,7 @@ from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs.host import Host
 from .._jobs.jobs import Job
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from .._rig.definitions import Workspace
 from .._state.data import State
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
@@ -45,8 +45,8 @@ class SessionWorkspace:
 
     root: Path
 
-    def __init__(self, definition: Workspace, ledgers: Ledgers, lease: Lease) -> None:
-        self._definition, self._ledgers, self._writer_lease = definition, ledgers, lease
+    def __init__(self, definition: Workspace, journals: Journals, lease: Lease) -> None:
+        self._definition, self._journals, self._writer_lease = definition, journals, lease
         self._lease = RootLease(f"session {lease.session_id!r} of {lease.holder}")
         self._threads = trio.CapacityLimiter(2)  # the work, and the watch on the lease
         self._database: str | None = None
@@ -68,7 +68,7 @@ class SessionWorkspace:
             self.release()
             raise
         self.root = self._lease.root
-        store = self._ledgers.store
+        store = self._journals.store
         if isinstance(store, SqliteStore) and (database := Path(store.path)).is_relative_to(self.root):
             self._database = str(database.relative_to(self.root))
 
@@ -222,9 +222,9 @@ class SessionWorkspace:
         return Snapshot(self._lease, self._definition, self._database, self._snapshot, tracked)
 
     async def _put(self, batch: dict[str, bytes]) -> None:
-        ledgers = self._ledgers
+        journals = self._journals
         try:
-            await ledgers.ride_out(lambda: ledgers.bounded(ledgers.store.put_blobs(self._writer_lease, batch)))
+            await journals.ride_out(lambda: journals.bounded(journals.store.put_blobs(self._writer_lease, batch)))
         except LeaseLostError as lost:
             self._host.hub.fail(JournalLeaseLostError(lost))
             raise self._host.hub.why_closed() from lost
@@ -235,7 +235,7 @@ class SessionWorkspace:
     async def _get(self, checkpoint: WorkspaceCheckpointed, digest: str) -> bytes:
         await trio.lowlevel.checkpoint()
         try:
-            return await self._ledgers.blob(self._host.id, digest, checkpoint.seq)
+            return await self._journals.blob(self._host.id, digest, checkpoint.seq)
         except LooprigError as error:
             raise WorkspaceError(f"checkpoint {checkpoint.seq} cannot be read: {error}", error) from error
 

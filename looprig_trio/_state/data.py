@@ -210,6 +210,7 @@ class State:
     epoch: int = 0
     input_hooks: bool = False
     tool_hooks: bool = False
+    size_limits: tuple[tuple[str, int], ...] = ()
     inbox_position: int = 0
     last_interrupt: int = 0
     last_compaction: int = 0

@@ -126,6 +126,9 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
         state.inputs[id] = Input(event, opener.root_id, opener.chain_id, cause.context_json, is_follow_up)
         loop.reports.pop(id, None)
         _no_longer_starting(state, id)
+        asker = state.turns[cause.turn_id]
+        if event.reports_on is None and cause.wait and id in asker.calls and asker.calls[id].result is None:
+            state.waits[id] = ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=event.at)
     if event.key is not None:
         state.keys[event.key] = id
     if event.due is None:
@@ -192,7 +195,7 @@ def _input_rejected(state: State, event: ev.TurnRejected) -> None:
 @_folds
 def _input_cancelled(state: State, event: ev.InputCancelled) -> None:
     loop = state.loops[event.loop_id]
-    if state.waits.pop(event.input_id, None) is None:
+    if (wait := state.waits.pop(event.input_id, None)) is None or wait.kind is WaitKind.CHILD:
         _dequeue(state, loop, event.input_id)
     state.inputs[event.input_id].withdrawn = event
     _update_busy(state, loop)
@@ -311,7 +314,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
     _no_longer_running(turn, event.call_id)
     if call.deferred:
         turn.open_waits -= 1
-        del state.waits[event.call_id]
+    state.waits.pop(event.call_id, None)
     if call.started and event.result.status is not ToolStatus.UNKNOWN:
         crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
@@ -369,6 +372,8 @@ def _turn_ended(state: State, event: Ending) -> None:
         state.last_interrupt = event.seq
     if loop.parent_id is None:
         state.last_failure = f"{event.reason}: {event.detail}" if isinstance(event, ev.TurnFailed) else None
+    for id in turn.input_ids:
+        state.waits.pop(id, None)  # a parent's wait for this answer
     if state.starting:
         state.starting = [id for id in state.starting if state.delegations[id].turn_id != turn.id]
     # An interrupted child sends no report: that would start a turn which nobody asked for.

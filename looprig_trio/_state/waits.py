@@ -56,7 +56,7 @@ def expire(state: State, command: Expire) -> Events:
             return resolve(state, wait_id, Decision.DENY, by="timeout", reason="nobody answered in time.")
         case WaitKind.DELAYED_INPUT:
             return [ev.InputDue(**loop.tags(), input_id=wait_id)]
-        case WaitKind.DEFERRED_RESULT:
+        case WaitKind.DEFERRED_RESULT | WaitKind.CHILD:
             call = state.turns[loop.turn_id or ""].calls[wait_id]
             return [completed(loop, call, results.unknown(wait_id, "its result did not come in time."))]
 

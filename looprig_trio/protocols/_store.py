@@ -68,7 +68,7 @@ class SessionRow:
 
 @runtime_checkable
 class Store(Protocol):
-    """Ledgers, leases and blobs. `looprig_trio.testing.check_store` tests an implementation.
+    """Journals, leases and blobs. `looprig_trio.testing.check_store` tests an implementation.
 
     Every method obeys cancellation at once; a cancelled write may still take effect. A write is atomic, and
     durable when it returns. A failure is a `StoreError`, `uncertain` if the write may have happened, and

@@ -127,7 +127,7 @@ class DatabaseStore(abc.ABC):
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         verdict = await self._fenced(lease, "append", position=expected, summary=summary, data=tuple(records))
         if verdict.kind == "misplaced":
-            raise StoreError(f"the ledger ends at {verdict.detail}, not at {expected}")
+            raise StoreError(f"the journal ends at {verdict.detail}, not at {expected}")
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
         await self._fenced(lease, "put_blobs", digests=tuple(blobs), data=tuple(blobs.values()))
@@ -207,7 +207,7 @@ class DatabaseStore(abc.ABC):
     async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
         verdict = await self._fenced(lease, "put_snapshot", position=seq, data=(data,))
         if verdict.kind == "misplaced":
-            raise StoreError(f"the ledger ends at {verdict.detail}, and has no record {seq}")
+            raise StoreError(f"the journal ends at {verdict.detail}, and has no record {seq}")
 
     async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
         sql = f"""

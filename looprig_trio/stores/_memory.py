@@ -17,7 +17,7 @@ from ._listeners import Listeners, check_payload
 
 
 @attrs.define
-class _Ledger:
+class _Journal:
     records: list[bytes] = attrs.Factory(list)
     blobs: dict[str, bytes] = attrs.Factory(dict)
     summary: Summary = Summary("", None, b"")
@@ -37,7 +37,7 @@ class MemoryStore:
     """Sessions in memory, for tests and short jobs. Several runtimes may share one. Its clock is Trio's."""
 
     def __init__(self) -> None:
-        self._ledgers: dict[str, _Ledger] = {}
+        self._journals: dict[str, _Journal] = {}
         self._inboxes: dict[str, dict[str, Mail]] = {}  # none is empty, so finding mail skips idle sessions
         self._listeners = Listeners()
 
@@ -49,13 +49,13 @@ class MemoryStore:
 
     async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
         await self._begin()
-        ledger = self._ledgers.setdefault(session_id, _Ledger())
-        if (owner := ledger.holder()) is not None:
+        journal = self._journals.setdefault(session_id, _Journal())
+        if (owner := journal.holder()) is not None:
             raise LeaseHeldError(session_id, owner)
-        ledger.epoch += 1
-        ledger.lease = Lease(session_id, ledger.epoch, holder)
-        ledger.expires = trio.current_time() + ttl
-        return ledger.lease
+        journal.epoch += 1
+        journal.lease = Lease(session_id, journal.epoch, holder)
+        journal.expires = trio.current_time() + ttl
+        return journal.lease
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
         await self._begin()
@@ -69,9 +69,9 @@ class MemoryStore:
 
     async def release(self, lease: Lease) -> None:
         await self._begin()
-        ledger = self._ledgers.get(lease.session_id)
-        if ledger is not None and ledger.lease == lease:
-            ledger.lease = None
+        journal = self._journals.get(lease.session_id)
+        if journal is not None and journal.lease == lease:
+            journal.lease = None
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         await self._begin()
@@ -79,34 +79,34 @@ class MemoryStore:
 
     def append_nowait(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         """`append` with no checkpoint. The runtime calls this unless `append` has been replaced."""
-        ledger = self._owned(lease)
-        if expected != len(ledger.records):
-            raise StoreError(f"the ledger ends at {len(ledger.records)}, not at {expected}")
-        ledger.records += records
-        ledger.summary, ledger.setback = summary, None
-        ledger.updated_at = time.time()
+        journal = self._owned(lease)
+        if expected != len(journal.records):
+            raise StoreError(f"the journal ends at {len(journal.records)}, not at {expected}")
+        journal.records += records
+        journal.summary, journal.setback = summary, None
+        journal.updated_at = time.time()
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
         await self._begin()
-        ledger = self._ledgers.get(session_id)
-        return list(enumerate(ledger.records[after : after + limit], after + 1)) if ledger else []
+        journal = self._journals.get(session_id)
+        return list(enumerate(journal.records[after : after + limit], after + 1)) if journal else []
 
     async def describe(self, session_id: str) -> SessionRow | None:
         await self._begin()
-        ledger = self._ledgers.get(session_id)
-        return self._row(session_id) if ledger and ledger.records else None
+        journal = self._journals.get(session_id)
+        return self._row(session_id) if journal and journal.records else None
 
     async def list_sessions(
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
         await self._begin()
 
-        def wanted(id: str, ledger: _Ledger) -> bool:
+        def wanted(id: str, journal: _Journal) -> bool:
             if due_by is not None and not self._is_due(id, due_by):
                 return False
-            return bool(ledger.records) and state in (None, ledger.summary.state)
+            return bool(journal.records) and state in (None, journal.summary.state)
 
-        ids = (id for id, ledger in self._ledgers.items() if id > after and wanted(id, ledger))
+        ids = (id for id, journal in self._journals.items() if id > after and wanted(id, journal))
         return [self._row(id) for id in heapq.nsmallest(limit, ids)]
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
@@ -117,29 +117,29 @@ class MemoryStore:
 
     async def get_blob(self, session_id: str, digest: str) -> bytes | None:
         await self._begin()
-        ledger = self._ledgers.get(session_id)
-        return ledger.blobs.get(digest) if ledger else None
+        journal = self._journals.get(session_id)
+        return journal.blobs.get(digest) if journal else None
 
     async def delete(self, lease: Lease) -> None:
         await self._begin()
         self._owned(lease)
-        del self._ledgers[lease.session_id]
+        del self._journals[lease.session_id]
         self._inboxes.pop(lease.session_id, None)
 
     async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
         await self._begin()
-        ledger = self._ledgers.get(session_id)
-        if ledger is None or not ledger.records:
+        journal = self._journals.get(session_id)
+        if journal is None or not journal.records:
             raise SessionNotFoundError(session_id)
         inbox = self._inboxes.setdefault(session_id, {})
         if id not in inbox:
             used = sum(len(mail.data) for mail in inbox.values())
             if not inbox_has_room(len(inbox), used, len(data), urgent=urgent):
                 raise InboxFullError(session_id)
-            ledger.last_posted += 1
-            inbox[id] = Mail(ledger.last_posted, id, data, wall_time())
-            if ledger.lease is not None:
-                self.publish(ledger.lease.holder, session_id.encode())
+            journal.last_posted += 1
+            inbox[id] = Mail(journal.last_posted, id, data, wall_time())
+            if journal.lease is not None:
+                self.publish(journal.lease.holder, session_id.encode())
         return inbox[id].position
 
     async def read_inbox(self, session_id: str, after: int, limit: int) -> Sequence[Mail]:
@@ -161,13 +161,13 @@ class MemoryStore:
 
     async def find_mail(self, holder: str) -> Mapping[str, int]:
         await self._begin()
-        ledgers = ((id, self._ledgers[id]) for id in self._inboxes)
-        return {id: ledger.last_posted for id, ledger in ledgers if ledger.lease and ledger.lease.holder == holder}
+        journals = ((id, self._journals[id]) for id in self._inboxes)
+        return {id: journal.last_posted for id, journal in journals if journal.lease and journal.lease.holder == holder}
 
     async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
         await self._begin()
-        ledgers = ((id, self._ledgers.get(id)) for id in session_ids)
-        return {id: len(ledger.records) for id, ledger in ledgers if ledger and ledger.records}
+        journals = ((id, self._journals.get(id)) for id in session_ids)
+        return {id: len(journal.records) for id, journal in journals if journal and journal.records}
 
     def publish(self, channel: str, payload: bytes) -> None:
         check_payload(payload)
@@ -181,38 +181,40 @@ class MemoryStore:
 
     async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
         await self._begin()
-        ledger = self._owned(lease)
-        if not 0 < seq <= len(ledger.records):
-            raise StoreError(f"the ledger ends at {len(ledger.records)}, and has no record {seq}")
-        ledger.snapshot = seq, data
+        journal = self._owned(lease)
+        if not 0 < seq <= len(journal.records):
+            raise StoreError(f"the journal ends at {len(journal.records)}, and has no record {seq}")
+        journal.snapshot = seq, data
 
     async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
         await self._begin()
-        ledger = self._ledgers.get(session_id)
-        return ledger.snapshot if ledger else None
+        journal = self._journals.get(session_id)
+        return journal.snapshot if journal else None
 
     async def note_setback(self, session_id: str, setback: Setback | None) -> None:
         await self._begin()
-        if (ledger := self._ledgers.get(session_id)) is not None:
-            ledger.setback = setback
+        if (journal := self._journals.get(session_id)) is not None:
+            journal.setback = setback
 
     async def _begin(self) -> None:
         """Every call on the data starts here, so a subclass can fail them all."""
         await checkpoint()
 
     def _is_due(self, session_id: str, by: float) -> bool:
-        ledger = self._ledgers[session_id]
-        if ledger.holder() is not None or (ledger.setback is not None and ledger.setback.retry_at > by):
+        journal = self._journals[session_id]
+        if journal.holder() is not None or (journal.setback is not None and journal.setback.retry_at > by):
             return False
-        return session_id in self._inboxes or (ledger.summary.due is not None and ledger.summary.due <= by)
+        return session_id in self._inboxes or (journal.summary.due is not None and journal.summary.due <= by)
 
-    def _owned(self, lease: Lease) -> _Ledger:
-        ledger = self._ledgers.get(lease.session_id)
-        if ledger is None or (ledger.lease is not lease and ledger.lease != lease):
+    def _owned(self, lease: Lease) -> _Journal:
+        journal = self._journals.get(lease.session_id)
+        if journal is None or (journal.lease is not lease and journal.lease != lease):
             raise LeaseLostError(lease.session_id, lease.epoch)
-        return ledger
+        return journal
 
     def _row(self, session_id: str) -> SessionRow:
-        ledger = self._ledgers[session_id]
-        tip, has_mail = len(ledger.records), session_id in self._inboxes
-        return SessionRow(session_id, tip, ledger.summary, ledger.holder(), ledger.updated_at, has_mail, ledger.setback)
+        journal = self._journals[session_id]
+        tip, has_mail = len(journal.records), session_id in self._inboxes
+        return SessionRow(
+            session_id, tip, journal.summary, journal.holder(), journal.updated_at, has_mail, journal.setback
+        )

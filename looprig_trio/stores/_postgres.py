@@ -131,7 +131,7 @@ class PostgresStore(DatabaseStore):
                 verdicts[index] = verdict
         if verdicts[0].kind == "repeated":
             # An attempt on a connection that was given up can land after its caller has looked for it.
-            raise StoreError(f"the ledger ends at {verdicts[0].detail} and has this record", uncertain=True)
+            raise StoreError(f"the journal ends at {verdicts[0].detail} and has this record", uncertain=True)
         if kind == "post" and verdicts[0].kind == "ok":
             place, _, holder = verdicts[0].detail.partition(" ")
             if holder:

@@ -20,7 +20,7 @@ from ._jobs import DELETING, Verdict, Write, Writes
 
 VERSION = 1
 
-# A record's key is its session's number * 2**32 + its position. That keeps a ledger together with no index.
+# A record's key is its session's number * 2**32 + its position. That keeps a journal together with no index.
 SCHEMA = (
     "CREATE TABLE looprig_schema (version INTEGER NOT NULL)",
     f"INSERT INTO looprig_schema VALUES ({VERSION})",

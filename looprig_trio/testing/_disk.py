@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Container, Generator
 from pathlib import Path
 from typing import TypeVar
 
-from .._journal.ledgers import Ledgers
+from .._journal.journals import Journals
 from .._rig.definitions import Workspace
 from .._session.workspace import SessionWorkspace
 from ..errors import WorkspaceBusyError
@@ -28,7 +28,7 @@ class _RootLease(RootLease):
     def acquire(self, path: Path) -> None:
         self.root = Path(os.path.abspath(path))
         for owner in self._owners.values():
-            crashed = owner.ledger.stored.lease != owner.lease
+            crashed = owner.audit.stored.lease != owner.lease
             if owner.root is not None and self.root.is_relative_to(owner.root) and not crashed:
                 raise WorkspaceBusyError(str(owner.root), f"session {owner.lease.session_id!r}")
         self._owner.root = self.root
@@ -63,14 +63,14 @@ class MemoryWorkspace(SessionWorkspace):
     def __init__(
         self,
         definition: Workspace,
-        ledgers: Ledgers,
+        journals: Journals,
         lease: Lease,
         *,
         owners: dict[Lease, Ownership],
         judging: Judging,
         pause: Callable[[str], Awaitable[None]],
     ) -> None:
-        super().__init__(definition, ledgers, lease)
+        super().__init__(definition, journals, lease)
         self._lease, self._pause = _RootLease(lease, owners, judging), pause
 
     async def _save(self, tracked: Container[str] = ()) -> Snapshot:

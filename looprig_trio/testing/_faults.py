@@ -77,8 +77,8 @@ class FaultyStore(MemoryStore):
         """Be as after `kill -9`: no lease is held, and nothing answers until the next runtime opens the store."""
         self._down = True
         self._crashes += 1
-        for ledger in self._ledgers.values():
-            ledger.lease = None
+        for journal in self._journals.values():
+            journal.lease = None
         for scope in self._processes:
             scope.cancel()
 

@@ -63,8 +63,8 @@ class Independence:
                 calls.setdefault(job, []).append(task)
             elif not _waits_for_the_turn(task):
                 return None
-        busy = [owner for owner in self._invariants.owners.values() if not owner.released and owner.ledger.busy]
-        behind = busy[0].ledger.calls_behind({job.id for job in calls}) if len(busy) == 1 else None
+        busy = [owner for owner in self._invariants.owners.values() if not owner.released and owner.audit.busy]
+        behind = busy[0].audit.calls_behind({job.id for job in calls}) if len(busy) == 1 else None
         if behind is None or not all(calls.values()):
             return None
         if not calls.keys() <= self._groups.keys():

@@ -18,7 +18,7 @@ from ..protocols import Instrument, ModelAttempt, Store, ToolAttempt
 from ..protocols._report import ShutdownReport, StepReport
 from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
-from ._ledger import FINALIZED, Ledger, require
+from ._audit import FINALIZED, Audit, require
 from ._ownership import ORDER, Judging, Ownership, schedule_of
 from ._story import Story
 from ._tasks import at, definition_of, label
@@ -31,7 +31,7 @@ class Invariants:
 
     def __init__(self, story: Story, fail: Callable[[str, str], None], pause: Callable[[str], Awaitable[None]]) -> None:
         self._story, self._fail, self._pause, self.judging = story, fail, pause, Judging(fail)
-        self._ledgers: dict[int, Ledger] = {}
+        self._audits: dict[int, Audit] = {}
         self._calls: dict[str, int] = {}
         self.owners: dict[Lease, Ownership] = {}
         self.new_id = map("id{}".format, itertools.count(1)).__next__
@@ -55,11 +55,11 @@ class Invariants:
         return real
 
     def acquired(self, store: MemoryStore, lease: Lease, ttl: float) -> None:
-        stored = store._ledgers[lease.session_id]
+        stored = store._journals[lease.session_id]
         stored.expires = math.inf  # as if it were renewed, which is off
-        if id(stored) not in self._ledgers:
-            self._ledgers[id(stored)] = Ledger(lease.session_id, stored)
-        self.owners[lease] = Ownership(self._ledgers[id(stored)], lease, ttl)
+        if id(stored) not in self._audits:
+            self._audits[id(stored)] = Audit(lease.session_id, stored)
+        self.owners[lease] = Ownership(self._audits[id(stored)], lease, ttl)
 
     def instrument(self, supervisor: Supervisor) -> Instrument:
         assert supervisor.lease is not None
@@ -67,7 +67,7 @@ class Invariants:
         owner = self.owners[supervisor.lease]
         owner.session, owner.nursery = supervisor, supervisor.jobs.nursery
         owner.schedule = schedule_of(supervisor.services.rig.limits)
-        owner.ledger.hooks_may_answer |= bool(hooks_for(supervisor.services.rig, "around_tool"))
+        owner.audit.hooks_may_answer |= bool(hooks_for(supervisor.services.rig, "around_tool"))
         return _Watcher(owner, self._story, self.judging, self._calls)
 
     def shutdown_returned(self, supervisor: Supervisor, failure: SessionError | None) -> None:
@@ -99,9 +99,9 @@ class Invariants:
             for owner in self.owners.values():
                 require(owner.released, ORDER, f"the lease on {owner.lease.session_id!r} was never released")
                 require(owner.session is None or owner.report, ORDER, "a session was never torn down")
-            for ledger in self._ledgers.values():
-                ledger.catch_up()
-                ledger.check_resumable()
+            for audit in self._audits.values():
+                audit.catch_up()
+                audit.check_resumable()
 
 
 class _Watcher(Instrument):
@@ -138,7 +138,7 @@ class _Watcher(Instrument):
             place = definition_of(getattr(attempt.model, "function", attempt.model.respond))
             self._story.tell(f"the model of {attempt.request.loop!r} is asked{at(place)}")
             with self._judging:
-                self._owner.ledger.model_is_asked(attempt.request)
+                self._owner.audit.model_is_asked(attempt.request)
 
     def tool_call_started(self, attempt: ToolAttempt) -> None:
         job, tool, call = current_job.get(), attempt.tool, attempt.call
@@ -151,7 +151,7 @@ class _Watcher(Instrument):
         self._story.tell(f"{name} starts{arguments}{at(definition_of(getattr(tool, 'function', tool.run)))}")
         with self._judging:
             require("loop_drain" not in self._owner.steps, ORDER, f"{tool.name!r} starts after loop_drain")
-            self._owner.ledger.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
+            self._owner.audit.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
 
 
 class _WatchedStore:

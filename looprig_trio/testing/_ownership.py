@@ -20,7 +20,7 @@ from .._state.fold import fold
 from ..errors import CallerCancelledError, SessionError, ShutdownCleanupTimeoutError, ShutdownErrorSet
 from ..protocols._report import ShutdownReport
 from ..protocols._store import Lease
-from ._ledger import FINALIZED, STOPPED_LAST, BrokenInvariantError, Ledger, difference, require
+from ._audit import FINALIZED, STOPPED_LAST, Audit, BrokenInvariantError, difference, require
 from ._tasks import family, name_of
 
 _ROUNDING = 1e-6
@@ -70,9 +70,9 @@ class Ownership:
     root: Path | None = None  # of the workspace, while it holds that
     released = store_failed = swept = False
 
-    def __init__(self, ledger: Ledger, lease: Lease, ttl: float) -> None:
-        self.ledger, self.lease, self.ttl = ledger, lease, ttl
-        self.first = self.last = len(ledger.stored.records)
+    def __init__(self, audit: Audit, lease: Lease, ttl: float) -> None:
+        self.audit, self.lease, self.ttl = audit, lease, ttl
+        self.first = self.last = len(audit.stored.records)
         self.steps: dict[str, float] = {}
         self.outlived: dict[str, list[str]] = {}
         self.finalized: set[str] = set()
@@ -80,8 +80,8 @@ class Ownership:
 
     @property
     def events(self) -> list[ev.DurableEvent]:
-        self.ledger.catch_up()
-        return self.ledger.events[self.first : self.last]
+        self.audit.catch_up()
+        return self.audit.events[self.first : self.last]
 
     def tasks(self) -> list[Task]:
         return [task for child in self.nursery.child_tasks for task in family(child)]
@@ -92,14 +92,14 @@ class Ownership:
 
     def wrote(self, expected: int, records: Sequence[bytes]) -> None:
         """Whatever the store answered, and wherever it put them."""
-        if records[0] in self.ledger.stored.records[expected:]:
-            position = self.ledger.stored.records.index(records[0], expected)
-            self.ledger.catch_up(until=position)
-            fenced = self.ledger.epoch <= self.lease.epoch or position < len(self.ledger.events)
+        if records[0] in self.audit.stored.records[expected:]:
+            position = self.audit.stored.records.index(records[0], expected)
+            self.audit.catch_up(until=position)
+            fenced = self.audit.epoch <= self.lease.epoch or position < len(self.audit.events)
             require(fenced, "nothing is stored behind a fence", f"epoch {self.lease.epoch} still writes")
             self.last = position + len(records)
-            self.ledger.catch_up()
-            if isinstance(self.ledger.events[self.last - 1], ev.SessionStopped):
+            self.audit.catch_up()
+            if isinstance(self.audit.events[self.last - 1], ev.SessionStopped):
                 require("session_resources" in self.steps, ORDER, "SessionStopped came before the resources closed")
 
     def releases_root(self) -> None:
@@ -109,8 +109,8 @@ class Ownership:
     def releases(self) -> None:
         self.released = True
         require(self.root is None, ORDER, "the writer lease is released before the workspace")
-        if self.ledger.stored.lease == self.lease:
-            self.ledger.stored.expires = trio.current_time() + self.ttl
+        if self.audit.stored.lease == self.lease:
+            self.audit.stored.expires = trio.current_time() + self.ttl
         if self.session is not None and not self.store_failed and not self.in_store:
             stopped = any(isinstance(event, ev.SessionStopped) for event in self.events[-1:])
             require(stopped, STOPPED_LAST, "the lease is released, and SessionStopped is not stored")
@@ -144,7 +144,7 @@ class Ownership:
         self._compare_with_replay()
 
     def _open_hustles(self) -> bool:
-        return self.last == len(self.ledger.events) and bool(self.ledger.open_hustles)
+        return self.last == len(self.audit.events) and bool(self.audit.open_hustles)
 
     def _compare_with_replay(self) -> None:
         assert self.session is not None
@@ -152,17 +152,17 @@ class Ownership:
         live = self.session.parts.host.state
         if live.seq == self.last:  # the live state is ahead of a write that failed
             self._equals_replay(live, "replayed state equals live state")
-        if any(isinstance(event, ev.Compacted) for event in self.ledger.events):
+        if any(isinstance(event, ev.Compacted) for event in self.audit.events):
             found = difference(
-                live, decode_snapshot(encode_snapshot(live, self.ledger.id), self.ledger.id, live.seq), set()
+                live, decode_snapshot(encode_snapshot(live, self.audit.id), self.audit.id, live.seq), set()
             )
             require(found is None, _SNAPSHOT, f"state{found}")
-        if (snapshot := self.ledger.stored.snapshot) is not None:
-            self._equals_replay(decode_snapshot(snapshot[1], self.ledger.id, snapshot[0]), _SNAPSHOT)
+        if (snapshot := self.audit.stored.snapshot) is not None:
+            self._equals_replay(decode_snapshot(snapshot[1], self.audit.id, snapshot[0]), _SNAPSHOT)
 
     def _equals_replay(self, state: State, rule: str) -> None:
         replayed = State()
-        for event in self.ledger.events[: state.seq]:
+        for event in self.audit.events[: state.seq]:
             fold(replayed, event)
         found = difference(state, replayed, set())
         require(found is None, rule, f"state{found}")

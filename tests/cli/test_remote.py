@@ -9,7 +9,7 @@ import trio
 
 import looprig_trio as lr
 from cli.test_commands import sql
-from looprig_trio._journal.ledgers import Ledgers
+from looprig_trio._journal.journals import Journals
 from looprig_trio._journal.replay import encode_snapshot, replay
 from serve import desk
 
@@ -135,7 +135,7 @@ async def test_verify_compares_the_snapshot_with_the_replay():
     async with lr.open_runtime(desk.unguarded, store=store) as runtime:
         await runtime.ref("s").ask("hi")
         tip = (await runtime.status("s")).last_seq
-        state = await replay(Ledgers(store, 10), "s", tip)
+        state = await replay(Journals(store, 10), "s", tip)
         store.snapshot = tip, encode_snapshot(state, "s")
         assert (await runtime.verify("s")).ok
         store.snapshot = tip, encode_snapshot(attrs.evolve(state, usage=lr.Usage(1, 1)), "s")

@@ -38,6 +38,16 @@ async def _():
         return await ref.status()
 
 
+@provokes("WaitKind.child")
+async def _():
+    lead = lr.Loop("lead", model=Script(call("start_agent", agent="clerk", task="Pay.")), delegates=["clerk"])
+    rig = lr.Rig(lead, lr.Loop("clerk", model=Script(call("wire")), tools=[wire]))
+    async with lr.open_runtime(rig, store=lr.MemoryStore()) as runtime:
+        await runtime.ref("s").submit("go")
+        await trio.sleep(1)
+        return await runtime.status("s")
+
+
 @provokes("CompletionErrorKind.already_completed", "CompletionError")
 async def _():
     async with deferred() as (ref, _, call_id):

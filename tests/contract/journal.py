@@ -1,4 +1,4 @@
-"""Writes that fail, leases that are held or lost, and ledgers that are damaged."""
+"""Writes that fail, leases that are held or lost, and journals that are damaged."""
 
 import trio
 

@@ -314,19 +314,6 @@ async def test_a_finished_reply_is_read_with_no_lease_and_no_replay(autojump_clo
         assert (await runtime.status("s")).state == "stopped"
 
 
-async def test_a_store_of_the_first_release_works_and_says_what_it_cannot_do(autojump_clock):
-    class Old:
-        inner = lr.MemoryStore()
-
-    for name in [name for name in vars(lr.protocols.Store) if name[0] != "_"]:
-        setattr(Old, name, staticmethod(getattr(Old.inner, name)))
-    async with Shop().replicas(Old()) as (owner, other):
-        assert (await owner.ref("s").ask("hello")).text == "hello"
-        assert await owner.ref("s").interrupt() is False
-        with pytest.raises(errors.StoreError, match="no inbox"):
-            await other.ref("s").submit("hello")
-
-
 async def test_a_ref_says_when_its_runtime_has_closed(autojump_clock):
     async with lr.open_runtime(Shop().rig, store=lr.MemoryStore()) as runtime:
         ref = runtime.ref("s")

@@ -96,11 +96,11 @@ BUGS = [
     Bug(
         "a result is stored after the fence",
         "looprig_trio/stores/_memory.py",
-        """        ledger = self._owned(lease)
-        if expected != len(ledger.records):
+        """        journal = self._owned(lease)
+        if expected != len(journal.records):
 """,
-        """        ledger = self._ledgers[lease.session_id]
-        if expected > len(ledger.records):
+        """        journal = self._journals[lease.session_id]
+        if expected > len(journal.records):
 """,
         "test_a_runtime_that_was_taken_for_dead_stores_nothing_more",
         "nothing is stored behind a fence",
@@ -273,7 +273,7 @@ BUGS = [
     ),
     Bug(
         "a stopped session is listed as having nothing to do",
-        "looprig_trio/_state/overview.py",
+        "looprig_trio/_state/activity.py",
         "due = 0.0 if state.busy or state.rewinding else None",
         "due = 0.0 if (state.busy or state.rewinding) and not state.stopped else None",
         WEDGED,

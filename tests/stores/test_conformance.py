@@ -40,7 +40,7 @@ class Reentrant(MemoryStore):
         except LeaseHeldError as error:
             if error.holder != holder:
                 raise
-            return self._ledgers[session_id].lease
+            return self._journals[session_id].lease
 
 
 class NeverLapses(MemoryStore):
@@ -50,7 +50,7 @@ class NeverLapses(MemoryStore):
 
 class IgnoresTheEpoch(MemoryStore):
     def _owned(self, lease):
-        current = getattr(self._ledgers.get(lease.session_id), "lease", None)
+        current = getattr(self._journals.get(lease.session_id), "lease", None)
         return super()._owned(attrs.evolve(lease, epoch=current.epoch) if current else lease)
 
 
@@ -89,7 +89,7 @@ class IgnoresCancellation(MemoryStore):
 
 class ForgetsOnClose(MemoryStore):
     async def close(self):
-        self._ledgers.clear()
+        self._journals.clear()
 
 
 @pytest.mark.parametrize(

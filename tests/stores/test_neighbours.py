@@ -8,8 +8,8 @@ import pytest
 import trio
 import trio.testing
 
+from looprig_trio._journal.journals import Journals
 from looprig_trio._journal.leases import Leases
-from looprig_trio._journal.ledgers import Ledgers
 from looprig_trio.errors import InboxFullError, StoreError
 from looprig_trio.stores import _sqlite_tables
 from looprig_trio.stores._postgres import PostgresStore
@@ -46,7 +46,7 @@ async def test_a_deadline_counts_the_work_and_not_the_queue(path, monkeypatch, c
 
     async def write(lease):
         try:
-            await Ledgers(store, 1).bounded(store.append(lease, 1, [bytes(2**10)], IDLE))
+            await Journals(store, 1).bounded(store.append(lease, 1, [bytes(2**10)], IDLE))
         except StoreError as error:
             failures.append(error.passing)
 
@@ -66,7 +66,7 @@ async def test_a_locked_row_costs_only_its_own_lease(postgres_url, nursery):
 
     lost = []
     async with opened(PostgresStore(postgres_url)) as store:
-        leases = Leases(Ledgers(store, 60), 0.6)
+        leases = Leases(Journals(store, 60), 0.6)
         for id in ("free", "locked"):
             await leases.acquire(id, lost.append)
         with psycopg.connect(postgres_url) as other:

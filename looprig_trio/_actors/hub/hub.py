@@ -160,6 +160,7 @@ class Hub:
                 await self._store(events)
             for act in () if self.closed else acts:
                 act()
+            self._wake_those_ready()
 
     async def _store(self, events: Sequence[DurableEvent]) -> None:
         # Taken before the write: by its end the state will have moved on, past what this batch holds.
@@ -178,7 +179,6 @@ class Hub:
         self._tell_observers(events, began)
         for subscription in self.subscriptions:
             subscription.offer_durable(events)
-        self._wake_those_ready()
 
     def _tell_observers(self, events: Sequence[DurableEvent], began: float) -> None:
         id, state = self._writer.lease.session_id, self._state

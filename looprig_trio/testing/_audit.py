@@ -9,7 +9,7 @@ from .. import event as ev
 from .._base.kinds import SessionState, ToolStatus
 from .._journal import codec
 from ..protocols import ModelRequest
-from ..stores._memory import _Ledger
+from ..stores._memory import _Journal
 
 
 class BrokenInvariantError(Exception):
@@ -44,10 +44,10 @@ def _to_event(fields: dict[str, Any], session_id: str, seq: int) -> ev.DurableEv
     return codec.to_event(fields, session_id, seq)
 
 
-class Ledger:
+class Audit:
     """One session's records, under all its owners, beside what its tools were seen to do."""
 
-    def __init__(self, session_id: str, stored: _Ledger) -> None:
+    def __init__(self, session_id: str, stored: _Journal) -> None:
         self.id, self.stored = session_id, stored
         self.events: list[ev.DurableEvent] = []
         self.epoch = 0

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 PAGE = 256
 _OUTAGE_PAUSE = 0.25
+_POSTS_IN_DOUBT = 3
 
 
 def check_session_id(session_id: object) -> None:
@@ -40,7 +41,7 @@ def is_passing(error: Exception) -> bool:
     return isinstance(error, trio.TooSlowError | TimeoutError | ConnectionError)
 
 
-class Ledgers:
+class Journals:
     def __init__(self, store: Store, timeout: float, patience: float = 0) -> None:
         self.store, self.timeout, self.patience = store, timeout, patience
 
@@ -66,6 +67,17 @@ class Ledgers:
         except Exception as error:
             raise StoreError(f"the store failed: {safe_text(error)}", error, passing=is_passing(error)) from error
         raise StoreError(f"the store did not answer within {self.timeout:g} s", trio.TooSlowError(), passing=True)
+
+    async def post(self, id: str, command_id: str, data: bytes, *, urgent: bool) -> None:
+        """Put a command into a session's inbox. The store knows a repeat by its id."""
+        doubts = 0
+        while True:
+            try:
+                await self.ride_out(lambda: self.bounded(self.store.post(id, command_id, data, urgent=urgent)))
+                return
+            except StoreError as error:
+                if not error.uncertain or (doubts := doubts + 1) >= _POSTS_IN_DOUBT:
+                    raise
 
     async def row(self, id: str) -> SessionRow:
         check_session_id(id)
