@@ -8,7 +8,7 @@ import trio
 import looprig_trio as lr
 from looprig_trio import errors
 from looprig_trio.testing import FunctionModel
-from support import call, running
+from support import Script, call, running
 
 from .sessions import ask
 from .table import broken, loop, provokes, rig, row
