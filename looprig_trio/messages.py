@@ -152,7 +152,7 @@ class _HasText:
 
 @attrs.frozen
 class UserMessage(_HasText):
-    """Text, images and documents for the model."""
+    """A message to the model: text, images and documents."""
 
     role: ClassVar[Literal["user"]] = "user"
     content: tuple[Part, ...] = attrs.field(converter=_shown_parts)
@@ -172,7 +172,7 @@ class AssistantMessage(_HasText):
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
-        """The calls among the parts."""
+        """The tool calls in the reply, in order."""
         return tuple([part for part in self.content if isinstance(part, ToolCall)])
 
 
@@ -182,7 +182,7 @@ def _as_status(status: ToolStatus | str) -> ToolStatus:
 
 @attrs.frozen
 class ToolResult(_HasText):
-    """How the call with the id `call_id` ended."""
+    """The result of the tool call with the id `call_id`: its content, and how it ended."""
 
     role: ClassVar[Literal["tool"]] = "tool"
     call_id: str = attrs.field(validator=_is_str)
@@ -202,7 +202,7 @@ def _as_count(tokens: int | None) -> int:
 
 @attrs.frozen
 class Usage:
-    """Tokens, as the provider counted them. `cached_tokens` are among the `input_tokens`."""
+    """Counts of tokens, as the provider reported them. `cached_tokens` are among the `input_tokens`."""
 
     input_tokens: int = attrs.field(default=0, converter=_as_count)
     output_tokens: int = attrs.field(default=0, converter=_as_count)
@@ -210,7 +210,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
-        """Input and output together."""
+        """The sum of input and output tokens."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":

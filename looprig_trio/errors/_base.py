@@ -62,7 +62,10 @@ def first_error(error: BaseException) -> BaseException:
 
 
 def safe_text(error: BaseException) -> str:
-    """What may be stored or served of an error: our own message, or only the type, since others quote secrets."""
+    """The text of an error that may be stored or served: our own message, or only the type of any other error.
+
+    Other errors' messages may quote secrets.
+    """
     is_ours = isinstance(error, LooprigError) or type(error) is trio.TooSlowError  # Trio gives those no message
     return describe(error) if is_ours else type(error).__name__
 
@@ -104,7 +107,7 @@ class InvalidArgumentError(LooprigError, ValueError):
 
 
 class InputTooLargeError(InvalidArgumentError):
-    """An input of `size` bytes, or of that many parts, is over `limit`."""
+    """An input is too large: its `size`, in bytes or in parts, is over `limit`."""
 
     def __init__(self, size: int, limit: int, unit: str = "bytes") -> None:
         super().__init__(
@@ -114,7 +117,7 @@ class InputTooLargeError(InvalidArgumentError):
 
 
 class KeyConflictError(InvalidArgumentError):
-    """`key` was used before, with another input."""
+    """The idempotency key `key` was used before, with another input."""
 
     def __init__(self, key: str) -> None:
         super().__init__(f"the key {key[:100]!r} belongs to a different input; use a new key")
@@ -142,14 +145,14 @@ class ModelError(LooprigError):
 
 
 class ToolError(LooprigError):
-    """Raise it in a tool to show the model `message`."""
+    """A tool call failed. Raise it in a tool to show the model `message`."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
 
 
 class OutcomeUnknownError(ToolError):
-    """Raise it in a tool that cannot tell whether its effect happened. The call's status is `unknown`."""
+    """A tool cannot tell whether its effect happened. Raise it in the tool to give the call the status `unknown`."""
 
 
 _MALFORMED = {
@@ -187,7 +190,7 @@ class CompletionError(LooprigError):
 
 
 class GuardError(LooprigError):
-    """Raise it in a hook to refuse an input, a model call or a tool call. `reason` is stored and shown."""
+    """A hook refused an input, a model call or a tool call. Raise it in the hook; `reason` is stored and shown."""
 
     def __init__(self, reason: str, cause: BaseException | None = None) -> None:
         super().__init__(reason, cause)

@@ -45,7 +45,7 @@ class AdmissionError(LooprigError):
 
 
 class _OwnedRunError(LooprigError):
-    """A primary failure, with slots for the ones that follow it and may not displace it."""
+    """The base of the errors of an admitted run: its first failure, with slots for later ones that may not hide it."""
 
     terminal_err: BaseException | None = None
     finalizer_err: BaseException | None = None
@@ -91,7 +91,7 @@ class QueueFailureError(_OwnedRunError):
 
 
 class FinalizerError(_OwnedRunError):
-    """The finalizer of `run_id` raised, or overran its bound. Raised bare if the run itself succeeded."""
+    """The finalizer of `run_id` raised, or overran its bound. It is raised by itself if the run succeeded."""
 
     stage, reason_code = RunStage.FINALIZATION, RunReasonCode.FINALIZATION
 

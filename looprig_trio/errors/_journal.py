@@ -110,7 +110,7 @@ class ReplayDecodeError(_ReplayError):
 
 
 class NewerFormatError(ReplayDecodeError):
-    """A later release wrote the record at `seq`. Nothing was changed."""
+    """The record at `seq` is in a format that only a later release can read. Nothing was changed."""
 
     _problem = "is in a newer format"
 

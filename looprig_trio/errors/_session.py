@@ -45,7 +45,10 @@ class SessionNotFoundError(LooprigError, LookupError):
 
 
 class NoOwnerError(LooprigError):
-    """No runtime has the session, and a `Client` cannot run it. The command waits in its inbox, and it is due."""
+    """No runtime owns the session, and a `Client` cannot run it.
+
+    The command waits in the session's inbox, and the session is due for recovery.
+    """
 
     def __init__(self, session_id: str) -> None:
         super().__init__(f"no runtime has session {session_id!r}; the command waits until one restores it")
@@ -133,7 +136,7 @@ class ShutdownErrorSet(ExceptionGroup[Exception], LooprigError):
 
 
 class CallerCancelledError(LooprigError):
-    """Stands for a `trio.Cancelled`, which is never stored: that of the caller of `shutdown()` or of a hustle."""
+    """The caller of `shutdown()` or of a hustle was cancelled. It stands for a `trio.Cancelled`, never stored."""
 
     def __init__(self) -> None:
         super().__init__("the caller was cancelled")

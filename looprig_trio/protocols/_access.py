@@ -12,7 +12,10 @@ __all__ = ["Candidate", "Gate", "Grant", "Request", "Requirement", "identity"]
 
 
 def identity(requirement: Requirement) -> tuple[str, ...]:
-    """What an approval is for. The wording is left out, so that a new description needs no new approval."""
+    """The fields by which an approval is matched to a requirement.
+
+    The wording is left out, so that a new description needs no new approval.
+    """
     return requirement.kind, requirement.scope, requirement.match, requirement.grant_class, requirement.grant_target
 
 
@@ -22,7 +25,9 @@ def _as_tuple(requirements: Iterable[Requirement]) -> tuple[Requirement, ...]:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """What `@tool(prepare=...)` says of one call. Checked on construction: see `RequestValidationError`.
+    """The permissions that one tool call needs, as the function in `@tool(prepare=...)` returns them.
+
+    It is checked on construction: see `RequestValidationError`.
 
     A requirement with a grant needs all four of `execution_id` (the call's id), `command`,
     `working_directory` and `expires_at_unix_milli`, to which the grant is bound.

@@ -1,4 +1,4 @@
-"""An agent in another process."""
+"""The protocols between a `ForeignLoop` and the engine that drives its agent in another process."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +16,7 @@ class ForeignTurn(LoopContext, Protocol):
 
     @property
     def message(self) -> UserMessage:
-        """The input."""
+        """The input that the turn has to answer."""
 
     @property
     def session_ref(self) -> str | None:
@@ -36,10 +36,10 @@ class ForeignTurn(LoopContext, Protocol):
         """
 
     async def delegation_server(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
-        """The command and environment of a stdio MCP server with the delegation tools, given delegates."""
+        """The command and environment of a stdio MCP server with the delegation tools; `None` with no delegates."""
 
     def cancelling(self) -> AbstractContextManager[None]:
-        """Wraps sending a cancellation to the agent. In teardown, `loop_send` waits for it."""
+        """A block in which to send the agent a cancellation. Teardown's step `loop_send` waits for it to end."""
 
 
 @runtime_checkable

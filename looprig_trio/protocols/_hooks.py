@@ -28,24 +28,34 @@ class HookContext(Protocol):
 
 
 class CallModel(Protocol):
-    """Asks the model, with the usual retries. Subscribers get its deltas only if each hook says `stream=True`."""
+    """The function with which an `around_model` hook asks the model, with the usual retries.
+
+    Subscribers get its deltas only if each hook says `stream=True`.
+    """
 
     async def __call__(self, request: ModelRequest, *, stream: bool = False) -> ModelResponse: ...
 
 
 class Hooks(Protocol):
-    """An object in `Rig(hooks=...)` has any of these methods. Each has `Limits.hook_timeout` for its own work.
+    """The methods with which an object in `Rig(hooks=...)` can check or change inputs, model calls and tool calls.
 
-    Raise `GuardError` to refuse. Any other exception, and running out of time, refuses too.
+    It may have any of them, and each has `Limits.hook_timeout` for its own work. Raise `GuardError` to refuse. Any
+    other exception, and running out of time, refuses too.
     """
 
     async def on_input(self, message: UserMessage, ctx: HookContext) -> UserMessage:
         """See or replace an input, before it is stored anywhere."""
 
     async def around_model(self, request: ModelRequest, call: CallModel, ctx: HookContext) -> ModelResponse:
-        """Return `await call(request)`, or a response of your own. A changed request changes no history."""
+        """Wrap a model call: return `await call(request)`, or a response of your own.
+
+        A changed request changes no history.
+        """
 
     async def around_tool(
         self, tool_call: ToolCall, run: Callable[[], Awaitable[ToolResult]], ctx: HookContext
     ) -> ToolResult:
-        """Return `await run()`, which works once at most, or another result. What is returned is what is stored."""
+        """Wrap a tool call: return `await run()`, or another result.
+
+        `run` works once at most. What is returned is what is stored.
+        """

@@ -13,7 +13,11 @@ from ._tool import Deferred, Tool
 
 @attrs.frozen(kw_only=True)
 class TurnInfo:
-    """In a child, `parent_call` of the turn `parent_turn_id` asked for it. `trace` came from `trace_context`."""
+    """A turn, as `Instrument.turn_started` is told of it.
+
+    For a child's turn, `parent_call` is the tool call that asked for it, in the turn `parent_turn_id`. `trace` is what
+    `trace_context` gave when the input was submitted.
+    """
 
     session_id: str
     turn_id: str
@@ -48,42 +52,45 @@ class ToolAttempt:
 
 
 class Instrument:
-    """Subclass it, and override what you want to hear of. Methods run on the Trio thread, and must not block.
-    One that raises is logged, and harms nothing.
+    """An observer of a runtime, for traces and metrics. Subclass it, and override what you want to hear of.
 
-    A call's `started` and `ended` methods run in the task that makes the call, and get the same object.
+    Methods run on the Trio thread, and must not block. One that raises is logged, and harms nothing. A call's `started`
+    and `ended` methods run in the task that makes the call, and get the same object.
     """
 
     def session_opened(self, session_id: str) -> None:
-        """This runtime now owns the session."""
+        """Called when this runtime has become the session's owner."""
 
     def trace_context(self) -> str | None:
-        """Called in the task that submits an input. What it returns, up to 1,024 characters, is stored with that."""
+        """Give the trace context to store with an input, in up to 1,024 characters.
+
+        It is called in the task that submits the input.
+        """
         return None
 
     def turn_started(self, turn: TurnInfo) -> None:
-        """A loop has taken up a turn: a new one, or one that is retried or restored. `committed` shows its end."""
+        """Called when a loop takes up a turn: a new, retried or restored one. `committed` shows its end."""
 
     def load_changed(self, session_id: str, queued: int, waits: Sequence[Wait]) -> None:
-        """After each commit: how many inputs are in the session's queues, and what it waits for."""
+        """Called after each commit, with how many inputs are in the session's queues, and what it waits for."""
 
     def committed(self, session_id: str, events: Sequence[DurableEvent], duration: float) -> None:
-        """The store has taken `events`, in `duration` seconds. Nothing has acted on them yet."""
+        """Called when the store has taken `events`, in `duration` seconds. Nothing has acted on them yet."""
 
     def model_call_started(self, attempt: ModelAttempt) -> None:
-        """A model is about to be asked."""
+        """Called just before a model is asked."""
 
     def model_call_ended(self, attempt: ModelAttempt, outcome: ModelResponse | BaseException) -> None:
-        """It answered, failed or was cancelled."""
+        """Called when a model has answered, failed or been cancelled."""
 
     def tool_call_started(self, attempt: ToolAttempt) -> None:
-        """A tool is about to run."""
+        """Called just before a tool runs."""
 
     def tool_call_ended(self, attempt: ToolAttempt, outcome: ToolResult | Deferred | BaseException) -> None:
-        """It returned, raised or was cancelled."""
+        """Called when a tool has returned, raised or been cancelled."""
 
     def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
-        """A step of teardown is over, in time or not."""
+        """Called when a step of teardown is over, in time or not."""
 
     def session_stopped(self, session_id: str, report: ShutdownReport) -> None:
-        """Teardown is over."""
+        """Called when the session's teardown is over."""

@@ -56,7 +56,7 @@ class Model(Protocol):
 
 @attrs.frozen(kw_only=True)
 class HustleOutcome:
-    """What a finalizer gets: the run's `output`, or the `error` that its caller gets too."""
+    """How a hustle's run ended, for its finalizer: the `output`, or the `error` that the caller gets too."""
 
     run_id: str
     name: str

@@ -10,7 +10,10 @@ from ..errors._base import safe_text
 
 @attrs.frozen(kw_only=True)
 class StepReport:
-    """One step. `timeout` is `None` for those that cannot wait. `stragglers` describes what it left running."""
+    """How one step of a teardown went.
+
+    `timeout` is `None` for a step that cannot wait. `stragglers` describes what it left running.
+    """
 
     name: str
     duration: float
@@ -20,13 +23,16 @@ class StepReport:
 
     @property
     def error(self) -> Exception | None:
-        """Its one failure, or a `ShutdownErrorSet` of them."""
+        """The step's one failure, a `ShutdownErrorSet` of several, or `None`."""
         return combine(self.errors)
 
 
 @attrs.frozen(kw_only=True)
 class ShutdownReport:
-    """Prints as a table. `stragglers` are the names of the tools, resources and hustles left running."""
+    """How a session's teardown went, step by step. It prints as a table.
+
+    `stragglers` are the names of the tools, resources and hustles left running.
+    """
 
     session_id: str
     reason: StopReason
@@ -36,7 +42,7 @@ class ShutdownReport:
 
     @property
     def duration(self) -> float:
-        """In seconds."""
+        """The seconds that all the steps took."""
         return sum(step.duration for step in self.steps)
 
     @property

@@ -27,7 +27,7 @@ class LoopContext(Protocol):
 
     @property
     def loop_id(self) -> str:
-        """The id of this instance of it."""
+        """The id of this instance of the loop."""
 
     @property
     def deps(self) -> Any:
@@ -38,15 +38,18 @@ class LoopContext(Protocol):
         """The session's directory, if the rig has a workspace."""
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
-        """The same as `Session.resource`."""
+        """Get the session's resource `key`, opening it with `factory` on first use, as `Session.resource` does."""
 
 
 class ToolContext(LoopContext, Protocol):
-    """A tool gets one through a parameter of this type, which the model does not see."""
+    """What a tool can reach of its call and its session.
+
+    A tool gets one through a parameter of this type, which the model does not see.
+    """
 
     @property
     def call_id(self) -> str:
-        """Made by the runtime and the same after a restart, so it serves as an idempotency key."""
+        """The call's id. The runtime makes it and it survives a restart, so it serves as an idempotency key."""
 
     @property
     def context(self) -> Any:
@@ -54,7 +57,7 @@ class ToolContext(LoopContext, Protocol):
 
     @property
     def grants(self) -> tuple[Grant, ...]:
-        """One for each approved requirement of this call that asked for a grant."""
+        """The call's grants: one for each approved requirement that asked for a grant."""
 
     @property
     def answer(self) -> str | None:
@@ -64,7 +67,7 @@ class ToolContext(LoopContext, Protocol):
         """Show subscribers a `ToolProgress`. It is sent at once, from a thread too; awaiting is optional."""
 
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
-        """The same as `Session.run_hustle`, at the cost of this turn."""
+        """Run the hustle `name`, as `Session.run_hustle` does, and count its tokens to this turn."""
 
     async def submit(self, input: Content | UserMessage, *, delay: float = 0) -> Any:
         """Give this session another input, now or after `delay` seconds, and return its `Ticket`.
@@ -102,7 +105,7 @@ class Tool:
 
 @attrs.frozen
 class Deferred:
-    """Return it from a tool whose result comes later, through `complete`. The call holds no task meanwhile.
+    """What a tool returns when its result comes later, through `complete`. The call holds no task meanwhile.
 
     After `timeout` seconds with no result, the call is `unknown`.
     """
@@ -119,7 +122,7 @@ class Toolset(Protocol):
     """Tools that are known only once a session runs, such as those of an MCP server."""
 
     async def tools(self, ctx: LoopContext) -> Sequence[Tool]:
-        """Called before each model call, so keep the list in a resource.
+        """List the tools that the loop has now. It is called before each model call, so keep the list in a resource.
 
         If the object also has `async instructions(ctx)`, the text that it gives is added to the loop's.
         """
