@@ -16,7 +16,7 @@ class Inbox:
         self._stream, self._buffer = stream, bytearray()
 
     async def line(self, limit: int) -> bytes:
-        """The next line that is not blank, or nothing at the end. `ValueError` past `limit` bytes."""
+        """Read the next line that is not blank, or `b""` at the end. `ValueError` past `limit` bytes."""
         searched = 0
         while True:
             await trio.lowlevel.checkpoint()
@@ -38,7 +38,7 @@ class Inbox:
 
 
 def parse(line: bytes) -> dict[str, Any]:
-    """A request, notification or response, with `params` always an object. `ValueError` for anything else."""
+    """Parse a request, notification or response, with `params` always an object. `ValueError` for anything else."""
     with suppress(ValueError):
         message = parse_json(line.decode("utf-8-sig"))
         if isinstance(message, dict) and type(message.get("id")) in (int, str, type(None)):
@@ -50,7 +50,11 @@ def parse(line: bytes) -> dict[str, Any]:
 
 
 class Outbox:
-    """One task writes, so a cancelled sender never leaves half a line. Readers bound it by waiting in `drain`."""
+    """A queue of JSON-RPC messages for the other end.
+
+    One task writes them, so a cancelled sender never leaves half a line. A task that reads requests bounds the queue by
+    waiting in `drain`.
+    """
 
     def __init__(self) -> None:
         self._lines: list[bytes] = []
@@ -69,7 +73,7 @@ class Outbox:
         await self._unsent.wait_value(lambda unsent: unsent <= down_to)
 
     async def write_to(self, stream: trio.abc.SendStream) -> None:
-        """Returns when the other end has closed. What is left then, or put later, is dropped."""
+        """Write messages to `stream` until the other end closes. What is left then, or put later, is dropped."""
         try:
             with suppress(trio.BrokenResourceError):
                 while True:

@@ -18,7 +18,7 @@ _HARMLESS = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The host's variables that hold no secrets, and `extra`."""
+    """A child's environment: the host's variables that hold no secrets, and `extra`."""
     return {name: os.environ[name] for name in _HARMLESS if name in os.environ} | dict(extra or {})
 
 
@@ -77,7 +77,7 @@ async def _wait_until_empty(process: trio.Process, seconds: float) -> None:
 
 
 def _signal(process: trio.Process, number: int) -> bool:
-    """Whether any member of the group was there to get it."""
+    """Send a signal to the process's group. Returns whether any member was there to get it."""
     try:
         os.killpg(process.pid, number)
     except (ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
