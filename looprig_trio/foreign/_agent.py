@@ -43,9 +43,10 @@ def load(kind: type[M], value: object) -> M:
 
 
 class Agent:
-    """`settled` is set when the last request has its answer, or the process is gone.
+    """A foreign agent's process, and the JSON-RPC connection that asks it one thing at a time.
 
-    The `listener` gets the agent's own requests and notifications until then.
+    `settled` is set when the last request has its answer, or the process is gone. Until then, the `listener` gets the
+    agent's own requests and notifications.
     """
 
     def __init__(self, engine: AgentOptions, cwd: Path) -> None:
@@ -58,7 +59,7 @@ class Agent:
         self.outbox = Outbox()
         self.listener: Callable[[int | str | None, str, dict[str, Any]], Awaitable[bool]] | None = None
         self.settled, self.gone = trio.Event(), trio.Event()
-        self.ending = ""  # why
+        self.ending = ""  # why it was stopped or has gone; empty while it runs
         self._ending_detail = ""
         self._running = trio.CancelScope()
         self._asked, self._method = 0, ""
@@ -83,7 +84,7 @@ class Agent:
             self.settled.set()
 
     def end(self, why: str, detail: str = "") -> None:
-        """Stop its process group. The first reason counts. `detail` is for the log."""
+        """Stop the agent's process group. Only the first `why` is kept, and `detail` is for the log."""
         if not self.ending:
             self.ending, self._ending_detail = why, detail
         self._running.cancel()
@@ -100,7 +101,7 @@ class Agent:
 
     @property
     def wants_login(self) -> bool:
-        """Whether that is why it refused the last request."""
+        """Whether the agent refused the last request because it is not logged in."""
         error = (self._answer or {}).get("error")
         return isinstance(error, dict) and error.get("code") == _AUTH_REQUIRED
 
@@ -124,7 +125,10 @@ class Agent:
         return self.result(kind)
 
     def error(self, problem: str, detail: str = "", stderr: str = "") -> ModelError:
-        """It is stored and served. What the agent wrote may hold a password, so only the log has that."""
+        """Make the `ModelError` for a `problem` with the agent, and log the details.
+
+        The error is stored and served. What the agent wrote may hold a password, so only the log has that.
+        """
         text = f"the agent {self.engine.command[0]!r} {printable(clip(problem, 500))}"
         detail, stderr = self._without_keys(detail)[:_LOGGED], self._without_keys(stderr).strip()[-_LOGGED:]
         if not (details := [each for each in (detail, stderr and f"Its stderr ends: {stderr}") if each]):

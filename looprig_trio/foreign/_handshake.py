@@ -47,7 +47,10 @@ async def open_session(agent: Agent, turn: ForeignTurn) -> None:
 
 
 async def _reload(agent: Agent, turn: ForeignTurn, session_id: str, servers: list[Any]) -> bool:
-    """Nobody listens to the agent yet, so the history that it replays is dropped."""
+    """Have the agent resume or load its earlier conversation. Returns whether it did.
+
+    Nobody listens to the agent yet, so the history that it replays is dropped.
+    """
     where: dict[str, Any] = {"session_id": session_id, "cwd": str(agent.cwd), "mcp_servers": servers}
     sessions = agent.abilities.session_capabilities
     ways: list[tuple[str, BaseModel, type[BaseModel]]] = []
@@ -81,7 +84,10 @@ async def _ask_logged_in(agent: Agent, method: str, request: BaseModel, kind: ty
 
 
 async def try_logins(agent: Agent) -> bool:
-    """Returns whether there was a way to try. Repeating the refused request shows whether it worked."""
+    """Try each usable way to log the agent in, until one is accepted. Returns whether there was any to try.
+
+    Only repeating the refused request shows whether it worked.
+    """
     chosen = [agent.engine.auth] if agent.engine.auth else _usable_logins(agent.logins, agent.engine.env)
     for id in chosen:
         try:
@@ -97,7 +103,7 @@ async def _authenticate(agent: Agent, id: str) -> None:
 
 
 def _usable_logins(logins: list[dict[str, Any]], env: Mapping[str, str]) -> list[str]:
-    """The ids of those that `env` has the key for. Any other may wait for a person at a browser."""
+    """The ids of the logins that `env` has the key for, surest first. Any other may wait for a person at a browser."""
     given = {name for name, value in env.items() if value}
     keys = set(filter(_A_KEY.search, given))
     exact, likely = [], []

@@ -1,4 +1,4 @@
-"""From an agent's permission request to a gate, and from the decision to one of the agent's options."""
+"""Turning an agent's permission request into a gate, and the decision into one of the agent's options."""
 
 import hashlib
 import json
@@ -25,7 +25,10 @@ def choose_option(decision: Decision, options: Sequence[schema.PermissionOption]
 
 
 def describe_call(known: dict[str, Any]) -> ToolCall:
-    """Its arguments are the raw input and, under `acp`, the diffs, other content and paths that the agent sent."""
+    """Make a `ToolCall` of what the agent has said about one of its calls.
+
+    Its arguments are the raw input and, under `acp`, the diffs, other content and paths that the agent sent.
+    """
     kind = known.get("kind") if known.get("kind") != "other" else None
     name = known.get("name") or kind or known.get("title") or known["tool_call_id"]
     given = known.get("raw_input", {})
@@ -36,7 +39,10 @@ def describe_call(known: dict[str, Any]) -> ToolCall:
 
 
 def requirement_for(loop: str, call: ToolCall, title: str, options: Sequence[schema.PermissionOption]) -> Requirement:
-    """Only the same request again matches it: a name, kind or title may be shared by calls that do anything."""
+    """Make the requirement that a gate shows for an agent's permission request.
+
+    Only the same request again matches it: a name, kind or title may be shared by calls that do anything.
+    """
     arguments = call.arguments
     if arguments.get("call_id") == call.id:  # Codex repeats its ids in the input, and no two requests would match
         arguments = {key: value for key, value in arguments.items() if key not in ("call_id", "turn_id")}

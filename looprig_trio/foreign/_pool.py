@@ -13,7 +13,7 @@ from ..protocols import Emit, ForeignTurn, ModelResponse
 from ._agent import Agent
 from ._handshake import open_session
 from ._options import AgentOptions
-from ._turn import Exchange
+from ._turn import AgentPrompt
 
 _FORGOTTEN = (
     "[This conversation had earlier turns, which could not be reloaded. What was done in them may be in the files. "
@@ -22,7 +22,10 @@ _FORGOTTEN = (
 
 
 class _AfterLoss:
-    """A turn whose input says that the earlier ones are lost, or the agent would answer as if there had been none."""
+    """A turn whose input also tells the agent that the earlier turns are lost.
+
+    Without that, the agent would answer as if there had been none.
+    """
 
     def __init__(self, turn: ForeignTurn) -> None:
         self._turn = turn
@@ -33,7 +36,7 @@ class _AfterLoss:
 
 
 class Pool:
-    """Its tables are by loop id."""
+    """The agents of one engine in one session: at most one process for each loop, kept by the loop's id."""
 
     def __init__(self, engine: AgentOptions, nursery: trio.Nursery) -> None:
         self._engine, self._nursery = engine, nursery
@@ -49,12 +52,13 @@ class Pool:
         self._idle_children.pop(loop_id, None)
         try:
             agent = await self._agent_of(turn)
-            response = await Exchange(agent, cast(ForeignTurn, _AfterLoss(turn)) if agent.forgot else turn, emit).run()
+            shown = cast(ForeignTurn, _AfterLoss(turn)) if agent.forgot else turn
+            response = await AgentPrompt(agent, shown, emit).run()
             agent.forgot = False
             return response
         finally:
             self._turns.pop(loop_id).set()
-            if loop_id != turn.loop:  # other loops are as few as the rig's definitions
+            if loop_id != turn.loop:  # a child; the other loops are as few as the rig's definitions
                 self._park(loop_id)
 
     def close(self) -> None:

@@ -22,8 +22,8 @@ log = logging.getLogger("looprig_trio")
 _OPEN_PERMISSIONS = 64
 _CALLS_KEPT = 256
 _KILL_SECONDS = 2
-# Of a tool call. They are kept as sent: the SDK drops or refuses an item that it does not know, and a person must see
-# them all.
+# The fields of a tool call that are kept as sent: the SDK drops or refuses an item that it does not know, and a person
+# must see them all.
 _DETAILS = ("content", "locations")
 
 
@@ -41,8 +41,11 @@ def _usage_in(result: Any) -> Usage:
     return Usage(max(read, total - written), written, cached_tokens=cached)
 
 
-class Exchange:
-    """One prompt. The agent's reader calls `hear`, from when the prompt goes out until it is answered."""
+class AgentPrompt:
+    """One turn's prompt to an agent: it sends the input, asks for permissions, and collects the reply.
+
+    The agent's reader calls `hear`, from when the prompt goes out until it is answered.
+    """
 
     _nursery: trio.Nursery
 
@@ -54,9 +57,9 @@ class Exchange:
         self._new_paragraph = False
         self._calls: dict[str, dict[str, Any]] = {}
         self._asking: set[int | str] = set()
-        self._acted = False  # whether it has said or done anything
+        self._acted = False  # whether the agent has said or done anything
         self._denied = False
-        self._went_on = False  # to another call, since the last denial
+        self._went_on = False  # whether it has begun another call since the last denial
 
     async def run(self) -> ModelResponse:
         agent = self._agent
@@ -91,7 +94,10 @@ class Exchange:
                 await self._cancel()
 
     async def _cancel(self) -> None:
-        """Updates name no prompt, so the agent is of use again only if it has answered this one."""
+        """Cancel the prompt, and kill the agent if it does not answer within `cancel_timeout`.
+
+        Updates name no prompt, so the agent is of use again only if it has answered this one.
+        """
         agent = self._agent
         with trio.move_on_after(agent.engine.cancel_timeout, shield=True):
             with self._turn.cancelling():
@@ -129,7 +135,10 @@ class Exchange:
         return blocks
 
     def _reply(self) -> ModelResponse:
-        """Some agents answer a denial by giving up, or with an error. The person chose that, so it is no failure."""
+        """Build the response from what the agent said, or raise `ModelError` if the prompt failed.
+
+        Some agents answer a denial by giving up, or with an error. The person chose that, so it is no failure.
+        """
         try:
             response = self._agent.result(schema.PromptResponse)
         except ModelError as error:
@@ -144,7 +153,10 @@ class Exchange:
         return ModelResponse(AssistantMessage(parts, truncated=response.stop_reason != "end_turn"), usage=usage)
 
     async def hear(self, id: int | str | None, method: str, params: dict[str, Any]) -> bool:
-        """Returns whether the message is dealt with. `ValueError` says what the agent should not have sent."""
+        """Handle a request or notification from the agent. Returns whether it was one that this prompt deals with.
+
+        `ValueError` says what the agent should not have sent.
+        """
         if params.get("sessionId") != self._agent.session_id:
             return False
         if method == "session/update" and id is None and isinstance(params.get("update"), dict):
@@ -182,7 +194,10 @@ class Exchange:
                 await self._emit(self._said[-1])
 
     def _note(self, call: schema.ToolCallUpdate, as_sent: dict[str, Any]) -> dict[str, Any]:
-        """All that is known of a call: a permission request need not repeat what earlier updates said."""
+        """Merge an update into what is known of its call, and return all of that.
+
+        A permission request need not repeat what earlier updates said.
+        """
         news = {field: getattr(call, field) for field in ("tool_call_id", "name", "kind", "title", "raw_input")}
         news |= {field: as_sent.get(field) or None for field in _DETAILS}
         self._acted = True
