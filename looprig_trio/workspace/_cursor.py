@@ -16,7 +16,10 @@ GONE = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ELOOP})
 
 
 class Cursor:
-    """Keeps open the directories down to the last one entered. Paths are relative to the root, which is ""."""
+    """A way to the files under a workspace's root that follows no symlink.
+
+    It keeps open the directories down to the last one entered. Paths are relative to the root, which is "".
+    """
 
     def __init__(self, lease: RootLease) -> None:
         self._lease = lease

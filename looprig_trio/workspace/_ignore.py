@@ -28,7 +28,7 @@ class Rules:
         self._patterns = list(_compile(text))[::-1]
 
     def ignore(self, path: str, is_dir: bool) -> bool:
-        """For a path whose directory is not ignored."""
+        """Whether the rules leave out `path`, given that its directory is not ignored."""
         subject = _bytewise(os.fsencode(path[len(self._prefix) :]))
         subject = subject.replace("\n", "\r") + _END  # pathspec's `**` stops at a line feed
         for pattern, ignores, dirs_only in self._patterns:
@@ -38,7 +38,7 @@ class Rules:
 
 
 def _bytewise(data: bytes) -> str:
-    """Git matches bytes, whatever the locale."""
+    """Decode to one character for each byte, since git matches bytes, whatever the locale."""
     return data.decode("ascii", "surrogateescape")
 
 

@@ -22,7 +22,7 @@ _open_locks: set[int] = set()
 
 
 def _forget_locks() -> None:
-    """A forked child shares its parent's locks, and would keep them past the parent's death."""
+    """Close a forked child's copies of its parent's locks, which it would keep past the parent's death."""
     while _open_locks:
         os.close(_open_locks.pop())
 
@@ -31,7 +31,10 @@ os.register_at_fork(after_in_child=_forget_locks)
 
 
 def directory_name(session_id: str) -> str:
-    """Distinct for distinct ids, also where the file system folds case: only hashed names have a dot."""
+    """The name of a session's own directory.
+
+    Distinct ids get distinct names, also where the file system folds case: only hashed names have a dot.
+    """
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", session_id):
         return session_id
     readable = "-".join(re.findall(r"[A-Za-z0-9]+", session_id))[:30] or "session"
@@ -39,9 +42,10 @@ def directory_name(session_id: str) -> str:
 
 
 class RootLease:
-    """`release` is for the Trio thread, and never waits. All else blocks, and is for a worker thread.
+    """A session's exclusive lock on its workspace's directory.
 
-    `place` tells this directory from another of the same name, such as that of another machine.
+    `release` is for the Trio thread, and never waits. All else blocks, and is for a worker thread. `place` tells this
+    directory from another of the same name, such as that of another machine.
     """
 
     root: Path
@@ -87,7 +91,7 @@ class RootLease:
 
     @contextmanager
     def held(self) -> Iterator[int]:
-        """The root's descriptor. No block begins after `release`, and the lock outlasts one that has begun."""
+        """Lend the root's descriptor to a block. None begins after `release`, and the lock outlasts one that has."""
         with self._using():
             self.check()
             assert self._fd is not None
@@ -127,7 +131,7 @@ class RootLease:
 
 
 def refuse_if_held(directory: Path) -> None:
-    """A rewind of one workspace must not reach into another."""
+    """Raise `WorkspaceBusyError` if a session holds `directory`: a rewind must not reach into another workspace."""
     with suppress(OSError):
         fd = os.open(directory, _DIRECTORY | os.O_NOFOLLOW)
         try:
@@ -140,7 +144,10 @@ def refuse_if_held(directory: Path) -> None:
 
 
 def _place_of(fd: int) -> str:
-    """A random mark on the directory, and its inode: `cp -a` copies the one, and two machines may share the other."""
+    """Identify a directory by a random mark that is put on it, and by its inode.
+
+    It takes both: `cp -a` copies the mark, and two machines may share an inode number.
+    """
     mark = b""
     with suppress(OSError, AttributeError):
         with suppress(FileExistsError):

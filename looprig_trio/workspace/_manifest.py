@@ -27,7 +27,11 @@ def digest_of(data: bytes) -> str:
 
 @attrs.frozen
 class Entry:
-    """`chunks` hold a file's bytes or a link's target. `rules` is a .gitignore that is itself ignored."""
+    """One path in a checkpoint.
+
+    `chunks` are the digests of a file's bytes or a link's target. The kind `rules` is a .gitignore that is itself
+    ignored.
+    """
 
     path: str
     kind: Kind
@@ -74,7 +78,7 @@ def _entry(line: bytes) -> Entry:
 
 
 async def load(checkpoint: WorkspaceCheckpointed, read: ReadBlob) -> tuple[Tree, set[str]]:
-    """A checkpoint's entries, and the digests of all that it needs."""
+    """Read a checkpoint's entries, and the digests of all the blobs that it needs."""
     tree: Tree = {}
     try:
         manifest = json.loads(await read(checkpoint.digest))

@@ -18,7 +18,7 @@ from ._lease import RootLease, refuse_if_held
 from ._manifest import Entry, Tree, digest_of
 from ._snapshot import BATCH_BLOBS, SCRATCH_FILE, entry_of, is_reserved
 
-# Yields the digests that it wants, and is sent the blobs of one or more of the first.
+# A rewind in progress. It yields the digests that it needs next, and is sent the blobs of at least the first.
 Steps: TypeAlias = Generator[list[str], dict[str, bytes], None]
 
 
@@ -37,7 +37,7 @@ def _parents(path: str) -> Iterator[str]:
 
 
 def _ignored(tree: Tree, texts: Mapping[str, bytes], among: Iterable[str]) -> set[str]:
-    """Those of `among`, which has the parents of each, that the .gitignore files `texts` would leave out."""
+    """The paths in `among` that the .gitignore files `texts` would leave out. `among` has the parents of each."""
     ignored: set[str] = set()
     rules: dict[str, Rules | None] = {}
     for path in sorted(among):
@@ -53,15 +53,16 @@ def _ignored(tree: Tree, texts: Mapping[str, bytes], among: Iterable[str]) -> se
 
 
 class Rewind:
-    """`texts` are the target's .gitignore files. Afterwards, `left` has the paths that somebody else had changed.
+    """The changes that take a directory from the checkpoint `undo` to the checkpoint `target`.
 
-    Making one takes a while, and each method blocks.
+    `texts` are the target's .gitignore files. Afterwards, `left` has the paths that somebody else had changed. Making
+    one takes a while, and each method blocks.
     """
 
     def __init__(self, lease: RootLease, undo: Tree, target: Tree, texts: Mapping[str, bytes]) -> None:
         self._lease, self._undo, self._target = lease, undo, target
         extra = undo.keys() - target.keys()
-        # What the target ignored may well have been there, and a .gitignore that has changed must not cost it.
+        # A path that the target ignored may well have existed then, so it stays even if .gitignore has changed since.
         self._spared = extra & _ignored(undo, texts, extra.union(*map(_parents, extra)))
         changed = [path for path, entry in target.items() if undo.get(path) != entry]
         retyped = (p for p in changed if p in undo and (undo[p].kind == "dir") != (target[p].kind == "dir"))
@@ -75,7 +76,7 @@ class Rewind:
         self._written = 0
 
     def check(self, skipped: Iterable[str]) -> None:
-        """Refuse what could not be finished. `skipped` is what the undo checkpoint left out."""
+        """Raise `WorkspaceError` if the rewind could not finish. `skipped` is what the undo checkpoint left out."""
         root = self._lease.root
         for path in *skipped, *self._spared:
             for place in path, *_parents(path):
@@ -146,7 +147,7 @@ class Rewind:
             self.left.append(entry.path)
 
     def _write(self, cursor: Cursor, entry: Entry) -> Steps:
-        """Through a new file, so that the change is atomic and reaches no hard link's other names."""
+        """Put an entry in place. A file is written anew and renamed, which is atomic and spares its hard links."""
         first, self._written = self._written, self._written + len(entry.chunks)
         done = False
         if entry.kind == "dir":

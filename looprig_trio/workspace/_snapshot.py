@@ -42,7 +42,10 @@ def entry_of(path: str, mode: int, chunks: tuple[str, ...] = (), kind: Kind | No
 
 
 def is_reserved(path: str, database: str | None) -> bool:
-    """`database` is the path of the store's SQLite file, from the root."""
+    """Whether a path is never checkpointed or rewound: `.git`, our own files, and the store's.
+
+    `database` is the path of the store's SQLite file, from the root.
+    """
     if database is not None and path.startswith(database) and _DATABASE_ENDINGS.fullmatch(path, len(database)):
         return True
     return path.rpartition("/")[2] in _RESERVED
@@ -55,7 +58,7 @@ def _has_settled(info: os.stat_result, now: int) -> bool:
 
 
 class Snapshot:
-    """One look at the tree. Paths in `tracked` are taken even if they are ignored.
+    """One reading of a workspace's files, as the blobs of a checkpoint. Paths in `tracked` are taken even if ignored.
 
     Once `batches` is exhausted, `digest` names the manifest and `skipped` has what was left out.
     """
@@ -183,7 +186,7 @@ class Snapshot:
         else:
             self._bytes += info.st_size
             self._unread[path] = info, stamp
-        # An exception to the rules is noted as under none, so that the next walk judges it afresh.
+        # A path that is taken though ignored is noted with no rules, so that the next walk judges it afresh.
         entry = entry_of(path, info.st_mode, kind=kind)
         self._seen[path] = _Seen(stamp if kind == "dir" else None, None if ignored else rules, entry)
         if len(self._seen) > self._limits.max_files:
