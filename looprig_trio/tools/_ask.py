@@ -11,4 +11,4 @@ async def _ask_user(question: str, ctx: ToolContext) -> str:
 
 
 ask_user = attrs.evolve(_ask_user, question=True)
-"""Opens a gate that `session.answer(gate.id, "approve", text=...)` answers."""
+"""A tool that asks the user a question, at a gate that `session.answer(gate.id, "approve", text=...)` answers."""

@@ -27,7 +27,10 @@ def _with_lf(data: bytes) -> bytes:
 
 
 def replace_text(data: bytes, old: bytes, new: bytes, *, every: bool, limit: int) -> tuple[bytes, int]:
-    """The new contents, and the number of replacements. Any line ending in `old` matches any in the file."""
+    """Replace `old` with `new` in a file's bytes. Returns the new contents, and the number of replacements.
+
+    Any line ending in `old` matches any in the file.
+    """
     plain, old, new = _with_lf(data), _with_lf(old), _with_lf(new)
     if not old:
         raise ToolError("old_text is empty. To make or replace a whole file, use write_file.")
@@ -62,7 +65,7 @@ def read_to_edit(root: str, parts: Parts, limit: int, guard: Guard | None) -> by
 
 
 def like_existing(root: str, parts: Parts, data: bytes, limit: int) -> bytes:
-    """`data` with the BOM and line endings of the file that it will replace, judged by its first `limit` bytes."""
+    """Give `data` the BOM and line endings of the file that it will replace, judged by its first `limit` bytes."""
     try:
         with open_text_file(root, parts) as file:
             need_utf8(file)
@@ -76,7 +79,10 @@ def like_existing(root: str, parts: Parts, data: bytes, limit: int) -> bytes:
 
 
 def _with_endings_of(before: bytes, data: bytes) -> bytes:
-    """In a file of mixed endings a line that was there keeps its own, and a new line gets the commonest."""
+    """Give `data` the line endings of `before`.
+
+    In a file of mixed endings a line that was there keeps its own, and a new line gets the commonest.
+    """
     endings = _ENDING.findall(before)
     counts = Counter(endings)
     if not counts:

@@ -73,7 +73,7 @@ class Files:
         self._root = None if root is None else os.path.realpath(root)
         self._skip, self._page_bytes, self._search_timeout = tuple(skip), page_bytes, search_timeout
         self._changing = threading.Lock()  # two loops that edit one file must not lose each other's change
-        # The secret file that each call has asked leave for. A call runs only if it got all that it last asked for.
+        # The secret file that each call has asked to read. A call runs only if it got all that it last asked for.
         self._leave: WeakKeyDictionary[ToolContext, str] = WeakKeyDictionary()
         self.read: Tool = tool(name="read_file", prepare=self._prepare_read, idempotent=True)(self._read)
         self.list: Tool = tool(name="list_files", idempotent=True)(self._list)
@@ -84,7 +84,7 @@ class Files:
         self.all: tuple[Tool, ...] = (*self.read_only, self.write, self.edit)
 
     def resolve(self, path: str, ctx: LoopContext | None = None) -> Path:
-        """For a tool of your own: the real path of a file or directory under the root, which need not exist.
+        """The real path of a file or directory under the root, for a tool of your own. It need not exist.
 
         `ToolError` if `path` leads outside, or to a FIFO, a device, a symlink loop or a SQLite database in use.
         With no `root`, pass `ctx`.
@@ -135,7 +135,10 @@ class Files:
         return None
 
     def _guard(self, path: str, root: str, parts: Parts, ctx: ToolContext) -> Guard | None:
-        """The file is looked at again as it is read, since the path may lead to another by now."""
+        """The check for secrets to make as the file is read, or `None` if this call may read its secrets.
+
+        `prepare` has looked already, but the path may lead to another file by now.
+        """
         real, own = os.path.join(root, *parts), own_context(ctx)
         return None if own in self._leave and self._leave[own] == real else SECRETS.guard(real, _as_asked(root, path))
 
@@ -238,7 +241,7 @@ class Files:
         return Request(requirements=[write], summary=write.description)
 
     async def _prepare_edit(self, path: str, ctx: ToolContext) -> Request:
-        """An edit reads too: whether `old_text` is found would give a secret away, a character at a time."""
+        # An edit reads too: whether `old_text` is found would give a secret away, a character at a time.
         write, read = self._prepare_write(path, ctx), await self._prepare_read(path, ctx)
         return Request(requirements=[*write.requirements, *read.requirements], summary=write.summary)
 
@@ -294,7 +297,7 @@ def _requirement(kind: str, verb: str, root: str, parts: Parts) -> Requirement:
 
 
 def _as_asked(root: str, path: str) -> str:
-    """With its symlinks still in it: a `.env` may be a link to a file of any name."""
+    """The absolute path with its symlinks still in it: a `.env` may be a link to a file of any name."""
     return os.path.normpath(os.path.join(root, path))
 
 

@@ -10,7 +10,10 @@ _ONE_ALTERNATIVE = re.compile(r"(?<!\\)\{((?:(?!\.\.)[^{},\\])+)\}")
 
 
 def translate(glob: str, root: str) -> Glob:
-    """With no slash it matches a name at any depth, and with one the whole path. A leading `!` excludes."""
+    """Turn a glob into a `Glob`, or raise `ToolError`.
+
+    With no slash it matches a name at any depth, and with one the whole path. A leading `!` excludes.
+    """
     excludes = glob.startswith("!")
     glob = glob.removeprefix("!")
     if glob.startswith(f"{root}/"):  # an absolute path, as the shell takes it

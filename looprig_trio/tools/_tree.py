@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 Parts = tuple[str, ...]
 Guard = Callable[[BinaryIO], None]
-"""Sees an open text file before any of it is used, and raises if it may not be read."""
+"""A check that sees an open text file before any of it is used, and raises if it may not be read."""
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_LINE = 2**20
@@ -36,27 +36,30 @@ _OTHER_BOMS = {
 
 
 class NotUtf8Error(OSError):
-    """Text in another encoding."""
+    """A file holds text in an encoding other than UTF-8."""
 
     def __init__(self, why: str) -> None:
         super().__init__(errno.EILSEQ, f"{why}. These tools take only UTF-8, so the file has to be converted first")
 
 
 class SecretError(OSError):
-    """A file that takes leave to read, where none was given."""
+    """A file may hold secrets, and the call has no permission to read it."""
 
     def __init__(self) -> None:
         super().__init__(errno.EACCES, "It may hold secrets, and this call has no leave to read it. Call again to ask")
 
 
 class Secrets(NamedTuple):
-    """Expressions for the absolute path of a file that may hold secrets, and for what is in one of any name."""
+    """Regular expressions that tell a file with secrets: by its absolute `path`, or by its `content`."""
 
     path: str
     content: str
 
     def guard(self, *paths: str) -> Guard:
-        """Raises `SecretError`. `paths` are the file's real path, and the one by which it was asked for."""
+        """Make a check that raises `SecretError` if a file may hold secrets.
+
+        `paths` are the file's real path, and the one by which it was asked for.
+        """
 
         def check(file: BinaryIO) -> None:
             descriptor = file.fileno()
@@ -74,7 +77,7 @@ class Glob(NamedTuple):
     excludes: bool
 
     def matches(self, parts: Parts, top: Parts, kind: str) -> bool:
-        """The path may be from the root, as ripgrep has it, or from `top`, as a shell in that directory would."""
+        """Whether the glob selects a path, read from the root as ripgrep does, or from `top` as a shell there would."""
         if not self.expression:
             return True
         path = "/".join(parts) + ("/" if kind.endswith("directory") else "")
@@ -87,7 +90,7 @@ class Glob(NamedTuple):
 
 
 class Page:
-    """Items for one result. The first always fits, so that paging always advances."""
+    """The items of one result, up to `size` bytes. The first always fits, so that paging always advances."""
 
     def __init__(self, size: int) -> None:
         self.items: list[str] = []
@@ -105,13 +108,16 @@ class Page:
 
 
 def to_json(value: object) -> str:
-    """A byte of a name that is not UTF-8 becomes a JSON escape, which leads back to the same file."""
+    """Write a value as JSON. A name's byte that is not UTF-8 becomes an escape, which leads back to the same file."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 @contextmanager
 def open_directory(root: str, parts: Parts, *, create: bool = False) -> Iterator[int]:
-    """One name at a time, so that a symlink that appeared since the path was resolved leads nowhere."""
+    """Open the directory `parts` under `root`, and give its descriptor.
+
+    It goes one name at a time, so that a symlink that appeared since the path was resolved leads nowhere.
+    """
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     directory = os.open(root, flags)
     try:
@@ -156,7 +162,7 @@ def open_text_file(
 
 
 def need_utf8(file: BinaryIO) -> None:
-    """All of it, so that no page of a file is shown and the next refused."""
+    """Raise `NotUtf8Error` unless the whole file is UTF-8, so that no page of it is shown and the next refused."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         while chunk := file.read(MAX_LINE):
@@ -170,7 +176,7 @@ def need_utf8(file: BinaryIO) -> None:
 
 @contextmanager
 def open_lines(root: str, parts: Parts, keep: int, guard: Guard | None) -> Iterator[Iterator[tuple[int, str]]]:
-    """Each line's number and its first `keep` characters. A line ends at LF, CRLF or CR."""
+    """Open a text file as lines: each one's number and first `keep` characters. A line ends at LF, CRLF or CR."""
 
     def lines(text: io.TextIOBase) -> Iterator[str]:
         while line := text.readline(keep):
@@ -185,7 +191,7 @@ def open_lines(root: str, parts: Parts, keep: int, guard: Guard | None) -> Itera
 
 
 def _children(root: str, parts: Parts, start: Parts) -> list[tuple[Parts, str]]:
-    """Last first, and without those that lie wholly before `start`."""
+    """List a directory's entries with their kinds, last first, and without those that lie wholly before `start`."""
     first = start[len(parts)] if len(start) > len(parts) and start[: len(parts)] == parts else ""
     with open_directory(root, parts) as directory, os.scandir(directory) as entries:
         return sorted((((*parts, entry.name), _kind(entry)) for entry in entries if entry.name >= first), reverse=True)
@@ -198,7 +204,7 @@ def _kind(entry: os.DirEntry[str]) -> str:
 
 
 def walk(root: str, top: Parts, start: Parts, skip: Collection[str], recursive: bool) -> Iterator[tuple[Parts, str]]:
-    """What is under `top`, with its kind, in order from `start` on. If `top` is a file, just that."""
+    """Yield each path under `top` with its kind, in order from `start` on. If `top` is a file, yield just that."""
     pending = [(top, "file")] if os.path.isfile(os.path.join(root, *top)) else _children(root, top, start)
     while pending:
         parts, kind = pending.pop()
