@@ -22,7 +22,10 @@ _KEY_ROUNDS = 100_000
 
 
 def bearer_token(token: str) -> Authorize:
-    """An `authorize` that wants the header `Authorization: Bearer TOKEN`. It is the default `token_secret` too."""
+    """Make an `authorize` that wants the header `Authorization: Bearer TOKEN`.
+
+    The token is also the default `token_secret`.
+    """
     if not (isinstance(token, str) and token.strip() and token.strip().isprintable()):
         raise DefinitionError("token", "must be one line of text, and not empty")
     return _Bearer(token.strip())
@@ -43,7 +46,10 @@ def _digest(secret: str) -> bytes:
 
 
 class Access:
-    """A read token is an expiry time, signed with the session's id. Any server with the secret can check it."""
+    """Decides whether a request is allowed, and makes and checks read tokens.
+
+    A read token is an expiry time, signed with the session's id. Any server with the secret can check it.
+    """
 
     def __init__(self, authorize: Authorize, token_secret: str | None, origins: Sequence[str]) -> None:
         self._authorize, self._origins = authorize, origins
@@ -58,15 +64,18 @@ class Access:
             raise Problem(401, "unauthorized", "the request's credentials are missing or wrong")
 
     def _may_be_forged(self, request: Request) -> bool:
-        """Any page can make a browser post here with its user's cookies, though never with a bearer token."""
+        """Whether a page of an origin that is not allowed may have made a browser send this request.
+
+        Any page can make a browser post here with its user's cookies, though never with a bearer token.
+        """
         headers, origin = request.headers, request.headers.get("origin")
         if origin is None or origin in self._origins or headers.get("authorization", "").lower().startswith("bearer "):
             return False
-        # Browsers say so only over TLS or to loopback. A proxy may have changed the Host.
+        # Browsers send Sec-Fetch-Site only over TLS or to loopback. A proxy may have changed the Host.
         return headers.get("sec-fetch-site") != "same-origin" and origin.partition("://")[2] != headers.get("host")
 
     async def check_as(self, request: Request, method: str, id: str, route: str) -> None:
-        """Ask whether the sender of `request` could also use this route of the session `id`."""
+        """Raise `Problem` unless the sender of `request` could also use this route of the session `id`."""
         body = await request.body()
 
         async def receive() -> Message:
@@ -100,6 +109,9 @@ class Access:
 
     @cached_property
     def _key(self) -> bytes:
-        """Slow to derive, since whoever has a read token could otherwise try guesses of the secret quickly."""
+        """The key that signs read tokens.
+
+        It is slow to derive, since whoever has a read token could otherwise try guesses of the secret quickly.
+        """
         assert self._secret is not None
         return hashlib.pbkdf2_hmac("sha256", self._secret, b"looprig read token", _KEY_ROUNDS)

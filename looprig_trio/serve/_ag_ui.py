@@ -40,16 +40,16 @@ async def run(service: Service, request: Request) -> Response:
     if input.thread_id != id:  # `authorize` has seen only the path
         raise InvalidArgumentError(f"threadId must be the id in the path, {id!r}; got {input.thread_id!r:.250}")
     service.check_open()
-    return EventStream(_Run(service, input).produce, service.keep_alive)
+    return EventStream(_AgUiRun(service, input).produce, service.keep_alive)
 
 
-class _Run:
+class _AgUiRun:
     def __init__(self, service: Service, input: ag.RunAgentInput) -> None:
         self._service, self._runtime, self._input = service, service.runtime, input
         self._ref = service.runtime.ref(input.thread_id)
         self._ids: dict[str, Any] = {"thread_id": input.thread_id, "run_id": input.run_id}
         self._translator = Translator(input.messages)
-        self._turns: list[str] = []  # those that the run shows. It ends with the last
+        self._turns: list[str] = []  # the turns that the run shows; it ends with the last of them
         self._gates: tuple[ev.Gate, ...] = ()  # those that were open when it began
 
     async def produce(self, write: Write) -> None:
@@ -168,7 +168,10 @@ class _Run:
         return Problem(409, "interrupts_pending", f"resume must answer each of the open interrupts: {ids}")
 
     async def _search(self, wanted: Callable[[ev.DurableEvent], bool], end: int = 0) -> ev.DurableEvent | None:
-        """Backwards from `end` or the last event, since what a run refers to is nearly always recent."""
+        """Find the latest event that is `wanted`, up to `end` or the journal's last.
+
+        It reads backwards, since what a run refers to is nearly always recent.
+        """
         end = end or (await self._ref.status()).last_seq
         for stop in range(end, 0, -_SEARCH_PAGE):
             after = max(stop - _SEARCH_PAGE, 0)
@@ -179,7 +182,7 @@ class _Run:
 
 
 def _answer_of(entry: ag.ResumeEntry, open_gates: tuple[ev.Gate, ...]) -> dict[str, Any]:
-    """The arguments of `answer`. Text answers a question, and must never pass for an approval."""
+    """Turn a resume entry into the arguments of `answer`. Text answers a question, and never counts as an approval."""
     is_approval = any(gate.id == entry.interrupt_id and not gate.question for gate in open_gates)
     match entry.status, entry.payload:
         case "cancelled", _:

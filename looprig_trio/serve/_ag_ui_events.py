@@ -30,7 +30,10 @@ def interrupt_of(gate: ev.Gate) -> ag.Interrupt:
 
 
 class Translator:
-    """It tracks the messages that the client has, so that none is sent twice and a wrong one can be taken back."""
+    """Turns the events of a turn into AG-UI events, for one run.
+
+    It tracks the messages that the client has, so that none is sent twice and a wrong one can be taken back.
+    """
 
     def __init__(self, messages: Sequence[ag.Message]) -> None:
         self._shown = {message.id: message for message in messages}
@@ -67,7 +70,7 @@ class Translator:
     def _delta(self, delta: ev.TokenDelta) -> list[ag.BaseEvent]:
         if delta.offset == 0:  # a retry, or a restart after a crash
             return [*self._take_back(), *self._text(delta.text)]
-        # After one that was dropped, the rest comes with the stored reply.
+        # After a delta that was dropped, the rest comes with the stored reply.
         return self._text(delta.text) if delta.offset == self._length else []
 
     def _text(self, text: str) -> list[ag.BaseEvent]:
@@ -79,7 +82,7 @@ class Translator:
         return [*start, ag.TextMessageContentEvent(message_id=self._id, delta=text)]
 
     def _take_back(self) -> list[ag.BaseEvent]:
-        """The protocol removes a message only by listing all the others."""
+        """Remove the current reply from the client. The protocol can do that only by listing all the other messages."""
         events = self.close()
         if self._shown.pop(self._id, None) is not None:
             events.append(ag.MessagesSnapshotEvent(messages=list(self._shown.values())))

@@ -42,7 +42,7 @@ _BY_CLASS: list[tuple[type[Exception], int]] = [
 
 
 def encode(value: object) -> bytes:
-    """One line of ASCII, so that no text can break out of an event, and a lone surrogate survives."""
+    """Write JSON as one line of ASCII, so that no text can break out of an event, and a lone surrogate survives."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -104,21 +104,24 @@ def problem_of(error: Exception) -> Problem:
 
 
 def problem_for(error: errors.LooprigError, status: int, kind: str, **members: Any) -> Problem:
-    """Logs the error if the server is at fault. To be closing is no fault."""
+    """Make the `Problem` for one of our errors, and log it if the server is at fault. To be closing is no fault."""
     if status >= 500 and kind not in (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED):
         log.error("a request failed: %s", with_causes(error))
     return Problem(status, kind, for_clients(error), **members)
 
 
 def for_clients(error: BaseException) -> str:
-    """This package's own words. A store may be anybody's, and its errors may say where it is."""
+    """The text of an error that a client may see: only this package's own words.
+
+    A store may be anybody's, and its errors may say where it is.
+    """
     if errors.find(error, errors.StoreError):
         return "the store failed, and the server's log says why"
     return str(error) if isinstance(error, errors.LooprigError) else type(error).__name__
 
 
 def with_causes(error: BaseException) -> str:
-    """For the log alone."""
+    """Describe an error and the chain of its causes. It may quote secrets, so it is for the log alone."""
     chain = [error]
     while (cause := chain[-1].__cause__) is not None and len(chain) < _LOGGED_CAUSES:
         chain.append(cause)

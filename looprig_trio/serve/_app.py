@@ -19,7 +19,7 @@ from ..errors import DefinitionError
 from . import _ag_ui, _routes
 from ._access import Access, Authorize, bearer_token
 from ._answers import Problem, answer_to
-from ._exchange import detach
+from ._detach import detach
 from ._parsing import check_path
 from ._service import Service
 
@@ -59,7 +59,9 @@ def create_app(
     cors_origins: Sequence[str] = (),
     token_secret: str | None = None,
 ) -> Starlette:
-    """An app to serve or mount under Trio. From now until it closes, `runtime` recovers unfinished sessions.
+    """Make the ASGI app for a runtime's sessions, to serve or mount under Trio.
+
+    From now until it closes, `runtime` recovers unfinished sessions.
 
     - `authorize`: a function of the Starlette request, async or not. Unless it returns `True`, the answer is 401.
     - `recover_every`: seconds between two looks for sessions that have work to do and no owner.

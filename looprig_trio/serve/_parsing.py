@@ -1,4 +1,4 @@
-"""From what a client sent to checked values. All of it comes before a session is touched."""
+"""Turning what a client sent into checked values. All of it comes before a session is touched."""
 
 import base64
 import json
@@ -60,7 +60,7 @@ def check_new_id(id: str) -> None:
 
 
 async def read_json(request: Request, limit: int) -> object:
-    """No body is an empty object."""
+    """Read the request's body as JSON. An empty body counts as an empty object."""
     declared = request.headers.get("content-length", "")
     if re.fullmatch("[0-9]{1,100}", declared) and int(declared) > limit:
         raise Problem.body_too_large(limit)
@@ -82,7 +82,7 @@ def _refuse_constant(name: str) -> None:
 
 
 async def read_body(request: Request, limit: int, required: _Kinds, optional: _Kinds) -> dict[str, Any]:
-    """The fields of a JSON object, without those that are null."""
+    """Read the body as a JSON object with the given fields, and return those that are not null."""
     return _fields("the body", await read_json(request, limit), required, optional)
 
 

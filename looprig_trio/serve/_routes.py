@@ -26,7 +26,10 @@ _TOKEN_SECONDS = 60
 
 
 def _ref(service: Service, request: Request) -> SessionRef:
-    """For a command. A server that is closing takes none, even for a session that another has."""
+    """The ref through which to send a command to the request's session.
+
+    A server that is closing takes no command, even for a session that another server has.
+    """
     service.check_open()
     return service.runtime.ref(request.path_params["id"])
 
@@ -206,7 +209,10 @@ def _whole_report(session: Session) -> dict[str, Any]:
 
 
 async def _stored_report(service: Service, id: str, after: int) -> dict[str, Any] | None:
-    """Of a teardown elsewhere, there is only what its owner wrote before it let go of the journal."""
+    """Read the report of a teardown in another runtime from its `SessionStopped`, if there is one past `after`.
+
+    It has only what the owner wrote before it let go of the journal.
+    """
     while events := await service.runtime.read_events(id, after, _PAGE):
         for event in events:
             if isinstance(event, SessionStopped):

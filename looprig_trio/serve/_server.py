@@ -26,7 +26,7 @@ _CLOSE_SECONDS = 1
 
 
 async def run_server(app: ASGIApp, listener: socket.socket) -> None:
-    """An HTTP server for any ASGI app, with its websockets and lifespan, on a listening socket that it then closes.
+    """Serve any ASGI app over HTTP, with its websockets and lifespan, on a listening socket that it then closes.
 
     It serves until it is cancelled. Given the app of `create_app` itself, it also returns when that runtime has closed.
     If a runtime with such an app is closing, as on a signal, cancellation waits for it, so that requests get 503 and
@@ -73,7 +73,7 @@ class _Server:
 
     async def _until_over(self) -> None:
         await self.stop.wait()
-        # There is no telling which of them are mounted in the app. Each closes within its runtime's bound.
+        # There is no telling which services are mounted in the app. Each closes within its runtime's bound.
         for service in [service for service in open_services() if service.runtime.closing]:
             await service.closed.wait()
 
@@ -88,7 +88,7 @@ class _Server:
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Hypercorn shields its writes, so nothing else ends one to a client that has stopped reading."""
+    # Hypercorn shields its writes, so nothing else ends one to a client that has stopped reading.
     async with stream:
         await trio.sleep_forever()
 

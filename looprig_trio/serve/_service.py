@@ -21,15 +21,16 @@ _services = trio.lowlevel.RunVar[tuple["Service", ...]]("looprig_trio.serve", de
 
 
 def open_services() -> tuple["Service", ...]:
-    """Those of this Trio run that have started and are not closed."""
+    """The services of this Trio run that have started and are not closed."""
     return _services.get()
 
 
 class Service:
-    """It is `closed` once the runtime's sessions have stopped, and clients have had time to hear of that.
+    """What an app's requests share, and the task of the runtime that runs them and recovers sessions.
 
-    Until then it keeps the store open. `requests` counts those that are being answered. One that holds a whole
-    conversation in memory takes a place in `whole_reads` first.
+    It is `closed` once the runtime's sessions have stopped, and clients have had time to hear of that. Until then it
+    keeps the store open. `requests` counts those that are being answered. One that holds a whole conversation in memory
+    takes a place in `whole_reads` first.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Server-sent events: the response that carries them, and a session's own."""
+"""Server-sent events: the response that carries them, and the stream of a session's events."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
@@ -25,7 +25,10 @@ _PENDING_BYTES = 64 * 1024
 
 
 class EventStream(Response):
-    """`produce` writes in one task while another sends, so that a burst of deltas costs one send."""
+    """A response of server-sent events, with a comment after each `keep_alive` seconds of silence.
+
+    `produce` writes in one task while another sends, so that a burst of deltas costs one send.
+    """
 
     def __init__(self, produce: Callable[[Write], Awaitable[None]], keep_alive: float) -> None:
         self._produce, self._keep_alive = produce, keep_alive
@@ -64,7 +67,10 @@ class EventStream(Response):
 
 
 async def send_events(runtime: Runtime, id: str, after: int, tip: int, write: Write) -> None:
-    """Those above `after`, up to the first `SessionStopped` at or past `tip`, or until the runtime has stopped."""
+    """Write a session's events past `after` as server-sent events.
+
+    It ends with the first `SessionStopped` at or past `tip`, or when the runtime has stopped.
+    """
     seen = min(after, tip - 1)  # the last record says whether the session has stopped
 
     async def send(event: Event) -> bool:

@@ -29,14 +29,14 @@ def detach(app: ASGIApp, service: Service) -> ASGIApp:
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await app(scope, receive, send)
-        elif service.closed.is_set() or not await _Exchange(service, scope, receive, send).run(app):
+        elif service.closed.is_set() or not await _DetachedRequest(service, scope, receive, send).run(app):
             closed = Problem(503, SessionErrorKind.SESSION_CLOSING, "the runtime has closed")
             await closed.response()(scope, receive, send)
 
     return middleware
 
 
-class _Exchange:
+class _DetachedRequest:
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self._service, self._scope, self._from_client, self._to_client = service, scope, receive, send
         self._body_in, self._body_out = trio.open_memory_channel[Message](0)
@@ -47,7 +47,10 @@ class _Exchange:
         self._wait = trio.CancelScope(shield=True)  # ends with the work, a stalled write, or the service
 
     async def run(self, app: ASGIApp) -> bool:
-        """Returns whether a response was begun, or is no longer wanted."""
+        """Have `app` answer the request in a task of the runtime, and wait for it.
+
+        Returns whether a response was begun, or is no longer wanted.
+        """
         self._service.requests.value += 1
         try:
             await self._service.start_request(partial(self._answer, app))
@@ -71,7 +74,10 @@ class _Exchange:
             self._wait.cancel()
 
     async def _listen(self) -> None:
-        """Reads on even when the app does not: Hypercorn cannot close a connection whose queue is full."""
+        """Pass the request's body on to the app, and notice when the client leaves.
+
+        It reads on even when the app does not: Hypercorn cannot close a connection whose queue is full.
+        """
         try:
             while (message := await self._from_client())["type"] != "http.disconnect":
                 if not message.get("more_body"):
