@@ -10,7 +10,7 @@ _CHARACTERS = 16_384
 
 
 def clipped(text: str) -> str:
-    """An exporter drops a whole batch for one lone surrogate."""
+    """Cut a text to size and replace its lone surrogates, for one of which an exporter would drop a whole batch."""
     return text[:_CHARACTERS].encode(errors="replace").decode()
 
 

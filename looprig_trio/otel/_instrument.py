@@ -46,7 +46,10 @@ class _Operation:
 
 @attrs.define
 class _Session:
-    """`owners` passes 1 only when runtimes share the instrument, and one takes the session from another."""
+    """The open spans of one session, and what it has added to the gauges.
+
+    `owners` passes 1 only when runtimes share the instrument, and one takes the session from another.
+    """
 
     owners: int = 0
     agents: dict[str, _Operation] = attrs.Factory(dict)  # turns and hustles' runs
@@ -61,7 +64,7 @@ class _Session:
             del self.parents[next(iter(self.parents))]
 
     def inside(self, *ids: str | None) -> context.Context | None:
-        """The first of these that is known."""
+        """A context whose span is that of the first known turn, run or call among `ids`; `None` if none is known."""
         for id in filter(None, ids):
             if parent := self.agents[id].span.get_span_context() if id in self.agents else self.parents.get(id):
                 return trace.set_span_in_context(trace.NonRecordingSpan(parent), context.Context())
@@ -69,9 +72,10 @@ class _Session:
 
 
 class OpenTelemetry(Instrument):
-    """For `open_runtime(instruments=[...])`. The providers default to the global ones.
+    """An instrument that reports traces and metrics to OpenTelemetry, for `open_runtime(instruments=[...])`.
 
-    Instructions, messages, arguments, results and the text of errors are recorded only with `content`.
+    The providers default to the global ones. Instructions, messages, arguments, results and the text of errors are
+    recorded only with `content`.
     """
 
     def __init__(
@@ -215,7 +219,7 @@ class OpenTelemetry(Instrument):
         return self._sessions.get(id) or self._sessions.setdefault(id, _Session())
 
     def _suspend(self, session: _Session) -> None:
-        """Whoever restores a turn gives it a new span, in the same trace."""
+        """End the session's open turns and runs as suspended. A restored turn gets a new span, in the same trace."""
         while session.agents:
             session.agents.popitem()[1].end(outcome="suspended")
 
@@ -256,7 +260,10 @@ class OpenTelemetry(Instrument):
         attributes: dict[str, Any],
         duration: metrics.Histogram,
     ) -> Span:
-        """The span becomes the current one of the call's task, so that spans of the user's are its children."""
+        """Start the span of a model or tool call.
+
+        It becomes the current one of the call's task, so that the user's spans are its children.
+        """
         labels = labels | {"gen_ai.operation.name": operation}
         span = self._tracer.start_span(
             f"{operation} {subject}".strip(),
@@ -284,7 +291,7 @@ class OpenTelemetry(Instrument):
 
 
 def _model_labels(model: Any) -> dict[str, str]:
-    """A model of the user's own can have the attributes `name` and `provider`."""
+    """The labels that name a model and its provider. A user's model can have the attributes `name` and `provider`."""
     name, provider = getattr(model, "name", None), getattr(model, "provider", None)
     if not isinstance(provider, str):
         modules = (kind.__module__ for kind in type(inspect.unwrap(model)).__mro__)
