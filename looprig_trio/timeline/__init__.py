@@ -31,23 +31,23 @@ _SCRIPT = _read("words.js", "chart.js", "panels.js", "controls.js")
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 
 CONTENT_SECURITY_POLICY = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{_SCRIPT_HASH}'"
-"""All that a page needs. Each page carries it too, so a server has to send it only in place of a stricter one."""
+"""The policy that allows all that a page needs. Each page carries it, so send it only in place of a stricter one."""
 
 
 class Source(Protocol):
     """Whatever reads sessions: a `Runtime`, or the client that `connect` gives."""
 
     async def status(self, id: str) -> SessionStatus:
-        """As `Runtime.status`."""
+        """Read how the session stands, as `Runtime.status` does."""
         ...
 
     async def read_events(self, id: str, after: int = 0, limit: int = 1000) -> Sequence[DurableEvent]:
-        """As `Runtime.read_events`."""
+        """Read the session's stored events past `after`, as `Runtime.read_events` does."""
         ...
 
 
 async def render(source: Source, id: str) -> str:
-    """The page of a session as it is stored now. It holds every text of the session whole, and makes no requests.
+    """Draw a session, as it is stored now, as an HTML page. It holds every text whole, and makes no requests.
 
     Raises what `source` raises, such as `SessionNotFoundError`, and `ReplayDecodeError` for a journal that
     contradicts itself. It only reads, so cancelling it changes nothing.

@@ -1,4 +1,4 @@
-"""Tool calls and their gates. A call has one bar, whatever happens to the process that runs it."""
+"""Drawing tool calls and their gates. A call has one bar, whatever happens to the process that runs it."""
 
 from .. import event as ev
 from ..messages import ToolCall
@@ -9,7 +9,7 @@ _CHANGED = "Arguments as approved"
 _DECIDED: dict[str | None, str] = {"approve": "approved", "approve_always": "always approved", "deny": "denied"}
 
 
-class Calls:
+class CallsView:
     def __init__(self, chart: Chart) -> None:
         self._chart = chart
         self.bars: dict[str, Bar] = {}
@@ -19,11 +19,11 @@ class Calls:
         self._gates_of: dict[str, list[Bar]] = {}
 
     def request(self, call: ToolCall, reply: Bar) -> None:
-        """Its entry belongs to the model's reply until the call has a bar."""
+        """Put a model's call in the transcript. The entry belongs to the model's reply until the call has a bar."""
         self._requests[call.id] = self._chart.say(reply, "call", f"calls {call.name}", call.arguments_json)
 
     def add(self, event: ev.TurnEvent, turn: Bar) -> bool:
-        """Whether the event was one for this class."""
+        """Draw an event of a tool call or a gate. Returns whether it was one."""
         match event:
             case ev.ToolCallStarted():
                 bar = self.unfinished[event.call_id] = self._begin(event.call_id, event.tool, turn)

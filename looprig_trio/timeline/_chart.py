@@ -28,9 +28,10 @@ class Row:
 
 @attrs.define(eq=False)
 class Bar:
-    """`gaps` are the stretches of it that the journal knows nothing of. It has not `ended` if its end is in one.
+    """One stretch of time on a row, such as a turn, a call or a wait.
 
-    `at` is the Unix time of its start. `usage` includes that of every bar which has it as `payer`.
+    `gaps` are the stretches of it that the journal knows nothing of. It has not `ended` if its end is in one. `at` is
+    the Unix time of its start. `usage` includes that of every bar which has it as `payer`.
     """
 
     id: int
@@ -79,7 +80,10 @@ class Entry:
 
 @attrs.define(eq=False)
 class Chart:
-    """`event` is the one being drawn, and `now` its time. `headline` says what state the session is in."""
+    """All that has been drawn of a session so far: rows, bars and the transcript.
+
+    `event` is the one being drawn, and `now` its time. `headline` says what state the session is in.
+    """
 
     event: DurableEvent = DurableEvent()
     now: float = 0.0
@@ -119,13 +123,13 @@ class Chart:
         return entry
 
     def mark(self, row: Row, label: str, text: str = "", *, bad: bool = False) -> Bar:
-        """Something that takes no time, on the chart and in the transcript."""
+        """Add something that takes no time to the chart and the transcript."""
         bar = self.close(self.begin(row, "mark", label), "", bad=bad)
         self.say(bar, "note", label, text, bad=bad)
         return bar
 
     def inherit(self, source: str, usage: Usage) -> None:
-        """A fork begins with what its source had spent."""
+        """Record that the session is a fork of `source`, and begins with what that had spent."""
         self.source, self.inherited = source, usage
         if usage.total_tokens:
             self.spending.append((self.now, usage.total_tokens))

@@ -77,14 +77,17 @@ def _loops(chart: Chart) -> Iterator[tuple[Row, int]]:
 
 
 def _tracks(bars: list[Bar]) -> list[list[int]]:
-    """Turns have the first track, and what is queued the last ones, so that neither pushes the work about."""
+    """Arrange a row's bars on tracks, as lists of their ids.
+
+    Turns have the first track, and what is queued the last ones, so that neither pushes the work about.
+    """
     turns = [bar for bar in bars if bar.kind == "turn"]
     queued = [bar for bar in bars if bar.kind == "queued"]
     return [*_pack(turns), *_pack([bar for bar in bars if bar.kind not in ("turn", "queued")]), *_pack(queued)]
 
 
 def _pack(bars: list[Bar]) -> list[list[int]]:
-    """Each bar takes the first track that is free."""
+    """Put each bar on the first track that is free at its start."""
     tracks: list[list[int]] = []
     free: list[int] = []
     busy: list[tuple[float, int]] = []

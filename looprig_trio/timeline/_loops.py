@@ -1,10 +1,10 @@
-"""Loops: their input, turns and model calls."""
+"""Drawing loops: their input, turns and model calls."""
 
 import attrs
 
 from .. import event as ev
 from ..messages import AssistantMessage, ToolResult
-from ._calls import Calls
+from ._calls import CallsView
 from ._chart import Bar, Chart, Row
 from ._words import body, moment, reasoning
 
@@ -14,7 +14,7 @@ _UNRECORDED = "Only a model's reply is stored. This is the time for which the tu
 
 @attrs.define(eq=False)
 class _Turn:
-    """With no `open_calls`, it has been waiting for its model `since` then."""
+    """A running turn. With no `open_calls`, `since` is when it began to wait for its model."""
 
     id: str
     bar: Bar
@@ -22,18 +22,18 @@ class _Turn:
     open_calls: int = 0
 
 
-class Loops:
+class LoopsView:
     def __init__(self, chart: Chart) -> None:
         self._chart = chart
-        self.calls = Calls(chart)
+        self.calls = CallsView(chart)
         self.turns: dict[str, Bar] = {}
         self._running: dict[str, _Turn] = {}  # by loop
         self._inputs: dict[str, ev.InputAccepted] = {}
         self._waiting: dict[str, Bar] = {}  # by input
-        self._delays: dict[str, Bar] = {}  # of those of them that have come due
+        self._delays: dict[str, Bar] = {}  # the bars of delays that have come due, by input
 
     def add(self, event: ev.LoopEvent) -> bool:
-        """Whether the event was one for this class."""
+        """Draw an event of a loop. Returns whether it was one that this class knows."""
         chart = self._chart
         if isinstance(event, ev.LoopStarted):
             own = event.loop_id.removeprefix(event.loop)  # a child needs enough of its id to tell it from its siblings
@@ -72,7 +72,7 @@ class Loops:
         return True
 
     def process_ended(self, known_until: float, status: str) -> dict[str, Bar]:
-        """Returns a bar for each model call that went no further, by the id of its turn."""
+        """Draw the model calls that the end of the process cut off. Returns their bars, by the id of the turn."""
         cut = {}
         for turn in self._running.values():
             if turn.since is not None and turn.since <= known_until:  # none begins during a teardown
@@ -85,7 +85,10 @@ class Loops:
             turn.since = None if turn.open_calls else self._chart.now
 
     def finish(self) -> None:
-        """What waits needs no process, so it is known to last until the last event."""
+        """Leave open the bars of all that is unfinished at the journal's end.
+
+        What waits needs no process, so it is known to last until the last event.
+        """
         now = self._chart.now
         for turn in self._running.values():
             turn.bar.lose_sight(now, "unfinished")
@@ -129,7 +132,7 @@ class Loops:
         self._say_input(self._chart.close(self._waiting.pop(input_id), status), input_id, f", {status} and never sent")
 
     def _take(self, input_id: str, bar: Bar, remark: str = "") -> None:
-        """The input enters the conversation, at `bar`."""
+        """Draw an input's entry into the conversation, at `bar`, and end its wait."""
         waited = self._waiting.pop(input_id)
         if waited.id == bar.id - 1 and waited.events[0][0] == self._chart.event.seq - 1:  # it never had to wait
             bar.events[:0], bar.id = waited.events, waited.id

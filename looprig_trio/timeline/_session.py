@@ -1,11 +1,11 @@
-"""A journal, event by event: who ran the session when, how each run ended, and its hustles."""
+"""Drawing a journal, event by event: who ran the session when, how each run ended, and its hustles."""
 
 from typing import Any
 
 from .. import SessionStatus
 from .. import event as ev
 from ._chart import OPEN, Bar, Chart, Row
-from ._loops import Loops
+from ._loops import LoopsView
 from ._words import fields, moment
 
 _NOTICED_SECONDS = 0.05  # any less is the time that a write takes
@@ -18,11 +18,14 @@ _SAME_NAME = "Something of this name was left running. The journal does not say 
 
 
 class SessionView:
-    """`add` raises `KeyError` for an event that names something which never began."""
+    """Draws a session's events, one at a time, on its `chart`.
+
+    `add` raises `KeyError` for an event that names something which never began.
+    """
 
     def __init__(self) -> None:
         self.chart = Chart()
-        self._loops = Loops(self.chart)
+        self._loops = LoopsView(self.chart)
         self._clock_offset = 0.0
         self._process: Bar | None = None  # from a `LeaseFence` until that owner's end
         self._out_of_sight: list[Bar] = []  # what was at work when the last process ended
@@ -78,7 +81,10 @@ class SessionView:
         self._loops.finish()
 
     def _set_clock(self, event: ev.DurableEvent) -> None:
-        """Time on the page never runs backwards, though a machine's clock may, and the next owner's may be behind."""
+        """Move the chart on to an event and its time.
+
+        Time on the page never runs backwards, though a machine's clock may, and the next owner's may be behind.
+        """
         chart = self.chart
         if event.seq == 1:
             chart.origin = event.at
@@ -106,7 +112,7 @@ class SessionView:
         self._loops.process_began()
 
     def _end_process(self, status: str, known_until: float) -> None:
-        """Whatever was at work goes no further than its process."""
+        """End the owner's bar at `known_until`, and mark whatever was at work as out of sight from then on."""
         if self._process is not None:
             self._process.end = known_until
         calls = [bar for bar in self._loops.calls.unfinished.values() if bar.kind == "tool"]
@@ -157,7 +163,7 @@ class SessionView:
                     cut.note(Note=_SAME_NAME)
 
     def _awaited(self, job: ev.Awaited, step: str, since: float, teardown: Bar) -> dict[str, Any]:
-        """Tells the job's own bar what the teardown saw of it. Returns its line in the waterfall."""
+        """Note on a job's own bar what the teardown saw of it. Returns its line in the teardown's waterfall."""
         # By kind as well: a child's turn, whose model may be the job, has the id of the call that started it.
         if job.kind == "tool":
             bar = self._loops.calls.bars.get(job.id)

@@ -32,6 +32,6 @@ def reasoning(message: Message) -> str:
 
 
 def fields(event: DurableEvent) -> str:
-    """All that can be said of an event that the page does not know."""
+    """List an event's fields, one to a line, for an event that the page does not know."""
     values = attrs.asdict(event, recurse=False)
     return "\n".join(f"{name}: {value!r}" for name, value in values.items() if name not in ("seq", "at"))
