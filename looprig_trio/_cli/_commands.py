@@ -132,7 +132,10 @@ def _deliver(
 
 
 async def _check_known(client: Client, id: str, kind: str, wanted: str) -> None:
-    """With no owner to refuse it, a mistyped id would wait in the inbox, and come to nothing with nobody told."""
+    """Refuse the id of a gate or call that the session never had, if it has no owner to do so.
+
+    A mistyped id would otherwise wait in the inbox, and come to nothing with nobody told.
+    """
     status = await client.status(id)
     deferred = [wait for wait in status.waits if wait.kind is WaitKind.DEFERRED_RESULT]
     waiting = [gate.id for gate in status.gates] if kind == "gate" else [wait.id for wait in deferred]

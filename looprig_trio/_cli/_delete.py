@@ -55,9 +55,8 @@ def _delete_old(store: str, cutoff: float, dry_run: bool, verb: str) -> None:
         nonlocal deleted, left
         if status.updated_at > cutoff:
             return
-        is_needed = (
-            status.holder or status.unfinished or status.unreadable
-        )  # the last may have waits that we cannot see
+        # An unreadable session may have waits that we cannot see.
+        is_needed = status.holder or status.unfinished or status.unreadable
         if not is_needed and (dry_run or await client.delete_if_unchanged(status)):
             deleted += 1
             click.echo(f"{verb} {printable(status.id)}.")

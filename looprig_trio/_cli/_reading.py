@@ -1,4 +1,4 @@
-"""A store, opened with no rig. Nothing here creates one."""
+"""Reading the sessions of a store, with no rig. Nothing here creates a store."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -38,7 +38,7 @@ async def each_session(
 
 
 async def last_seq(client: Client, id: str) -> int:
-    """Even of a session whose summary is damaged, since its events may be whole."""
+    """The position of a session's last record, even if its status cannot be decoded: its events may be whole."""
     try:
         return (await client.status(id)).last_seq
     except ReplayDecodeError as error:
@@ -46,7 +46,10 @@ async def last_seq(client: Client, id: str) -> int:
 
 
 async def each_event(client: Client, id: str, after: int, end: int, visit: Callable[[DurableEvent], None]) -> None:
-    """If a record is damaged, all those before it are visited before its error is raised."""
+    """Call `visit` with each of a session's events past `after`, up to `end`.
+
+    If a record is damaged, all those before it are visited before its error is raised.
+    """
     for start in range(after, end, _EVENTS_AT_ONCE):
         try:
             page = await client.read_events(id, start, min(_EVENTS_AT_ONCE, end - start))

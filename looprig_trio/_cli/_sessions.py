@@ -1,4 +1,4 @@
-"""`sessions`, `show` and `tail`."""
+"""`sessions`, `show` and `tail`: the commands that print a store's sessions and their events."""
 
 import json
 import textwrap
@@ -107,7 +107,7 @@ def _summary(status: SessionStatus) -> Iterator[str]:
 
 
 def _note(status: SessionStatus) -> str:
-    """The one thing that an operator would want to know first."""
+    """A session's NOTE column: the one thing that an operator would want to know first."""
     if status.open_error:
         return f"cannot open: {status.open_error}"
     if status.waiting_for:

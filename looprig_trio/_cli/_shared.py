@@ -31,7 +31,7 @@ deps_option = click.option(
 
 
 def load_rig(spec: str) -> Rig:
-    """The rig that `package.module:name` or `path/to/file.py:name` names."""
+    """Import the rig that `package.module:name` or `path/to/file.py:name` names."""
     source, module, name = _locate(spec, "name the rig as MODULE:RIG or FILE.py:RIG, such as app:rig")
     rig = getattr(module, name, None)
     if not isinstance(rig, Rig):
@@ -42,7 +42,7 @@ def load_rig(spec: str) -> Rig:
 
 
 def load_deps(spec: str | None) -> Callable[[str], Any] | None:
-    """What `--deps` names, for `open_runtime`."""
+    """Import the function that `--deps` names, for `open_runtime`."""
     if spec is None:
         return None
     _, module, name = _locate(spec, "--deps takes MODULE:NAME or FILE.py:NAME, such as app:deps")

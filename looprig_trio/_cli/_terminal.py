@@ -18,9 +18,9 @@ class _SafeFormatter(logging.Formatter):
 
 
 def log_safely(make_room: Callable[[], object] = lambda: None) -> None:
-    """A tool's traceback may quote a model. Does nothing if the rig's module has set up logging.
+    """Log to standard error with control characters escaped, since a tool's traceback may quote a model.
 
-    `make_room` is called before each record.
+    `make_room` is called before each record. It does nothing if the rig's module has set up logging.
     """
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_SafeFormatter(make_room))

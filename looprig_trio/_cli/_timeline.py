@@ -31,7 +31,7 @@ def timeline(id: str, store: str, output: str) -> None:
 
 
 def _open_privately(path: str) -> IO[bytes]:
-    """The page holds the whole conversation, so the file is for its owner alone, even one that was there before."""
+    """Open a file to overwrite, and make it its owner's alone even if it exists: the page holds the conversation."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     if stat.S_ISREG(os.fstat(descriptor).st_mode):  # a device or a pipe is not ours to change
         os.fchmod(descriptor, 0o600)

@@ -1,4 +1,4 @@
-"""`looprig verify`."""
+"""`looprig verify`: check a store's sessions for damage."""
 
 import json
 

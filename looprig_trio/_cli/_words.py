@@ -11,12 +11,12 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 def prose(text: str) -> str:
-    """Any number of lines that a terminal shows and does not obey."""
+    """Escape the control characters that a terminal would obey, and keep lines and tabs."""
     return _OBEYED.sub(lambda found: "" if found[0] == "\r" else ascii(found[0])[1:-1], text)
 
 
 def printable(text: str) -> str:
-    """One line in which nothing is hidden."""
+    """Escape every character that does not print, which gives one line with nothing hidden."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -39,7 +39,7 @@ def tokens(usage: Usage) -> str:
 
 
 def content(message: Message) -> str:
-    """All but the reasoning."""
+    """A message as text: all but its reasoning, with a line in place of each file."""
     pieces = []
     for part in message.content:
         match part:

@@ -91,7 +91,10 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the store is opened, so that a server which cannot start takes no session from one that can."""
+    """Open the listening socket.
+
+    It is called before the store is opened, so that a server which cannot start takes no session from one that can.
+    """
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG)

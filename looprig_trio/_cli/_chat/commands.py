@@ -36,7 +36,7 @@ class Refused(Exception):
 
 @attrs.frozen
 class Fork:
-    """A wish to go on in a copy of the session, up to the input `before`."""
+    """A request from `/fork` to go on in a copy of the session, up to the input `before`."""
 
     before: ev.InputAccepted | None
     id: str | None
@@ -48,7 +48,10 @@ def parse(line: str) -> tuple[str, list[str]] | None:
 
 
 async def run(runtime: Runtime, session: Session, first_loop: str, name: str, words: list[str]) -> Fork | None:
-    """Raises `Refused`, whatever the session raises, or `EOFError` to leave."""
+    """Carry out a slash command. Returns a `Fork` if it asks for one.
+
+    Raises `Refused`, whatever the session raises, or `EOFError` to leave.
+    """
     match name, words:
         case "help", []:
             click.echo(HELP, err=True)
@@ -87,7 +90,10 @@ async def recent_messages(runtime: Runtime, id: str, loop_id: str, upto: int) ->
 
 
 async def first_called(runtime: Runtime, id: str, gates: list[ev.Gate], upto: int) -> ev.Gate:
-    """The gates of one reply open in any order, and whoever answers expects the order of its calls."""
+    """Pick the gate to ask about next: of the first gate's loop, the one whose call the model made first.
+
+    The gates of one reply open in any order, and whoever answers expects the order of its calls.
+    """
     rivals = {gate.call.id: gate for gate in gates if gate.loop_id == gates[0].loop_id}
     events = await _recent_events(runtime, id, gates[0].loop_id, upto) if len(rivals) > 1 else []
     calls = [call for event in events if isinstance(event, ev.ModelReplied) for call in event.message.tool_calls]

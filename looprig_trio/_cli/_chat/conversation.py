@@ -31,7 +31,7 @@ _RECAPPED = 6
 
 
 async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[str], Any] | None) -> bool:
-    """Returns whether it went well."""
+    """Run a chat to its end. Returns `False` if the input is a pipe and a turn failed or was interrupted."""
     interactive = sys.stdin.isatty()
     keyboard = Terminal() if interactive else Pipe(rig.limits.input_bytes)
     screen = Screen(rig.loops[0].name, interactive=interactive)
@@ -65,7 +65,10 @@ async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[
 
 
 class _Conversation:
-    """One task both prints and asks, so nothing is printed over a prompt. `seen` is the last event shown."""
+    """A chat in progress, which shows the session's events and asks the user for messages and answers.
+
+    One task both prints and asks, so nothing is printed over a prompt. `seen` is the position of the last event shown.
+    """
 
     def __init__(
         self, runtime: Runtime, session: Session, seen: int, keyboard: Pipe | Terminal, screen: Screen
@@ -127,12 +130,12 @@ class _Conversation:
             self._keyboard.draft = Document(prose(fork.before.message.text))
 
     async def _something_happens(self) -> None:
-        """Such as input that comes due, or that another program sends."""
+        """Wait for the session's next event, such as input that comes due, or that another program sends."""
         async with self.session.subscribe(after=self._seen) as events:
             await _next(events)
 
     async def _closed(self, gate: Gate) -> None:
-        """A gate also closes when it expires, when its turn is interrupted, and when somebody else answers."""
+        """Wait until a gate closes: it may expire, its turn may be interrupted, or somebody else may answer."""
         async with self.session.subscribe() as events:
             while any(each.id == gate.id for each in self.session.gates()):
                 await _next(events)
@@ -165,7 +168,10 @@ class _Conversation:
                 self._screen.note("Answer y or a alone, or n, with a reason if you like.", "red")
 
     async def _read(self, gate: Gate, prompt: str) -> str:
-        """Only the commands that exist are taken as such, since an answer may well be a path such as `/tmp`."""
+        """Read the user's answer to a gate, and deal with any slash commands typed before it.
+
+        Only the commands that exist are taken as such, since an answer may well be a path such as `/tmp`.
+        """
         try:
             while True:
                 line = await self._keyboard.answer(prompt, partial(self._closed, gate))
@@ -188,7 +194,10 @@ async def _next(events: AsyncIterator[Event]) -> Event:
 
 
 async def _interrupt_on_ctrl_c(conversation: _Conversation, task_status: trio.TaskStatus[None]) -> None:
-    """With nothing to interrupt, or on a second press, the runtime's handler gets it, and its exit is bounded."""
+    """Interrupt the session's turn on each Ctrl-C.
+
+    With nothing to interrupt, or on a second press, the runtime's handler gets the signal, and its exit is bounded.
+    """
     token, leave = trio.lowlevel.current_trio_token(), signal.getsignal(signal.SIGINT)
     pressed, last = trio.Event(), -math.inf
 

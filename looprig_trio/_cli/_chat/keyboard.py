@@ -25,15 +25,18 @@ Until = Callable[[], Awaitable[object]]
 
 
 class Withdrawn(Exception):
-    """`until` returned before a line was entered."""
+    """A prompt was given up, because its `until` returned before a line was entered."""
 
 
 class _CtrlC(Exception):
-    """A `KeyboardInterrupt` would tear down the prompt's event loop on its way out."""
+    """Ctrl-C was pressed at a prompt. A `KeyboardInterrupt` would tear down the prompt's event loop on its way out."""
 
 
 class Pipe:
-    """Lines of UTF-8. A wait that is withdrawn takes none, which `input()` in a thread would."""
+    """Reads lines of UTF-8 from a standard input that is not a terminal.
+
+    A wait that is withdrawn takes no line, which `input()` in a thread would.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -41,7 +44,7 @@ class Pipe:
         self._lines = 0
 
     async def message(self, until: Until) -> str:
-        """Raises `EOFError` at the end, or `Withdrawn`."""
+        """Read the next line. Raises `EOFError` at the end, or `Withdrawn`."""
         searched = 0
         while (end := self._buffer.find(b"\n", searched)) < 0:
             if (searched := len(self._buffer)) > self._limit:
@@ -82,7 +85,10 @@ def _readable() -> bool:
 
 
 class Terminal:
-    """prompt_toolkit needs asyncio, so each prompt has a thread. `draft` is what the next message starts as."""
+    """Reads from a terminal, with line editing and history.
+
+    prompt_toolkit needs asyncio, so each prompt has a thread. `draft` is what the next message starts as.
+    """
 
     def __init__(self) -> None:
         # With the output redirected, the user still has to see what they type.
@@ -95,7 +101,7 @@ class Terminal:
         self._history = InMemoryHistory(list(messages))
 
     async def message(self, until: Until) -> str:
-        """Raises `EOFError` on Ctrl-D, or `Withdrawn`, which keeps what was typed for the next call."""
+        """Prompt for a message. Raises `EOFError` on Ctrl-D, or `Withdrawn`, which keeps what was typed as `draft`."""
         prompt = self._prompt("> ", self._history)
         draft, self.draft = self.draft, Document()
         try:

@@ -18,13 +18,13 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "ta
 
 
 class PlainReplies:
-    """What is written to a pipe or a file cannot be taken back, so nothing is until it has been stored."""
+    """Writes replies as plain text, each only once it is stored, since a pipe or a file cannot take text back."""
 
     def stream(self, text: str) -> None:
         pass
 
     def finish(self, text: str) -> None:
-        """`text` is the whole reply, or empty if there will be none."""
+        """Print the whole reply, `text`, which is empty if there will be none."""
         if text:
             click.echo(prose(text).removesuffix("\n"))
 
@@ -33,9 +33,10 @@ class PlainReplies:
 
 
 class MarkdownReplies:
-    """A terminal cannot redraw what has scrolled away, so the end of a reply is previewed until it is whole.
+    """Shows replies on a terminal as Markdown.
 
-    The preview is always erased, so only stored text stays.
+    A terminal cannot redraw what has scrolled away, so the end of a reply is previewed until it is whole. The preview
+    is always erased, so only stored text stays.
     """
 
     def __init__(self) -> None:
@@ -68,7 +69,7 @@ class MarkdownReplies:
 
 
 class _WholeTable(TableElement):
-    """rich would cut a word that is wider than its column, such as a path."""
+    """A Markdown table that folds a word wider than its column, such as a path, where rich would cut it."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):

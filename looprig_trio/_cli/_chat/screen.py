@@ -78,7 +78,7 @@ class Screen:
                 self.note("interrupted", "yellow")
 
     def show_gate(self, gate: ev.Gate) -> None:
-        """Never shortened: a person has to see all that they approve."""
+        """Print what a gate asks. It is never shortened: a person has to see all that they approve."""
         self.replies.pause()
         if gate.question:
             click.secho(f"{printable(short_id(gate))} asks: {prose(question(gate))}", fg="yellow", err=True)
@@ -114,7 +114,7 @@ class Screen:
 
 
 def _as_an_edit(gate: ev.Gate) -> tuple[str, list[str]] | None:
-    """For a call that changes a file: its other arguments, and the change as a diff."""
+    """Split a call that changes a file into its other arguments and a diff. `None` for any other call."""
     arguments = gate.arguments
     if isinstance(arguments.get("old_text"), str) and isinstance(arguments.get("new_text"), str):
         diff = list(_diff(arguments.pop("old_text").split("\n"), arguments.pop("new_text").split("\n")))
@@ -126,7 +126,7 @@ def _as_an_edit(gate: ev.Gate) -> tuple[str, list[str]] | None:
 
 
 def _diff(old: list[str], new: list[str]) -> Iterator[str]:
-    """Every line of both."""
+    """Yield a diff that leaves out no line of either text."""
     changes = [("replace", 0, len(old), 0, len(new))]
     if max(len(old), len(new)) <= _COMPARED_LINES:
         changes = list(difflib.SequenceMatcher(None, old, new).get_opcodes())
