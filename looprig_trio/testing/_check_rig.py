@@ -74,7 +74,7 @@ def check_rig(
 
 
 class _Store(FaultyStore):
-    """Its only fault is `crash()`, and it says when it has been written to."""
+    """The store of a `check_rig` run. Its only fault is `crash()`, and it sets `next_commit` on each append."""
 
     def __init__(self) -> None:
         super().__init__(script={})
@@ -168,7 +168,7 @@ class _Trial:
             nursery.cancel_scope.cancel()
 
     async def _later_work(self, session: Session) -> None:
-        """What the inputs have left behind: children in the background, and input that is due later."""
+        """Wait for what the inputs have left behind: children in the background, and input that is due later."""
         await session.wait_idle()
         for _ in range(_MOST_LATER_TURNS):
             commit = self._store.next_commit

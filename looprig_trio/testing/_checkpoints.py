@@ -13,7 +13,7 @@ from trio.lowlevel import Task
 from .._runtime.hosting import open_runtime
 from . import _internals
 from ._independence import Independence
-from ._run import DEADLINE, Chooser, Option, Run
+from ._run import DEADLINE, Chooser, Option, ScenarioRun
 from ._tasks import (
     Place,
     at,
@@ -48,25 +48,31 @@ class _Timer:
 
 
 class _Move(NamedTuple):
-    """A task takes a step, after its sleep if it has a `timer`. With no task, the timer is a timeout, and passes."""
+    """One thing that the run can let happen next.
+
+    A task takes a step, after its sleep if it has a `timer`. With no task, the timer is a timeout, and passes.
+    """
 
     option: Option
     task: Task | None
     timer: _Timer | None = None
 
 
-class CheckpointRun(Run):
-    """`faults` are offered beside the moves, by name, until one is taken."""
+class CheckpointRun(ScenarioRun):
+    """A run of `check`, whose choices are the checkpoints in the user's code.
+
+    `faults` are offered beside the moves, by name, until one is taken.
+    """
 
     _max_steps = 20_000
 
     def __init__(self, chooser: Chooser, seed: int) -> None:
         super().__init__(chooser, seed, max_deadlines=0, strict=True)
         self.faults: dict[str, Callable[[], None]] = {}
-        self._held: dict[Task, int] = {}  # since which step
+        self._held: dict[Task, int] = {}  # the tasks that are held back, and since which step
         self._chosen: Task | None = None
         self._crash_after: Task | None = None
-        self._dead: dict[Task, bool] = {}  # whether it would run, if it could
+        self._dead: dict[Task, bool] = {}  # the killed tasks, and whether each is ready to run
         self._started_at: dict[Task, Place] = {}  # the tasks that the user's code started
         self._in_block: dict[Task, FrameType] = {}  # where each last entered or left a runtime
         self._timers: dict[trio.CancelScope, _Timer] = {}
@@ -96,7 +102,7 @@ class CheckpointRun(Run):
         self._timers.pop(scope, None)
 
     def kill(self, tasks: Iterable[Task]) -> None:
-        """These run no more until the run is over, so that no handler or `finally` block of theirs can help."""
+        """Freeze `tasks` until the run is over, as a crash would, so that no handler or `finally` block can help."""
         for task in tasks:
             self._dead[task] = self._held.pop(task, None) is not None
             _internals.abandon(task)  # which takes it out of whatever queue it waits in
@@ -178,7 +184,10 @@ class CheckpointRun(Run):
         return lost > 0 and any(timer.place and timer.deadline <= limit + lost for timer in self._timers.values())
 
     def _moves(self, limit: float) -> list[_Move]:
-        """The usual move is first: the task that was held last goes on. So one that is passed over waits long."""
+        """List the moves that are possible before the time `limit`.
+
+        The usual move is first: the task that was held last goes on. So one that is passed over waits long.
+        """
         tasks = [*sorted(self._held, key=lambda task: -self._held[task]), *self._paused]
         moves = [_Move(self._option(task), task) for task in tasks]
         timers = [timer for timer in self._timers.values() if timer.deadline < limit]

@@ -12,7 +12,7 @@ from ..errors import InvalidArgumentError, LooprigError
 from . import _internals
 from ._checkpoints import CheckpointRun
 from ._replay import MISFIT, Replay, by_number, digest_of, numbers_of
-from ._run import Chooser, Run, Scenario
+from ._run import Chooser, Scenario, ScenarioRun
 from ._search import FewestChangesFirst, RandomSearch
 from ._shrink import shrink
 from ._story import Failure
@@ -27,10 +27,11 @@ _MOST_RAISED = 20
 
 @attrs.frozen(kw_only=True)
 class Exploration:
-    """No order failed in `runs` runs. If it is `exhausted` those were all of them, and otherwise a sample.
+    """The result of an exploration in which no order failed.
 
-    `raised` describes each distinct exception of a tool, model or callback that the runtime handled.
-    `unmarked` names the code that awaited with no `pause`, so that `explore` could not vary it.
+    If it is `exhausted`, its `runs` were all the orders, and otherwise a sample. `raised` describes each distinct
+    exception of a tool, model or callback that the runtime handled. `unmarked` names the code that awaited with no
+    `pause`, so that `explore` could not vary it.
     """
 
     runs: int
@@ -101,7 +102,7 @@ def check(scenario: Scenario, *, max_runs: int = 2000, seed: int = 0, replay: st
 
 
 def check_as(call: str, scenario: Scenario, max_runs: int, seed: int, replay: str | None) -> Exploration:
-    """`call` begins the line that tells the user how to replay a failure."""
+    """Do what `check` does. `call` begins the line that tells the user how to replay a failure."""
     _check_arguments(call.partition("(")[0], scenario, max_runs=max_runs, seed=seed)
     if replay is None:
         return _Checkpoints(scenario, seed, call).search(FewestChangesFirst(seed), max_runs)
@@ -123,16 +124,16 @@ def _check_arguments(function: str, scenario: object, **counts: object) -> None:
 class _Player:
     """Runs orders of one scenario. A subclass says what the choices are."""
 
-    _run: Run
+    _run: ScenarioRun
     _runs_to_shrink = 500
 
     def __init__(self, scenario: Scenario, seed: int, call: str) -> None:
         self._scenario, self._seed, self._call = scenario, seed, call
 
-    def _new_run(self, chooser: Chooser) -> Run:
+    def _new_run(self, chooser: Chooser) -> ScenarioRun:
         raise NotImplementedError
 
-    def _replay_of(self, run: Run) -> Replay:
+    def _replay_of(self, run: ScenarioRun) -> Replay:
         raise NotImplementedError
 
     def _result(self, runs: int, exhausted: bool) -> Exploration:
@@ -180,12 +181,12 @@ class _Player:
                 logger.removeFilter(into_the_story)
                 logger.setLevel(level)
 
-    def _play(self, chooser: Chooser) -> Run:
+    def _play(self, chooser: Chooser) -> ScenarioRun:
         self._run = self._new_run(chooser)
         self._run.execute(self._scenario)
         return self._run
 
-    def _error(self, run: Run, runs: int) -> ExplorationError:
+    def _error(self, run: ScenarioRun, runs: int) -> ExplorationError:
         assert run.failure is not None
         replay = str(self._replay_of(run))
         lines = [*map(printable, run.failure.message.splitlines()), ""]
@@ -203,13 +204,13 @@ class _Pauses(_Player):
         self._marked: set[str] = set()
         self._first: UnmarkedRun | None = None
 
-    def _new_run(self, chooser: Chooser) -> Run:
+    def _new_run(self, chooser: Chooser) -> ScenarioRun:
         if self._first is not None:
-            return Run(chooser, self._seed, self._max_deadlines, self._strict)
+            return ScenarioRun(chooser, self._seed, self._max_deadlines, self._strict)
         self._first = UnmarkedRun(chooser, self._seed, self._max_deadlines, self._strict)
         return self._first
 
-    def _play(self, chooser: Chooser) -> Run:
+    def _play(self, chooser: Chooser) -> ScenarioRun:
         run = super()._play(chooser)
         self._marked |= run.marked
         for handled in run.handled:
@@ -217,7 +218,7 @@ class _Pauses(_Player):
                 self._raised.setdefault(handled.kind, handled)
         return run
 
-    def _replay_of(self, run: Run) -> Replay:
+    def _replay_of(self, run: ScenarioRun) -> Replay:
         return Replay(seed=self._seed, numbers=numbers_of(run), max_deadlines=self._max_deadlines, strict=self._strict)
 
     def _result(self, runs: int, exhausted: bool) -> Exploration:
@@ -233,8 +234,8 @@ class _Pauses(_Player):
 class _Checkpoints(_Player):
     _runs_to_shrink = 150  # its search tries the simple orders first
 
-    def _new_run(self, chooser: Chooser) -> Run:
+    def _new_run(self, chooser: Chooser) -> ScenarioRun:
         return CheckpointRun(chooser, self._seed)
 
-    def _replay_of(self, run: Run) -> Replay:
+    def _replay_of(self, run: ScenarioRun) -> Replay:
         return Replay(seed=self._seed, numbers=numbers_of(run), steps=len(run.steps), digest=digest_of(run.steps))

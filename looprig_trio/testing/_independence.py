@@ -1,4 +1,4 @@
-"""Which orders are alike. Parallel tool calls that share nothing may run in any order, to the same end.
+"""Telling which orders are alike: parallel tool calls that share nothing may run in any order, to the same end.
 
 That is claimed only while nothing else can move: every other task waits for the turn, which cannot end before the
 last of its calls does.
@@ -30,7 +30,7 @@ class Independence:
         self._current = 0
 
     def start_over(self) -> None:
-        """Something has happened that is not independent of the calls."""
+        """Offer every group again, since something has happened that is not independent of the calls."""
         self._reduced, self._current = False, 0
 
     def needed(self, tasks: list[Task], living: Callable[[], list[Task]], *, can_be_cut: bool) -> list[Task]:
@@ -86,7 +86,10 @@ def _waits_for_the_turn(task: Task) -> bool:
 
 
 def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | None:
-    """From the tool's function, the hooks around it, and the variables that its tasks have by now."""
+    """What a tool call could read or change, or `None` if that may be anything.
+
+    It follows from the tool's function, the hooks around it, and the variables that its tasks have by now.
+    """
     assert owner.session is not None
     assert owner.session.parts is not None
     rig = owner.session.services.rig
@@ -111,7 +114,10 @@ def _function_of(tool: Tool) -> object | None:
 
 
 def _grouped(reaches: dict[Job[Any], Reach | None], behind: list[Reach | None]) -> dict[Job[Any], int]:
-    """The smallest groups get the lowest numbers, since the orders within a group multiply those after it."""
+    """Sort calls into groups that share nothing, and give each call its group's number.
+
+    The smallest groups get the lowest numbers, since the orders within a group multiply those after it.
+    """
     # The end of any call may let one of those `behind` start, which ties them all together unless it shares nothing.
     everybody = [*behind, *reaches.values()]
     for number, reach in enumerate(behind, 1):

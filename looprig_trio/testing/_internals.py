@@ -135,7 +135,7 @@ class Locks:
             yield
 
     def reset(self) -> None:
-        """Make them as new. Nobody may be waiting for one."""
+        """Release every one that has been used, as the end of a process would. Nobody may be waiting for one."""
         for lock, value in self._used.items():
             if isinstance(lock, trio.Semaphore):
                 lock._value = value or 0
@@ -150,5 +150,8 @@ class Locks:
 
 
 def never_finalize(root: Task) -> None:
-    """For tasks that cannot be ended. Collecting them would run their handlers outside Trio, perhaps for ever."""
+    """Keep tasks that cannot be ended from the garbage collector.
+
+    Collecting them would run their handlers outside Trio, perhaps for ever.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(root))

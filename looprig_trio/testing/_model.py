@@ -11,7 +11,7 @@ from ..messages import AssistantMessage, Content
 from ..protocols import Emit, ModelRequest, ModelResponse
 from ._internals import times_yielded
 
-_Answer: TypeAlias = Content | AssistantMessage | ModelResponse
+_ModelOutput: TypeAlias = Content | AssistantMessage | ModelResponse
 
 
 class FunctionModel:
@@ -21,13 +21,15 @@ class FunctionModel:
     The text is streamed in deltas of `chunk` characters, or as one.
     """
 
-    def __init__(self, fn: Callable[[ModelRequest], Awaitable[_Answer] | _Answer], *, chunk: int | None = None) -> None:
+    def __init__(
+        self, fn: Callable[[ModelRequest], Awaitable[_ModelOutput] | _ModelOutput], *, chunk: int | None = None
+    ) -> None:
         need(callable(fn), "fn", "must be a function of the request")
         need(chunk is None or (isinstance(chunk, int) and chunk > 0), "chunk", "must be 1 or more")
         self._fn, self._chunk = fn, chunk
 
     @property
-    def function(self) -> Callable[[ModelRequest], Awaitable[_Answer] | _Answer]:
+    def function(self) -> Callable[[ModelRequest], Awaitable[_ModelOutput] | _ModelOutput]:
         """The function that it was made from."""
         return self._fn
 

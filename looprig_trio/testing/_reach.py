@@ -82,7 +82,10 @@ class _OpaqueError(Exception):
 
 
 def reach_of(roots: Iterable[object], deps: object) -> Reach | None:
-    """`None` stands for anything at all. `deps` is what the code gets if it asks a `ctx` for them."""
+    """Work out what code could read or change, starting from `roots`. `None` stands for anything at all.
+
+    `deps` is what the code gets if it asks a `ctx` for them.
+    """
     try:
         return _Walk(deps).over(roots)
     except _OpaqueError:
@@ -90,7 +93,10 @@ def reach_of(roots: Iterable[object], deps: object) -> Reach | None:
 
 
 def takes_only_json(function: Callable[..., object]) -> bool:
-    """Any other argument brings code of its own, as a `Path` does, and does not exist until the call has begun."""
+    """Whether each of a function's parameters is plain JSON or the `ToolContext`.
+
+    Any other argument brings code of its own, as a `Path` does, and does not exist until the call has begun.
+    """
     owner = function.func if isinstance(function, partial) else function
     try:
         hints = [resolve(parameter.annotation, owner) for parameter in signature_of(function).parameters.values()]

@@ -18,13 +18,13 @@ from ..protocols._store import Store
 from ._model import FunctionModel
 from ._run import current_run
 
-# What a fault or a person made of a call. It says nothing about the tool, and changes what later calls find.
+# The statuses that a fault or a person gives a call. They say nothing of the tool, and change what later calls find.
 _CUT_OFF = (ToolStatus.UNKNOWN, ToolStatus.NOT_STARTED, ToolStatus.DENIED)
 _SHOWN = 200
 
 
 class ConversationDiffersError(ModelError, AssertionError):
-    """It fails the turn, and as a failed assertion it fails an exploration too."""
+    """A request differs from the recording. It fails the turn and, as a failed assertion, an exploration too."""
 
 
 class _Entry(NamedTuple):
@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
     exact: bool = True
 
 
-_Exchange: TypeAlias = list[_Entry]  # from one message of the user's to the next
+_Segment: TypeAlias = list[_Entry]  # a message of the user's, and all that follows it up to the next
 
 
 class _Difference(NamedTuple):
@@ -75,11 +75,11 @@ class _Recording:
                 self._transcripts[event.loop_id] += self._entries_of(event)
             elif isinstance(event, ev.HustleStarted):
                 self._hustles.add(event.name)
-        self._conversations = [(id, _exchanges(entries)) for id, entries in self._transcripts.items()]
+        self._conversations = [(id, _segments(entries)) for id, entries in self._transcripts.items()]
         for compacted in self._compactions:
             summary = _Entry(UserMessage(compacted.summary), compacted.seq, exact=False)
             rest = _in_order(self._transcripts[compacted.loop_id])[compacted.upto :]
-            self._conversations.append((compacted.loop_id, _exchanges([summary, *rest])))
+            self._conversations.append((compacted.loop_id, _segments([summary, *rest])))
 
     def _entries_of(self, event: ev.LoopEvent) -> list[_Entry]:
         match event:
@@ -109,14 +109,14 @@ class _Recording:
         return []
 
     def reply(self, request: ModelRequest) -> ModelResponse:
-        asked = _exchanges(_Entry(message, position) for position, message in enumerate(request.messages, 1))
-        stored = [exchanges for id, exchanges in self._conversations if request.loop in self._names[id]]
+        asked = _segments(_Entry(message, position) for position, message in enumerate(request.messages, 1))
+        stored = [segments for id, segments in self._conversations if request.loop in self._names[id]]
         if not stored and request.loop == "compaction" and self._compactions:
             return ModelResponse(self._summary(request))
         if not stored:
             error = ModelError if request.loop in self._hustles else ConversationDiffersError
             raise error(f"the session {self._id!r} has no stored replies of {request.loop!r}")
-        found = [_follow(asked, exchanges) for exchanges in stored]
+        found = [_follow(asked, segments) for segments in stored]
         for response in found:
             if isinstance(response, ModelResponse):
                 return response
@@ -128,14 +128,14 @@ class _Recording:
         )
 
     def _summary(self, request: ModelRequest) -> str:
-        """The one that follows the earlier summary which the request holds, if it holds any."""
+        """The stored summary with which to answer a compaction: the one after the last that the request holds."""
         summaries = [compacted.summary for compacted in self._compactions]
         done = [number for number, summary in enumerate(summaries, 1) if summary in request.messages[0].text]
         return summaries[min(max(done, default=0), len(summaries) - 1)]
 
 
 def _response_of(event: ev.ModelReplied) -> ModelResponse:
-    """As the provider gave it, before the runtime put ids of its own on the calls."""
+    """Rebuild a stored reply as the provider gave it, before the runtime put ids of its own on the calls."""
     parts = [
         ToolCall(part.name, part.arguments_json, id=part.provider_id) if isinstance(part, ToolCall) else part
         for part in event.message.content
@@ -145,7 +145,7 @@ def _response_of(event: ev.ModelReplied) -> ModelResponse:
 
 
 def _in_order(entries: Iterable[_Entry]) -> list[_Entry]:
-    """Results are stored as they come, and a model gets them in the order of their calls."""
+    """Put results after their reply, in the order of its calls, as a model gets them. They are stored as they come."""
     ordered: list[_Entry] = []
     entries = list(entries)
     results = {entry.message.call_id: entry for entry in entries if isinstance(entry.message, ToolResult)}
@@ -157,18 +157,21 @@ def _in_order(entries: Iterable[_Entry]) -> list[_Entry]:
     return ordered
 
 
-def _exchanges(entries: Iterable[_Entry]) -> list[_Exchange]:
-    exchanges: list[_Exchange] = []
+def _segments(entries: Iterable[_Entry]) -> list[_Segment]:
+    segments: list[_Segment] = []
     for entry in _in_order(entries):
-        if isinstance(entry.message, UserMessage) or not exchanges:
-            exchanges.append([])
+        if isinstance(entry.message, UserMessage) or not segments:
+            segments.append([])
         if not (isinstance(entry.message, AssistantMessage) and entry.message.interrupted):
-            exchanges[-1].append(entry)
-    return exchanges
+            segments[-1].append(entry)
+    return segments
 
 
-def _follow(asked: Sequence[_Exchange], stored: Sequence[_Exchange]) -> ModelResponse | _Difference | None:
-    """The next reply, or `None` where the recording has none. An earlier exchange may have been cut short."""
+def _follow(asked: Sequence[_Segment], stored: Sequence[_Segment]) -> ModelResponse | _Difference | None:
+    """Compare a request with a recording, and return the next reply, the first difference, or `None` for no reply.
+
+    An earlier segment may have been cut short.
+    """
     disturbed = (run := current_run.get()) is not None and run.disturbed
     remaining, theirs = iter(stored), list[_Entry]()
     for ours in asked:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from ..errors import InvalidArgumentError
-from ._run import Chooser, OffCourseError, Option, Run, Step
+from ._run import Chooser, OffCourseError, Option, ScenarioRun, Step
 
 MISFIT = "this replay does not fit the scenario, which has changed or is not deterministic; run it without replay="
 
@@ -18,7 +18,10 @@ _OF_CHECK = re.compile(r"s(?P<seed>\d{1,99})c(?P<steps>\d{1,9})\.(?P<digest>[0-9
 
 @attrs.frozen(kw_only=True)
 class Replay:
-    """One of `check` has a `digest` of what its `steps` were called, since any edit may change what a number means."""
+    """The seed, settings and choices that run one order again.
+
+    One made by `check` has a `digest` of what its `steps` were called, since any edit may change what a number means.
+    """
 
     seed: int
     numbers: list[int]
@@ -46,13 +49,13 @@ class Replay:
         how = f"d{self.max_deadlines}{'x' * self.strict}" if self.digest is None else f"c{self.steps}.{self.digest}"
         return "-".join([f"s{self.seed}{how}", *map(str, numbers)])
 
-    def fits(self, run: Run) -> bool:
+    def fits(self, run: ScenarioRun) -> bool:
         if self.digest is None:
             return len(numbers_of(run)) >= len(self.numbers)
         return len(run.steps) >= self.steps and digest_of(run.steps[: self.steps]) == self.digest
 
 
-def numbers_of(run: Run) -> list[int]:
+def numbers_of(run: ScenarioRun) -> list[int]:
     return [step.taken for step in run.steps if len(step.options) > 1]
 
 

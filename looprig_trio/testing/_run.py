@@ -46,15 +46,15 @@ Chooser: TypeAlias = Callable[[Sequence[Option]], int]
 
 DEADLINE = Option("the next deadline", rare=True)
 
-current_run: trio.lowlevel.RunVar["Run | None"] = trio.lowlevel.RunVar("looprig_trio.run", default=None)
+current_run: trio.lowlevel.RunVar["ScenarioRun | None"] = trio.lowlevel.RunVar("looprig_trio.run", default=None)
 
 
 class OffCourseError(Exception):
-    """A chooser's way to say that the run is not offering what it expected."""
+    """A chooser raises it when the run does not offer the options that it expected."""
 
 
 class OnPurposeError(RuntimeError):
-    """How a `Misbehaviour` fails."""
+    """The error that a `Misbehaviour` raises, which an exploration does not count as a bug."""
 
 
 async def pause(label: str) -> None:
@@ -65,8 +65,8 @@ async def pause(label: str) -> None:
         await run.pause(str(label))
 
 
-class Run(trio.abc.Clock, trio.abc.Instrument):
-    """Its choices are the pauses and the deadlines.
+class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
+    """One run of a scenario, in which a chooser picks the order of the pauses and the deadlines.
 
     It is `partial` if it kept an order from the search, and `disturbed` once it has shut down, interrupted or crashed.
     """
@@ -120,7 +120,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         self.end()
 
     def fail(self, kind: str, message: str, cause: BaseException | None = None) -> None:
-        """The first failure counts. From then on the run is unwound."""
+        """Record a failure and end the run, unless it is over already."""
         if not self.story.over:
             self.failure = Failure(kind, message, cause)
             self.end()
@@ -129,7 +129,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         self.fail(*_raised(what, sole_error(error)))
 
     def end(self) -> None:
-        """Nothing that happens from now on counts, and whatever is still there is unwound."""
+        """End the run. Nothing that happens from now on counts, and whatever is still there is unwound."""
         if not self.story.over:
             self.story.over = True
             self._busy = 0
@@ -220,7 +220,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
         trio.lowlevel.reschedule(task)
 
     def order(self, batch: list[Task]) -> None:
-        """Trio calls this on every pass of its loop, with the tasks that are about to run."""
+        """Arrange the tasks that are about to run, and watch for a livelock. Trio calls it on each pass of its loop."""
         self.batches += 1
         self._busy += 1
         if self._jumped:
@@ -238,7 +238,7 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             self.fail("livelock", f"livelock: {spinning} keeps running, and never waits:{self._who_waits()}")
 
     def _hold_back(self, batch: list[Task]) -> None:
-        """Here a task waits for its turn only at a pause, so all that can run do."""
+        """Take out of `batch` the tasks that must wait to be chosen. Here none must: they wait only at a pause."""
 
     def _unwind(self) -> None:
         if self._busy > _BATCHES_TO_UNWIND:
@@ -259,7 +259,10 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
             self._notice(f"the {job} raised", job.error)
 
     def _notice(self, what: str, error: BaseException) -> None:
-        """The runtime makes a result of whatever a tool or a model raises, and that would hide a bug."""
+        """Fail the run on an exception that the runtime has handled, or note it, if it looks like a bug.
+
+        The runtime makes a result of whatever a tool or a model raises, which would hide it.
+        """
         if (failed := find(error, AssertionError)) is not None:
             self.fail(*_raised(what, failed))
         elif isinstance(error, Exception) and not isinstance(error, LooprigError | OnPurposeError):
@@ -282,7 +285,10 @@ class Run(trio.abc.Clock, trio.abc.Instrument):
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Collecting garbage finalizes generators, at moments that differ from run to run. Once, afterwards, is cheaper."""
+    """Turn off the garbage collector for a block.
+
+    It finalizes generators at moments that differ from run to run, and collecting once afterwards is cheaper.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

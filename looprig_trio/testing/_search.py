@@ -1,4 +1,4 @@
-"""Which order to run next. Both searches walk one tree of the orders so far, so none comes twice."""
+"""The searches that pick which order to run next. Each keeps a tree of the orders so far, so none comes twice."""
 
 import heapq
 import random
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from ._run import OffCourseError, Option, Run
+from ._run import OffCourseError, Option, ScenarioRun
 from ._story import Failure
 
 _RARE_WEIGHT = 0.1
@@ -31,7 +31,7 @@ class _Node:
 
 
 class RandomSearch:
-    """After the first, each run walks down at random and avoids what is finished.
+    """A search in which each run but the first walks down the tree of orders at random, avoiding what is finished.
 
     So a small tree is exhausted, and a large one is sampled from top to bottom.
     """
@@ -70,7 +70,7 @@ class RandomSearch:
         # Uneven, and kept for a whole run: with a fair coin at each step, no task would fall far behind.
         return self._random.lognormvariate(0, 1.5) * (_RARE_WEIGHT if option.rare else 1)
 
-    def end(self, run: Run) -> None:
+    def end(self, run: ScenarioRun) -> None:
         """Take note of a run, which fails here if it ended where another went on."""
         if self._path[-1].options is not None and run.failure is None:
             run.failure = Failure("off course", self._differs(()), None)
@@ -88,10 +88,10 @@ class RandomSearch:
 
 
 class FewestChangesFirst(RandomSearch):
-    """Every other run follows a plan: the first order with one choice changed, then with two, and so on.
+    """A search that tries the first order with one choice changed, then with two, and so on.
 
-    Most bugs need only one or two things to go an unusual way, however long the run. The runs in between are
-    random, for the bugs that need more.
+    Most bugs need only one or two things to go an unusual way, however long the run. Every other run follows such a
+    plan. The runs in between are random, for the bugs that need more.
     """
 
     def __init__(self, seed: int) -> None:
@@ -113,7 +113,7 @@ class FewestChangesFirst(RandomSearch):
         weight = self._random.lognormvariate(0, 1.5)
         return weight * self._rare_weight if option.rare else weight
 
-    def end(self, run: Run) -> None:
+    def end(self, run: ScenarioRun) -> None:
         if not self.runs:  # about one rare thing in a run, as likely near its end as near its start
             self._rare_weight = 1 / max(sum(option.rare for step in run.steps for option in step.options), 1)
         if self._plan is not None and len(self._plans) < _MOST_PLANS:
@@ -121,7 +121,7 @@ class FewestChangesFirst(RandomSearch):
         super().end(run)
         self._plan = dict(heapq.heappop(self._plans)[2]) if self._plans and self.runs % 2 else None
 
-    def _add_plans(self, run: Run, changes: tuple[tuple[int, int], ...]) -> None:
+    def _add_plans(self, run: ScenarioRun, changes: tuple[tuple[int, int], ...]) -> None:
         first = changes[-1][0] + 1 if changes else 0
         for number, step in enumerate(run.steps[first:], first):
             for branch in range(len(step.options)):

@@ -1,16 +1,19 @@
-"""From an order that fails to a short one that fails in the same way."""
+"""Shrinking an order that fails to a short one that fails in the same way."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from ._replay import by_number, numbers_of
-from ._run import Chooser, Option, Run
+from ._run import Chooser, Option, ScenarioRun
 from ._search import NOT_DETERMINISTIC
 
 _SHRINK_BATCHES = 100_000
 
 
 def _by_preference(plan: list[Option]) -> Chooser:
-    """Takes the earliest of the plan that is on offer, so that a plan still means something with a part cut out."""
+    """Make a chooser that takes the earliest option of `plan` that is on offer.
+
+    So a plan still means something with a part cut out.
+    """
     remaining = plan.copy()
 
     def choose(options: Sequence[Option]) -> int:
@@ -22,12 +25,12 @@ def _by_preference(plan: list[Option]) -> Chooser:
     return choose
 
 
-def _size(run: Run) -> tuple[int, int, list[int]]:
+def _size(run: ScenarioRun) -> tuple[int, int, list[int]]:
     # Faults and deadlines count first: a needless one can cut a run short, and would mislead its reader.
     return sum(step.options[step.taken].rare for step in run.steps), len(run.steps), numbers_of(run)
 
 
-def _variations(run: Run) -> Iterator[list[Option]]:
+def _variations(run: ScenarioRun) -> Iterator[list[Option]]:
     steps = [step for step in run.steps if len(step.options) > 1]
     plan = [step.options[step.taken] for step in steps]
     width = len(plan)
@@ -48,7 +51,7 @@ class _Played:
         self._next: dict[int, _Played] = {}
         self._options: Sequence[Option] = ()  # none where a run has ended
 
-    def add(self, run: Run) -> None:
+    def add(self, run: ScenarioRun) -> None:
         node = self
         for step in run.steps:
             node._options = step.options
@@ -61,7 +64,7 @@ class _Played:
         return node is not None
 
 
-def shrink(play: Callable[[Chooser], Run], run: Run, most_runs: int) -> Run:
+def shrink(play: Callable[[Chooser], ScenarioRun], run: ScenarioRun, most_runs: int) -> ScenarioRun:
     assert run.failure is not None
     kind = run.failure.kind
     if kind in ("off course", "unseen"):

@@ -9,7 +9,7 @@ _MOST_LINES = 120
 
 
 class Failure(NamedTuple):
-    """Two failures of one `kind` are taken for the same bug."""
+    """Why a run failed. Two failures of one `kind` are taken for the same bug."""
 
     kind: str
     message: str
@@ -27,7 +27,7 @@ class Story:
             self._lines.append((self.now, text, []))
 
     def tell_item(self, text: str, item: str) -> None:
-        """Items that follow each other at one moment share a line."""
+        """Tell `text` with an item after it. Items of one text that follow each other at one moment share a line."""
         if not self.over:
             if not self._lines or self._lines[-1][:2] != (self.now, text):
                 self.tell(text)

@@ -18,7 +18,7 @@ _NOT_THE_USERS = _OURS | {"trio", "trio_util", "outcome"} | sys.stdlib_module_na
 _MOST_LISTED = 30
 
 label: ContextVar[str] = ContextVar("label")
-"""Tells a call from earlier ones of the same tool."""
+"""The name of the running call in a story, which tells it from earlier calls of the same tool."""
 
 
 class Place(NamedTuple):
@@ -46,7 +46,7 @@ def job_of(task: Task) -> Job[Any] | None:
 
 
 def job_to_begin(task: Task) -> Job[Any] | None:
-    """The job, if the task is one that has yet to take its first step."""
+    """The job that a task is about to begin, if it has yet to take its first step."""
     frame = getattr(task.coro, "cr_frame", None)
     if frame is None or not frame.f_code.co_qualname.startswith("Job."):
         return None
@@ -65,7 +65,7 @@ def name_of(task: Task) -> str:
 
 @lru_cache(maxsize=1024)
 def is_users(module: str | None) -> bool:
-    """Whatever is not Python's, Trio's or ours is the user's, and that includes their libraries."""
+    """Whether a module is the user's: anything but Python's, Trio's or ours, so their libraries too."""
     return str(module).partition(".")[0] not in _NOT_THE_USERS
 
 
@@ -95,7 +95,7 @@ def is_in_users_code(task: Task) -> bool:
 
 
 def _is_trap(generator: "GeneratorType[Any, Any, Any]") -> bool:
-    """Every wait in Trio ends in a generator of Trio's."""
+    """Whether a suspended generator is not the user's, like the one of Trio's in which every wait ends."""
     return generator.gi_frame is not None and not in_users_code(generator.gi_frame)
 
 
@@ -162,7 +162,10 @@ def _whereabouts(task: Task) -> str:
 
 
 def who_waits(tasks: Iterable[Task]) -> str:
-    """The tasks that are in the user's code. The runtime's own only wait for those, so they are left out."""
+    """Describe where the tasks in the user's code wait, one to a line.
+
+    The runtime's own tasks only wait for those, so they are listed only if there are no others.
+    """
     tasks = list(tasks)
     involved = [task for task in tasks if is_in_users_code(task)] or tasks
     lines = sorted(map(_whereabouts, involved))

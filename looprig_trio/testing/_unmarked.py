@@ -3,14 +3,14 @@
 from trio.lowlevel import Task
 
 from .._base.text import printable
-from ._run import Chooser, Run
+from ._run import Chooser, ScenarioRun
 from ._tasks import at, awaited_by_user, frames_of, in_our_code, is_in_users_code, job_of, name_of, users_place
 
 _MOST_NAMED = 5
 
 
-class UnmarkedRun(Run):
-    """A run that also notes where the user's code awaits something that is not the runtime. One is enough."""
+class UnmarkedRun(ScenarioRun):
+    """A run that also notes where the user's code awaits anything but the runtime. Only the first run is one."""
 
     def __init__(self, chooser: Chooser, seed: int, max_deadlines: int, strict: bool) -> None:
         super().__init__(chooser, seed, max_deadlines, strict)
