@@ -15,7 +15,8 @@ from ._runtime.hosting import open_runtime
 from ._runtime.ref import SessionRef
 from ._runtime.runtime import Runtime
 from ._session.handle import Session
-from ._session.ticket import Reply, Ticket
+from ._session.reply import Reply
+from ._session.verbs import Ticket
 from .errors import ToolError
 from .messages import (
     AssistantMessage,

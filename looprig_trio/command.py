@@ -1,34 +1,34 @@
-"""What a session can be told. `Session` and `Ticket` send these for you.
+"""What a session can be told. `Session`, `SessionRef` and `Ticket` send these for you.
 
-A command is a plain value that means the same wherever it is read. The slot for its answer travels beside it, so
-the runtime never looks at a command's own `reply` or `received`.
+A command is a plain value that means the same wherever it is read: in a mailbox, or in the store's inbox.
 """
-
-from typing import Any
 
 import attrs
 
 from ._base.kinds import Decision
-from .event import InputAccepted, Requirement
-from .messages import ToolResult
+from .event import Requirement
+from .messages import ToolResult, UserMessage
 
 __all__ = ["Answer", "Cancel", "Claim", "Complete", "Interrupt", "InterruptAll", "Retry", "Shutdown", "Submit"]
 
 
-def _unused() -> Any:
-    return attrs.field(default=None, eq=False, repr=False)
-
-
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Submit:
-    """Take an input. `offer` is the record to store, if the loop accepts it.
+    """Take an input. It is `screened` once hooks have seen it.
 
-    It is `screened` once hooks have seen it.
+    `loop` names a definition or a child, and is empty for the first loop. The other fields are `InputAccepted`'s.
     """
 
-    offer: InputAccepted
-    reply: Any = _unused()
-    screened: bool = attrs.field(default=False, kw_only=True)
+    input_id: str
+    message: UserMessage
+    loop: str = ""
+    key: str | None = None
+    context_json: str | None = None
+    steer: bool = False
+    due: float | None = None
+    from_turn: str | None = None
+    trace: str | None = None
+    screened: bool = False
 
 
 @attrs.frozen
@@ -36,7 +36,6 @@ class Retry:
     """Continue the failed turn of an input."""
 
     input_id: str
-    reply: Any = _unused()
 
 
 @attrs.frozen
@@ -53,7 +52,7 @@ class InterruptAll:
 
 @attrs.frozen
 class Cancel:
-    """As `Interrupt`, for one input. If its turn has failed at the model, stop sending it there."""
+    """Withdraw one input or stop its turn. If that turn has failed at the model, stop sending the input there."""
 
     input_id: str
 
@@ -78,7 +77,7 @@ class Answer:
 
 @attrs.frozen
 class Complete:
-    """Give a deferred call its result. `digest` is that of the result as it was given, before any hook saw it.
+    """Give a deferred call its result. `digest` is that of the result as it was given, before any hook or limit.
 
     It is `screened` once hooks have seen it, which follows a `Claim` that came in time.
     """
@@ -102,10 +101,6 @@ class Claim:
 
 @attrs.frozen
 class Shutdown:
-    """Start nothing more, cancel tools after `grace` seconds, store what is known, and exit.
-
-    The loop answers as it exits, with its own failure if it had one.
-    """
+    """Stop the session: start nothing more, cancel tools after `grace` seconds, and store what is known."""
 
     grace: float
-    received: Any = _unused()

@@ -59,8 +59,10 @@ __all__ = [
     "StopReason",
     "TeardownStep",
     "TokenDelta",
+    "ToolCallBlocked",
     "ToolCallCompleted",
     "ToolCallDeferred",
+    "ToolCallRestarted",
     "ToolCallStarted",
     "ToolCallUnstarted",
     "ToolProgress",
@@ -178,7 +180,7 @@ class Event:
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class DurableEvent(Event):
-    """`seq` is the position in the session's journal, from 1 with no gaps. `at` is a Unix time."""
+    """An event that is stored. `seq` is its position in the journal, from 1 with no gaps, and `at` a Unix time."""
 
     seq: int = 0
     at: float = 0.0
@@ -189,13 +191,15 @@ class LeaseFence(DurableEvent):
     """A runtime took the session. Each ownership begins with this, and shuts out the one before.
 
     `input_hooks` says that its rig has an `on_input`, and `tool_hooks` an `around_tool`. A program with no rig cannot
-    run them, and is refused what they would have to see.
+    run them, and is refused what they would have to see. `size_limits` has those of its limits on the size of inputs
+    and results that are not the default, by name.
     """
 
     epoch: int
     holder: str
     input_hooks: bool = False
     tool_hooks: bool = False
+    size_limits: tuple[tuple[str, int], ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -250,7 +254,7 @@ class SessionStopped(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class LoopEvent(DurableEvent):
-    """`loop` is the definition's name and `loop_id` the instance. In a child, `parent_call` started it."""
+    """An event of one loop: the instance `loop_id` of the definition `loop`. In a child, `parent_call` started it."""
 
     loop: str
     loop_id: str
@@ -273,9 +277,10 @@ class HistoryImported(LoopEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Forked(LoopEvent):
-    """The imported history is that of the session `source`, up to the input `before`, which had cost `usage`.
+    """The session is a fork: its history is that of `source`, up to the input `before`, which had cost `usage`.
 
-    The definition `answering` has the conversation, and sees `summary` in place of its first `upto` messages.
+    The definition `answering` has the conversation. It sees `summary` in place of the first `upto` messages, and a note
+    in place of those at the positions `withdrawn`.
     """
 
     source: str
@@ -284,14 +289,15 @@ class Forked(LoopEvent):
     answering: str = ""
     upto: int = 0
     summary: str = ""
+    withdrawn: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class InputAccepted(LoopEvent):
-    """The loop owes an answer to `message`. `reports_on` names a background delegation whose result it is.
+    """The loop took an input, and owes an answer to `message`.
 
-    One with a `due` time, which is a Unix time, joins the queue only then. `from_turn` names the turn whose tool
-    submitted it. `trace` is what an instrument gave of the submitter's trace.
+    One with a `due` time, which is a Unix time, joins the queue only then. `reports_on` names a background delegation
+    whose result it is, and `from_turn` the turn whose tool submitted it. `trace` is the submitter's trace context.
     """
 
     input_id: str
@@ -353,15 +359,19 @@ class WaitClaimed(LoopEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Compacted(LoopEvent):
-    """The model now sees `summary` in place of the first `upto` messages of the transcript."""
+    """The model now sees `summary` in place of the first `upto` messages of the transcript.
+
+    `forgotten` has the ids of the finished children that only those messages told of. They take no more input.
+    """
 
     upto: int
     summary: str
+    forgotten: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnEvent(LoopEvent):
-    """`turn_id` is the id of the input that opened the turn."""
+    """An event of one turn. `turn_id` is the id of the input that opened it."""
 
     turn_id: str
 
@@ -383,7 +393,7 @@ class ResumedAlone(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HandedOff(TurnEvent):
-    """Once this step's calls have their results, the definition `to` has the conversation."""
+    """A call handed the conversation to the definition `to`, which has it once the step's calls have their results."""
 
     call_id: str
     to: str
@@ -427,7 +437,23 @@ class PromptSent(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallStarted(TurnEvent):
-    """From here on the call may have had its effect."""
+    """A call is about to run. From here on it may have had its effect."""
+
+    call_id: str
+    tool: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ToolCallRestarted(TurnEvent):
+    """An idempotent call that an earlier owner started runs again."""
+
+    call_id: str
+    tool: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ToolCallBlocked(TurnEvent):
+    """A sequential call waits for the children that earlier calls started, and its loop has nothing else to do."""
 
     call_id: str
     tool: str
@@ -545,7 +571,7 @@ class TurnInterrupted(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleStarted(DurableEvent):
-    """A run was admitted, on behalf of `loop_id` and at the cost of `turn_id`, by the tool call `call_id`, if any."""
+    """A hustle's run was admitted: for `loop_id`, at the cost of `turn_id`, and by the tool call `call_id`, if any."""
 
     run_id: str
     name: str
@@ -557,7 +583,7 @@ class HustleStarted(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleCompleted(DurableEvent):
-    """A run succeeded. `duration` leaves out its time in the queue."""
+    """A hustle's run succeeded. `duration` leaves out its time in the queue."""
 
     run_id: str
     name: str
@@ -567,7 +593,7 @@ class HustleCompleted(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleFailed(DurableEvent):
-    """A run failed. One that a crash cut off is closed on restore, as `canceled`."""
+    """A hustle's run failed. One that a crash cut off is closed on restore, as `canceled`."""
 
     run_id: str
     name: str
@@ -611,7 +637,7 @@ class WorkspaceRestored(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class LiveEvent(Event):
-    """Never stored, and dropped for a subscriber that is behind. The fields are those of a `TurnEvent`."""
+    """An event that is never stored, and that a subscriber who is behind misses. It has a `TurnEvent`'s fields."""
 
     loop: str
     loop_id: str
@@ -630,7 +656,7 @@ class TokenDelta(LiveEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelRetrying(LiveEvent):
-    """Drop the text of `attempt`: it failed with `error`, and the next begins in `delay` seconds."""
+    """A model's `attempt` failed with `error`, so its text is void. The next begins in `delay` seconds."""
 
     attempt: int
     error: str

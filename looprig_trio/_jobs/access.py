@@ -28,9 +28,9 @@ log = logging.getLogger("looprig_trio")
 
 @attrs.frozen
 class Screening:
-    """`call` may run if `denial` is empty and everything `gated` has been approved. A gate shows `shown`.
+    """What screening found: `call` may run if `denial` is empty and everything `gated` has been approved.
 
-    It has `moved` if an earlier gate showed other values, which it can no longer run with.
+    A gate shows `shown`. It has `moved` if an earlier gate showed other values, which it can no longer run with.
     """
 
     request: Request
@@ -56,12 +56,8 @@ class Screening:
         )
 
 
-def needs_screening(tool: Tool) -> bool:
-    return tool.approval or tool.question or tool.prepare is not None
-
-
 def use_of(name: str) -> Requirement:
-    """Stands for a whole tool, where a call lists no requirements of its own."""
+    """The requirement that stands for a whole tool, where a call lists no requirements of its own."""
     rule = Candidate(kind="tool", match=name, description=f"Use {name} from now on")
     return Requirement(kind="tool", match=name, description=f"Use {name}", candidates=[rule])
 
@@ -85,7 +81,7 @@ async def screen(tool: Tool, call: ToolCall, ctx: CallScope, approved: Approved 
     if request.execution_id not in ("", ctx.call_id):
         raise RequestValidationError(RequestValidationKind.INVALID_FIELD, "execution_id")
     always_asks = tool.approval or tool.question
-    policy, gated = ctx.site.host.rig.access, []
+    policy, gated = ctx.site.env.rig.access, []
     for requirement in () if policy is None and request.policy_only else request.requirements:
         try:
             access = await _ask_policy(policy, requirement)

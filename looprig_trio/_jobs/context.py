@@ -14,8 +14,8 @@ from .._base.interrupts import protected
 from .._rig.limits import Limits
 from ..event import ToolProgress
 from ..protocols._access import Grant
-from .host import Site
 from .jobs import current_job
+from .site import Site
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class LoopScope:
 
     @property
     def session_id(self) -> str:
-        return self.site.host.id
+        return self.site.env.session_id
 
     @property
     def loop(self) -> str:
@@ -39,24 +39,24 @@ class LoopScope:
 
     @property
     def deps(self) -> Any:
-        return self.site.host.deps
+        return self.site.env.deps
 
     @property
     def context(self) -> Any:
-        turn = self.site.host.state.turns.get(self.site.turn_id or "")
+        turn = self.site.state.turns.get(self.site.turn_id or "")
         return None if turn is None or turn.context_json is None else json.loads(turn.context_json)
 
     @property
     def workspace(self) -> Path | None:
-        workspace = self.site.host.workspace
+        workspace = self.site.env.workspace
         return None if workspace is None else workspace.root
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
-        return await self.site.host.resources.get(key, factory)
+        return await self.site.env.resources.get(key, factory)
 
 
 class _Checkpoint:
-    """Unlike a coroutine, it does not have to be awaited."""
+    """A checkpoint that, unlike a coroutine, does not have to be awaited."""
 
     def __await__(self) -> Generator[Any, None, None]:
         return trio.lowlevel.checkpoint().__await__()  # noqa: ASYNC105
@@ -74,7 +74,7 @@ class CallScope(LoopScope):
 
     @property
     def limits(self) -> Limits:
-        return self.site.host.limits
+        return self.site.env.limits
 
     @property
     def in_hustle(self) -> bool:
@@ -84,27 +84,27 @@ class CallScope(LoopScope):
         if trio.lowlevel.in_trio_task():
             self._show(str(text))
         else:
-            trio.from_thread.run_sync(self._show, str(text), trio_token=self.site.host.jobs.token)
+            trio.from_thread.run_sync(self._show, str(text), trio_token=self.site.env.jobs.token)
         return _Checkpoint()
 
     def _show(self, text: str) -> None:
-        host, loop = self.site.host, self.site.loop
-        turn = host.state.running_turn(loop)
+        hub, loop = self.site.session.hub, self.site.loop
+        turn = self.site.state.running_turn(loop)
         if turn and (call := turn.calls.get(self.call_id)) and call.result is None:
-            host.hub.show(ToolProgress(**loop.turn_tags(), call_id=self.call_id, tool=self._tool, text=text))
+            hub.show(ToolProgress(**loop.turn_tags(), call_id=self.call_id, tool=self._tool, text=text))
 
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
-        return await self.site.host.hustles.run_named(name, input, self.site.turn_id, self.call_id, **options)
+        return await self.site.session.run_hustle(name, input, self.site.turn_id, self.call_id, **options)
 
     async def submit(self, input: Any, *, delay: float = 0) -> Any:
         self._submitted += 1
         # The same when the call runs again. Hashed, or ids would grow with each link in a chain of such inputs.
         input_id = hashlib.sha256(f"{self.call_id} submits {self._submitted}".encode()).hexdigest()[:24]
-        return await self.site.host.submit_from_tool(self.site, input_id, input, delay)
+        return await self.site.session.submit_from_tool(self.site, input_id, input, delay)
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         job = current_job.get()
         assert job is not None, "a ToolContext works only inside its own call"
         # A test's clock jumps while a thread works, which would use up `prepare_timeout` at once.
         with job.off_the_clock() if is_virtual() and not self.ran else nullcontext():
-            return await self.site.host.threads.run(job, fn)
+            return await self.site.env.threads.run(job, fn)

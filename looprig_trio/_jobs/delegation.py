@@ -16,54 +16,46 @@ from .._rig.function import tool
 from .._state.commands import Delegate, HandOff
 from .._state.data import LoopState
 from .._state.turns import report_of
+from .._state.wants import BuiltinTool
 from ..command import Submit
 from ..errors import InputRejectedError, OutcomeUnknownError, SessionError, ToolError, TurnRejectedError
-from ..event import DelegationRefused, InputAccepted, TurnDone, TurnFailed, TurnRejected
+from ..event import TurnDone, TurnFailed
 from ..messages import UserMessage
 from ..protocols import Tool, ToolContext
 from .context import CallScope
-from .host import Site
+from .site import Site, Until
 
 _LISTED = 256
 
-_ADVICE = {
-    Kind.LOOP_DEPTH_EXCEEDED: "you may not delegate any deeper; do the work yourself",
-    Kind.LOOP_QUOTA_EXCEEDED: "too many agents are at work, or have been started for this request; finish with those",
-}
 
-
-class BuiltinTool(Tool):
-    """One of the runtime's own. It only waits, so it takes none of the step's parallel slots, and needs no grace."""
-
-    __slots__ = ()
-
-
-def site_of(ctx: ToolContext) -> Site:
+def _site_of(ctx: ToolContext) -> Site:
     assert isinstance(ctx, CallScope)
     return ctx.site
 
 
 def _child(ctx: ToolContext, agent_id: str) -> LoopState:
-    child = site_of(ctx).host.state.loops.get(agent_id)
+    child = _site_of(ctx).state.loops.get(agent_id)
     if child is None or child.parent_id != ctx.loop_id:
-        raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you have started no agent {agent_id!r}; see list_agents.")
+        advice = "One that had finished is gone once the conversation is summarised. See list_agents, or start another"
+        raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you have no agent {agent_id!r}. {advice}.")
     return child
 
 
 async def _delegate(ctx: ToolContext, name: str, child_id: str | None, text: str, wait: bool) -> dict[str, str]:
-    host, call_id = site_of(ctx).host, ctx.call_id
+    site, call_id = _site_of(ctx), ctx.call_id
+    state, hub = site.state, site.session.hub
     try:
-        if call_id not in host.state.inputs:
-            await _send(ctx, name, child_id, text, wait)
+        if call_id not in state.inputs:
+            await _send(site, call_id, name, child_id, text, wait)
     except SessionError as error:
-        if host.closing:
+        if site.closing:
             raise  # leaves the call open, for the restore
         raise ToolError(str(error)) from error
-    child_id = host.state.delegations[call_id].child_id
+    child_id = state.delegations[call_id].child_id
     if not wait:
         return {"agent_id": child_id, "state": "working", "note": "Its report will come as a message."}
-    await host.hub.until(lambda: host.hub.has_ended(call_id))
-    end = host.state.end_of(call_id)
+    await hub.until(lambda: hub.has_ended(call_id))
+    end = state.end_of(call_id)
     if isinstance(end, TurnDone):
         return report_of(child_id, end)
     if not isinstance(end, TurnFailed):
@@ -73,27 +65,20 @@ async def _delegate(ctx: ToolContext, name: str, child_id: str | None, text: str
     raise ToolError(f"The agent {child_id} failed ({end.reason}): {end.detail}")
 
 
-async def _send(ctx: ToolContext, name: str, child_id: str | None, text: str, wait: bool) -> None:
-    """The intent is stored before the child hears of it, so a restore never finds a child that nobody asked for."""
-    host, loop, turn_id, _ = site_of(ctx)
-    assert turn_id is not None
-    call_id, is_new = ctx.call_id, child_id is None
-    host.check_open()
-    if call_id not in host.state.delegations:
-        child_id = child_id or f"{name}-{host.mint(Kind.LOOP_ID_GENERATION_FAILED)}"
-        for event in await host.loops.send(loop.id, Delegate(turn_id, call_id, child_id, wait, is_new)):
-            if isinstance(event, DelegationRefused):
-                raise SessionError(event.kind, _ADVICE[event.kind])
-    await host.hub.wait_stored()
-    host.check_open()
-    if call_id not in host.state.delegations:
-        raise ToolError("Not run: your turn is over.")
-    child = host.loops.start(name, host.state.delegations[call_id].child_id, call_id, loop.id)
-    offer = InputAccepted(**child.tags(), input_id=call_id, message=UserMessage(text), steer=not is_new)
-    for event in await host.loops.send(child.id, Submit(offer)):
-        if isinstance(event, TurnRejected):
-            rejected = InputRejectedError(event.reason, TurnRejectedError(event.reason))
-            raise SessionError(Kind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=rejected)
+async def _send(site: Site, call_id: str, name: str, child_id: str | None, text: str, wait: bool) -> None:
+    """Give a child its input. The intent is stored first, so a restore never finds a child that nobody asked for."""
+    loops, is_new = site.session.loops, child_id is None
+    assert site.turn_id is not None
+    loops.check_open()
+    child_id = child_id or f"{name}-{site.session.new_id(Kind.LOOP_ID_GENERATION_FAILED)}"
+    await loops.send(site.loop.id, Delegate(site.turn_id, call_id, child_id, wait, is_new), Until.STORED)
+    loops.check_open()
+    child = loops.start(name, loops.state.delegations[call_id].child_id, call_id, site.loop.id)
+    try:
+        await loops.send(child.id, Submit(input_id=call_id, message=UserMessage(text), steer=not is_new), Until.DECIDED)
+    except TurnRejectedError as error:
+        rejected = InputRejectedError(error.reason, error)
+        raise SessionError(Kind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=rejected) from rejected
 
 
 async def start_agent(agent: str, task: str, ctx: ToolContext, wait: bool = True) -> dict[str, str]:
@@ -102,10 +87,9 @@ async def start_agent(agent: str, task: str, ctx: ToolContext, wait: bool = True
     With wait, the result is its answer; call this several times at once to work in parallel.
     Without, you go on, and its report comes later as a message.
     """
-    host, loop, _, _ = site_of(ctx)
-    definition = host.loops.definition(loop)
-    allowed = definition.delegates if definition else ()
-    if agent not in allowed and ctx.call_id not in host.state.inputs:
+    site = _site_of(ctx)
+    allowed = getattr(site.definition, "delegates", ())
+    if agent not in allowed and ctx.call_id not in site.state.inputs:
         raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you may start only {', '.join(allowed)}.")
     return await _delegate(ctx, agent, None, task, wait)
 
@@ -117,9 +101,9 @@ async def message_agent(agent_id: str, message: str, ctx: ToolContext, wait: boo
 
 async def list_agents(ctx: ToolContext) -> dict[str, Any]:
     """List the agents that you started, and whether each is working or idle."""
-    host, loop, _, _ = site_of(ctx)
+    state, loop = _site_of(ctx).state, _site_of(ctx).loop
     agents = [
-        {"agent_id": id, "agent": host.state.loops[id].name, "state": "working" if id in host.state.busy else "idle"}
+        {"agent_id": id, "agent": state.loops[id].name, "state": "working" if id in state.busy else "idle"}
         for id in loop.children[-_LISTED:]
     ]
     return {"agents": agents, "older_not_listed": len(loop.children) - len(agents)}
@@ -127,26 +111,23 @@ async def list_agents(ctx: ToolContext) -> dict[str, Any]:
 
 async def stop_agent(agent_id: str, ctx: ToolContext) -> dict[str, str]:
     """Stop an agent that you started, and those that it started. It sends no report, and can be messaged again."""
-    host = site_of(ctx).host
-    family = [_child(ctx, agent_id).id]
-    for id in family:
-        family += host.state.loops[id].children
-    was_working = await host.loops.interrupt(family)
+    loops = _site_of(ctx).session.loops
+    was_working = await loops.interrupt(loops.state.family(_child(ctx, agent_id).id))
     return {"agent_id": agent_id, "previous_state": "working" if was_working else "idle", "state": "idle"}
 
 
 async def hand_off(agent: str, ctx: ToolContext) -> str:
     """Hand this conversation to another agent. It sees all that has been said, and answers from now on."""
-    host, loop, turn_id, _ = site_of(ctx)
+    _, session, loop, turn_id, _ = site = _site_of(ctx)
     assert turn_id is not None
-    allowed = getattr(host.loops.definition(loop), "handoffs", ())
+    allowed = getattr(site.definition, "handoffs", ())
     if agent not in allowed:
         raise ToolError(f"{Kind.LOOP_NOT_FOUND}: you may hand off only to {', '.join(allowed)}.")
     # Calls run side by side. Of several handoffs in one reply, the first is to win however they are scheduled.
-    earlier = takewhile(lambda call: call.request.id != ctx.call_id, host.state.turns[turn_id].calls.values())
+    earlier = takewhile(lambda call: call.request.id != ctx.call_id, site.state.turns[turn_id].calls.values())
     rivals = [call for call in earlier if call.request.name == "hand_off"]
-    await host.hub.until(lambda: all(call.result is not None for call in rivals))
-    await host.loops.send(loop.id, HandOff(turn_id, ctx.call_id, agent))
+    await session.hub.until(lambda: all(call.result is not None for call in rivals))
+    await session.loops.send(loop.id, HandOff(turn_id, ctx.call_id, agent), Until.DECIDED)
     return f"The conversation is now with {agent}, who carries on from here."
 
 

@@ -17,8 +17,8 @@ from .._rig.limits import Limits
 from ..errors import GuardError
 from ..messages import UserMessage
 from ..protocols import HookContext
-from .host import closing_error
 from .jobs import Jobs, current_job, sole_error
+from .site import closing_error
 from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ async def _call(
     kind: type[T],
     passing: Sequence[BaseException],
 ) -> T:
-    """`passing` are the exceptions of whatever the hook wraps, which stay as they are."""
+    """Call a hook, and check its answer. `passing` are the exceptions of what it wraps, which stay as they are."""
     try:
         answer = hook(*arguments, ctx)
         answer = await answer if inspect.isawaitable(answer) else answer
@@ -92,14 +92,14 @@ async def screen_input(rig: Rig, jobs: Jobs, message: UserMessage, ctx: InputCon
     for hook in hooks_for(rig, "on_input"):
         screening = partial(_call, hook, [message], ctx, UserMessage, ())
         try:
-            report = await jobs.run("hook", _name(hook), Phase.LOOP_DRAIN, screening, timeout)
+            job = await jobs.run("hook", _name(hook), Phase.LOOP_DRAIN, screening, timeout)
         except RuntimeError as error:  # a ref has outlived its runtime's nursery; a hook's own error is in the report
             raise closing_error() from error
-        if report.overran:
+        if job.overran:
             raise _too_slow(hook, timeout)
-        if not report.returned:
-            raise report.error or closing_error()
-        message = report.result
+        if not job.returned:
+            raise job.error or closing_error()
+        message = job.result
     return message
 
 

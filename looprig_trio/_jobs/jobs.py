@@ -6,13 +6,13 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from ..errors import ToolError, find
+from ..errors import LooprigError, ToolError, find
 from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ current_job: contextvars.ContextVar["Job[Any] | None"] = contextvars.ContextVar(
 
 @trio.lowlevel.disable_ki_protection
 async def _unprotected(fn: Callable[[], Awaitable[T]]) -> T:
-    """Ctrl-C has to be able to end user code that never yields."""
+    """Run user code where Ctrl-C can reach it, since it may never yield."""
     return await fn()
 
 
@@ -33,21 +33,6 @@ def sole_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
-
-
-class Report(NamedTuple):
-    """How far the job with this `number` has come. One that neither `returned` nor has an `error` was cut off.
-
-    If it `overran` a deadline, that is the error which the deadline was set with.
-    """
-
-    number: int
-    id: str
-    began: bool
-    returned: bool
-    result: Any
-    error: BaseException | None
-    overran: Exception | None
 
 
 @protected
@@ -80,7 +65,7 @@ class Clock:
 
 
 class _AsyncioUnderTrioError(ToolError, RuntimeError):
-    """A `ToolError`, so that it is shown in full wherever the job's error is."""
+    """The advice for asyncio code under Trio. It is a `ToolError`, so that it is shown in full."""
 
 
 def _explained(error: BaseException) -> BaseException:
@@ -94,7 +79,11 @@ def _explained(error: BaseException) -> BaseException:
 
 @protected
 class Job(Generic[T]):
-    """One task. It reports once: when it ends, or at its deadline, since it may ignore the cancellation then."""
+    """One named task, which the `phase` of teardown waits for. `id` is that of its call, turn or run.
+
+    It reports once: when it ends, or when it `overran` a deadline, since it may ignore the cancellation then. One that
+    neither `returned` nor has an `error` was cut off.
+    """
 
     result: T
     error: BaseException | None = None
@@ -111,12 +100,11 @@ class Job(Generic[T]):
         name: str,
         phase: Phase | None,
         fn: Callable[[], Awaitable[T]],
-        report_to: Callable[[Report], object] | None = None,
+        report_to: Callable[[Any], object] | None = None,
         *,
         id: str = "",
         timeout: float | None = None,
     ) -> None:
-        """It waits for `start`. `phase` is the one of teardown that waits for it. `id` names its call, turn or run."""
         self.jobs, self.kind, self.name, self.phase, self.id = jobs, kind, name, phase, id
         self.number = next(jobs.numbers)
         self.thread_waits: list[trio.CancelScope] = []
@@ -127,7 +115,7 @@ class Job(Generic[T]):
         return f"{self.kind} {self.name!r}"
 
     def start(self) -> "Job[T]":
-        """Does nothing if the job was cancelled first."""
+        """Start the task, unless the job has been cancelled."""
         if not self.finished:
             self.jobs.running[self] = None
             # From the session's own context, so that a job inherits no caller's variables.
@@ -135,7 +123,7 @@ class Job(Generic[T]):
         return self
 
     def cancel(self, *, wait_for_threads: bool = False) -> None:
-        """With `wait_for_threads`, a thread may still deliver its result, until the next plain `cancel`."""
+        """Cancel the task. With `wait_for_threads`, a thread may still deliver, until the next plain `cancel`."""
         for wait in self.thread_waits:
             wait.shield = wait_for_threads
         self._scope.cancel()
@@ -152,13 +140,9 @@ class Job(Generic[T]):
                 self._finish = trio.Event()
             await self._finish.wait()
 
-    def report(self) -> Report:
-        result = self.result if self.returned else None
-        return Report(self.number, self.id, self.began, self.returned, result, self.error, self.overran)
-
     @contextmanager
     def deadline(self, seconds: float, error: Exception) -> Iterator[Clock]:
-        """If the block takes longer, the job is cancelled, and reports at once that it `overran` with `error`."""
+        """Limit a block. If it takes longer, the job is cancelled, and reports that it `overran` with `error`."""
         clock = self._start_clock(seconds, error)
         try:
             yield clock
@@ -167,7 +151,7 @@ class Job(Generic[T]):
             self._clocks = tuple(each for each in self._clocks if each is not clock)
 
     def off_the_clock(self) -> AbstractContextManager[None]:
-        """A deadline measures the work, and not the wait for a turn at it."""
+        """Pause the innermost deadline, which measures the work, and not the wait for a turn at it."""
         return self._clocks[-1].paused() if self._clocks else nullcontext()
 
     def _spawn(self) -> None:
@@ -218,15 +202,17 @@ class Job(Generic[T]):
     def _send_report(self) -> None:
         report_to, self._report_to = self._report_to, None
         if report_to is not None:
-            report_to(self.report())
+            report_to(self)
 
 
 @protected
 class Jobs:
     """The jobs of a session, or of a runtime. Teardown sets `ended` to a list, to learn what it has waited for."""
 
-    def __init__(self, nursery: trio.Nursery, on_keyboard_interrupt: Callable[[], None]) -> None:
-        self.nursery, self.on_keyboard_interrupt = nursery, on_keyboard_interrupt
+    def __init__(
+        self, nursery: trio.Nursery, on_keyboard_interrupt: Callable[[], None], on_bug: Callable[[Exception], object]
+    ) -> None:
+        self.nursery, self.on_keyboard_interrupt, self._on_bug = nursery, on_keyboard_interrupt, on_bug
         self.context = contextvars.copy_context()
         self.token = trio.lowlevel.current_trio_token()
         self.numbers = itertools.count()
@@ -235,15 +221,24 @@ class Jobs:
 
     async def run(
         self, kind: str, name: str, phase: Phase, fn: Callable[[], Awaitable[T]], timeout: float | None
-    ) -> Report:
-        """Run a job, and wait for its report. A caller that is cancelled cancels it, and does not wait."""
+    ) -> Job[T]:
+        """Run a job, and return it once it has reported. A caller that is cancelled cancels it, and does not wait."""
         reported = trio.Event()
         job = Job(self, kind, name, phase, fn, lambda _: reported.set(), timeout=timeout).start()
         try:
             await reported.wait()
         finally:
             job.cancel()
-        return job.report()
+        return job
+
+    def internal(self, kind: str, name: str, phase: Phase | None, fn: Callable[[], Awaitable[T]]) -> Job[T]:
+        """A job that runs the runtime's own code. Nobody reads its result, so an error goes to `on_bug`."""
+        return Job(self, kind, name, phase, fn, self.check)
+
+    def check(self, job: Job[Any]) -> None:
+        if job.error is not None:
+            log.error("the runtime's own job, the %s, raised", job, exc_info=job.error)
+            self._on_bug(LooprigError(f"the {job} raised {type(job.error).__name__}", job.error))
 
     def timer(self, delay: float, ring: Callable[[], object]) -> Job[None]:
         @trio.lowlevel.enable_ki_protection
@@ -252,7 +247,7 @@ class Jobs:
             if not timer.cancelled:  # it may have been, between waking and running
                 ring()
 
-        timer: Job[None] = Job(self, "timer", "", None, sleep)
+        timer: Job[None] = self.internal("timer", "", None, sleep)
         return timer
 
     def of(self, phase: Phase) -> list[Job[Any]]:

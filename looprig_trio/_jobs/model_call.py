@@ -16,34 +16,34 @@ from ..models._fallback import Fallback, first_answer
 from ..protocols import Model, ModelAttempt, ModelRequest, ModelResponse
 from . import hooks, probe
 from .context import LoopScope
-from .host import Site
 from .jobs import sole_error
+from .site import Site
 
 _DELTAS_PER_YIELD = 32
 _NOTHING = Usage()
 
 
 def _gist(model: Model | None, error: ModelError) -> str:
-    """For the log. A provider's own words may quote the request or the key."""
+    """A failed call in words for the log, without the provider's own, which may quote the request or the key."""
     name = getattr(model, "name", None)
     call = f"the call to the model {name!r}" if isinstance(name, str) else "the model call"
     return f"{call} failed" if error.status is None else f"{call} failed with HTTP {error.status}"
 
 
 class ModelCall:
-    """`usage` is what is known so far, failed attempts included, and `model` the name of the last to answer.
+    """One call to a model, with all its attempts. A subclass passes the text on to readers.
 
-    Subclasses pass the text on to readers.
+    `usage` is what is known so far, failed attempts included, and `model` the name of the last to answer.
     """
 
     def __init__(self, site: Site) -> None:
-        self._site, self._limits = site, site.host.limits
+        self._site, self._limits = site, site.env.limits
         self._spent = self.last_usage = _NOTHING
         self._deadline = 0.0
         self._unyielded = 0
         self._shown = True
         self._asked: Model | None = None
-        self._around = hooks_for(site.host.rig, "around_model") if site.host.rig.hooks else ()
+        self._around = hooks_for(site.env.rig, "around_model") if site.env.rig.hooks else ()
         self.attempt = 0
         self.model = ""
 
@@ -52,7 +52,7 @@ class ModelCall:
         return self._spent + self.last_usage
 
     def on_text(self, text: str) -> bool:
-        """Returns whether readers need a turn at once."""
+        """Take a piece of the reply's text. Returns whether readers need a turn at once."""
         return False
 
     def on_retry(self, error: ModelError, delay: float) -> None:
@@ -83,11 +83,10 @@ class ModelCall:
         return await call(self._around, True, request, stream=True)
 
     def why_out_of_tokens(self) -> str | None:
-        host, _, turn_id, _ = self._site
-        return out_of_tokens(host.state, turn_id, self._limits, self.usage.total_tokens)
+        return out_of_tokens(self._site.state, self._site.turn_id, self._limits, self.usage.total_tokens)
 
     def _ask_again(self, calls: int) -> None:
-        """A hook's clock stops while the model works, so it would not end a hook that keeps asking."""
+        """Refuse a hook that keeps asking. Its clock stops while the model works, and so would never end it."""
         if calls >= self._limits.steps_per_turn:
             raise GuardError(f"a hook has asked the model {calls} times for one reply (Limits.steps_per_turn)")
         if (why := self.why_out_of_tokens()) is not None:
@@ -112,29 +111,31 @@ class ModelCall:
             if not error.retryable or retries == self._limits.model_retries or delay > self._limits.max_retry_delay:
                 raise error
             retries += 1
-            log_trouble("retry", self._site.host.id, f"{_gist(model, error)}; retry {retries} is in {delay:.1f} s")
+            log_trouble(
+                "retry", self._site.env.session_id, f"{_gist(model, error)}; retry {retries} is in {delay:.1f} s"
+            )
             self.on_retry(error, delay)
             await trio.sleep(delay)
 
     async def _fall_back(self, error: ModelError) -> None:
-        log_trouble("fallback", self._site.host.id, f"{_gist(self._asked, error)}; the next model takes it")
+        log_trouble("fallback", self._site.env.session_id, f"{_gist(self._asked, error)}; the next model takes it")
         self.on_retry(error, 0)
 
     async def _observed_attempt(self, model: Model, request: ModelRequest) -> ModelResponse:
         self.attempt, self._asked = self.attempt + 1, model
-        host, _, turn_id, run_id = self._site
-        if host.instrument is None:
+        env, _, _, turn_id, run_id = self._site
+        if env.instrument is None:
             return await self._attempt(model, request)
         attempt = ModelAttempt(
-            session_id=host.id, turn_id=turn_id, run_id=run_id, model=model, request=request, number=self.attempt
+            session_id=env.session_id, turn_id=turn_id, run_id=run_id, model=model, request=request, number=self.attempt
         )
-        host.instrument.model_call_started(attempt)
+        env.instrument.model_call_started(attempt)
         try:
             response = await self._attempt(model, request)
         except BaseException as error:
-            host.instrument.model_call_ended(attempt, error)
+            env.instrument.model_call_ended(attempt, error)
             raise
-        host.instrument.model_call_ended(attempt, response)
+        env.instrument.model_call_ended(attempt, response)
         return response
 
     async def _attempt(self, model: Model, request: ModelRequest) -> ModelResponse:

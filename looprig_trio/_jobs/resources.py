@@ -11,7 +11,7 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from ..errors import ResourceError, SessionError
-from .jobs import Job, Jobs, Report
+from .jobs import Job, Jobs
 
 T = TypeVar("T")
 
@@ -90,11 +90,11 @@ class Resources:
         self._resources[key] = self._resources.pop(key)
         resource.settled.set()
 
-    def _ended(self, key: Hashable, resource: _Resource, report: Report) -> None:
+    def _ended(self, key: Hashable, resource: _Resource, job: Job[None]) -> None:
         del self._resources[key]  # so the next caller tries again
-        resource.error = report.error
+        resource.error = job.error
         resource.settled.set()
-        if report.error is not None and (resource.is_open or self._closing):
+        if job.error is not None and (resource.is_open or self._closing):
             what = "failed to close" if resource.close.is_set() else "broke"
-            self._on_failure(ResourceError(key, what, report.error))
+            self._on_failure(ResourceError(key, what, job.error))
         resource.close.set()

@@ -3,10 +3,11 @@
 import logging
 
 from .._base.kinds import ToolStatus
-from .._base.text import clip, size_of
+from .._base.text import clip
 from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
 from .._state.results import unknown
+from .._state.sizes import fit
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
 from ..errors._base import safe_text
 from ..messages import Document, Image, Text, ToolResult
@@ -36,20 +37,11 @@ def parts_of(value: object) -> list[Text | Image | Document]:
 
 
 def success(call_id: str, value: object, limits: Limits) -> ToolResult:
-    parts = parts_of(value)
-    texts = [part.text for part in parts if isinstance(part, Text)]
-    attachments = [part for part in parts if not isinstance(part, Text)]
-    if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
-        what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
-        texts.append(f"\n[{size:,} bytes of {what} left out: too large]")
-        parts, attachments = [Text(text) for text in texts], []
-    if sum(map(size_of, texts)) > limits.tool_result_bytes:
-        parts = [Text(clip("".join(texts), limits.tool_result_bytes)), *attachments]
-    return ToolResult(call_id, parts)
+    return fit(ToolResult(call_id, parts_of(value)), limits)
 
 
 def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:
-    """Only errors that are worded for the model are shown to it. Any other may hold a secret, and is logged."""
+    """The result of a tool that raised. An error that is not worded for the model may hold a secret, and is logged."""
     if not isinstance(error, ToolError | TurnRejectedError):  # the second comes from `ctx.submit`
         log.error("the tool %r raised", tool, exc_info=error)
         return ToolResult(call_id, f"The tool failed with {type(error).__name__}.", status=ToolStatus.ERROR)

@@ -1,32 +1,28 @@
 """A runtime's line for turns that were running at several crashes. `_state/crashes.py` says why there is one."""
 
-from collections.abc import Callable
-
+import attrs
 import trio
 
 from .._base.interrupts import protected
 
+PATIENCE_SECONDS = 60  # for which a suspect may hold its place
 _CLEARED_BEFORE_DOUBLING = 32
-_PATIENCE_SECONDS = 60
 
 
+@attrs.define(eq=False)
 class Place:
-    """`go` is called with whether the turn will be alone."""
-
-    def __init__(self, runs_a_tool: bool, go: Callable[[bool], None]) -> None:
-        self.runs_a_tool, self.go = runs_a_tool, go
-        self.admitted = False
+    runs_a_tool: bool
+    admitted: trio.Event = attrs.Factory(trio.Event)
+    alone: bool = False
 
 
 @protected
 class Suspects:
-    """One goes at a time, and tools go before models, which seldom kill a process.
+    """The line itself. One goes at a time, and tools go before models, which seldom kill a process.
 
     Two crashes that were nobody's fault must not leave thousands waiting. So the line widens as turns come through
-    unharmed, and opens for a while once the guilty one is found. A turn that takes long is told to `leave`.
+    unharmed, and opens for a while once the guilty one is found.
     """
-
-    patience = _PATIENCE_SECONDS
 
     def __init__(self) -> None:
         self._waiting: dict[Place, None] = {}
@@ -34,11 +30,12 @@ class Suspects:
         self._cleared = 0
         self._open_until = -float("inf")
 
-    def join(self, place: Place) -> None:
+    def join(self, *, runs_a_tool: bool) -> Place:
         if not self._running:
             self._cleared = 0
-        self._waiting[place] = None
+        self._waiting[place := Place(runs_a_tool)] = None
         self._admit()
+        return place
 
     def leave(self, place: Place) -> None:
         self._waiting.pop(place, None)
@@ -48,7 +45,7 @@ class Suspects:
         self._admit()
 
     def guilty_one_found(self) -> None:
-        self._open_until = trio.current_time() + self.patience
+        self._open_until = trio.current_time() + PATIENCE_SECONDS
         self._admit()
 
     def _admit(self) -> None:
@@ -58,4 +55,5 @@ class Suspects:
             place = next((place for place in self._waiting if place.runs_a_tool), next(iter(self._waiting)))
             del self._waiting[place]
             self._running.add(place)
-            place.go(width == 1 and not is_open)
+            place.alone = width == 1 and not is_open
+            place.admitted.set()

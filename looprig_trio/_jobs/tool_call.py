@@ -17,7 +17,7 @@ from . import hooks, results
 from .context import CallScope
 from .jobs import current_job, sole_error
 
-Run: TypeAlias = Callable[[], Awaitable[ToolResult]]
+RunTool: TypeAlias = Callable[[], Awaitable[ToolResult]]
 Hooked: TypeAlias = CallScope | hooks.ResultContext
 
 _DID_NOT_RUN = (ToolStatus.DENIED, ToolStatus.NOT_STARTED)
@@ -25,24 +25,24 @@ _CUT_OFF = "a hook cancelled it while it ran."
 
 
 class _Deferring(BaseException):
-    """Leaves the hooks with no result, which one might cache. They see the real one when it comes."""
+    """Raised through the hooks when a tool defers, so that none caches a result. They see the real one later."""
 
 
-async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None = None) -> ToolResult | Deferred:
-    """With no hooks it raises what the tool raises, since what that means depends on the caller."""
-    around = hooks_for(ctx.site.host.rig, "around_tool") if ctx.site.host.rig.hooks else ()
+async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Deferred:
+    """Run a call. With no hooks it raises what the tool raises, since what that means depends on the caller."""
+    around = hooks_for(ctx.site.env.rig, "around_tool") if ctx.site.env.rig.hooks else ()
     if not around:
-        return await _observed(tool, call, ctx, timeout)
+        return await _observed(tool, call, ctx)
     deferred: list[Deferred] = []
 
     async def run() -> ToolResult:
         try:
-            outcome = await _observed(tool, call, ctx, timeout)
+            outcome = await _observed(tool, call, ctx)
         except (Exception, SystemExit) as error:  # a library that exits is the tool's failure, and not a hook's
             job = current_job.get()
-            if ctx.site.run_id is not None or ctx.site.host.closing or (job is not None and job.cancelled):
+            if ctx.site.run_id is not None or ctx.site.closing or (job is not None and job.cancelled):
                 raise  # a hustle fails; and an exception while stopping says nothing about the effect
-            return results.failure(call.id, tool.name, sole_error(error), ctx.site.host.limits)
+            return results.failure(call.id, tool.name, sole_error(error), ctx.site.env.limits)
         if isinstance(outcome, Deferred):
             deferred.append(outcome)
             raise _Deferring
@@ -56,7 +56,7 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float |
     return deferred[0] if deferred else result
 
 
-async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, run: Run, ctx: Hooked) -> ToolResult:
+async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, run: RunTool, ctx: Hooked) -> ToolResult:
     limits = ctx.limits
     was_cut_off = False
 
@@ -68,7 +68,7 @@ async def through_hooks(around: Sequence[Callable[..., Any]], call: ToolCall, ru
             was_cut_off = True
             raise
 
-    outermost: Run = watched
+    outermost: RunTool = watched
     for hook in reversed(around):
         outermost = partial(hooks.wrap, hook, call, _once(outermost), ctx, ToolResult, limits.hook_timeout)
     try:
@@ -94,7 +94,7 @@ def refused(ctx: Hooked, refusal: GuardError) -> ToolResult:
     return ToolResult(ctx.call_id, f"The call ran, but its result is withheld: {reason}", status=ToolStatus.ERROR)
 
 
-def _once(run: Run) -> Run:
+def _once(run: RunTool) -> RunTool:
     has_run = False
 
     async def run_once() -> ToolResult:
@@ -107,23 +107,23 @@ def _once(run: Run) -> Run:
     return run_once
 
 
-async def _observed(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None) -> ToolResult | Deferred:
-    host, _, turn_id, run_id = ctx.site
-    if host.instrument is None:
-        return await _run(tool, call, ctx, timeout)
-    attempt = ToolAttempt(session_id=host.id, turn_id=turn_id, run_id=run_id, tool=tool, call=call)
-    host.instrument.tool_call_started(attempt)
+async def _observed(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Deferred:
+    env, _, _, turn_id, run_id = ctx.site
+    if env.instrument is None:
+        return await _run(tool, call, ctx)
+    attempt = ToolAttempt(session_id=env.session_id, turn_id=turn_id, run_id=run_id, tool=tool, call=call)
+    env.instrument.tool_call_started(attempt)
     try:
-        outcome = await _run(tool, call, ctx, timeout)
+        outcome = await _run(tool, call, ctx)
     except BaseException as error:
-        host.instrument.tool_call_ended(attempt, error)
+        env.instrument.tool_call_ended(attempt, error)
         raise
-    host.instrument.tool_call_ended(attempt, outcome)
+    env.instrument.tool_call_ended(attempt, outcome)
     return outcome
 
 
-async def _run(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None) -> ToolResult | Deferred:
-    ctx.ran, site = True, ctx.site
+async def _run(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Deferred:
+    ctx.ran, site, timeout = True, ctx.site, tool.timeout
     if timeout is None or (job := current_job.get()) is None:
         value = await tool.run(call.arguments, ctx)
     else:
@@ -133,4 +133,4 @@ async def _run(tool: Tool, call: ToolCall, ctx: CallScope, timeout: float | None
         if isinstance(value, Deferred):
             raise ToolError("a hustle cannot wait for a deferred result")
         return ToolResult(call.id, results.parts_of(value))
-    return value if isinstance(value, Deferred) else results.success(call.id, value, site.host.limits)
+    return value if isinstance(value, Deferred) else results.success(call.id, value, site.env.limits)

@@ -24,7 +24,7 @@ class Progress:
         self._turn_id: str | None = None
 
     def take(self, event: ev.DurableEvent) -> bool:
-        """Returns whether the input now has an end."""
+        """Take the next event. Returns whether the input now has an end."""
         self.seen = event.seq
         match event:
             case _ if self.is_final:
@@ -102,12 +102,12 @@ class Positions:
         return index
 
     async def _record(self, session_id: str, seq: int) -> bytes:
-        """Its end, which has its time and its checksum."""
+        """The last bytes of a record, which have its time and its checksum."""
         rows = await self._journals.bounded(self._journals.store.read(session_id, seq - 1, 1))
         return rows[0][1][-64:] if rows else b""
 
     async def _scan(self, session_id: str, after: int, end: int, index: _Index) -> None:
-        """Only inputs are decoded, and the pointers to blobs that may be inputs."""
+        """Add the inputs among some records to the index. Only they are decoded, and the blobs that may be inputs."""
         journals = self._journals
         await trio.lowlevel.checkpoint()
         for seq, record in await journals.bounded(journals.store.read(session_id, after, end - after)):

@@ -4,9 +4,8 @@ import json
 from enum import Enum
 from typing import Any, TypeAlias, get_args
 
-import attrs
-
 from .. import errors
+from .._state.commands import Sent
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Shutdown, Submit
 from ..errors import LooprigError, ReplayDecodeError
 from ..errors._base import rebuild
@@ -18,17 +17,6 @@ SessionCommand: TypeAlias = Submit | Retry | Cancel | InterruptAll | Answer | Co
 _KINDS = {kind.__name__: kind for kind in get_args(SessionCommand)}
 
 
-@attrs.frozen
-class Sent:
-    """When a command was sent: at this `position` of the journal, and this Unix `time` if it is known.
-
-    A command that comes with one may have been applied before.
-    """
-
-    position: int
-    time: float | None = None
-
-
 def encode_command(command: SessionCommand, sent: Sent) -> bytes:
     return codec.seal({**codec.to_fields(command), "position": sent.position})
 
@@ -37,14 +25,16 @@ def decode_command(mail: Mail, session_id: str) -> tuple[SessionCommand, Sent]:
     fields = codec.unseal(mail.data, session_id, 0)
     if (kind := _KINDS.get(str(fields.get("type")))) is None:
         raise ReplayDecodeError(session_id, 0, "the command's type is unknown to this release")
-    if fields["v"] == 2 and kind is not Submit:  # it set this on all commands, and its senders screened only input
-        fields["screened"] = False
+    if fields["v"] == 2:  # it had an input's fields one level down, and called all commands screened, if only input was
+        fields |= fields.get("offer", {"screened": False})
     command: SessionCommand = codec.from_fields(fields, kind, session_id, 0)
     return command, Sent(fields["position"], mail.posted_at)
 
 
 def encode_outcome(outcome: object) -> str:
-    """A JSON value, or one of our errors with its fields. An error's cause does not travel."""
+    """An outcome as JSON text: a value, or one of our errors with its fields. An error's cause does not travel."""
+    # By `vars`, since this shape is in stored journals, and a table would need a row for each of the 12 classes that
+    # the rules, the hooks and the store can refuse with. `pickle` would run what anybody with the store can write.
     if not isinstance(outcome, LooprigError):
         return json.dumps({"result": outcome})
     fields = {name: value for name, value in vars(outcome).items() if isinstance(value, str | int | float | None)}
@@ -53,7 +43,7 @@ def encode_outcome(outcome: object) -> str:
 
 
 def decode_outcome(text: str) -> Any:
-    """Returns the result, or raises the error."""
+    """Decode an outcome: return its value, or raise its error."""
     outcome = json.loads(text)
     if "error" not in outcome:
         return outcome["result"]

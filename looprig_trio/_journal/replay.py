@@ -5,23 +5,28 @@ A snapshot is only a cache. Whatever is wrong with one, it is ignored, and the j
 
 import logging
 import zlib
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from itertools import islice
+from typing import Any, get_args
 
 import attrs
 
 from .._state import data
-from .._state.data import State
+from .._state.data import Input, State
 from .._state.fold import fold
 from ..errors import LooprigError, ReplayDecodeError
 from ..event import DurableEvent
+from ..messages import Message
 from . import codec
 from .journals import Journals
 
 log = logging.getLogger("looprig_trio")
 
 # Raise it when the fold changes what a field means. A change to the fields themselves is noticed by `_layout`.
-_FOLD_VERSION = 1
+_FOLD_VERSION = 2
+_PLAIN = "archived", "keys", "answers", "completions"  # they grow with the whole past, and are JSON as they stand
+_IN_LINES = {kind.__name__: kind for kind in (Input, *get_args(Message))}
 
 
 def fold_stored(state: State, event: DurableEvent, session_id: str) -> None:
@@ -40,7 +45,7 @@ async def replay(journals: Journals, session_id: str, end: int, state: State | N
 
 
 async def restore(journals: Journals, session_id: str, end: int) -> tuple[State, int]:
-    """The state, and the position of the snapshot that it was made from, or 0."""
+    """A session's state as of the record `end`, and the position of the snapshot that it was made from, or 0."""
     if end and (state := await read_snapshot(journals, session_id)) is not None and (seq := state.seq) <= end:
         try:
             return await replay(journals, session_id, end, state), seq
@@ -58,18 +63,35 @@ async def read_snapshot(journals: Journals, session_id: str) -> State | None:
         return None
 
 
-def encode_snapshot(state: State, session_id: str) -> bytes:
-    # These two grow with the whole past, and are JSON as they stand, so they skip the converter.
-    plain = {"archived": state.archived, "keys": state.keys}
-    rest = codec.to_fields(attrs.evolve(state, archived={}, keys={}))
-    return codec.seal({**rest, "session": session_id, "layout": _layout(), "plain": plain})
+def snapshot_pieces(state: State, session_id: str) -> Iterator[bytes]:
+    """A state as lines of JSON: all that is small, then each input, then each message.
+
+    Those may hold images, so the caller can let others run between two lines. All show the state as it was at first.
+    """
+    inputs = [attrs.evolve(each, crashes=each.crashes and dict(each.crashes)) for each in state.inputs.values()]
+    messages = [message for loop in state.loops.values() for message in loop.transcript]
+    lengths = {id: len(loop.transcript) for id, loop in state.loops.items()}
+    loops = {id: attrs.evolve(loop, transcript=[]) for id, loop in state.loops.items()}
+    rest = attrs.evolve(state, loops=loops, inputs={}, archived={}, keys={}, answers={}, completions={})
+    plain = {name: getattr(state, name) for name in _PLAIN}
+    about = {"session": session_id, "layout": _layout(), "plain": plain, "lengths": lengths, "count": len(inputs)}
+    yield codec.seal(codec.to_fields(rest) | about)
+    for value in *inputs, *messages:
+        yield b"\n" + codec.seal(codec.to_fields(value))
 
 
-def decode_snapshot(record: bytes, session_id: str, seq: int) -> State:
-    fields = codec.unseal(record, session_id, seq)
-    if [fields.get(name) for name in ("v", "layout", "session", "seq")] != [codec.VERSION, _layout(), session_id, seq]:
+def decode_snapshot(stored: bytes, session_id: str, seq: int) -> State:
+    head, *lines = (codec.unseal(line, session_id, seq) for line in stored.split(b"\n"))
+    if [head.get(name) for name in ("v", "layout", "session", "seq")] != [codec.VERSION, _layout(), session_id, seq]:
         raise ReplayDecodeError(session_id, seq, "its snapshot is of another version, session or position")
-    return attrs.evolve(codec.from_fields(fields, State, session_id, seq), **fields["plain"])
+    if len(lines) != head["count"] + sum(head["lengths"].values()):
+        raise ReplayDecodeError(session_id, seq, "its snapshot is cut short")
+    values: Iterator[Any] = (codec.from_fields(line, _IN_LINES[line["type"]], session_id, seq) for line in lines)
+    inputs = {each.accepted.input_id: each for each in islice(values, head["count"])}
+    state = attrs.evolve(codec.from_fields(head, State, session_id, seq), inputs=inputs, **head["plain"])
+    for id, length in head["lengths"].items():
+        state.loops[id].transcript = list(islice(values, length))
+    return state
 
 
 @cache

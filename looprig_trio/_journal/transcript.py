@@ -5,35 +5,27 @@ from collections.abc import Callable
 import attrs
 
 from .. import event as ev
+from .._rig.definitions import Rig, find_loop
 from .._state.data import LoopState, State
+from .._state.records import ForkPoint, first_loop_id
 from ..errors import InvalidArgumentError
-from ..messages import AssistantMessage, Message, ToolCall, ToolResult, Usage
+from ..messages import AssistantMessage, Message, ToolCall, ToolResult
 from .journals import Journals
 from .replay import fold_stored
 
 
-@attrs.frozen
-class Point:
-    """How things stood between two turns of a loop. The model saw `summary` for the first `upto` messages."""
-
-    length: int
-    upto: int
-    summary: str
-    answering: str
-    usage: Usage
-
-
 class _Reading:
-    """A replay that keeps what compaction drops. `first_id` says which loop takes the session's input.
+    """A replay that keeps what compaction drops. It reads the loop that takes the session's input.
 
     `mark` is how that loop stood before the turn that the input `marked` joined.
     """
 
-    def __init__(self, first_id: Callable[[State], str], marked: str | None = None) -> None:
-        self.state, self._first_id, self._marked = State(), first_id, marked
-        self.mark: Point | None = None
+    def __init__(self, rig: Rig | None, marked: str | None = None) -> None:
+        self.state, self._rig, self._marked = State(), rig, marked
+        self.mark: ForkPoint | None = None
         self._dropped: dict[str, list[Message]] = {}
-        self._before_turn: dict[str, Point] = {}
+        self._withdrawn: dict[str, set[int]] = {}
+        self._before_turn: dict[str, ForkPoint] = {}
 
     async def run(self, journals: Journals, session_id: str, end: int) -> None:
         while self.state.seq < end:
@@ -48,27 +40,31 @@ class _Reading:
             return
         loop = self.state.loops[event.loop_id]
         if isinstance(event, ev.Compacted | ev.Forked):
-            self._dropped.setdefault(loop.id, []).extend(loop.transcript[: event.upto - loop.compacted])
+            self._dropped.setdefault(loop.id, []).extend(loop.as_written()[: event.upto - loop.compacted])
+            self._withdrawn.setdefault(loop.id, set()).update(loop.withdrawn)
         elif isinstance(event, ev.TurnStarted):
             self._before_turn[loop.id] = self._now(loop)
 
-    def _now(self, loop: LoopState) -> Point:
-        return Point(loop.length, loop.compacted, loop.summary, loop.name, self.state.usage)
+    def _now(self, loop: LoopState) -> ForkPoint:
+        return ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, self.state.usage)
 
     @property
     def loop(self) -> LoopState:
-        id = self._first_id(self.state)
+        id = first_loop_id(self._rig, self.state)
         return self.state.loops.get(id) or LoopState(id, id)  # a loop comes into being when it is first addressed
 
     def messages(self) -> list[Message]:
-        return [*self._dropped.get(self.loop.id, ()), *self.loop.transcript]
+        return [*self._dropped.get(self.loop.id, ()), *self.loop.as_written()]
 
-    def last_point(self) -> Point:
+    def withdrawn(self) -> list[int]:
+        return sorted({*self._withdrawn.get(self.loop.id, ()), *self.loop.withdrawn})
+
+    def last_point(self) -> ForkPoint:
         return self._now(self.loop) if self.loop.turn_id is None else self._before_turn[self.loop.id]
 
 
 def _input_entering(event: ev.DurableEvent, loop_id: str) -> str | None:
-    """Or being withdrawn, which is as far as it gets."""
+    """The id of the input that this event brings into a loop's conversation, or withdraws from its queue."""
     if not isinstance(event, ev.LoopEvent) or event.loop_id != loop_id:
         return None
     if isinstance(event, ev.TurnFoldedInto | ev.InputCancelled):
@@ -76,19 +72,17 @@ def _input_entering(event: ev.DurableEvent, loop_id: str) -> str | None:
     return event.turn_id if isinstance(event, ev.TurnStarted) else None
 
 
-async def read_history(
-    journals: Journals, session_id: str, end: int, first_id: Callable[[State], str]
-) -> list[Message]:
-    reading = _Reading(first_id)
+async def read_history(journals: Journals, session_id: str, end: int, rig: Rig | None) -> list[Message]:
+    reading = _Reading(rig)
     await reading.run(journals, session_id, end)
     return reading.messages()
 
 
 async def read_for_fork(
-    journals: Journals, source: str, before: str | None, first_id: Callable[[State], str], new_id: Callable[[], str]
-) -> tuple[tuple[Message, ...], Point]:
+    journals: Journals, source: str, before: str | None, rig: Rig, new_id: Callable[[], str]
+) -> tuple[tuple[Message, ...], ForkPoint]:
     """The finished turns before an input, with new ids for their calls: a call's id is an idempotency key."""
-    reading = _Reading(first_id, before)
+    reading = _Reading(rig, before)
     # To the end, since a refused input may be withdrawn later, and a fork has no ticket to withdraw it by.
     await reading.run(journals, source, (await journals.row(source)).tip)
     waiting = reading.state.inputs.get(before or "")
@@ -108,4 +102,6 @@ async def read_for_fork(
             ]
             message = attrs.evolve(message, content=parts)
         messages.append(message)
-    return tuple(messages), point
+    withdrawn = tuple(position for position in reading.withdrawn() if point.upto <= position < point.length)
+    answering = point.answering if find_loop(rig, point.answering) else ""
+    return tuple(messages), attrs.evolve(point, source=source, before=before, answering=answering, withdrawn=withdrawn)

@@ -1,4 +1,5 @@
-"""A rig's sessions on one store: hosting them, finding those that have work, and ending the process in time.
+"""A rig's sessions on one store: hosting them, reaching them from anywhere, and ending the process in time.
 
-It starts supervisors and tells them to stop. It never looks inside a session.
+It starts supervisors and tells them to stop. It reaches a session here through its `OpenSession`, and one elsewhere
+through the store.
 """

@@ -7,32 +7,85 @@ from contextlib import asynccontextmanager, suppress
 import trio
 
 from .._base.interrupts import protected
-from .._base.kinds import SessionErrorKind
-from .._journal.inputs import Progress
+from .._base.kinds import SessionErrorKind, SessionState
 from .._journal.journals import Journals, check_session_id
 from .._journal.leases import Leases
-from .._journal.reader import Reader
-from .._journal.status import SessionStatus
+from .._journal.status import SessionStatus, listed_status, read_status
+from .._journal.verify import Verification, verify
 from .._rig.limits import Limits, check_seconds
-from .._session.checks import Checks
-from ..errors import LeaseHeldError, SessionError, SessionNotFoundError
-from ..event import InputCancelled, TurnDone, TurnFailed, TurnInterrupted
+from .._session.checks import Checks, check_count
+from ..errors import InvalidArgumentError, LeaseHeldError, SessionError, SessionNotFoundError
+from ..event import DurableEvent, InputCancelled, TurnDone, TurnFailed, TurnInterrupted
 from ..protocols import Store
 from ..stores._open import open_store
-from .exchange import Exchange
+from .follower import Follower
 from .ref import SessionRef
 from .router import Router
+from .watcher import StoreWatcher
 
 LEASE_TTL = 15
+_NO_RIG = Limits(input_bytes=2**62, input_parts=10**6)  # a session's own limits on sizes are read from its store
 
 
 @protected
-class Client(Reader):
-    """What can be done with a store's sessions without running them. `connect` makes one."""
+class Client:
+    """What can be done with a store's sessions without running them. `connect` makes one.
+
+    Its reads take no lease. Each raises `StoreError` if the store fails or does not answer.
+    """
 
     def __init__(self, router: Router, leases: Leases) -> None:
-        super().__init__(router.journals)
-        self._router, self._leases = router, leases
+        self._router, self._journals, self._leases = router, router.journals, leases
+
+    async def status(self, id: str) -> SessionStatus:
+        """The session's state, open gates, usage and last sequence number, or `SessionNotFoundError`."""
+        return await read_status(self._journals, id)
+
+    async def list_sessions(
+        self, *, state: SessionState | str | None = None, after: str = "", limit: int = 100
+    ) -> list[SessionStatus]:
+        """One page of the store's sessions, in order of id. For the next, pass the last id as `after`."""
+        check_count("limit", limit, 1)
+        if after:
+            check_session_id(after)
+        if state is not None and state not in tuple(SessionState):
+            raise InvalidArgumentError(f"state must be one of {', '.join(SessionState)}; got {state!r}")
+        await trio.lowlevel.checkpoint()
+        wanted = None if state is None else str(state)
+        rows = await self._journals.bounded(
+            self._journals.store.list_sessions(after=after or "", limit=limit, state=wanted)
+        )
+        return [listed_status(row) for row in rows]
+
+    async def read_events(self, id: str, after: int = 0, limit: int = 1000) -> list[DurableEvent]:
+        """Up to `limit` events whose `seq` is above `after`."""
+        check_count("after", after, 0)
+        check_count("limit", limit, 1)
+        await trio.lowlevel.checkpoint()
+        end = min((await self._journals.row(id)).tip, after + limit)
+        events: list[DurableEvent] = []
+        while after + len(events) < end:
+            events += await self._journals.page(id, after + len(events), end)
+        return events
+
+    async def verify(self, id: str) -> Verification:
+        """Read all that a restore or a rewind would, and compare the summary and the snapshot with the replay.
+
+        Damage is returned, not raised, and nothing is repaired. The session may be running meanwhile.
+        """
+        await trio.lowlevel.checkpoint()
+        return await verify(self._journals, id)
+
+    async def verify_store(self) -> str | None:
+        """The first damage outside any session, such as in a SQLite file's pages. Other stores give `None`."""
+        await trio.lowlevel.checkpoint()
+        find_damage = getattr(self._journals.store, "find_damage", None)
+        return None if find_damage is None else await find_damage()
+
+    def follow(self, id: str, after: int = 0) -> Follower:
+        """Follow a session's stored events as `Session.subscribe(after)` does, from any process."""
+        check_count("after", after, 0)
+        return Follower(self._router, id, after)
 
     def ref(self, id: str) -> SessionRef:
         """An address of the session that works whoever owns it. This does no I/O.
@@ -54,26 +107,8 @@ class Client(Reader):
         check_session_id(id)
         check_seconds("wait", wait, zero=True)
         await trio.lowlevel.checkpoint()
-        router, deadline = self._router, trio.current_time() + wait
-        position = None
-        if (here := router.here(id)) is not None and here.parts is not None:
-            hub, state = here.parts.hub, here.parts.host.state
-            position = state.position_of(input_id)
-            if input_id in state.inputs:
-                with trio.move_on_at(deadline), suppress(SessionError):  # if it stops, the journal says the rest
-                    await hub.until(lambda: hub.has_ended(input_id))
-                if hub.has_ended(input_id) and (end := state.end_of(input_id)) is not None:
-                    return end
-                if not hub.has_ended(input_id) and trio.current_time() >= deadline:
-                    return None
-        tip = (await self._journals.row(id)).tip
-        progress = Progress(input_id, position or await router.positions.find(id, input_id, tip))
-        await progress.read(self._journals, id, tip)
-        if progress.end is None and wait:
-            with trio.move_on_at(deadline):
-                async with router.exchange.feed(id, tip) as feed:
-                    await feed.wait_for(progress.seen, progress.take, when_free=trio.lowlevel.checkpoint)
-        return progress.end
+        end = await self._router.end_of(id, input_id, read_until=trio.current_time() + wait)
+        return end and end.event
 
     async def delete_session(self, id: str) -> None:
         """Remove a session's records and blobs. A cancelled call may have removed them.
@@ -113,13 +148,13 @@ async def connect(store: str | os.PathLike[str] | Store) -> AsyncIterator[Client
     async with open_store(store, timeout, create=False) as opened:
         journals = Journals(opened, timeout)
         leases = Leases(journals, LEASE_TTL)
-        exchange, failure = Exchange(journals, leases.holder, LEASE_TTL), None
+        watcher, failure = StoreWatcher(journals, leases.holder, LEASE_TTL), None
         async with trio.open_nursery() as nursery:
-            exchange.start(nursery, None)
+            watcher.start(nursery, None)
             try:
-                yield Client(Router(journals, Checks(Limits()), exchange, None), leases)
+                yield Client(Router(journals, Checks(_NO_RIG), watcher, None), leases)
             except BaseException as error:
                 failure = error  # raised below, so that our nursery does not wrap it in a group
-            exchange.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the client is closing"))
+            watcher.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the client is closing"))
         if failure is not None:
             raise failure

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
-from .._actors.hub.subscription import Reader
+from .._actors.hub.subscription import Listener
 from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._journal.journals import Journals
@@ -25,13 +25,13 @@ _SOON, _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
 
 @protected
 class Feed:
-    """It is a `Source` for subscriptions. `row` is the latest look at the store, until the next event."""
+    """Follows one journal for all its readers here. `row` is the latest look at the store, until the next event."""
 
     def __init__(self, id: str, tip: int, journals: Journals) -> None:
         self.id, self._journals = id, journals
         self.stored = tip
         self.ended = self.closed = False
-        self.subscriptions: dict[Reader, None] = {}
+        self.subscriptions: dict[Listener, None] = {}
         self.users = 0
         self.row: SessionRow | None = None
         self.last: DurableEvent | None = None
@@ -43,7 +43,7 @@ class Feed:
         self._has_news, self._changed = trio.Event(), trio.Event()
 
     def hear(self, position: int, what: Sequence[DurableEvent] | LiveEvent = ()) -> bool:
-        """Returns whether the backlog is filling up."""
+        """Take news of the journal. Returns whether the backlog is filling up."""
         self._news.append((position, what))
         self._has_news.set()
         return len(self._news) >= _RECENT
@@ -53,7 +53,7 @@ class Feed:
         return self._error
 
     def close(self, error: Exception, *, ended: bool = False) -> None:
-        """Waiters get `error`. So do subscriptions, unless it has `ended`."""
+        """Stop following. Waiters get `error`, and so do subscriptions, unless it has `ended`."""
         if not self.closed:
             for _, what in self._news:  # a session's last events, if they need no read
                 if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:
@@ -67,22 +67,28 @@ class Feed:
             return self._recent[after + 1 - self._recent[0].seq :]
         return await self._journals.ride_out(lambda: self._journals.page(self.id, after, end))
 
-    async def wait_for(
-        self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
-    ) -> DurableEvent:
-        """The first wanted event above `after`. `when_free` is called whenever the session is seen with no owner."""
-        while True:
+    async def next_after(
+        self, after: int, when_free: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
+    ) -> Sequence[DurableEvent]:
+        """Wait for some of the events above `after`. `when_free` is called while the session has no owner."""
+        while after >= self.stored:
             changed = self._changed
-            while after < self.stored:
-                for event in await self.read(after, self.stored):
-                    if wanted(event):
-                        return event
-                    after = event.seq
             if self.closed:
                 raise self.why_closed()
             if self.row is not None and self.row.holder is None:
                 await when_free()
             await changed.wait()
+        return await self.read(after, self.stored)
+
+    async def wait_for(
+        self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
+    ) -> DurableEvent:
+        """Wait for the first wanted event above `after`."""
+        while True:
+            for event in await self.next_after(after, when_free):
+                if wanted(event):
+                    return event
+                after = event.seq
 
     async def run(self, when_quiet: Callable[["Feed"], None]) -> None:
         with self._running:
@@ -110,7 +116,7 @@ class Feed:
             self.close(error)
 
     def _time_to_spare(self) -> float:
-        """A session with nothing to do loses nothing with its owner, and the runtime's poll watches its tip."""
+        """How long the next look at the store can wait. The runtime's poll watches the tip meanwhile."""
         if self.row is None or self.row.has_mail:
             return 0
         due = self.row.summary.due
@@ -140,7 +146,7 @@ class Feed:
                 await trio.lowlevel.checkpoint()
 
     async def _read_on(self, end: int) -> None:
-        """The last known event is read again, since the session may have been deleted and made anew meanwhile."""
+        """Read on to `end`. The last known event is read again, since the session may have been made anew."""
         journals, events = self._journals, list[DurableEvent]()
         if self.last is not None:
             again, *events = await journals.ride_out(lambda: journals.page(self.id, self.stored - 1, end))

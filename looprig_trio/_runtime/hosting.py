@@ -27,13 +27,13 @@ from ..errors import DefinitionError, SessionError, SessionStoppedError, TurnRej
 from ..protocols import Store
 from ..stores._open import open_store
 from .client import LEASE_TTL
-from .exchange import Exchange, Owner
 from .models import ManagedModels
 from .recovery import keep_recovering
 from .router import Router
 from .runtime import Runtime
 from .sessions import Sessions
 from .signals import SIGNAL_GRACE, Watchdog, is_sigterm_handled
+from .watcher import Reactions, StoreWatcher
 
 log = logging.getLogger("looprig_trio")
 
@@ -43,7 +43,7 @@ _LEAST_TO_CLOSE_MODELS = 0.1
 
 @protected
 class _Protected(AbstractAsyncContextManager[Runtime]):
-    """Ctrl-C in contextlib's own frames would skip the code after `yield`, and leave the sessions running."""
+    """Keeps Ctrl-C out of contextlib's frames, where it would skip what follows `yield`, and leave sessions running."""
 
     def __init__(self, inner: AbstractAsyncContextManager[Runtime]) -> None:
         self._inner = inner
@@ -173,24 +173,24 @@ class _Block:
         journals = Journals(exploring.store(store) if exploring else store, rig.limits.store_timeout, options.lease_ttl)
         leases = Leases(journals, options.lease_ttl)
         ids = exploring.new_id if exploring and options.ids is random_id else options.ids
-        self._jobs = Jobs(nursery, self.keyboard_interrupt)
+        self._jobs = Jobs(nursery, self.keyboard_interrupt, self._failed)
         self._models = ManagedModels(rig, self._jobs)
-        exchange = self._exchange = Exchange(journals, leases.holder, options.lease_ttl)
+        watcher = self._watcher = StoreWatcher(journals, leases.holder, options.lease_ttl)
         services = Services(
             rig=rig,
             journals=journals,
             leases=leases,
-            checks=Checks(rig.limits, ids, rig, self._jobs, combined(options.instruments)),
+            checks=Checks(rig.limits, ids, combined(options.instruments)),
+            jobs=self._jobs,
             threads=Threads(rig.limits.tool_threads),
             deps=options.deps,
             instruments=options.instruments,
             idle_timeout=options.idle_timeout,
-            on_keyboard_interrupt=self.keyboard_interrupt,
-            on_open=exchange.attach,
+            on_open=watcher.attach,
         )
-        sessions = self._sessions = Sessions(nursery, services, exchange.detach)
-        router = Router(journals, services.checks, exchange, sessions)
-        exchange.start(nursery, Owner(sessions.has_mail, router.resume_for_readers))
+        sessions = self._sessions = Sessions(nursery, services, watcher.detach)
+        router = Router(journals, services.checks, watcher, sessions)
+        watcher.start(nursery, Reactions(sessions.has_mail, router.resume_for_readers))
         nursery.start_soon(self._attend, sessions, name="looprig runtime")
         return Runtime(sessions, router)
 
@@ -210,21 +210,26 @@ class _Block:
         return SIGNAL_GRACE if signalled else 0
 
     def interrupt(self) -> None:
-        """The latch comes first, so that a cancelled `ask` leaves its turn to be resumed."""
+        """End the block for a signal. The latch is first, so that a cancelled `ask` leaves its turn to be resumed."""
         if self._sessions is not None:
             self._sessions.latch(StopReason.SIGNAL, self.grace(signalled=True))
         self.scope.cancel()
 
     def keyboard_interrupt(self) -> None:
-        """Ctrl-C landed in a tool or a model, and is meant for the program."""
+        """End the block for a Ctrl-C that landed in a tool or a model, and is meant for the program."""
         self._interrupted = True
         self.interrupt()
+
+    def _failed(self, error: Exception) -> None:
+        """End the block for a bug in one of the runtime's own jobs."""
+        self.error = self.error or error
+        self.scope.cancel()
 
     def running(self) -> list[str]:
         return [*self._sessions.at_work(), *self._models.at_work()] if self._sessions else []
 
     async def _attend(self, sessions: Sessions) -> None:
-        """In a task of its own, since Ctrl-C gets through any shield in the main task."""
+        """Renew leases, and close all once the block is left. Not in the main task, where Ctrl-C passes any shield."""
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as renewal:
                 if not probe.current():
@@ -234,7 +239,7 @@ class _Block:
                 self._recovering.cancel()
                 self._jobs.cancel(Phase.LOOP_DRAIN)  # input hooks
                 self._failures = await sessions.join()
-                self._exchange.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing"))
+                self._watcher.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the runtime is closing"))
                 renewal.cancel_scope.cancel()
             # Models close in what the sessions have left of the bound.
             left = max(deadline - trio.current_time(), _LEAST_TO_CLOSE_MODELS)
@@ -278,7 +283,7 @@ def _is_cancellation(error: BaseException) -> bool:
 
 
 def _is_closing(error: BaseException) -> bool:
-    """What the block's tasks may be told between the latch and their cancellation."""
+    """Whether an error is only what the block's tasks may be told between the latch and their cancellation."""
     return _consists_of(error, (trio.Cancelled, SessionError, SessionStoppedError, TurnRejectedError))
 
 

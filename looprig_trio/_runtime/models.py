@@ -18,7 +18,7 @@ log = logging.getLogger("looprig_trio")
 
 @protected
 class ManagedModels:
-    """`error` is the first that a model raised while it was open, or in closing."""
+    """The models that a runtime holds open. `error` is the first that one raised while it was open, or in closing."""
 
     def __init__(self, rig: Rig, jobs: Jobs) -> None:
         self._rig = rig

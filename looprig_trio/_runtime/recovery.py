@@ -21,7 +21,7 @@ _RESTORE = Opening(create=False, resume=True)
 
 @trio.lowlevel.enable_ki_protection
 async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True) -> list[Session]:
-    """A few open at a time, so that a restart does not flood the store, and a slow one soon gives up its place."""
+    """Restore the sessions that are due: a few at a time, so that a restart does not flood the store."""
     recovered: list[Session] = []
     opening: set[str] = set()
     places = trio.Semaphore(_OPENING_AT_ONCE)

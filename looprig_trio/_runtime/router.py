@@ -1,13 +1,13 @@
 """Getting a command to a session wherever it is, and its outcome back.
 
-If this runtime owns the session or can take it, the command goes straight to its desk. Otherwise it goes into the
-inbox, and the sender follows the journal until `CommandApplied`. A command can be applied twice with no harm, so
-whenever its fate is in doubt it is simply sent again.
+If this runtime owns the session or can take it, the command goes straight to it. Otherwise it goes into the inbox, and
+the sender follows the journal until `CommandApplied`. A command can be applied twice with no harm, so whenever its fate
+is in doubt it is simply sent again.
 """
 
+import math
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,20 @@ import trio
 from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._base.kinds import RejectReason, SessionErrorKind, StopReason
-from .._journal.inputs import Positions
+from .._jobs.site import Until
+from .._journal.inputs import Positions, Progress
 from .._journal.journals import Journals
-from .._journal.mail import Sent, SessionCommand, decode_outcome, encode_command
-from .._journal.status import SessionStatus, status_of
+from .._journal.mail import SessionCommand, decode_outcome, encode_command
+from .._journal.status import details_of
+from .._rig.definitions import hooks_for
+from .._rig.limits import Limits
 from .._session.checks import Checks
+from .._session.open_session import OpenSession
 from .._session.opening import Opening, build_deps
-from .._session.screening import Screener, has_typed_text
-from .._session.supervisor import Supervisor
+from .._session.reply import End
+from .._session.screening import Screener, has_typed_text, screen_submit
+from .._state.commands import Sent
+from .._state.sizes import within
 from ..command import Answer, Cancel, Complete, InterruptAll, Shutdown, Submit
 from ..errors import (
     GuardError,
@@ -38,9 +44,9 @@ from ..errors import (
 )
 from ..event import CommandApplied, DurableEvent, SessionStopped
 from ..protocols import SessionRow
-from .exchange import Exchange
 from .feeds import Feed
 from .sessions import Sessions
+from .watcher import StoreWatcher
 
 _FAULTS_IN_A_ROW = 2  # fewer than the crashes that would fail a turn which is running in that session
 _CREATION_POLL_SECONDS = 0.02
@@ -49,17 +55,27 @@ _RESTORE = Opening(create=False, resume=True)
 
 
 def is_ripe(row: SessionRow) -> bool:
-    """Whether it has no owner and something to do. One that only waits is left parked, however many wait with it."""
+    """Whether a session has no owner and something to do. One that only waits is left parked."""
     due = row.summary.due
     return row.holder is None and (row.has_mail or (due is not None and due <= wall_time()))
 
 
-def _hooks_that_see(command: SessionCommand, status: SessionStatus) -> str | None:
-    if status.input_hooks and (
-        isinstance(command, Submit) or (isinstance(command, Answer) and has_typed_text(command))
-    ):
-        return "input"
-    return "tool" if status.tool_hooks and isinstance(command, Complete) else None
+def _as_its_owner_takes_it(command: SessionCommand, row: SessionRow, *, needs_no_hooks: bool) -> SessionCommand:
+    """Hold a command to the limits and hooks of the session's last owner, before it goes into the inbox."""
+    owner = details_of(row)  # refuses a session in a newer format
+    is_typed = isinstance(command, Submit) or (isinstance(command, Answer) and has_typed_text(command))
+    hooks = (
+        "input"
+        if owner.input_hooks and is_typed
+        else "tool"
+        if owner.tool_hooks and isinstance(command, Complete)
+        else ""
+    )
+    if hooks and not needs_no_hooks:
+        advice = "Send this through one, or pass unscreened=True (or --unscreened) to let it lie in the store as it is"
+        raise GuardError(f"session {row.id!r} has {hooks} hooks, which only a runtime with its rig can apply. {advice}")
+    limits: dict[str, Any] = dict(owner.size_limits)
+    return within(command, Limits(**limits))
 
 
 class Restarts:
@@ -69,7 +85,7 @@ class Restarts:
         self._faults = 0
 
     def allow(self, error: LooprigError) -> None:
-        """Raises `error`, unless it only says that the session's owner has gone."""
+        """Raise `error`, unless it only says that the session's owner has gone."""
         if isinstance(error, TurnRejectedError) and error.reason is RejectReason.SHUTTING_DOWN:
             return
         if not (isinstance(error, SessionError) and error.kind in _GONE):
@@ -81,24 +97,30 @@ class Restarts:
 
 @protected
 class Router:
-    """With no `sessions` it cannot own any, and only posts."""
+    """Reaches any session of a store. With no `sessions` it cannot own one, and only posts and reads."""
 
-    def __init__(self, journals: Journals, checks: Checks, exchange: Exchange, sessions: Sessions | None) -> None:
-        self.journals, self.checks, self.exchange, self.sessions = journals, checks, exchange, sessions
-        self.positions = Positions(journals)
+    def __init__(self, journals: Journals, checks: Checks, watcher: StoreWatcher, sessions: Sessions | None) -> None:
+        self.journals, self.checks, self.watcher, self.sessions = journals, checks, watcher, sessions
+        self.rig = sessions.services.rig if sessions else None
+        self._screens_input = bool(self.rig and hooks_for(self.rig, "on_input"))
+        self._positions = Positions(journals)
 
-    def here(self, id: str) -> Supervisor | None:
+    def here(self, id: str) -> OpenSession | None:
         """The session, if it is open in this runtime."""
         supervisor = self.sessions.live.get(id) if self.sessions else None
-        return supervisor if supervisor and supervisor.opened.is_set() and not supervisor.closing else None
+        return (
+            supervisor.session
+            if supervisor and supervisor.opened.is_set() and not supervisor.lifecycle.closing
+            else None
+        )
 
-    async def take(self, id: str, *, create: bool = False) -> Supervisor | None:
+    async def take(self, id: str, *, create: bool = False) -> OpenSession | None:
         """The session, opened here if need be, or `None` if somebody else has it."""
         if self.sessions is None:
             return None
         opening = partial(self.sessions.supervisor, id, Opening(create=create, resume=True))
         try:
-            return self.here(id) or await self.journals.ride_out(opening)
+            return self.here(id) or (await self.journals.ride_out(opening)).session
         except LooprigError as error:
             self.sessions.check_open()
             # While it opened, somebody shut it down, or this runtime was frozen and lost it again.
@@ -110,49 +132,69 @@ class Router:
     async def row(self, id: str) -> SessionRow:
         return await self.journals.ride_out(partial(self.journals.row, id))
 
-    async def send(self, id: str, command: SessionCommand, *, unscreened: bool = False) -> Any:
-        """Returns the command's outcome once that is stored. With no rig, only `unscreened` gets it past hooks."""
-        await trio.lowlevel.checkpoint_if_cancelled()
+    async def send(
+        self, id: str, command: SessionCommand, until: Until = Until.STORED, *, unscreened: bool = False
+    ) -> tuple[Any, OpenSession | None]:
+        """Returns a command's outcome once that is stored, and the session if it was applied here."""
         first_sent, restarts = None, Restarts()
+        if self._screens_input and self.sessions is not None and isinstance(command, Submit):
+            command = await screen_submit(id, self.sessions.services.rig, self.sessions.services.jobs, command)
         # A restore starts work at once, so what is meant to stop work waits for it in the inbox.
         stops_work = isinstance(command, InterruptAll | Cancel)
-        while True:
-            supervisor = self.here(id) or (None if stops_work else await self._reach(id, command))
-            if supervisor is None or supervisor.parts is None:
-                return await self._by_mail(id, command, first_sent, unscreened)
-            again, first_sent = first_sent, first_sent or Sent(supervisor.parts.hub.stored)
+        while session := self.here(id) or (None if stops_work else await self._reach(id, command)):
+            again, first_sent = first_sent, first_sent or Sent(session.hub.stored)
             try:
-                with supervisor.callers:
-                    outcome = await supervisor.parts.desk.apply(command, again)
-                    await supervisor.parts.hub.wait_stored()
-                    return outcome
+                return await session.send(command, until, again), session
             except LooprigError as error:
-                restarts.allow(error)
-            await self.wait_until_stopped(supervisor)
+                await self._outlive(session, error, restarts)
+        return await self._by_mail(id, command, first_sent, unscreened), None
 
-    async def wait_until_stopped(self, supervisor: Supervisor) -> None:
-        assert self.sessions is not None
-        self.sessions.check_open()
-        await supervisor.stopped.wait()
+    async def end_of(
+        self,
+        id: str,
+        input_id: str,
+        position: int | None = None,
+        session: OpenSession | None = None,
+        *,
+        read_until: float | None = None,
+    ) -> End | None:
+        """Wait for the end of an input, whose record is at `position` and was last seen in `session`, if known.
 
-    async def wait_for(self, id: str, after: int, tip: int, wanted: Callable[[DurableEvent], bool]) -> DurableEvent:
-        """Follow the journal, and take the session over whenever it has work and no owner."""
-        async with self.exchange.feed(id, tip) as feed:
-
-            async def when_free() -> None:
-                if self.sessions is not None and feed.row is not None and is_ripe(feed.row):
-                    await self.take(id)
-
-            return await feed.wait_for(after, wanted, when_free)
+        It keeps the session open, and takes it over whenever it has work and no owner. With `read_until` it only
+        reads, and gives up at that time.
+        """
+        restarts, deadline = Restarts(), math.inf if read_until is None else read_until
+        while True:
+            if session := session or self.here(id):
+                try:
+                    with session.callers if read_until is None else nullcontext():
+                        return await session.end_of(input_id, deadline)
+                except SessionError as error:
+                    if read_until is None:
+                        await self._outlive(session, error, restarts)
+                    session = None
+                    continue
+            row = await self.row(id)
+            position = position or await self._positions.find(id, input_id, row.tip)
+            await (progress := Progress(input_id, position)).read(self.journals, id, row.tip)
+            if progress.end is None and read_until is None and is_ripe(row) and (session := await self.take(id)):
+                continue
+            if progress.end is None and trio.current_time() < deadline:
+                with trio.move_on_at(deadline):
+                    async with self.watcher.feed(id, row.tip) as feed:
+                        await feed.wait_for(
+                            progress.seen, progress.take, partial(self._resume, feed, read_until is None)
+                        )
+            return None if progress.end is None else End(progress.end)
 
     async def post(self, id: str, command: SessionCommand, sent: Sent) -> str:
-        """Returns the command's id, once it is in the inbox."""
+        """Put a command into a session's inbox. Returns the command's id."""
         command_id, urgent = os.urandom(12).hex(), isinstance(command, InterruptAll | Cancel | Shutdown)
         await self.journals.post(id, command_id, encode_command(command, sent), urgent=urgent)
         return command_id
 
     def resume_for_readers(self, feed: Feed) -> None:
-        """A subscriber takes over a session that has work and no owner, unless somebody has shut it down."""
+        """Take over, for its subscribers, a session that has work and no owner, unless somebody has shut it down."""
         row, last = feed.row, feed.last
         if self.sessions is None or row is None or not is_ripe(row) or not feed.subscriptions:
             return
@@ -160,32 +202,38 @@ class Router:
         if not was_shut_down and not (row.setback and row.setback.retry_at > wall_time()):
             self.sessions.start(feed.id, _RESTORE)
 
-    async def _reach(self, id: str, command: SessionCommand) -> Supervisor | None:
-        """A session that somebody else is just creating has an owner before it has an inbox."""
+    async def _outlive(self, session: OpenSession, error: LooprigError, restarts: Restarts) -> None:
+        """Wait until a session that has refused with `error` has stopped. Raises that if it says anything else."""
+        assert self.sessions is not None
+        restarts.allow(error)
+        self.sessions.check_open()
+        await session.lifecycle.stopped.wait()
+
+    async def _resume(self, feed: Feed, may: bool) -> None:
+        if may and feed.row is not None and is_ripe(feed.row):
+            await self.take(feed.id)
+
+    async def _reach(self, id: str, command: SessionCommand) -> OpenSession | None:
+        """Take a session, or else wait until it has an inbox: one that is just being created has an owner first."""
+        await trio.lowlevel.checkpoint_if_cancelled()
         creates = isinstance(command, Submit)
-        while (supervisor := await self.take(id, create=creates)) is None and creates and self.sessions is not None:
+        while (session := await self.take(id, create=creates)) is None and creates and self.sessions is not None:
             with suppress(SessionNotFoundError):
                 await self.row(id)
                 break
             await trio.sleep(_CREATION_POLL_SECONDS)
-        return supervisor
+        return session
 
     async def _by_mail(self, id: str, command: SessionCommand, first_sent: Sent | None, unscreened: bool) -> Any:
         if isinstance(command, Answer | Complete) and self.sessions is not None:
-            if (screened := await self._screener(id, self.sessions).screened(command)) is None:
-                return None
-            command = screened
+            command = await self._screener(id, self.sessions).screened(command)
         row = await self.row(id)
-        status = status_of(row)  # refuses a session in a newer format
-        if self.sessions is None and not unscreened and (which := _hooks_that_see(command, status)):
-            advice = (
-                "Send this through one, or pass unscreened=True (or --unscreened) to let it lie in the store as it is"
-            )
-            raise GuardError(f"session {id!r} has {which} hooks, which only a runtime with its rig can apply. {advice}")
-        if isinstance(command, InterruptAll) and not (status.unfinished or first_sent):
+        command = _as_its_owner_takes_it(command, row, needs_no_hooks=unscreened or self.sessions is not None)
+        has_work = row.summary.due is not None or row.has_mail or row.summary.state.startswith("waiting")
+        if isinstance(command, InterruptAll) and not (has_work or first_sent):
             return False
         sent = Sent(first_sent.position if first_sent else row.tip)
-        async with self.exchange.feed(id, row.tip) as feed:
+        async with self.watcher.feed(id, row.tip) as feed:
             command_id = await self.post(id, command, sent)  # only now, so that its outcome cannot be missed
             feed.hear(row.tip)  # so that it looks again soon
             if row.holder is None:
@@ -199,9 +247,12 @@ class Router:
         return decode_outcome(applied.outcome_json)
 
     def _screener(self, id: str, sessions: Sessions) -> Screener:
-        services, jobs = sessions.services, self.checks.jobs
-        assert jobs is not None
-        return Screener(id, services.rig, jobs, partial(self.send, id), partial(build_deps, services, id, jobs))
+        services = sessions.services
+
+        async def claim(command: SessionCommand) -> Any:
+            return (await self.send(id, command))[0]
+
+        return Screener(id, services.rig, services.jobs, claim, partial(build_deps, services, id, services.jobs))
 
     async def _take_over(self, id: str) -> None:
         if self.sessions is None:

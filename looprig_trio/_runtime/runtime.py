@@ -2,23 +2,20 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, Literal
 
 import trio
 
 from .._base.interrupts import protected
 from .._journal.journals import check_session_id
-from .._journal.reader import check_count
 from .._journal.transcript import read_for_fork
-from .._rig.definitions import Rig, find_loop
+from .._rig.definitions import Rig
 from .._rig.history import checked_history
 from .._rig.limits import check_seconds
+from .._session.checks import check_count
 from .._session.handle import Session
-from .._session.loops import first_loop_id
 from .._session.opening import Opening, taken
 from ..errors import InvalidArgumentError, LeaseHeldError
-from ..event import Forked
 from ..messages import Message
 from .client import Client
 from .recovery import recover
@@ -97,7 +94,7 @@ class Runtime(Client):
         if unfinished not in ("resume", "interrupt"):
             raise InvalidArgumentError(f"unfinished must be 'resume' or 'interrupt'; got {unfinished!r}")
         opening = Opening(create, unfinished == "resume", checked_history(history))
-        id = self._router.checks.mint() if id is None else id
+        id = self._router.checks.new_id() if id is None else id
         check_session_id(id)
         return await self._sessions.open(id, opening, wait=wait)
 
@@ -126,25 +123,15 @@ class Runtime(Client):
 
         Raises `SessionNotFoundError`, or `InvalidArgumentError` if there is no such input or `id` is taken.
         """
-        mint = self._router.checks.mint
+        mint = self._router.checks.new_id
         id = mint() if id is None else id
         check_session_id(id)
         if not isinstance(before, str | None):
             raise InvalidArgumentError(f"before is the id of a ticket, such as ticket.id; got {before!r:.250}")
         self._sessions.check_open()
-        messages, point = await read_for_fork(self._journals, source, before, partial(first_loop_id, self.rig), mint)
-        forked = Forked(
-            loop="",
-            loop_id="",
-            source=source,
-            before=before,
-            usage=point.usage,
-            answering=point.answering if find_loop(self.rig, point.answering) else "",
-            upto=point.upto,
-            summary=point.summary,
-        )
+        messages, point = await read_for_fork(self._journals, source, before, self.rig, mint)
         try:
-            return await self._sessions.open(id, Opening(create=True, resume=True, history=messages, fork=forked))
+            return await self._sessions.open(id, Opening(create=True, resume=True, history=messages, fork=point))
         except LeaseHeldError:
             raise taken(id) from None
 

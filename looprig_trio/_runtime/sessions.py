@@ -22,7 +22,7 @@ _CAUSES_CLEARED = 10
 
 @protected
 class Sessions:
-    """It is `latched` once the runtime has begun to close."""
+    """Opens and stops a runtime's sessions. It is `latched` once the runtime has begun to close."""
 
     def __init__(self, nursery: trio.Nursery, services: Services, on_stopped: Callable[[str], None]) -> None:
         self._on_stopped = on_stopped
@@ -43,7 +43,7 @@ class Sessions:
         return self._handles[id]
 
     async def supervisor(self, id: str, opening: Opening, *, wait: bool = False) -> Supervisor:
-        """All callers share one opening. One that finds the session stopping waits, and then opens it anew."""
+        """Open a session, which all callers share. One who finds it stopping waits, and then opens it anew."""
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             self.check_open()
@@ -55,22 +55,22 @@ class Sessions:
             error = supervisor.open_error
             # One that we started is returned even if it is closing: what brought it down at once would do so
             # again, and its methods say what.
-            if error is None and (found is None or not supervisor.closing):
-                supervisor.callers.touch()
+            if error is None and supervisor.session and (found is None or not supervisor.lifecycle.closing):
+                supervisor.session.callers.touch()
                 return supervisor
-            await supervisor.stopped.wait()
+            await supervisor.lifecycle.stopped.wait()
             if isinstance(error, LeaseHeldError) and wait:
                 await trio.sleep(_LEASE_POLL_SECONDS)
             elif error is not None and not (found and opening.create and isinstance(error, SessionNotFoundError)):
                 raise error
 
     def start(self, id: str, opening: Opening) -> None:
-        """For one that nobody waits for. If it fails to open, its status says why."""
+        """Open a session that nobody waits for. If that fails, its status says why."""
         if id not in self.live and not self.latched.is_set():
             self._start(id, opening)
 
     def has_mail(self, id: str) -> None:
-        """One that is still opening is poked when it has."""
+        """Have a session look at its inbox, if it is here."""
         if (supervisor := self.live.get(id)) is not None:
             supervisor.poke()
 
@@ -90,7 +90,7 @@ class Sessions:
     async def join(self) -> dict[str, list[Exception]]:
         """Wait for every teardown. Returns the failures that no caller has been given."""
         for supervisor in list(self.live.values()):
-            await supervisor.stopped.wait()
+            await supervisor.lifecycle.stopped.wait()
         unheard = {
             id: [each for each in errors if each not in self._received[id]] for id, errors in self._failed.items()
         }
@@ -116,16 +116,16 @@ class Sessions:
         del self.live[id]
         self._on_stopped(id)
         self._handles.pop(id, None)
-        if report and report.errors and supervisor.open_error is None:
+        if report and report.errors and supervisor.session and supervisor.open_error is None:
             for error in report.errors:
                 _let_go_of_the_session(error)
-            self._failed[id], self._received[id] = list(report.errors), supervisor.callers.received
+            self._failed[id], self._received[id] = list(report.errors), supervisor.session.callers.received
             if len(self._failed) > _FAILURES_KEPT and not self.latched.is_set():
                 self.forget(next(iter(self._failed)))  # it has been logged
 
 
 def _let_go_of_the_session(error: BaseException | None) -> None:
-    """The variables in a traceback would keep its whole state in memory. The lines are enough."""
+    """Clear the variables of an error's traceback, which would keep the session's whole state in memory."""
     for _ in range(_CAUSES_CLEARED):
         if error is not None:
             traceback.clear_frames(error.__traceback__)

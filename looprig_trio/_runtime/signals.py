@@ -21,7 +21,7 @@ def is_sigterm_handled() -> bool:
 
 
 class Watchdog:
-    """The Trio thread may be blocked, so a plain handler takes the signal and a thread keeps the time."""
+    """Ends the process in time after a signal. Trio may be blocked, so a plain handler and a thread do that."""
 
     def __init__(self, bound: float, on_signal: Callable[[], None], running: Callable[[], Iterable[str]]) -> None:
         self._bound, self._on_signal, self._running = bound, on_signal, running

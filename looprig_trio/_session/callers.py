@@ -3,19 +3,20 @@
 import trio
 
 from .._base.interrupts import protected
+from .._jobs.site import Lifecycle
 from ..errors import SessionError, SessionStoppedError, find
 
 
 @protected
 class Callers:
-    """`with callers:` wraps each call on a handle.
+    """Counts the calls that are under way on a session: `with callers:` wraps each.
 
     `received` holds the failures that some caller has been given, which leaving the runtime does not raise again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
         self.waiting = 0
-        self.closing = False
         self.last_seen = trio.current_time()
         self.received: set[BaseException | None] = set()
 
@@ -28,5 +29,9 @@ class Callers:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.waiting -= 1
         self.touch()
-        if self.closing and (told := find(error, SessionError) or find(error, SessionStoppedError)):
+        if (
+            error
+            and self._lifecycle.closing
+            and (told := find(error, SessionError) or find(error, SessionStoppedError))
+        ):
             self.received.add(told.cause)

@@ -9,16 +9,15 @@ import attrs
 
 from .._base.clock import wall_time
 from .._base.kinds import Decision, GateErrorKind, SessionErrorKind
-from .._base.text import dump_json, size_of
-from .._jobs import hooks, results
-from .._jobs.jobs import Jobs
+from .._base.text import dump_json
+from .._jobs.results import parts_of
 from .._journal import codec
-from .._rig.definitions import Rig, hooks_for
 from .._rig.limits import Limits
+from .._state import results
+from .._state.sizes import within
 from ..command import Answer, Complete, Submit
-from ..errors import GateError, InputTooLargeError, InvalidArgumentError, SessionError, ToolError
-from ..event import InputAccepted
-from ..messages import Content, Document, Image, UserMessage
+from ..errors import GateError, InputTooLargeError, InvalidArgumentError, SessionError
+from ..messages import Content, Document, Image, ToolResult, UserMessage
 from ..protocols import Deferred, Instrument
 
 _LONGEST_DELAY = 1e10  # three centuries
@@ -28,17 +27,20 @@ def random_id() -> str:
     return os.urandom(12).hex()
 
 
+def check_count(name: str, value: object, least: int) -> None:
+    if not (type(value) is int and least <= value < 2**62):
+        raise InvalidArgumentError(f"{name} must be a whole number, {least} or more; got {value!r}")
+
+
 @attrs.frozen
 class Checks:
-    """A program with no `rig` has the default limits, and no hooks."""
+    """Makes commands. It refuses what is over `limits` early, but the owner's limits are the ones that count."""
 
     limits: Limits
     ids: Callable[[], object] = random_id
-    rig: Rig | None = None
-    jobs: Jobs | None = None
     instrument: Instrument | None = None
 
-    def mint(self, failure: SessionErrorKind = SessionErrorKind.ID_GENERATION_FAILED) -> str:
+    def new_id(self, failure: SessionErrorKind = SessionErrorKind.ID_GENERATION_FAILED) -> str:
         try:
             made = self.ids()
             if made is None or not (text := str(made)).isprintable() or not 0 < len(text) <= 200:
@@ -50,7 +52,6 @@ class Checks:
     def submit(
         self, input: Content | UserMessage, key: str | None, context: Any, steer: bool, loop: str | None, delay: float
     ) -> Submit:
-        """The offer names its loop as the caller did, or not at all. The session's owner finds out which that is."""
         self._check_parts(input)
         try:
             message = input if type(input) is UserMessage else UserMessage(input)  # type: ignore[arg-type]
@@ -61,11 +62,9 @@ class Checks:
             raise InvalidArgumentError(f"key must be text; got {key!r}")
         if not (type(delay) in (int, float) and 0 <= delay < _LONGEST_DELAY):
             raise InvalidArgumentError(f"delay must be a number of seconds, 0 or more; got {delay!r}")
-        self._check_size(message, context_json, key)
-        offer = InputAccepted(
+        command = Submit(
             loop="" if loop is None else str(loop) or " ",
-            loop_id="",
-            input_id=self.mint(),
+            input_id=self.new_id(),
             message=message,
             key=key,
             context_json=context_json,
@@ -73,29 +72,12 @@ class Checks:
             due=wall_time() + delay if delay else None,
             trace=None if self.instrument is None else self.instrument.trace_context(),
         )
-        return Submit(offer)
-
-    async def screened(self, session_id: str, command: Submit) -> Submit:
-        """After the rig's input hooks."""
-        if self.rig is None or self.jobs is None or command.screened or not hooks_for(self.rig, "on_input"):
-            return command
-        offer = command.offer
-        ctx = hooks.InputContext(session_id, offer.loop or self.rig.loops[0].name, offer.context_json)
-        message = await hooks.screen_input(self.rig, self.jobs, offer.message, ctx)
-        self._check_size(message, offer.context_json, offer.key)
-        return Submit(attrs.evolve(offer, message=message), screened=True)
+        return within(command, self.limits)
 
     def _check_parts(self, parts: object) -> None:
-        """First, since each part costs far more than its few bytes."""
+        """Refuse too many parts before they are built, since each costs far more than its few bytes."""
         if isinstance(parts, Sized) and not isinstance(parts, str | bytes) and len(parts) > self.limits.input_parts:
             raise InputTooLargeError(len(parts), self.limits.input_parts, "parts")
-
-    def _check_size(self, message: UserMessage, context_json: str | None, key: str | None) -> None:
-        self._check_parts(message.content)
-        size = size_of(message.text) + size_of(context_json or "") + size_of(key or "")
-        size += sum(len(part.data) for part in message.content if isinstance(part, Image | Document))
-        if size > self.limits.input_bytes:
-            raise InputTooLargeError(size, self.limits.input_bytes)
 
     def answer(
         self,
@@ -121,9 +103,7 @@ class Checks:
             raise GateError(
                 GateErrorKind.ACTION_INVALID, gate_id, f"takes a JSON object as arguments: {error}"
             ) from None
-        if (size := size_of(f"{by}{reason}{text}{edited or ''}")) > self.limits.input_bytes:
-            raise InputTooLargeError(size, self.limits.input_bytes)
-        return Answer(gate_id, Decision(decision), by, reason, text, edited)
+        return within(Answer(gate_id, Decision(decision), by, reason, text, edited), self.limits)
 
     def complete(self, call_id: str, result: object, error: str | None) -> Complete:
         if not isinstance(call_id, str):
@@ -132,8 +112,6 @@ class Checks:
             raise InvalidArgumentError("complete() takes a result, or error= with text, and not both")
         if isinstance(result, list | tuple) and result and isinstance(result[0], Image | Document):
             self._check_parts(result)
-        if error is None:
-            given = results.success(call_id, result, self.limits)
-        else:
-            given = results.failure(call_id, "", ToolError(error), self.limits)
+        # Whole, so that its digest is the same from every sender. The owner cuts it to size.
+        given = ToolResult(call_id, parts_of(result)) if error is None else results.error(call_id, error)
         return Complete(given, hashlib.sha256(codec.seal(codec.to_fields(given) | {"v": 0})).hexdigest()[:32])

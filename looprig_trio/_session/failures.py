@@ -3,6 +3,7 @@
 import logging
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._jobs.site import Lifecycle
 from ..errors._base import foreign_cause
 
 log = logging.getLogger("looprig_trio")
@@ -11,12 +12,15 @@ _KEPT = 100
 
 
 class Failures:
-    """While `in_teardown`, the report is about to be logged, so a failure is logged only if it has more to say."""
+    """A session's unheard failures, by phase. In teardown, one is logged only if it has more to say than the report."""
 
-    def __init__(self, session_id: str) -> None:
-        self._session_id = session_id
+    def __init__(self, session_id: str, lifecycle: Lifecycle) -> None:
+        self._session_id, self._lifecycle = session_id, lifecycle
         self._kept: dict[str, list[Exception]] = {}
-        self.in_teardown = False
+
+    @property
+    def in_teardown(self) -> bool:
+        return self._lifecycle.closing and not self._lifecycle.stopped.is_set()
 
     def note(self, phase: Phase, error: Exception) -> None:
         if len(kept := self._kept.setdefault(phase, [])) < _KEPT:
@@ -25,7 +29,7 @@ class Failures:
             self.log(error)
 
     def note_finalizer(self, error: Exception) -> None:
-        """One that failed long before teardown says nothing of that."""
+        """Note a finalizer's failure. One from before the teardown is no part of its report, and is only logged."""
         if self.in_teardown:
             self.note(Phase.HUSTLE_DRAIN, error)
         else:

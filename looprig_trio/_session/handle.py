@@ -1,6 +1,6 @@
 """What a user holds of a session."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,30 +10,19 @@ import trio
 from .._actors.hub.subscription import Subscription
 from .._actors.lane.lanes import do_nothing
 from .._base.interrupts import protected
-from .._base.kinds import Decision, SessionErrorKind, StopReason
+from .._base.kinds import SessionErrorKind, StopReason
 from .._jobs import probe
 from .._jobs.jobs import current_job
-from .._journal.mail import SessionCommand
-from .._journal.reader import check_count
-from .._journal.transcript import read_history
 from .._rig.limits import check_seconds, shutdown_bound
-from ..command import Interrupt, InterruptAll, Submit
-from ..errors import (
-    CallerCancelledError,
-    InvalidArgumentError,
-    SessionError,
-    SessionStoppedError,
-    ShutdownReentryError,
-    TurnFailedError,
-    WorkspaceError,
-)
-from ..event import Gate, TurnFailed, WorkspaceCheckpointed
-from ..messages import Content, Message, Usage, UserMessage
+from ..errors import CallerCancelledError, SessionError, SessionStoppedError, ShutdownReentryError, WorkspaceError
+from ..event import Gate, WorkspaceCheckpointed
+from ..messages import Message, Usage
 from ..protocols import HustleOutcome
 from ..protocols._report import ShutdownReport, combine
-from .loops import first_loop_id
+from .checks import check_count
+from .open_session import LocalVerbs
 from .supervisor import Supervisor
-from .ticket import Reply, Ticket
+from .verbs import Ticket
 
 if TYPE_CHECKING:
     from .workspace import SessionWorkspace
@@ -42,7 +31,7 @@ T = TypeVar("T")
 
 
 @protected
-class Session:
+class Session(LocalVerbs):
     """A durable run of the rig, while this runtime owns it. `Runtime.session` gives every caller the same one.
 
     Once it has begun to stop, whatever would change it raises `SessionError`, and `Runtime.session` restores it.
@@ -50,22 +39,21 @@ class Session:
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
-        assert supervisor.parts is not None
-        self._supervisor, self._callers, self._parts = supervisor, supervisor.callers, supervisor.parts
-        self._host, self._hub, self._loops = self._parts.host, self._parts.hub, self._parts.loops
-        self._checks = supervisor.services.checks
+        assert supervisor.session is not None
+        super().__init__(session := supervisor.session)
+        self._supervisor, self._callers, self._hub, self._loops = (
+            supervisor,
+            session.callers,
+            session.hub,
+            session.loops,
+        )
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
 
     @property
-    def id(self) -> str:
-        """What `Runtime.session` restores it by."""
-        return self._host.id
-
-    @property
     def usage(self) -> Usage:
-        """The total of all its loops and hustles, since it was created."""
+        """The tokens that all its loops and hustles have used since it was created."""
         return self._hub.overview.usage
 
     @property
@@ -73,70 +61,13 @@ class Session:
         """Whether, as far as is stored, no input is unfinished and no blocking hustle runs."""
         return self._hub.idle
 
-    async def submit(
-        self,
-        input: Content | UserMessage,
-        *,
-        key: str | None = None,
-        context: Any = None,
-        steer: bool = False,
-        loop: str | None = None,
-        delay: float = 0,
-    ) -> Ticket:
-        """Give a loop some input, and return once that is stored.
-
-        The same `key` gives the same ticket, for good. `context` is JSON for tools. `steer` folds the input
-        into the running turn at its next step. `loop` names the loop; the default is the first. With
-        `delay`, the input joins the queue after that many seconds, in whichever runtime then has the session.
-
-        Raises `TurnRejectedError` if it is refused, and `InvalidArgumentError` or a subclass if it is too large, is
-        not text and parts, or has the key of another input; `GuardError` if a hook refuses it.
-        A cancelled call may have stored it.
-        """
-        with self._callers:
-            id, position = await self._parts.desk.apply(await self._offer(input, key, context, steer, loop, delay))
-            await self._hub.wait_stored(position)
-            return Ticket(self._parts.tickets, id)
-
-    async def ask(
-        self,
-        input: Content | UserMessage,
-        *,
-        key: str | None = None,
-        context: Any = None,
-        steer: bool = False,
-        loop: str | None = None,
-    ) -> Reply:
-        """`submit`, then `reply`, with the errors of both. Cancelling cancels the ticket, unless it has a `key`."""
-        with self._callers:
-            command = await self._offer(input, key, context, steer, loop, 0)
-            id = ours = command.offer.input_id
-            try:
-                id, _ = await self._parts.desk.apply(command)
-                return await self._parts.tickets.reply(id)
-            except TurnFailedError as error:
-                if id != ours and isinstance(self._host.state.end_of(id), TurnFailed):
-                    error.add_note(f"The key names an earlier turn. session.ticket({id!r}).retry() continues it.")
-                raise
-            except BaseException as error:
-                if key is None and not self._host.closing and not isinstance(error, Exception):
-                    # On the ordinary lane if the input itself may still be waiting there.
-                    accepted = id in self._host.state.inputs
-                    self._loops.post(self._loops.find(loop).id, Interrupt((id,)), priority=accepted)
-                raise
-
     def ticket(self, id: str) -> Ticket:
         """The ticket with this id, from before a restore too. Raises `InvalidArgumentError` if there is none."""
-        if self._host.state.position_of(id) is None:
-            raise InvalidArgumentError(f"session {self.id!r} has no ticket {id!r}")
-        return Ticket(self._parts.tickets, id)
-
-    async def interrupt(self) -> bool:
-        """Stop every running turn for good, and say whether there was one. Queued input from users goes on."""
-        return bool(await self._apply(InterruptAll()))
+        self._session.check_ticket(id)
+        return Ticket(self, id)
 
     def subscribe(self, after: int | None = None) -> Subscription:
-        """`async with session.subscribe() as events`, then `async for event in events`.
+        """Follow its events: `async with session.subscribe() as events`, then `async for event in events`.
 
         With `after`, stored events above that `seq` come first. It ends with the next `SessionStopped`,
         and raises `SessionError` if the session ends without one.
@@ -144,30 +75,21 @@ class Session:
         if after is not None:
             check_count("after", after, 0)
         read = partial(self._supervisor.services.journals.page, self.id)
-        return Subscription(self._hub, after, self._host.limits.subscriber_buffer, read)
+        return Subscription(self._hub, after, self._session.env.limits.subscriber_buffer, read)
 
     async def history(self) -> list[Message]:
-        """The first loop's whole transcript, whatever has been compacted."""
-        first = self._host.state.loops[self._loops.first_id]
-        transcript = None if first.compacted else first.transcript.copy()
-        try:
-            await self._hub.wait_stored()
-        except SessionError:  # the end of it was never stored
-            transcript = None
-        if transcript is not None:
-            return transcript
-        first_id = partial(first_loop_id, self._host.rig)
-        return await read_history(self._parts.services.journals, self.id, self._hub.stored, first_id)
+        """The first loop's whole conversation as it was written, whatever has been compacted or withdrawn since."""
+        return await self._session.history()
 
     async def wait_idle(self) -> None:
         """Wait until no input is unfinished and no blocking hustle runs. `SessionStoppedError` once stopped."""
-        state, hub = self._host.state, self._hub
+        state, hub = self._session.state, self._hub
         with self._callers:
             await trio.lowlevel.checkpoint()
             try:
                 await hub.until(lambda: state.idle and hub.idle and not hub.closed and not hub.ended)
             except SessionError:
-                if hub.fault is not None and not self._supervisor.stopped.is_set():
+                if hub.fault is not None and not self._session.lifecycle.stopped.is_set():
                     raise
                 raise SessionStoppedError(self.id, hub.fault) from hub.fault
 
@@ -192,46 +114,19 @@ class Session:
         `FinalizerError`. Cancelling cancels the run, and waits for its finalizer.
         """
         with self._callers:
-            return await self._parts.lanes.run_named(
+            return await self._session.lanes.run_named(
                 name, input, None, None, validate=validate, finalize=finalize, deadline=deadline, lane=lane, loop=loop
             )
 
     async def compact(self, loop: str | None = None) -> bool:
         """Summarise a loop's conversation now. Returns whether anything was new. A `RunError` changes nothing."""
         with self._callers:
-            self._host.check_open()
-            return await self._parts.lanes.compact(self._loops.find(loop), None, keep_recent=False)
+            self._loops.check_open()
+            return await self._session.compact(self._loops.find(loop), None, keep_recent=False)
 
     def gates(self) -> list[Gate]:
         """The calls that wait for an answer, in every loop, oldest first."""
         return list(self._hub.overview.gates)
-
-    async def answer(
-        self,
-        gate_id: str,
-        decision: Decision | str,
-        *,
-        by: str | None = None,
-        reason: str | None = None,
-        text: str | None = None,
-        arguments: Mapping[str, Any] | None = None,
-    ) -> Decision:
-        """Say "approve", "approve_always" or "deny". `text` answers a question. Returns the stored decision.
-
-        With `arguments`, "approve" runs the call with those, once they have passed the schema and the access policy.
-        If they do not, that is a `GateError`, and the gate stays open.
-
-        The first decision wins. Repeating it is fine, and contradicting it is a `GateError`.
-        """
-        return Decision(await self._apply(self._checks.answer(gate_id, decision, by, reason, text, arguments)))
-
-    async def complete(self, call_id: str, result: object = None, *, error: str | None = None) -> None:
-        """Give a deferred call its result, as if the tool had returned it or raised `ToolError(error)`.
-
-        The first wins. Repeating it is fine. Raises `CompletionError` for another result, and for a call that has
-        not started or has ended. One that comes while the tool still runs counts if the tool defers or is lost.
-        """
-        await self._apply(self._checks.complete(call_id, result, error))
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """Get what `factory()` yields, entering it the first time. Teardown leaves it, the last opened first.
@@ -239,8 +134,8 @@ class Session:
         Raises `ResourceError` if it fails to open. After a cancellation it goes on opening, for the next caller.
         """
         with self._callers:
-            self._host.check_open()
-            return await self._host.resources.get(key, factory)
+            self._loops.check_open()
+            return await self._session.env.resources.get(key, factory)
 
     async def checkpoint(self) -> WorkspaceCheckpointed:
         """Save the workspace's files now. Raises `WorkspaceError` if they cannot be saved."""
@@ -250,7 +145,7 @@ class Session:
     def checkpoints(self) -> list[WorkspaceCheckpointed]:
         """Every stored checkpoint, oldest first."""
         stored = self._hub.stored
-        return [checkpoint for seq, checkpoint in self._host.state.checkpoints.items() if seq <= stored]
+        return [checkpoint for seq, checkpoint in self._session.state.checkpoints.items() if seq <= stored]
 
     async def rewind(self, checkpoint: WorkspaceCheckpointed | int) -> WorkspaceCheckpointed:
         """Put the files back as they were at a checkpoint, or its `seq`. Returns one that undoes this.
@@ -263,7 +158,7 @@ class Session:
     @property
     def shutdown_bound(self) -> float:
         """The most seconds that `shutdown()` can take, before any `grace`."""
-        return shutdown_bound(self._host.limits)
+        return shutdown_bound(self._session.env.limits)
 
     @property
     def shutdown_report(self) -> ShutdownReport | None:
@@ -282,7 +177,7 @@ class Session:
             raise ShutdownReentryError(f"the {job}")
         session.stop(StopReason.SHUTDOWN, grace)
         with trio.CancelScope(shield=True):  # bounded by the phases' deadlines
-            await session.stopped.wait()
+            await session.lifecycle.stopped.wait()
         assert session.report is not None
         errors = session.report.errors
         self._callers.received.update(errors)
@@ -294,27 +189,14 @@ class Session:
         await trio.lowlevel.checkpoint_if_cancelled()
 
     def _workspace(self) -> "SessionWorkspace":
-        self._host.check_open()
-        if self._parts.workspace is None:
+        self._loops.check_open()
+        if self._session.workspace is None:
             raise WorkspaceError("the rig has no workspace; see Rig(workspace=Workspace(root))")
-        return self._parts.workspace
-
-    async def _offer(
-        self, input: Content | UserMessage, key: str | None, context: Any, steer: bool, loop: str | None, delay: float
-    ) -> Submit:
-        self._host.check_open()
-        return await self._checks.screened(self.id, self._checks.submit(input, key, context, steer, loop, delay))
-
-    async def _apply(self, command: SessionCommand) -> Any:
-        with self._callers:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            outcome = await self._parts.desk.apply(command)
-            await self._hub.wait_stored()
-            return outcome
+        return self._session.workspace
 
 
 def failed_shutdown(detail: str, errors: tuple[Exception, ...]) -> SessionError:
-    """Each caller gets an error of its own, around the shared failures."""
+    """The error for one caller of a shutdown that failed. Each gets its own, around the shared failures."""
     if trio.current_effective_deadline() <= trio.current_time():
         errors += (CallerCancelledError(),)
     return SessionError(SessionErrorKind.CONTEXT_DONE, detail, combine(errors))

@@ -1,140 +1,168 @@
-"""The supervisor's directory of loops: it starts them, and gets mail to their actors."""
+"""A session's directory of loops: it starts their actors, gets commands to them, and wakes one for another."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
-from looprig_actors import ActorExitedError
+import trio
 
-from .._actors.loop.actor import Envelope, Look, LoopActor
+from .. import event as ev
+from .._actors.hub.hub import Hub
+from .._actors.loop.actor import LoopActor, Request, forgotten_child
+from .._base.clock import wall_time
 from .._base.interrupts import protected
-from .._base.kinds import SessionErrorKind as Kind
-from .._jobs.host import Host
-from .._rig.definitions import ForeignLoop, Loop, Rig, find_loop
-from .._state.commands import Command
-from .._state.data import LoopState, State, Turn
-from .._state.rules import interruptible
+from .._base.kinds import SessionErrorKind, TurnFailureReason
+from .._jobs.site import Environment, Lifecycle, Session, Site, Until, closing_error
+from .._jobs.suspects import Suspects
+from .._rig.definitions import find_loop
+from .._state import records
+from .._state.commands import Command, Expire, Sent
+from .._state.data import Ending, LoopState, State
+from .._state.inputs import interruptible
 from ..command import Interrupt
-from ..errors import LoopTerminatedError, SessionError
-from ..event import DurableEvent, LoopStarted
+from ..errors import LooprigError, LoopTerminatedError, SessionError
 
 _CAUSES_KEPT = 64
 
 
-def first_loop_id(rig: Rig | None, state: State) -> str:
-    """Of the loop that takes the session's input. If it has been renamed in the rig, it keeps its conversation."""
-    stored = state.first_loop
-    if rig is None or (stored is not None and find_loop(rig, stored) is None and rig.loops[0].name not in state.loops):
-        return str(stored)
-    return rig.loops[0].name
-
-
 @protected
 class Loops:
-    """A loop that takes input from the user has its name as its id. `causes` are those of recent failures."""
+    """The loops of one session. One that takes input from users has its name as its id.
 
-    def __init__(self, host: Host, on_crash: Callable[[LoopTerminatedError, bool], None]) -> None:
-        """`on_crash` is also told whether the session can go on, as it can without a child."""
-        self._host, self._state, self._rig, self._on_crash = host, host.state, host.rig, on_crash
+    `causes` are the errors behind recent failed turns. `on_crash` is also told whether the session can go on.
+    """
+
+    def __init__(
+        self,
+        env: Environment,
+        session: Session,
+        hub: Hub,
+        state: State,
+        lifecycle: Lifecycle,
+        suspects: Suspects,
+        read_inbox: Callable[[], Awaitable[None]],
+        on_crash: Callable[[LoopTerminatedError, bool], None],
+    ) -> None:
+        self._env, self._session, self._hub, self._on_crash = env, session, hub, on_crash
+        self.state, self.lifecycle, self.suspects, self.read_inbox = state, lifecycle, suspects, read_inbox
         self._actors: dict[str, LoopActor] = {}
         self._crashes: dict[str, LoopTerminatedError] = {}
         self.causes: dict[str, BaseException] = {}
-        self.first_id = first_loop_id(self._rig, self._state)
+        self.first_id = records.first_loop_id(env.rig, state)
 
-    def definition(self, loop: LoopState) -> Loop | ForeignLoop | None:
-        """If the rig has lost the one that a conversation was handed to, that goes back to where it began."""
-        for name in loop.name, loop.id:
-            if found := self._rig.loops[0] if name == self.first_id else find_loop(self._rig, name):
-                return found
-        return None
+    def check_open(self) -> None:
+        if self.lifecycle.closing:
+            raise self.why_closing()
+
+    def why_closing(self) -> SessionError:
+        return self._hub.why_closed() if self._hub.fault is not None else closing_error()
 
     def find(self, name: str | None) -> LoopState:
-        """By a definition's name or a child's id. A loop comes into being when it is first addressed."""
-        loop_id = self.first_id if name in (None, self._rig.loops[0].name) else str(name)
-        if loop_id not in self._state.loops and find_loop(self._rig, loop_id) is None:
-            known = ", ".join(loop.name for loop in self._rig.loops)
-            raise SessionError(Kind.LOOP_NOT_FOUND, f"the rig has no loop named {name!r:.250}; it has {known}")
-        return self._state.loops.get(loop_id) or self.start(loop_id, loop_id)
+        """The loop with a definition's name or a child's id. A loop comes into being when it is first addressed."""
+        rig = self._env.rig
+        id = self.first_id if name in (None, rig.loops[0].name) else str(name)
+        if id not in self.state.loops and find_loop(rig, id) is None:
+            problem = f"the rig has no loop named {name!r:.250}; it has {', '.join(loop.name for loop in rig.loops)}"
+            raise SessionError(SessionErrorKind.LOOP_NOT_FOUND, problem)
+        return self.state.loops.get(id) or self.start(id, id)
 
     def start(self, name: str, loop_id: str, call_id: str | None = None, parent_id: str | None = None) -> LoopState:
-        """Does nothing if the loop exists."""
-        if loop_id not in self._state.loops:
-            self._host.hub.publish(LoopStarted(loop=name, loop_id=loop_id, parent_call=call_id, parent_id=parent_id))
-        return self._state.loops[loop_id]
+        """The loop with this id, which is made if it does not exist."""
+        for event in records.loop_started(self.state, name, loop_id, call_id, parent_id):
+            self._hub.publish(event)
+        return self.state.loops[loop_id]
 
-    async def send(self, loop_id: str, command: Command) -> Sequence[DurableEvent]:
-        """Returns the events that the command led to, which are not stored yet, or raises its refusal."""
-        if loop_id in self._crashes or (actor := self._actor(loop_id)) is None:
-            raise self._why_exited(loop_id)
+    async def send(self, loop_id: str, command: Command, until: Until, sent: Sent | None = None) -> Any:
+        """Have a loop decide a command. Returns the outcome, or raises the refusal."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        hub, request = self._hub, Request(command, sent, trio.Event() if until is Until.DECIDED else None)
+
+        def is_over() -> bool:
+            if hub.stored < request.seq:
+                return False
+            return (
+                until is Until.STORED or isinstance(request.outcome, LooprigError) or hub.has_ended(request.outcome[0])
+            )
+
+        self._deliver(loop_id, request)
         try:
-            return await actor.ref.ask(partial(Envelope, command))
-        except ActorExitedError:
-            raise self._why_exited(loop_id) from self._crashes.get(loop_id)
+            await (hub.until(is_over) if request.decided is None else request.decided.wait())
+        except SessionError:
+            if hub.stored < request.seq:  # or else the command counts, and only its answer will not come from here
+                raise
+        if isinstance(request.outcome, LooprigError):
+            raise request.outcome
+        return request.outcome
 
-    def post(self, loop_id: str, command: Command | Look, *, priority: bool = False) -> None:
-        if (actor := self._actor(loop_id)) is not None:
-            actor.ref.post(Envelope(command), priority=priority)
-
-    def wake(self, loop_id: str) -> None:
-        self.post(loop_id, Look())
+    def post(self, loop_id: str, command: Command) -> None:
+        """Send a command, and do not wait."""
+        self._deliver(loop_id, Request(command))
 
     async def interrupt(self, loop_ids: Iterable[str], sent_at: int | None = None) -> bool:
-        """Every loop is told before any runs again, so none mistakes another's interruption for a result."""
-        doomed = interruptible(self._state, loop_ids, sent_at)
-        for loop_id, input_ids in doomed.items():
-            self.post(loop_id, Interrupt(input_ids), priority=True)
-        hub = self._host.hub
-        await hub.until(lambda: all(hub.has_ended(id) for input_ids in doomed.values() for id in input_ids))
-        return bool(doomed)
+        """Stop the work that these loops have, or had at a position of the journal. Returns whether there was any."""
+        hub, sent_at, stopped = self._hub, self.state.seq if sent_at is None else sent_at, False
+        await trio.lowlevel.checkpoint_if_cancelled()
+        # Again, since a tool of one loop can give another a new turn before its own has heard.
+        while doomed := interruptible(self.state, filter(self.state.loops.__contains__, loop_ids), sent_at):
+            self.check_open()
+            # Every loop is told before any runs again, so none mistakes another's interruption for a result.
+            for loop_id, input_ids in doomed.items():
+                self._deliver(loop_id, Request(Interrupt(input_ids)), priority=True)
+            await hub.until(lambda: all(hub.has_ended(id) for ids in doomed.values() for id in ids))
+            stopped = True
+        return stopped
 
     async def resume(self) -> None:
-        """Returns once every loop with work or a wait has looked at it, and what it settled is stored."""
-        ids = dict.fromkeys([*self._state.busy, *(wait.loop_id for wait in self._state.waits.values())])
-        actors = filter(None, map(self._actor, ids))
-        for looked in [actor.ref.ask_nowait(partial(Envelope, Look())) for actor in actors]:
-            try:
-                await looked.wait()
-            except ActorExitedError:
-                continue  # it has crashed, and has reported that itself
-        if self._state.seq > self._host.hub.stored:
-            await self._host.hub.wait_stored()
-
-    def turn_ended(self, turn: Turn, cause: BaseException | None) -> None:
-        self.causes.pop(turn.id, None)
-        if cause is not None:
-            self.causes[turn.id] = cause
-            if len(self.causes) > _CAUSES_KEPT:
-                del self.causes[next(iter(self.causes))]
-        loops = self._state.loops
-        if (parent_id := loops[turn.loop_id].parent_id) is None:
-            if self._host.workspace is not None:
-                self._host.workspace.turn_ended()
-        elif loops[parent_id].reports:
-            self.wake(parent_id)
-        for child_id in [id for id in self._state.busy if loops[id].parent_id == turn.loop_id]:
-            self.wake(child_id)  # it may be working for the turn that has just ended
+        """Have every loop with work or a due time carry on. Returns once what they settle at once is stored."""
+        looks = {id: trio.Event() for id in (*self.state.busy, *self.state.alarms)}
+        for id, decided in looks.items():
+            self._deliver(id, Request(Expire(wall_time()), decided=decided))
+        for decided in looks.values():
+            await decided.wait()
+        if self.state.seq > self._hub.stored:
+            await self._hub.wait_stored()
 
     def live_actors(self) -> list[LoopActor]:
         return [actor for actor in self._actors.values() if not actor.ref.exited]
 
-    def _actor(self, loop_id: str) -> LoopActor | None:
-        """No actor starts after the latch, or teardown would not know of it."""
-        actor = self._actors.get(loop_id)
-        if actor is None or actor.ref.exited:
-            if self._host.closing:
-                return None
-            loop, crash = self._state.loops[loop_id], self._crashes.get(loop_id)
-            # From the session's own context, so that it inherits no caller's variables.
-            actor = self._actors[loop_id] = self._host.jobs.context.run(
-                LoopActor, self._host, loop, self._crashed, crash
-            )
-        return actor
+    def published(self, loop_id: str, event: ev.DurableEvent, cause: BaseException | None) -> None:
+        """Wake whoever else has to know of a loop's event."""
+        loops = self.state.loops
+        if isinstance(event, ev.GateResolved | ev.InputCancelled) and event.loop_id != loop_id:
+            self._deliver(event.loop_id, None)
+        if isinstance(event, ev.InputAccepted | ev.InputCancelled | Ending) and (parent_id := loops[loop_id].parent_id):
+            self._deliver(parent_id, None)
+        if isinstance(event, ev.Compacted):
+            self._actors = {id: actor for id, actor in self._actors.items() if id in loops}
+        if not isinstance(event, Ending):
+            return
+        self.causes.pop(event.turn_id, None)
+        if cause is not None and isinstance(event, ev.TurnFailed):
+            self.causes[event.turn_id] = cause
+            if len(self.causes) > _CAUSES_KEPT:
+                del self.causes[next(iter(self.causes))]
+        if isinstance(event, ev.TurnFailed) and event.reason is TurnFailureReason.CRASH_LIMIT:
+            self.suspects.guilty_one_found()
+        if loops[loop_id].parent_id is None and self._env.workspace is not None:
+            self._env.workspace.turn_ended()
+        for child_id in [id for id in self.state.busy if loops[id].parent_id == loop_id]:
+            self._deliver(child_id, None)  # it may be working for the turn that has just ended
 
-    def _why_exited(self, loop_id: str) -> SessionError:
-        if loop_id in self._crashes:
-            return SessionError(Kind.LOOP_EXITED, cause=self._crashes[loop_id])
-        return self._host.why_closing()
-
-    def _crashed(self, crash: LoopTerminatedError, acknowledges: bool) -> None:
+    def crashed(self, crash: LoopTerminatedError, *, acknowledges: bool) -> None:
         self._crashes[crash.loop_id] = crash
-        if not acknowledges:  # otherwise its answer to `Shutdown` carries the error
-            self._on_crash(crash, self._state.loops[crash.loop_id].parent_id is not None)
+        if not acknowledges:  # otherwise its answer to `Stop` carries the error
+            self._on_crash(crash, self.state.loops[crash.loop_id].parent_id is not None)
+
+    def _deliver(self, loop_id: str, request: Request | None, *, priority: bool = False) -> None:
+        actor = self._actors.get(loop_id)
+        if actor is not None and not actor.ref.exited:
+            actor.ref.post(request, priority=priority)
+        elif loop_id in self.state.loops:
+            site = Site(self._env, self._session, self.state.loops[loop_id], None)
+            actor = LoopActor(site, self._hub, self, self._crashes.get(loop_id))
+            if not self.lifecycle.closing:  # no task starts after the latch, or teardown would not know of it
+                self._actors[loop_id] = actor
+                actor.start().post(request, priority=priority)
+            elif request is not None:
+                actor.take(request)
+        elif request is not None:
+            request.settle(forgotten_child(), self.state.seq, self._hub)

@@ -15,11 +15,12 @@ from .._base.logs import log
 from .._base.text import printable
 from .._jobs.hooks import InputContext, screen_input
 from .._jobs.jobs import Jobs
-from .._jobs.suspects import Place
+from .._jobs.suspects import PATIENCE_SECONDS
 from .._journal.replay import restore
 from .._journal.status import last_epoch
 from .._rig.definitions import ForeignLoop
 from .._state.data import State
+from .._state.records import ForkPoint
 from ..errors import (
     BlobIntegrityError,
     BlobUnavailableError,
@@ -34,7 +35,6 @@ from ..errors import (
     SessionNotFoundError,
 )
 from ..errors._base import foreign_cause, log_text, safe_text
-from ..event import Forked
 from ..messages import Message, UserMessage
 from ..protocols import Lease, SessionRow, Setback
 from .services import Services
@@ -51,11 +51,11 @@ class Opening:
     create: bool
     resume: bool
     history: tuple[Message, ...] = ()
-    fork: Forked | None = None
+    fork: ForkPoint | None = None
 
 
 async def check_journal(services: Services, id: str, opening: Opening) -> bool:
-    """Returns whether the session exists. Taking the lease is a write too, so this only reads."""
+    """Refuse what can be refused with no lease, since taking one is a write. Returns whether the session exists."""
     for loop in services.rig.loops:
         if isinstance(loop, ForeignLoop) and loop.engine not in services.rig.engines:
             detail = f"the loop {loop.name!r} needs Rig(engines={{{loop.engine!r}: ...}})"
@@ -79,7 +79,7 @@ def taken(id: str) -> InvalidArgumentError:
 
 
 async def row_under_lease(services: Services, lease: Lease, opening: Opening, existed: bool) -> SessionRow | None:
-    """Read again, since the session may have been written to, made or deleted after it was checked."""
+    """Read the session's row again, since it may have been written to, made or deleted after it was checked."""
     row = None
     if existed or lease.epoch > 1:  # otherwise nobody can have written
         with suppress(SessionNotFoundError):
@@ -93,7 +93,7 @@ async def row_under_lease(services: Services, lease: Lease, opening: Opening, ex
 
 @asynccontextmanager
 async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease) -> AsyncIterator[None]:
-    """Wraps the opening of a session, since its `deps`, or the memory that it takes, may kill the process too.
+    """Treat the opening of a session as a crash suspect, since its `deps`, or its memory, may kill the process too.
 
     That leaves no record. But each opening takes the lease, so the epochs tell how many never ended. After one such,
     it opens in the line of crash suspects, and the setback is noted beforehand: a first write will clear it.
@@ -103,11 +103,10 @@ async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease)
     if row is None or not written_at or (deaths := lease.epoch - written_at - 1 - failures) < 1:
         yield
         return
-    admitted = trio.Event()
-    services.suspects.join(place := Place(True, lambda _: admitted.set()))
+    place = services.suspects.join(runs_a_tool=True)
     try:
-        with trio.move_on_after(services.suspects.patience):
-            await admitted.wait()
+        with trio.move_on_after(PATIENCE_SECONDS):
+            await place.admitted.wait()
         pause = min(_FIRST_PAUSE_AFTER_A_DEATH * 8 ** min(deaths - 1, 8), _DAY)
         reason = f"a process died while it was opening this session, at least {deaths} times in a row"
         await _note(services, row.id, Setback(reason, wall_time() + pause, failures))
@@ -117,7 +116,7 @@ async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease)
 
 
 async def read_state(services: Services, id: str, tip: int) -> tuple[State, int]:
-    """A record that was damaged last time is read first, since it most likely still is."""
+    """Restore the state. A record that was damaged last time is read first, since it most likely still is."""
     damaged = services.damaged
     try:
         if (seq := damaged.pop(id, tip + 1)) <= tip:
@@ -131,7 +130,7 @@ async def read_state(services: Services, id: str, tip: int) -> tuple[State, int]
 
 
 async def note_setback(services: Services, row: SessionRow, error: BaseException) -> None:
-    """So that `status` says why the session did not open, and `recover` does not try it over and over."""
+    """Store why a session did not open, so that `status` says it, and `recover` does not try over and over."""
     if isinstance(error, NewerFormatError):
         return  # a newer release may be running beside this one, and must not be kept waiting
     failures = row.setback.failures + 1 if row.setback else 1
@@ -156,7 +155,7 @@ async def screen_history(services: Services, id: str, jobs: Jobs, history: tuple
 
 
 async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:
-    """Under a deadline, or the session would hold its lease, and do nothing, for ever."""
+    """Build a session's `deps`, under a deadline, or it would hold its lease, and do nothing, for ever."""
     if (deps := services.deps) is None:
         return None
 
@@ -165,10 +164,10 @@ async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:
         return await made if inspect.isawaitable(made) else made
 
     timeout = services.rig.limits.deps_timeout
-    report = await jobs.run("resource", "deps", Phase.SESSION_RESOURCES, build, timeout)
-    if report.overran:
+    job = await jobs.run("resource", "deps", Phase.SESSION_RESOURCES, build, timeout)
+    if job.overran:
         slow = trio.TooSlowError(f"it took more than {timeout:g} s (Limits.deps_timeout)")
         raise ResourceError("deps", "failed to open", slow)
-    if not report.returned:
-        raise report.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")
-    return report.result
+    if not job.returned:
+        raise job.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")
+    return job.result

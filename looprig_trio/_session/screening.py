@@ -1,7 +1,7 @@
-"""Putting a gate's answer, or a deferred call's result, through the rig's hooks before it is stored anywhere.
+"""Putting an input, a gate's answer or a deferred call's result through the rig's hooks before it is stored anywhere.
 
 The runtime that sends the command does this, so that the inbox never holds what a hook removes. The owner does it for
-a command that nobody has screened. Hooks take time, so either first claims the wait, which keeps it from expiring.
+a command that nobody has screened. Hooks take time, so an answer or a result first claims its wait, against expiry.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,36 +11,25 @@ from typing import Any
 import attrs
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from .._base.text import parse_json, size_of
+from .._base.text import parse_json
 from .._jobs import hooks
-from .._jobs.host import closing_error
 from .._jobs.jobs import Jobs
+from .._jobs.site import closing_error
 from .._jobs.tool_call import refused, through_hooks
 from .._rig.definitions import Rig, hooks_for
-from .._state.data import State
-from ..command import Answer, Claim, Complete
-from ..errors import GuardError, InputTooLargeError
+from .._state.sizes import fit, within
+from ..command import Answer, Claim, Complete, Submit
+from ..errors import GuardError
 from ..messages import ToolCall, ToolResult, UserMessage
 
 _TEXTS_IN_AN_ANSWER = 3
 _DELIVERY_SECONDS = 15  # for a claim's outcome to reach the sender, and the command to come back
 
 
-def facts_of(state: State, id: str) -> dict[str, Any]:
-    """A claim's outcome: what hooks are told of the gate or the call with this id, as JSON."""
-    if id in state.decided:  # so that a repeated answer is screened as the first one was
-        resolved = state.decided[id].resolved
-        loop, turn_id, call = resolved.loop, resolved.turn_id, ToolCall("", resolved.arguments_json)
-    elif id in state.gates:
-        gate = state.gates[id]
-        loop, turn_id, call = gate.loop, state.loops[gate.loop_id].turn_id or "", gate.call
-    else:
-        found = state.find_call(id)
-        assert found is not None
-        loop, turn_id, call = found[0].name, found[0].turn_id or "", found[1].request
-    context_json = state.turns[turn_id].context_json if turn_id in state.turns else None
-    fields = {"name": call.name, "arguments": call.arguments_json, "id": call.id, "provider_id": call.provider_id}
-    return {"loop": loop, "context_json": context_json, "call": fields}
+async def screen_submit(session_id: str, rig: Rig, jobs: Jobs, command: Submit) -> Submit:
+    ctx = hooks.InputContext(session_id, command.loop or rig.loops[0].name, command.context_json)
+    message = await hooks.screen_input(rig, jobs, command.message, ctx)
+    return within(attrs.evolve(command, message=message, screened=True), rig.limits)
 
 
 def has_typed_text(answer: Answer) -> bool:
@@ -57,8 +46,8 @@ class Screener:
     claim: Callable[[Claim], Awaitable[dict[str, Any] | None]]
     get_deps: Callable[[], Awaitable[Any]]
 
-    async def screened(self, command: Answer | Complete) -> Answer | Complete | None:
-        """The command as the hooks leave it, or `None` for a result that the session has already."""
+    async def screened(self, command: Answer | Complete) -> Answer | Complete:
+        """The command as the hooks leave it."""
         if command.screened:
             return command
         if isinstance(command, Answer):
@@ -82,31 +71,29 @@ class Screener:
         if typed and not _keeps_all(await screen("\n".join(typed)) or "", typed):
             raise GuardError("an input hook would change the edited arguments, so the call cannot run with them")
         text, reason = await screen(answer.text), await screen(answer.reason)
-        if (size := size_of(text or "") + size_of(reason or "")) > limits.input_bytes:
-            raise InputTooLargeError(size, limits.input_bytes)
         return attrs.evolve(answer, text=text, reason=reason, screened=True)
 
-    async def _result(self, command: Complete) -> Complete | None:
+    async def _result(self, command: Complete) -> Complete:
         limits, around, id = self.rig.limits, hooks_for(self.rig, "around_tool"), command.result.call_id
         seconds = limits.deps_timeout + len(around) * limits.hook_timeout
         if (facts := await self.claim(Claim(id, seconds + _DELIVERY_SECONDS, command.digest))) is None:
-            return None
+            return Complete(ToolResult(id, ()), command.digest, screened=True)  # a repeat, known by its digest alone
         call, deps = ToolCall(**facts["call"]), await self.get_deps()
         ctx = hooks.ResultContext(
             self.session_id, facts["loop"], facts["context_json"], deps, call_id=id, limits=limits
         )
 
         async def run() -> ToolResult:
-            return command.result
+            return fit(command.result, limits)
 
         through = partial(through_hooks, around, call, run, ctx)
-        report = await self.jobs.run("tool", call.name, Phase.LOOP_DRAIN, through, None)
-        if report.overran or report.error:
-            failure = report.overran if isinstance(report.overran, GuardError) else GuardError("a hook failed")
+        job = await self.jobs.run("tool", call.name, Phase.LOOP_DRAIN, through, None)
+        if job.overran or job.error:
+            failure = job.overran if isinstance(job.overran, GuardError) else GuardError("a hook failed")
             return Complete(refused(ctx, failure), command.digest, screened=True)
-        if not report.returned:
+        if not job.returned:
             raise closing_error()
-        return Complete(report.result, command.digest, screened=True)
+        return Complete(job.result, command.digest, screened=True)
 
 
 def _values_in(value: Any) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from .._actors.hub.hub import Hub
+from .._jobs.jobs import Jobs
 from .._jobs.suspects import Suspects
 from .._jobs.threads import Threads
 from .._journal.journals import Journals
@@ -17,17 +18,20 @@ from .pacing import Pacing
 
 @attrs.frozen(kw_only=True)
 class Services:
-    """`on_open` is given each session's hub before its first event, so that readers elsewhere can be attached."""
+    """A runtime's rig, store, options and shared queues. `jobs` are those that belong to no session.
+
+    `on_open` is given each session's hub before its first event, so that readers elsewhere can be attached.
+    """
 
     rig: Rig
     journals: Journals
     leases: Leases
     checks: Checks
+    jobs: Jobs
     threads: Threads
     deps: Callable[[str], Awaitable[Any] | Any] | None
     instruments: Sequence[object]
     idle_timeout: float | None
-    on_keyboard_interrupt: Callable[[], None]
     on_open: Callable[[str, Hub], None]
     damaged: dict[str, int] = attrs.Factory(dict)  # by session, the record at which its last restore failed
     pacing: Pacing = attrs.Factory(Pacing)

@@ -3,41 +3,46 @@
 With no compaction the state holds all that the journal does, and a snapshot would only double the store.
 """
 
+import io
 import logging
 from collections.abc import Sequence
 
 import trio
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from .._jobs.host import Host
 from .._jobs.jobs import Job
-from .._journal.journals import Journals
-from .._journal.replay import encode_snapshot
+from .._journal.replay import snapshot_pieces
 from .._rig.limits import phase_timeouts
 from ..errors import LooprigError
 from ..errors._base import log_text
 from ..event import DurableEvent, LiveEvent
 from ..protocols import Lease
+from .open_session import OpenSession
 
 log = logging.getLogger("looprig_trio")
 
 _FEWEST_RECORDS = 64
 _IDS_PER_RECORD = 32  # a snapshot holds every input's id, so a long session takes them further apart
+_BYTES_PER_TURN = 2**16  # encoded before other tasks get to run
 
 
 class SnapshotKeeper:
-    """One of the hub's readers. `taken_at` is the position of the latest snapshot."""
+    """Takes a session's snapshots, as one of its hub's listeners. `taken_at` is the position of the latest."""
 
-    def __init__(self, host: Host, journals: Journals, lease: Lease, taken_at: int) -> None:
-        self._host, self._journals, self._lease, self._taken_at = host, journals, lease, taken_at
+    def __init__(self, session: OpenSession, lease: Lease, taken_at: int) -> None:
+        self._session, self._lease, self._taken_at = session, lease, taken_at
         self._job: Job[None] | None = None
 
     def offer_durable(self, events: Sequence[DurableEvent]) -> None:
-        host, state = self._host, self._host.state
-        if state.last_compaction <= self._taken_at or host.closing or (self._job and not self._job.finished):
+        session, state = self._session, self._session.state
+        if (
+            state.last_compaction <= self._taken_at
+            or session.lifecycle.closing
+            or (self._job and not self._job.finished)
+        ):
             return
         if state.seq - self._taken_at >= max(_FEWEST_RECORDS, len(state.archived) // _IDS_PER_RECORD):
-            self._job = Job(host.jobs, "checkpoint", "snapshot", Phase.CHECKPOINT_DRAIN, self._take).start()
+            self._job = session.env.jobs.internal("checkpoint", "snapshot", Phase.CHECKPOINT_DRAIN, self._take).start()
 
     def offer_live(self, event: LiveEvent) -> bool:
         return False
@@ -46,13 +51,22 @@ class SnapshotKeeper:
         pass
 
     async def _take(self) -> None:
-        host, store = self._host, self._journals.store
-        seq = self._taken_at = host.state.seq
-        data = encode_snapshot(host.state, host.id)
+        session, journals = self._session, self._session.services.journals
+        seq = self._taken_at = session.state.seq
+        data, yielded_at = io.BytesIO(), 0
         # It is only a cache, so it gives up before it could make a shutdown overrun.
-        with trio.move_on_after(phase_timeouts(host.limits)[Phase.CHECKPOINT_DRAIN] * 0.9):
+        patience = phase_timeouts(session.env.limits)[Phase.CHECKPOINT_DRAIN] * 0.9
+        give_up_at = trio.current_time() + patience
+        for piece in snapshot_pieces(session.state, session.id):
+            data.write(piece)
+            if data.tell() >= yielded_at + _BYTES_PER_TURN:
+                yielded_at = data.tell()
+                await trio.lowlevel.checkpoint()
+                if trio.current_time() > give_up_at and session.lifecycle.closing:
+                    return
+        with trio.move_on_at(give_up_at if session.lifecycle.closing else trio.current_time() + patience):
             try:
-                await host.hub.wait_stored(seq)
-                await self._journals.bounded(store.put_snapshot(self._lease, seq, data))
+                await session.hub.wait_stored(seq)
+                await journals.bounded(journals.store.put_snapshot(self._lease, seq, data.getvalue()))
             except LooprigError as error:
-                log.info("session %r has no new snapshot: %s", host.id, log_text(error))
+                log.info("session %r has no new snapshot: %s", session.id, log_text(error))

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import attrs
 import trio
 
 from .._base.interrupts import protected
@@ -16,17 +15,17 @@ from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log_trouble
 from .._jobs import probe
-from .._jobs.host import closing_error
 from .._jobs.instruments import combined
 from .._jobs.jobs import Jobs
-from .._rig.definitions import hooks_for
+from .._jobs.site import Lifecycle, closing_error
 from .._rig.limits import phase_timeouts
+from .._state import records
+from .._state.wants import Stage
 from ..errors import JournalNotReadyError, SessionError
-from ..event import HistoryImported, LeaseFence, SessionStarted
 from ..messages import Message
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
-from .callers import Callers
+from .open_session import OpenSession
 from .opening import (
     Opening,
     as_a_suspect,
@@ -37,7 +36,6 @@ from .opening import (
     row_under_lease,
     screen_history,
 )
-from .parts import Parts
 from .services import Services
 from .snapshots import SnapshotKeeper
 from .teardown import Teardown
@@ -50,16 +48,15 @@ log = logging.getLogger("looprig_trio")
 
 @protected
 class Supervisor:
-    """It has `parts` once it is `opened` with no `open_error`, and then a `report` once it is `stopped`."""
+    """Owns one session. It has a `session` once `opened` with no `open_error`, and a `report` once stopped."""
 
     def __init__(self, services: Services, id: str) -> None:
         self.services, self.id = services, id
-        self.callers = Callers()
-        self.opened, self.stopped = trio.Event(), trio.Event()
+        self.lifecycle, self.opened = Lifecycle(), trio.Event()
         self.open_error: BaseException | None = None
         self.lease: Lease | None = None
         self.jobs: Jobs | None = None
-        self.parts: Parts | None = None
+        self.session: OpenSession | None = None
         self.report: ShutdownReport | None = None
         self._row: SessionRow | None = None  # as it was found
         self._history: tuple[Message, ...] = ()  # what it starts from, if it is new
@@ -69,14 +66,10 @@ class Supervisor:
         self._teardown: Teardown | None = None
         self._holding = trio.CancelScope()
 
-    @property
-    def closing(self) -> bool:
-        return self._holding.cancel_called
-
     async def run(self, opening: Opening, on_stopped: Callable[["Supervisor"], None]) -> None:
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as nursery:
-                self.jobs = Jobs(nursery, self.services.on_keyboard_interrupt)
+                self.jobs = Jobs(nursery, self.services.jobs.on_keyboard_interrupt, self._fault)
                 try:
                     # Actors and jobs are shielded, so nothing may cancel the one task that can stop them.
                     with trio.CancelScope(shield=True):
@@ -86,20 +79,20 @@ class Supervisor:
                     # Before the nursery closes, so that a straggler holds up this task and nobody else.
                     on_stopped(self)
                     self.opened.set()
-                    self.stopped.set()
+                    self.lifecycle.stopped.set()
 
     def stop(self, reason: StopReason, grace: float = 0) -> None:
-        """The latch: refuse new work and list the loops, with no checkpoint between. The first caller counts."""
-        if not self.closing:
+        """Begin to stop. This is the latch: it refuses new work and lists the loops. The first caller counts."""
+        if not self.lifecycle.closing:
             self._holding.cancel()
-            self.callers.closing = True
-            if self.parts is not None:
-                self._teardown = Teardown(self.parts, self._release_leases, self.services.pacing, reason, grace)
+            self.lifecycle.stage = Stage.CLOSING
+            if self.session is not None:
+                self._teardown = Teardown(self.session, self._release_leases, reason, grace)
 
     def poke(self) -> None:
-        """There may be mail in the inbox."""
-        if self.parts is not None and self.opened.is_set():
-            self.parts.mailroom.poke()
+        """Have the session look for mail in its inbox."""
+        if self.session is not None and self.opened.is_set():
+            self.session.inbox.poke()
         else:
             self._has_mail = True
 
@@ -108,13 +101,13 @@ class Supervisor:
         return [f"{job} of session {self.id!r}" for job in (self.jobs.running if self.jobs else ()) if job.phase]
 
     async def _hold(self, opening: Opening, jobs: Jobs) -> None:
-        """Ends only by `stop`, which may come at any point of the opening."""
+        """Open the session and hold it until `stop`, which may come at any point of the opening."""
         first_seq = 0
         with self._holding:
             try:
-                parts = self.parts = await self._build(opening, jobs)
-                first_seq = parts.host.state.seq + 1
-                await self._begin(parts, opening)
+                session = self.session = await self._build(opening, jobs)
+                first_seq = session.state.seq + 1
+                await self._begin(session, opening)
             except trio.Cancelled:
                 raise
             except BaseException as error:
@@ -123,21 +116,21 @@ class Supervisor:
             else:
                 self.opened.set()
                 if self._has_mail:
-                    parts.mailroom.poke()
-                await self._wait_until_unused(parts)
+                    session.inbox.poke()
+                await self._wait_until_unused(session)
                 self.stop(StopReason.IDLE)
         if not self.opened.is_set():
-            hub = self.parts and self.parts.hub
+            hub = self.session and self.session.hub
             if hub and hub.fault and hub.stored < first_seq:
                 self.open_error = JournalNotReadyError(self.id, hub.fault)
-            self.open_error = self.open_error or (self.parts.host.why_closing() if self.parts else closing_error())
+            self.open_error = self.open_error or (self.session.loops.why_closing() if self.session else closing_error())
 
-    async def _build(self, opening: Opening, jobs: Jobs) -> Parts:
-        """Nothing here writes to the journal, so a session that is refused needs no teardown."""
+    async def _build(self, opening: Opening, jobs: Jobs) -> OpenSession:
+        """Take the lease and restore the state. It writes no record, so a session that is refused needs no teardown."""
         services, exploring = self.services, probe.current()
         await services.pacing.take_turn()
         existed = await check_journal(services, self.id, opening)
-        self.lease = await services.leases.acquire(self.id, self._lease_lost)
+        self.lease = await services.leases.acquire(self.id, self._fault)
         self._row = await row_under_lease(services, self.lease, opening, existed)
         if self._row is None and opening.history:  # a fork's has been through the hooks already
             self._history = (
@@ -160,47 +153,38 @@ class Supervisor:
         if exploring:
             watcher = exploring.instrument(self)
             instrument = combined([watcher, instrument]) if instrument else watcher
-        parts = Parts(services, self.lease, state, jobs, deps, self._workspace, instrument, self.callers, self.stop)
-        parts.hub.subscriptions[SnapshotKeeper(parts.host, services.journals, self.lease, snapshot_at)] = None
-        services.on_open(self.id, parts.hub)
-        return parts
-
-    async def _begin(self, parts: Parts, opening: Opening) -> None:
-        """The fence, the first loop and an imported history are one commit, so no session is half created."""
-        assert self.lease is not None
-        host, hub, loops = parts.host, parts.hub, parts.loops
-        if host.instrument is not None:
-            host.instrument.session_opened(self.id)
-        is_new = host.state.seq == 0
-        if not (is_new or host.state.stopped):
-            log_trouble("takeover", self.id, "taken over from an owner that did not stop in order")
-        lease, on_input, around_tool = self.lease, hooks_for(host.rig, "on_input"), hooks_for(host.rig, "around_tool")
-        hub.publish(
-            LeaseFence(epoch=lease.epoch, holder=lease.holder, input_hooks=bool(on_input), tool_hooks=bool(around_tool))
+        session = OpenSession(
+            services, self.lease, state, self.lifecycle, jobs, deps, self._workspace, instrument, self.stop
         )
-        if is_new:
-            hub.publish(SessionStarted(loop=loops.first_id))
-        first = loops.find(None)
-        if self._history:
-            hub.publish(HistoryImported(**first.tags(), messages=self._history))
-            self._history = ()
-        if opening.fork is not None:
-            hub.publish(attrs.evolve(opening.fork, **first.tags()))
-        await parts.lanes.close_lost_runs()
+        session.hub.subscriptions[SnapshotKeeper(session, self.lease, snapshot_at)] = None
+        services.on_open(self.id, session.hub)
+        return session
+
+    async def _begin(self, session: OpenSession, opening: Opening) -> None:
+        """Store the first commit, apply the inbox, and only then let the loops go on."""
+        assert self.lease is not None
+        env, state, hub, loops = session.env, session.state, session.hub, session.loops
+        if env.instrument is not None:
+            env.instrument.session_opened(self.id)
+        if state.seq and not state.stopped:
+            log_trouble("takeover", self.id, "taken over from an owner that did not stop in order")
+        for event in records.opened(state, env.rig, self.lease, self._history, opening.fork):
+            hub.publish(event)
+        self._history = ()
         await hub.wait_stored()
-        if parts.workspace is not None:
-            await parts.workspace.begin()
+        if session.workspace is not None:
+            await session.workspace.begin()
         if not opening.resume:
-            await loops.interrupt(host.state.busy)
+            await loops.interrupt(state.busy)
         if self._row is not None and self._row.has_mail:  # before any work starts, and before any wait expires
-            await parts.mailroom.drain()
-            await parts.mailroom.clear()
-        host.running = not host.closing
+            await session.inbox.drain()
+            await session.inbox.clear()
+        self.lifecycle.stage = max(self.lifecycle.stage, Stage.RUNNING)
         await loops.resume()
 
-    async def _wait_until_unused(self, parts: Parts) -> None:
-        """Sampled, since a timer that every event had to move would cost each turn something."""
-        timeout, callers, state = self.services.idle_timeout, self.callers, parts.host.state
+    async def _wait_until_unused(self, session: OpenSession) -> None:
+        """Return after `idle_timeout` with no use. It samples, since a timer that every event moved would cost more."""
+        timeout, callers, state = self.services.idle_timeout, session.callers, session.state
         if timeout is None or probe.current():
             await trio.sleep_forever()
         assert timeout is not None
@@ -208,7 +192,7 @@ class Supervisor:
         seq = state.seq
         while True:
             await trio.sleep(timeout / 4)
-            if parts.hub.overview.due == 0 or parts.lanes.busy or seq != state.seq or callers.waiting:
+            if session.hub.overview.due == 0 or session.lanes.busy or seq != state.seq or callers.waiting:
                 seq = state.seq
                 callers.touch()
             elif trio.current_time() >= callers.last_seen + timeout:
@@ -235,7 +219,7 @@ class Supervisor:
             await self.services.leases.give_up(self.lease, timeout)
 
     async def _release_leases(self) -> None:
-        """The workspace first: whoever takes the journal's lease next needs the directory too."""
+        """Release both leases, the workspace's first: whoever takes the journal's next needs the directory too."""
         assert self.lease is not None
         try:
             if self._workspace is not None:
@@ -243,9 +227,9 @@ class Supervisor:
         finally:
             await self.services.leases.release(self.lease)
 
-    def _lease_lost(self, error: Exception) -> None:
-        if self.parts is not None:
-            self.parts.hub.fail(error)
-        elif not self.closing:
+    def _fault(self, error: Exception) -> None:
+        if self.session is not None:
+            self.session.hub.fail(error)
+        elif not self.lifecycle.closing:
             self.open_error = SessionError(SessionErrorKind.SESSION_FAULTED, cause=error)
             self.stop(StopReason.FAULT)

@@ -15,19 +15,18 @@ import trio
 
 from looprig_actors import ActorExitedError, PendingReply, Step, StepOutcome, tear_down
 
-from .._actors.loop.actor import Envelope, LoopActor
+from .._actors.loop.actor import LoopActor, Stop
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.kinds import StopReason
 from .._jobs.jobs import Job
 from .._rig.limits import phase_timeouts
-from ..command import Shutdown
+from .._state import records
 from ..errors import ShutdownCleanupTimeoutError
 from ..errors._base import foreign_cause, safe_text
-from ..event import Awaited, SessionStopped, TeardownStep
+from ..event import Awaited, TeardownStep
 from ..protocols._report import ShutdownReport, StepReport
-from .pacing import Pacing
-from .parts import Parts
+from .open_session import OpenSession
 
 _AWAITED_KEPT = 64  # for each step; the slowest
 _NOTICEABLE = 0.001
@@ -35,22 +34,20 @@ _NOTICEABLE = 0.001
 
 @protected
 class Teardown:
-    """Making one is the latch, which is step 1. A step returns `None` if it has nothing to wait for."""
+    """The steps of one stop. Making it is the first, the latch. A step returns `None` if it has nothing to wait for."""
 
     def __init__(
         self,
-        parts: Parts,
+        session: OpenSession,
         release_leases: Callable[[], Awaitable[None]],
-        pacing: Pacing,
         reason: StopReason,
         grace: float,
     ) -> None:
-        self._parts, self._release_leases, self._pacing = parts, release_leases, pacing
-        self._host, self._jobs, self._reason, self._grace = parts.host, parts.host.jobs, reason, grace
-        self._host.closing, self._host.running, parts.failures.in_teardown = True, False, True
-        self._loops = parts.loops.live_actors()
-        parts.desk.close()
-        self._timeouts = phase_timeouts(self._host.limits)
+        self._session, self._release_leases, self._pacing = session, release_leases, session.services.pacing
+        self._env, self._jobs, self._reason, self._grace = session.env, session.env.jobs, reason, grace
+        self._loops = session.loops.live_actors()
+        session.intake.close()
+        self._timeouts = phase_timeouts(self._env.limits)
         self._timeouts[Phase.LOOP_DRAIN] += grace
         self._acks: list[PendingReply[Exception | None]] = []
         self._steps: list[StepReport] = []
@@ -66,21 +63,21 @@ class Teardown:
         await self._pacing.take_turn()
         await self._stop_work()
         await self._pacing.at_the_store(self._stop_journal, no_later_than=latest)
-        self._jobs.ended, self._parts.failures.in_teardown = None, False
+        self._jobs.ended = None
         report = ShutdownReport(
-            session_id=self._host.id,
+            session_id=self._env.session_id,
             reason=self._reason,
             bound=bound,
             steps=tuple(self._steps),
             stragglers=tuple(self._stragglers),
         )
-        if self._host.instrument is not None:
-            self._host.instrument.session_stopped(self._host.id, report)
+        if self._env.instrument is not None:
+            self._env.instrument.session_stopped(self._env.session_id, report)
         return report
 
     async def _stop_work(self) -> None:
         steps = [
-            Step("close_hustles", self._parts.lanes.close, 0),
+            Step("close_hustles", self._session.lanes.close, 0),
             self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops)),
             self._phase(Phase.LOOP_DRAIN, self._drain_loops),
             self._phase(Phase.HUSTLE_DRAIN, lambda: self._join(Phase.HUSTLE_DRAIN)),
@@ -105,9 +102,9 @@ class Teardown:
         return self._jobs.join(phase) if self._jobs.of(phase) else None
 
     def _send_shutdown(self, loops: list[LoopActor]) -> Awaitable[None] | None:
-        """All are told before any is waited for, so that one wedged loop does not cost the others their stop."""
+        """Tell all the loops before waiting for any, so that one wedged loop does not cost the others their stop."""
         for loop in loops:
-            self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
+            self._acks.append(loop.ref.ask_nowait(partial(Stop, self._grace), priority=True))
         at_work = [loop for loop in loops if loop.loop.turn_id is not None and not loop.ref.exited]
 
         async def wait() -> None:
@@ -120,7 +117,7 @@ class Teardown:
         async def hear(ack: PendingReply[Exception | None]) -> None:
             with suppress(ActorExitedError):  # it was idle, or had crashed and said so, before the command came
                 if (error := await ack.wait()) is not None:
-                    self._parts.failures.note(Phase.LOOP_DRAIN, error)
+                    self._session.failures.note(Phase.LOOP_DRAIN, error)
 
         async with trio.open_nursery() as nursery:  # side by side, so that a wedged loop hides no other's failure
             for ack in self._acks:
@@ -128,21 +125,21 @@ class Teardown:
         await self._jobs.join(Phase.LOOP_DRAIN)  # those of interrupted turns may still use resources
 
     def _stop_broker(self) -> Awaitable[None] | None:
-        if self._parts.broker is not None:
-            self._parts.broker.close()
+        if self._session.broker is not None:
+            self._session.broker.close()
         return self._join(Phase.COLLAB_BROKER)
 
     def _drain_checkpoints(self) -> Awaitable[None] | None:
-        if self._parts.workspace is not None:
-            self._parts.workspace.stopping()
+        if self._session.workspace is not None:
+            self._session.workspace.stopping()
         return self._join(Phase.CHECKPOINT_DRAIN)
 
     def _close_resources(self) -> Awaitable[None] | None:
-        return self._host.resources.close(self._timeouts[Phase.SESSION_RESOURCES])
+        return self._env.resources.close(self._timeouts[Phase.SESSION_RESOURCES])
 
     async def _stop_hub(self) -> None:
-        """`SessionStopped` tells the next owner that this was no crash, so no turn is blamed for it."""
-        hub = self._parts.hub
+        """Store `SessionStopped`, which tells the next owner that this was no crash, so that no turn is blamed."""
+        hub = self._session.hub
         steps = tuple(
             TeardownStep(
                 name=step.name,
@@ -153,28 +150,26 @@ class Teardown:
             )
             for step in self._steps
         )
-        stopped = hub.publish(SessionStopped(reason=self._reason, steps=steps, stragglers=tuple(self._stragglers)))
+        stopped = hub.publish(records.stopped(self._reason, steps, tuple(self._stragglers)))
         await hub.until(lambda: hub.stored >= stopped.seq or hub.fault)
         if hub.fault is not None:
             raise hub.fault
 
     def _cancel_everything(self) -> None:
-        self._parts.lanes.cancel()
-        if self._parts.workspace is not None:
-            self._parts.workspace.actor.cancel()
+        self._session.lanes.cancel()
         self._jobs.cancel()
 
     def _record(self, outcome: StepOutcome) -> None:
         step = outcome.step
-        errors = self._parts.failures.take(step.name)
+        errors = self._session.failures.take(step.name)
         left = self._left_running(step.name) if outcome.timed_out else []
         if outcome.error is not None:
             errors.append(outcome.error)
             if foreign_cause(outcome.error) is not None:  # the report has only its type
-                self._parts.failures.log(outcome.error)
+                self._session.failures.log(outcome.error)
         if outcome.timed_out:
             errors.append(ShutdownCleanupTimeoutError(Phase(step.name), step.timeout, left))
-        in_threads = self._host.threads.left_by(self._jobs) if step.name == Phase.LOOP_DRAIN else []
+        in_threads = self._env.threads.left_by(self._jobs) if step.name == Phase.LOOP_DRAIN else []
         left += self._name(in_threads, "thread of ")
         if outcome.duration >= _NOTICEABLE or in_threads:
             self._note_awaited(outcome, in_threads)
@@ -183,7 +178,7 @@ class Teardown:
             for loop in self._loops:
                 loop.ref.cancel()
         elif step.name == Phase.HUB_STOP:
-            self._parts.hub.close()
+            self._session.hub.close()
         self._add(
             StepReport(
                 name=str(step.name),
@@ -196,11 +191,11 @@ class Teardown:
 
     def _add(self, step: StepReport) -> None:
         self._steps.append(step)
-        if self._host.instrument is not None:
-            self._host.instrument.teardown_step_ended(self._host.id, step)
+        if self._env.instrument is not None:
+            self._env.instrument.teardown_step_ended(self._env.session_id, step)
 
     def _note_awaited(self, outcome: StepOutcome, in_threads: list[Job[Any]]) -> None:
-        """By id, so that a timeline can tell apart two calls of one tool."""
+        """Keep what a step waited for: by id, so that a timeline can tell apart two calls of one tool."""
         name, began = outcome.step.name, trio.current_time() - outcome.duration
         stuck = dict.fromkeys([*(job for job in self._jobs.running if job.phase == name), *in_threads])
         waits = {job: job.ended_at - began for job in self._jobs.ended or () if job.phase == name}

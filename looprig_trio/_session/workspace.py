@@ -10,19 +10,18 @@ from typing import Any, TypeAlias, TypeVar
 
 import trio
 
-from looprig_actors import ActorExitedError, spawn
-
-from .._actors import workspace as recorder
+from .._actors.hub.hub import Hub
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from .._jobs.host import Host
 from .._jobs.jobs import Job
+from .._jobs.site import Environment
 from .._journal.journals import Journals
 from .._rig.definitions import Workspace
+from .._state import records
 from .._state.data import State
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, SessionError, WorkspaceError
 from ..errors._base import log_text
-from ..event import RewindStarted, WorkspaceCheckpointed, WorkspaceRestored
+from ..event import RewindStarted, WorkspaceCheckpointed
 from ..protocols import Lease
 from ..stores._sqlite import SqliteStore
 from ..workspace._lease import RootLease, directory_name
@@ -31,7 +30,6 @@ from ..workspace._restore import Rewind, ignore_files, restorable
 from ..workspace._snapshot import BATCH_BYTES, Snapshot
 
 T = TypeVar("T")
-E = TypeVar("E", WorkspaceCheckpointed, WorkspaceRestored)
 Work: TypeAlias = Job[WorkspaceCheckpointed]
 
 log = logging.getLogger("looprig_trio")
@@ -41,7 +39,7 @@ _WATCH_SECONDS = 1.0
 
 @protected
 class SessionWorkspace:
-    """It is opened before the session's first write, since that may be refused, and `attach`ed afterwards."""
+    """A session's directory. It is opened before the first write, since that may be refused, and `attach`ed later."""
 
     root: Path
 
@@ -88,15 +86,11 @@ class SessionWorkspace:
                 raise WorkspaceError(f"{problem}; {advice}")
         self._to_put_back = last
 
-    def attach(self, host: Host) -> None:
-        self._host, self._state = host, host.state
-        serve = partial(recorder.serve, host.hub)
-        self.actor = spawn(
-            host.jobs.nursery, serve, name="workspace", shield=True, interruptible=False, on_crash=host.hub.fail
-        )
+    def attach(self, env: Environment, hub: Hub, state: State) -> None:
+        self._env, self._hub, self._state = env, hub, state
 
     async def begin(self) -> None:
-        Job(self._host.jobs, "watch on", "the workspace", None, self._watch).start()
+        self._env.jobs.internal("watch on", "the workspace", None, self._watch).start()
         if (last := self._to_put_back) is not None:
             put_back = partial(self._rewind_to, last, [], moved=True)
             await self._result(self._enqueue("rewind", f"to {last.seq}", put_back))
@@ -107,7 +101,7 @@ class SessionWorkspace:
         self._lease.release()
 
     async def ready(self) -> None:
-        """Before a model call. A turn's first also saves whatever has changed since the last checkpoint."""
+        """Wait until a model may be called. A turn's first call also saves any changes since the last checkpoint."""
         while self._rewind is not None and not self._rewind.finished:
             await self._rewind.wait()
         if not self._state.checkpoints:
@@ -119,7 +113,7 @@ class SessionWorkspace:
         self._between_turns = False
 
     async def settled(self) -> None:
-        """Before anything that may edit files, so that a turn's edits are in no checkpoint from before it."""
+        """Wait until files may be edited, so that a turn's edits are in no checkpoint from before it."""
         if self._boundary is not None:
             await self._boundary.wait()
 
@@ -129,8 +123,8 @@ class SessionWorkspace:
             self._boundary = self._request("after_turn")
 
     def stopping(self) -> None:
-        """A turn that is cut off may go on on another machine, which has only what is saved."""
-        if not self._between_turns and self._state.checkpoints and not self._host.hub.closed:
+        """Save the files of a turn that is cut off, since it may go on on another machine."""
+        if not self._between_turns and self._state.checkpoints and not self._hub.closed:
             self._request("stop")
 
     async def checkpoint(self) -> WorkspaceCheckpointed:
@@ -143,19 +137,19 @@ class SessionWorkspace:
         target = self._state.checkpoints.get(seq) if type(seq) is int else None
         if target is None or checkpoint not in (seq, target):
             raise WorkspaceError(
-                f"{checkpoint!r:.200} is no checkpoint of session {self._host.id!r}; see session.checkpoints()"
+                f"{checkpoint!r:.200} is no checkpoint of session {self._env.session_id!r}; see session.checkpoints()"
             )
         if not self._state.idle:
             raise WorkspaceError("a rewind needs an idle session; call wait_idle() or interrupt() first")
         if self._rewind is not None and not self._rewind.finished:
             raise WorkspaceError("another rewind is under way; wait for it to end")
         self._queued.clear()  # whoever asks from now on means the files after the rewind
-        leftovers = self._host.jobs.of(Phase.LOOP_DRAIN)
+        leftovers = self._env.jobs.of(Phase.LOOP_DRAIN)
         self._rewind = self._enqueue("rewind", f"to {seq}", partial(self._rewind_to, target, leftovers))
         return await self._result(self._rewind)
 
     def _request(self, trigger: str) -> Work:
-        """Requests share a checkpoint that has not begun, which bounds the queue."""
+        """Ask for a checkpoint. Requests share one that has not begun, which bounds the queue."""
 
         async def take() -> WorkspaceCheckpointed:
             if self._queued.get(trigger) is work:
@@ -164,8 +158,8 @@ class SessionWorkspace:
                 snapshot = await self._save()
             except Exception as error:
                 unheard = trigger != "manual" and self._state.checkpoints  # nobody waits for its result
-                if unheard and not self._host.hub.closed:
-                    log.error("session %r has no %s checkpoint: %s", self._host.id, trigger, log_text(error))
+                if unheard and not self._hub.closed:
+                    log.error("session %r has no %s checkpoint: %s", self._env.session_id, trigger, log_text(error))
                 raise
             last = self._state.checkpoints.get(self._state.files_at)
             if (
@@ -174,7 +168,7 @@ class SessionWorkspace:
                 and (last.digest, last.place) == (snapshot.digest, self._lease.place)
             ):
                 return last
-            return await self._record(self._checkpoint_of(snapshot, trigger))
+            return await self._record(snapshot, trigger)
 
         work = self._queued[trigger] = self._queued.get(trigger) or self._enqueue("checkpoint", trigger, take)
         return work
@@ -185,25 +179,28 @@ class SessionWorkspace:
                 await previous.wait()
             return await fn()
 
-        self._last = Job(self._host.jobs, kind, name, Phase.CHECKPOINT_DRAIN, partial(in_turn, self._last))
+        self._last = Job(self._env.jobs, kind, name, Phase.CHECKPOINT_DRAIN, partial(in_turn, self._last))
         return self._last.start()
 
     async def _result(self, work: Work) -> WorkspaceCheckpointed:
         await work.wait()
         if work.returned:
             return work.result
-        raise work.error or self._host.hub.why_closed()
+        raise work.error or self._hub.why_closed()
 
     def _latest(self) -> WorkspaceCheckpointed | None:
         return next(reversed(self._state.checkpoints.values()), None)
 
-    async def _record(self, event: E, rewind: RewindStarted | None = None) -> E:
-        try:
-            await self.actor.ask(partial(recorder.Record, event, rewind))
-        except ActorExitedError:
-            raise self._host.hub.why_closed() from None
-        await self._host.hub.wait_stored()
-        return event
+    async def _record(
+        self, snapshot: Snapshot, trigger: str, rewind_to: WorkspaceCheckpointed | None = None, *, moved: bool = False
+    ) -> WorkspaceCheckpointed:
+        """Store a checkpoint, together with the start of the rewind that it undoes, if there is one."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        saved = self._hub.publish(records.checkpointed(snapshot.digest, trigger, snapshot.files, self._lease.place))
+        if rewind_to is not None:
+            self._hub.publish(records.rewind_started(rewind_to.seq, saved.seq, moved=moved))
+        await self._hub.wait_stored()
+        return saved
 
     async def _save(self, tracked: Container[str] = ()) -> Snapshot:
         await self._check_lease()
@@ -226,8 +223,8 @@ class SessionWorkspace:
         try:
             await journals.ride_out(lambda: journals.bounded(journals.store.put_blobs(self._writer_lease, batch)))
         except LeaseLostError as lost:
-            self._host.hub.fail(JournalLeaseLostError(lost))
-            raise self._host.hub.why_closed() from lost
+            self._hub.fail(JournalLeaseLostError(lost))
+            raise self._hub.why_closed() from lost
         except LooprigError as error:
             raise WorkspaceError(f"the checkpoint was not stored: {error}", error) from error
         self._stored.update(batch)
@@ -235,7 +232,7 @@ class SessionWorkspace:
     async def _get(self, checkpoint: WorkspaceCheckpointed, digest: str) -> bytes:
         await trio.lowlevel.checkpoint()
         try:
-            return await self._journals.blob(self._host.id, digest, checkpoint.seq)
+            return await self._journals.blob(self._env.session_id, digest, checkpoint.seq)
         except LooprigError as error:
             raise WorkspaceError(f"checkpoint {checkpoint.seq} cannot be read: {error}", error) from error
 
@@ -254,21 +251,20 @@ class SessionWorkspace:
         await self._in_thread(partial(rewind.check, snapshot.skipped))
         for digest in set(rewind.chunks):  # a damaged checkpoint is refused before any file is touched
             await self._get(target, digest)
-        started = RewindStarted(checkpoint=target.seq, undo=0, moved=moved)
-        undo = await self._record(self._checkpoint_of(snapshot, "rewind"), started)
+        undo = await self._record(snapshot, "rewind", target, moved=moved)
         try:
             await self._apply(rewind, target)
         except SessionError:
             raise
         except Exception as error:  # no turn may run on half a rewind
-            self._host.hub.fail(error)
-            raise self._host.hub.why_closed() from error
+            self._hub.fail(error)
+            raise self._hub.why_closed() from error
         return undo
 
     async def _wait_for(self, leftovers: list[Job[Any]]) -> None:
-        """The calls of an interrupted turn may still be writing."""
-        deadline = trio.current_time() + self._host.limits.cancel_timeout
-        while running := [job for job in leftovers if not job.finished] + self._host.threads.left_by(self._host.jobs):
+        """Wait for the calls of an interrupted turn, which may still be writing."""
+        deadline = trio.current_time() + self._env.limits.cancel_timeout
+        while running := [job for job in leftovers if not job.finished] + self._env.threads.left_by(self._env.jobs):
             if trio.current_time() >= deadline:
                 raise WorkspaceError(f"nothing was rewound: the {running[0]} is still running; try again when it ends")
             await trio.sleep(0.05)
@@ -307,7 +303,7 @@ class SessionWorkspace:
         await self._check_lease()
         if rewind.left:
             log.warning("a rewind left %d paths that had changed meanwhile: %r", len(rewind.left), rewind.left[:20])
-        await self._record(WorkspaceRestored(checkpoint=target.seq))
+        await self._hub.wait_stored(self._hub.publish(records.rewound(target.seq)).seq)
 
     async def _watch(self) -> None:
         with suppress(LooprigError):
@@ -318,16 +314,12 @@ class SessionWorkspace:
     async def _check_lease(self) -> None:
         if await self._in_thread(self._lease.is_lost):
             problem = f"the workspace {str(self.root)!r} was moved or removed, and its lease with it"
-            self._host.hub.fail(WorkspaceError(f"{problem}; restore the session to take it again"))
-        if self._host.hub.closed:
-            raise self._host.hub.why_closed()
+            self._hub.fail(WorkspaceError(f"{problem}; restore the session to take it again"))
+        if self._hub.closed:
+            raise self._hub.why_closed()
 
     async def _in_thread(self, fn: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._threads)
-
-    def _checkpoint_of(self, snapshot: Snapshot, trigger: str) -> WorkspaceCheckpointed:
-        place = self._lease.place
-        return WorkspaceCheckpointed(digest=snapshot.digest, trigger=trigger, files=snapshot.files, place=place)
 
 
 @contextmanager

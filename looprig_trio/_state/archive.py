@@ -1,25 +1,43 @@
 """Forgetting what compaction has put out of the model's sight, so that memory does not grow with the past.
 
-It is part of the fold, so a snapshot and a replay forget the same things. Of an archived input only its id, its
-key and the position of its record stay. The rest can be read from the journal.
+The fold does it, so a snapshot and a replay forget the same things. What is forgotten can be read from the journal.
 """
+
+from collections.abc import Collection
 
 from .data import LoopState, State
 
 
-def forget_finished(state: State, loop: LoopState) -> None:
-    """An input goes together with all that it led to, since those records refer to each other."""
+def finished_children(state: State, loop: LoopState, upto: int) -> tuple[str, ...]:
+    """The idle children that only the first `upto` messages of a loop tell of, with their descendants."""
+    turn = state.running_turn(loop)
+    owed = [*state.starting, *loop.reports.values(), *(turn.calls if turn else ())]
+    owed += [state.inputs[id].accepted.reports_on or "" for id in loop.queue]
+    in_use = {state.delegations[id].child_id for id in owed if id in state.delegations}
+    in_use.update(state.busy, state.alarms, (run.loop_id or "" for run in state.runs.values()))
+    families = (state.family(id) for id in loop.children if state.loops[id].heard_at < upto)
+    return tuple(id for family in families if in_use.isdisjoint(family) for id in family)
+
+
+def forget_finished(state: State, loop: LoopState, children: Collection[str]) -> None:
+    """Forget these children, the loop's decided gates, and each input that is out of sight with all that it led to."""
     kept = _roots_in_use(state, loop)
-    for id, input in list(state.inputs.items()):
-        if input.root_id not in kept:
+    for id in children:
+        del state.loops[id]
+    loop.children = [id for id in loop.children if id in state.loops]
+    for id, input in state.inputs.items():
+        if input.root_id not in kept or input.accepted.loop_id not in state.loops:
             state.archived[id] = input.accepted.seq
-            del state.inputs[id]
-    # Made anew, since a dict keeps the room of what is deleted from it.
-    state.inputs = dict(state.inputs.items())
-    chains = {input.chain_id for input in state.inputs.values()}
+    state.inputs = {id: input for id, input in state.inputs.items() if id not in state.archived}
+    chains, gone = {input.chain_id for input in state.inputs.values()}, set(children)
     state.follow_ups = {id: count for id, count in state.follow_ups.items() if id in chains}
     state.turns = {id: turn for id, turn in state.turns.items() if id in state.inputs}
-    state.delegations = {id: each for id, each in state.delegations.items() if each.turn_id in state.turns}
+    state.delegations = {
+        id: each for id, each in state.delegations.items() if each.turn_id in state.turns and each.child_id not in gone
+    }
+    state.decided = {
+        id: each for id, each in state.decided.items() if each.loop_id != loop.id and each.loop_id not in gone
+    }
 
 
 def _roots_in_use(state: State, loop: LoopState) -> set[str]:

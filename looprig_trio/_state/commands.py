@@ -4,19 +4,102 @@ from typing import TypeAlias
 
 import attrs
 
+from .._base.kinds import TurnFailureReason
 from ..command import Answer, Cancel, Complete, Interrupt, Retry, Submit
 from ..event import Requirement
-from ..messages import ToolCall
+from ..messages import AssistantMessage, ToolCall, ToolResult, Usage
+
+
+@attrs.frozen
+class Sent:
+    """When a command was sent: at this `position` of the journal, and this Unix `time` if it is known.
+
+    A command that comes with one may have been applied before, or be late.
+    """
+
+    position: int
+    time: float | None = None
+
+
+@attrs.define
+class Replied:
+    """A model's whole reply. `misfit` says why a final answer is not of the loop's `output` type."""
+
+    message: AssistantMessage
+    usage: Usage = Usage()
+    duration: float = 0.0
+    context_tokens: int | None = None
+    model: str = ""
+    misfit: str | None = None
+    may_be_empty: bool = False
+
+
+@attrs.frozen
+class ReplyCutOff:
+    """A model call ended with only a `part` of its reply. With a `failure`, that fails the turn."""
+
+    part: Replied
+    failure: TurnFailureReason | None = None
+    detail: str = ""
+    refused: bool = False
+
+
+@attrs.frozen
+class CallScreened:
+    """A call may run once all that is `gated` is approved. It has `moved` if an earlier gate showed other values."""
+
+    call: ToolCall
+    gated: tuple[Requirement, ...] = ()
+    summary: str = ""
+    expires_at: float | None = None
+    question: bool = False
+    moved: bool = False
+
+
+@attrs.frozen
+class CallRefused:
+    """A call was stopped before its tool ran, and `result` says why."""
+
+    result: ToolResult
+
+
+@attrs.frozen
+class CallRan:
+    result: ToolResult
+
+
+@attrs.frozen
+class CallDeferred:
+    call_id: str
+    expires_at: float | None
+
+
+@attrs.frozen
+class CallCutOff:
+    """A call's job was cancelled, or ended with an `error` that its tool did not mean to raise."""
+
+    call_id: str
+    began: bool
+    error: ToolResult | None = None
+
+
+@attrs.frozen
+class Admitted:
+    """A turn that is a crash suspect may go on, and runs `alone` if no other suspect does."""
+
+    turn_id: str
+    alone: bool
 
 
 @attrs.frozen
 class OpenGate:
+    """A foreign agent asks for permission."""
+
     turn_id: str
     call: ToolCall
     summary: str
     requirements: tuple[Requirement, ...]
     expires_at: float | None
-    question: bool = False
 
 
 @attrs.frozen
@@ -28,15 +111,14 @@ class CloseGate:
 
 @attrs.frozen
 class Expire:
-    """The wait's due time has come. With `due`, only if the wait has not been put off past that meanwhile."""
+    """End the loop's waits that were due `by` this Unix time."""
 
-    wait_id: str
-    due: float | None = None
+    by: float
 
 
 @attrs.frozen
 class PutOff:
-    """Keep the wait from expiring `until` this Unix time."""
+    """Keep a wait from expiring `until` this Unix time. It is a `Claim`, as the owner's clock has dated it."""
 
     wait_id: str
     until: float
@@ -69,13 +151,15 @@ class SendPrompt:
 
 @attrs.frozen
 class Compact:
-    """`summary` was made from the transcript between `start` and `upto`."""
+    """Apply a `summary` of the transcript between `start` and `upto`, made when so many messages were `withdrawn`."""
 
-    loop_id: str
     start: int
     upto: int
+    withdrawn: int
     summary: str
 
 
-_FromUsers: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete
-Command: TypeAlias = _FromUsers | OpenGate | CloseGate | Expire | PutOff | Delegate | HandOff | SendPrompt | Compact
+CallEnded: TypeAlias = CallRan | CallRefused | CallDeferred | CallCutOff
+_Reports: TypeAlias = Replied | ReplyCutOff | CallScreened | CallEnded | Admitted | Expire
+_FromJobs: TypeAlias = OpenGate | CloseGate | Delegate | HandOff | SendPrompt | Compact
+Command: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete | PutOff | _Reports | _FromJobs

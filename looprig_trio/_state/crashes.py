@@ -23,7 +23,7 @@ def about_to_run(state: State, turn: Turn) -> tuple[str, ...]:
 
 
 def _user_code(state: State, turn: Turn, *, started: bool = False) -> list[tuple[str, str]]:
-    """Of the turn's step: each name, alone and with its arguments. A call that only waits runs none."""
+    """The model or the tools that the turn's step runs: each by its name, and by its name with its arguments."""
     if not turn.calls:
         return [(model_of(state.loops[turn.loop_id]),) * 2]
     return [
@@ -36,15 +36,11 @@ def _user_code(state: State, turn: Turn, *, started: bool = False) -> list[tuple
     ]
 
 
-def _running_turns(state: State) -> list[Turn]:
-    return [turn for id in state.busy if (turn := state.running_turn(state.loops[id])) is not None]
-
-
 def count(state: State) -> None:
-    """Part of the fold: the last owner ended with no `SessionStopped`."""
+    """Count a crash against all that was running. The fold calls it when an owner left no `SessionStopped`."""
     suspects = {
         (state.inputs[turn.id].root_id, name): None
-        for turn in _running_turns(state)
+        for turn in state.running_turns()
         for names in _user_code(state, turn, started=True)
         for name in names
     }
@@ -57,12 +53,12 @@ def count(state: State) -> None:
 
 
 def forget_who_ran_alone(state: State) -> None:
-    for turn in _running_turns(state):
+    for turn in state.running_turns():
         state.root_of(turn.id).ran_alone = ()
 
 
 def clear(state: State, turn: Turn, name: str) -> None:
-    """Part of the fold: it has run to its end."""
+    """Forget the crashes of a model or a tool. The fold calls it when that has run to its end."""
     root = state.root_of(turn.id)
     if root.crashes and root.crashes.pop(name, None):
         root.crashes = {each: times for each, times in root.crashes.items() if not each.startswith(f"{name}(")}
@@ -71,17 +67,19 @@ def clear(state: State, turn: Turn, name: str) -> None:
 
 
 def must_run_alone(state: State, turn: Turn, limits: Limits) -> bool:
-    """Whether one more crash would reach the limit."""
+    """Whether one more crash would reach the limit, so that the turn must run with no other suspect."""
     counts = state.root_of(turn.id).crashes
     threshold = max(limits.crashes_per_step - 1, 1)
-    return bool(counts and any(counts.get(name, 0) >= threshold for name in about_to_run(state, turn)))
+    if not counts or max(counts.values()) < threshold:
+        return False
+    return any(counts.get(name, 0) >= threshold for name in about_to_run(state, turn))
 
 
 def verdict(state: State, turn: Turn, limits: Limits) -> str | None:
-    """Why the turn may not go on, if it may not."""
+    """Why its crashes forbid the turn to go on, if they do."""
     root, limit = state.root_of(turn.id), limits.crashes_per_step
     counts = root.crashes or {}
-    for name, same_call in _user_code(state, turn) if counts else ():
+    for name, same_call in _user_code(state, turn) if counts and (root.to_blame or limit == 1) else ():
         times = counts.get(name, 0)
         is_enough = counts.get(same_call, 0) >= limit or times >= 2 * limit - 1
         if is_enough and (name in root.to_blame or limit == 1):

@@ -1,15 +1,21 @@
 """The state of a session, and plain questions about it."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TypeAlias, TypedDict, overload
+from typing import Any, TypeAlias, TypedDict, overload
 
 import attrs
 
 from .. import event as ev
+from .._base.kinds import Decision
 from ..messages import Message, ToolCall, ToolResult, Usage, UserMessage
 
 Ending: TypeAlias = ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted
+Events: TypeAlias = list[ev.DurableEvent]
+Verdict: TypeAlias = tuple[
+    Events, Any
+]  # and the command's outcome: a JSON value, or the `LooprigError` that refuses it
 
 
 class LoopTags(TypedDict):
@@ -24,7 +30,7 @@ class TurnTags(LoopTags):
 
 @attrs.frozen(eq=False, repr=False)
 class Messages(Sequence[Message]):
-    """`head`, then a stretch of a list that only ever grows, so nothing has to be copied."""
+    """A view of a transcript that copies nothing: `head`, then a stretch of a list that is only appended to."""
 
     _head: tuple[Message, ...]
     _items: list[Message]
@@ -52,16 +58,14 @@ class Messages(Sequence[Message]):
 
 @attrs.define
 class Input:
-    """`root_id` names the input from a user that led to this one, or this one itself.
+    """An accepted input. `position` is where its message stands in the whole transcript.
 
-    The root counts the `tokens` of all that it led to. An input that a tool submitted is a root too, but stays in
-    the chain of the user's input that began it all. `is_follow_up` marks work that no user is waiting for: a turn
-    that a child's report started or a tool submitted, and whatever those delegate.
+    `root_id` names the input from a user or a tool that led to this one, or this one itself. `chain_id` names the
+    user's input that began it all. `is_follow_up` marks work that no user is waiting for: a turn that a child's report
+    started or a tool submitted, and whatever those delegate.
 
-    The root also counts `crashes`, by what was running then. `ran_alone` is what has been running with no other
-    suspect, and `to_blame` what was doing so at a crash.
-
-    `position` is where its message stands in the whole transcript.
+    A root counts the `tokens` of all that it led to, and `crashes` by what was running then. `ran_alone` is what has
+    been running with no other suspect, and `to_blame` what was doing so at a crash.
     """
 
     accepted: ev.InputAccepted
@@ -90,17 +94,19 @@ class Delegation:
 
 @attrs.define
 class Call:
-    """`gate_id` is its latest gate. `approved` holds the identities of the requirements that a person has allowed.
+    """A tool call of the current step. It is a `repeat` if an earlier owner started it.
 
-    `request` is `edited` if a person approved other arguments. `early` is a result that came while the tool ran.
-    `shown` is the record of the gate whose values it has to run with. `claimed` has the digests of results that came
-    in time and went to the hooks.
+    `answer` closed its latest gate, and `approved` holds the identities of the requirements that a person has allowed.
+    `shown` is the gate whose values it has to run with. `request` is `edited` if a person approved other arguments.
+    `early` is a result that came while the tool ran, and `claimed` has the digests of those that are with the hooks.
     """
 
     request: ToolCall
     started: bool = False
+    repeat: bool = False
     result: ToolResult | None = None
     gate_id: str | None = None
+    answer: ev.GateResolved | None = None
     approved: tuple[tuple[str, ...], ...] = ()
     edited: bool = False
     deferred: bool = False
@@ -116,8 +122,11 @@ class Call:
 
 @attrs.define
 class Turn:
-    """It has the id of the input that opened it. `calls` are those of the current step, until all have a result.
-    Those that are `running` have started, and have neither ended nor deferred.
+    """A turn, which has the id of the input that opened it.
+
+    `calls` are those of the current step, until all have a result. So that nobody has to search them, three indexes go
+    from a call's id to its tool's name, in order: `line` has those that have yet to start, `running` those that this
+    owner has started, and `children` those that wait for a child. The line is `blocked` if only children hold it up.
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
@@ -131,7 +140,10 @@ class Turn:
     began: int
     since: float
     calls: dict[str, Call] = attrs.Factory(dict)
-    running: list[str] = attrs.Factory(list)
+    line: dict[str, str] = attrs.Factory(dict)
+    running: dict[str, str] = attrs.Factory(dict)
+    children: dict[str, str] = attrs.Factory(dict)
+    blocked: bool = False
     open_calls: int = 0
     open_waits: int = 0
     calls_made: int = 0
@@ -149,12 +161,13 @@ class Turn:
 
 @attrs.define
 class LoopState:
-    """`name` is the definition that has the conversation now.
+    """One conversation. `name` is the definition that has it now.
 
-    The model sees `summary` in place of the first `compacted` messages, and `transcript` holds only those after them.
+    The model sees `summary` in place of the first `compacted` messages, and then `transcript`. Where that has a note
+    for a withdrawn message, `withdrawn` has the message, by its position in the whole transcript.
 
     `reports` are the answers of background children that it has yet to take in: from the id that each will have as
-    an input, to its delegation.
+    an input, to its delegation. `heard_at` is how long the parent's transcript was when it last heard of this child.
     """
 
     id: str
@@ -164,6 +177,8 @@ class LoopState:
     depth: int = 0
     children: list[str] = attrs.Factory(list)
     transcript: list[Message] = attrs.Factory(list)
+    withdrawn: dict[int, Message] = attrs.Factory(dict)
+    heard_at: int = 0
     queue: list[str] = attrs.Factory(list)
     reports: dict[str, str] = attrs.Factory(dict)
     turn_id: str | None = None
@@ -184,25 +199,26 @@ class LoopState:
         head = (UserMessage(f"Summary of the conversation so far:\n\n{self.summary}"),) if self.compacted else ()
         return Messages(head, self.transcript, range(len(self.transcript)))
 
+    def as_written(self) -> list[Message]:
+        """The transcript, with the withdrawn messages in place of their notes."""
+        return [self.withdrawn.get(position, each) for position, each in enumerate(self.transcript, self.compacted)]
+
     @property
     def length(self) -> int:
-        """Of the whole transcript."""
+        """The number of messages, the compacted ones included."""
         return self.compacted + len(self.transcript)
 
 
 @attrs.define
-class DecidedGate:
-    resolved: ev.GateResolved
-    question: bool
-
-
-@attrs.define
 class State:
-    """`busy` lists the loops with unfinished work. `starting` holds the delegations whose child has no input yet.
+    """All that a session knows, as of the record `seq`.
 
-    `archived` has the inputs that compaction has put out of the model's sight: for each, only the position of its
-    record. `completions` has the digest of each result that came from outside. `follow_ups` counts, by chain, the
+    `busy` lists the loops with unfinished work, and `starting` the delegations whose child has no input yet. `alarms`
+    has, by loop, the ids of the waits that have a due time, the earliest first. `follow_ups` counts, by chain, the
     further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken or rewound to.
+
+    A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
+    of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.
     """
 
     seq: int = 0
@@ -223,14 +239,16 @@ class State:
     inputs: dict[str, Input] = attrs.Factory(dict)
     archived: dict[str, int] = attrs.Factory(dict)
     follow_ups: dict[str, int] = attrs.Factory(dict)
+    answers: dict[str, str] = attrs.Factory(dict)
     completions: dict[str, str] = attrs.Factory(dict)
     keys: dict[str, str] = attrs.Factory(dict)
     turns: dict[str, Turn] = attrs.Factory(dict)
     delegations: dict[str, Delegation] = attrs.Factory(dict)
     starting: list[str] = attrs.Factory(list)
     waits: dict[str, ev.Wait] = attrs.Factory(dict)
+    alarms: dict[str, list[str]] = attrs.Factory(dict)
     gates: dict[str, ev.Gate] = attrs.Factory(dict)
-    decided: dict[str, DecidedGate] = attrs.Factory(dict)
+    decided: dict[str, ev.GateResolved] = attrs.Factory(dict)
     always: list[tuple[str, str]] = attrs.Factory(list)
     runs: dict[str, ev.HustleStarted] = attrs.Factory(dict)
     blocking_runs: int = 0
@@ -245,6 +263,9 @@ class State:
     def running_turn(self, loop: LoopState) -> Turn | None:
         return None if loop.turn_id is None else self.turns[loop.turn_id]
 
+    def running_turns(self) -> list[Turn]:
+        return [self.turns[turn_id] for id in self.busy if (turn_id := self.loops[id].turn_id) is not None]
+
     def unfinished(self, loop: LoopState) -> list[str]:
         """The ids of the inputs that the loop owes an answer."""
         running = self.turns[loop.turn_id].input_ids if loop.turn_id else ()
@@ -256,34 +277,45 @@ class State:
         return input.withdrawn if input.turn_id is None else self.turns[input.turn_id].end
 
     def position_of(self, input_id: str) -> int | None:
-        """Of the record that accepted it."""
+        """The position of the record that accepted an input."""
         return self.inputs[input_id].accepted.seq if input_id in self.inputs else self.archived.get(input_id)
 
     def find_call(self, call_id: str) -> tuple[LoopState, Call] | None:
-        """Among the calls of the steps that are under way."""
-        for loop in map(self.loops.__getitem__, self.busy):
-            if (turn := self.running_turn(loop)) is not None and call_id in turn.calls:
-                return loop, turn.calls[call_id]
-        return None
+        """A call of a step that is under way, and its loop."""
+        found = (turn for turn in self.running_turns() if call_id in turn.calls)
+        return next(((self.loops[turn.loop_id], turn.calls[call_id]) for turn in found), None)
 
     def root_of(self, input_id: str) -> Input:
         return self.inputs[self.inputs[input_id].root_id]
 
+    def family(self, loop_id: str) -> list[str]:
+        """The ids of a loop and of all its descendants."""
+        family = [loop_id]
+        for id in family:
+            family += self.loops[id].children
+        return family
+
     def is_from_user(self, input_id: str) -> bool:
-        return input_id in self.inputs and self.inputs[input_id].root_id == input_id
+        return input_id in self.inputs and self.inputs[input_id].chain_id == input_id
 
     def is_orphaned(self, input_id: str) -> bool:
-        """Cancellation flows down. As a rule over state, it holds across a crash too."""
+        """Whether a child's input is for a turn that no longer wants the answer."""
         origin = self.delegations.get(input_id)
         if origin is None or (end := self.turns[origin.turn_id].end) is None:
             return False
         return origin.wait or isinstance(end, ev.TurnInterrupted)
 
     def covers(self, requirement: ev.Requirement) -> bool:
-        """Whether an earlier `approve_always` does."""
+        """Whether an earlier `approve_always` covers a requirement."""
         return is_covered(requirement, self.always)
 
 
 def is_covered(requirement: ev.Requirement, always: Sequence[tuple[str, str]]) -> bool:
     matches = [requirement.match, *(candidate.match for candidate in requirement.candidates)]
     return any((requirement.kind, match) in always for match in matches)
+
+
+def fingerprint(decision: Decision | None, arguments_json: str | None, text: str | None) -> str:
+    """A gate's answer in a few bytes: the decision, and a digest of the arguments and the text that came with it."""
+    digest = hashlib.sha256(ascii((arguments_json, text)).encode()).hexdigest()[:16]
+    return f"{decision or ''} {digest}"

@@ -18,7 +18,7 @@ _DEEPEST = 32
 
 
 def edited(call: Call, arguments_json: str) -> tuple[ToolCall, GateOpened | None]:
-    """The call's new `request` and `shown`. That has only the values which the edit keeps, so those stay pinned."""
+    """Apply an edit: gives the call's new `request`, and a `shown` with the values that are kept and so stay pinned."""
     if call.shown is None:
         return attrs.evolve(call.request, arguments=arguments_json), None
     gate = call.shown.gate
@@ -50,7 +50,7 @@ def _split(edit: dict[str, Any], shown: Any, written: Any, depth: int) -> tuple[
 
 
 def _split_items(edit: list[Any], shown: Any, written: Any, depth: int) -> tuple[list[Any], list[Any]]:
-    """An item that was shown is known by its value, and one that was changed by its place."""
+    """As `_split`, for a list. An item that was shown is known by its value, and one that was changed by its place."""
     pairs = []
     if isinstance(shown, list) and isinstance(written, list) and len(shown) == len(written):
         pairs = list(zip(shown, written, strict=True))

@@ -1,7 +1,8 @@
 """How each event changes the state. A `KeyError` or a failed assertion means that it contradicts those before it."""
 
+import bisect
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import attrs
@@ -11,7 +12,7 @@ from .._base.kinds import Decision, Lane, ToolStatus, WaitKind
 from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
 from . import archive, crashes
-from .data import Call, DecidedGate, Delegation, Ending, Input, LoopState, State, Turn
+from .data import Call, Delegation, Ending, Input, LoopState, State, Turn, fingerprint
 from .edits import edited
 
 F = TypeVar("F", bound=Callable[[State, Any], None])
@@ -46,7 +47,7 @@ def _update_busy(state: State, loop: LoopState) -> None:
 
 
 def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
-    """To the session, to the user's input, and to the turn with every turn above it."""
+    """Count tokens to the session, to the root input, and to the turn with every turn above it."""
     if not (tokens := usage.total_tokens):
         return
     state.usage += usage
@@ -59,13 +60,49 @@ def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
         turn_id = origin.turn_id if origin else None
 
 
+def _open_wait(state: State, wait: ev.Wait) -> None:
+    state.waits[wait.id] = wait
+    if wait.due is not None:
+        bisect.insort(state.alarms.setdefault(wait.loop_id, []), wait.id, key=lambda id: state.waits[id].due or 0)
+
+
+def _end_wait(state: State, id: str) -> None:
+    wait = state.waits.pop(id)
+    _stop_alarm(state, wait)
+    if wait.kind is WaitKind.CHILD:
+        turn = state.turns[state.delegations[id].turn_id]
+        tool, turn.blocked = turn.children.pop(id), False
+        if id not in turn.running:  # its job went with an earlier owner, and has to run again to fetch the answer
+            turn.line = {id: tool} | turn.line
+
+
+def _stop_alarm(state: State, wait: ev.Wait) -> None:
+    if wait.due is not None:
+        state.alarms[wait.loop_id].remove(wait.id)
+        if not state.alarms[wait.loop_id]:
+            del state.alarms[wait.loop_id]
+
+
+def _take_out(turn: Turn, call_id: str) -> Call:
+    """Take a call out of the line, or out of those that run."""
+    turn.line.pop(call_id, None)
+    turn.running.pop(call_id, None)
+    turn.blocked = False
+    return turn.calls[call_id]
+
+
 @_folds
 def _fence(state: State, event: ev.LeaseFence) -> None:
     if not state.stopped:
         crashes.count(state)
     crashes.forget_who_ran_alone(state)
     state.stopped, state.fence, state.epoch = False, event.seq, event.epoch
-    state.input_hooks, state.tool_hooks = event.input_hooks, event.tool_hooks
+    state.input_hooks, state.tool_hooks, state.size_limits = event.input_hooks, event.tool_hooks, event.size_limits
+    for turn in state.running_turns():
+        for call in turn.calls.values():
+            call.repeat = call.started
+        cut_off = {id: tool for id, tool in turn.running.items() if id not in turn.children}
+        turn.line, turn.running = cut_off | turn.line, {}
 
 
 @_folds
@@ -107,6 +144,7 @@ def _forked(state: State, event: ev.Forked) -> None:
     loop = state.loops[event.loop_id]
     state.usage, loop.name = event.usage, event.answering or loop.name
     _summarise(loop, event.upto, event.summary)
+    _withdraw(loop, event.withdrawn)
 
 
 @_folds
@@ -128,20 +166,22 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
         _no_longer_starting(state, id)
         asker = state.turns[cause.turn_id]
         if event.reports_on is None and cause.wait and id in asker.calls and asker.calls[id].result is None:
-            state.waits[id] = ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=event.at)
+            asker.line.pop(id, None)  # format 2 has no record of a restart, which would have taken it out
+            asker.children[id] = asker.calls[id].request.name
+            _open_wait(state, ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=event.at))
     if event.key is not None:
         state.keys[event.key] = id
     if event.due is None:
         loop.queue.append(id)
         _update_busy(state, loop)
     else:
-        state.waits[id] = ev.Wait(id=id, kind=WaitKind.DELAYED_INPUT, loop_id=loop.id, since=event.at, due=event.due)
+        _open_wait(state, ev.Wait(id=id, kind=WaitKind.DELAYED_INPUT, loop_id=loop.id, since=event.at, due=event.due))
 
 
 @_folds
 def _input_due(state: State, event: ev.InputDue) -> None:
     loop = state.loops[event.loop_id]
-    del state.waits[event.input_id]
+    _end_wait(state, event.input_id)
     loop.queue.append(event.input_id)
     _update_busy(state, loop)
 
@@ -149,26 +189,35 @@ def _input_due(state: State, event: ev.InputDue) -> None:
 @_folds
 def _wait_claimed(state: State, event: ev.WaitClaimed) -> None:
     wait = state.waits[event.wait_id]
-    state.waits[wait.id] = attrs.evolve(wait, due=event.until, late_after=wait.late_after or wait.due)
+    _stop_alarm(state, wait)
+    _open_wait(state, attrs.evolve(wait, due=event.until, late_after=wait.late_after or wait.due))
     if event.digest is not None and (found := state.find_call(wait.id)):
         found[1].claimed += (event.digest,)
 
 
 @_folds
 def _input_dropped(state: State, event: ev.InputDropped) -> None:
-    """The provider may as well have refused the turn's last results, which it has never accepted. They go too."""
     loop, turn = state.loops[event.loop_id], state.turns[state.inputs[event.input_id].turn_id or ""]
     turn.dropped = True
-    seen = loop.transcript = loop.transcript.copy()  # requests hold views of the old list
-    if (index := state.inputs[event.input_id].position - loop.compacted) >= 0:
-        seen[index] = UserMessage("[The user withdrew this message.]")
-    for index in reversed(
-        range(max(state.inputs[turn.id].position - loop.compacted, 0), turn.ends_at - loop.compacted)
-    ):
-        if isinstance(result := seen[index], ToolResult):
-            seen[index] = ToolResult(result.call_id, "[This result can no longer be shown.]", status=result.status)
-        elif result.role == "assistant":
+    positions = [state.inputs[event.input_id].position]
+    # The provider may as well have refused the turn's last results, which it has never accepted. They go too.
+    for position in reversed(range(max(state.inputs[turn.id].position, loop.compacted), turn.ends_at)):
+        if (role := loop.transcript[position - loop.compacted].role) == "assistant":
             break
+        positions += [position] * (role == "tool")
+    _withdraw(loop, positions)
+
+
+def _withdraw(loop: LoopState, positions: Iterable[int]) -> None:
+    """Give the model a note in place of each message at these positions of the whole transcript."""
+    seen = loop.transcript = loop.transcript.copy()  # requests hold views of the old list
+    for position in positions:
+        if (index := position - loop.compacted) >= 0:
+            message = loop.withdrawn.setdefault(position, seen[index])
+            if isinstance(message, ToolResult):
+                seen[index] = attrs.evolve(message, content="[This result can no longer be shown.]")
+            else:
+                seen[index] = UserMessage("[The user withdrew this message.]")
 
 
 def _count_follow_up(state: State, asker: Input) -> None:
@@ -195,7 +244,9 @@ def _input_rejected(state: State, event: ev.TurnRejected) -> None:
 @_folds
 def _input_cancelled(state: State, event: ev.InputCancelled) -> None:
     loop = state.loops[event.loop_id]
-    if (wait := state.waits.pop(event.input_id, None)) is None or wait.kind is WaitKind.CHILD:
+    if (wait := state.waits.get(event.input_id)) is not None:
+        _end_wait(state, wait.id)
+    if wait is None or wait.kind is WaitKind.CHILD:
         _dequeue(state, loop, event.input_id)
     state.inputs[event.input_id].withdrawn = event
     _update_busy(state, loop)
@@ -228,6 +279,8 @@ def _take_input(state: State, turn: Turn, input_id: str) -> None:
     input.turn_id, input.position = turn.id, loop.length
     turn.input_ids.append(input_id)
     loop.transcript.append(input.accepted.message)
+    if input.accepted.reports_on in state.delegations:
+        state.loops[state.delegations[input.accepted.reports_on].child_id].heard_at = input.position
 
 
 @_folds
@@ -251,6 +304,7 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
         loop.transcript.append(event.message)
         loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
     turn.calls = {part.id: Call(part) for part in event.message.content if isinstance(part, ToolCall)}
+    turn.line = {id: call.request.name for id, call in turn.calls.items()}
     turn.open_calls = len(turn.calls)
     turn.calls_made += len(turn.calls)
 
@@ -269,27 +323,31 @@ def _prompt_sent(state: State, event: ev.PromptSent) -> None:
 
 
 @_folds
-def _call_started_or_not(state: State, event: ev.ToolCallStarted | ev.ToolCallUnstarted) -> None:
+def _call_started(state: State, event: ev.ToolCallStarted | ev.ToolCallRestarted) -> None:
     turn = state.turns[event.turn_id]
-    turn.calls[event.call_id].started = isinstance(event, ev.ToolCallStarted)
-    _no_longer_running(turn, event.call_id)
-    if isinstance(event, ev.ToolCallStarted):
-        turn.running.append(event.call_id)
+    _take_out(turn, event.call_id).started = True
+    turn.running[event.call_id] = event.tool
 
 
-def _no_longer_running(turn: Turn, call_id: str) -> None:
-    if call_id in turn.running:
-        turn.running.remove(call_id)
+@_folds
+def _call_unstarted(state: State, event: ev.ToolCallUnstarted) -> None:
+    turn = state.turns[event.turn_id]
+    _take_out(turn, event.call_id).started = False
+    turn.line = {id: call.request.name for id, call in turn.calls.items() if id in turn.line or id == event.call_id}
+
+
+@_folds
+def _call_blocked(state: State, event: ev.ToolCallBlocked) -> None:
+    state.turns[event.turn_id].blocked = True
 
 
 @_folds
 def _call_deferred(state: State, event: ev.ToolCallDeferred) -> None:
     id, kind = event.call_id, WaitKind.DEFERRED_RESULT
     turn = state.turns[event.turn_id]
-    turn.calls[id].deferred = True
+    _take_out(turn, id).deferred = True
     turn.open_waits += 1
-    _no_longer_running(turn, id)
-    state.waits[id] = ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.expires_at)
+    _open_wait(state, ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.expires_at))
 
 
 @_folds
@@ -306,15 +364,14 @@ def _handed_off(state: State, event: ev.HandedOff) -> None:
 @_folds
 def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
-    call = turn.calls[event.call_id]
+    if (id := event.call_id) in state.waits:
+        _end_wait(state, id)
+    call = _take_out(turn, id)
     assert call.result is None
     call.result = event.result
     turn.open_calls -= 1
-    _no_longer_starting(state, event.call_id)
-    _no_longer_running(turn, event.call_id)
-    if call.deferred:
-        turn.open_waits -= 1
-    state.waits.pop(event.call_id, None)
+    turn.open_waits -= call.deferred
+    _no_longer_starting(state, id)
     if call.started and event.result.status is not ToolStatus.UNKNOWN:
         crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
@@ -338,10 +395,12 @@ def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
 @_folds
 def _gate_opened(state: State, event: ev.GateOpened) -> None:
     gate = state.gates[event.gate.id] = event.gate
-    state.turns[event.turn_id].open_waits += 1
+    turn = state.turns[event.turn_id]
+    turn.open_waits += 1
     kind = WaitKind.QUESTION if gate.question else WaitKind.GATE
-    state.waits[gate.id] = ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=gate.expires_at)
-    if (call := state.turns[event.turn_id].calls.get(gate.call.id)) is not None:  # a foreign loop's calls are its own
+    _open_wait(state, ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=gate.expires_at))
+    if gate.call.id in turn.calls:  # a foreign loop's calls are its own
+        call = _take_out(turn, gate.call.id)  # or one question would hold up all the work behind it
         call.gate_id = gate.id
         # An older gate may have the arguments as they were written, which says nothing of the values.
         call.shown = event if event.whole or gate.call != call.request else None
@@ -349,13 +408,16 @@ def _gate_opened(state: State, event: ev.GateOpened) -> None:
 
 @_folds
 def _gate_resolved(state: State, event: ev.GateResolved) -> None:
-    gate = state.gates.pop(event.gate_id)
-    del state.waits[gate.id]
-    state.turns[event.turn_id].open_waits -= 1
-    state.decided[gate.id] = DecidedGate(event, gate.question)
+    gate, turn = state.gates.pop(event.gate_id), state.turns[event.turn_id]
+    _end_wait(state, gate.id)
+    turn.open_waits -= 1
+    state.decided[gate.id] = event
+    state.answers[gate.id] = fingerprint(event.decision, event.arguments_json, event.text if gate.question else None)
     state.always += [rule for rule in event.covers if rule not in state.always]
-    call = state.turns[event.turn_id].calls.get(gate.call.id)
-    if call is not None and event.decision in (Decision.APPROVE, Decision.APPROVE_ALWAYS):
+    if (call := turn.calls.get(gate.call.id)) is None:
+        return
+    call.answer, turn.line[gate.call.id], turn.blocked = event, call.request.name, False
+    if event.decision in (Decision.APPROVE, Decision.APPROVE_ALWAYS):
         call.approved += tuple(map(identity, event.requirements or gate.requirements))
         if event.arguments_json is not None:
             call.request, call.shown = edited(call, event.arguments_json)
@@ -372,13 +434,15 @@ def _turn_ended(state: State, event: Ending) -> None:
         state.last_interrupt = event.seq
     if loop.parent_id is None:
         state.last_failure = f"{event.reason}: {event.detail}" if isinstance(event, ev.TurnFailed) else None
-    for id in turn.input_ids:
-        state.waits.pop(id, None)  # a parent's wait for this answer
     if state.starting:
         state.starting = [id for id in state.starting if state.delegations[id].turn_id != turn.id]
-    # An interrupted child sends no report: that would start a turn which nobody asked for.
-    if loop.parent_id is not None and not isinstance(event, ev.TurnInterrupted):
-        _owe_report(state, turn, state.loops[loop.parent_id], event.seq)
+    if loop.parent_id is not None:
+        loop.heard_at = state.loops[loop.parent_id].length
+        for id in filter(state.waits.__contains__, turn.input_ids):
+            _end_wait(state, id)
+        # An interrupted child sends no report: that would start a turn which nobody asked for.
+        if not isinstance(event, ev.TurnInterrupted):
+            _owe_report(state, turn, state.loops[loop.parent_id], event.seq)
     _update_busy(state, loop)
 
 
@@ -395,13 +459,14 @@ def _owe_report(state: State, turn: Turn, parent: LoopState, seq: int) -> None:
 def _compacted(state: State, event: ev.Compacted) -> None:
     loop = state.loops[event.loop_id]
     _summarise(loop, event.upto, event.summary)
-    archive.forget_finished(state, loop)
+    archive.forget_finished(state, loop, event.forgotten)
     state.last_compaction = event.seq
 
 
 def _summarise(loop: LoopState, upto: int, summary: str) -> None:
     assert loop.compacted <= upto <= loop.length
     loop.transcript = loop.transcript[upto - loop.compacted :]
+    loop.withdrawn = {position: message for position, message in loop.withdrawn.items() if position >= upto}
     loop.summary, loop.compacted, loop.context_tokens = summary, upto, 0
 
 

@@ -15,3 +15,7 @@ def not_started(call_id: str, why: str) -> ToolResult:
 
 def denied(call_id: str, why: str) -> ToolResult:
     return ToolResult(call_id, f"Denied, and not run: {why}", status=ToolStatus.DENIED)
+
+
+def error(call_id: str, text: str) -> ToolResult:
+    return ToolResult(call_id, text, status=ToolStatus.ERROR)

@@ -1,6 +1,6 @@
-"""The rules by which a turn moves on when nobody has sent a command. Each gives the events to publish."""
+"""The rules for a turn: what it takes in, what a model's reply does to it, and how it ends."""
 
-from typing import TypeAlias
+from collections.abc import Iterable
 
 import attrs
 
@@ -9,25 +9,12 @@ from .._base.kinds import ToolStatus
 from .._base.kinds import TurnFailureReason as Failure
 from .._base.text import clip, dump_json
 from .._rig.limits import Limits
-from ..messages import AssistantMessage, Part, ToolCall, ToolResult, Usage, UserMessage
-from . import crashes, results
-from .data import Call, Ending, LoopState, State, Turn
+from ..messages import AssistantMessage, Part, ToolCall, ToolResult, UserMessage
+from . import results
+from .commands import Replied, ReplyCutOff
+from .data import Call, Ending, Events, LoopState, State, Turn
 from .fold import steering_context
-
-Events: TypeAlias = list[ev.DurableEvent]
-
-
-@attrs.define
-class Replied:
-    """What came of asking a model. `misfit` says why a final answer is not of the loop's `output` type."""
-
-    message: AssistantMessage
-    usage: Usage = Usage()
-    duration: float = 0.0
-    context_tokens: int | None = None
-    model: str = ""
-    misfit: str | None = None
-    may_be_empty: bool = False
+from .wants import Facts
 
 
 def report_of(loop_id: str, end: ev.TurnDone | ev.TurnFailed) -> dict[str, str]:
@@ -37,9 +24,10 @@ def report_of(loop_id: str, end: ev.TurnDone | ev.TurnFailed) -> dict[str, str]:
     return {"agent_id": loop_id, "state": "idle", "response": end.text}
 
 
-def take_reports(state: State, loop: LoopState, limits: Limits) -> Events:
-    """They pass `Limits.queued_inputs`: the work is done, and `busy_children` bounds their number."""
-    events: Events = []
+def take_reports(state: State, loop: LoopState, limits: Limits) -> list[ev.InputAccepted]:
+    """Make inputs of the answers of a loop's background children."""
+    # They pass `Limits.queued_inputs`: the work is done, and `busy_children` bounds their number.
+    events: list[ev.InputAccepted] = []
     for input_id, delegation_id in loop.reports.items():
         end = state.end_of(delegation_id)
         if not isinstance(end, ev.TurnDone | ev.TurnFailed):
@@ -53,7 +41,7 @@ def take_reports(state: State, loop: LoopState, limits: Limits) -> Events:
 
 
 def take_steering(state: State, loop: LoopState) -> Events:
-    """A step runs under one context, so an input that brings a second one waits for the next step."""
+    """Fold the queue's steering inputs into the turn. A step has one context, so one that brings a second waits."""
     events: Events = []
     context = None
     for input_id in loop.queue:
@@ -67,23 +55,8 @@ def take_steering(state: State, loop: LoopState) -> Events:
     return events
 
 
-def reason_to_fail(state: State, turn: Turn, limits: Limits) -> tuple[Failure, str] | None:
-    """Asked before each step, and before the calls of a restored one."""
-    if turn.prompt_sent:
-        return Failure.PROMPT_LOST, "the session stopped while the agent had the prompt, so it is not resent"
-    if (why := crashes.verdict(state, turn, limits)) is not None:
-        return Failure.CRASH_LIMIT, why
-    if turn.calls:
-        return None
-    if turn.steps >= limits.steps_per_turn:
-        return Failure.STEP_LIMIT, f"no answer in {turn.steps} steps (Limits.steps_per_turn)"
-    if (why := out_of_tokens(state, turn.id, limits)) is not None:
-        return Failure.TOKEN_LIMIT, why
-    return None
-
-
 def out_of_tokens(state: State, turn_id: str | None, limits: Limits, uncounted: int = 0) -> str | None:
-    """Asked before each model call. `uncounted` tokens are spent, and not in the state yet."""
+    """Which budget forbids another model call, if one does. `uncounted` tokens are spent, and not in the state yet."""
     if limits.tokens_per_turn is not None and turn_id is not None and turn_id in state.inputs:
         spent = state.root_of(turn_id).tokens + uncounted
         if spent >= limits.tokens_per_turn:
@@ -96,7 +69,7 @@ def out_of_tokens(state: State, turn_id: str | None, limits: Limits, uncounted: 
 
 
 def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Events:
-    """A whole reply: it calls tools, answers, or has to be asked for again."""
+    """Record a whole reply, which calls tools, answers, or has to be asked for again."""
     loop, message = state.loops[turn.loop_id], reply.message
     tags = loop.turn_tags()
     if message.tool_calls:
@@ -108,7 +81,8 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
     nothing_to_add = turn.calls_made and follows_result and not message.truncated
     if not (message.text or reply.may_be_empty or nothing_to_add):
         detail = "the model replied with no text and no tool call"
-        return [*keep_part(loop, "", reply), *fail(state, turn, Failure.EMPTY_RESPONSE, detail)]
+        silence = attrs.evolve(reply, message=AssistantMessage((), interrupted=True))
+        return cut_off(state, turn, ReplyCutOff(silence, Failure.EMPTY_RESPONSE, detail))
     events: Events = [_record(loop, reply, message)]
     if reply.misfit is None:
         done = ev.TurnDone(**tags, text=message.text, usage=turn.usage + reply.usage, truncated=message.truncated)
@@ -120,11 +94,11 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
     return events
 
 
-def keep_part(loop: LoopState, text: str, reply: Replied) -> Events:
-    """A reply that was cut off still leaves the text that readers saw, and the tokens that it cost."""
-    if not (text or reply.usage.total_tokens):
-        return []
-    return [_record(loop, reply, AssistantMessage(text or (), interrupted=True))]
+def cut_off(state: State, turn: Turn, report: ReplyCutOff) -> Events:
+    """Record what a reply that was cut off still leaves: the text that readers saw, and the tokens that it cost."""
+    part, loop = report.part, state.loops[turn.loop_id]
+    events: Events = [_record(loop, part, part.message)] if part.message.content or part.usage.total_tokens else []
+    return events + (fail(state, turn, report.failure, report.detail, refused=report.refused) if report.failure else [])
 
 
 def _record(loop: LoopState, reply: Replied, message: AssistantMessage) -> ev.ModelReplied:
@@ -139,7 +113,7 @@ def _record(loop: LoopState, reply: Replied, message: AssistantMessage) -> ev.Mo
 
 
 def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
-    """A provider's ids may be missing or repeated. These are unique, since the turn's id is."""
+    """Give each call an id that is unique, since the turn's is. A provider's may be missing or repeated."""
     number, own = turn.calls_made, []
     for part in parts:
         if isinstance(part, ToolCall):
@@ -154,9 +128,22 @@ def fail(state: State, turn: Turn, reason: Failure, detail: str, *, refused: boo
     return end(state, turn, ev.TurnFailed(**tags, reason=reason, detail=detail, refused=refused))
 
 
-def interrupt(state: State, turn: Turn, *, discarded_reply: bool = False) -> Events:
-    tags = state.loops[turn.loop_id].turn_tags()
-    return end(state, turn, ev.TurnInterrupted(**tags, discarded_reply=discarded_reply))
+def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits) -> Events:
+    """Withdraw these inputs of a loop, or stop the turn that has them.
+
+    A turn that is stopped takes with it what its tools have submitted, as it does the children that it has started.
+    """
+    named, turn = dict.fromkeys(input_ids), state.running_turn(loop)
+    reports = [report for report in take_reports(state, loop, limits) if report.input_id in named]
+    events: Events = [*reports, *(ev.InputCancelled(**loop.tags(), input_id=each.input_id) for each in reports)]
+    if turn is not None and not named.keys().isdisjoint(turn.input_ids):
+        events += end(state, turn, ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply))
+        to_come = [*state.waits, *(id for busy in state.busy for id in state.loops[busy].queue)]
+        named |= {id: None for id in to_come if id in state.inputs and state.inputs[id].accepted.from_turn == turn.id}
+    for id in named:
+        if (input := state.inputs.get(id)) is not None and input.turn_id is None and input.withdrawn is None:
+            events.append(ev.InputCancelled(**state.loops[input.accepted.loop_id].tags(), input_id=id))
+    return events
 
 
 def end(state: State, turn: Turn, ending: Ending) -> Events:
@@ -175,7 +162,7 @@ def end(state: State, turn: Turn, ending: Ending) -> Events:
 
 
 def completed(loop: LoopState, call: Call, result: ToolResult) -> ev.ToolCallCompleted:
-    """Every result of a call goes through here."""
+    """The record of a call's result. Every result goes through here."""
     if call.early is not None and result.status is ToolStatus.UNKNOWN:
         result = call.early  # the tool is lost, but somebody has told us how it went
     if call.edited:

@@ -1,21 +1,28 @@
-"""The rules by which waits begin and end: gates, deferred results and delayed inputs."""
+"""The rules by which waits begin and end: gates, deferred results and delayed inputs.
 
+The first answer or result wins, and a repeat is harmless, so a sender who has lost the outcome can send it again.
+"""
+
+from itertools import takewhile
 from typing import Any
 
 from .. import event as ev
 from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, WaitKind
+from .._rig.limits import Limits
 from ..command import Answer, Complete
 from ..errors import CompletionError, GateError
-from . import results
-from .commands import Expire, OpenGate, PutOff
-from .data import Call, LoopState, State, is_covered
-from .turns import Events, completed
+from ..messages import ToolCall
+from . import results, sizes
+from .commands import OpenGate, PutOff, Sent
+from .data import Events, State, Verdict, fingerprint, is_covered
+from .turns import completed
 
 
-def open_gate(state: State, command: OpenGate) -> Events:
+def open_gate(state: State, command: OpenGate, *, question: bool = False) -> Verdict:
+    """Open a gate, unless its turn is over. The outcome is its id."""
     turn = state.turns[command.turn_id]
     if turn.end is not None:
-        return []
+        return [], None
     loop = state.loops[turn.loop_id]
     gate = ev.Gate(
         id=f"{command.call.id}-gate{state.seq + 1}",
@@ -24,10 +31,10 @@ def open_gate(state: State, command: OpenGate) -> Events:
         call=command.call,
         summary=command.summary,
         requirements=command.requirements,
-        question=command.question,
+        question=question,
         expires_at=command.expires_at,
     )
-    return [ev.GateOpened(**loop.turn_tags(), gate=gate, whole=True)]
+    return [ev.GateOpened(**loop.turn_tags(), gate=gate, whole=True)], gate.id
 
 
 def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any) -> Events:
@@ -36,101 +43,143 @@ def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any
     return [ev.GateResolved(**state.loops[gate.loop_id].turn_tags(), gate_id=gate_id, decision=decision, **answer)]
 
 
-def put_off(state: State, command: PutOff) -> Events:
-    """Most claims come long before the due time, and need no record."""
-    wait = state.waits.get(command.wait_id)
-    if wait is None or wait.due is None or wait.due >= command.until:
-        return []
-    tags = state.loops[wait.loop_id].tags()
-    return [ev.WaitClaimed(**tags, wait_id=wait.id, until=command.until, digest=command.digest)]
+def expire(state: State, loop_id: str, by: float) -> Events:
+    """End the waits of a loop that were due `by` a time, the earliest first."""
+    due = takewhile(lambda wait: (wait.due or 0) <= by, map(state.waits.__getitem__, state.alarms.get(loop_id, ())))
+    return [event for wait in due for event in _expiry(state, wait)]
 
 
-def expire(state: State, command: Expire) -> Events:
-    """The one place that knows what the due time means for each kind of wait."""
-    wait = state.waits.get(command.wait_id)
-    if wait is None or command.due not in (None, wait.due):
-        return []
-    loop, wait_id = state.loops[wait.loop_id], wait.id
-    match wait.kind:
-        case WaitKind.GATE | WaitKind.QUESTION:
-            return resolve(state, wait_id, Decision.DENY, by="timeout", reason="nobody answered in time.")
-        case WaitKind.DELAYED_INPUT:
-            return [ev.InputDue(**loop.tags(), input_id=wait_id)]
-        case WaitKind.DEFERRED_RESULT | WaitKind.CHILD:
-            call = state.turns[loop.turn_id or ""].calls[wait_id]
-            return [completed(loop, call, results.unknown(wait_id, "its result did not come in time."))]
+def _expiry(state: State, wait: ev.Wait) -> Events:
+    """End a wait at its due time. This is the one place that knows what that means for each kind."""
+    loop = state.loops[wait.loop_id]
+    if wait.id in state.gates:
+        return resolve(state, wait.id, Decision.DENY, by="timeout", reason="nobody answered in time.")
+    if wait.kind is WaitKind.DELAYED_INPUT:
+        return [ev.InputDue(**loop.tags(), input_id=wait.id)]
+    call = state.turns[loop.turn_id or ""].calls[wait.id]
+    return [completed(loop, call, results.unknown(wait.id, "its result did not come in time."))]
 
 
-def unknown_gate(id: str) -> GateError:
-    return GateError(GateErrorKind.NOT_FOUND, id, "is not one of this session's; see session.gates()")
+def _if_late(state: State, id: str, sent: Sent | None) -> Events | None:
+    """The expiry of a wait, if a command for it was sent too late. The inbox is applied before anything expires."""
+    wait = state.waits.get(id)
+    if wait is None or wait.due is None or sent is None or (sent.time or 0) <= (wait.late_after or wait.due):
+        return None
+    return [] if wait.late_after else _expiry(state, wait)  # it stays open for another command, which came in time
 
 
-def answer(state: State, answer: Answer) -> Events | GateError:
-    """A repeat is harmless, so a caller who has lost the outcome can simply answer again."""
+def answer(state: State, answer: Answer, sent: Sent | None, limits: Limits) -> Verdict:
+    """Decide a gate. The outcome is the decision that counts."""
     id, decision, text = answer.gate_id, answer.decision, answer.text
-    if (gate := state.gates.get(id) or state.decided.get(id)) is None:
-        return unknown_gate(id)
+    if (refusal := sizes.too_large(answer, limits)) is not None:
+        return [], refusal
+    if (gate := state.gates.get(id)) is None:
+        return [], _repeated(state, answer)
+    if not answer.screened and (late := _if_late(state, id, sent)) is not None:  # or else its claim was in time
+        return late, "deny" if late and decision is Decision.DENY else _expired(id)
     if gate.question and decision is not Decision.DENY:
         text = answer.reason if text is None else text
         if decision is not Decision.APPROVE or text is None:
-            return GateError(GateErrorKind.ACTION_INVALID, id, "is a question: approve it with text=..., or deny it")
+            return [], GateError(
+                GateErrorKind.ACTION_INVALID, id, "is a question: approve it with text=..., or deny it"
+            )
     if answer.arguments_json is not None and (decision is not Decision.APPROVE or gate.question):
-        return GateError(GateErrorKind.ACTION_INVALID, id, "takes other arguments only with 'approve'")
-    if isinstance(gate, ev.Gate):
-        return _decide_gate(state, gate, answer, text)
-    earlier = gate.resolved
-    if earlier.decision is None:
-        return GateError(GateErrorKind.CLOSED, id, "closed when its turn ended")
-    agrees = (earlier.decision is Decision.DENY) == (decision is Decision.DENY)
-    if agrees and answer.arguments_json == earlier.arguments_json and (not gate.question or text == earlier.text):
-        return []
-    return GateError(
-        GateErrorKind.ALREADY_DECIDED, id, f"was answered {earlier.decision} by {earlier.by or 'somebody'}"
-    )
-
-
-def _decide_gate(state: State, gate: ev.Gate, answer: Answer, text: str | None) -> Events:
+        return [], GateError(GateErrorKind.ACTION_INVALID, id, "takes other arguments only with 'approve'")
     covers: tuple[tuple[str, str], ...] = ()
-    if answer.decision is Decision.APPROVE_ALWAYS:
+    if decision is Decision.APPROVE_ALWAYS:
         covers = tuple((rule.kind, rule.match) for needed in gate.requirements for rule in needed.candidates)
-    events = resolve(
-        state,
-        gate.id,
-        answer.decision,
-        by=answer.by,
-        reason=answer.reason,
-        text=text,
-        covers=covers,
-        arguments_json=answer.arguments_json,
-        requirements=answer.requirements,
-    )
-    if covers:  # nobody should be asked again what they have just answered for good
-        always = [*state.always, *covers]
-        for other in state.gates.values():
-            if other is not gate and all(is_covered(needed, always) for needed in other.requirements):
-                events += resolve(state, other.id, Decision.APPROVE, by=answer.by, reason=f"covered by {gate.id}")
-    return events
+    edit = {"arguments_json": answer.arguments_json, "requirements": answer.requirements}
+    events = resolve(state, id, decision, by=answer.by, reason=answer.reason, text=text, covers=covers, **edit)
+    # Nobody should be asked again what they have just answered for good. But a question needs its text.
+    always = [*state.always, *covers]
+    for other in state.gates.values() if covers else ():
+        if other is not gate and not other.question and all(is_covered(each, always) for each in other.requirements):
+            events += resolve(state, other.id, Decision.APPROVE, by=answer.by, reason=f"covered by {id}")
+    return events, str(decision)
 
 
-def defer(loop: LoopState, call: Call, expires_at: float | None) -> Events:
-    """The tool has returned `Deferred`."""
-    if call.early is not None:
-        return [completed(loop, call, call.early)]
-    request = call.request
-    return [ev.ToolCallDeferred(**loop.turn_tags(), call_id=request.id, tool=request.name, expires_at=expires_at)]
+def _repeated(state: State, answer: Answer) -> str | GateError:
+    """The outcome of an answer to a gate that is not open."""
+    id = answer.gate_id
+    if id not in state.answers:
+        return _unknown_gate(id)
+    if not (earlier := state.answers[id].partition(" ")[0]):
+        return GateError(GateErrorKind.CLOSED, id, "closed when its turn ended")
+    # Only a question's fingerprint has its text, which may have come as the reason.
+    same = [fingerprint(Decision(earlier), answer.arguments_json, text) for text in (None, answer.text, answer.reason)]
+    agrees = (earlier == Decision.DENY) == (answer.decision is Decision.DENY)
+    if agrees and state.answers[id] in same:
+        return earlier
+    by = state.decided[id].by if id in state.decided else None
+    return GateError(GateErrorKind.ALREADY_DECIDED, id, f"was answered {earlier} by {by or 'somebody'}")
 
 
-def complete(state: State, command: Complete) -> Events | CompletionError:
-    """As with a gate, the first wins and a repeat is harmless: webhooks are delivered at least once."""
-    id = command.result.call_id
-    if (earlier := state.completions.get(id)) is not None:
-        if earlier == command.digest:
-            return []
-        return CompletionError(CompletionErrorKind.ALREADY_COMPLETED, id, "has been given another result")
-    loop, call = state.find_call(id) or (None, None)
-    if loop is None or call is None or not call.started or call.result is not None or id in state.delegations:
-        return CompletionError(CompletionErrorKind.NOT_OPEN, id, "is unknown, has not started, or has ended")
+def _unknown_gate(id: str) -> GateError:
+    return GateError(GateErrorKind.NOT_FOUND, id, "is not one of this session's; see session.gates()")
+
+
+def _expired(id: str) -> GateError:
+    return GateError(GateErrorKind.ALREADY_DECIDED, id, "was answered deny by timeout: it has expired")
+
+
+def complete(state: State, command: Complete, sent: Sent | None, limits: Limits) -> Verdict:
+    """Give a call the result that has come from outside."""
+    id, result = command.result.call_id, sizes.fit(command.result, limits)
+    if (verdict := _unless_open(state, id, command.digest, None if command.screened else sent)) is not None:
+        return verdict
+    found = state.find_call(id)
+    assert found is not None
+    loop, call = found
     if not call.deferred:  # a quick webhook can overtake the tool that asked for it
-        return [ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest, early=command.result)]
-    received = ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest)
-    return [received, completed(loop, call, command.result)]
+        return [ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest, early=result)], None
+    return [
+        ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest),
+        completed(loop, call, result),
+    ], None
+
+
+def _unless_open(state: State, id: str, digest: str, sent: Sent | None) -> Verdict | None:
+    """The verdict on a result that is a repeat, or that its call cannot take."""
+    if (earlier := state.completions.get(id)) is not None:
+        other = CompletionError(CompletionErrorKind.ALREADY_COMPLETED, id, "has been given another result")
+        return [], None if earlier == digest else other
+    _, call = state.find_call(id) or (None, None)
+    if call is None or not call.started or call.result is not None or id in state.delegations:
+        return [], CompletionError(CompletionErrorKind.NOT_OPEN, id, "is unknown, has not started, or has ended")
+    # One that is claimed came in time, though its first sender was stopped.
+    if digest not in call.claimed and (late := _if_late(state, id, sent)) is not None:
+        return late, CompletionError(CompletionErrorKind.NOT_OPEN, id, "has timed out")
+    return None
+
+
+def put_off(state: State, command: PutOff, sent: Sent | None) -> Verdict:
+    """Keep a wait open while hooks look at its answer or result.
+
+    The outcome is what the hooks are told of the wait, or `None` for a result that the session has already.
+    """
+    id, wait = command.wait_id, state.waits.get(command.wait_id)
+    if command.digest is not None:
+        if (verdict := _unless_open(state, id, command.digest, sent)) is not None:
+            return verdict
+    elif id not in state.gates and id not in state.answers:
+        return [], _unknown_gate(id)
+    elif (late := _if_late(state, id, sent)) is not None:
+        return late, _for_hooks(state, id) if late else _expired(id)
+    if wait is None or wait.due is None or wait.due >= command.until:  # most claims come long before the due time
+        return [], _for_hooks(state, id)
+    claimed = ev.WaitClaimed(**state.loops[wait.loop_id].tags(), wait_id=id, until=command.until, digest=command.digest)
+    return [claimed], _for_hooks(state, id)
+
+
+def _for_hooks(state: State, id: str) -> dict[str, Any]:
+    """The loop, the context and the call of a gate or a call, as JSON."""
+    loop, turn_id, call = state.first_loop, None, None  # of a gate that a compaction has forgotten
+    if (resolved := state.decided.get(id)) is not None:  # so that a repeated answer is screened as the first one was
+        loop, turn_id, call = resolved.loop, resolved.turn_id, ToolCall("", resolved.arguments_json)
+    elif (gate := state.gates.get(id)) is not None:
+        loop, turn_id, call = gate.loop, state.loops[gate.loop_id].turn_id, gate.call
+    elif (found := state.find_call(id)) is not None:
+        loop, turn_id, call = found[0].name, found[0].turn_id, found[1].request
+    turn, call = state.turns.get(turn_id or ""), call or ToolCall("")
+    fields = {"name": call.name, "arguments": call.arguments_json, "id": call.id, "provider_id": call.provider_id}
+    return {"loop": loop, "context_json": turn and turn.context_json, "call": fields}

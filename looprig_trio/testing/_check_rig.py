@@ -12,7 +12,7 @@ from .._rig.definitions import Rig, takes_one_argument
 from .._runtime.hosting import open_runtime
 from .._runtime.runtime import Runtime
 from .._session.handle import Session
-from .._session.ticket import Reply
+from .._session.reply import Reply
 from ..errors import GateError, InvalidArgumentError, LooprigError, SessionError, SessionStoppedError
 from ..event import Gate
 from ..messages import Content, UserMessage

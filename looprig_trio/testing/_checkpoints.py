@@ -140,8 +140,6 @@ class CheckpointRun(ScenarioRun):
         awaited = awaited_by_user(frames)
         if not awaited:
             return True
-        if awaited[0].f_code.co_qualname == "Session.ask":
-            return "reply" in names  # between its two halves, it only goes on to wait for the reply
         if awaited[0].f_globals.get("__name__") == open_runtime.__module__:
             # Entering and leaving pass many checkpoints in a row, with nothing between that another task could see.
             again, self._in_block[task] = self._in_block.get(task) is awaited[0], awaited[0]

@@ -91,7 +91,7 @@ def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | No
     It follows from the tool's function, the hooks around it, and the variables that its tasks have by now.
     """
     assert owner.session is not None
-    assert owner.session.parts is not None
+    assert owner.session.session is not None
     rig = owner.session.services.rig
     sources = [source for loop in rig.loops for source in getattr(loop, "tools", ())]
     tools = [source for source in sources if isinstance(source, Tool) and source.name == name]
@@ -103,7 +103,7 @@ def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | No
         return None
     frames = [frame for task in tasks for frame in frames_of(task) if in_users_code(frame)]
     variables = [value for frame in frames for value in frame.f_locals.values()]
-    return reach_of([*functions, *rig.hooks, *variables], owner.session.parts.host.deps)
+    return reach_of([*functions, *rig.hooks, *variables], owner.session.session.env.deps)
 
 
 def _function_of(tool: Tool) -> object | None:

@@ -12,7 +12,7 @@ from trio.lowlevel import Task
 
 from .. import event as ev
 from .._jobs.jobs import current_job
-from .._journal.replay import decode_snapshot, encode_snapshot
+from .._journal.replay import decode_snapshot, snapshot_pieces
 from .._rig.limits import Limits
 from .._session.supervisor import Supervisor
 from .._state.data import State
@@ -148,14 +148,13 @@ class Ownership:
 
     def _compare_with_replay(self) -> None:
         assert self.session is not None
-        assert self.session.parts is not None
-        live = self.session.parts.host.state
+        assert self.session.session is not None
+        live = self.session.session.state
         if live.seq == self.last:  # the live state is ahead of a write that failed
             self._equals_replay(live, "replayed state equals live state")
         if any(isinstance(event, ev.Compacted) for event in self.audit.events):
-            found = difference(
-                live, decode_snapshot(encode_snapshot(live, self.audit.id), self.audit.id, live.seq), set()
-            )
+            stored = b"".join(snapshot_pieces(live, self.audit.id))
+            found = difference(live, decode_snapshot(stored, self.audit.id, live.seq), set())
             require(found is None, _SNAPSHOT, f"state{found}")
         if (snapshot := self.audit.stored.snapshot) is not None:
             self._equals_replay(decode_snapshot(snapshot[1], self.audit.id, snapshot[0]), _SNAPSHOT)

@@ -1,60 +1,82 @@
 """The rules as a table: these events, then this command, give those events or that refusal. No Trio is running."""
 
+import ast
 import copy
+from pathlib import Path
 
 import attrs
 import pytest
 
 import looprig_trio as lr
+from journals import (
+    APPROVED,
+    CALL,
+    CALLED,
+    DEFERRED,
+    DELAYED,
+    DONE,
+    FAILED,
+    GATED,
+    IDLE,
+    KID,
+    MAIN,
+    NEED,
+    RECEIVED,
+    RUNNING,
+    THINKING,
+    TURN,
+    delegated,
+    extend,
+    failed,
+    gate,
+    gist,
+    offer,
+    state_after,
+)
 from looprig_trio import errors
 from looprig_trio import event as ev
-from looprig_trio._journal.replay import decode_snapshot, encode_snapshot
-from looprig_trio._state.commands import CloseGate, Compact, Delegate, Expire, HandOff, OpenGate, SendPrompt
-from looprig_trio._state.data import State
-from looprig_trio._state.fold import fold
-from looprig_trio._state.rules import decide, interruptible
+from looprig_trio._journal.replay import decode_snapshot, snapshot_pieces
+from looprig_trio._state.commands import (
+    CloseGate,
+    Compact,
+    Delegate,
+    Expire,
+    HandOff,
+    OpenGate,
+    PutOff,
+    SendPrompt,
+    Sent,
+)
+from looprig_trio._state.inputs import interruptible
+from looprig_trio._state.rules import decide
+from looprig_trio._state.wants import Facts, Stage
 from looprig_trio.command import Answer, Cancel, Complete, Interrupt, Retry, Submit
 from looprig_trio.tools import Decision
 
-MAIN = {"loop": "main", "loop_id": "main"}
-TURN = {**MAIN, "turn_id": "a"}
-CALL = lr.ToolCall("pay", {"sum": 3}, id="c")
-NEED = ev.Requirement(
-    kind="tool", match="pay", description="Pay", candidates=[ev.Candidate(kind="tool", match="pay", description="Pay")]
-)
+
+def submit(id, text=None, **fields):
+    return Submit(input_id=id, message=lr.UserMessage(text or id), **fields)
 
 
-def offer(id, **fields):
-    return ev.InputAccepted(**MAIN, input_id=id, message=lr.UserMessage(id), **fields)
-
-
-def gate(id="g", call=CALL, **fields):
-    return ev.GateOpened(**TURN, gate=ev.Gate(id=id, **MAIN, call=call, requirements=(NEED,), **fields))
-
-
-def failed(reason):
-    return ev.TurnFailed(**TURN, reason=errors.TurnFailureReason(reason), detail="")
-
-
-IDLE = [ev.SessionStarted(loop="main"), ev.LoopStarted(**MAIN)]
-THINKING = [*IDLE, offer("a", key="k"), ev.TurnStarted(**TURN)]
-CALLED = [*THINKING, ev.ModelReplied(**TURN, message=lr.AssistantMessage(CALL))]
-RUNNING = [*CALLED, ev.ToolCallStarted(**TURN, call_id="c", tool="pay")]
-DEFERRED = [*RUNNING, ev.ToolCallDeferred(**TURN, call_id="c", tool="pay")]
-GATED = [*CALLED, gate()]
-APPROVED = [*GATED, ev.GateResolved(**TURN, gate_id="g", decision=Decision.APPROVE)]
-DELAYED = [*IDLE, offer("d", due=5.0)]
-FAILED = [*THINKING, failed("model_error")]
-DONE = [*THINKING, ev.TurnDone(**TURN, text="")]
-RECEIVED = [*RUNNING, ev.ResultReceived(**TURN, call_id="c", digest="1", early=lr.ToolResult("c", "paid"))]
 PAID = Complete(lr.ToolResult("c", "paid"), "1")
+APPROVE = Answer("g", Decision.APPROVE)
 DELEGATE = Delegate("a", "c", "child", wait=True, is_new=True)
-TIGHT = lr.Limits(queued_inputs=1, delayed_inputs=1, delegation_depth=1, follow_ups=0)
+EXPIRING = [*CALLED, gate(expires_at=5.0)]
+CLAIMED = [*EXPIRING, ev.WaitClaimed(**MAIN, wait_id="g", until=9.0)]
+TIMING_OUT = [*RUNNING, ev.ToolCallDeferred(**TURN, call_id="c", tool="pay", expires_at=5.0)]
+FORGOTTEN = [*APPROVED, ev.Compacted(**MAIN, upto=1, summary="")]
+TIGHT = lr.Limits(queued_inputs=1, delayed_inputs=1, delegation_depth=1, follow_ups=0, input_bytes=9, input_parts=2)
 
 TABLE = [
-    (IDLE, Submit(offer("b")), "InputAccepted"),
-    (THINKING, Submit(offer("b", key="k")), ""),
-    (THINKING, Submit(offer("a")), "TurnRejected:internal"),
+    (IDLE, submit("b"), "InputAccepted"),
+    (THINKING, submit("b", "a", key="k"), ""),
+    (THINKING, submit("b", key="k"), "KeyConflictError"),
+    ([*THINKING, offer("b", from_turn="a")], submit("b", from_turn="a"), ""),
+    ([*THINKING, ev.TurnInterrupted(**TURN)], submit("b", from_turn="a"), "ToolError"),
+    ([*THINKING, offer("b", from_turn="a"), offer("x")], Interrupt(("a", "b")), "TurnInterrupted InputCancelled"),
+    ([*THINKING, offer("b", from_turn="a", due=5.0)], Cancel("a"), "TurnInterrupted InputCancelled"),
+    ([*THINKING, offer("b", due=5.0)], Cancel("a"), "TurnInterrupted"),
+    (THINKING, submit("a"), "TurnRejected:internal TurnRejectedError"),
     (THINKING, Interrupt(("a",)), "TurnInterrupted"),
     (THINKING, Interrupt(("stranger",)), ""),
     ([*THINKING, offer("b")], Interrupt(("b",)), "InputCancelled"),
@@ -71,6 +93,13 @@ TABLE = [
     ([*FAILED, offer("b"), ev.TurnStarted(**MAIN, turn_id="b")], Retry("a"), "RetryError"),
     (CALLED, OpenGate("a", CALL, "", (NEED,), None), "GateOpened"),
     (DONE, OpenGate("a", CALL, "", (NEED,), None), ""),
+    ([*GATED, gate("h", question=True)], Answer("g", Decision.APPROVE_ALWAYS), "GateResolved:approve_always"),
+    (FORGOTTEN, APPROVE, ""),
+    (FORGOTTEN, Answer("g", Decision.DENY), "GateError:already_decided"),
+    (FORGOTTEN, PutOff("g", 9.0, None), ""),
+    (EXPIRING, PutOff("g", 9.0, None), "WaitClaimed"),
+    (delegated(), PAID, "CompletionError:not_open"),
+    ([*FAILED, ev.InputDropped(**MAIN, input_id="a")], Compact(0, 1, 0, "made before the drop"), ""),
     (GATED, Answer("g", Decision.APPROVE), "GateResolved:approve"),
     ([*GATED, gate("h")], Answer("g", Decision.APPROVE_ALWAYS), "GateResolved:approve_always GateResolved:approve"),
     (GATED, Answer("h", Decision.APPROVE), "GateError:not_found"),
@@ -81,10 +110,12 @@ TABLE = [
     (APPROVED, Answer("g", Decision.APPROVE, arguments_json="{}"), "GateError:already_decided"),
     ([*GATED, ev.GateResolved(**TURN, gate_id="g")], Answer("g", Decision.APPROVE), "GateError:closed"),
     (GATED, CloseGate("g"), "GateResolved"),
-    (GATED, Expire("g"), "GateResolved:deny"),
-    (APPROVED, Expire("g"), ""),
-    (DELAYED, Expire("d"), "InputDue"),
-    (DEFERRED, Expire("c"), "ToolCallCompleted:unknown"),
+    (EXPIRING, Expire(4.0), ""),
+    (CLAIMED, Expire(6.0), ""),
+    (EXPIRING, Expire(5.0), "GateResolved:deny"),
+    (APPROVED, Expire(5.0), ""),
+    (DELAYED, Expire(5.0), "InputDue"),
+    (TIMING_OUT, Expire(5.0), "ToolCallCompleted:unknown"),
     (DEFERRED, PAID, "ResultReceived ToolCallCompleted:ok"),
     (RUNNING, PAID, "ResultReceived"),
     (CALLED, PAID, "CompletionError:not_open"),
@@ -96,62 +127,93 @@ TABLE = [
     ([*RUNNING, ev.HandedOff(**TURN, call_id="c", to="billing")], HandOff("a", "c", "billing"), ""),
     (THINKING, SendPrompt("a", "theirs"), "PromptSent"),
     (DONE, SendPrompt("a", "theirs"), ""),
-    (DONE, Compact("main", 0, 1, "summary"), "Compacted"),
-    ([*DONE, ev.Compacted(**MAIN, upto=1, summary="")], Compact("main", 0, 1, "summary"), ""),
+    (DONE, Compact(0, 1, 0, "summary"), "Compacted"),
+    ([*DONE, ev.Compacted(**MAIN, upto=1, summary="")], Compact(0, 1, 0, "summary"), ""),
 ]
 UNDER_TIGHT_LIMITS = [
-    ([*THINKING, offer("b")], Submit(offer("x")), "TurnRejected:queue_full"),
-    ([*THINKING, offer("b")], Submit(offer("x", due=1.0)), "InputAccepted"),
-    (DELAYED, Submit(offer("x", due=1.0)), "TurnRejected:queue_full"),
-    (RUNNING, DELEGATE, "DelegationRefused:loop_depth_exceeded"),
-    (RUNNING, Submit(offer("b", from_turn="a")), "InputAccepted"),
+    ([*THINKING, offer("b")], submit("x"), "TurnRejected:queue_full TurnRejectedError"),
+    ([*THINKING, offer("b")], submit("x", due=1.0), "InputAccepted"),
+    (DELAYED, submit("x", due=1.0), "TurnRejected:queue_full TurnRejectedError"),
+    (RUNNING, DELEGATE, "DelegationRefused:loop_depth_exceeded SessionError:loop_depth_exceeded"),
+    (RUNNING, submit("b", from_turn="a"), "InputAccepted"),
     (
         [*THINKING, offer("b", from_turn="a"), ev.TurnDone(**TURN, text=""), ev.TurnStarted(**MAIN, turn_id="b")],
-        Submit(offer("x", from_turn="b")),
-        "TurnRejected:follow_up_limit",
+        submit("x", from_turn="b"),
+        "TurnRejected:follow_up_limit TurnRejectedError",
     ),
+    (IDLE, submit("x", "nine byte"), "InputAccepted"),
+    (IDLE, submit("x", "ten  bytes"), "InputTooLargeError"),
+    (IDLE, submit("x", ["a", "b", "c"]), "InputTooLargeError"),
+    (GATED, Answer("g", Decision.DENY, reason="ten  bytes"), "InputTooLargeError"),
 ]
-WHILE_CLOSING = [(IDLE, Submit(offer("b")), "TurnRejected:shutting_down"), (GATED, Expire("g"), "")]
+WHILE_CLOSING = [
+    (IDLE, submit("b"), "TurnRejected:shutting_down TurnRejectedError"),
+    (RUNNING, submit("b", from_turn="a"), "InputAccepted"),
+    (EXPIRING, Expire(5.0), ""),
+]
+# By mail, with the journal's position and the time at which it was sent.
+SENT = [
+    (THINKING, submit("a"), Sent(2), ""),
+    (THINKING, submit("a"), Sent(3), "TurnRejected:internal TurnRejectedError"),
+    ([*FAILED, ev.TurnRetried(**TURN), failed("model_error")], Retry("a"), Sent(len(FAILED)), ""),
+    (EXPIRING, APPROVE, Sent(0, 5.0), "GateResolved:approve"),
+    (EXPIRING, APPROVE, Sent(0, 6.0), "GateResolved:deny GateError:already_decided"),
+    (EXPIRING, Answer("g", Decision.DENY), Sent(0, 6.0), "GateResolved:deny"),
+    (CLAIMED, APPROVE, Sent(0, 6.0), "GateError:already_decided"),
+    (CLAIMED, attrs.evolve(APPROVE, screened=True), Sent(0, 6.0), "GateResolved:approve"),
+    (TIMING_OUT, PAID, Sent(0, 4.0), "ResultReceived ToolCallCompleted:ok"),
+    (TIMING_OUT, PAID, Sent(0, 6.0), "ToolCallCompleted:unknown CompletionError:not_open"),
+]
 
 
-def state_after(events):
-    state = State()
-    for seq, event in enumerate(events, 1):
-        fold(state, attrs.evolve(event, seq=seq))
-    return state
-
-
-def gist(outcome):
-    detail = getattr(getattr(outcome, "result", outcome), "status", None)
-    detail = detail or getattr(outcome, "decision", None) or getattr(outcome, "kind", None)
-    detail = detail or (outcome.reason if isinstance(outcome, ev.TurnRejected) else None)
-    return f"{type(outcome).__name__}:{detail}" if detail else type(outcome).__name__
+def verdict(state, loop_id, command, limits=None, stage=Stage.RUNNING, sent=None):
+    untouched = copy.deepcopy(state)
+    events, outcome = decide(state, loop_id, command, Facts(stage), limits or lr.Limits(), sent)
+    assert state == untouched
+    extend(state, events)
+    assert decode_snapshot(b"".join(snapshot_pieces(state, "s")), "s", state.seq) == state
+    return gist(*events, *[outcome] * isinstance(outcome, errors.LooprigError))
 
 
 @pytest.mark.parametrize(
-    ("before", "command", "expected", "limits", "closing"),
-    [(*row, lr.Limits(), False) for row in TABLE]
-    + [(*row, TIGHT, False) for row in UNDER_TIGHT_LIMITS]
-    + [(*row, lr.Limits(), True) for row in WHILE_CLOSING],
+    ("before", "command", "expected", "options"),
+    [(*row, {}) for row in TABLE]
+    + [(*row, {"limits": TIGHT}) for row in UNDER_TIGHT_LIMITS]
+    + [(*row, {"stage": Stage.CLOSING}) for row in WHILE_CLOSING]
+    + [(before, command, expected, {"sent": sent}) for before, command, sent, expected in SENT],
 )
-def test_a_command_gives_its_events_or_a_refusal_and_changes_nothing(before, command, expected, limits, closing):
-    state = state_after(before)
-    untouched = copy.deepcopy(state)
-    verdict = decide(state, command, limits, closing=closing)
-    assert " ".join(map(gist, verdict if isinstance(verdict, list) else [verdict])) == expected
-    assert state == untouched
-    if isinstance(verdict, list):
-        after = state_after([*before, *verdict])
-        assert decode_snapshot(encode_snapshot(after, "s"), "s", after.seq) == after
+def test_a_command_gives_its_events_or_a_refusal_and_changes_nothing(before, command, expected, options):
+    assert verdict(state_after(before), "main", command, **options) == expected
 
 
-def test_an_interrupt_spares_queued_input_and_turns_that_began_after_it_was_sent():
-    state = state_after([*THINKING, offer("b")])
-    assert interruptible(state, ["main"]) == interruptible(state, ["main"], len(THINKING)) == {"main": ("a",)}
+@pytest.mark.parametrize(("wait", "expected"), [(True, "RetryError"), (False, "TurnRetried")])
+def test_a_childs_turn_is_retried_only_if_its_parent_would_hear_of_it(wait, expected):
+    failure = ev.TurnFailed(**KID, reason=errors.TurnFailureReason.MODEL_ERROR, detail="")
+    assert verdict(state_after([*delegated(wait=wait), failure]), "kid", Retry("c")) == expected
+
+
+def test_an_interrupt_spares_what_users_have_queued_and_turns_that_began_after_it_was_sent():
+    state = state_after([*THINKING, offer("b"), offer("t", from_turn="a")])
+    assert interruptible(state, ["main"], state.seq) == {"main": ("a", "t")}
+    assert interruptible(state, ["main"], len(THINKING)) == {"main": ("a", "t")}
     assert interruptible(state, ["main"], len(THINKING) - 1) == {}
 
 
-def test_the_commands_of_the_first_release_keep_their_constructors():
-    assert Submit(offer("a"), object()) == Submit(offer=offer("a"), reply=object())
-    assert Retry("a", object()) == Retry("a")
-    assert lr.command.Shutdown(1, object()) == lr.command.Shutdown(grace=1, received=object())
+@pytest.mark.parametrize(("due", "stopped"), [(None, {"main": ("t",)}), (5.0, {})])
+def test_a_late_interrupt_stops_the_turn_that_was_queued_next_and_not_a_reminder(due, stopped):
+    before = [*THINKING, offer("t", from_turn="a", due=due)]
+    falls_due = [ev.InputDue(**MAIN, input_id="t")] * (due is not None)
+    state = state_after([*before, ev.TurnDone(**TURN, text=""), *falls_due, ev.TurnStarted(**MAIN, turn_id="t")])
+    assert interruptible(state, ["main"], len(before)) == stopped
+
+
+def test_stored_events_are_made_in_state_alone():
+    stored = {name for name, kind in vars(ev).items() if isinstance(kind, type) and issubclass(kind, ev.DurableEvent)}
+    root, makers = Path(lr.__file__).parent, set()
+    for path in root.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Call):
+                called = node.args[0] if ast.unparse(node.func).endswith("partial") else node.func
+                if ast.unparse(called).removeprefix("ev.").removeprefix("event.") in stored:
+                    makers.add(path.relative_to(root).parts[0])
+    assert makers == {"_state"}

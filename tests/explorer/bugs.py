@@ -23,8 +23,8 @@ KERNEL = "actors/looprig_actors/_teardown.py"
 TEARDOWN = "looprig_trio/_session/teardown.py"
 HANDLE = "looprig_trio/_session/handle.py"
 ACTOR = "looprig_trio/_actors/loop/actor.py"
-CALLS = "looprig_trio/_actors/loop/calls.py"
-RULES = "looprig_trio/_state/rules.py"
+LOOPS = "looprig_trio/_session/loops.py"
+CALLS = "looprig_trio/_state/calls.py"
 HUSTLE = "looprig_trio/_actors/lane/run.py"
 
 WEDGED = "test_each_combination_of_wedged_phases_and_callers"
@@ -50,9 +50,9 @@ BUGS = [
     Bug(
         "the lease is released before SessionStopped",
         TEARDOWN,
-        """        stopped = hub.publish(SessionStopped(""",
+        """        stopped = hub.publish(records.stopped(""",
         """        await self._release_leases()
-        stopped = hub.publish(SessionStopped(""",
+        stopped = hub.publish(records.stopped(""",
         TURN,
         "the lease is released, and SessionStopped is not stored",
     ),
@@ -60,7 +60,7 @@ BUGS = [
         "shutdown is sent to loops one by one",
         TEARDOWN,
         """        for loop in loops:
-            self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
+            self._acks.append(loop.ref.ask_nowait(partial(Stop, self._grace), priority=True))
 """,
         """        async def one_by_one():
             unsent = list(loops)
@@ -70,12 +70,12 @@ BUGS = [
                         await told
             finally:
                 for loop in unsent:
-                    self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
+                    self._acks.append(loop.ref.ask_nowait(partial(Stop, self._grace), priority=True))
 
         if len(loops) > 1:
             return one_by_one()
         for loop in loops:
-            self._acks.append(loop.ref.ask_nowait(partial(Envelope, Shutdown(self._grace)), priority=True))
+            self._acks.append(loop.ref.ask_nowait(partial(Stop, self._grace), priority=True))
 """,
         WEDGED,
         "one stop waited for another",
@@ -108,15 +108,13 @@ BUGS = [
     Bug(
         "a tool's late result is stored after its call was closed",
         ACTOR,
-        """            elif self._calls is not None:
-                self._calls.take(mail)
+        """        if jobs.get(job.key) is not job:
 """,
-        """            elif self._calls is not None:
-                self._calls.take(mail)
-            elif mail.returned and hasattr(mail.result, "call_id"):
-                turn_id = mail.id.rpartition("-")[0]
-                late = ev.ToolCallCompleted(**self.loop.tags(), turn_id=turn_id, tool="late", result=mail.result)
-                self._host.hub.publish(late)
+        """        if jobs.get(job.key) is not job:
+            if job.returned and hasattr(job.result, "call_id"):
+                turn_id = job.id.rpartition("-")[0]
+                late = ev.ToolCallCompleted(**self.loop.tags(), turn_id=turn_id, tool="late", result=job.result)
+                self._hub.publish(late)
 """,
         "test_a_result_that_comes_after_a_timeout_or_an_interruption_is_dropped",
         "a late result crashed the loop",
@@ -163,7 +161,7 @@ BUGS = [
     Bug(
         "the lanes' actors are left running",
         TEARDOWN,
-        """        self._parts.lanes.cancel()
+        """        self._session.lanes.cancel()
 """,
         "",
         FINALIZER,
@@ -173,9 +171,9 @@ BUGS = [
         "a cancelled caller leaves shutdown() before teardown is over",
         HANDLE,
         """        with trio.CancelScope(shield=True):  # bounded by the phases' deadlines
-            await session.stopped.wait()
+            await session.lifecycle.stopped.wait()
 """,
-        """        await session.stopped.wait()
+        """        await session.lifecycle.stopped.wait()
 """,
         CALLERS,
         "a caller left before teardown was over",
@@ -222,7 +220,7 @@ BUGS = [
         """            self.error = error
             await self._call_finalizer(""",
         """            self.error = error
-            if self._host.closing:
+            if self._work.site.closing:
                 return
             await self._call_finalizer(""",
         WEDGED,
@@ -230,9 +228,11 @@ BUGS = [
     ),
     Bug(
         "a tool runs before its start is stored",
-        CALLS,
-        "hub.when_stored(work.running.start)",
-        "work.running.start()",
+        ACTOR,
+        """ctx, self.ref.post)
+                self._hub.when_stored(job.start)""",
+        """ctx, self.ref.post)
+                job.start()""",
         TURN,
         "nothing is acted on before it is stored",
     ),
@@ -264,10 +264,9 @@ BUGS = [
     ),
     Bug(
         "submit() returns before the input is stored",
-        HANDLE,
-        """            await self._hub.wait_stored(position)
-""",
-        "",
+        "looprig_trio/_session/open_session.py",
+        "self._session.send(command)",
+        "self._session.send(command, Until.DECIDED)",
         "test_a_ticket_is_given_only_for_what_is_stored",
         "a ticket's input was lost",
     ),
@@ -282,27 +281,25 @@ BUGS = [
     Bug(
         "a loop changes the state with no event",
         ACTOR,
-        """            self._stream = Stream(site)
-""",
-        """            self._stream = Stream(site)
-            turn.steps += 1
-""",
+        """        return StepJob(""",
+        """        self._state.turns[id].steps += 1
+        return StepJob(""",
         TURN,
         "replayed state equals live state",
     ),
     Bug(
         "the second answer to a gate is told that it won",
         "looprig_trio/_state/waits.py",
-        "agrees = (earlier.decision is Decision.DENY) == (decision is Decision.DENY)",
+        "agrees = (earlier == Decision.DENY) == (answer.decision is Decision.DENY)",
         "agrees = True",
         "test_the_first_answer_to_a_gate_wins",
         "two answers won",
     ),
     Bug(
         "a key is forgotten once its input is answered",
-        RULES,
-        "if offer.key in state.keys:",
-        "if offer.key in state.keys and state.end_of(state.keys[offer.key]) is None:",
+        "looprig_trio/_state/inputs.py",
+        "if command.key in state.keys:",
+        "if command.key in state.keys and state.end_of(state.keys[command.key]) is None:",
         MODEL,
         "a key gave a second ticket",
     ),
@@ -318,8 +315,8 @@ BUGS = [
     ),
     Bug(
         "a child works on after its parent's turn is withdrawn",
-        "looprig_trio/_session/loops.py",
-        "self.wake(child_id)",
+        LOOPS,
+        "self._deliver(child_id, None)",
         "pass",
         MODEL,
         "unlike the reference after",

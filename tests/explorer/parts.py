@@ -17,9 +17,9 @@ def use_memory_broker():
     agents = []
 
     class MemoryBroker(Broker):
-        async def endpoint(self, loop):
+        async def endpoint(self, site):
             ours, theirs = trio.testing.lockstep_stream_pair()
-            self._serve(Caller(self._host, loop), Inbox(ours), ours, hang_up=lambda: None)
+            self._serve(Caller(site), Inbox(ours), ours, hang_up=lambda: None)
             agents.append(theirs)
             return [], {}
 

@@ -38,7 +38,7 @@ class Reference:
         self.turn = None
         self.children = {}
         self.history, self.outcomes, self.runs = [], {}, Counter()
-        self.unkeyed_askers, self.failed_at_the_model = set(), set()
+        self.unkeyed_askers, self.failed_at_the_model, self.withdrawn = set(), set(), set()
         self.hustles, self.finalized, self.refused = [], {}, set()
         self.interruptions = []
 
@@ -80,7 +80,7 @@ class Reference:
             self.failed_at_the_model.update(turn.inputs)
             self._end("failed")
         elif plan == "say":
-            text = f"{len(self.history)} messages"
+            text = f"{len(self.history)} messages, {len(self.withdrawn)} withdrawn"
             self.history.append(("assistant", text))
             self._end(text)
         else:
@@ -113,7 +113,7 @@ class Reference:
 
     def withdraw(self, name):
         if name in self.failed_at_the_model:
-            self.history = [("user", WITHDRAWN) if entry == ("user", name) else entry for entry in self.history]
+            self.withdrawn.add(name)
         else:
             self._give_up(name)
 

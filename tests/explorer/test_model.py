@@ -17,7 +17,7 @@ from looprig_trio import errors, event
 from looprig_trio.testing import FaultyStore, FunctionModel, explore, pause
 from support import call, journal
 
-from .reference import CRASHES_PER_STEP, QUEUED_INPUTS, REPORT, Reference, plan_of
+from .reference import CRASHES_PER_STEP, QUEUED_INPUTS, REPORT, WITHDRAWN, Reference, plan_of
 
 LIMITS = lr.Limits(
     queued_inputs=QUEUED_INPUTS,
@@ -76,7 +76,8 @@ class Real:
         last = request.messages[-1]
         match plan_of(name_of(last)) if last.role == "user" else "say":
             case "say":
-                return f"{len(request.messages)} messages"
+                withdrawn = sum(message.text == WITHDRAWN for message in request.messages)
+                return f"{len(request.messages)} messages, {withdrawn} withdrawn"
             case "fail":
                 raise errors.ModelError
             case "delegate" | "background" as plan:

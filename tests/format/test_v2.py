@@ -94,7 +94,7 @@ async def test_its_mail_is_applied_and_its_conversation_goes_on(v2):
     assert (reply.text, reply.loop) == ("all settled", "billing")
     summary, *rest = texts(billing.requests[0].messages)
     assert (summary.endswith("They got a refund."), rest) == (True, ["And the postage.", "", "the postage is paid"])
-    assert "withdrew" in history[0].text
+    assert history[0].text == "Read this."  # it was withdrawn
     assert '"euros":50' in paid.text.replace(" ", "")
 
 

@@ -34,7 +34,7 @@ from ...event import (
     TurnFailed,
 )
 from ...protocols import Instrument
-from .subscription import Reader
+from .subscription import Listener
 
 E = TypeVar("E", bound=DurableEvent)
 
@@ -64,7 +64,7 @@ class Hub:
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False
-        self.subscriptions: dict[Reader, None] = {}
+        self.subscriptions: dict[Listener, None] = {}
         self._final: Overview | None = None
         self._batch: _Batch | None = None  # it is in the mailbox, and grows until the actor takes it
         self._waiting: dict[trio.Event, Callable[[], object]] = {}

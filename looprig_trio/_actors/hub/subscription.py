@@ -11,8 +11,8 @@ from ...errors import InvalidArgumentError
 from ...event import DurableEvent, Event, LiveEvent
 
 
-class Reader(Protocol):
-    """What a hub needs of those who read from it. `offer_live` returns whether the reader is filling up."""
+class Listener(Protocol):
+    """Whoever a hub gives its events to. `offer_live` returns whether it is filling up."""
 
     def offer_durable(self, events: Sequence[DurableEvent]) -> None: ...
     def offer_live(self, event: LiveEvent) -> bool: ...
@@ -25,14 +25,14 @@ class Source(Protocol):
     stored: int
     ended: bool
     closed: bool
-    subscriptions: dict[Reader, None]
+    subscriptions: dict[Listener, None]
 
     def why_closed(self) -> Exception: ...
 
 
 @protected
 class Subscription:
-    """An async context manager, and inside that an async iterator of events.
+    """A stream of a session's events: an async context manager, and inside that an async iterator.
 
     When its buffer is full it drops live events, and later re-reads durable ones from the journal.
     """

@@ -1,4 +1,4 @@
-"""Hustles: bounded side calls to a model. A lane owns their capacity and their records.
+"""Hustles: bounded calls to a model beside the conversation. A lane is a queue of their runs, with a capacity.
 
 A run never touches a conversation. Compaction, which is one, hands its summary to the loop by mail.
 """

@@ -1,17 +1,18 @@
 """A lane's actor: records each run's start and end, and hands out slots in the order of admission."""
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from looprig_actors import Mailbox, ReplyTo
 
 from ..._base.kinds import AdmissionReason
-from ..._jobs.host import Host
+from ..._rig.limits import Limits
 from ...errors import AdmissionError
-from ...event import HustleCompleted, HustleFailed, HustleStarted
+from ...event import DurableEvent, HustleCompleted, HustleFailed, HustleStarted
 
 
 class Admit(NamedTuple):
-    """Answered with the position of the record, or with `AdmissionError`."""
+    """Admit a run. It is answered with the position of the record, or with `AdmissionError`."""
 
     record: HustleStarted
     reply: ReplyTo[int]
@@ -23,23 +24,22 @@ class AwaitSlot(NamedTuple):
 
 
 class End(NamedTuple):
-    """The run is through with its slot, or its place in the queue."""
+    """Record the end of a run, which frees its slot or its place in the queue."""
 
     record: HustleCompleted | HustleFailed
     reply: ReplyTo[None]
 
 
 class Release(NamedTuple):
-    """Its finalizer has ended, so it no longer counts against the lane."""
+    """A run's finalizer has ended, so it no longer counts against the lane."""
 
     run_id: str
 
 
-Mail: TypeAlias = Admit | AwaitSlot | End | Release
+Message: TypeAlias = Admit | AwaitSlot | End | Release
 
 
-async def serve(host: Host, mailbox: Mailbox[Mail]) -> None:
-    limits = host.limits
+async def serve(publish: Callable[[DurableEvent], DurableEvent], limits: Limits, mailbox: Mailbox[Message]) -> None:
     owned: set[str] = set()
     queued: dict[str, ReplyTo[None]] = {}
     executing: set[str] = set()
@@ -50,13 +50,13 @@ async def serve(host: Host, mailbox: Mailbox[Mail]) -> None:
                 reply.fail(AdmissionError(AdmissionReason.FULL, problem))
             case Admit(record, reply):
                 owned.add(record.run_id)
-                reply.send(host.hub.publish(record).seq)
+                reply.send(publish(record).seq)
             case AwaitSlot(run_id, slot) if run_id in owned:
                 queued[run_id] = slot
             case AwaitSlot(_, slot):  # it was refused, and will not use this
                 slot.send(None)
             case End(end, ended):
-                host.hub.publish(end)
+                publish(end)
                 _leave(end.run_id, queued, executing)
                 ended.send(None)
             case Release(run_id):

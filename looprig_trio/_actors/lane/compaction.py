@@ -1,7 +1,7 @@
 """Replacing the start of a conversation with a summary.
 
-A transcript only grows, so the prefix that a summary was made from cannot change under it. That lets
-compaction run beside the loop, and take effect in one event or not at all.
+It runs beside the loop, which only appends to the transcript meanwhile, and takes effect in one event or not at all:
+not if another compaction, or a withdrawn input, has changed what it read.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from ..._base.kinds import SessionErrorKind
 from ..._base.text import clip
-from ..._jobs.host import Site
+from ..._jobs.site import Site, Until
 from ..._rig.definitions import Hustle, Loop
 from ..._state.commands import Compact
 from ..._state.data import LoopState, State, Turn
@@ -46,20 +46,19 @@ _RESULTS_SUMMARISED = (
 
 
 async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]], keep_recent: bool) -> bool:
-    """Returns whether a summary was applied."""
-    host, loop = site.host, site.loop
-    definition = host.loops.definition(loop)
+    """Summarise the start of a loop's conversation. Returns whether a summary was applied."""
+    state, loop, definition = site.state, site.loop, site.definition
     if not isinstance(definition, Loop):
         raise SessionError(SessionErrorKind.COMPACTION_UNSUPPORTED, f"{loop.name!r} keeps its own context")
     piece = max(definition.compact * _PIECE_PER_TOKEN, _SMALLEST_PIECE) if definition.compact else _DEFAULT_PIECE
-    turn, start = host.state.running_turn(loop), loop.compacted
+    turn, start, withdrawn = state.running_turn(loop), loop.compacted, len(loop.withdrawn)
     messages = loop.transcript[: _cut(turn, loop.transcript, piece if keep_recent else 0)]
     if not messages:
         return False
     upto = start + len(messages)
     is_answered = any(isinstance(message, AssistantMessage) for message in loop.transcript[len(messages) :])
     unseen = 0 if is_answered else _results_at_the_end(messages)
-    request = _request(host.state, loop) if unseen else None
+    request = _request(state, loop) if unseen else None
     # Results that the model has not seen yet may be the very thing that did not fit, so more of them is read.
     room = max(_UNSEEN_PIECES * piece // max(unseen, 1), _TOOL_TEXT)
     sizes = [_TOOL_TEXT] * (len(messages) - unseen) + [room] * unseen
@@ -76,9 +75,7 @@ async def compact(site: Site, run: Callable[[Hustle, str, Site], Awaitable[str]]
             lines.extendleft(reversed(taken))
     if request is not None:
         summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThe request being answered was:\n{clip(request, piece // 2)}"
-    applied = await host.loops.send(loop.id, Compact(loop.id, start, upto, summary))
-    await host.hub.wait_stored()
-    return bool(applied)
+    return bool(await site.session.loops.send(loop.id, Compact(start, upto, withdrawn, summary), Until.STORED))
 
 
 def _cut(turn: Turn | None, messages: Sequence[Message], room: int) -> int:
@@ -128,7 +125,7 @@ def _flatten(message: Message, room: int) -> str:
 
 
 def _take(lines: deque[str], room: int) -> list[str]:
-    """A message that is longer than a piece is split, so no prose is dropped."""
+    """Take the lines that fit in `room`. One that is longer by itself is split, so no prose is dropped."""
     if len(lines[0]) > room:
         line = lines.popleft()
         lines.extendleft(reversed([line[at : at + room] for at in range(0, len(line), room)]))

@@ -16,14 +16,11 @@ from ..._base.kinds import (
     Lane,
     QueueFailureReason,
     RequestReason,
-    RunReasonCode,
-    RunStage,
     SessionErrorKind,
 )
 from ..._base.text import dump_json, size_of
-from ..._jobs.host import Host, Site
+from ..._jobs.site import Environment, Session, Site
 from ..._rig.definitions import Hustle
-from ..._state.data import LoopState
 from ...errors import (
     AdmissionError,
     CallerCancelledError,
@@ -34,10 +31,10 @@ from ...errors import (
     WorkerPoisonError,
     find,
 )
-from ...event import HustleFailed
+from ...event import DurableEvent
 from ...protocols import HustleOutcome
-from . import actor, compaction
-from .run import Run
+from . import actor
+from .run import HustleRun
 from .work import Work
 
 log = logging.getLogger("looprig_trio")
@@ -60,14 +57,25 @@ def _as_text(hustle: Hustle, input: object) -> str:
 
 @protected
 class Lanes:
-    """Each lane's actor starts with its first run. `unheard` takes finalizer failures that reach no caller."""
+    """The runs of a session's hustles. `unheard` takes the failures of finalizers that reach no caller."""
 
     def __init__(
-        self, host: Host, on_crash: Callable[[LoopTerminatedError], None], unheard: Callable[[Exception], None]
+        self,
+        env: Environment,
+        session: Session,
+        publish: Callable[[DurableEvent], DurableEvent],
+        on_crash: Callable[[LoopTerminatedError], None],
+        unheard: Callable[[Exception], None],
     ) -> None:
-        self._host, self._on_crash, self._unheard = host, on_crash, unheard
-        self._actors: dict[Lane, Ref[actor.Mail]] = {}
-        self._runs: dict[str, Run] = {}
+        self._env, self._session, self._publish, self._on_crash, self._unheard = (
+            env,
+            session,
+            publish,
+            on_crash,
+            unheard,
+        )
+        self._actors: dict[Lane, Ref[actor.Message]] = {}
+        self._runs: dict[str, HustleRun] = {}
         self._poison: WorkerPoisonError | None = None
         self._patience: set[trio.CancelScope] = set()
 
@@ -86,32 +94,22 @@ class Lanes:
         **options: Any,
     ) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        host, deadline = self._host, options.get("deadline")
+        env, loops, deadline = self._env, self._session.loops, options.get("deadline")
         if deadline is not None and not (isinstance(deadline, int | float) and deadline > trio.current_time()):
             detail = f"the deadline must be a trio.current_time() that has not passed; got {deadline!r}"
             raise RequestError(RequestReason.INVALID_CONTEXT, detail)
-        if not host.rig.hustles:
+        if not env.rig.hustles:
             raise RequestError(RequestReason.RUNTIME_UNAVAILABLE, "the rig has no hustles; see Rig(hustles=...)")
-        hustle = next((hustle for hustle in host.rig.hustles if hustle.name == name), None)
+        hustle = next((hustle for hustle in env.rig.hustles if hustle.name == name), None)
         if hustle is None:
-            known = ", ".join(hustle.name for hustle in host.rig.hustles)
+            known = ", ".join(hustle.name for hustle in env.rig.hustles)
             raise RequestError(RequestReason.UNKNOWN_DEFINITION, f"no hustle is named {name!r}; the rig has {known}")
-        turn = host.state.turns.get(turn_id or "")
+        turn = loops.state.turns.get(turn_id or "")
         try:
-            asker = host.state.loops[turn.loop_id] if turn and loop is None else host.loops.find(loop)
+            asker = loops.state.loops[turn.loop_id] if turn and loop is None else loops.find(loop)
         except SessionError:
             raise RequestError(RequestReason.INVALID_CAUSE, f"there is no loop named {loop!r}") from None
-        return await self.run(hustle, input, Site(host, asker, turn_id), call_id, **options)
-
-    async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
-        return await compaction.compact(Site(self._host, loop, turn_id), self.run, keep_recent)
-
-    async def close_lost_runs(self) -> None:
-        """Give an end to the runs that a crash cut off. They are not repeated, and their finalizers are gone."""
-        for run in list(self._host.state.runs.values()):
-            stage, code = RunStage.INFERENCE, RunReasonCode.CANCELED
-            record = HustleFailed(run_id=run.run_id, name=run.name, stage=stage, reason_code=code)
-            await self._actor(run.lane).ask(partial(actor.End, record))
+        return await self.run(hustle, input, Site(env, self._session, asker, turn_id), call_id, **options)
 
     async def run(
         self,
@@ -133,14 +131,14 @@ class Lanes:
         if lane is not None and lane not in tuple(Lane):
             raise AdmissionError(AdmissionReason.INVALID_PARTICIPATION, "the lanes are blocking and background")
         try:
-            run_id = self._host.mint(SessionErrorKind.ID_GENERATION_FAILED)
+            run_id = self._session.new_id(SessionErrorKind.ID_GENERATION_FAILED)
         except SessionError as error:
             raise AdmissionError(AdmissionReason.RUN_ID, "no id could be made", error.cause) from error.cause
         deadline = math.inf if deadline is None else deadline
         self._check(run_id, deadline)
-        work = Work(Site(site.host, site.loop, site.turn_id, run_id), hustle, text, validate)
+        work = Work(site._replace(run_id=run_id), hustle, text, validate)
         chosen = Lane(lane or hustle.lane)
-        run = self._runs[run_id] = Run(self, work, finalize, deadline)
+        run = self._runs[run_id] = HustleRun(self, work, finalize, deadline)
         run.begin(self._actor(chosen), chosen, call_id)
         try:
             await run.done.wait()
@@ -161,30 +159,30 @@ class Lanes:
         for lane in self._actors.values():
             lane.cancel()
 
-    def release(self, run: Run) -> None:
+    def release(self, run: HustleRun) -> None:
         del self._runs[run.id]
         self._report_if_unheard(run)
 
     def poison(self, error: WorkerPoisonError) -> None:
         if self._poison is None:
-            log.error("session %r: %s", self._host.id, error)
+            log.error("session %r: %s", self._env.session_id, error)
             self._poison = error
             for run in self._runs.values():
                 run.stop(QueueFailureReason.POISONED, error)
 
-    async def _leave(self, run: Run) -> None:
-        """A cancelled caller waits for the finalizer, as that is bounded, but not in teardown, which does so."""
+    async def _leave(self, run: HustleRun) -> None:
+        """Stop the run of a cancelled caller, and wait for its finalizer, which is bounded. In teardown, that waits."""
         run.stop(QueueFailureReason.CANCELED, CallerCancelledError())
         run.abandoned = True
         if run.done.is_set():
             self._report_if_unheard(run)
-        elif not self._host.closing:
+        elif not self._session.loops.lifecycle.closing:
             with trio.CancelScope(shield=True) as patience:
                 self._patience.add(patience)
                 await run.done.wait()
             self._patience.discard(patience)
 
-    def _report_if_unheard(self, run: Run) -> None:
+    def _report_if_unheard(self, run: HustleRun) -> None:
         if run.abandoned and (error := find(run.error, FinalizerError)) is not None:
             self._unheard(error)
 
@@ -195,17 +193,17 @@ class Lanes:
             raise AdmissionError(AdmissionReason.RUN_ID, "ids() gave an id that is in use")
         if self._poison is not None:
             raise AdmissionError(AdmissionReason.POISONED, "restore the session to run hustles again", self._poison)
-        if self._host.closing:
+        if self._session.loops.lifecycle.closing:
             raise AdmissionError(AdmissionReason.CLOSED, "the session is shutting down")
 
-    def _actor(self, lane: Lane) -> Ref[actor.Mail]:
+    def _actor(self, lane: Lane) -> Ref[actor.Message]:
         if lane not in self._actors:
-            jobs, name = self._host.jobs, f"{lane} lane"
+            jobs, name = self._env.jobs, f"{lane} lane"
 
             def crashed(crash: Exception) -> None:
                 self._on_crash(LoopTerminatedError(name, crash))
 
-            serve = partial(actor.serve, self._host)
+            serve = partial(actor.serve, self._publish, self._env.limits)
             self._actors[lane] = jobs.context.run(
                 spawn, jobs.nursery, serve, name=name, shield=True, interruptible=False, on_crash=crashed
             )

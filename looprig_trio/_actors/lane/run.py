@@ -1,4 +1,4 @@
-"""An owned run: one start record, one terminal record and one finalizer call, whatever cancels it."""
+"""One run of a hustle: one start record, one terminal record and one finalizer call, whatever cancels it."""
 
 import inspect
 import logging
@@ -11,15 +11,17 @@ import trio
 from looprig_actors import ActorExitedError, PendingReply, Ref
 
 from ..._base.interrupts import protected
-from ..._base.kinds import Lane, QueueFailureReason, RunReasonCode, RunStage, SessionErrorKind
+from ..._base.kinds import EvidenceReason, Lane, QueueFailureReason, RunReasonCode, RunStage, SessionErrorKind
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._jobs import probe
 from ..._jobs.jobs import Job
 from ..._rig.definitions import Loop
+from ..._state import records
 from ...errors import (
     AdmissionError,
     CallbackPanicError,
     CallerCancelledError,
+    EvidenceError,
     FinalizerError,
     GuardError,
     ModelError,
@@ -30,7 +32,6 @@ from ...errors import (
     WorkerPoisonError,
 )
 from ...errors._hustle import attach
-from ...event import HustleCompleted, HustleFailed, HustleStarted
 from ...protocols import HustleOutcome
 from . import actor
 from .work import Output, Work
@@ -38,18 +39,20 @@ from .work import Output, Work
 log = logging.getLogger("looprig_trio")
 
 
-class Owner(Protocol):
-    def release(self, run: "Run") -> None: ...
+class RunOwner(Protocol):
+    def release(self, run: "HustleRun") -> None: ...
     def poison(self, error: WorkerPoisonError) -> None: ...
 
 
 @protected
-class Run:
-    """Once it is `done`, it has an `error` or an `output`."""
+class HustleRun:
+    """A run, from its admission to its finalizer. Once it is `done`, it has an `error` or an `output`."""
 
-    def __init__(self, owner: Owner, work: Work, finalize: Callable[[HustleOutcome], object], deadline: float) -> None:
+    def __init__(
+        self, owner: RunOwner, work: Work, finalize: Callable[[HustleOutcome], object], deadline: float
+    ) -> None:
         self._owner, self._work, self._finalize, self.deadline = owner, work, finalize, deadline
-        self._host, self.id, self.name = work.site.host, work.run_id, work.hustle.name
+        self._env, self._hub, self.id, self.name = work.site.env, work.site.session.hub, work.run_id, work.hustle.name
         self._scope = trio.CancelScope(deadline=deadline, shield=True)
         self._stopped: tuple[QueueFailureReason, BaseException | None] | None = None
         self._duration = 0.0
@@ -58,18 +61,16 @@ class Run:
         self.output: Any = None
         self.error: AdmissionError | RunError | QueueFailureError | FinalizerError | None = None
 
-    def begin(self, lane: Ref[actor.Mail], name: Lane, call_id: str | None) -> None:
-        """The lane is asked here, and not in the job, so that runs are admitted in the order of their requests."""
+    def begin(self, lane: Ref[actor.Message], name: Lane, call_id: str | None) -> None:
+        """Ask the lane for admission: here, and not in the job, so that runs keep the order of their requests."""
         site, self._lane = self._work.site, lane
-        record = HustleStarted(
-            run_id=self.id, name=self.name, lane=name, loop_id=site.loop.id, turn_id=site.turn_id, call_id=call_id
-        )
+        record = records.run_started(self.id, self.name, name, site.loop.id, site.turn_id, call_id)
         admitted = lane.ask_nowait(partial(actor.Admit, record))
         self._slot = lane.ask_nowait(partial(actor.AwaitSlot, self.id))
-        self._job("hustle", partial(self._live, admitted)).start()
+        self._job("hustle", partial(self._live, admitted), self._env.jobs.check).start()
 
     def stop(self, reason: QueueFailureReason, cause: BaseException | None = None) -> None:
-        """The first reason counts."""
+        """Cancel the run. The first reason counts."""
         if not self._scope.cancel_called and trio.current_time() < self._scope.deadline:
             self._stopped = reason, cause
         self._scope.cancel()
@@ -79,7 +80,7 @@ class Run:
         try:
             try:
                 with trio.CancelScope(shield=True):  # ends with the write, or with the hub
-                    await self._host.hub.wait_stored(await admitted.wait())
+                    await self._hub.wait_stored(await admitted.wait())
                 error = await self._record(await self._execute())
             except AdmissionError as refusal:
                 self.error = refusal
@@ -102,7 +103,7 @@ class Run:
             self._scope.deadline = min(self.deadline, began + work.hustle.timeout)
             model = work.hustle.model
             if isinstance(model, str):
-                definition = self._host.loops.definition(work.site.loop)
+                definition = work.site.definition
                 if not isinstance(definition, Loop):
                     missing = SessionError(SessionErrorKind.LOOP_NOT_FOUND, f"{work.site.loop.name!r} has no model")
                     return self._failure(RunStage.MODEL_RESOLUTION, RunReasonCode.MODEL_RESOLUTION, missing)
@@ -123,7 +124,7 @@ class Run:
         code = RunReasonCode.TIMEOUT if reason is QueueFailureReason.TIMEOUT else RunReasonCode.CANCELED
         error = self._failure(work.stage, code, cause)
         worker.cancel()
-        with trio.move_on_after(self._host.limits.cancel_timeout, shield=True):
+        with trio.move_on_after(self._env.limits.cancel_timeout, shield=True):
             await worker.wait()
         if not worker.finished:
             poison = WorkerPoisonError(self.id, cause or CallerCancelledError())
@@ -137,6 +138,8 @@ class Run:
             return result
         if result is None:  # Ctrl-C landed in the worker
             return self._failure(stage, RunReasonCode.CANCELED, None)
+        if isinstance(result, trio.TooSlowError) and result.__traceback__ is None:  # a tool's timeout
+            result = EvidenceError(EvidenceReason.EXECUTION)
         if isinstance(result, GuardError) or (isinstance(result, ModelError) and stage is RunStage.INFERENCE):
             return self._failure(stage, RunReasonCode.INFERENCE, result)
         if result.__traceback__ is None:  # the worker returned it
@@ -146,21 +149,12 @@ class Run:
         return self._failure(stage, RunReasonCode.INTERNAL, WorkerPanicError(self.id))
 
     async def _record(self, result: Output | RunError | QueueFailureError) -> RunError | QueueFailureError | None:
-        facts: dict[str, Any] = {
-            "run_id": self.id,
-            "name": self.name,
-            "usage": self._work.model_call.usage,
-            "duration": round(self._duration, 6),
-        }
-        record: HustleCompleted | HustleFailed
-        if isinstance(result, Output):
-            record = HustleCompleted(**facts)
-        else:
-            record = HustleFailed(**facts, stage=result.stage, reason_code=result.reason_code)
+        failure = None if isinstance(result, Output) else (result.stage, result.reason_code)
+        record = records.run_ended(self.id, self.name, self._work.model_call.usage, round(self._duration, 6), failure)
         try:
             with trio.CancelScope(shield=True):  # ends with the write, or with the hub
                 await self._lane.ask_nowait(partial(actor.End, record)).wait()
-                await self._host.hub.wait_stored(record.seq)
+                await self._hub.wait_stored(record.seq)
         except (SessionError, ActorExitedError) as fault:
             if isinstance(result, Output):
                 return self._failure(RunStage.TERMINAL, RunReasonCode.TERMINAL, fault)
@@ -177,12 +171,12 @@ class Run:
             if inspect.isawaitable(finalizing := self._finalize(outcome)):
                 await finalizing
 
-        timeout = self._host.limits.finalizer_timeout
+        timeout = self._env.limits.finalizer_timeout
         job = self._job("finalizer of hustle", finalize)
         try:
             with trio.move_on_after(timeout, shield=True):
                 await job.start().wait()
-            if self._host.closing and not job.finished:
+            if self._work.site.closing and not job.finished:
                 await job.wait()  # now it is a straggler, which teardown names and then cancels
         finally:
             if not job.returned:
@@ -193,8 +187,8 @@ class Run:
                 else:
                     attach(outcome.error, "finalizer_err", error)
 
-    def _job(self, kind: str, fn: Callable[[], Any]) -> Job[Any]:
-        return Job(self._host.jobs, kind, self.name, Phase.HUSTLE_DRAIN, fn, id=self.id)
+    def _job(self, kind: str, fn: Callable[[], Any], report_to: Callable[[Any], None] | None = None) -> Job[Any]:
+        return Job(self._env.jobs, kind, self.name, Phase.HUSTLE_DRAIN, fn, report_to, id=self.id)
 
     def _failure(self, stage: RunStage, code: RunReasonCode, cause: BaseException | None) -> RunError:
         return RunError(self.name, self.id, stage, code, cause)

@@ -14,14 +14,15 @@ import trio
 
 from ..._base.kinds import EvidenceReason, OutputReason, RunStage, ToolResponseReason, ToolStatus
 from ..._base.text import size_of
-from ..._jobs.access import needs_screening, screen
+from ..._jobs.access import screen
 from ..._jobs.context import CallScope
-from ..._jobs.host import Site
 from ..._jobs.jobs import sole_error
 from ..._jobs.model_call import ModelCall
+from ..._jobs.site import Site
 from ..._jobs.tool_call import call_tool
 from ..._rig.definitions import Hustle, shape_of
 from ..._rig.function import BadArgumentsError
+from ..._state.calls import needs_screening
 from ...errors import (
     CallbackPanicError,
     EvidenceError,
@@ -64,7 +65,7 @@ class Work:
                 tools=hustle.tools,
                 output_schema=shape.schema if shape else None,
                 loop=hustle.name,
-                session_id=self.site.host.id,
+                session_id=self.site.env.session_id,
             )
             reply = (await self.model_call.ask(model, request)).message
             await trio.lowlevel.checkpoint_if_cancelled()  # a late reply changes nothing
@@ -151,10 +152,9 @@ class Work:
                 if screening.denial or screening.gated:
                     return EvidenceError(EvidenceReason.ACCESS_REFUSED)
             reason = EvidenceReason.EXECUTION
-            with trio.move_on_after(tool.timeout or float("inf")):
-                result = await call_tool(tool, call, ctx)
-                assert isinstance(result, ToolResult)  # a hustle's tool cannot defer
-                return self._keep(result)
+            result = await call_tool(tool, call, ctx)
+            assert isinstance(result, ToolResult)  # a hustle's tool cannot defer
+            return self._keep(result)
         except Exception as error:
             if isinstance(error, BadArgumentsError):
                 return ToolResponseError(ToolResponseReason.MALFORMED_ARGUMENTS)

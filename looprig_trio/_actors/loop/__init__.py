@@ -1,4 +1,4 @@
 """A loop owns one conversation: its queue, its turn, and the jobs that work for that turn.
 
-What it does is up to the rules in `_state`. It may not touch another loop's queue or jobs, other than by mail.
+What it does is up to `decide` and `plan` in `_state`. It touches no other loop's jobs.
 """

@@ -1,314 +1,331 @@
-"""A loop's actor. After each message it looks at the state and does whatever is next.
-
-So a restored loop needs no code of its own: it finds a turn half done, and carries on.
-"""
+"""A loop's actor. For each message it decides, publishes, plans, starts what is wanted and cancels what is not."""
 
 import logging
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from itertools import takewhile
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import attrs
 import trio
 
-from looprig_actors import Mailbox, ReplyTo, spawn
+from looprig_actors import Mailbox, Ref, ReplyTo, spawn
 
 from ... import event as ev
-from ..._base.kinds import ShutdownCleanupPhase as Phase
-from ..._base.kinds import TurnFailureReason as Failure
-from ..._jobs.host import Host, Site
-from ..._jobs.jobs import Job, Report
-from ..._rig.definitions import ForeignLoop, Loop
-from ..._state import turns
-from ..._state.commands import Command, Expire
-from ..._state.data import LoopState, Turn
+from ..._base.clock import wall_time
+from ..._base.kinds import SessionErrorKind
+from ..._jobs.context import CallScope
+from ..._jobs.jobs import Job
+from ..._jobs.site import Site
+from ..._jobs.suspects import Suspects
+from ..._rig.definitions import Loop
+from ..._state.commands import Command, Expire, Sent
+from ..._state.data import Call, Ending
+from ..._state.plan import plan
 from ..._state.rules import decide
-from ...command import Cancel, Interrupt, Shutdown
-from ...errors import GuardError, LooprigError, LoopTerminatedError, ModelError, SessionError
-from ...errors._base import foreign_cause, safe_text
-from ...protocols import TurnInfo
-from .alarms import Alarms
-from .calls import Calls, raise_if_fatal
-from .foreign import Prompt
-from .isolation import Isolation
-from .step import Stepped, Stream, fixed_tools, restore_tools, take_step
+from ..._state.wants import BuiltinTool, Facts, JobKind, Stage, Wants
+from ...errors import LoopTerminatedError, SessionError
+from ...messages import ToolCall
+from ...protocols import Tool, TurnInfo
+from .jobs import CallJob, ScreenJob, StepJob, SuspectJob, TurnJob
+from .step import fixed_tools
 
 log = logging.getLogger("looprig_trio")
 
-_REFUSALS = (400, 403, 413, 415, 422)  # HTTP statuses that are about what was sent
-_ENDINGS = (ev.TurnDone, ev.TurnFailed, ev.TurnInterrupted)
+E = TypeVar("E", bound=ev.DurableEvent)
 
 
-class Look(NamedTuple):
-    """The state has changed in a way that concerns this loop."""
+class Publisher(Protocol):
+    """What a loop needs of the hub."""
+
+    def publish(self, event: E) -> E: ...
+    def when_stored(self, act: Callable[[], object]) -> None: ...
+    async def wait_stored(self, seq: int | None = None) -> None: ...
+    def fail(self, fault: Exception) -> None: ...
 
 
-class GraceOver(NamedTuple):
-    """The time that a shutdown gave to running tools has passed."""
+class Directory(Protocol):
+    """What a loop needs of whoever started it."""
+
+    suspects: Suspects
+    read_inbox: Callable[[], Awaitable[None]]
+
+    def published(self, loop_id: str, event: ev.DurableEvent, cause: BaseException | None) -> None: ...
+    def crashed(self, crash: LoopTerminatedError, *, acknowledges: bool) -> None: ...
 
 
-class Envelope(NamedTuple):
-    """A command is answered with the events that it led to, and `Shutdown` with the loop's own failure or `None`."""
+@attrs.define(eq=False)
+class Request:
+    """A command, and the slot for its `outcome`, which holds once the record `seq` is stored.
 
-    command: Command | Shutdown | Look
-    reply: ReplyTo[Any] | None = None
+    Its sender waits for that on the hub, and so wakes once. One that cannot wait so long passes `decided`.
+    """
+
+    command: Command
+    sent: Sent | None = None
+    decided: trio.Event | None = None
+    outcome: Any = None
+    seq: int = sys.maxsize
+
+    def settle(self, outcome: object, seq: int, hub: Publisher) -> None:
+        self.outcome, self.seq = outcome, seq
+        if self.decided is not None:
+            self.decided.set()
+        else:
+            hub.when_stored(bool)  # the hub looks at its waiters after each batch, and this may have started none
 
 
-Mail: TypeAlias = Envelope | Report | GraceOver
+class Stop(NamedTuple):
+    """Start nothing more, cancel tools after `grace` seconds, and exit. The reply is the loop's crash, or `None`."""
+
+    grace: float
+    reply: ReplyTo[Exception | None]
+
+
+Message: TypeAlias = Request | TurnJob[Any] | Stop | None  # `None` only has it plan again
 
 
 class LoopActor:
-    """`told` is set once it has acted on `Shutdown`: for a foreign loop, once its agent has had the cancellation.
+    """The task of one loop. `told` is set once it has acted on `Stop`, or its foreign agent has had the cancellation.
 
     With a `crash`, it stands in for an actor that has crashed, and only fails what reaches that loop later.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        loop: LoopState,
-        on_crash: Callable[[LoopTerminatedError, bool], None],
-        crash: LoopTerminatedError | None = None,
-    ) -> None:
-        self._host, self.loop, self._on_crash, self._crash = host, loop, on_crash, crash
-        self._step: Job[Any] | None = None  # gets the model's reply, or the tools of a restored step
-        self._stream: Stream | None = None
-        self._calls: Calls | None = None
-        self._alarms = Alarms(host, loop.id, lambda command: self.ref.post(Envelope(command)))
-        self._isolation = Isolation(host, lambda: self.ref.post(Envelope(Look())))
+    ref: Ref[Message]
+
+    def __init__(self, site: Site, hub: Publisher, directory: Directory, crash: LoopTerminatedError | None) -> None:
+        self.loop, self._site, self._hub, self._directory, self._crash = site.loop, site, hub, directory, crash
+        self._state, self._limits, self._lifecycle = site.state, site.env.limits, site.session.loops.lifecycle
+        self._jobs: dict[tuple[JobKind, str], TurnJob[Any]] = {}
+        self._calls: dict[str, CallJob] = {}
+        self._contexts: dict[str, CallScope] = {}  # a call has one, from its first screening until it runs
+        self._cleared: dict[str, ToolCall] = {}  # as their screening left them, which may have written values out
+        self._timer: tuple[float, Job[None]] | None = None
+        self._name, definition = self.loop.name, site.definition
+        tools = fixed_tools(definition) if isinstance(definition, Loop) else None
+        self._facts = Facts(definition=definition, tools=tools, cleared=self._cleared)
         self._observed: str | None = None  # the turn that instruments have been told of
-        self._shutdown: Envelope | None = None
+        self._stop: Stop | None = None
         self.told = trio.Event()
-        self.ref = spawn(host.jobs.nursery, self._serve, name=f"loop {loop.id}", shield=True, interruptible=False)
 
-    async def _serve(self, mailbox: Mailbox[Mail]) -> None:
+    def start(self) -> Ref[Message]:
+        jobs, name = self._site.env.jobs, f"loop {self.loop.id}"
+        # From the session's own context, so that it inherits no caller's variables.
+        self.ref = jobs.context.run(spawn, jobs.nursery, self._serve, name=name, shield=True, interruptible=False)
+        return self.ref
+
+    async def _serve(self, mailbox: Mailbox[Message]) -> None:
         try:
-            if self._crash is None:
-                await self._read(mailbox)
-        except Exception as error:
-            log.exception("actor %r crashed", self.ref.name)
-            self._crash = LoopTerminatedError(self.loop.id, error)
-            self._on_crash(self._crash, self._shutdown is not None)
-        if self._crash is not None:
-            self._fail_everything(self._crash)
-        self.told.set()
-        self._alarms.cancel()
-        self._isolation.end()
-        if self._shutdown is not None and self._shutdown.reply is not None:
-            with suppress(SessionError):  # the hub's own phase reports that
-                await self._host.hub.wait_stored()
-            self._shutdown.reply.send(self._crash)
+            try:
+                if self._crash is None:
+                    await self._read(mailbox)
+            except Exception as error:
+                log.exception("actor %r crashed", self.ref.name)
+                self._crash = LoopTerminatedError(self.loop.id, error)
+                self._directory.crashed(self._crash, acknowledges=self._stop is not None)
+            if self._crash is not None:
+                self._fail_everything(self._crash)
+            self.told.set()
+            self._set_timer(None)
+            if self._stop is not None:
+                with suppress(SessionError):  # the hub's own phase reports that
+                    await self._hub.wait_stored()
+                self._stop.reply.send(self._crash)
+        finally:
+            for request in [message for message in mailbox.drain() if isinstance(message, Request)]:
+                self.take(request)
 
-    async def _read(self, mailbox: Mailbox[Mail]) -> None:
-        host, loop = self._host, self.loop
+    async def _read(self, mailbox: Mailbox[Message]) -> None:
+        loop, state = self.loop, self._state
         while True:
             await mailbox.wait()
-            for mail in mailbox.drain():  # with no checkpoint, so that all these decisions share one commit
-                if loop.reports:  # first, or an interrupt that names one would miss it
-                    self._publish(turns.take_reports(host.state, loop, host.limits))
-                self._handle(mail)
-                if host.running:
+            if loop.id not in state.loops:
+                return  # a compaction has forgotten this child
+            for message in mailbox.drain():  # with no checkpoint, so that all these decisions share one commit
+                self._facts.stage = self._lifecycle.stage
+                if isinstance(message, Request):
+                    self.take(message)
+                elif isinstance(message, TurnJob):
+                    self._job_ended(message)
+                elif message is not None:
+                    self._stop_work(message)
+                if self._facts.stage is Stage.RUNNING:
                     self._advance()
-            if self._shutdown is not None:
-                if self._step is None and not (self._calls and self._calls.busy):
+            if self._stop is not None:
+                if not (self._jobs or self._calls):
                     return
-            elif loop.parent_id is not None and loop.id not in host.state.busy and not self._alarms:
+            elif loop.parent_id is not None and loop.id not in state.busy and loop.id not in state.alarms:
                 return  # an idle child costs no task; its next mail starts another
 
-    def _handle(self, mail: Mail) -> None:
-        if isinstance(mail, Report):
-            # By number, since the job of an interrupted turn may report long after the next turn has begun.
-            if self._step is not None and mail.number == self._step.number:
-                self._step_ended(self._step, mail)
-            elif self._calls is not None:
-                self._calls.take(mail)
-        elif isinstance(mail, GraceOver):
-            if self._calls is not None:
-                self._calls.stop(running=True)
-        elif isinstance(mail.command, Shutdown):
-            self._shutdown = mail
-            self._stop_work(mail.command.grace)
-        else:
-            verdict = [] if isinstance(mail.command, Look) else self._obey(mail.command)
-            if mail.reply is None:
-                return
-            if isinstance(verdict, LooprigError):
-                mail.reply.fail(verdict)
-            else:
-                mail.reply.send(verdict)
+    def take(self, request: Request) -> None:
+        """Decide a command. After the latch nothing is planned, so this then needs no task."""
+        outcome: object = SessionError(SessionErrorKind.LOOP_EXITED, cause=self._crash) if self._crash else None
+        try:
+            if self.loop.id not in self._state.loops:
+                outcome = forgotten_child()
+            elif outcome is None:
+                self._facts.stage = self._lifecycle.stage
+                outcome = self._obey(request.command, request.sent)
+        except Exception as error:
+            outcome = SessionError(SessionErrorKind.LOOP_EXITED, cause=LoopTerminatedError(self.loop.id, error))
+            raise
+        finally:
+            request.settle(outcome, self._state.seq, self._hub)
 
-    def _obey(self, command: Command) -> Sequence[ev.DurableEvent] | LooprigError:
-        host = self._host
-        if isinstance(command, Interrupt | Cancel):  # the rule cannot see what the jobs know, so that is stored first
-            turn = host.state.running_turn(self.loop)
-            named = {command.input_id} if isinstance(command, Cancel) else set(command.input_ids)
-            if turn is not None and not named.isdisjoint(turn.input_ids):
-                discarded = self._stream is not None and self._step is not None and self._step.began
-                self._keep_what_is_known(text=True)
-                self._publish(turns.interrupt(host.state, turn, discarded_reply=discarded))
-        # While the session opens, the queue cannot drain, and what waited in the inbox has a bound of its own.
-        limits = host.limits if host.running or host.closing else attrs.evolve(host.limits, queued_inputs=2**31)
-        verdict = decide(host.state, command, limits, closing=host.closing)
-        if not isinstance(verdict, LooprigError):
-            self._publish(verdict)
-        return verdict
+    def _obey(self, command: Command, sent: Sent | None = None, cause: BaseException | None = None) -> object:
+        events, outcome = decide(self._state, self.loop.id, command, self._facts, self._limits, sent)
+        if (self._jobs or self._calls) and self._end_jobs_for(events):
+            events, outcome = decide(self._state, self.loop.id, command, self._facts, self._limits, sent)
+        self._publish(events, cause)
+        return outcome
 
-    def _publish(self, events: Sequence[ev.DurableEvent], cause: BaseException | None = None) -> None:
-        host = self._host
+    def _publish(self, events: Iterable[ev.DurableEvent], cause: BaseException | None = None) -> None:
         for event in events:
-            host.hub.publish(event)
-            if isinstance(event, _ENDINGS):
-                self._forget_turn()
-                host.loops.turn_ended(host.state.turns[event.turn_id], cause)
-            elif isinstance(event, ev.GateResolved) and event.loop_id != self.loop.id:
-                host.loops.wake(event.loop_id)  # `approve_always` has covered its gate too
+            self._hub.publish(event)
+            if isinstance(event, Ending):
+                self._facts.discards_reply = False
+                self._contexts.clear()
+                self._cleared.clear()
+            self._directory.published(self.loop.id, event, cause)
 
     def _advance(self) -> None:
-        """Do whatever is next, until all that is left is to wait for a job or for mail."""
-        host, state, loop = self._host, self._host.state, self.loop
-        if loop.parent_id is not None and (orphans := tuple(filter(state.is_orphaned, state.unfinished(loop)))):
-            self._obey(Interrupt(orphans))
-        if state.waits or self._alarms:
-            self._watch_waits()
-        while self._step is None and (loop.turn_id or loop.queue):
-            turn = state.running_turn(loop) or self._begin()
-            if host.instrument is not None and self._observed != turn.id:
-                self._observed = turn.id
-                host.instrument.turn_started(_info(host, loop, turn))
-            if not turn.calls:
-                self._calls = None
-            definition = host.loops.definition(loop)
-            if definition is None or (turn.calls and isinstance(definition, ForeignLoop)):
-                self._fail(turn, Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {loop.name!r}")
-            elif (failure := turns.reason_to_fail(state, turn, host.limits)) is not None:
-                self._fail(turn, *failure)
-            elif turn.calls and self._calls is None:  # restored in mid-step
-                self._start_step(definition, turn)
-            elif not self._isolation.may_go(turn):
+        """Plan and publish until all that is left is to wait for a job or for mail."""
+        loop, facts, instrument = self.loop, self._facts, self._site.env.instrument
+        while True:
+            if self._name != loop.name:  # it has been handed off
+                self._name, facts.definition = loop.name, self._site.definition
+            if instrument is not None and self._observed != loop.turn_id:
+                self._observed = loop.turn_id
+                if loop.turn_id is not None:
+                    instrument.turn_started(self._turn_info(loop.turn_id))
+            facts.asking = (JobKind.ASK_MODEL, loop.turn_id) in self._jobs
+            facts.admitted = getattr(self._jobs.get((JobKind.RUN_ALONE, loop.turn_id or "")), "admitted", False)
+            events, wants = plan(self._state, loop.id, facts, self._limits)
+            if events and (self._jobs or self._calls) and self._end_jobs_for(events):
+                continue
+            if events:
+                self._publish(events, self._crash)
+            if wants is not None:
+                self._follow(wants)
+            if not events:
                 return
-            elif self._calls is None:
-                self._start_step(definition, turn)
-            else:
-                self._calls.advance()
-                if turn.calls:
-                    return
 
-    def _watch_waits(self) -> None:
-        for wait_id in self._alarms.sync():
-            self._obey(Expire(wait_id))
+    def _follow(self, wants: Wants) -> None:
+        """Start the jobs that are wanted, once all before them is stored, and cancel the others."""
+        for want in wants.jobs:
+            if want not in self._jobs:
+                self._jobs[want] = job = self._new_job(*want)
+                self._hub.when_stored(job.start)
+        if len(self._jobs) > len(wants.jobs):
+            for want in [want for want in self._jobs if want not in wants.jobs]:
+                self._jobs.pop(want).cancel()
+        if len(self._calls) < len(wants.calls):
+            for id in reversed(list(takewhile(lambda id: id not in self._calls, reversed(wants.calls)))):
+                call, tool, ctx = self._call(id)
+                del self._contexts[id]
+                job = self._calls[id] = CallJob(tool, self._cleared.pop(id, call.request), ctx, self.ref.post)
+                self._hub.when_stored(job.start)
+        if wants.timer != (self._timer and self._timer[0]):
+            self._set_timer(wants.timer)
 
-    def _begin(self) -> Turn:
-        input_id = self.loop.queue[0]
-        self._host.hub.publish(ev.TurnStarted(**self.loop.tags(), turn_id=input_id))
-        return self._host.state.turns[input_id]
+    def _new_job(self, kind: JobKind, id: str) -> TurnJob[Any]:
+        if kind is JobKind.SCREEN_CALL:
+            return ScreenJob(*self._call(id), self.ref.post)
+        if kind is JobKind.RUN_ALONE:
+            return SuspectJob(self._here(), self._directory.suspects, self.ref.post)
+        return StepJob(self._here(), self._facts, kind, self.told, self.ref.post)
 
-    def _start_step(self, definition: Loop | ForeignLoop, turn: Turn) -> None:
-        """The job starts once all before it is stored, so a model never sees what a crash could take back."""
-        host, site = self._host, Site(self._host, self.loop, turn.id)
-        work: Callable[[], Any]
-        if isinstance(definition, ForeignLoop):
-            self._stream = prompt = Prompt(site, definition, self.told)
-            kind, work = "foreign loop", prompt.run
-        elif turn.calls:
-            if (tools := fixed_tools(definition)) is not None:
-                self._calls = Calls(site, tools, self.ref.post)
-                return
-            kind, work = "tools of loop", partial(restore_tools, site, definition)
-        else:
-            if self.loop.queue:
-                self._publish(turns.take_steering(host.state, self.loop))
-            self._stream = Stream(site)
-            kind, work = "model of loop", partial(take_step, site, definition, self._stream)
-        self._step = Job(host.jobs, kind, self.loop.name, Phase.LOOP_DRAIN, work, self.ref.post, id=turn.id)
-        host.hub.when_stored(self._step.start)
+    def _call(self, id: str) -> tuple[Call, Tool, CallScope]:
+        call = self._state.turns[self.loop.turn_id or ""].calls[id]
+        if id not in self._contexts:
+            self._contexts[id] = CallScope(self._here(), id, call.request.name)
+        return call, (self._facts.tools or {})[call.request.name], self._contexts[id]
 
-    def _step_ended(self, job: Job[Any], report: Report) -> None:
-        host, turn = self._host, self._host.state.turns[job.id]
-        raise_if_fatal(job, report)
-        stream, self._step = self._stream, None
-        # A foreign agent's answer cannot be asked for again, so it is kept even in teardown.
-        if report.returned and not report.overran and (isinstance(stream, Prompt) or not host.closing):
-            stepped: Stepped = report.result
-            self._forget_stream()
-            if stepped.reply is not None:
-                self._publish(turns.take_reply(host.state, turn, stepped.reply, host.limits))
-            if turn.calls:
-                self._calls = Calls(Site(host, self.loop, turn.id), stepped.tools, self.ref.post)
-            return
-        self._keep_what_is_known(text=False)
-        # In teardown an error may be of our own making. The turn stays open, and the next owner asks again.
-        if (error := report.overran or report.error) is None or host.closing:
-            return
-        # The journal gets only its type. A hook's error is not even logged: it may quote what the hook had to remove.
-        if foreign_cause(error) is not None and not isinstance(error, GuardError):
-            log.error("the %s raised", job, exc_info=error)
-        by_model = isinstance(error, ModelError) or (stream is not None and stream.attempt > 0)
-        reason = (
-            Failure.GUARD if isinstance(error, GuardError) else Failure.MODEL_ERROR if by_model else Failure.INTERNAL
-        )
-        self._fail(turn, reason, safe_text(error), error)
+    def _here(self) -> Site:
+        return Site(self._site.env, self._site.session, self.loop, self.loop.turn_id)
 
-    def _keep_what_is_known(self, *, text: bool) -> None:
-        """Before a step is given up: its tokens, the text that has streamed, and results that are still in the mail."""
-        if (stream := self._stream) is not None:
-            self._forget_stream()
-            self._publish(turns.keep_part(self.loop, "".join(stream.chunks) if text else "", stream.so_far()))
-        calls, self._calls = self._calls, None
-        if calls is not None:
-            calls.interrupt()
-
-    def _forget_stream(self) -> None:
-        """A model that ignores its cancellation must not stream into the next turn."""
-        if self._stream is not None:
-            self._stream.muted, self._stream = True, None
-        if self._shutdown is not None:
+    def _job_ended(self, job: TurnJob[Any]) -> None:
+        jobs: dict[Any, Any] = self._calls if isinstance(job, CallJob) else self._jobs
+        if jobs.get(job.key) is not job:
+            return  # the job of an interrupted turn may report long after the next turn has begun
+        del jobs[job.key]
+        if self._stop is not None and isinstance(job, StepJob):
             self.told.set()
+        if job.error is not None and not isinstance(job.error, Exception | SystemExit):
+            # An exception that is not meant to be handled crashes the loop. `sys.exit()` in a library is not one.
+            raise RuntimeError(f"{job} raised {type(job.error).__name__}") from job.error
+        command = job.report(self._facts)
+        if command is not None and self._obey(command, cause=job.overran or job.error) and isinstance(job, ScreenJob):
+            self._cleared[job.id] = job.result.call
 
-    def _forget_turn(self) -> None:
-        step, self._step, self._calls, self._observed = self._step, None, None, None
-        self._isolation.end()
-        self._forget_stream()
-        if step is not None:
-            step.cancel()
+    def _end_jobs_for(self, events: Iterable[ev.DurableEvent]) -> bool:
+        """If these events end the turn, cancel its jobs, and have the rules hear what they know. Returns whether so.
 
-    def _fail(self, turn: Turn, reason: Failure, detail: str, cause: BaseException | None = None) -> None:
-        self._keep_what_is_known(text=False)
-        refused = isinstance(cause, ModelError) and (cause.too_long or cause.status in _REFUSALS)
-        self._publish(turns.fail(self._host.state, turn, reason, detail, refused=refused), cause)
-        if reason is Failure.CRASH_LIMIT:
-            self._host.suspects.guilty_one_found()
+        The events are then out of date: a result that was still in the mail, say, is no longer unknown.
+        """
+        if not any(isinstance(event, Ending) for event in events):
+            return False
+        jobs = [*self._jobs.values(), *self._calls.values()]
+        self._jobs, self._calls, self._facts.ending = {}, {}, True
+        for job in jobs:
+            job.cancel()
+        for job in jobs:
+            if (command := job.report(self._facts)) is not None:
+                self._obey(command)
+        self._facts.ending = False
+        return True
 
-    def _stop_work(self, grace: float) -> None:
-        """The model is cancelled at once, since asking it again is harmless. Tools get the grace."""
-        if not isinstance(self._stream, Prompt):
+    def _set_timer(self, due: float | None) -> None:
+        @trio.lowlevel.enable_ki_protection
+        async def ring(due: float) -> None:
+            await trio.sleep(max(due - wall_time(), 0))
+            now = max(due, wall_time())
+            await self._directory.read_inbox()  # an answer that reached the inbox in time counts
+            self.ref.post(Request(Expire(now)))
+
+        if self._timer is not None:
+            self._timer[1].cancel()
+        self._timer = None if due is None else (due, self._site.env.jobs.internal("timer", "", None, lambda: ring(due)))
+        if self._timer is not None:
+            self._hub.when_stored(self._timer[1].start)
+
+    def _stop_work(self, stop: Stop) -> None:
+        """Cancel the model at once, since asking it again is harmless. Tools get the grace."""
+
+        def cancel_calls(*, all: bool = True) -> None:
+            for job in self._calls.values():
+                if all or not job.began or isinstance(job.tool, BuiltinTool):
+                    job.cancel(wait_for_threads=True)
+
+        self._stop = stop
+        if not any(isinstance(job, StepJob) and job.is_foreign for job in self._jobs.values()):
             self.told.set()
-        if self._step is not None:
-            self._step.cancel()
-        if self._calls is not None:
-            self._calls.stop(running=not grace)
-            if grace:
-                self._host.jobs.timer(grace, partial(self.ref.post, GraceOver())).start()
+        for job in self._jobs.values():
+            job.cancel()
+        cancel_calls(all=not stop.grace)
+        if stop.grace and self._calls:
+            self._site.env.jobs.timer(stop.grace, cancel_calls).start()
 
     def _fail_everything(self, crash: LoopTerminatedError) -> None:
-        """Nobody may wait for ever for an answer that this loop owes."""
-        host, loop = self._host, self.loop
+        self._facts.crash = str(crash)
         try:
-            self._publish(turns.take_reports(host.state, loop, host.limits))
-            while loop.turn_id or loop.queue:
-                self._fail(host.state.running_turn(loop) or self._begin(), Failure.INTERNAL, str(crash), crash)
+            self._advance()
         except Exception as second:  # its state cannot be trusted, so nothing more of it may be stored
-            host.hub.fail(LoopTerminatedError(loop.id, second))
+            self._hub.fail(LoopTerminatedError(self.loop.id, second))
+
+    def _turn_info(self, turn_id: str) -> TurnInfo:
+        origin = self._state.delegations.get(turn_id)
+        return TurnInfo(
+            session_id=self._site.env.session_id,
+            turn_id=turn_id,
+            loop=self.loop.name,
+            loop_id=self.loop.id,
+            parent_turn_id=origin.turn_id if origin else None,
+            parent_call=turn_id if origin else None,
+            trace=self._state.root_of(turn_id).accepted.trace,
+        )
 
 
-def _info(host: Host, loop: LoopState, turn: Turn) -> TurnInfo:
-    origin = host.state.delegations.get(turn.id)
-    return TurnInfo(
-        session_id=host.id,
-        turn_id=turn.id,
-        loop=loop.name,
-        loop_id=loop.id,
-        parent_turn_id=origin.turn_id if origin else None,
-        parent_call=turn.id if origin else None,
-        trace=host.state.root_of(turn.id).accepted.trace,
-    )
+def forgotten_child() -> SessionError:
+    return SessionError(SessionErrorKind.LOOP_NOT_FOUND, "that child had finished, and a compaction has forgotten it")

@@ -10,31 +10,31 @@ from ..._base.interrupts import protected
 from ..._base.kinds import Decision
 from ..._jobs.access import gate_expiry, is_forbidden, use_of
 from ..._jobs.context import LoopScope
-from ..._jobs.host import Site
+from ..._jobs.site import Site, Until
 from ..._rig.definitions import ForeignLoop
 from ..._state.commands import CloseGate, OpenGate, SendPrompt
-from ...event import GateOpened, Requirement
+from ...event import Requirement
 from ...messages import AssistantMessage, Reasoning, Text, ToolCall, UserMessage
 from .step import Stepped, Stream
 
 
 class Prompt(Stream):
-    """`told` is set once the agent has had the cancellation of a shutdown."""
+    """A turn's one call to a foreign agent. `told` is set once the agent has had the cancellation of a shutdown."""
 
     def __init__(self, site: Site, definition: ForeignLoop, told: trio.Event) -> None:
         super().__init__(site)
         self._definition, self._told = definition, told
 
     def keep_alive(self) -> None:
-        """A foreign agent may be silent for as long as its own tools run."""
+        """Do nothing: a foreign agent may be silent for as long as its own tools run."""
 
     async def run(self) -> Stepped:
-        host = self._site.host
-        if host.workspace is not None:
-            await host.workspace.ready()
-            await host.workspace.settled()
+        env = self._site.env
+        if env.workspace is not None:
+            await env.workspace.ready()
+            await env.workspace.settled()
         self.attempt = 1
-        engine = host.rig.engines[self._definition.engine]
+        engine = env.rig.engines[self._definition.engine]
         response = self.accept(await engine.prompt(_Turn(self._site, self._definition, self._told), self.emit))
         said = [part for part in response.message.content if isinstance(part, Text | Reasoning)]
         message = AssistantMessage(said, truncated=response.message.truncated)
@@ -48,55 +48,57 @@ class _Turn(LoopScope):
     def __init__(self, site: Site, definition: ForeignLoop, told: trio.Event) -> None:
         super().__init__(site)
         assert site.turn_id is not None
-        self._host, self._turn_id, self._definition, self._told = site.host, site.turn_id, definition, told
+        self._loops, self._turn_id, self._definition, self._told = site.session.loops, site.turn_id, definition, told
         self._asked = 0
-        self.message: UserMessage = site.host.state.inputs[site.turn_id].accepted.message
+        self.message: UserMessage = site.state.inputs[site.turn_id].accepted.message
 
     @property
     def session_ref(self) -> str | None:
         return self.site.loop.session_ref
 
     async def sending(self, session_ref: str) -> None:
-        await self._host.loops.send(self.loop_id, SendPrompt(self._turn_id, str(session_ref)))
-        await self._host.hub.wait_stored()
+        await self._loops.send(self.loop_id, SendPrompt(self._turn_id, str(session_ref)), Until.STORED)
 
     async def ask_permission(
         self, call: ToolCall, summary: str = "", *, requirements: Sequence[Requirement] = ()
     ) -> Decision:
-        host, needed = self._host, tuple(requirements) or (use_of(f"{self.loop}/{call.name}"),)
-        if await is_forbidden(host.rig, needed) or self.site.loop.turn_id != self._turn_id:
+        env, state, needed = (
+            self.site.env,
+            self.site.state,
+            tuple(requirements) or (use_of(f"{self.loop}/{call.name}"),),
+        )
+        if await is_forbidden(env.rig, needed) or self.site.loop.turn_id != self._turn_id:
             return Decision.DENY
         decision = Decision.APPROVE
-        if not all(map(host.state.covers, needed)):
+        if not all(map(state.covers, needed)):
             self._asked += 1
             own = attrs.evolve(call, id=f"{self._turn_id}-{self._asked}", provider_id=call.id)
-            decision = await self._wait_at(OpenGate(self._turn_id, own, str(summary), needed, gate_expiry(host.limits)))
-        await host.hub.wait_stored()  # the answer, or the earlier one that covers it, may not be stored yet
+            decision = await self._wait_at(OpenGate(self._turn_id, own, str(summary), needed, gate_expiry(env.limits)))
+        await self.site.session.hub.wait_stored()  # the answer, or the earlier one that covers it, may not be yet
         if decision is Decision.DENY:
             return decision
-        return Decision.APPROVE_ALWAYS if all(map(host.state.covers, needed)) else Decision.APPROVE
+        return Decision.APPROVE_ALWAYS if all(map(state.covers, needed)) else Decision.APPROVE
 
     async def _wait_at(self, gate: OpenGate) -> Decision:
-        host = self._host
+        state = self.site.state
         with trio.CancelScope(shield=True):  # the loop answers at once, and the gate's id is needed to close it
-            events = await host.loops.send(self.loop_id, gate)
-        if not events or not isinstance(events[0], GateOpened):
+            gate_id = await self._loops.send(self.loop_id, gate, Until.DECIDED)
+        if gate_id is None:
             return Decision.DENY
-        gate_id = events[0].gate.id
         try:
-            await host.hub.until(lambda: gate_id in host.state.decided)
+            await self.site.session.hub.until(lambda: gate_id in state.decided)
         finally:
-            host.loops.post(self.loop_id, CloseGate(gate_id))
-        return host.state.decided[gate_id].resolved.decision or Decision.DENY
+            self._loops.post(self.loop_id, CloseGate(gate_id))
+        return state.decided[gate_id].decision or Decision.DENY
 
     async def delegation_server(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
         await trio.lowlevel.checkpoint()
-        return await self._host.delegation_server(self.site.loop) if self._definition.delegates else None
+        return await self.site.session.delegation_server(self.site.loop) if self._definition.delegates else None
 
     @contextmanager
     def cancelling(self) -> Iterator[None]:
         try:
             yield
         finally:
-            if self._host.closing:
+            if self.site.closing:
                 self._told.set()

@@ -9,10 +9,11 @@ import trio
 
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
-from ..._jobs.host import Site
 from ..._jobs.model_call import ModelCall
+from ..._jobs.site import Site
 from ..._rig.definitions import Loop, check_tool_name, shape_of
-from ..._state.turns import Replied, out_of_tokens
+from ..._state.commands import Replied
+from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
 from ...event import ModelRetrying, TokenDelta
 from ...messages import AssistantMessage
@@ -21,13 +22,13 @@ from ...protocols import ModelRequest, Tool
 log = logging.getLogger("looprig_trio")
 
 _COMPACT_AT = 0.8
-_SILENCE = AssistantMessage(())
 
 
 @attrs.define
 class Stepped:
-    """`tools` are those that the model was offered. There is no `reply` if the step is a restored one, which has
-    its reply already, or if compaction has spent the last tokens, for which the rules then fail the turn.
+    """What a step came to: the model's `reply`, and the `tools` that it was offered.
+
+    There is no reply in a restored step, which has one already, or once compaction has spent the turn's last tokens.
     """
 
     reply: Replied | None
@@ -39,7 +40,7 @@ class Stream(ModelCall):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._show, self._tags = site.host.hub.show, site.loop.turn_tags()
+        self._show, self._tags = site.session.hub.show, site.loop.turn_tags()
         self._offset = 0
         self._began = trio.current_time()
         self.chunks: list[str] = []
@@ -59,7 +60,7 @@ class Stream(ModelCall):
         if not self.muted:
             self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
 
-    def so_far(self, message: AssistantMessage = _SILENCE, model: str = "", misfit: str | None = None) -> Replied:
+    def so_far(self, message: AssistantMessage, model: str = "", misfit: str | None = None) -> Replied:
         usage, duration = self.usage, round(trio.current_time() - self._began, 6)
         # Failed attempts cost tokens, but add nothing to the context.
         last = self.last_usage.total_tokens
@@ -95,9 +96,9 @@ async def load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
 
 
 async def _load_instructions(site: Site, loop: Loop) -> str:
-    text = loop.instructions if isinstance(loop.instructions, str) else loop.instructions(site.host.deps)
+    text = loop.instructions if isinstance(loop.instructions, str) else loop.instructions(site.env.deps)
     if not isinstance(text, str) and inspect.isawaitable(text):
-        timeout = site.host.limits.prepare_timeout
+        timeout = site.env.limits.prepare_timeout
         with trio.move_on_after(timeout) as waiting:
             text = await text
         if waiting.cancelled_caught:
@@ -110,9 +111,9 @@ async def _load_instructions(site: Site, loop: Loop) -> str:
 
 
 async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
-    host, shape = site.host, shape_of(loop)
-    if host.workspace is not None:
-        await host.workspace.ready()
+    env, shape = site.env, shape_of(loop)
+    if env.workspace is not None:
+        await env.workspace.ready()
     tools = await load_tools(site, loop)
     instructions = await _load_instructions(site, loop)
 
@@ -123,12 +124,12 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
             tools=tuple(tools.values()),
             output_schema=shape.schema if shape else None,
             loop=loop.name,
-            session_id=host.id,
+            session_id=env.session_id,
         )
 
     if loop.compact is not None and site.loop.context_tokens >= loop.compact * _COMPACT_AT:
         await _try_to_compact(site, keep_recent=True)
-        if out_of_tokens(host.state, site.turn_id, host.limits):
+        if out_of_tokens(site.state, site.turn_id, env.limits):
             return Stepped(None, tools)
     try:
         response = await stream.ask(loop.model, request())
@@ -136,7 +137,7 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
         if not error.too_long or loop.compact is None:
             raise
         compacted = await _try_to_compact(site, keep_recent=False)
-        if out_of_tokens(host.state, site.turn_id, host.limits):
+        if out_of_tokens(site.state, site.turn_id, env.limits):
             return Stepped(None, tools)
         if not compacted:
             raise
@@ -145,8 +146,8 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
 
     message, misfit = response.message, None
     if message.tool_calls:
-        if host.workspace is not None:
-            await host.workspace.settled()  # or the last turn's checkpoint could hold half of this one's edits
+        if env.workspace is not None:
+            await env.workspace.settled()  # or the last turn's checkpoint could hold half of this one's edits
     elif shape is not None:
         try:
             shape.parse(message.text)
@@ -157,8 +158,8 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
 
 async def _try_to_compact(site: Site, *, keep_recent: bool) -> bool:
     try:
-        return await site.host.hustles.compact(site.loop, site.turn_id, keep_recent=keep_recent)
+        return await site.session.compact(site.loop, site.turn_id, keep_recent=keep_recent)
     except LooprigError as error:
-        if not site.host.closing:
-            log.warning("session %r goes on without compaction: %s", site.host.id, error)
+        if not site.closing:
+            log.warning("session %r goes on without compaction: %s", site.env.session_id, error)
         return False

@@ -12,10 +12,9 @@ from contextlib import suppress
 import trio
 
 from ..._base.kinds import ShutdownCleanupPhase as Phase
-from ..._jobs.host import Host
-from ..._jobs.jobs import Job
+from ..._jobs.jobs import Job, Jobs
+from ..._jobs.site import Site
 from ..._pipes.jsonrpc import Inbox
-from ..._state.data import LoopState
 from ...errors import ModelError
 from . import relay
 from .server import Caller, Connection
@@ -27,15 +26,16 @@ _CONNECTIONS_PER_LOOP = 4
 
 
 class Broker:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
         self._callers: dict[str, Caller] = {}  # by token
         self._tokens: dict[str, str] = {}  # by loop id
         self._connections: set[Connection] = set()
         self._strangers = trio.Semaphore(_STRANGERS)
         self._accepting: Job[None] | None = None
 
-    async def endpoint(self, loop: LoopState) -> tuple[Sequence[str], Mapping[str, str]]:
+    async def endpoint(self, site: Site) -> tuple[Sequence[str], Mapping[str, str]]:
+        loop = site.loop
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._accepting is None:
             try:
@@ -44,12 +44,12 @@ class Broker:
                 raise ModelError(f"the broker could not open its socket; check TMPDIR: {error}") from error
         if loop.id not in self._tokens:
             token = self._tokens[loop.id] = secrets.token_hex(32)
-            self._callers[token] = Caller(self._host, loop)
+            self._callers[token] = Caller(site)
         # Isolated, or a file in the agent's directory could stand in for a module.
         return [sys.executable, "-I", relay.__file__], {relay.SOCKET: self._path, relay.TOKEN: self._tokens[loop.id]}
 
     def close(self) -> None:
-        """Calls are cut off at once. Each connection's job ends when its last answers are written."""
+        """Stop listening, and cut off all calls. Each connection's job ends when its last answers are written."""
         if self._accepting is not None:
             self._accepting.cancel()
             self._listener.close()
@@ -67,7 +67,7 @@ class Broker:
             shutil.rmtree(directory, ignore_errors=True)
             raise
         self._listener = trio.socket.from_stdlib_socket(listener)
-        self._accepting = Job(self._host.jobs, "broker", "socket", Phase.COLLAB_BROKER, self._accept).start()
+        self._accepting = self._jobs.internal("broker", "socket", Phase.COLLAB_BROKER, self._accept).start()
 
     async def _accept(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -95,14 +95,15 @@ class Broker:
             self._serve(caller, inbox, stream, peer.close)
 
     def _serve(self, caller: Caller, inbox: Inbox, stream: trio.abc.SendStream, hang_up: Callable[[], object]) -> None:
-        """From here on nothing needs a socket, so the explorer runs it on streams in memory."""
+        """Serve a connection whose caller is known. This needs no socket, so the explorer runs it in memory."""
         # The token may have come in just before `close`, which would not have seen this connection.
-        if self._host.closing or caller.connections >= _CONNECTIONS_PER_LOOP:
+        if caller.site.closing or caller.connections >= _CONNECTIONS_PER_LOOP:
             hang_up()
             return
         connection = Connection(caller, inbox, stream)
 
-        def ended(_: object) -> None:
+        def ended(job: Job[None]) -> None:
+            self._jobs.check(job)
             hang_up()
             caller.connections -= 1
             self._connections.remove(connection)
@@ -110,4 +111,4 @@ class Broker:
         caller.connections += 1
         self._connections.add(connection)
         kind = "broker connection of loop"
-        Job(self._host.jobs, kind, caller.loop.name, Phase.COLLAB_BROKER, connection.serve, ended).start()
+        Job(self._jobs, kind, caller.site.loop.name, Phase.COLLAB_BROKER, connection.serve, ended).start()

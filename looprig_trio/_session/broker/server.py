@@ -10,11 +10,10 @@ from ..._base.kinds import ToolStatus
 from ..._jobs import results
 from ..._jobs.context import CallScope
 from ..._jobs.delegation import builtin_tools
-from ..._jobs.host import Host, Site
+from ..._jobs.site import Site
 from ..._jobs.tool_call import call_tool
 from ..._pipes.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, Inbox, Outbox, parse
 from ..._rig.limits import MIB
-from ..._state.data import LoopState
 from ...errors import SessionError, ToolError
 from ...messages import ToolCall, ToolResult
 from ...protocols import Tool
@@ -28,18 +27,17 @@ _STOPPING = "The session is stopping, so this call was cut off."
 class Caller:
     """One foreign loop, and what it is using of its bounds over all its connections."""
 
-    def __init__(self, host: Host, loop: LoopState) -> None:
-        self.host, self.loop = host, loop
+    def __init__(self, site: Site) -> None:
+        self.site, self.limits = site, site.env.limits
         self.connections = self._running = self._made = 0
         self._recent: deque[float] = deque(maxlen=_CALLS_PER_SECOND)
 
     def tools(self) -> Sequence[Tool]:
-        definition = self.host.loops.definition(self.loop)
+        definition = self.site.definition
         return builtin_tools(definition) if definition else ()
 
     async def call(self, tool: Tool, arguments: dict[str, Any], size: int) -> tuple[str, bool]:
-        """The text for the agent's model, and whether it tells of a failure."""
-        host = self.host
+        """Run a call. Returns the text for the agent's model, and whether that tells of a failure."""
         try:
             ctx = self._admit(tool, size)
             self._running += 1
@@ -49,18 +47,18 @@ class Caller:
             finally:
                 self._running -= 1
         except Exception as error:
-            if isinstance(error, SessionError) and host.closing:
+            if isinstance(error, SessionError) and self.site.closing:
                 return _STOPPING, True
-            result = results.failure("", tool.name, error, host.limits)
+            result = results.failure("", tool.name, error, self.limits)
         return result.text, result.status is not ToolStatus.OK
 
     def _admit(self, tool: Tool, size: int) -> CallScope:
-        host, turn, now = self.host, self.host.state.running_turn(self.loop), trio.current_time()
+        site, turn, now = self.site, self.site.state.running_turn(self.site.loop), trio.current_time()
         # Until a turn's prompt is sent, a call can only be a late one from the turn before.
         if turn is None or not turn.prompt_sent:
             raise ToolError("Not run: these tools work only during your turn, and it is over.")
-        if size > host.limits.input_bytes:
-            raise ToolError(f"Not run: the call is {size:,} bytes and the limit is {host.limits.input_bytes:,}.")
+        if size > self.limits.input_bytes:
+            raise ToolError(f"Not run: the call is {size:,} bytes and the limit is {self.limits.input_bytes:,}.")
         if self._running >= _CALLS_AT_ONCE:
             raise ToolError(f"Not run: {_CALLS_AT_ONCE} of your calls are running; wait for one, or use wait=false.")
         if len(self._recent) == _CALLS_PER_SECOND and now - self._recent[0] < 1:
@@ -68,7 +66,7 @@ class Caller:
         self._recent.append(now)
         self._made += 1
         # The count tells apart the calls under one owner, and the journal's position those under different ones.
-        return CallScope(Site(host, self.loop, turn.id), f"{turn.id}-{host.state.seq}.{self._made}", tool.name)
+        return CallScope(site._replace(turn_id=turn.id), f"{turn.id}-{site.state.seq}.{self._made}", tool.name)
 
 
 class Connection:
@@ -97,7 +95,7 @@ class Connection:
 
     async def _read(self, calls: trio.Nursery) -> None:
         # A call somewhat past the limit is still read, so that it can be refused by its id.
-        limit = self._caller.host.limits.input_bytes + MIB
+        limit = self._caller.limits.input_bytes + MIB
         try:
             while line := await self._inbox.line(limit):
                 self._handle(parse(line), len(line), calls)

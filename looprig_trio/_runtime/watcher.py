@@ -1,4 +1,4 @@
-"""What passes between the runtimes of one store, beside the inbox: word of mail, of readers and of new events.
+"""How a runtime learns what the others on its store have done, and tells them: of mail, of readers and of new events.
 
 All of it is hints, sent as the store's notifications. One poll for the whole runtime makes up for those that are
 lost, or that the store does not have.
@@ -33,7 +33,7 @@ _TEXT_PER_NOTIFICATION = 300  # characters, each of which may take twelve bytes
 _LIVE = {kind.__name__: kind for kind in (TokenDelta, ModelRetrying, ToolProgress)}
 
 
-class Owner(NamedTuple):
+class Reactions(NamedTuple):
     """What a runtime does when one of its sessions may have mail, and when a feed has heard nothing for a while."""
 
     on_mail: Callable[[str], None]
@@ -41,7 +41,9 @@ class Owner(NamedTuple):
 
 
 @protected
-class Exchange:
+class StoreWatcher:
+    """Keeps a feed for each session that is read here, and relays the events of the sessions that are open here."""
+
     def __init__(self, journals: Journals, holder: str, lease_ttl: float) -> None:
         self._journals, self._holder, self._lease_ttl = journals, holder, lease_ttl
         self._store: Any = journals.store
@@ -54,11 +56,11 @@ class Exchange:
         self._closed: Exception | None = None
         self._had_mail_at = -math.inf
 
-    def start(self, nursery: trio.Nursery, owner: Owner | None) -> None:
-        self._nursery, self._owner = nursery, owner
+    def start(self, nursery: trio.Nursery, reactions: Reactions | None) -> None:
+        self._nursery, self._reactions = nursery, reactions
         self._tasks: list[trio.CancelScope] = []
-        if self._notifies and owner is not None:
-            self._spawn(self._listen, self._holder, lambda payload: owner.on_mail(payload.decode(errors="replace")))
+        if self._notifies and reactions is not None:
+            self._spawn(self._listen, self._holder, lambda payload: reactions.on_mail(payload.decode(errors="replace")))
             self._spawn(self._listen, _READERS_CHANNEL, self._heard_of_reader)
         if not probe.current():
             self._spawn(self._poll)
@@ -71,7 +73,7 @@ class Exchange:
             scope.cancel()
 
     def attach(self, id: str, hub: Hub) -> None:
-        """A session has opened here."""
+        """Relay the events of a session that has opened here."""
         relay = self._relays[id] = _Relay(self, id, hub)
         if id in self._feeds and hub.stored < self._feeds[id].stored:  # it was deleted, and this is another
             self._feeds[id].close(SessionNotFoundError(id))
@@ -83,12 +85,12 @@ class Exchange:
 
     @asynccontextmanager
     async def feed(self, id: str, tip: int) -> AsyncIterator[Feed]:
-        """All readers of a session share one. `tip` is where the journal was just seen to end."""
+        """The feed that all readers of a session share. `tip` is where the journal was just seen to end."""
         if self._closed is not None:
             raise self._closed
         if (feed := self._feeds.get(id)) is None or feed.closed:
             feed = self._feeds[id] = Feed(id, tip, self._journals)
-            on_quiet = self._owner.on_quiet if self._owner else lambda _: None
+            on_quiet = self._reactions.on_quiet if self._reactions else lambda _: None
             self._nursery.start_soon(feed.run, on_quiet, name="looprig feed")
             if id in self._relays:
                 self._relays[id].connect()
@@ -106,7 +108,7 @@ class Exchange:
                     del self._feeds[id]
 
     def pass_on(self, id: str, position: int, what: Sequence[DurableEvent] | LiveEvent) -> bool | None:
-        """From a session here to its readers. Returns whether they need a turn, or `None` if there are none."""
+        """Pass news of a session here to its readers. Returns whether they need a turn, or `None` if there are none."""
         feed, channels = self._feeds.get(id), self._channels_of(id)
         if channels:
             for payload in _notifications(id, position, what):
@@ -127,7 +129,7 @@ class Exchange:
                 await fn(*arguments)
 
         self._tasks.append(scope := trio.CancelScope(shield=True))
-        self._nursery.start_soon(trio.lowlevel.enable_ki_protection(run), name="looprig exchange")
+        self._nursery.start_soon(trio.lowlevel.enable_ki_protection(run), name="looprig watcher")
 
     async def _listen(self, channel: str, hear: Callable[[bytes], None], ready: trio.Event | None = None) -> None:
         async with self._store.listen(channel) as payloads:
@@ -157,7 +159,7 @@ class Exchange:
                 batch, size = [], 0
 
     def _heard_of_reader(self, payload: bytes) -> None:
-        """Kept even for a session that is not here, since it may be by the time of its first delta."""
+        """Note another runtime's reader: even of a session that is not here, since it may be by its first delta."""
         channel, ids = json.loads(payload)
         until = math.inf if probe.current() else trio.current_time() + 2.5 * _REMIND_SECONDS
         for id in ids if channel != self._own_channel else ():
@@ -184,10 +186,10 @@ class Exchange:
         while True:
             await trio.sleep(self._poll_period())
             with suppress(LooprigError):  # those who wait for the store report its trouble
-                if self._owner is not None and self._relays:
+                if self._reactions is not None and self._relays:
                     for id in await self._journals.bounded(self._store.find_mail(self._holder)):
                         self._had_mail_at = trio.current_time()
-                        self._owner.on_mail(id)
+                        self._reactions.on_mail(id)
                 await self._poll_tips()
             if trio.current_time() >= reminded + _REMIND_SECONDS:
                 reminded = trio.current_time()
@@ -205,31 +207,31 @@ class Exchange:
 
 
 class _Relay:
-    """One of a hub's readers, but only while somebody reads through it, so that other sessions pay nothing."""
+    """Passes a hub's events to the watcher. It listens only while somebody reads, so that others pay nothing."""
 
-    def __init__(self, exchange: Exchange, id: str, hub: Hub) -> None:
-        self._exchange, self._id, self.hub = exchange, id, hub
+    def __init__(self, watcher: StoreWatcher, id: str, hub: Hub) -> None:
+        self._watcher, self._id, self.hub = watcher, id, hub
 
     def connect(self) -> bool:
-        """Returns whether it was not."""
+        """Listen to the hub. Returns whether that is new."""
         was_connected = self in self.hub.subscriptions
         self.hub.subscriptions[self] = None
         return not was_connected
 
     def offer_durable(self, events: Sequence[DurableEvent]) -> None:
-        if self._exchange.pass_on(self._id, events[-1].seq, events) is None:
+        if self._watcher.pass_on(self._id, events[-1].seq, events) is None:
             # Replaced and not changed, since the hub is going through it.
             self.hub.subscriptions = {reader: None for reader in self.hub.subscriptions if reader is not self}
 
     def offer_live(self, event: LiveEvent) -> bool:
-        return bool(self._exchange.pass_on(self._id, self.hub.stored, event))
+        return bool(self._watcher.pass_on(self._id, self.hub.stored, event))
 
     def wake(self) -> None:
         pass
 
 
 def _notifications(id: str, position: int, what: Sequence[DurableEvent] | LiveEvent) -> list[bytes]:
-    """Durable events are read from the store. A long delta goes in pieces, and other long text is cut."""
+    """The payloads that tell of some news. Durable events are left in the store, and long text is split or cut."""
     if not isinstance(what, LiveEvent):
         return [json.dumps([id, position, "", {}]).encode()]
     fields, size = attrs.asdict(what), _TEXT_PER_NOTIFICATION

@@ -1,0 +1,176 @@
+"""The jobs of a turn. Each runs in a task of its own, and reports how it ended as a command for the rules."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import trio
+
+from ..._base.clock import wall_time
+from ..._base.kinds import ShutdownCleanupPhase as Phase
+from ..._base.kinds import TurnFailureReason as Failure
+from ..._jobs.access import Screening, gate_expiry, screen
+from ..._jobs.approved import Approved
+from ..._jobs.context import CallScope
+from ..._jobs.jobs import Job
+from ..._jobs.results import failure, unprepared
+from ..._jobs.site import Site
+from ..._jobs.suspects import PATIENCE_SECONDS, Suspects
+from ..._jobs.tool_call import call_tool, refused
+from ..._rig.definitions import ForeignLoop, Loop
+from ..._state import commands as tell
+from ..._state import results
+from ..._state.calls import malformed
+from ..._state.commands import Command
+from ..._state.data import Call
+from ..._state.wants import Facts, JobKind, Stage
+from ...errors import GuardError, ModelError, SessionError, ToolError
+from ...errors._base import foreign_cause, safe_text
+from ...messages import AssistantMessage, ToolCall, ToolResult
+from ...protocols import Deferred, Tool
+from .foreign import Prompt
+from .step import Stepped, Stream, restore_tools, take_step
+
+log = logging.getLogger("looprig_trio")
+
+T = TypeVar("T")
+ReportTo: TypeAlias = Callable[[Any], None]
+
+_REFUSALS = (400, 403, 413, 415, 422)  # HTTP statuses that are about what was sent
+
+
+class TurnJob(Job[T]):
+    """A job that the planner wants. `key` is what it wants it by."""
+
+    key: object
+
+    def report(self, facts: Facts) -> Command | None:
+        """What the rules have to hear: once the job has ended, or once its turn is `facts.ending`."""
+        raise NotImplementedError
+
+
+class StepJob(TurnJob[Stepped]):
+    """Gets a reply from the loop's model or its foreign agent, or only the tools of a restored step."""
+
+    def __init__(self, site: Site, facts: Facts, kind: JobKind, told: trio.Event, report_to: ReportTo) -> None:
+        definition, id = facts.definition, site.turn_id or ""
+        self.key, self.is_foreign, self._asks = (
+            (kind, id),
+            isinstance(definition, ForeignLoop),
+            kind is JobKind.ASK_MODEL,
+        )
+        work: Callable[[], Awaitable[Stepped]]
+        if isinstance(definition, ForeignLoop):
+            self._stream: Stream = (prompt := Prompt(site, definition, told))
+            name, work = "foreign loop", prompt.run
+        else:
+            assert isinstance(definition, Loop)
+            self._stream = Stream(site)
+            name = "model of loop" if self._asks else "tools of loop"
+            work = (
+                partial(take_step, site, definition, self._stream)
+                if self._asks
+                else partial(restore_tools, site, definition)
+            )
+        super().__init__(site.env.jobs, name, site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id)
+
+    def report(self, facts: Facts) -> Command | None:
+        stream, error, closing = self._stream, self.overran or self.error, facts.stage is Stage.CLOSING
+        stream.muted = True  # a model that ignores its cancellation must not stream into the next turn
+        if facts.ending:
+            facts.discards_reply = self._asks and self.began
+            return tell.ReplyCutOff(stream.so_far(AssistantMessage("".join(stream.chunks) or (), interrupted=True)))
+        # A foreign agent's answer cannot be asked for again, so it is kept even in teardown.
+        if self.returned and error is None and (self.is_foreign or not closing):
+            facts.tools = self.result.tools
+            return self.result.reply
+        part = stream.so_far(AssistantMessage((), interrupted=True))
+        if error is None or closing:  # an error may be of our own making. The turn stays open for the next owner
+            return tell.ReplyCutOff(part)
+        if isinstance(error, GuardError):  # not logged: it may quote what the hook had to remove
+            return tell.ReplyCutOff(part, Failure.GUARD, safe_text(error))
+        if foreign_cause(error) is not None:  # the journal gets only its type
+            log.error("the %s raised", self, exc_info=error)
+        reason = Failure.MODEL_ERROR if isinstance(error, ModelError) or stream.attempt else Failure.INTERNAL
+        is_refusal = isinstance(error, ModelError) and (error.too_long or error.status in _REFUSALS)
+        return tell.ReplyCutOff(part, reason, safe_text(error), is_refusal)
+
+
+class ScreenJob(TurnJob[Screening]):
+    """Prepares a call, and asks the access policy about it."""
+
+    def __init__(self, call: Call, tool: Tool, ctx: CallScope, report_to: ReportTo) -> None:
+        async def work() -> Screening:
+            if (why := malformed(call.request)) is not None:
+                raise ToolError(why)
+            ctx.answer = call.answer.text if call.answer else None
+            found = await screen(tool, call.request, ctx, Approved.at(call.shown))
+            ctx.grants = found.grants()
+            return found
+
+        self.key, self._tool, self._limits = (JobKind.SCREEN_CALL, ctx.call_id), tool, ctx.limits
+        jobs, timeout = ctx.site.env.jobs, ctx.limits.prepare_timeout
+        super().__init__(jobs, "tool", tool.name, Phase.LOOP_DRAIN, work, report_to, id=ctx.call_id, timeout=timeout)
+
+    def report(self, facts: Facts) -> Command | None:
+        if self.overran:
+            return tell.CallRefused(results.error(self.id, "Not run: preparing it took too long."))
+        if self.cancelled or (self.error is None and not self.returned):
+            return None
+        if self.error is not None:
+            return tell.CallRefused(unprepared(self.id, self.name, self.error, self._limits))
+        found, expires_at = self.result, gate_expiry(self._limits)
+        if found.denial:
+            return tell.CallRefused(results.denied(self.id, found.denial))
+        shown, summary = found.shown or found.call, found.request.summary
+        return tell.CallScreened(shown, found.gated, summary, expires_at, self._tool.question, found.moved)
+
+
+class CallJob(TurnJob[ToolResult | Deferred]):
+    """Runs a call, through the rig's hooks."""
+
+    def __init__(self, tool: Tool, call: ToolCall, ctx: CallScope, report_to: ReportTo) -> None:
+        self.key, self.tool, self._ctx, work = call.id, tool, ctx, partial(call_tool, tool, call, ctx)
+        super().__init__(ctx.site.env.jobs, "tool", tool.name, Phase.LOOP_DRAIN, work, report_to, id=call.id)
+
+    def report(self, facts: Facts) -> Command | None:
+        if isinstance(self.overran, GuardError) and not self._ctx.ran:
+            return tell.CallRefused(refused(self._ctx, self.overran))
+        if self.overran:
+            return tell.CallRan(results.unknown(self.id, str(self.overran)))
+        if self.returned and isinstance(self.result, Deferred):
+            return tell.CallDeferred(self.id, self.result.timeout and wall_time() + self.result.timeout)
+        if self.returned and isinstance(self.result, ToolResult):
+            return tell.CallRan(self.result)
+        if self.error is None or (facts.stage is Stage.CLOSING and isinstance(self.error, SessionError)):
+            return tell.CallCutOff(self.id, self.began)
+        result = failure(self.id, self.name, self.error, self._ctx.limits)
+        return tell.CallRan(result) if isinstance(self.error, ToolError) else tell.CallCutOff(self.id, True, result)
+
+
+class SuspectJob(TurnJob[None]):
+    """Holds a turn's place in the runtime's line of crash suspects, for as long as that is wanted."""
+
+    admitted = False
+
+    def __init__(self, site: Site, suspects: Suspects, report_to: ReportTo) -> None:
+        id = site.turn_id or ""
+        self.key, runs_a_tool = (JobKind.RUN_ALONE, id), bool(site.state.turns[id].calls)
+
+        @trio.lowlevel.enable_ki_protection
+        async def hold() -> None:
+            place = suspects.join(runs_a_tool=runs_a_tool)
+            try:
+                await place.admitted.wait()
+                self.admitted = True
+                site.session.loops.post(site.loop.id, tell.Admitted(id, place.alone))
+                await trio.sleep(PATIENCE_SECONDS)
+            finally:
+                suspects.leave(place)
+            await trio.sleep_forever()
+
+        super().__init__(site.env.jobs, "timer", "", None, hold, report_to, id=id)
+
+    def report(self, facts: Facts) -> None:
+        self.jobs.check(self)

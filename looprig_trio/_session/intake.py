@@ -1,0 +1,160 @@
+"""Where a session's commands come in, from a handle in this process or from the inbox.
+
+The rules judge them. This only runs the user code that has to see a command first, and finds the loop that it is for.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import attrs
+import trio
+
+from .._actors.hub.hub import Hub
+from .._actors.loop.step import load_tools
+from .._base.clock import wall_time
+from .._base.interrupts import protected
+from .._base.kinds import GateErrorKind
+from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._jobs import results
+from .._jobs.access import check_against_schema, screen
+from .._jobs.approved import Approved
+from .._jobs.context import CallScope
+from .._jobs.site import Environment, Session, Site, Until
+from .._journal.mail import SessionCommand
+from .._rig.definitions import Loop
+from .._rig.function import FunctionTool
+from .._state.commands import PutOff, Sent
+from .._state.edits import edited
+from .._state.inputs import key_conflict
+from .._state.waits import answer
+from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
+from ..errors import GateError, InvalidArgumentError, LooprigError, ToolError
+from ..event import Gate, InputAccepted, Requirement
+from .loops import Loops
+from .screening import Screener, screen_submit
+from .services import Services
+
+T = TypeVar("T")
+
+
+@protected
+class Intake:
+    def __init__(self, env: Environment, session: Session, loops: Loops, hub: Hub, services: Services) -> None:
+        self._env, self._session, self._loops, self._hub, self._services = env, session, loops, hub, services
+        self._state = loops.state
+        self._waits_for_jobs: set[trio.CancelScope] = set()
+
+    async def apply(self, command: SessionCommand, until: Until, sent: Sent | None = None) -> Any:
+        """Returns a command's outcome, which is a JSON value, or raises its refusal."""
+        loops, state = self._loops, self._state
+        if isinstance(command, Cancel) and loops.lifecycle.closing and self._hub.has_ended(command.input_id):
+            await trio.lowlevel.checkpoint()
+            return None  # there is nothing to stop, so that is no error
+        loops.check_open()
+        match command:
+            case Submit():
+                if state.input_hooks and not command.screened and state.position_of(command.input_id) is None:
+                    jobs, env = self._services.jobs, self._env
+                    command = await self._until_closed(partial(screen_submit, env.session_id, env.rig, jobs, command))
+                loop_id = loops.find(command.loop or None).id
+                outcome = await loops.send(loop_id, command, until, sent)
+                if command.key is not None and outcome[0] in state.archived:
+                    await self._check_archived(loop_id, command, outcome[1])
+                return outcome
+            case InterruptAll():
+                stopped = await loops.interrupt(state.busy, sent.position if sent else None)
+                await self._hub.wait_stored(0 if until is Until.DECIDED else None)
+                return stopped or (sent is not None and state.last_interrupt > sent.position)  # it may be a repeat
+            case Retry() | Cancel():
+                if state.position_of(id := command.input_id) is None:
+                    raise InvalidArgumentError(f"session {self._env.session_id!r} has no ticket {id!r:.250}")
+                loop_id = state.inputs[id].accepted.loop_id if id in state.inputs else loops.first_id
+                return await loops.send(loop_id, command, until, sent)
+            case Answer() | Complete() | Claim():
+                return await self._to_a_wait(command, until, sent if sent and sent.time else Sent(0, wall_time()))
+        raise AssertionError("a shutdown goes to the supervisor")
+
+    def close(self) -> None:
+        """Cancel the commands that user code is still checking. They have had no effect, so nobody has to wait."""
+        for scope in self._waits_for_jobs:
+            scope.cancel()
+
+    async def _until_closed(self, user_code: Callable[[], Awaitable[T]]) -> T:
+        self._loops.check_open()
+        self._waits_for_jobs.add(scope := trio.CancelScope())
+        try:
+            with scope:
+                result = await user_code()
+        finally:
+            self._waits_for_jobs.remove(scope)
+        self._loops.check_open()
+        return result
+
+    async def _check_archived(self, loop_id: str, command: Submit, position: int) -> None:
+        """Compare an input with the earlier one of its key, which only the journal has."""
+        await self._hub.wait_stored(position)
+        [earlier] = await self._services.journals.page(self._env.session_id, position - 1, position)
+        assert isinstance(earlier, InputAccepted)
+        if earlier.input_id != command.input_id and (conflict := key_conflict(earlier, loop_id, command)) is not None:
+            raise conflict
+
+    async def _to_a_wait(self, command: Answer | Complete | Claim, until: Until, sent: Sent) -> Any:
+        env, state = self._env, self._state
+        if isinstance(command, Claim):
+            put_off = PutOff(command.id, wall_time() + command.seconds, command.digest)
+            return await self._loops.send(self._loop_of(command.id), put_off, until, sent)
+
+        async def get_deps() -> Any:
+            return env.deps
+
+        if env.rig.hooks:
+            claim = partial(self._to_a_wait, until=until, sent=sent)
+            screener = Screener(env.session_id, env.rig, env.jobs, claim, get_deps)
+            command = await self._until_closed(partial(screener.screened, command))
+        if isinstance(command, Complete):
+            return await self._loops.send(self._loop_of(command.result.call_id), command, until, sent)
+        if command.arguments_json is not None and (gate := state.gates.get(command.gate_id)) is not None:
+            # Rules are pure, so asking one changes nothing. The loop decides again, and its word counts.
+            _, outcome = answer(state, command, sent, env.limits)
+            if not isinstance(outcome, LooprigError):
+                command = attrs.evolve(command, requirements=await self._screen_edit(gate, command.arguments_json))
+        return await self._loops.send(self._loop_of(command.gate_id), command, until, sent)
+
+    def _loop_of(self, id: str) -> str:
+        """The loop that has this gate or call. Any loop can refuse one that is not open."""
+        if id in self._state.waits:
+            return self._state.waits[id].loop_id
+        return found[0].id if (found := self._state.find_call(id)) else self._loops.first_id
+
+    async def _screen_edit(self, gate: Gate, arguments_json: str) -> tuple[Requirement, ...]:
+        """Screen edited arguments as if the model had asked for them, so that an edit cannot get past a deny."""
+        env, loop = self._env, self._state.loops[gate.loop_id]
+        site, found = Site(env, self._session, loop, loop.turn_id), self._state.find_call(gate.call.id)
+        call, shown = edited(found[1], arguments_json) if found else (gate.call, None)  # a foreign loop's is not found
+
+        async def check() -> tuple[Requirement, ...]:
+            definition = site.definition
+            tool = (await load_tools(site, definition)).get(call.name) if isinstance(definition, Loop) else None
+            if tool is None:
+                raise ToolError("only a call to one of the rig's own tools can be changed")
+            # `screen` normalizes only a call that the policy still gates.
+            arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
+            if not isinstance(tool, FunctionTool):
+                check_against_schema(arguments, tool.schema)
+            screening = await screen(tool, call, CallScope(site, call.id, call.name), Approved.at(shown))
+            if screening.denial:
+                raise ToolError(screening.denial)
+            return screening.gated
+
+        job = await self._until_closed(
+            partial(env.jobs.run, "tool", call.name, Phase.LOOP_DRAIN, check, env.limits.prepare_timeout)
+        )
+        if job.returned and not job.overran:
+            return job.result
+        why = (
+            results.unprepared("", call.name, job.error, env.limits).text
+            if job.error
+            else "preparing the call took too long."
+        )
+        raise GateError(GateErrorKind.ACTION_INVALID, gate.id, f"cannot take those arguments: {why}")

@@ -1,0 +1,185 @@
+"""A session that is open in this runtime: its actors and services put together, and what can be asked of it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+
+from .._actors.hub.hub import Hub
+from .._actors.lane.compaction import compact
+from .._actors.lane.lanes import Lanes
+from .._base.interrupts import protected
+from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.kinds import StopReason
+from .._jobs import probe
+from .._jobs.context import LoopScope
+from .._jobs.jobs import Jobs
+from .._jobs.resources import Resources
+from .._jobs.site import Environment, Lifecycle, Site, Until
+from .._journal.inputs import Progress
+from .._journal.mail import SessionCommand
+from .._journal.transcript import read_history
+from .._state.commands import Sent
+from .._state.data import LoopState, State
+from ..command import Cancel, Submit
+from ..errors import InvalidArgumentError, LoopTerminatedError, SessionError
+from ..messages import Message
+from ..protocols import Instrument, Lease
+from .callers import Callers
+from .failures import Failures
+from .inbox import InboxReader
+from .intake import Intake
+from .loops import Loops
+from .reply import End
+from .screening import screen_submit
+from .services import Services
+from .verbs import Ticket, Verbs
+
+if TYPE_CHECKING:  # these two are imported on first use, since most rigs need neither
+    from .broker.listener import Broker
+    from .workspace import SessionWorkspace
+
+
+@protected
+class OpenSession:
+    """What handles, refs and jobs all act through. It calls `stop` when it cannot go on, or its inbox says so."""
+
+    broker: "Broker | None" = None
+
+    def __init__(
+        self,
+        services: Services,
+        lease: Lease,
+        state: State,
+        lifecycle: Lifecycle,
+        jobs: Jobs,
+        deps: Any,
+        workspace: "SessionWorkspace | None",
+        instrument: Instrument | None,
+        stop: Callable[[StopReason, float], None],
+    ) -> None:
+        self.id, self.services, self.state, self.lifecycle = lease.session_id, services, state, lifecycle
+        self._stop, self.workspace, self.new_id = stop, workspace, services.checks.new_id
+        self.callers, self.failures = Callers(lifecycle), Failures(self.id, lifecycle)
+        self.env = env = Environment(
+            session_id=self.id,
+            rig=services.rig,
+            limits=services.rig.limits,
+            deps=deps,
+            jobs=jobs,
+            threads=services.threads,
+            resources=Resources(jobs, partial(self.failures.note, Phase.SESSION_RESOURCES)),
+            workspace=workspace,
+            instrument=instrument,
+        )
+        self.hub = hub = Hub(jobs.nursery, services.leases.writer(lease, env.limits), state, self._faulted, instrument)
+        self.loops = Loops(env, self, hub, state, lifecycle, services.suspects, self._read_inbox, self._crashed)
+        self.lanes = Lanes(env, self, hub.publish, self._crashed, self.failures.note_finalizer)
+        self.run_hustle = self.lanes.run_named
+        self.intake = Intake(env, self, self.loops, hub, services)
+        self.inbox = InboxReader(services.journals, lease, jobs, hub, self.loops, self.intake, stop)
+        if workspace is not None:
+            workspace.attach(env, hub, state)
+
+    async def send(self, command: SessionCommand, until: Until = Until.STORED, sent: Sent | None = None) -> Any:
+        with self.callers:
+            return await self.intake.apply(command, until, sent)
+
+    def withdraw(self, command: Submit) -> None:
+        """Cancel an input, which may still be in its loop's mailbox. In teardown it stays, for the next owner."""
+        if not self.lifecycle.closing:
+            with suppress(SessionError):
+                self.loops.post(self.loops.find(command.loop or None).id, Cancel(command.input_id))
+
+    def check_ticket(self, input_id: str) -> None:
+        if self.state.position_of(input_id) is None:
+            raise InvalidArgumentError(f"session {self.id!r} has no ticket {input_id!r:.250}")
+
+    async def end_of(self, input_id: str, deadline: float = math.inf) -> End | None:
+        """Wait until an input's end is stored, or `deadline`. Raises `SessionError` if the session stops first."""
+        hub, state = self.hub, self.state
+        if not hub.has_ended(input_id):
+            self.check_ticket(input_id)
+            with trio.move_on_at(deadline):
+                await hub.until(lambda: hub.has_ended(input_id))
+            if not hub.has_ended(input_id):
+                return None
+        if (event := state.end_of(input_id)) is None:
+            progress = Progress(input_id, state.archived[input_id])
+            await progress.read(self.services.journals, self.id, hub.stored)
+            event = progress.end
+        return None if event is None else End(event, self.loops.causes.get(getattr(event, "turn_id", "")))
+
+    async def history(self) -> list[Message]:
+        first = self.state.loops[self.loops.first_id]
+        transcript = None if first.compacted else first.as_written()
+        with suppress(SessionError):  # then the end of it was never stored
+            await self.hub.wait_stored()
+            if transcript is not None:
+                return transcript
+        return await read_history(self.services.journals, self.id, self.hub.stored, self.env.rig)
+
+    async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
+        return await compact(Site(self.env, self, loop, turn_id), self.lanes.run, keep_recent)
+
+    async def submit_from_tool(self, site: Site, input_id: str, input: Any, delay: float) -> Ticket:
+        """Give input to the conversation that a tool works for, which in a child is that of the loop at the top."""
+        loop = site.loop
+        while loop.parent_id is not None:
+            loop = self.state.loops[loop.parent_id]
+        command = self.services.checks.submit(input, None, LoopScope(site).context, False, loop.id, delay)
+        command = attrs.evolve(command, input_id=input_id, from_turn=site.turn_id)
+        # Not through the intake, which closes at the latch: a tool that has been given grace may still do this.
+        if self.state.input_hooks and self.state.position_of(input_id) is None:
+            command = await screen_submit(self.id, self.env.rig, self.env.jobs, command)
+        await self.loops.send(loop.id, command, Until.STORED)
+        return Ticket(LocalVerbs(self), input_id)
+
+    async def delegation_server(self, loop: LoopState) -> tuple[Sequence[str], Mapping[str, str]]:
+        self.loops.check_open()
+        if self.broker is None:
+            from .broker.listener import Broker
+
+            exploring = probe.current()
+            self.broker = ((exploring and exploring.broker_type()) or Broker)(self.env.jobs)
+        return await self.broker.endpoint(Site(self.env, self, loop, None))
+
+    async def _read_inbox(self) -> None:
+        await self.inbox.poke().wait()
+
+    def _faulted(self) -> None:
+        self._stop(StopReason.FAULT, 0)
+        self.env.jobs.cancel(Phase.LOOP_DRAIN)  # at once, whatever grace a shutdown had given
+
+    def _crashed(self, crash: LoopTerminatedError, can_go_on: bool = False) -> None:
+        if self.lifecycle.closing or not can_go_on:
+            self.failures.note(Phase.LOOP_DRAIN, crash)
+            self._stop(StopReason.FAULT, 0)
+
+
+@protected
+class LocalVerbs(Verbs):
+    """The verbs of a session that is open here. They fail once it has stopped."""
+
+    def __init__(self, session: OpenSession) -> None:
+        super().__init__(session.id, session.services.checks, session.env.rig)
+        self._session = session
+
+    async def _send(self, command: SessionCommand, unscreened: bool = False) -> Any:
+        return await self._session.send(command)
+
+    async def _ask(self, command: Submit, unscreened: bool) -> tuple[str, End | None]:
+        with self._session.callers:
+            id, _ = await self._session.intake.apply(command, Until.ANSWERED)
+            return id, await self._session.end_of(id)
+
+    async def _end_of(self, input_id: str, position: int | None) -> End | None:
+        with self._session.callers:
+            return await self._session.end_of(input_id)
+
+    async def _withdraw(self, command: Submit) -> None:
+        self._session.withdraw(command)

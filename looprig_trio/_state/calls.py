@@ -1,0 +1,133 @@
+"""The rules for the tool calls of one step: screened, gated, started in order, and each given exactly one result.
+
+    in line -> screened -> at a gate -> in line and screened again -> running -> result, or deferred
+
+A call's start is stored before it runs. So one with no start has had no effect, and one with a start and no result may
+have had any. That is `unknown`, and runs again only if its tool is idempotent.
+"""
+
+from collections.abc import Mapping
+from itertools import islice
+
+from .. import event as ev
+from .._base.kinds import Decision, ToolStatus
+from .._base.text import clip
+from .._rig.limits import Limits
+from ..messages import ToolCall, ToolResult
+from ..protocols import Tool
+from ..protocols._access import identity
+from . import results, waits
+from .commands import CallCutOff, CallDeferred, CallEnded, CallRan, CallRefused, CallScreened, OpenGate
+from .data import Call, Events, LoopState, State, Turn, Verdict
+from .turns import completed
+from .wants import BuiltinTool, Facts, JobKind, Stage
+
+_LOOK_AHEAD = 32  # calls of the line. This bounds the screenings that run at once, and the cost of one plan.
+
+
+def needs_screening(tool: Tool) -> bool:
+    return tool.approval or tool.question or tool.prepare is not None
+
+
+def malformed(call: ToolCall) -> str | None:
+    """What the model is told if a call's arguments are no JSON object."""
+    try:
+        call.parse_arguments()
+    except ValueError as error:
+        return f"Invalid arguments: not a JSON object: {error}"
+    return None
+
+
+def advance(
+    loop: LoopState, turn: Turn, facts: Facts, limits: Limits, *, may_go: bool
+) -> tuple[Events, list[tuple[JobKind, str]]]:
+    """Take the calls at the head of the line as far as they can go. Returns their events, and the screenings wanted."""
+    tools, events, to_screen = facts.tools or {}, Events(), []
+    starting: list[Tool] = []
+    may_start = may_go
+    for id, name in islice(turn.line.items(), _LOOK_AHEAD):
+        call, tool = turn.calls[id], tools.get(name)
+        if call.started and (call.early or not (tool and tool.idempotent)):
+            events.append(
+                completed(loop, call, results.unknown(id, "the process stopped while this call was running."))
+            )
+        elif tool is None:
+            problem = f"There is no tool named {name[:100]!r}. There are: {', '.join(tools)}"
+            events += _refuse(loop, call, results.error(id, problem), limits)
+        elif call.answer and call.answer.decision is Decision.DENY:
+            events += _refuse(loop, call, results.denied(id, call.answer.reason or "a person said no."), limits)
+        # Again after an approval: the policy, the request or the values may have changed.
+        elif id not in facts.cleared and (call.shown or needs_screening(tool)):
+            to_screen += [(JobKind.SCREEN_CALL, id)] * may_go
+            may_start = False  # it holds up those behind it, so that calls start in order
+        elif not (may_start := may_start and _has_room(turn, tool, starting, tools, limits)):
+            continue
+        elif (why := malformed(call.request)) is not None:
+            events += _refuse(loop, call, results.error(id, why), limits)
+        else:
+            starting.append(tool)
+            kind = ev.ToolCallRestarted if call.started else ev.ToolCallStarted
+            events.append(kind(**loop.turn_tags(), call_id=id, tool=name))
+    is_stuck = turn.line and may_go and not (events or to_screen) and turn.running.keys() <= turn.children.keys()
+    if is_stuck and not turn.blocked:  # the journal does not know which tools are sequential, so it has to be told
+        id, name = next(iter(turn.line.items()))
+        events.append(ev.ToolCallBlocked(**loop.turn_tags(), call_id=id, tool=name))
+    return events, to_screen
+
+
+def _has_room(turn: Turn, tool: Tool, starting: list[Tool], tools: Mapping[str, Tool], limits: Limits) -> bool:
+    if not (turn.running or turn.children or starting):
+        return True
+    # A sequential call runs alone, so if there is one, it is the first.
+    first = tools[next(iter(turn.running.values()))] if turn.running else starting[0] if starting else tool
+    if tool.sequential or first.sequential:
+        return False
+    taken = len(turn.running) + len(starting) - len(turn.running.keys() & turn.children.keys())
+    return taken < limits.parallel_tool_calls or isinstance(tool, BuiltinTool)
+
+
+def screened(state: State, turn: Turn, report: CallScreened) -> Verdict:
+    """Open a gate for whatever the call needs and nobody has approved. The outcome is whether it may run now."""
+    call = turn.calls[report.call.id]
+    unmet = tuple(
+        needed
+        for needed in report.gated
+        if report.moved or (identity(needed) not in call.approved and (report.question or not state.covers(needed)))
+    )
+    if not unmet:
+        return [], True
+    gate = OpenGate(turn.id, report.call, report.summary, unmet, report.expires_at)
+    return waits.open_gate(state, gate, question=report.question)[0], False
+
+
+def ended(loop: LoopState, turn: Turn, report: CallEnded, facts: Facts, limits: Limits) -> Events:
+    """Record how a call's job ended."""
+    id = report.result.call_id if isinstance(report, CallRan | CallRefused) else report.call_id
+    call = turn.calls[id]
+    tool = call.request.name
+    match report:
+        case CallRan(result=result) if result.status is not ToolStatus.DENIED:
+            return [completed(loop, call, result)]
+        case CallRan(result=result) | CallRefused(result=result):
+            return _refuse(loop, call, result, limits)
+        case CallDeferred() if call.early is not None:
+            return [completed(loop, call, call.early)]
+        case CallDeferred():
+            return [ev.ToolCallDeferred(**loop.turn_tags(), call_id=id, tool=tool, expires_at=report.expires_at)]
+        case CallCutOff(began=False) if not call.repeat:  # cancelled between its record and its first line
+            return [ev.ToolCallUnstarted(**loop.turn_tags(), call_id=id, tool=tool)]
+        case CallCutOff() if facts.ending or facts.stage is Stage.CLOSING:
+            # An exception while stopping is likely to come of that, and says nothing about the effect. The end of the
+            # turn, or the next owner, settles the call.
+            return []
+        case CallCutOff():
+            return [completed(loop, call, report.error or results.unknown(id, "it was cut off."))]
+
+
+def _refuse(loop: LoopState, call: Call, result: ToolResult, limits: Limits) -> Events:
+    text = clip(result.text, limits.tool_result_bytes)
+    if call.repeat:  # refusing the repeat says nothing of the first run
+        return [
+            completed(loop, call, results.unknown(result.call_id, f"it was cut off, and cannot be run again. {text}"))
+        ]
+    return [completed(loop, call, ToolResult(result.call_id, text, status=result.status))]

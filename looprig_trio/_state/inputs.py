@@ -1,0 +1,137 @@
+"""The rules for what users and tools do with inputs: submit, retry, cancel and interrupt."""
+
+import json
+from collections.abc import Iterable
+
+from .. import event as ev
+from .._base.kinds import RejectReason, SessionErrorKind, TurnFailureReason, WaitKind
+from .._rig.limits import Limits
+from ..command import Submit
+from ..errors import KeyConflictError, RetryError, SessionError, ToolError, TurnRejectedError
+from . import sizes, turns
+from .commands import Sent
+from .data import Input, LoopState, State, Verdict
+from .wants import Facts, Stage
+
+
+def submit(state: State, loop: LoopState, command: Submit, sent: Sent | None, facts: Facts, limits: Limits) -> Verdict:
+    """Accept an input. The outcome is its id, or that of an earlier one with its key, and that record's position."""
+    id, position = command.input_id, state.position_of(command.input_id)
+    # Repeats come before any refusal: a caller who repeats an input must find it, whatever has changed.
+    if position is not None and (command.from_turn or (sent is not None and position > sent.position)):
+        return [], (id, position)
+    if command.key in state.keys:
+        earlier = state.inputs.get(id := state.keys[command.key])
+        return [], (earlier and key_conflict(earlier.accepted, loop.id, command)) or (id, state.position_of(id))
+    if id not in state.delegations and (refusal := sizes.too_large(command, limits)) is not None:
+        return [], refusal
+    if command.from_turn and _is_stopped(state, command.from_turn):
+        return [], ToolError("Not submitted: your turn was stopped.")
+    if (reason := _reason_to_reject(state, loop, command, facts, limits)) is not None:
+        reused = SessionError(SessionErrorKind.ID_GENERATION_FAILED, "ids() gave an id that is in use")
+        rejected = TurnRejectedError(reason, reused if reason is RejectReason.INTERNAL else None)
+        return [ev.TurnRejected(**loop.tags(), input_id=id, reason=reason)], rejected
+    accepted = ev.InputAccepted(
+        **loop.tags(),
+        input_id=id,
+        message=command.message,
+        key=command.key,
+        context_json=command.context_json,
+        steer=command.steer,
+        due=command.due,
+        from_turn=command.from_turn,
+        trace=command.trace,
+    )
+    return [accepted], (id, state.seq + 1)
+
+
+def key_conflict(earlier: ev.InputAccepted, loop_id: str, command: Submit) -> KeyConflictError | None:
+    """The refusal of an input that has the key of an `earlier` one, and is not the same."""
+    offered = loop_id, command.message, json.loads(command.context_json or "null"), command.steer
+    is_same = offered == (earlier.loop_id, earlier.message, earlier.context, earlier.steer)
+    return None if is_same else KeyConflictError(command.key or "")
+
+
+def _is_stopped(state: State, turn_id: str) -> bool:
+    return isinstance(state.end_of(turn_id), ev.TurnInterrupted) or state.is_orphaned(turn_id)
+
+
+def _reason_to_reject(
+    state: State, loop: LoopState, command: Submit, facts: Facts, limits: Limits
+) -> RejectReason | None:
+    if facts.stage is Stage.CLOSING and not command.from_turn:  # a tool that has been given grace may finish its work
+        return RejectReason.SHUTTING_DOWN
+    if command.due is None:  # while the session opens the queue cannot drain, and the inbox has a bound of its own
+        is_full = len(loop.queue) >= limits.queued_inputs and facts.stage is not Stage.OPENING
+    else:
+        delayed = (wait.kind is WaitKind.DELAYED_INPUT for wait in state.waits.values())
+        is_full = len(state.waits) >= limits.delayed_inputs and sum(delayed) >= limits.delayed_inputs
+    if is_full:
+        return RejectReason.QUEUE_FULL
+    if state.position_of(command.input_id) is not None:
+        return RejectReason.INTERNAL
+    if command.from_turn and is_out_of_follow_ups(state, command.from_turn, limits):
+        return RejectReason.FOLLOW_UP_LIMIT
+    return None
+
+
+def is_out_of_follow_ups(state: State, turn_id: str, limits: Limits) -> bool:
+    """Whether a turn may not cause another, since too many have followed from one input of a user's."""
+    opener = state.inputs.get(turn_id)
+    return opener is not None and opener.is_follow_up and state.follow_ups.get(opener.chain_id, 0) >= limits.follow_ups
+
+
+def retry(state: State, loop: LoopState, input_id: str, sent: Sent | None) -> Verdict:
+    """Let a failed turn go on. Only the last one can, since the transcript continues from where it failed."""
+    turn = state.turns.get(state.inputs[input_id].turn_id or "") if input_id in state.inputs else None
+    if turn and sent and turn.retried and turn.began > sent.position:
+        return [], None  # a repeat must not also retry the failure that its first application led to
+    if input_id not in state.archived and not (turn and isinstance(turn.end, ev.TurnFailed)):
+        return [], RetryError("only a turn that has failed can be retried")
+    if turn is None or loop.last_turn_id != turn.id or turn.dropped:
+        return [], RetryError("the conversation has moved on since that turn; submit a new input")
+    if any(state.is_orphaned(id) or (id in state.delegations and state.delegations[id].wait) for id in turn.input_ids):
+        return [], RetryError("it is a child's turn, and its parent no longer waits for it; ask the parent again")
+    return [ev.TurnRetried(**loop.tags(), turn_id=turn.id)], None
+
+
+def cancel(state: State, loop: LoopState, input_id: str, facts: Facts, limits: Limits) -> Verdict:
+    """Interrupt an input, or hide it from the model if its turn has failed in a way that may be its doing."""
+    end = state.end_of(input_id)
+    if not isinstance(end, ev.TurnFailed):
+        return turns.interrupt(state, loop, [input_id], facts, limits), None
+    turn = state.turns[end.turn_id]
+    may_recur = end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
+    if not may_recur or (turn.dropped and len(turn.input_ids) == 1):
+        return [], None
+    return [ev.InputDropped(**loop.tags(), input_id=input_id)], None
+
+
+def interruptible(state: State, loop_ids: Iterable[str], sent_at: int) -> dict[str, tuple[str, ...]]:
+    """What an interrupt of these loops stops, by loop: all that they owe, but for input that users have queued.
+
+    It was sent when the journal ended at `sent_at`, and spares the work that has begun by itself since then.
+    """
+
+    def is_stopped(loop: LoopState, id: str) -> bool:
+        if id in loop.queue and state.is_from_user(id):
+            return False
+        return _was_under_way(state, state.root_of(loop.reports.get(id, id)), sent_at)
+
+    owed = {
+        id: tuple(each for each in state.unfinished(state.loops[id]) if is_stopped(state.loops[id], each))
+        for id in loop_ids
+    }
+    return {loop_id: input_ids for loop_id, input_ids in owed.items() if input_ids}
+
+
+def _was_under_way(state: State, root: Input, seq: int) -> bool:
+    """Whether an input's turn had begun by a position of the journal, or was queued by a tool of one that had."""
+    while root.turn_id is None or state.turns[root.turn_id].began > seq:
+        accepted = root.accepted
+        if accepted.from_turn and accepted.seq <= seq:
+            return accepted.due is None or root.turn_id is None
+        if accepted.from_turn not in state.inputs:
+            return False
+        root = state.root_of(accepted.from_turn)
+    return True

@@ -1,0 +1,71 @@
+"""`plan`: from a loop's state to what happens next, as events to publish and work to have going on.
+
+The loop's actor publishes the events and plans again, until there are none. A restored loop finds a turn half done,
+and the same plan carries it on.
+"""
+
+from collections.abc import Sequence
+
+from .. import event as ev
+from .._base.kinds import TurnFailureReason as Failure
+from .._rig.definitions import ForeignLoop
+from .._rig.limits import Limits
+from . import calls, crashes, turns
+from .data import Events, LoopState, State, Turn
+from .wants import Facts, JobKind, Wants
+
+
+def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Events, Wants | None]:
+    """The next events of a loop, and what it wants after them: `None` if only the next plan can tell."""
+    loop = state.loops[loop_id]
+    turn = None if loop.turn_id is None else state.turns[loop.turn_id]
+    if loop.reports and (reports := turns.take_reports(state, loop, limits)):
+        return [*reports], None
+    # Cancellation flows down. As a rule over the state, that holds across a crash too.
+    if loop.parent_id is not None and (orphans := list(filter(state.is_orphaned, state.unfinished(loop)))):
+        return turns.interrupt(state, loop, orphans, facts, limits), None
+    if turn is None and loop.queue:
+        return [ev.TurnStarted(**loop.tags(), turn_id=loop.queue[0])], None
+    events, jobs = _next_in_turn(state, loop, turn, facts, limits) if turn else ([], ())
+    timer = state.waits[state.alarms[loop_id][0]].due if loop_id in state.alarms else None
+    return events, Wants(jobs, turn.running if turn else {}, timer)
+
+
+def _next_in_turn(
+    state: State, loop: LoopState, turn: Turn, facts: Facts, limits: Limits
+) -> tuple[Events, Sequence[tuple[JobKind, str]]]:
+    if (failure := _reason_to_fail(state, loop, turn, facts, limits)) is not None:
+        return turns.fail(state, turn, *failure), ()
+    if turn.calls and facts.tools is None:  # it was restored in mid-step
+        return [], [(JobKind.LOAD_TOOLS, turn.id)]
+    jobs = [(JobKind.RUN_ALONE, turn.id)] if crashes.must_run_alone(state, turn, limits) else []
+    may_go = facts.admitted or not jobs
+    if turn.calls:
+        events, to_screen = calls.advance(loop, turn, facts, limits, may_go=may_go)
+        return events, jobs + to_screen
+    if not may_go:
+        return [], jobs
+    takes_steering = loop.queue and not facts.asking and not isinstance(facts.definition, ForeignLoop)
+    return turns.take_steering(state, loop) if takes_steering else [], [*jobs, (JobKind.ASK_MODEL, turn.id)]
+
+
+def _reason_to_fail(
+    state: State, loop: LoopState, turn: Turn, facts: Facts, limits: Limits
+) -> tuple[Failure, str] | None:
+    if facts.crash is not None:  # nobody may wait for ever for an answer that this loop owes
+        return Failure.INTERNAL, facts.crash
+    if facts.asking:
+        return None
+    if facts.definition is None or (turn.calls and isinstance(facts.definition, ForeignLoop)):
+        return Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {loop.name!r}"
+    if turn.prompt_sent:
+        return Failure.PROMPT_LOST, "the session stopped while the agent had the prompt, so it is not resent"
+    if (why := crashes.verdict(state, turn, limits)) is not None:
+        return Failure.CRASH_LIMIT, why
+    if turn.calls:
+        return None
+    if turn.steps >= limits.steps_per_turn:
+        return Failure.STEP_LIMIT, f"no answer in {turn.steps} steps (Limits.steps_per_turn)"
+    if (why := turns.out_of_tokens(state, turn.id, limits)) is not None:
+        return Failure.TOKEN_LIMIT, why
+    return None

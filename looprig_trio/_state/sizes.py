@@ -1,0 +1,53 @@
+"""The limits on the size of inputs, answers and results. The owner's count; a sender asks only to refuse early."""
+
+from typing import TypeVar
+
+import attrs
+
+from .._base.text import clip, size_of
+from .._rig.limits import Limits
+from ..command import Answer, Complete, Submit
+from ..errors import InputTooLargeError
+from ..messages import Document, Image, Text, ToolResult
+
+C = TypeVar("C")
+
+_DEFAULTS = Limits()
+
+
+def size_limits(limits: Limits) -> tuple[tuple[str, int], ...]:
+    """Those limits that a sender has to know, and that are not the default."""
+    names = "input_bytes", "input_parts", "tool_result_bytes"
+    return tuple((name, getattr(limits, name)) for name in names if getattr(limits, name) != getattr(_DEFAULTS, name))
+
+
+def too_large(command: object, limits: Limits) -> InputTooLargeError | None:
+    """The refusal of an input or an answer that is over its limit."""
+    size = 0
+    if isinstance(command, Submit):
+        if len(parts := command.message.content) > limits.input_parts:
+            return InputTooLargeError(len(parts), limits.input_parts, "parts")
+        size = size_of(f"{command.message.text}{command.context_json or ''}{command.key or ''}")
+        for part in parts:
+            size += len(part.data) if isinstance(part, Image | Document) else 0
+    elif isinstance(command, Answer):
+        size = sum(size_of(text or "") for text in (command.by, command.reason, command.text, command.arguments_json))
+    return InputTooLargeError(size, limits.input_bytes) if size > limits.input_bytes else None
+
+
+def within(command: C, limits: Limits) -> C:
+    """A command, with its result cut to size. Raises `InputTooLargeError` for one that cannot be cut."""
+    if (refusal := too_large(command, limits)) is not None:
+        raise refusal
+    return attrs.evolve(command, result=fit(command.result, limits)) if isinstance(command, Complete) else command
+
+
+def fit(result: ToolResult, limits: Limits) -> ToolResult:
+    """A result as the model may see it: with its text clipped, and without attachments that are too large."""
+    text, attachments = result.text, [part for part in result.content if isinstance(part, Image | Document)]
+    if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
+        what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
+        text, attachments = f"{text}\n[{size:,} bytes of {what} left out: too large]", []
+    elif size_of(text) <= limits.tool_result_bytes:
+        return result
+    return ToolResult(result.call_id, [Text(clip(text, limits.tool_result_bytes)), *attachments], status=result.status)
