@@ -1,4 +1,4 @@
-"""Actors on Trio: bounded mailboxes, typed refs, an exit signal and phased teardown.
+"""Actors on Trio: bounded mailboxes, typed refs, restarts, an exit signal and phased teardown.
 
 This package owns how mail gets to a task and how that task ends. It knows nothing of agents, and may not import
 `looprig_trio`.
@@ -12,6 +12,7 @@ from ._errors import ActorError, ActorExitedError, MailboxFullError
 from ._mailbox import Mailbox
 from ._ref import Ref, spawn
 from ._reply import PendingReply, ReplyTo
+from ._restart import Restart
 from ._teardown import Step, StepOutcome, tear_down
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "PendingReply",
     "Ref",
     "ReplyTo",
+    "Restart",
     "Step",
     "StepOutcome",
     "spawn",

@@ -55,3 +55,9 @@ class Mailbox(trio.abc.ReceiveChannel[M]):
         """
         self._queue.close(lambda: ActorExitedError(self._queue.name, running=True))
         await trio.lowlevel.checkpoint()
+
+    @enable_ki_protection
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # An actor that starts again after this error needs its mail. If it does not, its end closes the mailbox.
+        if self._queue.restarts is None or not isinstance(error, Exception):
+            await self.aclose()

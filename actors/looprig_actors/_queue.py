@@ -1,6 +1,6 @@
 """The state that a `Mailbox` and its `Ref` share.
 
-These are deques and parked tasks, not memory channels, because an actor has to wait on two lanes at once.
+These are deques and parked tasks, not memory channels, because an actor has to wait on two buffers at once.
 """
 
 from collections import deque
@@ -13,14 +13,15 @@ from trio.lowlevel import Abort, Task
 
 from ._errors import ActorExitedError
 from ._reply import Unanswered
+from ._restart import RestartBudget
 
 M = TypeVar("M")
 
 
-class Lane(Generic[M]):
+class Buffer(Generic[M]):
     """A bounded queue, and the senders that wait for room in it, first come first served.
 
-    A sender waits only while the lane is full, so a lane with no messages has no blocked senders either.
+    A sender waits only while the buffer is full, so a buffer with no messages has no blocked senders either.
     """
 
     __slots__ = ("blocked", "capacity", "messages")
@@ -34,7 +35,7 @@ class Lane(Generic[M]):
 
     def take(self) -> M:
         message = self.messages.popleft()
-        # `post` can overfill a lane, so taking one message does not always make room.
+        # `post` can overfill a buffer, so taking one message does not always make room.
         if self.blocked and len(self.messages) < self.capacity:
             # The message moves in now. If its sender did that on waking, a newcomer could take the place first.
             sender = next(iter(self.blocked))
@@ -54,26 +55,30 @@ class Lane(Generic[M]):
 
 
 class Queue(Generic[M]):
-    """Two lanes, their reader and the open requests. It goes from accepting mail, to only handing it out, to closed."""
+    """An actor's mail: an ordinary and a priority buffer, their reader and the open requests.
 
-    __slots__ = ("_parked", "accepting", "closed", "name", "ordinary", "priority", "reader", "unanswered")
+    It goes from accepting mail, to only handing it out, to closed.
+    """
+
+    __slots__ = ("_parked", "accepting", "closed", "name", "ordinary", "priority", "reader", "restarts", "unanswered")
 
     def __init__(self, capacity: int, priority_capacity: int) -> None:
         self.name = "actor"
-        self.ordinary: Lane[M] = Lane(capacity)
-        self.priority: Lane[M] = Lane(priority_capacity)
+        self.ordinary: Buffer[M] = Buffer(capacity)
+        self.priority: Buffer[M] = Buffer(priority_capacity)
         self.unanswered: Unanswered = {}
         self.accepting = True
         self.closed = False
+        self.restarts: RestartBudget | None = None
         self.reader: Task | None = None  # the last task to read: the actor's own, unless a child reads for it
         self._parked: Task | None = None
 
-    def put(self, lane: Lane[M], message: M) -> None:
-        lane.messages.append(message)
+    def put(self, buffer: Buffer[M], message: M) -> None:
+        buffer.messages.append(message)
         self._wake_reader()
 
-    async def wait_for_mail(self) -> Lane[M]:
-        """Return the lane to read next, after at least one checkpoint."""
+    async def wait_for_mail(self) -> Buffer[M]:
+        """Return the buffer to read next, after at least one checkpoint."""
         if self._parked is not None:
             raise trio.BusyResourceError("a mailbox has one reader")
         self.reader = reader = trio.lowlevel.current_task()
@@ -102,16 +107,27 @@ class Queue(Generic[M]):
         """Drop the unread mail, and refuse whoever sent it. A request that was read can still be answered."""
         self.closed = True
         self.stop_accepting()
-        unread: set[int] = set()
-        for lane in self.ordinary, self.priority:
-            unread.update(map(id, lane.messages))
-            lane.messages.clear()
-            for sender in lane.blocked:
+        unread = self._unread()
+        for buffer in self.ordinary, self.priority:
+            buffer.messages.clear()
+            for sender in buffer.blocked:
                 trio.lowlevel.reschedule(sender, outcome.Error(refusal()))
-            lane.blocked.clear()
+            buffer.blocked.clear()
         for reply, answer in list(self.unanswered.items()):
             if id(answer.request) in unread:
                 reply.fail(refusal())
+
+    def fail_read_requests(self, refusal: Callable[[], ActorExitedError]) -> None:
+        """Fail each request that the actor has read and not answered."""
+        unread = self._unread()
+        for reply, answer in list(self.unanswered.items()):
+            if id(answer.request) not in unread:
+                reply.fail(refusal())
+
+    def _unread(self) -> set[int]:
+        """The ids of the messages that are in a buffer, or that wait for room in one."""
+        buffers = self.ordinary, self.priority
+        return {id(message) for buffer in buffers for message in (*buffer.messages, *buffer.blocked.values())}
 
     def _wake_reader(self) -> None:
         if self._parked is not None:

@@ -1,6 +1,7 @@
 """Everybody else's side of an actor, and the task that runs it."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
@@ -9,7 +10,8 @@ from trio.lowlevel import Task, current_task, disable_ki_protection, enable_ki_p
 
 from ._errors import ActorError, ActorExitedError, MailboxFullError
 from ._mailbox import Mailbox
-from ._reply import Answer, PendingReply, ReplyTo
+from ._reply import PendingReply, ReplyState, ReplyTo
+from ._restart import Restart, RestartBudget
 
 M = TypeVar("M")
 R = TypeVar("R")
@@ -50,10 +52,10 @@ class Ref(Generic[M]):
         queue = self._queue
         if not queue.accepting:
             raise self._refusal()
-        lane = queue.priority if priority else queue.ordinary
-        if len(lane.messages) >= lane.capacity:
-            raise MailboxFullError(f"the mailbox of {self.name!r} holds {lane.capacity} messages already")
-        queue.put(lane, message)
+        buffer = queue.priority if priority else queue.ordinary
+        if len(buffer.messages) >= buffer.capacity:
+            raise MailboxFullError(f"the mailbox of {self.name!r} holds {buffer.capacity} messages already")
+        queue.put(buffer, message)
 
     @enable_ki_protection
     def post(self, message: M, *, priority: bool = False) -> None:
@@ -76,7 +78,7 @@ class Ref(Generic[M]):
         unanswered = self._queue.unanswered
         reply: ReplyTo[R] = ReplyTo(unanswered)
         message = make(reply)
-        answer: Answer[R] = Answer(message)
+        answer: ReplyState[R] = ReplyState(message)
         unanswered[reply] = answer
         try:
             await self._send(message, priority)
@@ -94,7 +96,7 @@ class Ref(Generic[M]):
         """
         reply: ReplyTo[R] = ReplyTo(self._queue.unanswered)
         message = make(reply)
-        answer: Answer[R] = Answer(message)
+        answer: ReplyState[R] = ReplyState(message)
         self._queue.unanswered[reply] = answer
         if self._queue.accepting:
             self.post(message, priority=priority)
@@ -115,7 +117,7 @@ class Ref(Generic[M]):
 
     @enable_ki_protection
     def cancel(self) -> None:
-        """Cancel the actor's task, shielded or not. Its unread mail is dropped."""
+        """Cancel the actor's task, shielded or not. Its unread mail is dropped, and it does not restart."""
         self._scope.cancel()
 
     @property
@@ -136,21 +138,21 @@ class Ref(Generic[M]):
             self.tell_nowait(message, priority=priority)
             return
         except MailboxFullError:
-            lane = self._queue.priority if priority else self._queue.ordinary
+            buffer = self._queue.priority if priority else self._queue.ordinary
         self._refuse_own_actor()
-        await lane.wait_to_put(message)
+        await buffer.wait_to_put(message)
 
     def _refusal(self) -> ActorExitedError:
         return ActorExitedError(self.name, self._crash, running=not self.exited)
 
     def _refuse_own_actor(self) -> None:
-        """While the task that reads the mailbox waits, no answer and no room can come. Its workers may wait."""
+        """Raise in the task that reads the mailbox: while it waits, no answer or room can come. Workers may wait."""
         task = current_task()
         if task is self._task or task is self._queue.reader:
             raise ActorError(f"actor {self.name!r} would wait for itself: it cannot read its mail while it waits")
 
     def _refuse_own_tasks(self) -> None:
-        """An actor ends only after every task in its nurseries, so none of those can see it end."""
+        """Raise in the actor's task and in every task of its nurseries, since it ends only after they have."""
         task: Task | None = current_task()
         while task is not None:
             if task is self._task:
@@ -165,15 +167,29 @@ class Ref(Generic[M]):
         interruptible: bool,
     ) -> None:
         self._task = current_task()
+        is_restart = False
         try:
-            with self._scope:
-                await (_interruptibly(actor, self._mailbox) if interruptible else actor(self._mailbox))
-        except Exception as error:
-            # An actor that calls `receive` in a loop of its own need not catch the end of its mail.
-            read_everything = not self._queue.accepting and len(self._mailbox) == 0
-            if not (isinstance(error, trio.EndOfChannel) and read_everything):
-                self._crash = error
-                log.exception("actor %r crashed", self.name)
+            while True:
+                try:
+                    with self._scope:
+                        if is_restart:  # or an actor that crashes at once would keep every other task waiting
+                            await trio.lowlevel.checkpoint()
+                        await (_interruptibly(actor, self._mailbox) if interruptible else actor(self._mailbox))
+                except Exception as error:
+                    # An actor that calls `receive` in a loop of its own need not catch the end of its mail.
+                    if not (isinstance(error, trio.EndOfChannel) and self._has_read_everything()):
+                        self._crash = error
+                if self._crash is None:
+                    break
+                is_restart = self._may_restart()
+                log.error("actor %r crashed%s", self.name, ", and restarts" if is_restart else "", exc_info=self._crash)
+                if not is_restart:
+                    break
+                self._scope = trio.CancelScope(shield=self._scope.shield)  # a scope can be entered only once
+                self._queue.fail_read_requests(lambda: ActorExitedError(self.name, self._crash))
+                if on_crash is not None:
+                    on_crash(self._crash)
+                self._crash = None
         finally:
             self._exited.set()
             self._queue.close(self._refusal)
@@ -183,10 +199,20 @@ class Ref(Generic[M]):
         if self._crash is not None and on_crash is not None:
             on_crash(self._crash)
 
+    def _has_read_everything(self) -> bool:
+        """Whether the mailbox is empty for good, since it was stopped or closed."""
+        return not self._queue.accepting and len(self._mailbox) == 0
+
+    def _may_restart(self) -> bool:
+        """Whether the actor starts again after a crash. If so, that is counted against its limit."""
+        scope, restarts = self._scope, self._queue.restarts
+        cancelled = scope.cancel_called or (not scope.shield and trio.current_effective_deadline() == -math.inf)
+        return restarts is not None and not cancelled and not self._has_read_everything() and restarts.spend()
+
 
 @disable_ki_protection
 async def _interruptibly(actor: Callable[[Mailbox[M]], Awaitable[object]], mailbox: Mailbox[M]) -> None:
-    """Without this frame the actor would inherit the protection of `_run`, and Ctrl-C could not end a busy loop."""
+    """Run the actor open to Ctrl-C. It would otherwise inherit the protection of `_run`, even in a busy loop."""
     await actor(mailbox)
 
 
@@ -201,17 +227,24 @@ def spawn(
     shield: bool = False,
     interruptible: bool = True,
     on_crash: Callable[[Exception], object] | None = None,
+    restart: Restart | None = None,
 ) -> Ref[M]:
     """Run `actor(mailbox)` in `nursery`. Raises `ValueError` for a capacity below 1.
 
     A crash does not reach the nursery: it is logged, passed to `on_crash` and returned by `wait_exit`.
+    With `restart`, the actor is then called again, with the same ref and its unread mail, and the requests that it
+    had read fail. `on_crash` gets every crash, and `wait_exit` only one that ended the actor.
+
     With `shield`, the nursery's cancellation does not reach the actor, so that it can be stopped in order.
     Its owner must then stop it or call `cancel` on every path out.
 
     Ctrl-C can raise KeyboardInterrupt in the actor, as in any task, and that does reach the nursery. With
     `interruptible=False`, Trio hands it to the main task instead; such an actor must never block or spin.
     """
+    if not isinstance(restart, Restart | None):
+        raise TypeError(f"restart must be a Restart, such as Restart(times=3, within=5), not {restart!r}")
     name = name or str(getattr(actor, "__name__", "actor"))
     ref: Ref[M] = Ref(name, Mailbox(capacity, priority_capacity), trio.CancelScope(shield=shield))
+    ref._queue.restarts = None if restart is None else RestartBudget(restart)
     nursery.start_soon(ref._run, actor, on_crash, interruptible, name=name)
     return ref

@@ -1,4 +1,4 @@
-"""The two ends of a request: the actor answers through a `ReplyTo`, and the asker waits for the `Answer`."""
+"""The two ends of a request: the actor answers through a `ReplyTo`, and the asker waits for the `ReplyState`."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -9,10 +9,10 @@ from trio.lowlevel import Abort, Task, enable_ki_protection
 R = TypeVar("R")
 
 # One actor's open requests. Whoever takes a request out of it settles the answer, so that happens once.
-Unanswered: TypeAlias = "dict[ReplyTo[Any], Answer[Any]]"
+Unanswered: TypeAlias = "dict[ReplyTo[Any], ReplyState[Any]]"
 
 
-class Answer(Generic[R]):
+class ReplyState(Generic[R]):
     """The result of one request, and the tasks that wait for it."""
 
     __slots__ = ("_error", "_value", "_waiting", "done", "request")
@@ -75,7 +75,7 @@ class PendingReply(Generic[R]):
 
     __slots__ = ("_answer", "_refuse_own_actor")
 
-    def __init__(self, answer: Answer[R], refuse_own_actor: Callable[[], None]) -> None:
+    def __init__(self, answer: ReplyState[R], refuse_own_actor: Callable[[], None]) -> None:
         self._answer = answer
         self._refuse_own_actor = refuse_own_actor
 

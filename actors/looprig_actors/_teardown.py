@@ -10,7 +10,7 @@ import trio
 
 @attrs.frozen
 class Step:
-    """`run` is an async function, or a plain one that does not block. `timeout` is in seconds."""
+    """One step of a teardown. `run` is async, or a plain function that does not block. `timeout` is in seconds."""
 
     name: str
     run: Callable[[], Awaitable[object] | None]

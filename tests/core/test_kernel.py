@@ -9,7 +9,7 @@ import trio
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 import looprig_actors
-from looprig_actors import ActorError, ActorExitedError, MailboxFullError, Step, spawn, tear_down
+from looprig_actors import ActorError, ActorExitedError, MailboxFullError, Restart, Step, spawn, tear_down
 
 
 def recorder(seen, go):
@@ -291,6 +291,7 @@ def test_ctrl_c_at_any_line_of_the_kernel_ends_the_program(default_sigint):
             pending = ref.ask_nowait(itself)
             await ref.ask(itself)
             await pending.wait()
+            await spawn(nursery, lambda mailbox: 1 / 0, restart=Restart(times=1)).wait_exit()
             stuck = spawn(nursery, lambda mailbox: trio.sleep_forever())
             await stuck.tell(1)
             await tear_down([Step("stuck", stuck.stop, 1), Step("echo", ref.stop, 1)], nursery)
