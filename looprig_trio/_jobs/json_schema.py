@@ -1,83 +1,57 @@
-"""Checking a value against the JSON Schema keywords that tools use. Any other keyword lets every value pass."""
+"""Checking arguments against a tool's JSON Schema, with `jsonschema`. This file is also the program that does so.
 
-import operator
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+The check has a process of its own, because a schema may be a stranger's and nothing can stop it in this one: `re`
+holds the interpreter lock while a pattern backtracks, and a few `$ref`s can double the work at each level.
+"""
+
+import faulthandler
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
 from typing import Any
 
-_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-    "null": (type(None),),
-}
-
-# From a keyword to the type that it is about, and to whether a value of that type keeps to it.
-_RULES: dict[str, tuple[str, Callable[[Any, Any], object]]] = {
-    "minimum": ("number", operator.ge),
-    "maximum": ("number", operator.le),
-    "exclusiveMinimum": ("number", operator.gt),
-    "exclusiveMaximum": ("number", operator.lt),
-    "minLength": ("string", lambda text, least: len(text) >= least),
-    "maxLength": ("string", lambda text, most: len(text) <= most),
-    "pattern": ("string", lambda text, pattern: re.search(pattern, text)),
-    "minItems": ("array", lambda items, least: len(items) >= least),
-    "maxItems": ("array", lambda items, most: len(items) <= most),
-}
+_CHECK_SECONDS, _PROCESS_SECONDS = 2, 20
 
 
 def misfit(arguments: dict[str, Any], schema: Mapping[str, Any]) -> str | None:
-    """The first way in which they do not fit, if there is one."""
-    return next(_misfits(arguments, schema, schema, "arguments"), None)
+    """Say why the arguments do not fit or cannot be checked, or return `None`. It blocks, so call it in a thread."""
+    program, env = [sys.executable, "-P", __file__], os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    try:
+        job = json.dumps([arguments, schema], default=dict).encode()
+        done = subprocess.run(program, input=job, env=env, capture_output=True, timeout=_PROCESS_SECONDS)
+        if done.returncode == 0:
+            return json.loads(done.stdout)  # type: ignore[no-any-return]
+        said = done.stderr.decode().splitlines() or [f"the check ended with status {done.returncode}"]
+        why = f"it took over {_CHECK_SECONDS} s" if b"Timeout (" in done.stderr else said[-1]
+    except Exception as error:
+        why = type(error).__name__
+    return f"they cannot be checked against the tool's schema: {why:.300}"
 
 
-def _misfits(value: Any, schema: Any, root: Mapping[str, Any], where: str) -> Iterator[str]:
-    if schema is False:
-        yield f"{where} is unknown"
-    if not isinstance(schema, Mapping):
-        return
-    for keyword, wanted in schema.items():
-        if not _keeps_to(value, keyword, wanted):
-            yield f"{where} does not fit its schema ({keyword}: {wanted!r:.200})"
-    for part in *schema.get("allOf", ()), _referred_to(schema, root):
-        yield from _misfits(value, part, root, where)
-    choices = schema.get("anyOf") or schema.get("oneOf")
-    if choices and all(any(_misfits(value, choice, root, where)) for choice in choices):
-        yield f"{where} has none of the forms that its schema allows"
-    if isinstance(value, dict):
-        yield from (f"{where}.{name} is missing" for name in schema.get("required", ()) if name not in value)
-        others = None if "patternProperties" in schema else schema.get("additionalProperties")
-        for name, item in value.items():
-            yield from _misfits(item, schema.get("properties", {}).get(name, others), root, f"{where}.{name:.100}")
-    elif isinstance(value, list):
-        first = schema.get("prefixItems", ())
-        for index, item in enumerate(value):
-            of_item = first[index] if index < len(first) else schema.get("items")
-            yield from _misfits(item, of_item, root, f"{where}[{index}]")
+def _check(arguments: dict[str, Any], schema: dict[str, Any]) -> str | None:
+    import jsonschema as js
+    import referencing
+
+    faulthandler.dump_traceback_later(_CHECK_SECONDS, exit=True)  # ends this process, even if its parent has died
+    # Servers often name no draft, or the wrong one. So take the first in which the schema is valid.
+    newest = js.Draft202012Validator
+    drafts = js.validators.validator_for(schema, newest), newest, js.Draft201909Validator, js.Draft4Validator
+    schema.pop("$schema", None)
+    draft = next((each for each in drafts if each(each.META_SCHEMA).is_valid(schema)), None)
+    if draft is None:
+        sys.exit(f"it is not valid at {next(newest(newest.META_SCHEMA).iter_errors(schema)).json_path}")
+    # A keyword of another draft counts too, but for `exclusiveMinimum` and its twin, whose meaning changed.
+    others = js.Draft7Validator.VALIDATORS | newest.VALIDATORS
+    added = {name: others[name] for name in others.keys() - draft.VALIDATORS if not name.startswith("exclusive")}
+    validator = js.validators.extend(draft, added)(schema, registry=referencing.Registry())  # which fetches nothing
+    if (error := js.exceptions.best_match(validator.iter_errors(arguments))) is None:
+        return None
+    names_a_key = error.validator in ("required", "additionalProperties")  # other messages quote the whole value
+    what = error.message if names_a_key else f"{error.validator}: {error.validator_value!r}"
+    return f"arguments{error.json_path[1:200]} does not fit its schema ({what:.200})"
 
 
-def _keeps_to(value: Any, keyword: str, wanted: Any) -> bool:
-    if keyword == "type":
-        names = wanted if isinstance(wanted, list) else [wanted]
-        return any(type(value) in _TYPES.get(name, (type(value),)) for name in names)
-    if keyword in ("enum", "const"):
-        return value in (wanted if keyword == "enum" else [wanted])
-    # An old draft has `exclusiveMinimum: true` beside `minimum`.
-    if keyword in _RULES and not isinstance(wanted, bool):
-        kind, holds = _RULES[keyword]
-        with suppress(re.error):  # a pattern in another dialect
-            return type(value) not in _TYPES[kind] or bool(holds(value, wanted))
-    return True
-
-
-def _referred_to(schema: Mapping[str, Any], root: Mapping[str, Any]) -> Any:
-    """Nothing is fetched: only a reference into the same schema is followed."""
-    head, *path = str(schema.get("$ref")).split("/")
-    target: Any = root if head == "#" else None
-    for name in path:
-        target = target.get(name) if isinstance(target, Mapping) else None
-    return target
+if __name__ == "__main__":
+    print(json.dumps(_check(*json.load(sys.stdin))))

@@ -219,9 +219,10 @@ class Desk:
                 raise ToolError("only a call to one of the rig's own tools can be changed")
             # `screen` normalizes only a call that the policy still gates.
             arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
+            scope = CallScope(site, call.id, call.name)
             if not isinstance(tool, FunctionTool):
-                check_against_schema(arguments, tool.schema)
-            screening = await screen(tool, call, CallScope(site, call.id, call.name), Approved.at(shown))
+                await scope.run_in_thread(partial(check_against_schema, arguments, tool.schema))
+            screening = await screen(tool, call, scope, Approved.at(shown))
             if screening.denial:
                 raise ToolError(screening.denial)
             return screening.gated

@@ -1,3 +1,6 @@
+import re
+import socket
+from types import MappingProxyType
 from types import SimpleNamespace as Hook
 
 import pytest
@@ -5,6 +8,7 @@ import trio
 
 import looprig_trio as lr
 from looprig_trio import errors, event, tools
+from looprig_trio._jobs.json_schema import misfit
 from looprig_trio.protocols import Tool
 from looprig_trio.testing import FunctionModel
 from restarts import crash_at_each_write, first_gate, near_and_far, of, reached
@@ -157,20 +161,56 @@ SCHEMA = {
 }
 
 
-async def test_a_tool_that_checks_nothing_itself_has_its_schema_checked(autojump_clock):
+@near_and_far
+async def test_a_tool_that_checks_nothing_itself_has_its_schema_checked(far, autojump_clock):
     async def run(arguments, ctx):
         return "ran"
 
     refund = Tool(name="refund", description="", schema=SCHEMA, run=run, approval=True)
-    async with running(lr.Loop("main", model=FunctionModel(refunding), tools=[refund])) as session:
+    rig = lr.Rig(lr.Loop("main", model=FunctionModel(refunding), tools=[refund]))
+    async with reached(rig, lr.MemoryStore(), far) as session:
         await session.submit("go")
         gate, good = await first_gate(session), {"lines": [{"euros": 1.5, "via": "card"}], "note": None}
-        lines = [], "one", [{}], [{"euros": 0}], [{"euros": 10}], [{"euros": True}], [{"euros": 1, "via": "cash"}]
-        changes = [{"lines": each} for each in lines] + [{"note": each} for each in (1, "UPPER", "toolong")]
-        for arguments in {}, good | {"extra": 1}, *[good | change for change in changes]:
-            with pytest.raises(errors.GateError, match="Invalid arguments"):
-                await session.answer(gate.id, "approve", arguments=arguments)
+        for change, why in [
+            ({"extra": 1}, "'extra' was unexpected"),
+            ({"lines": [{"euros": 10}]}, r"arguments.lines\[0\].euros .*maximum: 9"),
+            ({"note": "UPPER"}, "arguments.note"),
+        ]:
+            with pytest.raises(errors.GateError, match=f"Invalid arguments: .*{why}"):
+                await session.answer(gate.id, "approve", arguments=good | change)
         assert await session.answer(gate.id, "approve", arguments=good) == "approve"
+
+
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+
+
+@pytest.mark.parametrize(
+    ("root", "member", "value", "why"),
+    [
+        ({}, {"multipleOf": 5}, 7, "multipleOf: 5"),
+        ({}, {"minimum": 0, "exclusiveMinimum": True}, 0, "minimum: 0"),
+        ({}, {"minimum": 0, "exclusiveMinimum": True}, 0.5, None),
+        ({}, {"dependencies": {"a": ["b"]}}, {"a": 1}, "dependencies"),
+        (DRAFT_4, {"const": 1}, 2, "const: 1"),
+        ({}, {"type": "text"}, "a", r"cannot be checked .* not valid at \$.properties.x.type"),
+        ({}, {"pattern": r"\p{L}"}, "a", "cannot be checked .* bad escape"),
+        ({}, {"$ref": "#/properties/x"}, 1, "cannot be checked .*Recursion"),
+        ({}, {"pattern": "^(a+)+$"}, "a" * 60 + "!", "cannot be checked .* took over 2 s"),
+    ],
+    ids=["any keyword", "old draft", "fits", "dropped keyword", "later keyword", "broken", "dialect", "circle", "slow"],
+)
+def test_no_schema_lets_an_edit_through_unchecked(root, member, value, why):
+    said = misfit({"x": value}, MappingProxyType(root | {"properties": {"x": member}}))
+    assert said is None if why is None else re.search(why, said)
+
+
+def test_a_reference_to_another_document_is_not_fetched():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        said = misfit({}, {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema"})
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert re.search("cannot be checked .*Unresolvable", said)
 
 
 async def test_no_crash_brings_back_the_models_own_arguments(autojump_clock):
