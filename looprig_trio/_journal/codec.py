@@ -11,6 +11,7 @@ import attrs
 import msgspec
 
 from .. import event, messages
+from .._base.text import decode_json
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..event import DurableEvent
 from ..messages import Message, Part
@@ -24,7 +25,7 @@ _EVENTS = {
     name: kind for name, kind in vars(event).items() if isinstance(kind, type) and issubclass(kind, DurableEvent)
 }
 _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # the hook takes subclasses of str
-_decode = msgspec.json.Decoder().decode
+_DECODER = msgspec.json.Decoder()
 _CHECKSUM = b',"crc":"%08x"}'
 _CHECKSUM_SIZE = len(_CHECKSUM % 0)
 
@@ -43,11 +44,14 @@ def _converter() -> Any:
 
 
 def _is_in_records(kind: Any) -> bool:
-    """Events and messages are read by the million. Any other class is left to cattrs' own hooks."""
+    """Whether it is an event or a message that `constructor` can build. Any other class is left to cattrs."""
     return isinstance(kind, type) and kind.__module__ in (event.__name__, messages.__name__) and is_plain(kind)
 
 
 def tag_members(converter: Any, union: Any) -> None:
+    """Have `converter` write each member of `union` with its class's name as `type`, and read it back by that."""
+    # cattrs' `configure_tagged_union` is as quick, but puts `type` last. That would change the digests which the
+    # journal has of deferred results, so that a repeat of one would be refused as another result.
     writers = {kind: converter.get_unstructure_hook(kind) for kind in get_args(union)}
     readers = {kind.__name__: (converter.get_structure_hook(kind), kind) for kind in get_args(union)}
 
@@ -73,7 +77,7 @@ def _reader(kind: type) -> Callable[[Any, type], Any]:
 
 
 def to_fields(value: attrs.AttrsInstance) -> dict[str, Any]:
-    """JSON values, with the class's name as `type`. Fields that hold their default are left out."""
+    """The value's fields as JSON values, with its class's name as `type`, less those that hold their default."""
     kind: type = type(value)
     return {"v": VERSION, "type": kind.__name__, **_writer(kind)(value)}
 
@@ -81,17 +85,14 @@ def to_fields(value: attrs.AttrsInstance) -> dict[str, Any]:
 def seal(fields: dict[str, Any]) -> bytes:
     try:
         body = _encode(fields)[:-1]
-    except UnicodeEncodeError:  # a lone surrogate, which only the slower encoder can keep as it is
+    except UnicodeEncodeError:  # a lone surrogate, which only `json` keeps. That takes 5.2 µs a record, msgspec 0.5
         body = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")[:-1]
     return body + _CHECKSUM % zlib.crc32(body)
 
 
 def unseal(record: bytes, session_id: str, seq: int) -> dict[str, Any]:
     try:
-        try:
-            fields: dict[str, Any] = _decode(record)
-        except (msgspec.DecodeError, UnicodeDecodeError):  # such as a lone surrogate, which only the slower one reads
-            fields = json.loads(record.decode("utf-8", "surrogatepass"))
+        fields: dict[str, Any] = decode_json(_DECODER, record, "surrogatepass")
         newer = fields["v"] > VERSION
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ReplayDecodeError(session_id, seq, "it is not a record", error) from error

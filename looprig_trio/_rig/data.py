@@ -1,4 +1,9 @@
-"""The data in a Python value, as JSON. An object's attributes and its `repr` are no data: they may hold a key."""
+"""The data in a Python value, as JSON. An object's attributes and its `repr` are no data: they may hold a key.
+
+`msgspec.to_builtins` cannot do this alone, even with a hook, which it asks only about types that it does not know. It
+shows fields that have `repr=False`, drops a named tuple's names, and makes base64 of bytes that are text. Tables,
+arrays and rows are known by their methods, so that none of their libraries has to be imported.
+"""
 
 import base64
 import dataclasses
