@@ -99,7 +99,7 @@ async def screen(tool: Tool, call: ToolCall, ctx: CallScope, approved: Approved 
             gated.append(requirement)
     if not (gated or always_asks or approved):
         return Screening(request, call)
-    values = all_values(tool, call.arguments)
+    values = all_values(tool, call.arguments, ctx)
     moved = approved is not None and not approved.are(values)
     if (always_asks or moved) and not gated:
         gated.append(use_of(tool.name))

@@ -7,14 +7,17 @@ import attrs
 
 from .._base.text import write_json
 from .._rig.function import FunctionTool
+from .._rig.settled import SettledValues
 from .._rig.shown import NOT_SHOWN
 from ..event import GateOpened
 from ..messages import ToolCall
-from ..protocols import Tool
+from ..protocols import Tool, ToolContext
 
 
-def all_values(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
-    """What a call with these arguments would run with, defaults included. `ToolError` if it cannot run."""
+def all_values(tool: Tool, arguments: dict[str, Any], ctx: ToolContext | None = None) -> dict[str, Any]:
+    """What a call would run with, defaults included, or `ToolError`. Pass the `ctx` that its `prepare` was given."""
+    if isinstance(tool.normalize, SettledValues):
+        return tool.normalize(arguments, ctx)
     values = arguments if tool.normalize is None else tool.normalize(arguments)
     members = tool.schema.get("properties")
     if isinstance(tool, FunctionTool) or not isinstance(members, dict):

@@ -213,14 +213,19 @@ def tool(
         if _is_method(fn):
             make = partial(_MethodTool, bind=lambda instance: decorate(_bound(fn, instance), _bound(prepare, instance)))
         read = values.to_run if prepares else lambda arguments, _: parameters.check(arguments)
+
+        def run(arguments: dict[str, Any], ctx: ToolContext) -> Awaitable[Any]:
+            return function.call(read(arguments, own_context(ctx)), ctx, in_thread=True)
+
+        run.calls = fn  # type: ignore[attr-defined]  # `aio` picks the event loop by it
         return make(
             function=fn,
             name=tool_name,
             description=docstring,
             schema=parameters.schema,
-            run=lambda arguments, ctx: function.call(read(arguments, own_context(ctx)), ctx, in_thread=True),
+            run=run,
             prepare=_preparer(prepare, function, values) if prepares else None,
-            normalize=values.to_show,
+            normalize=values,
             idempotent=idempotent,
             approval=approval,
             sequential=sequential,

@@ -1,16 +1,12 @@
 """One set of values for a call's `prepare`, gate and run, even where a validator or a factory gives new ones."""
 
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .._base.text import write_json
 from ..protocols import ToolContext
 from .parameters import Parameters
-
-# `Tool.normalize` is not told whose call it is, but it follows `prepare` in the same task.
-_being_prepared: ContextVar[ToolContext | None] = ContextVar("call being prepared", default=None)
 
 
 class SettledValues:
@@ -25,11 +21,11 @@ class SettledValues:
             first = write_json(arguments), self._parameters.check(arguments)
             with suppress(TypeError):  # a test may pass a stand-in for the context, such as `None`
                 self._first[ctx] = first
-        _being_prepared.set(ctx)
         return self.to_run(arguments, ctx)
 
-    def to_show(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._parameters.normalize(arguments, self.to_run(arguments, _being_prepared.get()))
+    def __call__(self, arguments: dict[str, Any], ctx: ToolContext | None = None) -> dict[str, Any]:
+        """Serve as the tool's `normalize`. With the `ctx` of a prepared call, give the values that it has settled."""
+        return self._parameters.normalize(arguments, self.to_run(arguments, ctx))
 
     def to_run(self, arguments: dict[str, Any], ctx: ToolContext | None) -> dict[str, Any]:
         # Read again, so that a validator can refuse what went stale at the gate, and `prepare` has its own copy.
@@ -40,7 +36,7 @@ class SettledValues:
         return values
 
     def _first_values(self, arguments: dict[str, Any], ctx: ToolContext | None) -> dict[str, Any] | None:
-        """None if the call was not prepared, or its arguments have been edited since."""
+        """The values that were read when the call was prepared. `None` if it was not, or has been edited since."""
         with suppress(TypeError, KeyError):
             written, values = self._first[ctx]  # type: ignore[index]
             return values if written == write_json(arguments) else None

@@ -33,10 +33,8 @@ def closed() -> errors.SessionError:
 
 
 def needs_trio(fn: object) -> bool:
-    """Whether it is marked so, or ours. A `FunctionModel` is ours, but all that it does is call the user's code."""
-    fn = fn.func if isinstance(fn, partial) else fn
-    package = str(getattr(fn, "__module__", "")).split(".")
-    return getattr(fn, "runs_on_trio", False) is True or (package[0] == "looprig_trio" and "testing" not in package)
+    """Whether the function has the mark of `runs_on_trio`. Any other runs on asyncio, this package's own too."""
+    return getattr(fn.func if isinstance(fn, partial) else fn, "runs_on_trio", False) is True
 
 
 class TrioCall:

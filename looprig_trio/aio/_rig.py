@@ -1,6 +1,5 @@
 """A copy of a rig in which the user's code runs on asyncio. What needs Trio stays as it is."""
 
-import contextvars
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 from .. import Loop, Model, ModelRequest, ModelResponse, Rig
 from ..models import Fallback
 from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
-from ._calls import HeldOnHost, HostCall, current_call, needs_trio, on_host, on_trio
+from ._calls import HeldOnHost, HostCall, needs_trio, on_host, on_trio
 from ._handles import PostedEmit, handle_of, original_rigs
 
 T = TypeVar("T")
@@ -45,35 +44,17 @@ def _with_ctx(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
     return call
 
 
-def _prepare(prepare: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """`normalize` follows in the caller's task, and knows its call by a context variable that `prepare` has set."""
-
-    async def with_variables(arguments: object, ctx: object) -> tuple[Any, contextvars.Context]:
-        return await on_host(prepare, arguments, ctx), contextvars.copy_context()
-
-    async def call(arguments: object, ctx: object) -> Any:
-        request, variables = await on_host(with_variables, arguments, handle_of(ctx))
-        for variable, value in variables.items():
-            if variable is not current_call:
-                variable.set(value)
-        return request
-
-    return call
-
-
 def _is_plain(fn: Any) -> bool:
     fn = fn.func if isinstance(fn, partial) else fn
     return not inspect.iscoroutinefunction(fn if inspect.isroutine(fn) else type(fn).__call__)
 
 
 def _tool(tool: Tool) -> Tool:
-    # The `run` and `prepare` that `@tool` makes are ours, but they call the user's functions.
-    function = getattr(tool, "function", None)
-    body = function if function is not None and needs_trio(tool.run) else tool.run
+    body = getattr(tool.run, "calls", tool.run)  # the `run` that `@tool` makes names the user's function
     changes: dict[str, object] = {}
-    if tool.prepare is not None and (function is not None or not needs_trio(tool.prepare)):
-        changes["prepare"] = _prepare(tool.prepare)
-    if body is function and _is_plain(function):  # it goes to a thread, and needs no task on the way
+    if tool.prepare is not None and not needs_trio(tool.prepare):
+        changes["prepare"] = _with_ctx(tool.prepare)
+    if body is not tool.run and _is_plain(body):  # it goes to a thread, and needs no task on the way
         changes["run"] = lambda arguments, ctx: on_trio(tool.run, arguments, handle_of(ctx))
     elif not needs_trio(body):
         changes["run"] = _with_ctx(tool.run)

@@ -4,6 +4,7 @@ import attrs
 
 from .._base.extras import needs_extra
 from ..protocols import Emit, ForeignTurn, ModelResponse
+from ..protocols.bridge import runs_on_trio
 from ._options import AgentOptions
 
 
@@ -24,6 +25,7 @@ class AcpEngine(AgentOptions):
         with needs_extra("acp"):  # now, since the import would hold up every session later
             import acp  # noqa: F401
 
+    @runs_on_trio
     async def prompt(self, turn: ForeignTurn, emit: Emit) -> ModelResponse:
         """Have the loop's agent take one turn, starting it if need be. `ModelError` if it fails.
 

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 from trio_util import AsyncValue, move_on_when
 
 from .. import Runtime
+from ..aio import runs_on_trio
 from ..errors import SessionError, SessionErrorKind
 from ._access import Access
 from ._answers import with_causes
@@ -52,6 +54,7 @@ class Service:
             self._nursery.start_soon(answer, name="looprig request")
 
     @trio.lowlevel.enable_ki_protection
+    @runs_on_trio
     async def _run(self, recover_every: float) -> None:
         async with trio.open_nursery() as self._nursery:
             self._running.set()
@@ -66,7 +69,7 @@ class Service:
                 _services.set(tuple(service for service in open_services() if service is not self))
 
     def start(self, recover_every: float) -> None:
-        self.runtime.start_task(lambda: self._run(recover_every), linger=_DRAIN_SECONDS, name="looprig service")
+        self.runtime.start_task(partial(self._run, recover_every), linger=_DRAIN_SECONDS, name="looprig service")
         _services.set((*open_services(), self))
 
     async def _recover(self) -> int:

@@ -7,6 +7,7 @@ import sys
 import threading
 import uuid
 from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import attrs
@@ -18,7 +19,9 @@ import trio.lowlevel
 import looprig_trio as lr
 from aio.loops import on_asyncio, running, uses_asyncio
 from looprig_trio import aio, models
+from looprig_trio.foreign import AcpEngine
 from looprig_trio.protocols.bridge import runs_on_trio
+from looprig_trio.serve import create_app
 from looprig_trio.testing import FunctionModel
 from looprig_trio.tools import Files, Request, Requirement, command
 from provider_server import Says, provider_server
@@ -90,6 +93,19 @@ async def test_plain_functions_run_in_threads_and_a_coroutine_that_one_returns_o
     async with running(lr.Loop("a", model=script, tools=[plain, decorated, marked])) as session:
         await session.ask("go")
         assert await texts(session) == ["false", "awaited", "on Trio"]
+
+
+@on_asyncio
+async def test_only_the_mark_says_where_a_function_runs():
+    @lr.tool
+    async def inner():
+        return await uses_asyncio("on asyncio")
+
+    inner.function.__module__ = "looprig_trio.tools"
+    rebuilt = lr.protocols.Tool(name="rebuilt", description="", schema=inner.schema, run=inner.run)
+    async with running(lr.Loop("a", model=Script([call("inner"), call("rebuilt")]), tools=[inner, rebuilt])) as session:
+        await session.ask("go")
+        assert await texts(session) == ["on asyncio", "on asyncio"]
 
 
 @on_asyncio
@@ -248,6 +264,18 @@ async def test_a_tool_defers_through_a_hook_and_submits_to_its_session():
         await session.complete(await calls.get(), "shipped")
         assert (await tickets[0].reply()).text == "done"
         assert await texts(session) == ["SHIPPED"]
+
+
+@on_asyncio
+async def test_our_engine_and_the_http_service_stay_on_trio(tmp_path, caplog):
+    agent = [sys.executable, Path(__file__).parents[1] / "foreign" / "agent.py"]
+    engine = AcpEngine(agent, env={"AGENT_HOME": str(tmp_path)})
+    rig = lr.Rig(lr.ForeignLoop("coder", engine="acp"), engines={"acp": engine})
+    async with aio.open_runtime(rig, store=lr.MemoryStore()) as runtime:
+        service = create_app(runtime, authorize=lambda _: None).state.service
+        assert (await runtime.ref("s").ask("say hi")).text == "hi"
+        assert not service.closed.is_set()
+    assert (service.closed.is_set(), [each for each in caplog.records if each.exc_info]) == (True, [])
 
 
 @on_asyncio
