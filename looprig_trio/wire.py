@@ -18,7 +18,7 @@ __all__ = ["to_json"]
 
 
 def to_json(value: attrs.AttrsInstance) -> dict[str, Any]:
-    """The fields of an event, a message, a `SessionStatus`, a `Gate`, a `Usage` or a `Verification`.
+    """Turn an event, a message, a `SessionStatus`, a `Gate`, a `Usage` or a `Verification` into JSON values.
 
     Events, messages and their parts have their class's name as `type`, and bytes are base64. Strings may hold lone
     surrogates, so write the result with `json.dumps`, which escapes them.

@@ -3,7 +3,7 @@ class ActorError(Exception):
 
 
 class MailboxFullError(ActorError):
-    """`tell_nowait` found no room."""
+    """Raised by `tell_nowait` when the mailbox has no room."""
 
 
 class ActorExitedError(ActorError):

@@ -76,7 +76,10 @@ class StopReason(StrEnum):
 
 
 class SessionState(StrEnum):
-    """A session that is parked at a gate, or at a deferred call, stays in that state after it has stopped."""
+    """What a session is doing.
+
+    One that is parked at a gate, or at a deferred call, stays in that state after it has stopped.
+    """
 
     IDLE = auto()
     RUNNING = auto()
@@ -168,7 +171,7 @@ class RequestReason(StrEnum):
 
 
 class AdmissionReason(StrEnum):
-    """Why a lane did not take a run."""
+    """Why a lane did not take a run of a hustle."""
 
     INVALID_CONTEXT = auto()
     INVALID_PARTICIPATION = auto()
@@ -180,7 +183,7 @@ class AdmissionReason(StrEnum):
 
 
 class QueueFailureReason(StrEnum):
-    """Why an admitted run never got its slot."""
+    """Why an admitted run of a hustle never got its slot."""
 
     CANCELED = auto()
     TIMEOUT = auto()
@@ -189,7 +192,7 @@ class QueueFailureReason(StrEnum):
 
 
 class RunStage(StrEnum):
-    """How far a run had come when it failed."""
+    """How far a run of a hustle had come when it failed."""
 
     QUEUE = auto()
     MODEL_RESOLUTION = auto()
@@ -200,7 +203,7 @@ class RunStage(StrEnum):
 
 
 class RunReasonCode(StrEnum):
-    """Why a run failed."""
+    """Why a run of a hustle failed."""
 
     REJECTED = auto()
     CANCELED = auto()

@@ -18,7 +18,7 @@ write_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` with op
 
 
 def parse_json(text: str) -> Any:
-    """`ValueError` for anything but strict JSON."""
+    """Parse strict JSON. Anything else, such as `NaN`, raises `ValueError`."""
     try:
         return _decode(text)
     except RecursionError:
@@ -39,7 +39,7 @@ def decode_json(decoder: msgspec.json.Decoder[T], data: bytes, errors: str) -> T
 
 
 def dump_json(value: object) -> str:
-    """`ValueError` for anything that is not a JSON value."""
+    """Write a value as strict JSON. Anything that is not a JSON value raises `ValueError`."""
     try:
         return _encode(value)
     except (TypeError, RecursionError) as error:
@@ -47,12 +47,12 @@ def dump_json(value: object) -> str:
 
 
 def size_of(text: str) -> int:
-    """In bytes of UTF-8."""
+    """The size of the text, in bytes of UTF-8."""
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
 def clip(text: str, limit: int) -> str:
-    """At most `limit` bytes: the head and the tail, around a marker."""
+    """Shorten text to at most `limit` bytes: its head and its tail, around a marker."""
     if size_of(text) <= limit:
         return text
     data = text.encode(errors="surrogatepass")
@@ -62,5 +62,5 @@ def clip(text: str, limit: int) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows and does not obey."""
+    """Escape text into one line that a terminal shows and does not obey."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -40,7 +40,7 @@ class Approved(NamedTuple):
         return self._same(self.values, values)
 
     def pin(self, tool: Tool, call: ToolCall) -> ToolCall:
-        """The call, with each value that has moved written out as it was shown; or as it is, if that does not help.
+        """Return the call with each value that has changed since the gate written out as shown, if that helps.
 
         The others stay as the model wrote them, since a validator may not give the same for its own output.
         """

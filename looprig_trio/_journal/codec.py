@@ -44,7 +44,7 @@ def _converter() -> Any:
 
 
 def _is_in_records(kind: Any) -> bool:
-    """Whether it is an event or a message that `constructor` can build. Any other class is left to cattrs."""
+    """Whether the class is an event or a message that `constructor` can build. Any other is left to cattrs."""
     return isinstance(kind, type) and kind.__module__ in (event.__name__, messages.__name__) and is_plain(kind)
 
 

@@ -44,7 +44,10 @@ def _parsed(candidates: dict[str, None]) -> list[Any]:
 
 
 def _candidates(text: str) -> Iterator[tuple[str | None, bool]]:
-    """Each stretch that may be JSON, and whether it is in a fence. `None` says that all so far was reasoning."""
+    """Yield each stretch of `text` that may be JSON, and whether it is in a code fence.
+
+    `None` says that all so far was reasoning.
+    """
     fenced, start = False, 0
     at = _past_opening_string(text, 0)
     while token := _IN_PROSE.search(text, at):
@@ -72,12 +75,18 @@ def _candidates(text: str) -> Iterator[tuple[str | None, bool]]:
 
 
 def _after_lead_in(stretch: str) -> str:
-    """A bare number or string counts only if it stands alone, or under a line that ends in a colon."""
+    """The part of a stretch of prose that may be a bare JSON value.
+
+    A bare number or string counts only if it stands alone, or under a line that ends in a colon.
+    """
     return stretch.replace(":\r\n", ":\n").rpartition(":\n")[2]
 
 
 def _past_opening_string(text: str, start: int) -> int:
-    """An answer that is one string may have brackets, tags and backticks in it."""
+    """The position after the JSON string that begins at `start`, if one does.
+
+    An answer that is one string may have brackets, tags and backticks in it.
+    """
     found = _OPENING_STRING.match(text, start)
     return found.end() if found else start
 

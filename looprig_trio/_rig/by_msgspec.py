@@ -16,7 +16,10 @@ _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
 
 
 class MsgspecReader:
-    """`TypeError` or `NameError` for a type that msgspec cannot read."""
+    """Reads JSON values as one type, with msgspec.
+
+    Making one raises `TypeError` or `NameError` if msgspec cannot read the type.
+    """
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind
@@ -41,13 +44,19 @@ class MsgspecReader:
 
 
 def unexplained(error: Exception) -> ValueError:
-    """For an error that is no validator's verdict, such as a default factory's. Its text may hold a secret."""
+    """Log an error that is no validator's verdict, and return one for the model that names only its type.
+
+    The text of such an error, as from a default factory, may hold a secret.
+    """
     log.error("reading a model's JSON raised", exc_info=error)
     return ValueError(f"reading it raised {type(error).__name__}")
 
 
 def _is_model(kind: type) -> bool:
-    """A pydantic model gets here as a field of a class that pydantic cannot read, such as an attrs class."""
+    """Whether the class is a pydantic model.
+
+    One gets here as a field of a class that pydantic cannot read, such as an attrs class.
+    """
     return hasattr(kind, "model_validate_json")
 
 
@@ -79,7 +88,7 @@ def _schema_of(kind: Any, info: types.Type) -> dict[str, Any]:
 
 
 def spelled_out(root: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
-    """One schema of both, with what providers insist on: no reference at the root, and nothing left implied."""
+    """Join a schema and its definitions as providers insist: no reference at the root, and nothing left implied."""
     _state_the_implied([root, definitions])
     if "$ref" in root:
         reference = root.pop("$ref")
@@ -91,7 +100,10 @@ def spelled_out(root: dict[str, Any], definitions: dict[str, Any]) -> dict[str, 
 
 
 def _give_times_a_format(node: Any, info: types.Type, unvisited: dict[str, Any]) -> None:
-    """msgspec calls a time without a zone just a string, which tells the model nothing."""
+    """Add a `format` to each time in a schema.
+
+    msgspec calls a time without a zone just a string, which tells the model nothing.
+    """
     if not isinstance(node, dict):
         return
     inside: list[tuple[Any, types.Type]] = []
@@ -132,7 +144,10 @@ def _state_the_implied(node: object) -> None:
 
 
 def _refuse_unknown_fields(value: Any, info: types.Type, path: str) -> None:
-    """msgspec drops them from attrs classes and dataclasses, so a misspelt one would pass as its default."""
+    """Raise for a key in `value` that its class has no field for.
+
+    msgspec drops such keys from attrs classes and dataclasses, so a misspelt field would pass as its default.
+    """
     if not isinstance(value, (dict, list)):
         return
     match info:

@@ -26,7 +26,7 @@ _MAX_ERRORS = 10
 
 
 class PydanticReader:
-    """`TypeError` for a type that pydantic cannot read.
+    """Reads JSON values as one type, with pydantic. Making one raises `TypeError` if pydantic cannot read the type.
 
     `left_to_msgspec` has the parts that msgspec reads for it, and `complaints` what pydantic would have warned of.
     With `as_member` it reads a dict with one member of that type, since only a member may have an alias or a default.
@@ -68,7 +68,7 @@ class PydanticReader:
         return self._validate(value, strict=False)
 
     def _adapted(self, hint: Any) -> Any:
-        """`hint`, with the parts that pydantic would refuse or ignore put in its terms."""
+        """Rewrite the parts of a type hint that pydantic would refuse or ignore, in its own terms."""
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         if _only_msgspec_reads(hint):
             self.left_to_msgspec.append(hint)
@@ -119,7 +119,10 @@ def _is_in_split_text(value: Any, path: tuple[int | str, ...]) -> bool:
 
 
 def reader_of_all(readers: dict[str, Any], defaults: dict[str, Any]) -> PydanticReader:
-    """Reads a dict with a member for each of `readers`. It is one type, so a validator sees the members before it."""
+    """Make a reader of a dict with a member for each of `readers`.
+
+    It is one type, so a validator sees the members before its own.
+    """
     members: dict[str, Any] = {}
     for name, reader in readers.items():
         members[name] = reader.kind if isinstance(reader, PydanticReader) else _through_msgspec(reader)
@@ -133,7 +136,11 @@ def _typed_dict(name: str, members: dict[str, Any]) -> Any:
 
 
 def _default_field(value: object, declared: Any) -> Any:
-    """By a factory, or pydantic would hand over a copy. But it refuses one beside a default that is `declared`."""
+    """Make a pydantic field whose default is `value`.
+
+    It uses a factory, or pydantic would hand over a copy. But pydantic refuses a factory beside a default that is
+    already `declared`.
+    """
     has_default = declared.default is not PydanticUndefined
     return pydantic.Field(default=value) if has_default else pydantic.Field(default_factory=lambda: value)
 

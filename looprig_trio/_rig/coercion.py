@@ -29,7 +29,7 @@ class Fitted(NamedTuple):
 
 
 def fit(value: Any, schema: Mapping[str, Any], *, coerce: bool) -> Fitted:
-    """`value` with all that could be mended, and whether it now has the types and the keys of `schema`.
+    """Bring `value` as near to `schema` as it can be, and say whether it then has the schema's types and keys.
 
     Bounds and patterns are for the validator that comes next. A time gets its missing seconds even without `coerce`.
     """
@@ -106,7 +106,7 @@ def _has_type(value: Any, schema: Mapping[str, Any]) -> bool:
 
 
 def _readings(value: Any) -> Iterator[Any]:
-    """`value`, and then what else it can mean with nothing lost."""
+    """Yield `value`, and then each other value that it can mean with nothing lost, as "3" can mean 3."""
     yield value
     written = value
     if isinstance(value, str):

@@ -63,7 +63,7 @@ async def drained_async(items: AsyncIterator[Any]) -> list[Any]:
 
 
 def text_of(data: bytes | bytearray | memoryview) -> str:
-    """The text, if that is what the bytes are. Otherwise base64."""
+    """Bytes as a string: their text if they are UTF-8 with no NUL, and otherwise base64."""
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := bytes(data).decode()):
             return text
@@ -81,18 +81,18 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def _field_names(kind: type) -> list[str] | None:
-    """Those of a dataclass or an attrs class, or `None` for any other class."""
+    """The names of the fields of a dataclass or an attrs class, or `None` for any other class."""
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else attrs.has(kind) and attrs.fields(kind)
     return None if fields is False else [field.name for field in fields]
 
 
 def name_of(value: object) -> str:
-    """What stands for an object that has neither data nor a `__str__` of its own."""
+    """The text that stands for an object which has neither data nor a `__str__` of its own."""
     return f"({type(value).__name__}, with no data to show)"
 
 
 class Converter:
-    """Converts one value. `ValueError` or `RecursionError` if it has no end."""
+    """Converts one Python value to JSON values. It raises `ValueError` or `RecursionError` if the value has no end."""
 
     def __init__(self) -> None:
         self.attachments: list[Image | Document] = []

@@ -117,7 +117,7 @@ def _check_model(model: object) -> None:
 
 @attrs.frozen(eq=False)
 class Loop:
-    """One agent.
+    """The definition of one agent: its model, its instructions and its tools.
 
     `instructions` is text, or a function of the session's `deps`. `delegates` names the loops that it may
     start, and `handoffs` those that it may hand its conversation to. `output` is a type for a structured answer.
@@ -224,7 +224,7 @@ class Workspace:
 
 @attrs.frozen(init=False, eq=False)
 class Rig:
-    """A set of definitions. The first loop takes a session's input.
+    """The definitions that a runtime runs: loops, hustles, limits and policy. The first loop takes a session's input.
 
     `access` says "allow", "gate" or "deny" of each requirement that a tool's `prepare` lists. It is a function
     of the requirement, or a mapping from its kind. What it does not mention is gated.
@@ -292,5 +292,5 @@ def hooks_for(rig: Rig, method: str) -> list[Callable[..., Any]]:
 
 
 def shape_of(definition: Loop | Hustle) -> Shape | None:
-    """What its answers have to fit, if it has an `output` type."""
+    """The shape that the answers of a loop or a hustle have to fit, if it has an `output` type."""
     return definition._shape

@@ -8,7 +8,10 @@ _HEADING = re.compile(r"^([A-Z][A-Za-z ]*)(?::[ ]*|[ ]*\n[ ]*-{3,}[ ]*)$", re.MU
 
 
 def description_of(name: str, docstring: str) -> str | None:
-    """In every style an entry is a line that names the parameter, and the lines indented under it."""
+    """Find what a docstring says of the parameter `name`.
+
+    In every style an entry is a line that names the parameter, and the lines indented under it.
+    """
     name = rf"[\\*`]*{re.escape(name)}[*`]*"
     field = rf"[:@](?:param|parameter|arg|argument|key|keyword) (?:[^:]*? )??{name} ?:(.*)"
     plain = rf"(?:[-*] )?{name}(?: ?\(.*?\))?(?: ?:| --?)( .*|)"
@@ -23,7 +26,10 @@ def description_of(name: str, docstring: str) -> str | None:
 
 
 def _sections(docstring: str) -> list[tuple[str, bool]]:
-    """The text of each section, and whether its heading is underlined. Those on results and examples are left out."""
+    """Split a docstring into sections, each with whether its heading is underlined.
+
+    Those on results and examples are left out.
+    """
     headings = list(_HEADING.finditer(docstring))
     ends = [*(heading.start() for heading in headings), len(docstring)]
     sections = []

@@ -41,7 +41,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
 @attrs.frozen(kw_only=True, eq=False)
 class _MethodTool(FunctionTool[..., Any]):
-    """Made in the body of a class. Read from an instance, it is that instance's tool, with no `self` to fill in."""
+    """A tool that was made of a method, in the body of its class.
+
+    Read from an instance, it is that instance's tool, with no `self` to fill in.
+    """
 
     bind: Callable[[object], Tool] = attrs.field(repr=False)
 
@@ -78,7 +81,10 @@ class _Function:
         return (typing.get_args(hint)[0] if metadata_of(hint) else hint) in _CONTEXT_TYPES
 
     def typed_parameters(self) -> dict[str, inspect.Parameter]:
-        """`parameters` with their annotations resolved. No other annotation of the function is needed."""
+        """The parameters that the model fills in, with their annotations resolved.
+
+        No other annotation of the function is needed.
+        """
         typed = {}
         for name, parameter in self.parameters.items():
             try:
@@ -127,12 +133,18 @@ def _bound(fn: Any, instance: object) -> Any:
 
 
 def _finished(result: Any) -> Any:
-    """An iterator does its work as it is read, and that belongs to the call: its errors, its time and its thread."""
+    """Read a result that is an iterator into a list.
+
+    An iterator does its work as it is read, and that belongs to the call: its errors, its time and its thread.
+    """
     return drained(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
 
 
 def own_context(ctx: ToolContext) -> ToolContext:
-    """The runtime's own context, which lasts as long as the call. `aio` wraps it anew for each function."""
+    """The runtime's own context behind `ctx`, which lasts as long as the call.
+
+    `aio` wraps it anew for each function.
+    """
     return getattr(ctx, "__wrapped__", ctx)
 
 

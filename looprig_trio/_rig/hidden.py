@@ -18,7 +18,11 @@ _SCALARS = (str, int, float, type(None))
 
 @lru_cache(maxsize=1024)
 def hidden_fields(kind: Any) -> frozenset[str]:
-    """Those with `repr=False` or pydantic's `exclude=True`. Of attrs, also private ones, and those that it masks."""
+    """The names of a class's fields that must not be shown.
+
+    They are those with `repr=False` or pydantic's `exclude=True`, and of an attrs class also the private ones and those
+    that it masks.
+    """
     if attrs.has(kind):
         return frozenset(each.name for each in attrs.fields(kind) if each.repr is not True or each.name[0] == "_")
     fields: list[tuple[str, Any]] = []

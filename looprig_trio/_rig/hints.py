@@ -14,7 +14,10 @@ import msgspec
 
 
 def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
-    """It leaves a name that is not defined for `resolve`, since not every annotation is needed."""
+    """A function's signature, even if an annotation uses a name that is not defined.
+
+    Such a name is left for `resolve`, since not every annotation is needed.
+    """
     if sys.version_info >= (3, 14):
         import annotationlib
 
@@ -60,7 +63,7 @@ def description_in(metadata: object) -> str | None:
 
 
 def is_field_info(value: object) -> bool:
-    """Whether it came from `pydantic.Field`. Nobody has one before pydantic is imported."""
+    """Whether the value came from `pydantic.Field`. Nobody has one before pydantic is imported."""
     return isinstance(value, getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ()))
 
 
@@ -76,14 +79,14 @@ def is_pydantics(part: Any) -> bool:
 
 
 def is_msgspecs(part: Any) -> bool:
-    """Whether it means something to msgspec and nothing to pydantic."""
+    """Whether a type, or a piece of `Annotated` metadata, means something to msgspec and nothing to pydantic."""
     if isinstance(part, type):
         return attrs.has(part) or issubclass(part, msgspec.Struct)
     return isinstance(part, msgspec.Meta)
 
 
 def parts_of(hint: Any) -> Iterator[Any]:
-    """`hint` and every hint inside it, down through the fields of classes other than pydantic's models."""
+    """Yield `hint` and every hint inside it, down through the fields of classes other than pydantic's models."""
     pending, seen = [hint], {}
     while pending:
         part = pending.pop()

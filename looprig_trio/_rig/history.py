@@ -22,7 +22,9 @@ Fields = Mapping[str, Any]
 
 
 def checked_history(items: Iterable[Message | Fields]) -> tuple[Message, ...]:
-    """The items as messages. Dicts are those of chat completions, the Responses API or Anthropic's Messages API.
+    """Turn an imported history into messages.
+
+    Dicts are those of chat completions, the Responses API or Anthropic's Messages API.
 
     `InvalidArgumentError` names the item that cannot be read, or the call that lacks its result.
     """
@@ -96,7 +98,7 @@ def _from_dict(item: Fields) -> Sequence[Message]:
 
 
 def _user_side(blocks: list[Fields]) -> list[Message]:
-    """Anthropic puts the results of calls into the user's next message."""
+    """Split a user's message into tool results and what the user said. Anthropic puts both into one."""
     messages: list[Message] = []
     said: list[Part] = []
     for block in blocks:

@@ -17,7 +17,7 @@ from .coercion import fit
 from .definitions import need
 from .docstrings import description_of
 from .hints import description_in, is_field_info, is_union, metadata_of
-from .schema import Reader, reader_for, warn
+from .schema import TypeReader, reader_for, warn
 from .shown import DEFAULT, key_of, shown
 
 # What declares a field of a class, in libraries that have no meaning for it in a signature.
@@ -31,11 +31,14 @@ _OTHER_FIELDS = (
 
 
 class BadArgumentsError(ToolError):
-    """The function was not called."""
+    """A call's arguments do not fit the tool's parameters, so its function was not called."""
 
 
 class Parameters:
-    """`parameters` are those that the model fills in, with their annotations resolved."""
+    """A tool's parameters: their JSON schema, and the reading of a call's arguments.
+
+    It is given those that the model fills in, with their annotations resolved.
+    """
 
     def __init__(self, parameters: Mapping[str, inspect.Parameter], docstring: str, *, strict: bool) -> None:
         self._coerce = not strict
@@ -57,7 +60,7 @@ class Parameters:
                 self._show_default(member, self._defaults[name])
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A value for each parameter, by its name in Python."""
+        """Read a call's arguments into a value for each parameter, by its Python name, or raise `BadArgumentsError`."""
         try:
             given = self._reader.read(arguments, coerce=self._coerce)
         except ValueError as error:
@@ -85,7 +88,10 @@ class Parameters:
             raise BadArgumentsError(f"Invalid arguments: they cannot be shown as JSON ({error})") from None
 
     def _hint_of(self, parameter: inspect.Parameter) -> Any:
-        """It also notes the parameter's default, unless that is pydantic's to apply."""
+        """The type to read a parameter as.
+
+        It also notes the parameter's default, unless that is pydantic's to apply.
+        """
         name, default, hint = parameter.name, parameter.default, parameter.annotation
         if parameter.kind is parameter.VAR_KEYWORD and getattr(typing.get_origin(hint), "_name", "") == "Unpack":
             [hint] = typing.get_args(hint)
@@ -103,7 +109,7 @@ class Parameters:
             self._defaults[name] = default
         return hint
 
-    def _reader_of_all(self, readers: dict[str, Reader]) -> Reader:
+    def _reader_of_all(self, readers: dict[str, TypeReader]) -> TypeReader:
         not_plain = {name: reader for name, reader in readers.items() if not isinstance(reader, MsgspecReader)}
         if not_plain:
             from .by_pydantic import field_of, reader_of_all
@@ -120,7 +126,10 @@ class Parameters:
         return MsgspecReader(msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True))
 
     def _show_default(self, member: dict[str, Any], default: object) -> None:
-        """Only one that the model could have written, so neither a sentinel nor the `None` of `city: str = None`."""
+        """Put a parameter's default into its schema, if the model could have written it.
+
+        So neither a sentinel nor the `None` of `city: str = None` is shown.
+        """
         with suppress(TypeError, ValueError, RecursionError):
             value = parse_json(dump_json(msgspec.to_builtins(default, enc_hook=_encode_default, str_keys=True)))
             if fit(value, member | {"$defs": self.schema.get("$defs", {})}, coerce=False).fits:
@@ -136,6 +145,6 @@ def _encode_default(value: Any) -> Any:
 
 
 def _description(hint: Any) -> str | None:
-    """From `Annotated[T, "text"]`, which may be inside an `Optional`."""
+    """The description in `Annotated[T, "text"]`, which may be inside an `Optional`."""
     options = [each for each in typing.get_args(hint) if each is not type(None)] if is_union(hint) else [hint]
     return next(filter(None, map(description_in, metadata_of(options[0]))), None) if len(options) == 1 else None

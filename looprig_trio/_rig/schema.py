@@ -19,12 +19,15 @@ from .by_msgspec import MsgspecReader
 from .hints import description_in, has_part, is_pydantics, metadata_of, parts_of
 
 
-class Reader(Protocol):
+class TypeReader(Protocol):
     kind: Any
     schema: dict[str, Any]
 
     def read(self, value: object, *, coerce: bool) -> Any:
-        """`ValueError` says where `value` does not fit, in words meant for the model."""
+        """Convert a JSON value to the type.
+
+        `ValueError` says where `value` does not fit, in words meant for the model.
+        """
 
 
 class Shape:
@@ -35,14 +38,20 @@ class Shape:
         self.schema = self._reader.schema
 
     def convert(self, value: object) -> Any:
-        """`ValueError` says where `value` does not fit, in words meant for the model."""
+        """Convert a JSON value to the type.
+
+        `ValueError` says where `value` does not fit, in words meant for the model.
+        """
         try:
             return self._reader.read(value, coerce=False)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 
     def parse(self, text: str) -> Any:
-        """As `convert`, of the one answer in `text`. Reasoning, a code fence and other words may be around it."""
+        """Find the one JSON answer in `text`, and `convert` it.
+
+        Reasoning, a code fence and other words may be around it.
+        """
         try:
             value = parse_json(text)
         except ValueError as error:
@@ -60,8 +69,11 @@ class Shape:
         return answers[0]
 
 
-def reader_for(kind: Any, field: str, *, as_member: bool = False) -> Reader:
-    """`DefinitionError` if neither library can read `kind`, and a warning for each part that will not be enforced."""
+def reader_for(kind: Any, field: str, *, as_member: bool = False) -> TypeReader:
+    """Make a reader of `kind`, with whichever library can read it.
+
+    It raises `DefinitionError` if neither can, and warns of each part that will not be enforced.
+    """
     problems = []
     by_pydantic = partial(_by_pydantic, as_member=as_member)
     attempts = (by_pydantic, _by_msgspec) if has_part(kind, is_pydantics) else (_by_msgspec, by_pydantic)
@@ -75,14 +87,14 @@ def reader_for(kind: Any, field: str, *, as_member: bool = False) -> Reader:
     raise DefinitionError(field, f"the type cannot be read from JSON: {'; '.join(problems)}")
 
 
-def _by_msgspec(kind: Any, field: str) -> Reader:
+def _by_msgspec(kind: Any, field: str) -> TypeReader:
     reader = MsgspecReader(kind)
     _warn_of_ignored(field, [each for each in _all_metadata(kind) if not _msgspec_heeds(each)])
     _warn_of_converters(field, kind)
     return reader
 
 
-def _by_pydantic(kind: Any, field: str, *, as_member: bool) -> Reader:
+def _by_pydantic(kind: Any, field: str, *, as_member: bool) -> TypeReader:
     from .by_pydantic import PydanticReader
 
     reader = PydanticReader(kind, as_member=as_member)
@@ -126,7 +138,7 @@ def _warn_of_converters(field: str, kind: Any) -> None:
 
 
 def warn(field: str, problem: str) -> None:
-    """The warning points at the user's definition."""
+    """Warn of a problem with `field`, at the line of the user's definition."""
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("looprig_trio."):
         level, frame = level + 1, frame.f_back

@@ -31,7 +31,10 @@ _PLAIN = (str, int, type(None), Enum, PurePath, date, time, timedelta, Decimal, 
 
 
 def shown(value: Any, written: Any = _NOT_WRITTEN) -> Any:
-    """`value`, which was read from the JSON value `written`. Where reading changed nothing, the two are equal."""
+    """Turn a checked argument back into JSON, for a gate to show.
+
+    `value` was read from the JSON value `written`. Where reading changed nothing, the result is equal to that.
+    """
     kind = type(value)
     unwritten = DEFAULT if written is DEFAULT else _NOT_WRITTEN
     if hasattr(kind, "get_secret_value"):  # what the model wrote is in the conversation already

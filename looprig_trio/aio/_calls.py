@@ -38,7 +38,7 @@ def needs_trio(fn: object) -> bool:
 
 
 class TrioCall:
-    """A Trio task, and asyncio's view of it. `changed` is set when it ends, and by `wake`."""
+    """A Trio task that asyncio code can wait for. `changed` is set when it ends, and by `wake`."""
 
     def __init__(self, fn: Callable[[], Awaitable[Any]]) -> None:
         if (guest := _guest.current()) is None or not guest.users:
@@ -58,13 +58,13 @@ class TrioCall:
         self._guest.linger()
 
     async def wait(self, until: Callable[[], object] = bool) -> None:
-        """Until it has ended, or `until()`. Cancelling this only ends the wait."""
+        """Wait until the task has ended, or `until()` is true. Cancelling this only ends the wait."""
         while not self.done and not until():
             self.changed.clear()
             await self.changed.wait()
 
     async def result(self, until: Callable[[], object] = bool) -> Any:
-        """As `wait`, but with the task's value or error, and cancelling this cancels the task."""
+        """Wait as `wait` does, then return the task's value or raise its error. Cancelling this cancels the task."""
         try:
             await self.wait(until)
         except asyncio.CancelledError:
@@ -101,7 +101,7 @@ async def on_trio(fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any)
 
 
 class HostCall:
-    """An asyncio task, and Trio's view of it. Whoever waits for it also runs what it `post`s, in order."""
+    """An asyncio task that Trio code can wait for. Whoever waits for it also runs what it `post`s, in order."""
 
     def __init__(self, fn: Callable[[], Any], on_end: Callable[[], object] | None = None) -> None:
         guest = _guest.current()
@@ -137,7 +137,10 @@ class HostCall:
         return self._task
 
     async def result(self, until: Callable[[], object] = bool) -> Any:
-        """The task's value or error, or `None` as soon as `until()`. Cancelling this cancels the task."""
+        """Wait for the task's value or error, or return `None` as soon as `until()` is true.
+
+        Cancelling this cancels the task.
+        """
         self.is_awaited = True
         while self.posted or not (self.done or (until() and not self._cancelled)):
             if self.posted:
@@ -209,7 +212,10 @@ async def on_host(fn: Callable[..., Any], /, *args: Any) -> Any:
 
 
 class HeldOnHost:
-    """An asyncio context manager, for Trio. One task enters and leaves it, as a `TaskGroup` inside it requires."""
+    """An asyncio context manager, wrapped for use from Trio.
+
+    One task enters and leaves it, as a `TaskGroup` inside it requires.
+    """
 
     def __init__(
         self, factory: Callable[[], AbstractAsyncContextManager[Any]], on_break: Callable[[], object] | None = None
@@ -238,7 +244,10 @@ class HeldOnHost:
 
 @asynccontextmanager
 async def resource_on_host(factory: Callable[[], AbstractAsyncContextManager[T]]) -> AsyncIterator[T]:
-    """The block ends with the resource's error if that breaks, as when a task of its `TaskGroup` fails."""
+    """Hold an asyncio resource open for a block of Trio code.
+
+    The block ends with the resource's error if that breaks, as when a task of its `TaskGroup` fails.
+    """
     with trio.CancelScope() as broken:
         async with HeldOnHost(factory, broken.cancel) as value:
             yield value

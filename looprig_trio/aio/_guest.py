@@ -23,7 +23,7 @@ _thread = _Thread()
 
 
 class Guest(trio.abc.Clock):
-    """A guest run, and its clock, which is that of `loop.time()`."""
+    """A Trio run that is the guest of an asyncio loop. It is also the run's clock, which is that of `loop.time()`."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -74,7 +74,7 @@ class Guest(trio.abc.Clock):
             self.loop.call_soon(self._run_slice, context=self._context)
 
     def _run_slice(self) -> None:
-        """Several passes of Trio's scheduler share one of asyncio's."""
+        """Run several passes of Trio's scheduler within one of asyncio's."""
         self._in_slice, self._idle = True, False
         until = time.monotonic() + _SLICE_SECONDS
         try:
@@ -92,7 +92,7 @@ class Guest(trio.abc.Clock):
 
 
 def current() -> Guest | None:
-    """This thread's guest. One with no `users` is ending, and takes no new task."""
+    """This thread's guest run of Trio, if it has one. One with no `users` is ending, and takes no new task."""
     return _thread.guest
 
 
@@ -109,7 +109,7 @@ async def despite_cancellation(wait: Callable[[], Awaitable[object]]) -> asyncio
 
 @asynccontextmanager
 async def running() -> AsyncIterator[Guest]:
-    """Start a guest, or share the one that this loop has."""
+    """Keep Trio running for a block: start a guest run, or share the one that this loop has."""
     while (guest := _thread.guest) is not None and not guest.users and guest.loop is asyncio.get_running_loop():
         await guest.ended.wait()
     if guest is None:

@@ -26,7 +26,9 @@ original_rigs: weakref.WeakKeyDictionary[Rig, Rig] = weakref.WeakKeyDictionary()
 
 
 class Handle:
-    """Stands for one of the runtime's objects, and is of a subclass of its class. It works from either loop.
+    """A stand-in for one of the runtime's objects that works from either loop.
+
+    It is an instance of that object's class too.
 
     Every public member is passed on, async methods to a Trio task, so a new one needs no line here. The methods
     below are the few that take or give user code.
@@ -95,7 +97,7 @@ def _progress(handle: Handle, text: str) -> Awaitable[None]:
 
 
 class _Pause:
-    """Unlike a coroutine, it does not have to be awaited."""
+    """An awaitable that lets other tasks run, on either loop. Unlike a coroutine, it does not have to be awaited."""
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from (trio.lowlevel.checkpoint() if in_trio_task() else asyncio.sleep(0)).__await__()  # noqa: ASYNC105
@@ -146,7 +148,10 @@ _handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary
 
 
 def _shared_handle(inner: object) -> Handle:
-    """Every caller gets the same one. It keeps `inner` alive, so the id cannot be reused meanwhile."""
+    """The one handle of `inner` that every caller gets.
+
+    It keeps `inner` alive, so the id cannot be reused meanwhile.
+    """
     if (handle := _handles.get(id(inner))) is None:
         handle = _handles[id(inner)] = handle_of(inner)
     return handle
@@ -162,14 +167,17 @@ def _wrapper_for(kind: type) -> Callable[[Any], Any] | None:
 
 
 def for_asyncio(result: Any) -> Any:
-    """What a method of the runtime's gave. Plain values stay as they are."""
+    """Wrap what a method of the runtime's returned, so that asyncio code can use it. Plain values stay as they are."""
     kind: type = type(result)
     wrap = _wrapper_for(kind)
     return result if wrap is None else wrap(result)
 
 
 class Events:
-    """A subscription or a follower. One Trio task reads it a little ahead, so a cancelled read loses no event."""
+    """A subscription or a follower, for asyncio code.
+
+    One Trio task reads it a little ahead, so a cancelled read loses no event.
+    """
 
     def __init__(self, source: AbstractAsyncContextManager[Any]) -> None:
         self._source = source
@@ -217,7 +225,10 @@ class Events:
 
 
 class PostedEmit:
-    """A model's `emit`. Deltas cross in batches, and the job that waits for the model passes them on."""
+    """The `emit` of a model that runs on asyncio.
+
+    Deltas cross in batches, and the job that waits for the model passes them on.
+    """
 
     call: HostCall
 

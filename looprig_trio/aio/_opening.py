@@ -70,7 +70,10 @@ def open_runtime(rig: lr.Rig, **options: Any) -> AbstractAsyncContextManager[lr.
 async def _with_bounded_exit(
     block: AbstractAsyncContextManager[T], abandoned: list[asyncio.Task[None]]
 ) -> AsyncIterator[T]:
-    """`asyncio.run` ends by cancelling every task and waiting for it, which for an abandoned one may be for ever."""
+    """Enter `block`, and see that the process ends soon after a `SystemExit` from it.
+
+    `asyncio.run` ends by cancelling every task and waiting for it, which for an abandoned one may be for ever.
+    """
     try:
         async with block as entered:
             yield entered
@@ -116,7 +119,7 @@ async def _entered(block: AbstractAsyncContextManager[T], calls: set[HostCall]) 
 
 
 class _Holder:
-    """The Trio task inside the block."""
+    """A Trio task that enters the real `async with` block, and stays in it until asyncio leaves its own."""
 
     def __init__(self, block: AbstractAsyncContextManager[Any], calls: set[HostCall]) -> None:
         self._block, self._calls, self._user = block, calls, asyncio.current_task()

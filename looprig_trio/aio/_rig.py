@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 def _replaced(definition: T, **changes: object) -> T:
-    """Unlike `attrs.evolve`, this does not check the definition again, and so repeats none of its warnings."""
+    """Copy a definition, with some fields changed.
+
+    Unlike `attrs.evolve`, this does not check the definition again, and so repeats none of its warnings.
+    """
     changed = copy.copy(definition)
     for name, value in changes.items():
         object.__setattr__(changed, name, value)
@@ -26,7 +29,10 @@ def _replaced(definition: T, **changes: object) -> T:
 
 
 def hosted(fn: Any) -> Any:
-    """A function of one argument. Anything else is left for the runtime to use, or to refuse."""
+    """Wrap a user's function so that it runs on asyncio.
+
+    What is no function is left for the runtime to use, or to refuse.
+    """
     if not callable(fn) or needs_trio(fn):
         return fn
 
@@ -116,7 +122,10 @@ class _ManagedModel(_Model):
 
 
 def _model(model: Any, seen: dict[int, Model]) -> Model:
-    """A model that is used twice gets one wrapper, so that it is entered once."""
+    """Wrap a model so that it runs on asyncio, unless it needs Trio.
+
+    A model that is used twice gets one wrapper, so that it is entered once.
+    """
     if id(model) not in seen:
         managed = isinstance(model, AbstractAsyncContextManager)
         if isinstance(model, Fallback):
@@ -178,7 +187,7 @@ def hosted_rig(rig: Rig) -> Rig:
 
 
 async def carry(fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-    """Asyncio code awaits something that `runs_on_trio`. An `emit` of its own has to cross back."""
+    """Run a function that is marked `runs_on_trio` for a caller on asyncio. The caller's own `emit` crosses back."""
     call = inspect.signature(fn).bind(*args, **kwargs)
     if "emit" in call.arguments and not isinstance(emit := call.arguments["emit"], PostedEmit):
         call.arguments["emit"] = partial(on_host, emit)

@@ -40,7 +40,10 @@ _find_name = re.compile(r"""(?:"name":\s*"|<function=|(?:for|call) tool '?)([\w.
 
 @attrs.define
 class _Shared:
-    """Connections belong to the `trio.run` that opened them, so each has a client of its own."""
+    """What an adapter's calls share within one `trio.run`.
+
+    Connections belong to the `trio.run` that opened them, so each has a client of its own.
+    """
 
     entries: int = 0
     client: Any = None
@@ -109,7 +112,7 @@ class Adapter(ABC):
 
     @runs_on_trio
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
-        """Make one attempt, or raise `ModelError`. Cancellation closes the stream."""
+        """Make one attempt at the request, or raise `ModelError`. Cancellation closes the stream."""
         async with self:
             client = None
             try:
@@ -137,21 +140,24 @@ class Adapter(ABC):
 
     @abstractmethod
     def _adjusted(self, server: Server, refusal: str, request: ModelRequest) -> Server:
-        """The server with any quirk that its refusal shows."""
+        """Return `server` with any quirk added that its refusal shows."""
 
     def _continuation(self, server: Server, body: Json, reply: Any) -> Json | None:
         """The request that gets the rest of the reply, if the server has paused it."""
         return None
 
     def _own_call(self, call: ToolCall, tool: Tool) -> ToolCall:
-        """The call with the names that the tool itself uses."""
+        """Give a call the names that the tool itself uses, in place of those sent to the provider."""
         return call if call.name == tool.name else attrs.evolve(call, name=tool.name)
 
     def _conversation(self, request: ModelRequest, dialect: Dialect, server: Server) -> list[Any]:
         return self._in_this_run().transcripts.items(request, dialect, server)
 
     def _with_extra_body(self, body: Json) -> Json:
-        """`extra_body` takes the place of our fields, but its tools are offered beside the loop's."""
+        """Merge `extra_body` into a request.
+
+        `extra_body` takes the place of our fields, but its tools are offered beside the loop's.
+        """
         merged = body | self._extra_body
         if isinstance(more := self._extra_body.get("tools"), list):
             merged["tools"] = [*(body["tools"] or ()), *more] or None
@@ -208,7 +214,10 @@ class Adapter(ABC):
     async def _stream(
         self, client: Any, server: Server, request: ModelRequest, output: Output | None, reply: Assembler, emit: Emit
     ) -> None:
-        """Feeds `reply`. A refusal that shows how to change the request is followed at once by the changed one."""
+        """Send the request, and feed its stream to `reply`.
+
+        A refusal that shows how to change the request is followed at once by the changed one.
+        """
         for changes_left in reversed(range(_MAX_CHANGES + 1)):
             body = self._body(client, server, request, output)
             try:
@@ -282,7 +291,7 @@ class Adapter(ABC):
 def _with_rejected_call(
     so_far: AssistantMessage, error: CallRejectedError, request: ModelRequest, client: Any
 ) -> AssistantMessage:
-    """A reply with a call that cannot run, so that its result tells the model what was wrong."""
+    """Add to a reply a call that cannot run, so that its result tells the model why the server rejected its own."""
     if not request.tools:
         raise ModelError(str(error), retryable=True, status=error.status) from None
     said = _presentable(f"{_presentable(str(error), client)[:400]} {error.written}", client)
@@ -293,7 +302,7 @@ def _with_rejected_call(
 
 
 def _presentable(text: str, client: Any) -> str:
-    """One printable line of bounded length, without the client's credentials."""
+    """Make an error's text one printable line of bounded length, without the client's credentials."""
     text = redacted(text, secrets_of(client))
     line = "".join(char if char.isprintable() else " " for char in valid_unicode(text[:1000]))
     return " ".join(line.split())

@@ -79,7 +79,7 @@ class _Block:
 
 
 class MessageAssembler(Assembler):
-    """Takes one stream, or several if the server pauses its turn."""
+    """Builds one reply from Anthropic's events: from one stream, or several if the server pauses its turn."""
 
     may_be_thinking = False
 
@@ -161,7 +161,7 @@ class MessageAssembler(Assembler):
         self.usage = self._earlier_usage + Usage(fresh + written + cached, output, cached_tokens=cached)
 
     def parts_so_far(self) -> list[Part]:
-        """What the server needs in order to go on after a pause."""
+        """The parts of the reply so far, which the server needs in order to go on after a pause."""
         return [part for block in self._blocks for part in self._parts(block, cut_short=False)]
 
     def message(self) -> AssistantMessage:

@@ -28,7 +28,7 @@ _AMBIGUOUS = "its tool calls cannot be told apart"
 
 
 @attrs.define
-class _Call:
+class _PartialCall:
     index: int | None
     id: str
     name: str
@@ -44,18 +44,21 @@ class _Call:
 
 
 class Calls:
-    """Some servers give every call the same index, or none; so ids, names and whole JSON count too."""
+    """Puts a reply's tool calls together from their fragments.
+
+    Some servers give every call the same index, or none; so ids, names and whole JSON count too.
+    """
 
     def __init__(self) -> None:
-        self._all: list[_Call] = []
-        self._at_index: dict[int | None, _Call] = {}
-        self._with_id: dict[tuple[int | None, str], _Call] = {}
+        self._all: list[_PartialCall] = []
+        self._at_index: dict[int | None, _PartialCall] = {}
+        self._with_id: dict[tuple[int | None, str], _PartialCall] = {}
 
     def __bool__(self) -> bool:
         return bool(self._all)
 
     def add(self, fields: Json) -> bool:
-        """Takes a fragment. Returns whether it held anything."""
+        """Take in a fragment of a call, and return whether it held anything."""
         fragment = convert(fields, _Fragment)
         unknown = without(fields, "index", "id", "type", "function")
         if in_function := without(fields.get("function") or {}, "name", "arguments"):
@@ -68,7 +71,7 @@ class Calls:
             return False
         call = self._with_id.get((index, call_id)) or self._at_index.get(index)
         if call is None or self._is_another(call, call_id, name, piece):
-            before, call = call, _Call(index, call_id, name)
+            before, call = call, _PartialCall(index, call_id, name)
             if before is not None:
                 call.echo = name == before.name and call_id in ("", before.id)
                 call.overlaps = bool(before.pieces) and not before.is_whole()
@@ -85,7 +88,7 @@ class Calls:
         return True
 
     @staticmethod
-    def _is_another(call: _Call, call_id: str, name: str, piece: str) -> bool:
+    def _is_another(call: _PartialCall, call_id: str, name: str, piece: str) -> bool:
         if call_id and call.id and call_id != call.id:
             # A few servers make up a new id for each fragment.
             return bool(name) or call.is_whole()
@@ -104,7 +107,7 @@ class Calls:
         return all(call.is_whole() or not call.pieces for call in self._all)
 
     def finish(self, cut_short: bool) -> list[tuple[ToolCall, Json]]:
-        """Each call, and its unknown fields."""
+        """Return each finished call, with its unknown fields."""
         calls = []
         for call in self._all:
             # Absent arguments mean none, unless the model was stopped before it could write them.

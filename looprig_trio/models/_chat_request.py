@@ -6,7 +6,7 @@ import attrs
 
 from ..messages import Image, Reasoning, Text, ToolCall
 from ..protocols import ModelRequest
-from ._history import Exchange, reasoning_in, shown, wire_arguments, wire_name
+from ._history import ReplyPair, reasoning_in, shown, wire_arguments, wire_name
 from ._json import Json
 from ._media import Media, MediaLimits, data_url, file_name
 from ._server import Kept, Quirk, Server
@@ -38,18 +38,18 @@ def adjusted(server: Server, refusal: str, request: ModelRequest) -> Server:
     return attrs.evolve(server, refused_fields=server.refused_fields | named)
 
 
-def _write(exchange: Exchange, server: Server) -> list[Json]:
-    messages = [_reply(exchange, server)] if exchange.reply else []
+def _write(pair: ReplyPair, server: Server) -> list[Json]:
+    messages = [_reply(pair, server)] if pair.reply else []
     said: list[str | Media] = []
-    for call_id, result in exchange.results:
+    for call_id, result in pair.results:
         items = shown(result.content)
         if len(items) > 1 or not isinstance(text := items[0], str):
             # Only a user's message can hold an image or a file.
             said += [f"From tool call {call_id}:", *(item for item in items if not isinstance(item, str))]
             text = "\n".join([_in_words(item) for item in items])
         messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-    if exchange.said:
-        said += shown(exchange.said)
+    if pair.said:
+        said += shown(pair.said)
     if said:
         plain = len(said) == 1 and isinstance(said[0], str)
         messages.append({"role": "user", "content": said[0] if plain else [_part(item) for item in said]})
@@ -68,17 +68,17 @@ def _part(item: str | Media) -> Json:
     return {"type": "file", "file": {"filename": file_name(item), "file_data": data_url(item)}}
 
 
-def _reply(exchange: Exchange, server: Server) -> Json:
+def _reply(pair: ReplyPair, server: Server) -> Json:
     texts: list[str] = []
     calls: list[Json] = []
     fields: Json = {}
     in_calls: list[Json] = []
-    for part in exchange.reply:
+    for part in pair.reply:
         if type(part) is Text:
             texts.append(part.text)
         elif type(part) is ToolCall:
             function = {"name": wire_name(part.name), "arguments": wire_arguments(part)}
-            calls.append({"id": exchange.call_ids[len(calls)], "type": "function", "function": function})
+            calls.append({"id": pair.call_ids[len(calls)], "type": "function", "function": function})
         elif type(part) is Reasoning:
             kept = server.kept_in(part) or Kept()
             fields |= server.accepted(kept.fields | dict.fromkeys(kept.text_fields, part.text))

@@ -53,7 +53,10 @@ _decoder = msgspec.json.Decoder(_Chunk)
 
 
 class _Content:
-    """A server with no parser for its model's reasoning leaves it at the start of the text, in <think> tags."""
+    """Parts a streamed text into thinking and answer.
+
+    A server with no parser for its model's reasoning leaves it at the start of the text, in <think> tags.
+    """
 
     def __init__(self) -> None:
         self.answer: list[str] = []
@@ -62,7 +65,7 @@ class _Content:
         self._recent = ""  # the end of what is held, since a tag can come in pieces
 
     def add(self, text: str) -> str:
-        """Returns as much of the answer as is now certain."""
+        """Take in more text, and return as much of the answer as is now certain."""
         if not self.answer and not (text := self._past_thinking(text)):
             return ""
         self.answer.append(text)
@@ -86,7 +89,7 @@ class _Content:
         return ""
 
     def finish(self, is_thought: bool) -> tuple[str, str, str]:
-        """The thinking, the tags around it, and what was held back but is the answer after all.
+        """Return the thinking, the tags around it, and what was held back but is the answer after all.
 
         `is_thought` says how to take a block that was never closed.
         """

@@ -33,12 +33,18 @@ def _origin(url: str | httpx2.URL) -> tuple[str, str, int | None]:
 
 
 def forget_environment_headers(client: Any) -> None:
-    """The SDKs add the environment's custom headers to every client, and have no argument that stops it."""
+    """Take the environment's custom headers off a client.
+
+    The SDKs add them to every one, and have no argument that stops it.
+    """
     client._custom_headers = {}
 
 
 def guard_redirects(http: httpx2.AsyncClient, home: httpx2.URL) -> None:
-    """On a redirect to another origin httpx drops `Authorization` alone, and any other header may be a credential."""
+    """Strip all but harmless headers from a request that leaves the origin of `home`.
+
+    On a redirect to another origin httpx drops `Authorization` alone, and any other header may be a credential.
+    """
 
     async def strip(request: httpx2.Request) -> None:
         if not is_at(request.url, home):

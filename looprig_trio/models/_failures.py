@@ -53,7 +53,7 @@ class CallRejectedError(ModelError):
 
 
 def provider_error(body: object, status: int | None = None, headers: Mapping[str, str] | None = None) -> ModelError:
-    """From the body of a failed response, or of an error event, which has no `headers`."""
+    """Make a `ModelError` of the body of a failed response, or of an error event, which has no `headers`."""
     if isinstance(body, list) and len(body) == 1:  # Gemini
         [body] = body
     error = body.get("error") or body if isinstance(body, dict) else body
@@ -98,7 +98,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def malformed(problem: str) -> ModelError:
-    """A stream that makes no sense. The next one may."""
+    """The error for a stream that makes no sense. It is retryable, since the next one may."""
     return ModelError(f"the reply is malformed: {problem}", retryable=True)
 
 

@@ -28,7 +28,11 @@ class Fallback:
         return f"Fallback({', '.join(map(repr, self.models))})"
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
-        """Raises the `ModelError` that leaves the most hope: a retryable one, or else one that compaction can mend."""
+        """Ask each model in turn, and return the first answer.
+
+        If all fail, raises the `ModelError` that leaves the most hope: a retryable one, or else one that compaction can
+        mend.
+        """
         return await first_answer(self, lambda model: model.respond(request, emit), emit)
 
 

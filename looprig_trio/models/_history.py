@@ -21,8 +21,8 @@ _parse_object = msgspec.json.Decoder(dict).decode
 _MAX_NESTING = 64
 
 
-class Exchange(msgspec.Struct, gc=False):
-    """A reply, and all that the user's side says to it. Calls and results have their ids for the wire."""
+class ReplyPair(msgspec.Struct, gc=False):
+    """A model's reply, and all that the user's side says to it. Calls and results have their ids for the wire."""
 
     start: int = 0
     """The reply's position among the messages."""
@@ -32,13 +32,13 @@ class Exchange(msgspec.Struct, gc=False):
     said: list[Part] = []
 
 
-def exchanges(messages: Sequence[Message], start: int, valid_id: re.Pattern[str], taken: Set[str]) -> list[Exchange]:
-    """Sides that alternate, starting and ending with the user's. The first exchange alone has no reply.
+def reply_pairs(messages: Sequence[Message], start: int, valid_id: re.Pattern[str], taken: Set[str]) -> list[ReplyPair]:
+    """Group messages into pairs whose sides alternate, starting and ending with the user's.
 
-    `start` is 0 or that of an exchange, and `taken` holds the call ids before it. An exchange comes out the
-    same however the history goes on, which prompt caches and signatures rely on.
+    The first pair alone has no reply. `start` is 0 or that of a pair, and `taken` holds the call ids before it. A pair
+    comes out the same however the history goes on, which prompt caches and signatures rely on.
     """
-    found = [] if start else [Exchange()]
+    found = [] if start else [ReplyPair()]
     calls: dict[str, tuple[str, ToolCall]] = {}
     used: set[str] = set()
     for position, message in enumerate(messages[start:], start):
@@ -52,14 +52,14 @@ def exchanges(messages: Sequence[Message], start: int, valid_id: re.Pattern[str]
                 found[-1].said.append(Text("\n\n"))
             found[-1].said += message.content or (Text(""),)
         elif says_something(message):
-            found.append(Exchange(position, message.content))
+            found.append(ReplyPair(position, message.content))
             for call in message.tool_calls:
                 used.add(wire_id := _unused_id(call, valid_id, taken, used))
                 calls[call.id] = wire_id, call
                 found[-1].call_ids.append(wire_id)
-    for exchange in found:
-        if not exchange.results and not exchange.said:
-            exchange.said.append(_CONTINUE)
+    for pair in found:
+        if not pair.results and not pair.said:
+            pair.said.append(_CONTINUE)
     return found
 
 
@@ -81,7 +81,7 @@ def _unused_id(call: ToolCall, valid_id: re.Pattern[str], taken: Set[str], used:
 
 
 def shown(parts: Sequence[Part]) -> list[str | Media]:
-    """Runs of text, none blank, and the images and documents between them. Never empty."""
+    """Group parts into runs of text, none blank, and the images and documents between them. The list is never empty."""
     if len(parts) == 1 and type(only := parts[0]) is Text:
         return [only.text if only.text.strip() else EMPTY]
     items: list[str | Media] = []
@@ -104,7 +104,7 @@ def wire_name(name: str) -> str:
 
 
 def wire_arguments(call: ToolCall) -> str:
-    """The text of a JSON object that any parser reads: the model's own if it is one."""
+    """A call's arguments as a JSON object that any parser reads: the model's own text, if it is one."""
     text = call.arguments_json
     if len(text) > 2 * _MAX_NESTING and _too_deep(call):
         return "{}"

@@ -32,7 +32,7 @@ def _mended(value: Any) -> Any:
 
 
 def encode(value: object) -> bytes:
-    """JSON in valid UTF-8."""
+    """Write a value as JSON in valid UTF-8, mending any lone surrogate."""
     try:
         return msgspec.json.encode(value, enc_hook=_plain)
     except UnicodeEncodeError:
@@ -48,7 +48,7 @@ def is_json(text: str) -> bool:
 
 
 def without(fields: Mapping[str, Any], *names: str) -> Json:
-    """The other fields, less those that are null."""
+    """A copy of `fields` without those in `names`, and without those that are null."""
     return {name: value for name, value in fields.items() if name not in names and value is not None}
 
 

@@ -51,7 +51,7 @@ def data_url(part: Media) -> str:
 
 
 def file_name(pdf: Document) -> str:
-    """OpenAI needs a name, and takes the type from it."""
+    """A name for a PDF that ends in `.pdf`. OpenAI needs a name, and takes the type from it."""
     name = pdf.name or "document"
     return name if name.lower().endswith(".pdf") else f"{name}.pdf"
 
@@ -139,7 +139,7 @@ def _note(part: Media, problem: str) -> Text:
 
 
 def _longer_side(part: Media) -> int:
-    """In pixels, or 0 if the header does not say."""
+    """An image's longer side in pixels, or 0 if its header does not say."""
     try:
         return max(_sides(part.media_type, part.data))
     except struct.error:

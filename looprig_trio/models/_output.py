@@ -22,7 +22,10 @@ _fenced = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE).fullmatc
 
 
 class Output:
-    """`schema` has an object at its root. If the user's has not, it is `wrapped` in one, as `value`."""
+    """The output schema of one request, as it is sent to the provider.
+
+    `schema` has an object at its root. If the user's has not, it is `wrapped` in one, as `value`.
+    """
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._original = encode(schema)
@@ -39,17 +42,23 @@ class Output:
                 _narrow(node)
 
     def ask_in_words_only(self) -> None:
-        """With no provider to satisfy, the user's schema serves as it is."""
+        """Go back to the user's own schema, for a request in which the provider is not asked to enforce it."""
         self.schema, self.wrapped = json.loads(self._original), False
 
     def instructions(self, instructions: str) -> str:
-        """Some servers enforce a schema without showing it to the model, so it is always spelled out."""
+        """Add the schema to the instructions.
+
+        Some servers enforce a schema without showing it to the model, so it is always spelled out.
+        """
         schema = encode(self.schema).decode()
         ask = f"Give your final answer as JSON that fits this schema, with no other text:\n{schema}"
         return f"{instructions}\n\n{ask}" if instructions.strip() else ask
 
     def answer(self, text: str) -> str:
-        """The JSON that the user's schema describes. Text that holds none is left for the runtime to reject."""
+        """Take from a reply's text the JSON that the user's schema describes.
+
+        Text that holds none is left for the runtime to reject.
+        """
         if (fenced := _fenced(text.strip())) and is_json(fenced[1]):
             text = fenced[1].strip()
         if not self.wrapped:
@@ -89,7 +98,7 @@ def _def_name(node: Mapping[str, Any]) -> str:
 
 
 def _inline_root(root: Json) -> Json:
-    """The schema of a class comes as a reference to its definition."""
+    """Replace a reference at the root with its target. The schema of a class comes as such a reference."""
     if root.keys() != {"$ref", "$defs"} or not isinstance(root["$defs"].get(_def_name(root)), dict):
         return root
     definitions = root["$defs"]
@@ -109,7 +118,7 @@ def _wrap(root: Json) -> Json:
 
 
 def _narrow(node: Json) -> None:
-    """Adds what strict modes ask for, where every answer that fits afterwards fitted before."""
+    """Add to a schema what strict modes ask for, where every answer that fits afterwards fitted before."""
     combined = any(key in node for key in (*SCHEMA_LISTS, "$ref", "patternProperties", "minProperties"))
     if node.get("type") == "object" and node.get("properties") and not combined:
         if node["properties"].keys() >= set(node.get("required", ())):

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 from ..messages import Image, Part, Reasoning, Text, ToolCall
 from ._chat_request import OPENAI_MEDIA
-from ._history import Exchange, shown, wire_arguments, wire_name
+from ._history import ReplyPair, shown, wire_arguments, wire_name
 from ._json import Json
 from ._media import Media, data_url, file_name
 from ._server import Server
 from ._transcripts import Dialect
 
 
-def _write(exchange: Exchange, server: Server) -> list[Json]:
-    items = _reply(exchange, server)
-    for call_id, result in exchange.results:
+def _write(pair: ReplyPair, server: Server) -> list[Json]:
+    items = _reply(pair, server)
+    for call_id, result in pair.results:
         items.append({"type": "function_call_output", "call_id": call_id, "output": _content(result.content)})
-    if exchange.said:
-        items.append({"type": "message", "role": "user", "content": _content(exchange.said)})
+    if pair.said:
+        items.append({"type": "message", "role": "user", "content": _content(pair.said)})
     return items
 
 
@@ -34,11 +34,11 @@ def _part(item: str | Media) -> Json:
     return {"type": "input_file", "filename": file_name(item), "file_data": data_url(item)}
 
 
-def _reply(exchange: Exchange, server: Server) -> list[Json]:
+def _reply(pair: ReplyPair, server: Server) -> list[Json]:
     items: list[Json] = []
     fields: Json = {}
-    call_ids = iter(exchange.call_ids)
-    for part in exchange.reply:
+    call_ids = iter(pair.call_ids)
+    for part in pair.reply:
         if type(part) is Reasoning and (kept := server.kept_in(part)):
             items += [kept.item] if kept.item else []
             fields = kept.fields

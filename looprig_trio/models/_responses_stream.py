@@ -123,7 +123,10 @@ class ResponseAssembler(Assembler):
     def _slot(
         self, index: int | None, item_id: str | None, kind: str, *, starts: bool = False, ends: bool = False
     ) -> _Slot:
-        """llama.cpp numbers no item, and a call's events do not agree on its id. There, order has to tell."""
+        """Find or make the slot of the item that an event is about.
+
+        llama.cpp numbers no item, and a call's events do not agree on its id. There, order has to tell.
+        """
         unfinished = self._unfinished.setdefault(kind, deque())
         while unfinished and unfinished[0].done:
             unfinished.popleft()
@@ -159,7 +162,7 @@ class ResponseAssembler(Assembler):
         self.complete = self.ended = True
 
     def _output(self) -> list[Json]:
-        """The streamed items, unless the last event has them more fully."""
+        """The reply's items: those that were streamed, unless the last event has them more fully."""
         slots, listed = self._slots.values(), self._ending.output or []
         if len(listed) > len(slots) or (len(listed) == len(slots) and not all(slot.done for slot in slots)):
             return listed
@@ -207,7 +210,10 @@ class ResponseAssembler(Assembler):
 
 
 def _can_go_back(reasoning: _Item) -> bool:
-    """The server stores nothing, so it could not look up reasoning that has only an id."""
+    """Whether a reasoning item can be sent back.
+
+    The server stores nothing, so it could not look up reasoning that has only an id.
+    """
     return bool(reasoning.encrypted_content or reasoning.content)
 
 

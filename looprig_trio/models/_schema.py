@@ -27,7 +27,10 @@ _is_parameter_name = re.compile(r"[a-zA-Z0-9_.-]{1,64}").fullmatch
 
 
 def nodes(node: Any, depth: int = 0) -> Iterator[tuple[Json, int]]:
-    """The schema and all those inside it. Each may be changed before its children are visited."""
+    """Yield a schema and all those inside it, each with its depth.
+
+    Each may be changed before its children are visited.
+    """
     if isinstance(node, dict):
         yield node, depth
         children = [node[key] for key in _ONE_SCHEMA if key in node]
@@ -38,7 +41,7 @@ def nodes(node: Any, depth: int = 0) -> Iterator[tuple[Json, int]]:
 
 
 def parameters(tool: Tool, *, plain_names: bool = False) -> msgspec.Raw:
-    """One object that names every parameter. With `plain_names`, each is under its `plain_name`."""
+    """A tool's schema as one object that names every parameter. With `plain_names`, each is under its `plain_name`."""
     return _parameters(encode(tool.schema), plain_names)
 
 
@@ -70,14 +73,17 @@ def _parameters(schema: bytes, plain_names: bool) -> msgspec.Raw:
 
 
 class _Fields:
-    """Providers refuse alternatives at the root, so the fields of them all are offered side by side."""
+    """Gathers the fields of a schema and of its alternatives.
+
+    Providers refuse alternatives at the root, so the fields of them all are offered side by side.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root = root
         self._seen: dict[int, tuple[Json, list[str]]] = {}
 
     def of(self, node: Any) -> tuple[Json, list[str]]:
-        """The properties, and the names of those that are required whichever alternative is taken."""
+        """The properties of a schema, and the names of those that are required whichever alternative is taken."""
         if not isinstance(node, dict):
             return {}, []
         if id(node) not in self._seen:

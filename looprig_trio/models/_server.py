@@ -33,7 +33,7 @@ _PASSING = {Quirk.OLD_MEDIA_AS_NOTES, Quirk.ALL_MEDIA_AS_NOTES, Quirk.NO_KEPT_DA
 
 
 class Kept(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """What `Reasoning.data` holds, as JSON."""
+    """What a server wants back with the next request. `Reasoning.data` holds it, as JSON."""
 
     item: Json = {}
     """A block or item that goes back whole."""
@@ -72,17 +72,17 @@ class Server:
         return attrs.evolve(self, quirks=self.quirks - _PASSING)
 
     def keep(self, text: str = "", **kept: Any) -> Reasoning:
-        """A part that holds these fields of `Kept` for this server."""
+        """Make a `Reasoning` part that holds these fields of `Kept` for this server."""
         data = encode({name: value for name, value in kept.items() if value}).decode()
         return Reasoning(text, provider=self.provider, server=self.name, data=data)
 
     def gets_back(self, part: Reasoning) -> bool:
-        # The first release did not record the server.
+        # Reasoning that 0.1.0 stored names no server.
         made_it = part.provider == self.provider and part.server in (self.name, "")
         return made_it and bool(part.data) and Quirk.NO_KEPT_DATA not in self.quirks
 
     def kept_in(self, part: Reasoning) -> Kept | None:
-        """`None` if the part is another's, or is a bare signature."""
+        """What a part keeps for this server. `None` if the part is another server's, or is a bare signature."""
         if not (part.server and self.gets_back(part)):
             return None
         try:

@@ -67,7 +67,10 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
 
 
 def convert(value: object, kind: type[T]) -> T:
-    """For a part of an event that was first read as plain JSON, to keep its unknown fields."""
+    """Convert part of an event to `kind`.
+
+    It is for a part that was first read as plain JSON, to keep its unknown fields.
+    """
     try:
         return msgspec.convert(value, kind)
     except (ValueError, msgspec.ValidationError) as error:
@@ -75,7 +78,10 @@ def convert(value: object, kind: type[T]) -> T:
 
 
 def error_in(data: bytes) -> ModelError:
-    """From an event that is itself the error. Fields that were skipped until now may not be readable."""
+    """Make a `ModelError` of an event that is itself the error.
+
+    Fields that were skipped until now may not be readable.
+    """
     return provider_error(decode(_ANYTHING, data))
 
 
@@ -108,7 +114,7 @@ class _Events:
 
 
 async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_bytes: int, max_thinking: float) -> None:
-    """Feeds `reply` until it is complete, and closes the response whatever happens."""
+    """Feed a response's events to `reply` until it is complete, and close the response whatever happens."""
     chunks = response.aiter_bytes()
     events, size, usage, start = _Events(), 0, reply.usage, b""
     began = progressed = trio.current_time()

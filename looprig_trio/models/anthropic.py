@@ -169,14 +169,20 @@ def _tool(tool: Tool) -> Json:
 
 
 def _tools_called_before(request: ModelRequest) -> list[Json]:
-    """A request with calls in its history has to define tools, even if none may be called."""
+    """Make stand-ins for the tools that the history has calls to.
+
+    A request with calls in its history has to define tools, even if none may be called.
+    """
     replies = [message for message in request.messages if isinstance(message, AssistantMessage)]
     names = dict.fromkeys(wire_name(call.name) for reply in replies for call in reply.tool_calls)
     return [{"name": name, "description": "Unavailable.", "input_schema": {"type": "object"}} for name in names]
 
 
 def _mark_for_cache(body: Json) -> None:
-    """Marks the end of what all sessions share, of this request, and of the one that last wrote the cache."""
+    """Add the marks for the prompt cache.
+
+    They go at the end of what all sessions share, of this request, and of the one that last wrote the cache.
+    """
     ends = [body["system"] or body["tools"], *(message["content"] for message in body["messages"][:-4:-2])]
     for blocks in filter(None, ends):
         blocks[-1]["cache_control"] = {"type": "ephemeral"}

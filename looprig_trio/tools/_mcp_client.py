@@ -33,7 +33,7 @@ _NO_REPLY = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.INVALID_REQUEST, 
 
 
 class _Connections:
-    """One resource for all of a session's servers, so that ten stop in the time of one."""
+    """A session's connections to its MCP servers. They are one resource, so that ten stop in the time of one."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
@@ -41,7 +41,7 @@ class _Connections:
         self._last_opened: dict[ServerOptions, Connection] = {}
 
     async def get(self, server: ServerOptions) -> Connection:
-        """An open connection, or `ResourceError`."""
+        """Return an open connection to the server, connecting if need be, or raise `ResourceError`."""
         connection = self._latest.get(server)
         if connection is None or connection.lost:
             previous = connection
@@ -55,7 +55,10 @@ class _Connections:
         return connection
 
     async def last_opened(self, server: ServerOptions) -> Connection:
-        """It may be lost. A server that has died keeps its tools, so that the turn goes on and a call restarts it."""
+        """Return the latest connection that opened, even if it is lost.
+
+        A server that has died keeps its tools, so that the turn goes on and a call restarts it.
+        """
         return self._last_opened.get(server) or await self.get(server)
 
 

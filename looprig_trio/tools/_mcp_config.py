@@ -34,7 +34,7 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>[^${}]+?)(?::-(?P<default>[^${}]*
 
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dict[str, Mapping[str, Any]], Settings]:
-    """The entry of each server by name, and what the rest of the file says of them."""
+    """Read an `mcpServers` file into each server's entry, by name, and what the rest of the file says of them."""
     whole: object = config
     if not isinstance(config, Mapping):
         is_json = isinstance(config, str) and ("\n" in config or config.lstrip("\ufeff \t").startswith("{"))
@@ -61,7 +61,7 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _plain_json(text: str) -> str:
-    """Without the comments and trailing commas that editors allow. Blanks keep an error's line and column right."""
+    """Blank out the comments and trailing commas that editors allow. Blanks keep an error's line and column right."""
     for extra in _COMMENT, _TRAILING_COMMA:
         text = extra.sub(lambda found: found["kept"] or re.sub(r".", " ", found[0]), text)
     return text
@@ -88,7 +88,10 @@ def options_of(
 
 
 def _seconds(entry: Mapping[str, Any]) -> float:
-    """Cline and Roo count seconds, up to an hour. The other clients count milliseconds."""
+    """An entry's `timeout`, in seconds.
+
+    Cline and Roo count seconds, up to an hour. The other clients count milliseconds.
+    """
     timeout: float = entry["timeout"]
     need(type(timeout) in (int, float) and timeout > 0, "timeout", "must be a number above 0")
     if timeout > 3600:

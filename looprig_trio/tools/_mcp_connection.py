@@ -40,7 +40,10 @@ class NotSentError(Exception):
 
 
 class Connection:
-    """Once `settled`, it is `opened` or has an `error`. `offer` makes tools of those that the server lists."""
+    """One connection to an MCP server.
+
+    Once `settled`, it is `opened` or has an `error`. `offer` makes tools of those that the server lists.
+    """
 
     opened = False
     instructions = ""
@@ -66,7 +69,7 @@ class Connection:
         return self.settled.is_set() and self._retired.is_set()
 
     async def hold(self, previous: "Connection | None") -> None:
-        """Open it, and keep it open until it is lost or this is cancelled."""
+        """Open the connection, and keep it open until it is lost or this is cancelled."""
         try:
             if previous is not None and self._server.url is None:
                 await previous.closed.wait()  # it may have a port or a lock that the new process needs
@@ -84,7 +87,10 @@ class Connection:
             self.closed.set()
 
     async def current_tools(self) -> Sequence[Tool]:
-        """If the list has changed and cannot be had, the old one serves until the next time."""
+        """The server's tools, listed again if they may have changed.
+
+        If that fails, the old list serves until the next time.
+        """
         async with self._listing:
             aged = self._changes_quietly and trio.current_time() > self._listed_at + _RELIST_SECONDS
             if (aged or self._changes_listed.value != self._changes) and not self.lost:
@@ -96,7 +102,7 @@ class Connection:
         return self._tools
 
     async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
-        """Raises `NotSentError`, or what the SDK does."""
+        """Call one of the server's tools. Raises `NotSentError`, or what the SDK does."""
         if self.lost:
             raise NotSentError
         with self._request():
@@ -112,7 +118,10 @@ class Connection:
                     self._changes += 1
 
     async def _is_forgotten(self) -> bool:
-        """Whether the status of a failed call means a restart. If the call alone was bad, a harmless request passes."""
+        """Whether a failed call's status means that the server has restarted.
+
+        If the call alone was bad, a harmless request passes.
+        """
         if _last_status() not in _UNKNOWN_SESSION:
             return False
         token = http_statuses.set([])
@@ -132,7 +141,10 @@ class Connection:
             self._requests.value -= 1
 
     async def _try_each_way(self, handshake: trio.CancelScope) -> bool:
-        """Returns whether one served to its end with no error."""
+        """Try each way of talking to the server, and serve with the first that it takes.
+
+        Returns whether one served to its end with no error.
+        """
         ways = _WAYS_TO_A_COMMAND if self._server.url is None else _WAYS_TO_A_URL
         for index, (transport, mode) in enumerate(ways):
             http_statuses.set([])
@@ -180,7 +192,10 @@ class Connection:
             nursery.cancel_scope.cancel()
 
     async def _subscribe(self) -> None:
-        """From version 2026-07-28 on, a server tells of changes only while it is asked to."""
+        """Listen for changes to the server's list of tools.
+
+        From version 2026-07-28 on, a server tells of changes only while it is asked to.
+        """
         while True:
             with suppress(MCPError, SubscriptionLost):
                 async with self._client.listen(tools_list_changed=True) as changes:
@@ -220,7 +235,10 @@ class Connection:
         self.error = LooprigError(f"the MCP server {why}; see the log", cause)
 
     def _log_failure(self) -> None:
-        """The error is stored and served. What others wrote may hold a password, so only the log has it."""
+        """Log the details of a failed connection.
+
+        The error is stored and served. What others wrote may hold a password, so only the log has it.
+        """
         details = [str(self.error).removesuffix("; see the log")]
         if (cause := self.error.__cause__) is not None:
             details.append(describe(cause))

@@ -72,7 +72,7 @@ class ServerOptions:
 
 
 def restrictions_of(server: ServerOptions) -> list[Restriction]:
-    """Those of its options and of its file. All of them hold."""
+    """The restrictions of a server's options and of its file. All of them hold."""
     gated = server.approval
     if isinstance(gated, bool):
         gated = ["*"] if gated else []

@@ -55,7 +55,10 @@ def restrictions_in(entry: Mapping[str, Any]) -> Iterator[Restriction]:
 
 
 class Settings:
-    """What stands beside the servers in a file. Most of it is the client's own business, such as its theme."""
+    """The restrictions among the settings that stand beside the servers in a file.
+
+    Most settings are the client's own business, such as its theme.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.restrictions: list[Restriction] = []
@@ -83,7 +86,7 @@ class Settings:
 
 
 def _flattened(settings: Mapping[str, Any], above: str = "", depth: int = 3) -> Iterator[tuple[str, object]]:
-    """Each value under its dotted key."""
+    """Yield each value of nested settings, under its dotted key."""
     for key, value in settings.items():
         if isinstance(value, Mapping) and depth > 1:
             yield from _flattened(value, f"{above}{key}.", depth - 1)
@@ -92,7 +95,10 @@ def _flattened(settings: Mapping[str, Any], above: str = "", depth: int = 3) -> 
 
 
 def _may_restrict(key: str, value: object) -> bool:
-    """By its name, such as `blockedServers`, `denylist` or `mcp.enabled`, or as a rule such as `"db_*": "deny"`."""
+    """Whether an unknown setting looks like a restriction.
+
+    That goes by its name, such as `blockedServers`, `denylist` or `mcp.enabled`, or by a rule such as `"db_*": "deny"`.
+    """
     if value in ("deny", "ask") or (value is False and re.fullmatch(r"tools\..*[_*].*", key)):
         return True
     if not isinstance(value, list):
@@ -114,7 +120,10 @@ def _names(key: str, value: Any) -> tuple[str, ...]:
 
 
 def _server_names(key: str, value: object) -> tuple[str, ...]:
-    """Claude Code writes `{"serverName": ...}`. It can also pick a server by its command or url, which is refused."""
+    """Read a setting's list of servers' names.
+
+    Claude Code writes `{"serverName": ...}`. It can also pick a server by its command or url, which is refused.
+    """
     if isinstance(value, list):
         value = [
             item["serverName"] if isinstance(item, Mapping) and set(item) == {"serverName"} else item for item in value

@@ -30,7 +30,7 @@ def select(server: ServerOptions, names: Collection[str]) -> dict[str, bool]:
 
 
 def check_names(server: ServerOptions, names: Collection[str]) -> None:
-    """`DefinitionError` for a name that no tool has, or a slip of the pen would leave one offered or ungated."""
+    """Raise `DefinitionError` for a name that no tool has, or a slip of the pen would leave one offered or ungated."""
     for key, effect, patterns, shared in restrictions_of(server):
         if shared or effect == "gate_others":  # a slip in the second only gates a tool
             continue

@@ -35,7 +35,10 @@ _cancelling = ContextVar("cancelling", default=False)
 
 
 class Stdio:
-    """`on_end` is called when the server exits or stops talking. What is left in its pipes is still delivered."""
+    """The transport to an MCP server that runs as a child process.
+
+    `on_end` is called when the server exits or stops talking. What is left in its pipes is still delivered.
+    """
 
     def __init__(self, server: ServerOptions, on_end: Callable[[], object]) -> None:
         self._server, self._on_end = server, on_end
@@ -104,7 +107,10 @@ class Stdio:
 
 
 class _Outgoing(ObjectSendStream[SessionMessage]):
-    """Sends cancellations in the background. The SDK would hold a cancelled call for 5 s if the server is stuck."""
+    """The stream of messages to a server, which sends cancellations in the background.
+
+    The SDK would hold a cancelled call for 5 s if the server is stuck.
+    """
 
     def __init__(self, stream: Any, nursery: trio.Nursery, patience: float) -> None:
         self._stream, self._nursery, self._patience = stream, nursery, patience
@@ -140,7 +146,10 @@ class _HttpClient(httpx2.AsyncClient):
 
 
 class _SseClient(_HttpClient):
-    """Answers a request whose POST fails with an error. The SDK would stop writing, and leave the caller waiting."""
+    """An HTTP client for the SSE transport, which answers a request with an error if its POST fails.
+
+    The SDK would stop writing, and leave the caller waiting.
+    """
 
     def __init__(self, server: ServerOptions, deliver: ObjectSendStream[Any]) -> None:
         super().__init__(server)
@@ -180,7 +189,10 @@ async def open_http(server: ServerOptions) -> AsyncIterator[Any]:
 
 @asynccontextmanager
 async def open_sse(server: ServerOptions, on_end: Callable[[], object]) -> AsyncIterator[Any]:
-    """The older transport: one long GET carries all that the server says, and the session ends with it."""
+    """Connect by the older SSE transport.
+
+    One long GET carries all that the server says, and the session ends with it.
+    """
 
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
 

@@ -24,7 +24,10 @@ def with_valid_characters(name: str) -> str:
 
 
 def coerced(schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as for a function, if that makes them fit. Otherwise as written, for the server to judge."""
+    """Coerce arguments as for a function, if that makes them fit.
+
+    Otherwise they stay as written, for the server to judge.
+    """
     with suppress(TypeError, AttributeError, LookupError, RecursionError):  # a server's schema can be any JSON
         value, fits = fit(arguments, schema, coerce=True)
         if fits:
@@ -33,7 +36,7 @@ def coerced(schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]
 
 
 def valid_names(names: Collection[str], prefix: str) -> dict[str, str]:
-    """A name that providers take for each. A digest sets apart one that would be too long, or clash."""
+    """Map each tool's name to one that providers take. A digest sets apart one that would be too long, or clash."""
     plain = {name: with_valid_characters(prefix + name) for name in names}
     uses = Counter(plain.values())
     for name, shown in plain.items():
@@ -43,7 +46,10 @@ def valid_names(names: Collection[str], prefix: str) -> dict[str, str]:
 
 
 def repaired_tool(listed: dict[str, Any]) -> dict[str, Any]:
-    """The fields that are used, as the SDK demands them. For one sloppy tool, it would refuse the whole list."""
+    """Rewrite a listed tool with just the fields that are used, as the SDK demands them.
+
+    For one sloppy tool, it would refuse the whole list.
+    """
     given = listed.get("inputSchema")
     schema = {**(given if isinstance(given, dict) else {}), "type": "object"}
     properties, required = schema.pop("properties", None), schema.pop("required", None)
@@ -55,7 +61,7 @@ def repaired_tool(listed: dict[str, Any]) -> dict[str, Any]:
 
 
 def content_of(result: types.CallToolResult) -> list[Text | Image | Document]:
-    """`ToolError` if the tool says that it failed."""
+    """Turn a call's result into parts for the model, or raise `ToolError` if the tool says that it failed."""
     parts = [_part(block) for block in result.content]
     texts = [part for part in parts if isinstance(part, str)]
     if result.structured_content is not None and (news := _not_in_content(result, texts)) is not None:

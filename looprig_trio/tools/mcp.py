@@ -42,7 +42,7 @@ class McpServer(ServerOptions):
 
     @classmethod
     def from_config(cls, config: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> list[Self]:
-        """The servers of an `mcpServers` file, given by its path, its text or its parsed JSON.
+        """Make the servers of an `mcpServers` file, given by its path, its text or its parsed JSON.
 
         `options` go to each server. They add to the file's restrictions, and lift none. `prefix` is by default the
         server's name and `_`. `OSError` if the file cannot be read. `DefinitionError` if it is wrong, uses a variable

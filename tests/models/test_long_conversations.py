@@ -1,4 +1,4 @@
-"""Finished exchanges are encoded once. That must change no request, and keep no conversation alive."""
+"""Finished reply pairs are encoded once. That must change no request, and keep no conversation alive."""
 
 import gc
 import random
