@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from .._actors.loop.step import load_tools
-from .._base.clock import wall_time
+from .._base.clock import is_virtual, wall_time
 from .._base.interrupts import protected
 from .._base.kinds import CompletionErrorKind, GateErrorKind, RejectReason, SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
@@ -221,7 +221,8 @@ class Desk:
             arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
             scope = CallScope(site, call.id, call.name)
             if not isinstance(tool, FunctionTool):
-                await scope.run_in_thread(partial(check_against_schema, arguments, tool.schema))
+                fits = partial(check_against_schema, arguments, tool.schema)
+                fits() if is_virtual() else await scope.run_in_thread(fits)  # a test's clock would jump meanwhile
             screening = await screen(tool, call, scope, Approved.at(shown))
             if screening.denial:
                 raise ToolError(screening.denial)

@@ -167,7 +167,7 @@ async def test_a_tool_that_checks_nothing_itself_has_its_schema_checked(far, aut
         return "ran"
 
     refund = Tool(name="refund", description="", schema=SCHEMA, run=run, approval=True)
-    rig = lr.Rig(lr.Loop("main", model=FunctionModel(refunding), tools=[refund]))
+    rig = lr.Rig(lr.Loop("main", model=FunctionModel(refunding), tools=[refund]), limits=lr.Limits(gate_timeout=30))
     async with reached(rig, lr.MemoryStore(), far) as session:
         await session.submit("go")
         gate, good = await first_gate(session), {"lines": [{"euros": 1.5, "via": "card"}], "note": None}
