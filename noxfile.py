@@ -42,6 +42,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def quick(session: nox.Session) -> None:
+    """The tests of the core, the contract and the stored format, in about half a minute."""
+    install(session, "test")
+    run_tests(session, "tests/core", "tests/contract", "tests/format")
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/. A warning fails it, as does an export that its reference lacks."""
     install(session, "docs", "test")
