@@ -7,14 +7,17 @@ import attrs
 
 from .._base.text import write_json
 from .._rig.function import FunctionTool
+from .._rig.settled import SettledValues
 from .._rig.shown import NOT_SHOWN
 from ..event import GateOpened
 from ..messages import ToolCall
-from ..protocols import Tool
+from ..protocols import Tool, ToolContext
 
 
-def all_values(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
-    """What a call with these arguments would run with, defaults included. `ToolError` if it cannot run."""
+def all_values(tool: Tool, arguments: dict[str, Any], ctx: ToolContext | None = None) -> dict[str, Any]:
+    """What a call would run with, defaults included, or `ToolError`. Pass the `ctx` that its `prepare` was given."""
+    if isinstance(tool.normalize, SettledValues):
+        return tool.normalize(arguments, ctx)
     values = arguments if tool.normalize is None else tool.normalize(arguments)
     members = tool.schema.get("properties")
     if isinstance(tool, FunctionTool) or not isinstance(members, dict):
@@ -37,7 +40,7 @@ class Approved(NamedTuple):
         return self._same(self.values, values)
 
     def pin(self, tool: Tool, call: ToolCall) -> ToolCall:
-        """The call, with each value that has moved written out as it was shown; or as it is, if that does not help.
+        """Return the call with each value that has changed since the gate written out as shown, if that helps.
 
         The others stay as the model wrote them, since a validator may not give the same for its own output.
         """

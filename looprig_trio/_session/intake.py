@@ -12,7 +12,7 @@ import trio
 
 from .._actors.hub.hub import Hub
 from .._actors.loop.step import load_tools
-from .._base.clock import wall_time
+from .._base.clock import is_virtual, wall_time
 from .._base.interrupts import protected
 from .._base.kinds import GateErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
@@ -140,9 +140,11 @@ class Intake:
                 raise ToolError("only a call to one of the rig's own tools can be changed")
             # `screen` normalizes only a call that the policy still gates.
             arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
+            ctx = CallScope(site, call.id, call.name)
             if not isinstance(tool, FunctionTool):
-                check_against_schema(arguments, tool.schema)
-            screening = await screen(tool, call, CallScope(site, call.id, call.name), Approved.at(shown))
+                fits = partial(check_against_schema, arguments, tool.schema)
+                fits() if is_virtual() else await ctx.run_in_thread(fits)  # a test's clock would jump meanwhile
+            screening = await screen(tool, call, ctx, Approved.at(shown))
             if screening.denial:
                 raise ToolError(screening.denial)
             return screening.gated
