@@ -101,6 +101,8 @@ def _summary(status: SessionStatus) -> Iterator[str]:
             yield f"Delayed input {wait.id}{due}"
         elif wait.kind is WaitKind.DEFERRED_RESULT:
             yield f"Deferred call {wait.id}{due}"
+        elif wait.kind is WaitKind.CHILD:
+            yield f"Call {wait.id} waits for a child"
     for gate in status.gates:
         until = "" if gate.expires_at is None else f", until {_when(gate.expires_at)}"
         yield f"Open gate {gate.id}{until}: {brief(f'{gate.tool} {gate.call.arguments_json}')}"

@@ -92,7 +92,7 @@ def gist(event: ev.DurableEvent) -> str:
             return f"input {event.input_id}"
         case ev.Compacted():
             return f"{count(event.upto, 'message')}: {event.summary}"
-        case ev.ToolCallStarted() | ev.ToolCallUnstarted():
+        case ev.ToolCallStarted() | ev.ToolCallRestarted() | ev.ToolCallBlocked() | ev.ToolCallUnstarted():
             return event.tool
         case ev.ToolCallDeferred() | ev.ResultReceived():
             return f"call {event.call_id}"

@@ -39,10 +39,14 @@ def malformed(call: ToolCall) -> str | None:
 
 
 def advance(
-    loop: LoopState, turn: Turn, facts: Facts, limits: Limits, *, may_go: bool
+    state: State, turn: Turn, facts: Facts, limits: Limits, *, may_go: bool
 ) -> tuple[Events, list[tuple[JobKind, str]]]:
     """Take the calls at the head of the line as far as they can go. Returns their events, and the screenings wanted."""
-    tools, events, to_screen = facts.tools or {}, Events(), []
+    loop, tools, events, to_screen = state.loops[turn.loop_id], facts.tools or {}, Events(), []
+    if turn.open_waits and not all(map(tools.__contains__, turn.tools)):
+        # Nobody should be asked about a call whose tool a deploy has removed. It returns to the line, and is refused.
+        for call in turn.calls.values():
+            events += [] if call.request.name in tools else waits.resolve(state, call.gate_id or "", None)
     starting: list[Tool] = []
     may_start = may_go
     for id, name in islice(turn.line.items(), _LOOK_AHEAD):

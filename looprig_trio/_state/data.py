@@ -124,9 +124,10 @@ class Call:
 class Turn:
     """A turn, which has the id of the input that opened it.
 
-    `calls` are those of the current step, until all have a result. So that nobody has to search them, three indexes go
-    from a call's id to its tool's name, in order: `line` has those that have yet to start, `running` those that this
-    owner has started, and `children` those that wait for a child. The line is `blocked` if only children hold it up.
+    `calls` are those of the current step, until all have a result, and `tools` the names that they use. So that nobody
+    has to search them, three indexes go from a call's id to its tool's name, in order: `line` has those that have yet
+    to start, `running` those that this owner has started, and `children` those that wait for a child. The line is
+    `blocked` if only children hold it up.
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
@@ -140,6 +141,7 @@ class Turn:
     began: int
     since: float
     calls: dict[str, Call] = attrs.Factory(dict)
+    tools: tuple[str, ...] = ()
     line: dict[str, str] = attrs.Factory(dict)
     running: dict[str, str] = attrs.Factory(dict)
     children: dict[str, str] = attrs.Factory(dict)
@@ -294,6 +296,12 @@ class State:
         for id in family:
             family += self.loops[id].children
         return family
+
+    def turn_and_above(self, turn_id: str | None) -> Iterator[Turn]:
+        """A turn, then the one that delegated it, and so on, for as far as they are remembered."""
+        while turn_id in self.turns:
+            yield self.turns[turn_id]
+            turn_id = self.delegations[turn_id].turn_id if turn_id in self.delegations else None
 
     def is_from_user(self, input_id: str) -> bool:
         return input_id in self.inputs and self.inputs[input_id].chain_id == input_id

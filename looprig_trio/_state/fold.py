@@ -54,10 +54,8 @@ def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
     if turn_id is None or turn_id not in state.turns:  # a hustle may outlast the memory of its turn
         return
     state.root_of(turn_id).tokens += tokens
-    while turn_id is not None:
-        state.turns[turn_id].usage += usage
-        origin = state.delegations.get(turn_id)
-        turn_id = origin.turn_id if origin else None
+    for turn in state.turn_and_above(turn_id):
+        turn.usage += usage
 
 
 def _open_wait(state: State, wait: ev.Wait) -> None:
@@ -305,7 +303,7 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
         loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
     turn.calls = {part.id: Call(part) for part in event.message.content if isinstance(part, ToolCall)}
     turn.line = {id: call.request.name for id, call in turn.calls.items()}
-    turn.open_calls = len(turn.calls)
+    turn.tools, turn.open_calls = tuple(dict.fromkeys(turn.line.values())), len(turn.calls)
     turn.calls_made += len(turn.calls)
 
 
@@ -414,7 +412,7 @@ def _gate_resolved(state: State, event: ev.GateResolved) -> None:
     state.decided[gate.id] = event
     state.answers[gate.id] = fingerprint(event.decision, event.arguments_json, event.text if gate.question else None)
     state.always += [rule for rule in event.covers if rule not in state.always]
-    if (call := turn.calls.get(gate.call.id)) is None:
+    if (call := turn.calls.get(gate.call.id)) is None or call.result is not None:  # format 2 could close the gate last
         return
     call.answer, turn.line[gate.call.id], turn.blocked = event, call.request.name, False
     if event.decision in (Decision.APPROVE, Decision.APPROVE_ALWAYS):

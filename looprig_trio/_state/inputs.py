@@ -53,7 +53,8 @@ def key_conflict(earlier: ev.InputAccepted, loop_id: str, command: Submit) -> Ke
 
 
 def _is_stopped(state: State, turn_id: str) -> bool:
-    return isinstance(state.end_of(turn_id), ev.TurnInterrupted) or state.is_orphaned(turn_id)
+    """Whether a turn has been interrupted, or is about to be since one above it has."""
+    return isinstance(next((turn.end for turn in state.turn_and_above(turn_id) if turn.end), None), ev.TurnInterrupted)
 
 
 def _reason_to_reject(

@@ -41,7 +41,7 @@ def _next_in_turn(
     jobs = [(JobKind.RUN_ALONE, turn.id)] if crashes.must_run_alone(state, turn, limits) else []
     may_go = facts.admitted or not jobs
     if turn.calls:
-        events, to_screen = calls.advance(loop, turn, facts, limits, may_go=may_go)
+        events, to_screen = calls.advance(state, turn, facts, limits, may_go=may_go)
         return events, jobs + to_screen
     if not may_go:
         return [], jobs

@@ -27,7 +27,7 @@ def too_large(command: object, limits: Limits) -> InputTooLargeError | None:
     if isinstance(command, Submit):
         if len(parts := command.message.content) > limits.input_parts:
             return InputTooLargeError(len(parts), limits.input_parts, "parts")
-        size = size_of(f"{command.message.text}{command.context_json or ''}{command.key or ''}")
+        size = size_of(command.message.text) + size_of(f"{command.context_json or ''}{command.key or ''}")
         for part in parts:
             size += len(part.data) if isinstance(part, Image | Document) else 0
     elif isinstance(command, Answer):

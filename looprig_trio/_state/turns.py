@@ -131,7 +131,7 @@ def fail(state: State, turn: Turn, reason: Failure, detail: str, *, refused: boo
 def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits) -> Events:
     """Withdraw these inputs of a loop, or stop the turn that has them.
 
-    A turn that is stopped takes with it what its tools have submitted, as it does the children that it has started.
+    A turn that is stopped takes with it the children that it has started, and what its tools and theirs have submitted.
     """
     named, turn = dict.fromkeys(input_ids), state.running_turn(loop)
     reports = [report for report in take_reports(state, loop, limits) if report.input_id in named]
@@ -139,7 +139,9 @@ def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Fa
     if turn is not None and not named.keys().isdisjoint(turn.input_ids):
         events += end(state, turn, ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply))
         to_come = [*state.waits, *(id for busy in state.busy for id in state.loops[busy].queue)]
-        named |= {id: None for id in to_come if id in state.inputs and state.inputs[id].accepted.from_turn == turn.id}
+        for id in filter(state.inputs.__contains__, to_come):
+            if any(each is turn for each in state.turn_and_above(state.inputs[id].accepted.from_turn)):
+                named[id] = None
     for id in named:
         if (input := state.inputs.get(id)) is not None and input.turn_id is None and input.withdrawn is None:
             events.append(ev.InputCancelled(**state.loops[input.accepted.loop_id].tags(), input_id=id))

@@ -28,7 +28,7 @@ class Metrics:
         self.teardowns = seconds("looprig.teardown.duration", "Stopping a session", _SHORT_SECONDS)
         self.sessions = level("looprig.sessions.live", "{session}", "Sessions that this process owns")
         self.queued = level("looprig.inputs.queued", "{input}", "Inputs that wait for their turn in those sessions")
-        self.waits = level("looprig.waits.open", "{wait}", "What those sessions wait for from outside")
+        self.waits = level("looprig.waits.open", "{wait}", "What those sessions wait for")
         self.unknown = count("looprig.tool.unknown_results", "{call}", "Calls that may or may not have had an effect")
         self.faults = count("looprig.session.faults", "{session}", "Sessions that a fault brought down")
         self.stragglers = count("looprig.teardown.stragglers", "{straggler}", "What teardown has left running")

@@ -28,6 +28,9 @@ class CallsView:
             case ev.ToolCallStarted():
                 bar = self.unfinished[event.call_id] = self._begin(event.call_id, event.tool, turn)
                 bar.payer = turn
+            case ev.ToolCallRestarted() if event.call_id in self.unfinished:
+                self.unfinished[event.call_id].facts["Run again"] = moment(event.at)
+                self._chart.cite(self.unfinished[event.call_id])
             case ev.ToolCallUnstarted():
                 self._chart.close(self.unfinished.pop(event.call_id), "not started")
             case ev.ToolCallDeferred():

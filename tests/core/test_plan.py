@@ -101,6 +101,7 @@ AFTER_A_RESTORE = [
     (DEFERRED, {}, "", ""),
     (CALLED, {}, "ToolCallCompleted:error", "ask_model"),
     (GATED, GUARDED, "", ""),
+    (GATED, {}, "GateResolved ToolCallCompleted:error", "ask_model"),
     (APPROVED, GUARDED, "", "screen_call"),
     (DENIED, GUARDED, "ToolCallCompleted:denied", "ask_model"),
     ([*RUNNING, FENCE, *DENIED[-2:]], GUARDED, "ToolCallCompleted:unknown", "ask_model"),

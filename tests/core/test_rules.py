@@ -209,6 +209,7 @@ def test_a_late_interrupt_stops_the_turn_that_was_queued_next_and_not_a_reminder
 
 def test_stored_events_are_made_in_state_alone():
     stored = {name for name, kind in vars(ev).items() if isinstance(kind, type) and issubclass(kind, ev.DurableEvent)}
+    stored.remove("DurableEvent")  # the base is never stored
     root, makers = Path(lr.__file__).parent, set()
     for path in root.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):

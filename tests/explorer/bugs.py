@@ -273,8 +273,8 @@ BUGS = [
     Bug(
         "a stopped session is listed as having nothing to do",
         "looprig_trio/_state/activity.py",
-        "due = 0.0 if state.busy or state.rewinding else None",
-        "due = 0.0 if (state.busy or state.rewinding) and not state.stopped else None",
+        "0.0 if state.busy or state.rewinding else None",
+        "0.0 if (state.busy or state.rewinding) and not state.stopped else None",
         WEDGED,
         "every accepted input is answered or resumable",
     ),
