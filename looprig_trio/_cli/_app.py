@@ -12,6 +12,7 @@ from ..errors import LeaseHeldError, LooprigError, StoreError, find
 from ._chat import chat
 from ._commands import answer, complete, interrupt, send
 from ._delete import delete
+from ._migrate import migrate
 from ._sessions import sessions, show, tail
 from ._timeline import timeline
 from ._verify import verify
@@ -23,7 +24,7 @@ _URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.I
 
 
 @click.group(
-    commands=[chat, serve, sessions, show, tail, verify, timeline, answer, complete, interrupt, send, delete],
+    commands=[chat, serve, sessions, show, tail, verify, timeline, answer, complete, interrupt, send, delete, migrate],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="looprig-trio")
@@ -32,7 +33,7 @@ def looprig() -> None:
 
 
 def run() -> int:
-    """The exit status. A mistake gets one line; only a bug gets a traceback."""
+    """Run the command line, and return its exit status. A mistake gets one line; only a bug gets a traceback."""
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -25,8 +25,8 @@ from . import codec
 T = TypeVar("T")
 
 PAGE = 256
-_OUTAGE_PAUSE = 0.25
-_POSTS_IN_DOUBT = 3
+_FIRST_PAUSE, LONGEST_PAUSE = 0.05, 0.5
+_TRIES_IN_DOUBT = 3
 
 
 def check_session_id(session_id: object) -> None:
@@ -35,27 +35,51 @@ def check_session_id(session_id: object) -> None:
 
 
 def is_passing(error: Exception) -> bool:
-    """Whether a call to a store that failed like this may succeed later."""
+    """Return whether a call to a store that failed like this may succeed later."""
     if isinstance(error, StoreError):
         return error.passing
     return isinstance(error, trio.TooSlowError | TimeoutError | ConnectionError)
 
 
+class Retries:
+    """The one policy by which the runtime repeats a call to a store.
+
+    Trouble that may pass is waited out, with growing pauses, and the last try starts once `seconds` have passed. A
+    write that is in doubt for any other reason is tried three times, if it is `repeatable`.
+    """
+
+    def __init__(self, seconds: float, *, repeatable: bool = False) -> None:
+        self._end, self._is_over = trio.current_time() + seconds, seconds <= 0
+        self._pause, self._doubts_left = _FIRST_PAUSE, _TRIES_IN_DOUBT - 1 if repeatable else 0
+
+    async def allow(self, *, passing: bool, in_doubt: bool = False) -> bool:
+        """Return whether to try again after a failure, once it is time to."""
+        if not passing:
+            self._doubts_left -= 1
+            return in_doubt and self._doubts_left >= 0
+        if self._is_over:
+            return False
+        await trio.sleep(self._pause)
+        self._pause, self._is_over = min(2 * self._pause, LONGEST_PAUSE), trio.current_time() >= self._end
+        return True
+
+
 class Journals:
+    """A store as the runtime calls it: a call has `timeout` seconds, and an outage may last `patience` seconds."""
+
     def __init__(self, store: Store, timeout: float, patience: float = 0) -> None:
         self.store, self.timeout, self.patience = store, timeout, patience
 
-    async def ride_out(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Try again for `patience` seconds while the store's trouble may pass, as a session's writer does."""
-        deadline = trio.current_time() + self.patience
+    async def ride_out(self, call: Callable[[], Awaitable[T]], *, repeatable: bool = False) -> T:
+        """Await `call()`, and try again as `Retries` allows."""
+        retries = None
         while True:
             try:
                 return await call()
             except LooprigError as error:
-                trouble = find(error, StoreError)
-                if trouble is None or not trouble.passing or trio.current_time() >= deadline:
+                trouble, retries = find(error, StoreError), retries or Retries(self.patience, repeatable=repeatable)
+                if not (trouble and await retries.allow(passing=trouble.passing, in_doubt=trouble.uncertain)):
                     raise
-            await trio.sleep(_OUTAGE_PAUSE)
 
     async def bounded(self, call: Awaitable[T]) -> T:
         """Await a call to the store. Whatever goes wrong is a `LooprigError`."""
@@ -70,24 +94,17 @@ class Journals:
 
     async def post(self, id: str, command_id: str, data: bytes, *, urgent: bool) -> None:
         """Put a command into a session's inbox. The store knows a repeat by its id."""
-        doubts = 0
-        while True:
-            try:
-                await self.ride_out(lambda: self.bounded(self.store.post(id, command_id, data, urgent=urgent)))
-                return
-            except StoreError as error:
-                if not error.uncertain or (doubts := doubts + 1) >= _POSTS_IN_DOUBT:
-                    raise
+        await self.ride_out(lambda: self.bounded(self.store.post(id, command_id, data, urgent=urgent)), repeatable=True)
 
-    async def row(self, id: str) -> SessionRow:
+    async def row(self, id: str, *, entries: bool = False) -> SessionRow:
         check_session_id(id)
-        row = await self.bounded(self.store.describe(id))
+        row = await self.bounded(self.store.describe_with_entries(id) if entries else self.store.describe(id))
         if row is None:
             raise SessionNotFoundError(id)
         return row
 
     async def page(self, id: str, after: int, end: int) -> list[DurableEvent]:
-        """At least one of the events after `after` and up to `end`, which must exist."""
+        """Read at least one of the events after `after` and up to `end`, which must exist."""
         await trio.lowlevel.checkpoint()
         try:
             rows = await self.bounded(self.store.read(id, after, min(PAGE, end - after)))
@@ -110,7 +127,7 @@ class Journals:
         return events
 
     async def blob(self, id: str, digest: str, seq: int) -> bytes:
-        """The blob that the record at `seq` points to, checked against its digest."""
+        """Read the blob that the record at `seq` points to, and check it against its digest."""
         try:
             data = await self.bounded(self.store.get_blob(id, digest))
         except LooprigError as error:

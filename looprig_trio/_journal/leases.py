@@ -15,13 +15,11 @@ from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
 from ..errors._base import log_text
 from ..protocols._store import Lease
 from ..stores._database import PartlyRenewedError
-from .journals import Journals, is_passing
+from .journals import LONGEST_PAUSE, Journals, is_passing
 from .writer import Writer
 
 log = logging.getLogger("looprig_trio")
 
-
-_LONGEST_RETRY_PAUSE = 0.5
 _LARGE_WRITES_AT_ONCE = 32
 
 
@@ -32,8 +30,10 @@ class _Held:
 
 
 class Leases:
+    """Takes, renews and releases the leases of one runtime, whose name in the store is `holder`."""
+
     def __init__(self, journals: Journals, ttl: float) -> None:
-        self._store, self._bounded, self._ttl = journals.store, journals.bounded, ttl
+        self._journals, self._store, self._bounded, self._ttl = journals, journals.store, journals.bounded, ttl
         self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
@@ -49,7 +49,7 @@ class Leases:
         return lease
 
     def writer(self, lease: Lease, limits: Limits) -> Writer:
-        return Writer(self._store, lease, limits, self._ttl, self._large_writes)
+        return Writer(self._journals, lease, limits, self._large_writes)
 
     async def release(self, lease: Lease) -> None:
         self._held.pop(lease, None)  # so that it lapses even if the store cannot be told
@@ -58,7 +58,7 @@ class Leases:
         self._unreleased.pop(lease.session_id, None)
 
     async def give_up(self, lease: Lease, timeout: float) -> None:
-        """Release it on the way out of something that failed or was cancelled."""
+        """Release a lease on the way out of something that failed or was cancelled."""
         try:
             with trio.move_on_after(timeout, shield=True):
                 await self.release(lease)
@@ -69,7 +69,7 @@ class Leases:
     async def keep_renewed(self) -> NoReturn:
         period = self._ttl / 3
         while True:
-            await trio.sleep(min(period / 4, _LONGEST_RETRY_PAUSE) if self._is_behind else period)
+            await trio.sleep(min(period / 4, LONGEST_PAUSE) if self._is_behind else period)
             cutoff = trio.current_time() - period
             await self._renew(
                 [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= cutoff]
@@ -100,7 +100,7 @@ class Leases:
                 self._lose(lease, failure)
 
     def _is_past_hope(self, lease: Lease, failure: Exception) -> bool:
-        """Past its ttl a lease may be somebody else's, and then our tools have to stop.
+        """Return whether a lease has gone unrenewed for so long that it may be another's, and our tools must stop.
 
         An outage can begin as late as the next renewal. So that any outage shorter than the ttl is survived, the
         ttl then counts from that renewal. The store fences our writes if the lease has been taken meanwhile.

@@ -1,33 +1,26 @@
-"""A session's status, from the summary that is stored beside each batch."""
+"""The encoding of a session's summary, and the status that is read from it."""
 
 import logging
+from collections.abc import Mapping
+from typing import TypeVar
 
 import attrs
+import msgspec
 import trio
 
-from .._base.kinds import SessionState, WaitKind
-from .._state.overview import Overview
+from .._base.kinds import SessionState
+from .._state.summary import OpenWait, SummaryDetails
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..event import Gate, Wait
 from ..messages import Usage
-from ..protocols._store import SessionRow, Summary
+from ..protocols._store import Entry, SessionRow, Summary
+from ..stores._entries import GATE, WAIT, wait_key
 from . import codec
 from .journals import Journals
-from .replay import restore
+
+T = TypeVar("T")
 
 log = logging.getLogger("looprig_trio")
-
-_WAITS_KEPT = 64
-
-
-def to_summary(overview: Overview) -> Summary:
-    """It is written with every batch, so it holds only the oldest waits, or each commit would pay for them all."""
-    if (more := len(overview.waits) - _WAITS_KEPT) > 0:
-        waits = overview.waits[:_WAITS_KEPT]
-        gates = overview.gates[: sum(wait.kind in (WaitKind.GATE, WaitKind.QUESTION) for wait in waits)]
-        overview = attrs.evolve(overview, waits=waits, gates=gates, more_waits=more)
-    fields = codec.to_fields(overview) | {"type": "Standing"}  # the name that the stored format has for it
-    return Summary(overview.state.value, overview.due, codec.seal(fields))
 
 
 @attrs.frozen(kw_only=True)
@@ -36,14 +29,13 @@ class SessionStatus:
 
     `unfinished` says that restoring it would carry on with some work, or wait for something.
 
-    `waits` are its gates, delayed inputs and deferred calls, with their due times. `waiting_for` says in words what
+    `waits` are its gates, delayed inputs, deferred calls and children, oldest first. `waiting_for` says in words what
     holds it up, such as "the model of 'main'", and `waiting_since` from when. `last_failure` is why its last turn
     failed, if it did. `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
     `has_mail` says that commands wait in its inbox. `input_hooks` says that its last owner's rig had an `on_input`, and
     `tool_hooks` an `around_tool`.
 
     `unreadable` is set only in a list, for a session whose `status` raises. It says why; gates and usage are empty.
-    A list also has only the oldest 64 waits of a session, with their gates, and counts the rest as `more_waits`.
     """
 
     id: str
@@ -64,27 +56,34 @@ class SessionStatus:
     input_hooks: bool = False
     tool_hooks: bool = False
     unreadable: str | None = None
-    more_waits: int = 0
 
 
-async def read_status(journals: Journals, id: str) -> SessionStatus:
-    """With all its waits, for which a session that has very many needs its state read."""
-    await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
-    status = status_of(await journals.row(id))
-    if not status.more_waits:
-        return status
-    state, _ = await restore(journals, id, status.last_seq)
-    return attrs.evolve(status, gates=tuple(state.gates.values()), waits=tuple(state.waits.values()), more_waits=0)
+def encode_summary(details: SummaryDetails, changes: Mapping[str, Entry | None]) -> Summary:
+    fields = {"v": codec.VERSION, **msgspec.to_builtins(details)}  # in C, as this is done for every commit
+    return Summary(fields["state"], details.due, codec.seal(fields), None, changes)
 
 
-def status_of(row: SessionRow) -> SessionStatus:
-    return _status(row, details_of(row))
+def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None]:
+    """Return the changes to a session's entries that store these waits, and remove those that are `None`."""
+    return {
+        wait_key(id): Entry(codec.seal(codec.to_fields(each)), GATE if each.gate else None) if each else None
+        for id, each in waits.items()
+    }
 
 
-def details_of(row: SessionRow) -> Overview:
+def details_of(row: SessionRow) -> SummaryDetails:
     """Decode the details of a row's summary. Raises `ReplayDecodeError` if they are damaged or in a newer format."""
+    return _decode(row, row.summary.details, SummaryDetails)
+
+
+def waits_of(row: SessionRow) -> list[OpenWait]:
+    """Decode the waits among a row's entries. Raises as `details_of` does."""
+    return [_decode(row, entry.data, OpenWait) for key, entry in row.entries.items() if key.startswith(WAIT)]
+
+
+def _decode(row: SessionRow, data: bytes, kind: type[T]) -> T:
     try:
-        return codec.from_fields(codec.unseal(row.summary.details, row.id, row.tip), Overview, row.id, row.tip)
+        return codec.from_fields(codec.unseal(data, row.id, row.tip), kind, row.id, row.tip)
     except NewerFormatError:
         raise
     except ReplayDecodeError as error:
@@ -93,42 +92,52 @@ def details_of(row: SessionRow) -> Overview:
 
 
 def last_epoch(row: SessionRow) -> int:
-    """Of the last owner that wrote to the session, or 0 if the summary does not say."""
+    """Return the epoch of the last owner that wrote to the session, or 0 if the summary does not say."""
     try:
-        return int(codec.unseal(row.summary.details, row.id, row.tip).get("epoch", 0))
+        return details_of(row).epoch
     except ReplayDecodeError:
         return 0
 
 
+async def read_status(journals: Journals, id: str) -> SessionStatus:
+    await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
+    return status_of(await journals.row(id, entries=True))
+
+
+def status_of(row: SessionRow) -> SessionStatus:
+    """Decode a row's status. It has no waits or gates if the row was read without its entries."""
+    return _status(row, details_of(row), waits_of(row))
+
+
 def listed_status(row: SessionRow) -> SessionStatus:
-    """One session that is damaged, or in a newer format, must not hide the others."""
+    """Decode a row's status for a list, where a session that is damaged or too new must not hide the others."""
     try:
         return status_of(row)
     except ReplayDecodeError as error:
         log.warning("listed without its gates and usage: %s", error)
         known = row.summary.state in tuple(SessionState)
-        overview = Overview(SessionState(row.summary.state if known else "stopped"), row.summary.due)
-        return attrs.evolve(_status(row, overview), unreadable=str(error))
+        details = SummaryDetails(SessionState(row.summary.state if known else "stopped"), row.summary.due)
+        return attrs.evolve(_status(row, details, []), unreadable=str(error))
 
 
-def _status(row: SessionRow, overview: Overview) -> SessionStatus:
+def _status(row: SessionRow, details: SummaryDetails, waits: list[OpenWait]) -> SessionStatus:
+    is_parked = details.state in (SessionState.WAITING_ON_GATE, SessionState.WAITING_ON_RESULT)
     return SessionStatus(
         id=row.id,
-        state=overview.state,
-        unfinished=overview.due is not None or bool(overview.gates or overview.waits or row.has_mail),
-        gates=overview.gates,
-        usage=overview.usage,
+        state=details.state,
+        unfinished=details.due is not None or is_parked or row.has_mail,
+        gates=tuple(each.gate for each in waits if each.gate),
+        usage=details.usage,
         last_seq=row.tip,
         holder=row.holder,
         updated_at=row.updated_at,
-        waits=overview.waits,
-        waiting_for=overview.waiting_for,
-        waiting_since=overview.waiting_since,
-        last_failure=overview.last_failure,
+        waits=tuple(each.wait for each in waits),
+        waiting_for=details.waiting_for,
+        waiting_since=details.waiting_since,
+        last_failure=details.last_failure,
         open_error=row.setback.reason if row.setback else None,
         retry_at=row.setback.retry_at if row.setback else None,
         has_mail=row.has_mail,
-        input_hooks=overview.input_hooks,
-        tool_hooks=overview.tool_hooks,
-        more_waits=overview.more_waits,
+        input_hooks=details.input_hooks,
+        tool_hooks=details.tool_hooks,
     )

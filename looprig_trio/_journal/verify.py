@@ -1,9 +1,10 @@
-"""Everything that a restore or a rewind would read, read now."""
+"""Checking a stored session, by reading all that a restore or a rewind would."""
 
 import attrs
 
+from .._base.kinds import WaitKind
 from .._state.data import State
-from .._state.overview import overview_of
+from .._state.summary import open_wait, summary_of
 from ..errors import (
     BlobIntegrityError,
     BlobUnavailableError,
@@ -16,11 +17,13 @@ from ..errors import (
 )
 from ..event import DurableEvent, WorkspaceCheckpointed
 from ..protocols import SessionRow
+from . import codec
 from .journals import Journals
 from .replay import fold_stored, read_snapshot
-from .status import status_of
+from .status import encode_waits, status_of, waits_of
 
 _MOST_PROBLEMS = 20
+_FIRST_FORMAT_WITH_CHILD_WAITS = 3
 _RECORD_ERRORS = BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
 
 
@@ -53,11 +56,11 @@ class Verification:
 async def verify(journals: Journals, id: str) -> Verification:
     await journals.row(id)  # refuses a bad id
     snapshot = await read_snapshot(journals, id)  # before the row, so that a running session's is not past the tip
-    return await _Check(journals, await journals.row(id), snapshot).run()
+    return await _Check(journals, await journals.row(id, entries=True), snapshot).run()
 
 
 class _Check:
-    """One session, up to the tip that its row gave, so it may be running meanwhile."""
+    """The check of one session. It stops at the tip that the row gave, so the session may be running meanwhile."""
 
     def __init__(self, journals: Journals, row: SessionRow, snapshot: State | None) -> None:
         self._journals, self._row, self._id, self._snapshot = journals, row, row.id, snapshot
@@ -89,7 +92,7 @@ class _Check:
         return None
 
     async def _read(self, after: int, end: int) -> None:
-        """If a record is damaged, all those before it are visited before its error is raised."""
+        """Visit the records up to `end`. If one is damaged, all those before it are visited before that is raised."""
         while after < end:
             try:
                 page = await self._journals.page(self._id, after, end)
@@ -142,9 +145,19 @@ class _Check:
         beyond = await journals.bounded(journals.store.read(id, tip, 1))
         if beyond and (await journals.row(id)).tip < (seq := beyond[0][0]):
             self._problems.append(Damage(seq, f"record {seq} of session {id!r} lies past its end, which is {tip}"))
-        replayed, stored = overview_of(self._state), self._row.summary
-        if not self._problems and (replayed.state, replayed.due) != (stored.state, stored.due):
+        if not self._problems and not self._summary_agrees():
             self._problems.append(Damage(tip, f"the summary of session {id!r} disagrees with its journal"))
+
+    def _summary_agrees(self) -> bool:
+        row, state, replayed = self._row, self._state, summary_of(self._state)
+        agrees = (replayed.state, replayed.due) == (row.summary.state, row.summary.due)
+        ids = list(state.waits)
+        if codec.unseal(row.summary.details, row.id, row.tip)["v"] < _FIRST_FORMAT_WITH_CHILD_WAITS:
+            ids = [id for id in ids if state.waits[id].kind is not WaitKind.CHILD]
+            agrees |= row.summary.due == 0  # its writer could take a session that only waits for one with work to do
+        waits = {id: open_wait(state, id) for id in ids}
+        tags = [{key: each and each.tag for key, each in them.items()} for them in (row.entries, encode_waits(waits))]
+        return agrees and tags[0] == tags[1] and {each.wait.id: each for each in waits_of(row)} == waits
 
     def _note(self, seq: int, error: LooprigError) -> None:
         if find(error, StoreError):

@@ -66,7 +66,7 @@ class Session:
     @property
     def usage(self) -> Usage:
         """The total of all its loops and hustles, since it was created."""
-        return self._hub.overview.usage
+        return self._hub.summary.usage
 
     @property
     def idle(self) -> bool:
@@ -204,7 +204,7 @@ class Session:
 
     def gates(self) -> list[Gate]:
         """The calls that wait for an answer, in every loop, oldest first."""
-        return list(self._hub.overview.gates)
+        return list(self._hub.gates.values())
 
     async def answer(
         self,

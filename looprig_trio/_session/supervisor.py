@@ -208,7 +208,7 @@ class Supervisor:
         seq = state.seq
         while True:
             await trio.sleep(timeout / 4)
-            if parts.hub.overview.due == 0 or parts.lanes.busy or seq != state.seq or callers.waiting:
+            if parts.hub.summary.due == 0 or parts.lanes.busy or seq != state.seq or callers.waiting:
                 seq = state.seq
                 callers.touch()
             elif trio.current_time() >= callers.last_seen + timeout:

@@ -8,7 +8,7 @@ from ._hooks import CallModel, HookContext, Hooks
 from ._instrument import Instrument, ModelAttempt, ToolAttempt, TurnInfo
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
 from ._report import StepReport
-from ._store import Inbox, Lease, Mail, Notifications, SessionRow, Setback, Setbacks, Snapshots, Store, Summary
+from ._store import Entry, Lease, Mail, Notifications, SessionRow, Setback, Store, Summary
 from ._tool import Deferred, LoopContext, Tool, ToolContext, Toolset
 
 __all__ = [
@@ -16,11 +16,11 @@ __all__ = [
     "Deferred",
     "Emit",
     "Engine",
+    "Entry",
     "ForeignTurn",
     "HookContext",
     "Hooks",
     "HustleOutcome",
-    "Inbox",
     "Instrument",
     "Lease",
     "LoopContext",
@@ -32,8 +32,6 @@ __all__ = [
     "Notifications",
     "SessionRow",
     "Setback",
-    "Setbacks",
-    "Snapshots",
     "StepReport",
     "Store",
     "Summary",

@@ -1,4 +1,4 @@
-"""What the runtime needs of a store, `Store`, and four more things that a store may offer. All data is opaque to it."""
+"""`Store`, which is what the runtime needs of a store, and the optional `Notifications`. Data is opaque to both."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -20,15 +20,33 @@ class Lease:
 
 
 @attrs.frozen
-class Summary:
-    """What can be known of a session with no replay.
+class Entry:
+    """One item of a session's summary that is stored by itself, such as an open wait.
 
-    `due` is the Unix time from which it has work to do, or `None`. `details` means nothing to the store.
+    `tag` is what sessions are looked up by, such as "gate", so a database should index it. A tag and an entry's key
+    are printable, and 200 characters at most.
+    """
+
+    data: bytes
+    tag: str | None = None
+
+
+@attrs.frozen
+class Summary:
+    """What can be known of a session with no replay. Each append brings one.
+
+    `due` is the Unix time from which the session has work to do, or `None`. `rig` names the rig that it belongs to.
+    `details` means nothing to the store.
+
+    `changes` has the entries that this append puts, by key, and `None` for each that it removes. All other entries
+    stay. A summary that is read back has no `changes`.
     """
 
     state: str
     due: float | None
     details: bytes
+    rig: str | None = None
+    changes: Mapping[str, Entry | None] = attrs.field(factory=dict, hash=False)
 
 
 @attrs.frozen
@@ -52,9 +70,10 @@ class Mail:
 
 @attrs.frozen
 class SessionRow:
-    """`tip` is the position of the last record. `holder` is set while a lease is live. Times are Unix times.
+    """A session as its store describes it, at one instant.
 
-    Only a store with an `Inbox` sets `has_mail`, and only one with `Setbacks` sets `setback`.
+    `tip` is the position of the last record. `holder` is set while a lease is live. `updated_at` is the Unix time of
+    the last append. `entries` are in the order in which their keys were added.
     """
 
     id: str
@@ -64,11 +83,14 @@ class SessionRow:
     updated_at: float
     has_mail: bool = False
     setback: Setback | None = None
+    entries: Mapping[str, Entry] = attrs.field(factory=dict, hash=False)
 
 
 @runtime_checkable
 class Store(Protocol):
-    """Journals, leases and blobs. `looprig_trio.testing.check_store` tests an implementation.
+    """Keeps sessions: their journals, summaries, leases, blobs, inboxes and snapshots.
+
+    `looprig_trio.testing.check_store` tests an implementation.
 
     Every method obeys cancellation at once; a cancelled write may still take effect. A write is atomic, and
     durable when it returns. A failure is a `StoreError`, `uncertain` if the write may have happened, and
@@ -78,10 +100,13 @@ class Store(Protocol):
     less than `ttl` seconds past its last renewal, by the store's clock. Writes need a current lease, checked
     by epoch and holder in their own transaction, and otherwise raise `LeaseLostError`. A session with no
     records is not seen by `describe` or `list_sessions`.
+
+    An inbox holds commands for whoever owns its session. Its positions are above 0, only grow, are never reused, and
+    may have gaps. Once a position can be read, no lower one appears. So a journal can record the last that was applied.
     """
 
     async def open(self) -> None:
-        """Get ready. Each runtime calls this once, and `close` when it ends."""
+        """Get ready for use. Each runtime calls this once, and `close` when it ends."""
 
     async def close(self) -> None:
         """Give back threads, files and connections."""
@@ -90,75 +115,84 @@ class Store(Protocol):
         """Take the lease, or raise `LeaseHeldError` if one is live, even one of this `holder`."""
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
-        """Renew those that are current, and return the others."""
+        """Renew the leases that are current, and return the others."""
 
     async def release(self, lease: Lease) -> None:
         """Give the lease up. Does nothing if it is not current."""
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
-        """Add `records` after position `expected` and replace the summary.
+        """Add `records` after position `expected`, replace the summary, and make its `changes` to the entries.
 
-        `StoreError` if `expected` is not the tip.
+        Raises `StoreError` if `expected` is not the tip.
         """
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
-        """Up to `limit` pairs of position and record, in order."""
+        """Return up to `limit` pairs of position and record, in order."""
 
     async def describe(self, session_id: str) -> SessionRow | None:
-        """One session's row."""
+        """Return one session's row, with no `entries`."""
+
+    async def describe_with_entries(self, session_id: str) -> SessionRow | None:
+        """Return one session's row, with the `entries` that it has as of the row's `tip`."""
 
     async def list_sessions(
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
-        """Up to `limit` rows whose id is above `after`, in code point order.
+        """Return up to `limit` rows whose id is above `after`, in code point order, with their `entries`.
 
-        With `due_by`, only those that are due by that time and have no live lease.
+        With `due_by`, only those that have no live lease, and that have mail or are due by that time. The other
+        sessions add nothing to the cost of that.
         """
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
         """Keep each blob under its digest, for this session. One that is already there is left alone."""
 
     async def get_blob(self, session_id: str, digest: str) -> bytes | None:
-        """A blob of this session."""
+        """Return a blob of this session."""
 
     async def delete(self, lease: Lease) -> None:
         """Remove the session's records, blobs and lease, and whatever else the store keeps for it."""
 
-
-@runtime_checkable
-class Inbox(Protocol):
-    """Commands that wait in a `Store` for whoever owns their session. The rules of `Store` hold here too.
-
-    A session's positions are above 0, only grow, are never reused, and may have gaps. Once a position can be
-    read, no lower one appears. So a journal can record the last position that was applied.
-
-    A session with mail and no live lease is due, whatever time `list_sessions` is given as `due_by`.
-    """
-
     async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
-        """Add a command, with no lease, and return its position. `id` is printable, and 200 characters at most.
+        """Add a command to the session's inbox, with no lease, and return its position.
 
-        If a command with that `id` is still there, add nothing and return that one's position. Raises
-        `SessionNotFoundError` if the session has no records, and `InboxFullError` past the store's bound,
-        which is higher for an `urgent` command. An empty inbox takes a command of any size.
+        `id` is printable, and 200 characters at most. If a command with that `id` is still there, add nothing and
+        return that one's position. Raises `SessionNotFoundError` if the session has no records, and `InboxFullError`
+        past the store's bound, which is higher for an `urgent` command. An empty inbox takes a command of any size.
 
         A store with `Notifications` publishes the session's id, in UTF-8, on the channel named as its holder.
         """
 
     async def read_inbox(self, session_id: str, after: int, limit: int) -> Sequence[Mail]:
-        """Up to `limit` commands above position `after`, in order. Large ones make a page shorter, but not empty."""
+        """Return up to `limit` commands above `after`, in order. Large ones make a page shorter, but not empty."""
 
     async def clear_inbox(self, lease: Lease, through: int) -> None:
         """Remove the commands up to and including position `through`."""
 
     async def find_mail(self, holder: str) -> Mapping[str, int]:
-        """The last position in each inbox that has mail and whose current lease is this holder's, by session id.
+        """Return the last position in each inbox that has mail and whose current lease is this holder's, by id.
 
         Sessions with no mail add nothing to its cost.
         """
 
     async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
-        """The tip of each of these sessions that has records."""
+        """Return the tip of each of these sessions that has records."""
+
+    async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
+        """Keep `data` as the state after record `seq`, in place of the snapshot before.
+
+        Raises `StoreError` if the session has no such record.
+        """
+
+    async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
+        """Return the `seq` and `data` of the snapshot that was put last."""
+
+    async def note_setback(self, session_id: str, setback: Setback | None) -> None:
+        """Show `setback` in the session's row until the next append or the next note. It needs no lease.
+
+        `list_sessions` skips the session, mail or not, while `due_by` is before `retry_at`. Does nothing if the
+        session has no records.
+        """
 
 
 @runtime_checkable
@@ -181,27 +215,6 @@ class Notifications(Protocol):
         """
 
 
-@runtime_checkable
-class Snapshots(Protocol):
-    """One cached state for each session of a `Store`. The rules of `Store` hold here too."""
-
-    async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
-        """Keep `data` as the state after record `seq`, in place of the snapshot before.
-
-        `StoreError` if the session has no such record.
-        """
-
-    async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
-        """The `seq` and `data` that were put last."""
-
-
-@runtime_checkable
-class Setbacks(Protocol):
-    """Notes on the sessions of a `Store` that could not be opened. The rules of `Store` hold here too."""
-
-    async def note_setback(self, session_id: str, setback: Setback | None) -> None:
-        """Show `setback` in the session's row until the next append or the next note. It needs no lease.
-
-        `list_sessions` skips the session, mail or not, while `due_by` is before `retry_at`. Does nothing if the
-        session has no records.
-        """
+def missing_methods(store: object) -> list[str]:
+    """Return the names of the methods of `Store` that an object lacks."""
+    return [name for name in vars(Store) if not name.startswith("_") and not callable(getattr(store, name, None))]

@@ -1,8 +1,9 @@
 """Where sessions are kept. `open_runtime` picks one from its `store` argument.
 
-This package owns files, connections and their threads. It never looks inside a record, a command or a snapshot.
+This package owns files, connections and their threads. Only a migration looks inside what is stored.
 """
 
 from ._memory import MemoryStore
+from ._open import migrate
 
-__all__ = ["MemoryStore"]
+__all__ = ["MemoryStore", "migrate"]

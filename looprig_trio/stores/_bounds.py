@@ -15,7 +15,7 @@ PIECE_BYTES = 4 * 2**20
 
 
 def inbox_limits(size: int, *, urgent: bool) -> tuple[int, int]:
-    """For a command of `size` bytes: the count at which an inbox is full, and the most bytes that it may hold."""
+    """Return the count at which an inbox refuses a command of `size` bytes, and the most bytes that it may hold."""
     if urgent and size <= URGENT_BYTES:
         return URGENT_COMMANDS, 2**62
     return INBOX_COMMANDS, INBOX_BYTES - size

@@ -1,45 +1,38 @@
-"""What the SQLite and PostgreSQL stores share: their methods, in terms of writes and queries.
-
-The first release's tables stay as they are, and three more stand beside them. That release deletes a session
-without knowing of those, and ids are reused. So each of their rows names its journal, by the SHA-256 of the
-first record, and counts only while that matches.
-"""
+"""What the SQLite and PostgreSQL stores share: their methods, in terms of writes and queries."""
 
 import abc
 import contextlib
 import json
+import math
 import os
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import trio
 
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
-from ..protocols._store import Lease, Mail, SessionRow, Setback, Summary
+from ..protocols._store import Entry, Lease, Mail, Notifications, SessionRow, Setback, Summary
+from . import _migrations as migrations
 from ._bounds import PAGE_BYTES
+from ._deadline import current_deadline
 from ._detail import Detail
-from ._jobs import DELETING, Kind, Query, Verdict, Write, Writes, call_to_write
+from ._jobs import DELETING, PATIENCE, Kind, Query, TryAgain, Verdict, Write, Writes, call_to_write, locked
 from ._workers import Call, Workers
 
 _GROUP_LOOKUPS = 64
 _CLOSE_WAIT = 1.0
-_MAX_CLAIMS = 10_000
+_MAX_NONCES = 10_000
 _MAX_INTEGER = 2**63 - 1
 _MAX_LEFTOVERS = 1000
-# Lets a query read a database that only the first release has written to, with no right or need to change it.
-_NO_ADDED_TABLES = """WITH
-    looprig_inbox AS (SELECT id AS session_id, details AS journal, tip AS place, id AS command_id,
-        due AS posted_at, details AS command FROM looprig_sessions WHERE false),
-    looprig_snapshots AS (SELECT id AS session_id, details AS journal, tip AS at_seq, details AS snapshot
-        FROM looprig_sessions WHERE false),
-    looprig_setbacks AS (SELECT id AS session_id, details AS journal, tip AS at_tip, details AS reason,
-        due AS retry_at, tip AS failures FROM looprig_sessions WHERE false)
-"""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
+# If one of these may have been stored, only its caller can tell whether to repeat it.
+_NOT_REPEATABLE = ("append", "delete", "post")
 
 
 class PartlyRenewedError(StoreError):
-    """The leases in `skipped` could not be renewed for now. Those in `lost` are not current. The rest are renewed."""
+    """A renewal that had to leave out the leases in `skipped`. Those in `lost` are not current."""
 
     def __init__(self, message: str, skipped: Sequence[Lease], lost: Sequence[Lease]) -> None:
         super().__init__(message, passing=True)
@@ -47,36 +40,44 @@ class PartlyRenewedError(StoreError):
 
 
 class DatabaseStore(abc.ABC):
+    """A store on SQL tables. A subclass gives the threads that reach them, and the SQL that differs.
+
+    With `create`, opening it makes or migrates the tables. Without, it changes nothing.
+    """
+
     _READ: str
     """Selects position and record, given :id, :after and :limit."""
     _GET_BLOB: str
     """Selects the data, given :id and :digest."""
     _LIVE: str
     """Is true of a row of looprig_sessions whose lease is live."""
-    _JOURNAL: str
-    """Names the journal of a row of looprig_sessions."""
-    _IS_AMONG_IDS: str
-    """Is true of a row of looprig_sessions whose id is in the JSON array :ids."""
-    _HAS_ADDED_TABLES: str
-    """Selects a row if the tables that came after the first release are there."""
+    _ID_IS_AMONG: str
+    """Is true of a row whose id is selected by the query that takes the place of its `{}`."""
+    _GIVEN_IDS: str
+    """Selects the items of the JSON array :ids."""
+    _ENTRIES: str
+    """Aggregates rows of looprig_entries as JSON text: the place, key, tag and hexadecimal data of each."""
+    _HAS_TABLES: str
+    """Selects a row if looprig_schema is there."""
 
-    def __init__(self, name: str, where: str) -> None:
-        self._name, self._where = name, where
+    def __init__(self, name: str, where: str, *, create: bool) -> None:
+        self._name, self._where, self._create = name, where, create
         self._opens = 0
         self._workers: tuple[Workers[Writes], Workers[Query]] | None = None
-        self._claims: dict[tuple[str, str], int] = {}
-        self._has_added_tables = False
+        self._nonces: dict[tuple[str, str], int] = {}
+        self.version_found = 0
+        """The version that the tables had when the store was last opened, or 0 if there were none."""
 
     @abc.abstractmethod
     def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
         """Start the threads that write and those that read."""
 
     @abc.abstractmethod
-    async def _prepare(self) -> None:
-        """Check the tables, or create them."""
+    def _migrate(self, given_up: threading.Event) -> int:
+        """Run the migrations that are due, in one transaction, and return the version found. This blocks."""
 
     async def open(self) -> None:
-        """Check the database, and create the tables if there are none. Several runtimes may share a store."""
+        """Check the tables, and make or migrate them if need be. Several runtimes may share a store."""
         self._workers = self._workers or self._start()
         self._opens += 1
         try:
@@ -90,7 +91,7 @@ class DatabaseStore(abc.ABC):
         self._opens = max(self._opens - 1, 0)
         if self._opens or self._workers is None:
             return
-        both, self._workers, self._has_added_tables = self._workers, None, False
+        both, self._workers = self._workers, None
         for workers in both:
             workers.close()
         with trio.move_on_after(_CLOSE_WAIT):
@@ -98,16 +99,16 @@ class DatabaseStore(abc.ABC):
                 await workers.join()
 
     async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
-        # An attempt that got no answer may have won. The next one shows the same claim, and gets that lease.
-        claim = self._claims.pop((session_id, holder), None) or int.from_bytes(os.urandom(7))
-        write = Write("acquire", session_id, holder, ttl=ttl, claim=claim)
+        # An attempt that got no answer may have won. The next one shows the same nonce, and gets that lease.
+        nonce = self._nonces.pop((session_id, holder), None) or int.from_bytes(os.urandom(7))
+        write = Write("acquire", session_id, holder, ttl=ttl, nonce=nonce)
         try:
             while (verdict := await self._write_one(write)) == ("held", DELETING):
                 await self._purge(session_id)
         except BaseException:
-            self._claims[session_id, holder] = claim
-            if len(self._claims) > _MAX_CLAIMS:
-                del self._claims[next(iter(self._claims))]
+            self._nonces[session_id, holder] = nonce
+            if len(self._nonces) > _MAX_NONCES:
+                del self._nonces[next(iter(self._nonces))]
             raise
         if verdict.kind == "held":
             raise LeaseHeldError(session_id, verdict.detail)
@@ -115,10 +116,10 @@ class DatabaseStore(abc.ABC):
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
         writes = [Write("renew", lease.session_id, lease.holder, lease.epoch, ttl) for lease in leases]
-        verdicts = await self._write(writes) if writes else []
+        verdicts = await self._ask(self._running()[0], lambda: call_to_write(writes)) if writes else []
         lost = [lease for lease, verdict in zip(leases, verdicts, strict=True) if verdict.kind == "lost"]
         if busy := [lease for lease, verdict in zip(leases, verdicts, strict=True) if verdict.kind == "busy"]:
-            raise PartlyRenewedError(self._locked(busy[0].session_id), busy, lost)
+            raise PartlyRenewedError(locked(self._name, busy[0].session_id), busy, lost)
         return lost
 
     async def release(self, lease: Lease) -> None:
@@ -128,12 +129,15 @@ class DatabaseStore(abc.ABC):
         verdict = await self._fenced(lease, "append", position=expected, summary=summary, data=tuple(records))
         if verdict.kind == "misplaced":
             raise StoreError(f"the journal ends at {verdict.detail}, not at {expected}")
+        if verdict.kind == "repeated":
+            # An attempt on a connection that was given up can land after its caller has looked for it.
+            raise StoreError(f"the journal ends at {verdict.detail} and has this record", uncertain=True)
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
         await self._fenced(lease, "put_blobs", digests=tuple(blobs), data=tuple(blobs.values()))
 
     async def delete(self, lease: Lease) -> None:
-        """The session is gone with the first commit. What a large one holds is then removed in pieces."""
+        """Delete the session. It is gone with the first commit, and what a large one holds then goes in pieces."""
         try:
             verdict = await self._fenced(lease, "delete")
             if verdict.kind == "more":
@@ -143,31 +147,35 @@ class DatabaseStore(abc.ABC):
             raise
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
-        params = {"id": session_id, "after": min(after, _MAX_INTEGER), "limit": min(limit, _MAX_INTEGER)}
-        return await self._query(Query(self._READ, params))
+        after, limit = min(after, _MAX_INTEGER), min(limit, _MAX_INTEGER)
+        return await self._select(self._READ, id=session_id, after=after, limit=limit)
 
     async def get_blob(self, session_id: str, digest: str) -> bytes | None:
-        rows = await self._query(Query(self._GET_BLOB, {"id": session_id, "digest": digest}, bulk=True))
+        rows = await self._select(self._GET_BLOB, bulk=True, id=session_id, digest=digest)
         return rows[0][0] if rows else None
 
     async def describe(self, session_id: str) -> SessionRow | None:
-        rows = await self._select(self._rows_where("id = :id"), id=session_id, limit=1)
-        return _to_row(*rows[0]) if rows else None
+        rows = await self._rows("id = :id", entries=False, id=session_id, limit=1)
+        return rows[0] if rows else None
+
+    async def describe_with_entries(self, session_id: str) -> SessionRow | None:
+        rows = await self._rows("id = :id", entries=True, id=session_id, limit=1)
+        return rows[0] if rows else None
 
     async def list_sessions(
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
-        where = "id > :after" if state is None else "id > :after AND state = :state"
-        if due_by is None:
-            sql = self._rows_where(where)
-        else:
-            where += f" AND NOT ({self._LIVE}) AND (retry_at IS NULL OR retry_at <= :due_by)"
-            # Two halves, since each has an index and their OR has none.
-            timed = self._rows_where(f"{where} AND due <= :due_by")
-            mailed = self._rows_where(f"{where} AND id IN (SELECT session_id FROM looprig_inbox) AND {self._has_mail}")
-            sql = f"SELECT * FROM ({timed}) AS a UNION SELECT * FROM ({mailed}) AS b ORDER BY id LIMIT :limit"
-        rows = await self._select(sql, after=after, limit=min(limit, _MAX_INTEGER), state=state, due_by=due_by)
-        return [_to_row(*row) for row in rows]
+        where = "id > :after"
+        if due_by is not None:
+            # `|| ''` keeps the planner from the index of ids, by which it would visit every session.
+            due = """
+                SELECT id FROM looprig_sessions WHERE due <= :due_by AND id || '' > :after
+                UNION ALL SELECT session_id FROM looprig_inbox WHERE session_id > :after"""
+            where = f"{self._ID_IS_AMONG.format(due)} AND NOT ({self._LIVE}) AND coalesce(retry_at <= :due_by, true)"
+        if state is not None:
+            where += " AND state = :state"
+        limit = min(limit, _MAX_INTEGER)
+        return await self._rows(where, entries=True, after=after, limit=limit, state=state, due_by=due_by)
 
     async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
         verdict = await self._write_one(Write("post", session_id, command_id=id, data=(data,), urgent=urgent))
@@ -175,7 +183,10 @@ class DatabaseStore(abc.ABC):
             raise SessionNotFoundError(session_id)
         if verdict.kind == "full":
             raise InboxFullError(session_id)
-        return int(verdict.detail)
+        place, _, holder = str(verdict.detail).partition(" ")
+        if holder and isinstance(self, Notifications):
+            self.publish(holder, session_id.encode())
+        return int(place)
 
     async def read_inbox(self, session_id: str, after: int, limit: int) -> Sequence[Mail]:
         sql = f"""
@@ -183,8 +194,7 @@ class DatabaseStore(abc.ABC):
                 SELECT place FROM (
                     SELECT place, sum(size) OVER (ORDER BY place) - size AS bytes_before FROM (
                         SELECT place, length(command) AS size FROM looprig_inbox
-                        WHERE session_id = :id AND place > :after AND journal = ({self._journal_of(":id")})
-                        ORDER BY place LIMIT :limit) AS sizes
+                        WHERE session_id = :id AND place > :after ORDER BY place LIMIT :limit) AS sizes
                 ) AS sums WHERE bytes_before < {PAGE_BYTES}
             ) ORDER BY place"""
         rows = await self._select(sql, id=session_id, after=min(after, _MAX_INTEGER), limit=min(limit, _MAX_INTEGER))
@@ -194,15 +204,15 @@ class DatabaseStore(abc.ABC):
         await self._fenced(lease, "clear_inbox", position=min(through, _MAX_INTEGER))
 
     async def find_mail(self, holder: str) -> Mapping[str, int]:
-        sql = f"""
+        sql = """
             SELECT session_id, place FROM (
-                SELECT session_id, journal, max(place) AS place FROM looprig_inbox GROUP BY session_id, journal
-            ) AS mail WHERE journal = ({self._journal_of("mail.session_id")} AND holder = :holder)"""
+                SELECT session_id, max(place) AS place FROM looprig_inbox GROUP BY session_id
+            ) AS mail WHERE (SELECT holder FROM looprig_sessions WHERE id = mail.session_id) = :holder"""
         return dict(await self._select(sql, holder=holder))
 
     async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
-        sql = f"SELECT id, tip FROM looprig_sessions WHERE {self._IS_AMONG_IDS} AND tip > 0"
-        return dict(await self._query(Query(sql, {"ids": json.dumps(list(session_ids), ensure_ascii=False)})))
+        sql = f"SELECT id, tip FROM looprig_sessions WHERE {self._ID_IS_AMONG.format(self._GIVEN_IDS)} AND tip > 0"
+        return dict(await self._select(sql, ids=json.dumps(list(session_ids), ensure_ascii=False)))
 
     async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
         verdict = await self._fenced(lease, "put_snapshot", position=seq, data=(data,))
@@ -210,9 +220,7 @@ class DatabaseStore(abc.ABC):
             raise StoreError(f"the journal ends at {verdict.detail}, and has no record {seq}")
 
     async def get_snapshot(self, session_id: str) -> tuple[int, bytes] | None:
-        sql = f"""
-            SELECT at_seq, snapshot FROM looprig_snapshots
-            WHERE session_id = :id AND journal = ({self._journal_of(":id")})"""
+        sql = "SELECT at_seq, snapshot FROM looprig_snapshots WHERE session_id = :id"
         rows = await self._select(sql, bulk=True, id=session_id)
         return rows[0] if rows else None
 
@@ -232,46 +240,60 @@ class DatabaseStore(abc.ABC):
         trio.lowlevel.spawn_system_task(self._tidy_up, name="looprig-store-tidy")
 
     async def _tidy_up(self) -> None:
-        """Finish deletes that were cut short, and those that the first release made. Else the next `open` does."""
-        sql = f"""
-            SELECT id FROM looprig_sessions WHERE state = '{DELETING}' AND tip = 0
-            UNION SELECT session_id FROM (
-                SELECT session_id, journal FROM looprig_inbox UNION SELECT session_id, journal FROM looprig_setbacks
-            ) AS kept WHERE NOT coalesce(journal = ({self._journal_of("kept.session_id")}), false)
-            UNION SELECT session_id FROM looprig_snapshots
-                WHERE NOT EXISTS (SELECT 1 FROM looprig_sessions WHERE id = session_id)
-            LIMIT {_MAX_LEFTOVERS}"""
+        """Finish the deletes that were cut short. If that fails, the next `open` does it."""
+        sql = f"SELECT id FROM looprig_sessions WHERE state = '{DELETING}' AND tip = 0 LIMIT {_MAX_LEFTOVERS}"
         with contextlib.suppress(Exception):  # one that left a system task would end the whole run
             for (id,) in await self._select(sql, bulk=True):
                 await self._purge(id)
 
-    def _journal_of(self, id: str) -> str:
-        return f"SELECT {self._JOURNAL} FROM looprig_sessions WHERE id = {id}"
+    async def _prepare(self) -> None:
+        known = migrations.VERSION
+        found = (await self._select(migrations.READ_VERSION))[0][0] if await self._select(self._HAS_TABLES) else 0
+        if found < known and self._create:
+            found = await self._migrate_in_a_thread()
+        elif found == 0:
+            raise StoreError(f"{self._name} holds no sessions: check the path or the URL", Detail(self._where))
+        elif found < known:
+            problem = f"{self._name} has schema version {found}, and this release needs {known}"
+            raise StoreError(
+                f"{problem}: stop the workers of earlier releases, and run `looprig migrate`", Detail(self._where)
+            )
+        if found > known:
+            problem = f"{self._name} has schema version {found}, and this release reads up to {known}"
+            raise StoreError(f"{problem}: upgrade looprig-trio", Detail(self._where))
+        self.version_found = found
 
-    @property
-    def _has_mail(self) -> str:
-        return f"""coalesce((
-            SELECT mail.journal = {self._JOURNAL} FROM looprig_inbox AS mail WHERE mail.session_id = id
-            ORDER BY place DESC LIMIT 1), false)"""
+    async def _migrate_in_a_thread(self) -> int:
+        """Run `_migrate` with the caller's deadline put aside, or a large store would never open."""
+        given_up, retries, deadline = threading.Event(), _Retries(), current_deadline()
+        if deadline is not None:
+            deadline.scope.deadline = math.inf
+        try:
+            while True:
+                try:
+                    own = trio.CapacityLimiter(1)  # blocked tools may have all of Trio's threads
+                    return await trio.to_thread.run_sync(self._migrate, given_up, abandon_on_cancel=True, limiter=own)
+                except TryAgain as failed:
+                    await retries.pause(failed.error, time.monotonic(), repeatable=True)
+        finally:
+            given_up.set()
+            if deadline is not None:
+                deadline.scope.relative_deadline = deadline.seconds
 
-    def _rows_where(self, condition: str) -> str:
-        return f"""
-            SELECT id, tip, state, due, details, CASE WHEN {self._LIVE} THEN holder END, updated_at,
-                {self._has_mail}, reason, retry_at, failures
-            FROM looprig_sessions LEFT JOIN looprig_setbacks AS setback ON setback.session_id = id
-                AND CASE WHEN at_tip = tip THEN setback.journal = {self._JOURNAL} END
+    async def _rows(self, condition: str, *, entries: bool, **params: Any) -> list[SessionRow]:
+        """Select sessions and their entries in one statement, so that both are of one instant."""
+        of_session = f"(SELECT {self._ENTRIES} FROM looprig_entries AS entry WHERE entry.session_id = id)"
+        sql = f"""
+            SELECT id, tip, state, due, details, rig, CASE WHEN {self._LIVE} THEN holder END, updated_at,
+                (SELECT 1 FROM looprig_inbox AS mail WHERE mail.session_id = id LIMIT 1), reason, retry_at, failures,
+                {of_session if entries else "NULL"}
+            FROM looprig_sessions LEFT JOIN looprig_setbacks AS setback ON setback.session_id = id AND at_tip = tip
             WHERE tip > 0 AND {condition} ORDER BY id LIMIT :limit"""
+        return [_to_row(*row) for row in await self._select(sql, **params)]
 
     async def _select(self, sql: str, *, bulk: bool = False, **params: Any) -> list[Any]:
-        """Run a query that reads the added tables. They count as empty until somebody has created them."""
-        return await self._query(
-            Query(sql if await self._find_added_tables() else _NO_ADDED_TABLES + sql, params, bulk)
-        )
-
-    async def _find_added_tables(self) -> bool:
-        if not self._has_added_tables and await self._query(Query(self._HAS_ADDED_TABLES, {})):
-            self._has_added_tables = True
-        return self._has_added_tables
+        share = 1 / _GROUP_LOOKUPS if params.get("limit") == 1 else 1
+        return await self._ask(self._running()[1], lambda: Call(Query(sql, params), share, bulk=bulk))
 
     async def _fenced(self, lease: Lease, kind: Kind, **fields: Any) -> Verdict:
         verdict = await self._write_one(Write(kind, lease.session_id, lease.holder, lease.epoch, **fields))
@@ -280,36 +302,50 @@ class DatabaseStore(abc.ABC):
         return verdict
 
     async def _write_one(self, write: Write) -> Verdict:
-        [verdict] = await self._write([write])
-        if verdict.kind == "busy":
-            raise StoreError(self._locked(write.session_id), passing=True)
+        repeatable = write.kind not in _NOT_REPEATABLE
+        verdict: Verdict = (await self._ask(self._running()[0], lambda: call_to_write([write]), repeatable))[0]
         return verdict
 
-    async def _write(self, writes: Writes) -> list[Verdict]:
-        verdicts: list[Verdict] = await self._running()[0].submit(call_to_write(writes))
-        return verdicts
-
-    async def _query(self, query: Query) -> list[Any]:
-        share = 1 / _GROUP_LOOKUPS if query.params.get("limit") == 1 else 1
-        rows: list[Any] = await self._running()[1].submit(Call(query, share, bulk=query.bulk))
-        return rows
-
-    def _locked(self, session_id: str) -> str:
-        return f"cannot use {self._name}: end the other client's transaction (session {session_id!r} is locked)"
+    async def _ask(
+        self, workers: Workers[Any], make_call: Callable[[], Call[Any]], repeatable: bool = True
+    ) -> list[Any]:
+        retries = _Retries()
+        while True:
+            try:
+                result: list[Any] = await workers.submit(call := make_call())
+                return result
+            except TryAgain as failed:
+                await retries.pause(failed.error, call.begun or call.posted, repeatable=repeatable)
+            except StoreError as error:
+                error.uncertain |= retries.uncertain
+                raise
 
     def _running(self) -> tuple[Workers[Writes], Workers[Query]]:
         if self._workers is None:
             raise StoreError(f"{self._name} is not open: use it inside its runtime's `async with` block")
         return self._workers
 
-    async def _check_version(self, known: int) -> None:
-        [(found,)] = await self._query(Query("SELECT coalesce(max(version), 0) FROM looprig_schema", {}))
-        if found > known:
-            problem = f"{self._name} has schema version {found}, and this release reads up to {known}"
-            raise StoreError(f"{problem}: upgrade looprig-trio", Detail(self._where))
+
+class _Retries:
+    """The one policy by which a database store repeats a call: for `PATIENCE` seconds, with growing pauses."""
+
+    _end = math.inf
+    _pause = _FIRST_PAUSE
+    uncertain = False
+    """Whether any attempt so far may have been stored."""
+
+    async def pause(self, error: StoreError, began: float, *, repeatable: bool) -> None:
+        """Wait for the next attempt, after one that `began` at that time and failed. Raises if there is to be none."""
+        self._end = min(self._end, began + PATIENCE)
+        self.uncertain |= error.uncertain
+        if (self.uncertain and not repeatable) or time.monotonic() > self._end:
+            raise StoreError(str(error), error.cause, uncertain=self.uncertain, passing=True) from error.cause
+        await trio.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
 def _to_row(id: str, tip: int, *columns: Any) -> SessionRow:
-    state, due, details, holder, updated_at, has_mail, reason, retry_at, failures = columns
+    state, due, details, rig, holder, updated_at, has_mail, reason, retry_at, failures, listed = columns
     setback = None if reason is None else Setback(reason.decode(errors="surrogatepass"), retry_at, failures)
-    return SessionRow(id, tip, Summary(state, due, details), holder, updated_at, bool(has_mail), setback)
+    entries = {key: Entry(bytes.fromhex(data), tag) for _, key, tag, data in sorted(json.loads(listed or "[]"))}
+    return SessionRow(id, tip, Summary(state, due, details, rig), holder, updated_at, bool(has_mail), setback, entries)

@@ -7,7 +7,7 @@ import trio
 
 
 class Deadline:
-    """Like `trio.move_on_after(seconds)`. The database stores hold its clock for as long as their queue moves."""
+    """A timeout like `trio.move_on_after(seconds)`, whose clock a database store holds while its queue moves."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -5,11 +5,16 @@ from typing import Any, Literal, NamedTuple
 
 import attrs
 
+from ..errors import StoreError
 from ..protocols._store import Setback, Summary
 from ._workers import Call
 
 DELETING = "(deleting)"
 """The state and the holder of a session that is deleted, until the last piece of it has been removed."""
+TABLES_BY_SESSION_ID = "looprig_entries", "looprig_inbox", "looprig_snapshots", "looprig_setbacks"
+"""The tables that the first commit of a session's deletion empties of its rows."""
+PATIENCE = 4.0
+"""The seconds for which a call waits for a lock or a connection, or is tried again."""
 
 _GROUP_WRITES = 512
 _GROUP_BYTES = 8 * 2**20
@@ -36,7 +41,7 @@ class Write:
 
     `data` is the records to append, the blobs that go with `digests`, a command or a snapshot. `position` is the
     expected tip, the last command to clear, or a snapshot's record. A `purge` removes one piece of a deleted
-    session, and any rows that an earlier journal with this id left behind.
+    session. `nonce` is the same in each attempt at one acquisition.
     """
 
     kind: Kind
@@ -44,7 +49,7 @@ class Write:
     holder: str = ""
     epoch: int = 0
     ttl: float = 0.0
-    claim: int = 0
+    nonce: int = 0
     position: int = 0
     summary: Summary = Summary("", None, b"")
     data: Sequence[bytes] = ()
@@ -57,8 +62,9 @@ class Write:
 class Verdict(NamedTuple):
     """What became of a write.
 
-    `ok` (with an acquire's epoch or a post's position), `held` (the holder), `lost`, `misplaced` (the tip),
-    `missing`, `full`, `more` (the id to purge), or `busy` if another client has locked the session's row.
+    `ok` (with an acquire's epoch, or a post's position and then any holder), `held` (the holder), `lost`, `misplaced`
+    or `repeated` (the tip), `missing`, `full`, `more` (the id to purge), or `busy` if another client has locked the
+    session's row.
     """
 
     kind: str
@@ -66,21 +72,33 @@ class Verdict(NamedTuple):
 
 
 class Query(NamedTuple):
-    """A statement whose parameters are written `:name`. It is `bulk` if its answer may be large."""
+    """A statement that only reads, whose parameters are written `:name`."""
 
     sql: str
     params: Mapping[str, Any]
-    bulk: bool = False
+
+
+class TryAgain(Exception):
+    """The result of a call whose attempt failed with `error`, and which the store may try again."""
+
+    def __init__(self, error: StoreError) -> None:
+        self.error = error
 
 
 Writes = Sequence[Write]
 
 
+def locked(store: str, session_id: str) -> str:
+    """Return the message for a write whose verdict is `busy`."""
+    return f"cannot use {store}: end the other client's transaction (session {session_id!r} is locked)"
+
+
 def call_to_write(writes: Writes) -> Call[Writes]:
-    kind = writes[0].kind if writes else None
+    kind = writes[0].kind
     if kind == "purge":
         return Call(writes, 1, bulk=True)
     size = sum(len(data) for write in writes for data in write.data)
+    size += sum(len(entry.data) for write in writes for entry in write.summary.changes.values() if entry)
     share = 1 / 16 if kind == "delete" else len(writes) / _GROUP_WRITES + size / _GROUP_BYTES
     return Call(writes, share, bulk=size > _BULK_BYTES, first=kind == "renew")
 

@@ -17,6 +17,8 @@ def check_payload(payload: bytes) -> None:
 
 
 class Listeners:
+    """The tasks that listen, by channel. One that has too much unread misses what comes next."""
+
     def __init__(self) -> None:
         self.channels: dict[str, dict[trio.MemorySendChannel[bytes], None]] = {}
 

@@ -1,7 +1,10 @@
 """A store that lasts as long as the object does."""
 
+import bisect
 import contextlib
 import heapq
+import itertools
+import operator
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 
@@ -11,7 +14,7 @@ from trio.lowlevel import checkpoint
 
 from .._base.clock import wall_time
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
-from ..protocols._store import Lease, Mail, SessionRow, Setback, Summary
+from ..protocols._store import Entry, Lease, Mail, SessionRow, Setback, Summary
 from ._bounds import PAGE_BYTES, inbox_has_room
 from ._listeners import Listeners, check_payload
 
@@ -21,6 +24,7 @@ class _Journal:
     records: list[bytes] = attrs.Factory(list)
     blobs: dict[str, bytes] = attrs.Factory(dict)
     summary: Summary = Summary("", None, b"")
+    entries: dict[str, Entry] = attrs.Factory(dict)
     updated_at: float = 0.0
     epoch: int = 0
     lease: Lease | None = None
@@ -39,6 +43,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self._journals: dict[str, _Journal] = {}
         self._inboxes: dict[str, dict[str, Mail]] = {}  # none is empty, so finding mail skips idle sessions
+        self._due: list[tuple[float, str]] = []  # the due time and id of each session that has one, sorted
         self._listeners = Listeners()
 
     async def open(self) -> None:
@@ -75,16 +80,19 @@ class MemoryStore:
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         await self._begin()
-        self.append_nowait(lease, expected, records, summary)
-
-    def append_nowait(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
-        """`append` with no checkpoint. The runtime calls this unless `append` has been replaced."""
         journal = self._owned(lease)
         if expected != len(journal.records):
             raise StoreError(f"the journal ends at {len(journal.records)}, not at {expected}")
         journal.records += records
-        journal.summary, journal.setback = summary, None
-        journal.updated_at = time.time()
+        if summary.due != journal.summary.due:
+            self._move_due(lease.session_id, journal.summary.due, summary.due)
+        for key, entry in summary.changes.items():
+            if entry is None:
+                journal.entries.pop(key, None)
+            else:
+                journal.entries[key] = entry
+        journal.summary = attrs.evolve(summary, changes={}) if summary.changes else summary
+        journal.setback, journal.updated_at = None, time.time()
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
         await self._begin()
@@ -94,20 +102,20 @@ class MemoryStore:
     async def describe(self, session_id: str) -> SessionRow | None:
         await self._begin()
         journal = self._journals.get(session_id)
-        return self._row(session_id) if journal and journal.records else None
+        return self._row(session_id, {}) if journal and journal.records else None
+
+    async def describe_with_entries(self, session_id: str) -> SessionRow | None:
+        await self._begin()
+        journal = self._journals.get(session_id)
+        return self._row(session_id, journal.entries) if journal and journal.records else None
 
     async def list_sessions(
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
         await self._begin()
-
-        def wanted(id: str, journal: _Journal) -> bool:
-            if due_by is not None and not self._is_due(id, due_by):
-                return False
-            return bool(journal.records) and state in (None, journal.summary.state)
-
-        ids = (id for id, journal in self._journals.items() if id > after and wanted(id, journal))
-        return [self._row(id) for id in heapq.nsmallest(limit, ids)]
+        found = self._journals if due_by is None else self._find_due(due_by)
+        ids = (id for id, each in found.items() if id > after and each.records and state in (None, each.summary.state))
+        return [self._row(id, found[id].entries) for id in heapq.nsmallest(limit, ids)]
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
         await self._begin()
@@ -122,7 +130,7 @@ class MemoryStore:
 
     async def delete(self, lease: Lease) -> None:
         await self._begin()
-        self._owned(lease)
+        self._move_due(lease.session_id, self._owned(lease).summary.due, None)
         del self._journals[lease.session_id]
         self._inboxes.pop(lease.session_id, None)
 
@@ -197,14 +205,23 @@ class MemoryStore:
             journal.setback = setback
 
     async def _begin(self) -> None:
-        """Every call on the data starts here, so a subclass can fail them all."""
+        """Pass a checkpoint. Every call on the data starts here, so a subclass can fail them all."""
         await checkpoint()
 
-    def _is_due(self, session_id: str, by: float) -> bool:
-        journal = self._journals[session_id]
-        if journal.holder() is not None or (journal.setback is not None and journal.setback.retry_at > by):
-            return False
-        return session_id in self._inboxes or (journal.summary.due is not None and journal.summary.due <= by)
+    def _move_due(self, session_id: str, old: float | None, new: float | None) -> None:
+        if old is not None:
+            del self._due[bisect.bisect_left(self._due, (old, session_id))]
+        if new is not None:
+            bisect.insort(self._due, (new, session_id))
+
+    def _find_due(self, by: float) -> dict[str, _Journal]:
+        timed = self._due[: bisect.bisect_right(self._due, by, key=operator.itemgetter(0))]
+        return {
+            id: journal
+            for id in itertools.chain((id for _, id in timed), self._inboxes)
+            if (journal := self._journals[id]).holder() is None
+            and (journal.setback is None or journal.setback.retry_at <= by)
+        }
 
     def _owned(self, lease: Lease) -> _Journal:
         journal = self._journals.get(lease.session_id)
@@ -212,9 +229,7 @@ class MemoryStore:
             raise LeaseLostError(lease.session_id, lease.epoch)
         return journal
 
-    def _row(self, session_id: str) -> SessionRow:
-        journal = self._journals[session_id]
-        tip, has_mail = len(journal.records), session_id in self._inboxes
-        return SessionRow(
-            session_id, tip, journal.summary, journal.holder(), journal.updated_at, has_mail, journal.setback
-        )
+    def _row(self, id: str, entries: Mapping[str, Entry]) -> SessionRow:
+        journal = self._journals[id]
+        tip, holder, has_mail = len(journal.records), journal.holder(), id in self._inboxes
+        return SessionRow(id, tip, journal.summary, holder, journal.updated_at, has_mail, journal.setback, {**entries})

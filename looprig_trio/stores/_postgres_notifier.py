@@ -10,21 +10,22 @@ from typing import Any
 
 import trio
 
-from . import _postgres_additions as additions
 from ._listeners import Listeners
 from ._postgres_pool import Connection, Server
 from ._postgres_seal import Seal
+from ._postgres_tables import SECRET
 
 _UNSENT = 4096
 _BATCH = 256
 _LISTEN_WAIT = 1.0
 _RECONNECT_WAIT = 0.5
-_SECRET_WAIT = 3.0
 _QUIET_MILLISECONDS = 30_000
 _PUBLISH = "SELECT pg_notify(channel, payload) FROM unnest(%s::text[], %s::text[]) AS sent(channel, payload)"
 
 
 class Notifier:
+    """Sends and hears the notifications of one store, in a thread of its own."""
+
     def __init__(self, server: Server) -> None:
         self._server, self._token = server, trio.lowlevel.current_trio_token()
         self._listeners = Listeners()
@@ -69,17 +70,14 @@ class Notifier:
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            pause = _RECONNECT_WAIT
             with contextlib.suppress(Exception), contextlib.closing(self._server.connect(self._closed.is_set)) as db:
-                [(secret,)] = db.execute(additions.SECRET).fetchall()
-                if secret:
-                    self._seal = self._seal or Seal(secret)
-                    self._serve(db, self._seal)
-                pause = _SECRET_WAIT  # with none, nothing is sent or heard
+                [(secret,)] = db.execute(SECRET).fetchall()
+                self._seal = self._seal or Seal(secret)
+                self._serve(db, self._seal)
             self._is_down = True
             self._unsent.clear()
             self._set_soon(self._take_changes())
-            self._closed.wait(pause)
+            self._closed.wait(_RECONNECT_WAIT)
         os.close(self._woken)
 
     def _serve(self, db: Connection, seal: Seal) -> None:

@@ -1,25 +1,25 @@
 """The threads that talk to PostgreSQL, each with one connection that it replaces when it breaks or hangs."""
 
+import contextlib
 import functools
-import json
 import re
 import select
+import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from .._base.extras import needs_extra
 from ..errors import InvalidArgumentError, StoreError
-from . import _postgres_additions as additions
+from . import _postgres_migrations as migrations
 from . import _postgres_tables as tables
 from ._detail import Detail
-from ._jobs import Query, Verdict, Writes, commit_group
+from ._jobs import PATIENCE, Query, TryAgain, Verdict, Writes, commit_group, locked
 from ._workers import Call, Workers
 
 with needs_extra("postgres"):
     import psycopg
 
-PATIENCE = 4.0
 _STATEMENT_WAIT = 3.5
 _SLOWEST_BYTES_A_SECOND = 2 * 2**20
 _RECONNECT_WAIT = 0.1
@@ -34,17 +34,18 @@ _WRONG_LOGIN = re.compile("authentication failed|no password supplied|does not e
 _ADVICE = {
     "25006": "it is read-only; connect to the primary",
     "3F000": "create the schema that search_path names",
-    "42501": "grant this user the rights to the looprig_ tables, or to create them",
+    "42501": "grant this user the rights to read and change the rows of the looprig_ tables",
     "53100": "free some disk space on the server",
     "55P03": "another client holds a lock on its tables; end that client's transaction",
 }
 _CONFLICTS = ("55P03", "40P01", "40001")
 _PASSING = ("25006", "53200", "53300")  # a standby that is not promoted yet; out of memory, or of connections
+_MAY_NOT_MIGRATE = "this user may not make or change its tables; run `looprig migrate` as one who may"
 _UNREACHABLE = "check that the server is up and can be reached"
 
 
 class Server:
-    """An address, parsed. `address` has no password in it."""
+    """A PostgreSQL server to connect to. `address` names it, with no password."""
 
     name = "the PostgreSQL store"
 
@@ -52,8 +53,6 @@ class Server:
         self._params: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
         self.address = f"{host}{port and ':'}{port}/{database}"
-        self.has_additions = False
-        """Whether `looprig_apply` is known to exist."""
 
     def connect(self, is_closed: Callable[[], bool]) -> "Connection":
         db = Connection.connect(autocommit=True, **self._params)
@@ -75,12 +74,15 @@ class Server:
         detail = Detail(self.address, error)  # not psycopg's error itself, which keeps the connection's parameters
         return StoreError(f"cannot use {self.name}: {advice} ({kind})", detail, uncertain=uncertain, passing=passing)
 
-
-class TryAgain(Exception):
-    """An attempt failed, and the next may not."""
-
-    def __init__(self, error: StoreError) -> None:
-        self.error = error
+    def explain(self, error: Exception, *, writing: bool) -> Exception:
+        """Return the result of a call whose statement failed: a `StoreError`, or `TryAgain`."""
+        state = _sqlstate(error)
+        if _is_cut_off(error):
+            return TryAgain(self.error(_UNREACHABLE, error, uncertain=writing, passing=True))
+        advice = _ADVICE.get(state, "it refused the request; see the server's log")
+        if state in _CONFLICTS:
+            return TryAgain(self.error(advice, error, passing=True))
+        return self.error(advice, error, passing=state in _PASSING)
 
 
 def _parse(url: str) -> dict[str, Any]:
@@ -97,11 +99,11 @@ def _parse(url: str) -> dict[str, Any]:
 
 
 class Connection(psycopg.Connection[Any]):
-    """Gives up on a statement that takes too long, or when the store closes."""
+    """A connection that gives up on a statement when that takes too long, or when the store closes."""
 
     is_closed: Callable[[], bool]
     is_pooled: bool
-    """If so, each statement may get another server connection, and must leave nothing behind on it."""
+    """Whether it goes through a pooler. A statement must then leave nothing behind on the server's connection."""
     allowance = _STATEMENT_WAIT
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,14 +124,20 @@ class Connection(psycopg.Connection[Any]):
         except StopIteration as done:
             return done.value
 
+    def fetch(self, sql: str, params: Any) -> list[Any]:
+        cursor = self.execute(sql.encode(), params or None, binary=bool(params))
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
     def is_stale(self) -> bool:
-        """An idle connection is sent nothing but the news of its end."""
+        """Return whether the server has closed this idle connection, which is all that it could have sent."""
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
         return bool(poll.poll(0))
 
 
 class _Worker:
+    """One thread, which serves a queue of writes or of queries on its own connection."""
+
     def __init__(self, server: Server, queue: Workers[Any]) -> None:
         self._server, self._queue = server, queue
         self._db: Connection | None = None
@@ -145,27 +153,24 @@ class _Worker:
             self._disconnect()
 
     def commit(self, calls: list[Call[Writes]]) -> None:
-        commit_group(calls, self._apply, functools.partial(self._explain, writing=True), _is_separable)
+        commit_group(calls, self._apply, functools.partial(self._server.explain, writing=True), _is_separable)
+        for call in calls:  # a renewal is for many sessions, and must not wait for one
+            if call.job[0].kind != "renew" and call.result == [Verdict("busy")]:
+                call.result = TryAgain(StoreError(locked(self._server.name, call.job[0].session_id), passing=True))
 
     def answer(self, calls: list[Call[Query]]) -> None:
         for call in calls:
-            sql, params, _ = call.job
+            sql, params = call.job
             try:
-                call.result = self._execute(re.sub(r":(\w+)", r"%(\1)s", sql) if params else sql, params)
+                call.result = self._execute(_with_placeholders(sql) if params else sql, params)
             except Exception as error:
-                call.result = self._explain(error, writing=False)
+                call.result = self._server.explain(error, writing=False)
 
     def _apply(self, writes: Writes) -> list[Verdict]:
-        added = additions.KINDS if self._server.has_additions else frozenset()
-        # Inserts can wait for each other. All machines make them in one order, so they cannot deadlock.
-        order = sorted(range(len(writes)), key=lambda n: (writes[n].kind not in added, writes[n].session_id))
+        # Inserts and posts can wait for each other. All machines make them in one order, so they cannot deadlock.
+        order = sorted(range(len(writes)), key=lambda index: writes[index].session_id)
         rows, payload = tables.arguments([writes[index] for index in order])
-        count = sum(write.kind in added for write in writes)
-        first, rest = (json.dumps(part, ensure_ascii=False) for part in (rows[:count], rows[count:]))
-        if added:
-            [(answers,)] = self._execute(additions.APPLY, (first if count else None, rest, payload), len(payload))
-        else:
-            [(answers,)] = self._execute(tables.WRITE, (rest, payload), len(payload))
+        [(answers,)] = self._execute(tables.COMMIT, (rows, payload), len(payload))
         return [Verdict(*answer.split(" ", 1)) for _, answer in sorted(zip(order, answers, strict=True))]
 
     def _execute(self, sql: str, params: Any, size: int = 0) -> list[Any]:
@@ -173,21 +178,11 @@ class _Worker:
             raise ConnectionError("the connection was lost")
         self._db.allowance = _STATEMENT_WAIT + size / _SLOWEST_BYTES_A_SECOND
         try:
-            cursor = self._db.execute(sql.encode(), params or None, binary=bool(params))
-            return cursor.fetchall() if cursor.rownumber is not None else []
+            return self._db.fetch(sql, params)
         except Exception as error:
             if not _is_separable(error):
                 self._disconnect()
             raise
-
-    def _explain(self, error: Exception, *, writing: bool) -> Exception:
-        state = _sqlstate(error)
-        if _is_cut_off(error):
-            return TryAgain(self._server.error(_UNREACHABLE, error, uncertain=writing, passing=True))
-        advice = _ADVICE.get(state, "it refused the request; see the server's log")
-        if state in _CONFLICTS:
-            return TryAgain(self._server.error(advice, error, passing=True))
-        return self._server.error(advice, error, passing=state in _PASSING)
 
     def _connect(self) -> bool:
         if self._db is not None and not self._db.is_stale():
@@ -221,17 +216,47 @@ def serve_queries(server: Server, queue: Workers[Query]) -> None:
     worker.serve(worker.answer)
 
 
+class _Transaction:
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+
+    def run(self, sql: str, **params: Any) -> list[Any]:
+        return self._db.fetch(_with_placeholders(sql) if params else sql, params)
+
+    def run_many(self, sql: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._db.cursor().executemany(_with_placeholders(sql).encode(), rows)
+
+
+def migrate(server: Server, given_up: threading.Event) -> int:
+    """Run the migrations that are due, on a connection of their own, and return the version found."""
+    try:
+        with contextlib.closing(server.connect(given_up.is_set)) as db:
+            db.allowance = migrations.LONGEST
+            db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            found = migrations.migrate(_Transaction(db))
+            db.execute("COMMIT")
+            return found
+    except (psycopg.Error, OSError) as error:
+        denied = _sqlstate(error) == "42501"
+        failure = server.error(_MAY_NOT_MIGRATE, error) if denied else server.explain(error, writing=False)
+    raise failure  # out here, so that it does not lead to psycopg's error
+
+
+def _with_placeholders(sql: str) -> str:
+    return re.sub(r":(\w+)", r"%(\1)s", sql)
+
+
 def _sqlstate(error: Exception) -> str:
     return getattr(error, "sqlstate", None) or ""
 
 
 def _is_cut_off(error: Exception) -> bool:
-    """Whether the statement was stopped from outside, perhaps after its commit."""
+    """Return whether the statement was stopped from outside, perhaps after its commit."""
     if state := _sqlstate(error):
         return state.startswith(("08", "57"))
     return isinstance(error, psycopg.OperationalError | OSError)
 
 
 def _is_separable(error: Exception) -> bool:
-    """Whether one call's data may be to blame, not the connection, the server or the user's rights."""
+    """Return whether one call's data may be to blame, not the connection, the server or the user's rights."""
     return not _is_cut_off(error) and not _sqlstate(error).startswith(("25", "40", "42", "55"))

@@ -23,7 +23,7 @@ _PADDED_TO = 256  # the lengths of a reply's tokens would give much of its text 
 
 
 class Seal:
-    """One sender and receiver, for one thread. Each sender has a key of its own, so it can count its nonces."""
+    """Encrypts and decrypts notifications, for one thread. Each has a key of its own, so it can count its nonces."""
 
     def __init__(self, secret: str) -> None:
         self._secret = secret.encode()
@@ -32,18 +32,18 @@ class Seal:
         self._heard: dict[bytes, tuple[bytes, float]] = {}  # by sender: its last nonce, and when that was sealed
 
     def name_of(self, channel: str) -> str:
-        """A name in PostgreSQL is short, and is shared by all the schemas of a database."""
+        """Return a channel's name in PostgreSQL, where names are short and all schemas of a database share them."""
         return "looprig_" + self._derive(b"channel " + channel.encode()).hex()[:40]
 
     def wrap(self, channel: str, payload: bytes) -> str:
-        """The largest payload comes to under 7,000 characters, of the 8,000 that PostgreSQL takes."""
+        """Encrypt a payload. The largest comes to under 7,000 characters, of the 8,000 that PostgreSQL takes."""
         self._sent += 1
         nonce = self._sent.to_bytes(_NONCE_BYTES)
         plain = _HEAD.pack(time.time(), len(payload)) + payload + bytes(-len(payload) % _PADDED_TO)
         return base64.b64encode(self._sender + nonce + self._cipher.encrypt(nonce, plain, channel.encode())).decode()
 
     def unwrap(self, channel: str, text: bytes) -> bytes | None:
-        """`None` for anything forged, repeated or stale."""
+        """Decrypt a payload. Returns `None` for anything forged, repeated or stale."""
         try:
             data = base64.b64decode(text)
             sender, data = data[:_SENDER_BYTES], data[_SENDER_BYTES:]

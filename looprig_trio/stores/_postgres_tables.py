@@ -1,15 +1,15 @@
-"""The PostgreSQL tables, and the procedure that applies a group of writes. First-release workers share both.
+"""The queries of the PostgreSQL tables, and `looprig_commit`, the procedure that applies a group of writes.
 
-The procedure commits before it answers, so a client holds no lock while the server waits for it. It never waits
-for a locked row either: that write is `busy`, and the rest of the group goes ahead.
+The procedure commits before it answers, so a client holds no lock while the server waits for it. It never waits for a
+locked row either: that write is `busy`, and the rest of the group goes ahead. Its settings last for its transaction
+only, which is what a pooler needs.
 """
 
+import json
 from typing import Any
 
-from ._bounds import inbox_limits
-from ._jobs import Writes
-
-VERSION = 1
+from . import _bounds as bounds
+from ._jobs import DELETING, TABLES_BY_SESSION_ID, Writes
 
 NOW = "date_part('epoch', clock_timestamp())"
 LIVE = f"holder IS NOT NULL AND expires > {NOW}"
@@ -17,121 +17,200 @@ READ = """
     SELECT seq, data FROM looprig_records WHERE session_id = :id AND seq > :after ORDER BY seq LIMIT :limit"""
 GET_BLOB = "SELECT data FROM looprig_blobs WHERE session_id = :id AND digest = :digest"
 HAS_TABLES = "SELECT 1 WHERE to_regclass('looprig_schema') IS NOT NULL"
-JOURNAL = """(
-    SELECT sha256(data) FROM looprig_records WHERE looprig_records.session_id = looprig_sessions.id AND seq = 1)"""
-IS_AMONG_IDS = "id = ANY (ARRAY(SELECT json_array_elements_text(CAST(:ids AS json))))"  # IN would scan the table
-WRITE = "CALL looprig_write(%s::json, %b, NULL)"
+ID_IS_AMONG = "id = ANY (ARRAY({}))"  # IN would scan the table
+GIVEN_IDS = "SELECT json_array_elements_text(CAST(:ids AS json))"
+ENTRIES = "CAST(json_agg(json_build_array(place, key, tag, encode(data, 'hex'))) AS text)"
+SECRET = "SELECT secret FROM looprig_schema"
+COMMIT = "CALL looprig_commit(%s::json, %b, NULL)"
 
-# `payload` holds all the bytes. A write's `cuts` divide its part: the summary's details, then records or blobs.
-_PROCEDURE = f"""
-CREATE PROCEDURE looprig_write(writes json, payload bytea, INOUT verdicts text[]) LANGUAGE plpgsql AS $write$
+_IS_HELD = f"s.holder IS NOT NULL AND s.expires > {NOW} AND s.nonce <> w.nonce"
+
+# Posts to a session take turns up to their commit, so that positions become visible in order, and none outlasts a
+# delete. The lock is not the row's, which would make the owner's appends busy.
+_LOCK_INBOX = f"PERFORM pg_advisory_xact_lock({int.from_bytes(b'mail')}, hashtext(w.id));"
+
+_POST = f"""
+    SELECT * INTO s FROM looprig_sessions WHERE id = w.id AND tip > 0;
+    SELECT count(*) AS commands, coalesce(sum(length(command)), 0) AS used,
+        max(place) FILTER (WHERE command_id = w.command_id) AS place
+    INTO inbox FROM looprig_inbox WHERE session_id = w.id;
+    IF s.id IS NULL THEN
+        verdict := 'missing';
+    ELSIF inbox.place IS NOT NULL THEN
+        verdict := 'ok ' || inbox.place;
+    ELSIF inbox.commands > 0 AND (inbox.commands >= w.most_commands OR inbox.used > w.most_used) THEN
+        verdict := 'full';
+    ELSE
+        -- With the owner, for the poster to wake by a sealed notification.
+        INSERT INTO looprig_inbox (session_id, command_id, posted_at, command)
+        VALUES (w.id, w.command_id, {NOW}, parts[1]) RETURNING concat_ws(' ', 'ok', place, s.holder) INTO verdict;
+    END IF;"""
+
+_NOTE = """
+    DELETE FROM looprig_setbacks WHERE session_id = w.id;
+    INSERT INTO looprig_setbacks (session_id, at_tip, retry_at, failures, reason)
+    SELECT id, tip, w.retry_at, w.failures, parts[1] FROM looprig_sessions
+    WHERE id = w.id AND tip > 0 AND w.retry_at IS NOT NULL;"""
+
+# The parts of an append are its records, its summary's details, and the entries that it puts.
+_APPEND = f"""
+    INSERT INTO looprig_records
+    SELECT w.id, s.tip + n, data FROM unnest(parts[1:w.records]) WITH ORDINALITY AS part(data, n);
+    UPDATE looprig_sessions SET tip = tip + w.records, state = w.state, due = w.due, rig = w.rig,
+        details = parts[w.records + 1], updated_at = {NOW}
+    WHERE id = w.id;
+    IF w.keys IS NOT NULL THEN
+        DELETE FROM looprig_entries WHERE session_id = w.id AND key = ANY (w.removed);
+        INSERT INTO looprig_entries (session_id, key, tag, data)
+        SELECT w.id, * FROM unnest(w.keys, w.tags, parts[w.records + 2:])
+        ON CONFLICT (session_id, key) DO UPDATE SET tag = excluded.tag, data = excluded.data;
+    END IF;"""
+
+
+def _delete_piece(table: str, key: str) -> str:
+    return f"""
+        DELETE FROM {table} WHERE session_id = w.id AND {key} = ANY (ARRAY(
+            SELECT {key} FROM (
+                SELECT {key}, sum(length(data)) OVER (ORDER BY {key}) - length(data) AS bytes_before
+                FROM {table} WHERE session_id = w.id ORDER BY {key} LIMIT {bounds.PIECE_ROWS}
+            ) AS sums WHERE bytes_before < {bounds.PIECE_BYTES}));
+        PERFORM FROM {table} WHERE session_id = w.id LIMIT 1;
+        IF FOUND THEN
+            verdict := 'more ' || w.id;
+        END IF;"""
+
+
+_PURGE = f"""
+    {_delete_piece("looprig_records", "seq")}
+    {_delete_piece("looprig_blobs", "digest")}
+    DELETE FROM looprig_sessions WHERE id = w.id AND verdict = 'ok';"""
+
+# A deleted session's row stays leased until it is purged, so that no new journal starts among its records.
+_DELETE = f"""
+    UPDATE looprig_sessions SET holder = '{DELETING}', expires = 'infinity', nonce = -1,
+        state = '{DELETING}', tip = 0, due = NULL, rig = NULL, details = NULL
+    WHERE id = w.id;
+    {" ".join(f"DELETE FROM {table} WHERE session_id = w.id;" for table in TABLES_BY_SESSION_ID)}
+    {_PURGE}"""
+
+# Each of these locks the session's row. All that come after the fence need the current lease.
+_UNDER_ROW_LOCK = f"""
+    SELECT * INTO s FROM looprig_sessions WHERE id = w.id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        PERFORM FROM looprig_sessions WHERE id = w.id;
+        verdict := CASE WHEN FOUND OR w.kind = 'acquire' THEN 'busy' WHEN w.kind = 'purge' THEN 'ok' ELSE 'lost' END;
+    ELSIF w.kind = 'acquire' AND {_IS_HELD} THEN
+        verdict := 'held ' || s.holder;
+    ELSIF w.kind = 'acquire' THEN
+        UPDATE looprig_sessions SET holder = w.holder, nonce = w.nonce, expires = {NOW} + w.ttl,
+            epoch = CASE WHEN holder IS NOT NULL AND nonce = w.nonce THEN epoch ELSE epoch + 1 END
+        WHERE id = w.id RETURNING 'ok ' || epoch INTO verdict;
+    ELSIF w.kind = 'purge' THEN
+        IF s.holder = '{DELETING}' AND s.tip = 0 THEN {_PURGE}
+        END IF;
+    ELSIF s.epoch <> w.epoch OR s.holder IS DISTINCT FROM w.holder THEN -- the fence
+        verdict := 'lost';
+    ELSIF w.kind = 'append' AND s.tip <> w.position THEN
+        PERFORM FROM looprig_records WHERE session_id = w.id AND seq = w.position + 1 AND data = parts[1];
+        verdict := CASE WHEN FOUND THEN 'repeated ' ELSE 'misplaced ' END || s.tip;
+    ELSIF w.kind = 'append' THEN {_APPEND}
+    ELSIF w.kind = 'renew' THEN
+        UPDATE looprig_sessions SET expires = {NOW} + w.ttl WHERE id = w.id;
+    ELSIF w.kind = 'release' THEN
+        UPDATE looprig_sessions SET holder = NULL WHERE id = w.id;
+    ELSIF w.kind = 'put_blobs' THEN
+        INSERT INTO looprig_blobs SELECT w.id, * FROM unnest(w.digests, parts) ON CONFLICT DO NOTHING;
+    ELSIF w.kind = 'clear_inbox' THEN
+        DELETE FROM looprig_inbox WHERE session_id = w.id AND place <= w.position;
+    ELSIF w.kind = 'put_snapshot' AND w.position NOT BETWEEN 1 AND s.tip THEN
+        verdict := 'misplaced ' || s.tip;
+    ELSIF w.kind = 'put_snapshot' THEN
+        INSERT INTO looprig_snapshots (session_id, at_seq, snapshot) VALUES (w.id, w.position, parts[1])
+        ON CONFLICT (session_id) DO UPDATE SET at_seq = excluded.at_seq, snapshot = excluded.snapshot;
+    ELSIF w.kind = 'delete' THEN {_DELETE}
+    END IF;"""
+
+# `payload` holds all the bytes, and a write's `cuts` divide its share into `parts`. Every statement has an index: a
+# plan made while the tables were small must not scan them once they are large.
+PROCEDURE = f"""
+CREATE OR REPLACE PROCEDURE looprig_commit(writes json, payload bytea, INOUT verdicts text[])
+LANGUAGE plpgsql AS $commit$
 DECLARE
     w record;
     s looprig_sessions;
+    inbox record;
     parts bytea[];
     verdict text;
 BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+    verdict := set_config('lock_timeout', '1s', true) || set_config('enable_seqscan', 'off', true)
+        || set_config('jit', 'off', true);
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
     verdicts := '{{}}';
     FOR w IN SELECT * FROM json_to_recordset(writes) AS (
-        kind text, id text COLLATE "C", holder text, epoch bigint, ttl float8, claim bigint,
-        expected bigint, state text, due float8, digests text[], cuts int[]
+        kind text, id text COLLATE "C", holder text, epoch bigint, ttl float8, nonce bigint, "position" bigint,
+        cuts int[], records int, state text, due float8, rig text, keys text[], tags text[], removed text[],
+        digests text[], command_id text, most_commands bigint, most_used bigint, retry_at float8, failures bigint
     ) LOOP
         verdict := 'ok';
         parts := '{{}}';
         FOR i IN 2..coalesce(cardinality(w.cuts), 0) LOOP
             parts[i - 1] := substr(payload, w.cuts[i - 1] + 1, w.cuts[i] - w.cuts[i - 1]);
         END LOOP;
-
-        IF w.kind = 'acquire' THEN
+        IF w.kind IN ('post', 'note', 'delete') THEN
+            {_LOCK_INBOX}
+        ELSIF w.kind = 'acquire' THEN -- one that is bound to fail must not lock the owner's row
             SELECT * INTO s FROM looprig_sessions WHERE id = w.id;
             IF NOT FOUND THEN
                 INSERT INTO looprig_sessions (id) VALUES (w.id) ON CONFLICT DO NOTHING;
-            ELSIF s.holder IS NOT NULL AND s.expires > {NOW} AND s.claim <> w.claim THEN
-                verdicts := verdicts || ('held ' || s.holder);
-                CONTINUE;
+            ELSIF {_IS_HELD} THEN
+                verdict := 'held ' || s.holder;
             END IF;
         END IF;
-
-        SELECT * INTO s FROM looprig_sessions WHERE id = w.id FOR UPDATE SKIP LOCKED;
-        IF NOT FOUND THEN
-            PERFORM FROM looprig_sessions WHERE id = w.id;
-            verdict := CASE WHEN FOUND OR w.kind = 'acquire' THEN 'busy' ELSE 'lost' END;
-        ELSIF w.kind = 'acquire' THEN
-            IF s.holder IS NOT NULL AND s.expires > {NOW} AND s.claim <> w.claim THEN
-                verdict := 'held ' || s.holder;
-            ELSE
-                UPDATE looprig_sessions SET holder = w.holder, claim = w.claim, expires = {NOW} + w.ttl,
-                    epoch = CASE WHEN holder IS NOT NULL AND claim = w.claim THEN epoch ELSE epoch + 1 END
-                WHERE id = w.id RETURNING 'ok ' || epoch INTO verdict;
-            END IF;
-        ELSIF s.epoch <> w.epoch OR s.holder IS DISTINCT FROM w.holder THEN
-            verdict := 'lost';
-        ELSIF w.kind = 'append' AND s.tip <> w.expected THEN
-            PERFORM FROM looprig_records WHERE session_id = w.id AND seq = w.expected + 1 AND data = parts[2];
-            verdict := CASE WHEN FOUND THEN 'repeated ' ELSE 'misplaced ' END || s.tip;
-        ELSIF w.kind = 'append' THEN
-            INSERT INTO looprig_records
-            SELECT w.id, s.tip + n, data FROM unnest(parts[2:]) WITH ORDINALITY AS part(data, n);
-            UPDATE looprig_sessions SET tip = tip + cardinality(parts) - 1,
-                state = w.state, due = w.due, details = parts[1], updated_at = {NOW}
-            WHERE id = w.id;
-        ELSIF w.kind = 'renew' THEN
-            UPDATE looprig_sessions SET expires = {NOW} + w.ttl WHERE id = w.id;
-        ELSIF w.kind = 'release' THEN
-            UPDATE looprig_sessions SET holder = NULL WHERE id = w.id;
-        ELSIF w.kind = 'put_blobs' THEN
-            INSERT INTO looprig_blobs SELECT w.id, * FROM unnest(w.digests, parts[2:]) ON CONFLICT DO NOTHING;
-        ELSIF w.kind = 'delete' THEN
-            DELETE FROM looprig_records WHERE session_id = w.id;
-            DELETE FROM looprig_blobs WHERE session_id = w.id;
-            DELETE FROM looprig_sessions WHERE id = w.id;
+        IF w.kind = 'post' THEN {_POST}
+        ELSIF w.kind = 'note' THEN {_NOTE}
+        ELSIF verdict = 'ok' THEN {_UNDER_ROW_LOCK}
         END IF;
         verdicts := verdicts || verdict;
     END LOOP;
     COMMIT;
-END $write$"""
-
-# pg_tables, since to_regclass may answer from a cache that is older than the wait for the lock.
-CREATE = f"""
-DO $create$ BEGIN
-    PERFORM pg_advisory_xact_lock({int.from_bytes(b"looprig")});
-    IF EXISTS (SELECT FROM pg_tables WHERE tablename = 'looprig_schema' AND schemaname = current_schema()) THEN
-        RETURN;
-    END IF;
-    CREATE TABLE looprig_schema (version int NOT NULL);
-    INSERT INTO looprig_schema VALUES ({VERSION});
-    CREATE TABLE looprig_sessions (
-        id text COLLATE "C" PRIMARY KEY,
-        epoch bigint NOT NULL DEFAULT 0, holder text, expires float8, claim bigint,
-        tip bigint NOT NULL DEFAULT 0, state text, due float8, updated_at float8, details bytea
-    ) WITH (fillfactor = 70);
-    CREATE INDEX looprig_sessions_state ON looprig_sessions (state, id);
-    CREATE INDEX looprig_sessions_due ON looprig_sessions (id) WHERE due IS NOT NULL;
-    CREATE TABLE looprig_records (
-        session_id text COLLATE "C", seq bigint, data bytea NOT NULL, PRIMARY KEY (session_id, seq));
-    CREATE TABLE looprig_blobs (
-        session_id text COLLATE "C", digest text, data bytea NOT NULL, PRIMARY KEY (session_id, digest));
-    {_PROCEDURE};
-END $create$"""
+END $commit$"""
 
 
-def arguments(writes: Writes) -> tuple[list[dict[str, Any]], bytes]:
-    """A row of JSON for each write, and the payload. Floats go as strings, since JSON has no infinity."""
+def arguments(writes: Writes) -> tuple[str, bytes]:
+    """Return the procedure's arguments: a row of JSON for each write, and the payload.
+
+    Floats go as strings, since JSON has no infinity.
+    """
     rows, payload, end = [], [], 0
     for write in writes:
         row: dict[str, Any] = {"kind": write.kind, "id": write.session_id, "holder": write.holder}
-        row.update(epoch=write.epoch, ttl=str(write.ttl), claim=write.claim, expected=write.position)
-        if write.data or write.kind == "append":
-            summary, cuts = write.summary, [end]
-            for part in (summary.details, *write.data):
-                payload.append(part)
-                cuts.append(end := end + len(part))
-            row.update(digests=write.digests, cuts=cuts)
-            row.update(state=summary.state, due=None if summary.due is None else str(summary.due))
-        if write.kind == "post":
-            most_commands, most_used = inbox_limits(len(write.data[0]), urgent=write.urgent)
+        row.update(epoch=write.epoch, ttl=str(write.ttl), nonce=write.nonce, position=write.position)
+        parts = list(write.data)
+        if write.kind == "append":
+            summary = write.summary
+            due = None if summary.due is None else str(summary.due)
+            row.update(records=len(parts), state=summary.state, due=due, rig=summary.rig)
+            parts.append(summary.details)
+            if summary.changes:
+                put = {key: entry for key, entry in summary.changes.items() if entry}
+                removed = [key for key in summary.changes if key not in put]
+                row.update(keys=list(put), tags=[entry.tag for entry in put.values()], removed=removed)
+                parts += [entry.data for entry in put.values()]
+        elif write.kind == "put_blobs":
+            row.update(digests=write.digests)
+        elif write.kind == "post":
+            most_commands, most_used = bounds.inbox_limits(len(write.data[0]), urgent=write.urgent)
             row.update(command_id=write.command_id, most_commands=most_commands, most_used=most_used)
-        if write.setback is not None:
+        elif write.setback is not None:
             row.update(retry_at=str(write.setback.retry_at), failures=write.setback.failures)
+        if parts:
+            row["cuts"] = [end, *[end := end + len(part) for part in parts]]
+            payload += parts
         rows.append(row)
-    return rows, b"".join(payload)
+    return json.dumps(rows, ensure_ascii=False), b"".join(payload)

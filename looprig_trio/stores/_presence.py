@@ -15,7 +15,7 @@ class Presence:
         self._fd: int | None = None
 
     def announce(self) -> int:
-        """This store's number.
+        """Make and lock the file if need be, and return this store's number.
 
         Call it under the database's write lock, or another store's sweep could find the file not yet locked.
         """
@@ -39,7 +39,7 @@ class Presence:
             os.close(self._fd)
 
     def _share_as_the_database(self, fd: int) -> None:
-        """Whoever may use the database has to be able to test the lock. Failing that, our leases are left to lapse."""
+        """Give the file the database's mode and group, so that all its users can test the lock."""
         database = os.stat(self._database)
         with contextlib.suppress(OSError):
             os.fchmod(fd, database.st_mode & 0o666)
@@ -55,7 +55,7 @@ class Presence:
 
 
 def is_present(database: str, number: int) -> bool:
-    """False only if that store has certainly ended. In doubt, its leases are left to lapse."""
+    """Return whether the store with that number may still be running. In doubt, its leases are left to lapse."""
     try:
         with open(_path(database, number), "rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

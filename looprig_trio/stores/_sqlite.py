@@ -7,22 +7,21 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import InvalidArgumentError, StoreError
+from . import _sqlite_migrations as migrations
 from . import _sqlite_tables as tables
 from ._database import DatabaseStore
 from ._detail import Detail
-from ._jobs import Query, Verdict, Writes, commit_group
+from ._jobs import PATIENCE, Query, TryAgain, Verdict, Writes, commit_group
 from ._presence import Presence, is_present
 from ._workers import Workers
 
-T = TypeVar("T")
-
-_PATIENCE = 3.5
 _BUSY_WAIT = 0.02
+_MIGRATION_WAIT = 60.0
+_STEPS_BETWEEN_LOOKS = 1_000_000
 _ERASE_TRIES = 5
 _ERASE_AGAIN_AFTER = 2.0
 _FULL = "free some disk space, or check the disk and the limits on file size"
@@ -30,7 +29,7 @@ _READ_ONLY = "it is read-only; give this user write access to the file and its d
 _NO_DATABASE = "it is not a SQLite database; check the path"
 _CANNOT_OPEN = "check the permissions of the file and its directory, and the limit on open files"
 _ADVICE = {
-    sqlite3.SQLITE_BUSY: f"another process has kept it locked for {_PATIENCE} s; resume or end that process",
+    sqlite3.SQLITE_BUSY: "another process keeps it locked; resume or end that process",
     sqlite3.SQLITE_FULL: _FULL,
     sqlite3.SQLITE_IOERR: _FULL,
     sqlite3.SQLITE_READONLY: _READ_ONLY,
@@ -48,18 +47,18 @@ _creating = threading.Lock()
 class SqliteStore(DatabaseStore):
     """Sessions in the SQLite file at `path`, which the processes of one machine may share.
 
-    With `create=False`, a file that is missing or is not yet a store is an error.
+    With `create=False`, a file that is missing, is not yet a store or needs a migration is an error.
     """
 
-    _READ, _GET_BLOB, _LIVE = tables.READ, tables.GET_BLOB, tables.LIVE
-    _JOURNAL, _IS_AMONG_IDS, _HAS_ADDED_TABLES = tables.JOURNAL, tables.IS_AMONG_IDS, tables.HAS_ADDED_TABLES
+    _READ, _GET_BLOB, _LIVE, _HAS_TABLES = tables.READ, tables.GET_BLOB, tables.LIVE, tables.HAS_TABLES
+    _ID_IS_AMONG, _GIVEN_IDS, _ENTRIES = tables.ID_IS_AMONG, tables.GIVEN_IDS, tables.ENTRIES
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         path = os.fsdecode(path)
         if path in ("", ":memory:") or "\0" in path:
             raise InvalidArgumentError(f"{path!r} names no file: pass a file's path, or MemoryStore()")
         self._file = _File(os.path.realpath(os.path.expanduser(path)), create)
-        super().__init__(self._file.name, self._file.path)
+        super().__init__(self._file.name, self._file.path, create=create)
 
     @property
     def path(self) -> str:
@@ -70,24 +69,20 @@ class SqliteStore(DatabaseStore):
         return f"SqliteStore({self._file.path!r})"
 
     async def find_damage(self) -> str | None:
-        """The first thing that is wrong with the file apart from its sessions. It reads every page."""
-        rows = await self._query(Query(tables.DAMAGE, {}, bulk=True))
+        """Return the first thing that is wrong with the file, apart from its sessions. It reads every page."""
+        rows = await self._select(tables.DAMAGE, bulk=True)
         return rows[0][0] if rows else None
 
     def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
-        return Workers(self._name, _Writer(self._file).serve, quick=True), Workers(
-            self._name, _Reader(self._file).serve
-        )
+        return Workers(self._name, _Writer(self._file).serve), Workers(self._name, _Reader(self._file).serve)
 
-    async def _prepare(self) -> None:
-        if not await self._query(Query(tables.HAS_TABLES, {})):
-            if not self._file.create:
-                raise StoreError(f"{self._name} holds no sessions: check the path", Detail(self._where))
-            await self._write([])  # the writer creates the tables as it connects
-        await self._check_version(tables.VERSION)
+    def _migrate(self, given_up: threading.Event) -> int:
+        return _Migrator(self._file).migrate(given_up)
 
 
 class _File:
+    """The database file: how to connect to it, and how to word its failures."""
+
     name = "the SQLite store"
 
     def __init__(self, path: str, create: bool) -> None:
@@ -104,9 +99,7 @@ class _File:
             raise self.error("there is no such file; check the path")
         if path.stat().st_size == 1 or not path.is_file():  # SQLite would overwrite a file of one byte
             raise self.error(_NO_DATABASE)
-        db = sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
-        db.create_function("sha256", 1, tables.sha256)
-        return db
+        return sqlite3.connect(f"{path.as_uri()}?{options}", timeout=_BUSY_WAIT, isolation_level=None, uri=True)
 
     def is_read_only(self) -> bool:
         paths = (self.path, os.path.dirname(self.path))
@@ -127,6 +120,10 @@ class _File:
             f"{_CANNOT_OPEN if isinstance(error, PermissionError) else advice} ({kind})", error, uncertain=uncertain
         )
 
+    def result_of(self, error: Exception) -> Exception:
+        """Return the result of a call that failed: a `StoreError`, or `TryAgain` if the file was locked."""
+        return TryAgain(self.explain(error)) if _is_busy(error) else self.explain(error)
+
 
 class _Connected:
     """A thread's connection, made on first use."""
@@ -135,6 +132,29 @@ class _Connected:
         self._file = file
         self._db: sqlite3.Connection | None = None
 
+    def _begin(self) -> sqlite3.Connection:
+        db = self._db or self._connect_to_write()
+        if not db.in_transaction:
+            db.execute("BEGIN IMMEDIATE")
+        return db
+
+    def _connect_to_write(self) -> sqlite3.Connection:
+        if self._file.is_read_only():
+            raise self._file.error(_READ_ONLY)
+        self._db = db = self._file.connect("mode=rw")
+        try:
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")  # macOS does not sync the drive otherwise
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
+            db.execute("PRAGMA wal_autocheckpoint = 200")  # reuses the log sooner: syncing a file that grows is slower
+            db.execute("PRAGMA temp_store = MEMORY")
+            db.execute("PRAGMA secure_delete = ON")  # overwrites what is deleted with zeros
+        except Exception:
+            self._disconnect()
+            raise
+        return db
+
     def _disconnect(self) -> None:
         if self._db is not None:
             with _closing:
@@ -142,7 +162,39 @@ class _Connected:
             self._db = None
 
 
+class _Migrator(_Connected):
+    """The thread that runs the migrations."""
+
+    def migrate(self, given_up: threading.Event) -> int:
+        if self._file.is_read_only():
+            raise self._file.error(
+                "it is read-only, and its tables are out of date; run `looprig migrate` as its owner"
+            )
+        try:
+            db = self._wait_for_lock(given_up)
+            db.set_progress_handler(given_up.is_set, _STEPS_BETWEEN_LOOKS)
+            found = migrations.migrate(db)
+            db.commit()
+            return found
+        except (sqlite3.Error, OSError) as error:
+            raise self._file.explain(error) from error
+        finally:
+            self._disconnect()
+
+    def _wait_for_lock(self, given_up: threading.Event) -> sqlite3.Connection:
+        """Begin a transaction. Whoever has the write lock may be migrating, so this waits longer than a write does."""
+        deadline = time.monotonic() + _MIGRATION_WAIT
+        while True:
+            try:
+                return self._begin()
+            except sqlite3.Error as error:
+                if not _is_busy(error) or time.monotonic() > deadline or given_up.wait(_BUSY_WAIT):
+                    raise
+
+
 class _Writer(_Connected):
+    """The thread that commits writes."""
+
     def __init__(self, file: _File) -> None:
         super().__init__(file)
         self._presence = Presence(file.path)
@@ -161,13 +213,12 @@ class _Writer(_Connected):
         try:
             db = self._begin()
         except Exception as error:
-            patience = _PATIENCE if _is_busy(error) else 0
+            patience = PATIENCE if _is_busy(error) else 0
             queue.refuse(functools.partial(self._file.explain, error), stuck_for=patience)
             queue.closed.wait(0.001)  # SQLite reports some conflicts without waiting
             return
         if calls := queue.take():
-            commit = functools.partial(self._commit, time.monotonic() + _PATIENCE, queue.closed)
-            commit_group(calls, commit, self._file.explain, _is_separable)
+            commit_group(calls, self._commit, self._file.result_of, _is_separable)
             if time.monotonic() >= self._erase_log_at:
                 self._erase_log(db)
             queue.finish(calls)
@@ -175,7 +226,7 @@ class _Writer(_Connected):
             db.rollback()
 
     def _erase_log(self, db: sqlite3.Connection) -> None:
-        """The log still has old copies of deleted pages. A reader can keep it from being emptied, for now."""
+        """Empty the log, which has old copies of deleted pages. If a reader prevents that, a later write does it."""
         tries = _ERASE_TRIES if self._erase_log_at == 0 else 1
         self._erase_log_at = time.monotonic() + _ERASE_AGAIN_AFTER
         for _ in range(tries):
@@ -185,37 +236,8 @@ class _Writer(_Connected):
                     self._erase_log_at = math.inf
                     return
 
-    def _begin(self) -> sqlite3.Connection:
-        db = self._db or self._connect()
-        if not db.in_transaction:
-            db.execute("BEGIN IMMEDIATE")
-        return db
-
-    def _connect(self) -> sqlite3.Connection:
-        if self._file.is_read_only():
-            raise self._file.error(_READ_ONLY)
-        self._db = db = self._file.connect("mode=rw")
-        try:
-            db.execute("PRAGMA synchronous = FULL")
-            db.execute("PRAGMA fullfsync = ON")  # macOS does not sync the drive otherwise
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
-            db.execute("PRAGMA wal_autocheckpoint = 200")  # reuses the log sooner: syncing a file that grows is slower
-            db.execute("PRAGMA temp_store = MEMORY")
-            db.execute("PRAGMA secure_delete = ON")  # overwrites what is deleted with zeros
-            if not db.execute(tables.HAS_ADDED_TABLES).fetchall():
-                db.execute("BEGIN IMMEDIATE")
-                is_new = not db.execute(tables.HAS_TABLES).fetchall()
-                for statement in (*tables.SCHEMA, *tables.ADDED_TABLES) if is_new else tables.ADDED_TABLES:
-                    db.execute(statement)
-                db.commit()
-        except Exception:
-            self._disconnect()
-            raise
-        return db
-
-    def _commit(self, deadline: float, closed: threading.Event, writes: Writes) -> list[Verdict]:
-        db = _patiently(self._begin, deadline, closed)  # the lock is ours already, unless the group was split
+    def _commit(self, writes: Writes) -> list[Verdict]:
+        db = self._begin()  # the lock is ours already, unless the group was split
         try:
             group = tables.Group(db, self._presence.announce, functools.partial(is_present, self._file.path))
             verdicts = group.apply(writes)
@@ -235,6 +257,8 @@ class _Writer(_Connected):
 
 
 class _Reader(_Connected):
+    """The thread that answers queries."""
+
     def __init__(self, file: _File) -> None:
         super().__init__(file)
         self._is_present = functools.cache(functools.partial(is_present, file.path))
@@ -242,15 +266,11 @@ class _Reader(_Connected):
     def serve(self, queue: Workers[Query]) -> None:
         try:
             while queue.wait():
-                began = time.monotonic()
                 for call in (calls := queue.take()):
-                    answer = functools.partial(self._answer, call.job)
                     try:
-                        call.result = _patiently(answer, began + _PATIENCE, queue.closed)
+                        call.result = self._answer(call.job)
                     except Exception as error:
-                        call.result = self._file.explain(error)
-                        if _is_busy(error):
-                            queue.refuse(functools.partial(self._file.explain, error), stuck_for=_PATIENCE)
+                        call.result = self._file.result_of(error)
                 queue.finish(calls)
         finally:
             self._disconnect()
@@ -283,15 +303,6 @@ class _Reader(_Connected):
     def _fetch(self, db: sqlite3.Connection, query: Query) -> list[Any]:
         self._is_present.cache_clear()
         return db.execute(query.sql, {**query.params, "now": time.time()}).fetchall()
-
-
-def _patiently(attempt: Callable[[], T], deadline: float, closed: threading.Event) -> T:
-    while True:
-        try:
-            return attempt()
-        except Exception as error:
-            if not _is_busy(error) or time.monotonic() > deadline or closed.wait(0.001):
-                raise
 
 
 def _code(error: Exception) -> int:

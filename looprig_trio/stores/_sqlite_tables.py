@@ -1,11 +1,10 @@
-"""The SQLite tables, and how a group of writes changes them.
+"""The queries of the SQLite tables, and how a group of writes changes them.
 
 Python gives up the GIL at each statement and each row fetched, and may wait 5 ms to get it back. So a group
 takes a handful of statements, however large it is: load its sessions, decide here, and store what changed.
 """
 
 import functools
-import hashlib
 import json
 import sqlite3
 import time
@@ -15,43 +14,14 @@ from typing import Any
 
 import attrs
 
+from ..protocols._store import Entry
 from ._bounds import PIECE_BYTES, PIECE_ROWS, inbox_has_room
-from ._jobs import DELETING, Verdict, Write, Writes
+from ._jobs import DELETING, TABLES_BY_SESSION_ID, Verdict, Write, Writes
 
-VERSION = 1
-
-# A record's key is its session's number * 2**32 + its position. That keeps a journal together with no index.
-SCHEMA = (
-    "CREATE TABLE looprig_schema (version INTEGER NOT NULL)",
-    f"INSERT INTO looprig_schema VALUES ({VERSION})",
-    """CREATE TABLE looprig_sessions (
-        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-        epoch INTEGER NOT NULL DEFAULT 0, holder TEXT, expires REAL, process INTEGER, claim INTEGER,
-        tip INTEGER NOT NULL DEFAULT 0, state TEXT, due REAL, updated_at REAL, details BLOB)""",
-    "CREATE INDEX looprig_sessions_state ON looprig_sessions (state, id)",
-    "CREATE INDEX looprig_sessions_due ON looprig_sessions (id) WHERE due IS NOT NULL",
-    "CREATE TABLE looprig_records (key INTEGER PRIMARY KEY, data BLOB NOT NULL)",
-    """CREATE TABLE looprig_blobs (
-        session INTEGER NOT NULL, digest TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (session, digest))""",
-)
-# AUTOINCREMENT, since a position is never reused. The large column is last, so the others are read without it.
-ADDED_TABLES = (
-    """CREATE TABLE IF NOT EXISTS looprig_inbox (
-        place INTEGER PRIMARY KEY AUTOINCREMENT, session_id TEXT NOT NULL, journal BLOB NOT NULL,
-        command_id TEXT NOT NULL, posted_at REAL NOT NULL, command BLOB NOT NULL)""",
-    "CREATE INDEX IF NOT EXISTS looprig_inbox_session ON looprig_inbox (session_id)",
-    """CREATE TABLE IF NOT EXISTS looprig_snapshots (
-        session_id TEXT PRIMARY KEY, journal BLOB NOT NULL, at_seq INTEGER NOT NULL, snapshot BLOB NOT NULL)""",
-    """CREATE TABLE IF NOT EXISTS looprig_setbacks (
-        session_id TEXT PRIMARY KEY, journal BLOB NOT NULL, at_tip INTEGER NOT NULL,
-        retry_at REAL NOT NULL, failures INTEGER NOT NULL, reason BLOB NOT NULL)""",
-)
 HAS_TABLES = "SELECT 1 FROM sqlite_master WHERE name = 'looprig_schema'"
-HAS_ADDED_TABLES = """
-    SELECT 1 FROM sqlite_master WHERE name IN ('looprig_inbox', 'looprig_snapshots', 'looprig_setbacks')
-    GROUP BY type HAVING count(*) = 3"""
-JOURNAL = "(SELECT sha256(CAST(data AS BLOB)) FROM looprig_records WHERE key = (number << 32) + 1)"
-IS_AMONG_IDS = "id IN (SELECT value FROM json_each(:ids))"
+ID_IS_AMONG = "id IN ({})"
+GIVEN_IDS = "SELECT value FROM json_each(:ids)"
+ENTRIES = "json_group_array(json_array(place, key, tag, hex(data)))"
 READ = """
     SELECT key - (number << 32), CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_records
     ON key > (number << 32) + min(:after, 0xFFFFFFFF) AND key < (number + 1) << 32
@@ -67,20 +37,27 @@ LIVE = "holder IS NOT NULL AND expires > :now AND is_present(process)"
 
 _LOAD = """
     SELECT json_group_array(
-        json_array(id, number, epoch, holder, expires, process, claim, tip, state, quote(due)))
+        json_array(id, number, epoch, holder, expires, process, nonce, tip, state, quote(due), rig))
     FROM (VALUES {}) CROSS JOIN looprig_sessions ON id = column1"""
 _ADD_SESSIONS = "INSERT OR IGNORE INTO looprig_sessions (id) VALUES {}"
 _ADD_RECORDS = "INSERT INTO looprig_records VALUES {}"
 _ADD_BLOBS = "INSERT OR IGNORE INTO looprig_blobs VALUES {}"
+_PUT_ENTRIES = """
+    INSERT INTO looprig_entries (session_id, key, tag, data) VALUES {}
+    ON CONFLICT (session_id, key) DO UPDATE SET tag = excluded.tag, data = excluded.data"""
+_REMOVE_ENTRIES = """
+    DELETE FROM looprig_entries WHERE place IN (
+        SELECT place FROM (VALUES {}) CROSS JOIN looprig_entries ON session_id = column1 AND key = column2)"""
 _MOVE_TIP = """
     UPDATE looprig_sessions SET tip = tip + ?, updated_at = ?, details = ?
-    WHERE id = ? AND epoch = ? AND holder = ? AND tip = ? RETURNING number, state, due"""
+    WHERE id = ? AND epoch = ? AND holder = ? AND tip = ? AND rig IS ? RETURNING number, state, due"""
 _SET_STATE_AND_DUE = "UPDATE looprig_sessions SET state = ?, due = ? WHERE number = ?"
 _MEASURE_INBOX = """
     SELECT count(*), total(length(command)), max(CASE WHEN command_id = ? THEN place END)
     FROM looprig_inbox WHERE session_id = ?"""
 _MARK_DELETED = f"""
-    UPDATE looprig_sessions SET id = ?, state = '{DELETING}', tip = 0, holder = NULL, due = NULL, details = NULL
+    UPDATE looprig_sessions SET id = ?, state = '{DELETING}', tip = 0, holder = NULL, due = NULL, rig = NULL,
+        details = NULL
     WHERE number = ?"""
 _FIND_DELETED = f"SELECT number FROM looprig_sessions WHERE id = ? AND state = '{DELETING}' AND tip = 0"
 _ROWS_OF_SESSION = {
@@ -102,22 +79,19 @@ def _update(*columns: str) -> str:
         ON CONFLICT (number) DO UPDATE SET {changes}"""
 
 
-_SET_LEASES = _update("epoch", "holder", "expires", "process", "claim")
+_SET_LEASES = _update("epoch", "holder", "expires", "process", "nonce")
 _SET_TIPS = _update("tip", "updated_at", "details")
 # Setting an indexed column writes its index's page even if the value is the same, so these are apart.
 _SET_STATES = _update("state")
 _SET_DUES = _update("due")
+_SET_RIGS = _update("rig")
 
 _OK, _LOST = Verdict("ok"), Verdict("lost")
 _MAX_ROWS = 256
 
 
-def sha256(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
-
-
 def _from_literal(text: str) -> float | None:
-    """SQLite's JSON rounds a float, and its `quote` does not."""
+    """Read a float that SQLite has given by `quote`, since its JSON would round it."""
     return None if text == "NULL" else float(text)
 
 
@@ -129,14 +103,15 @@ class _Session:
     holder: str | None
     expires: float
     process: int
-    claim: int
+    nonce: int
     tip: int
     state: str | None
     due: float | None = attrs.field(converter=_from_literal)
+    rig: str | None
 
 
 class Group:
-    """Applies writes, inside a transaction that holds the write lock."""
+    """One group of writes, applied inside a transaction that holds the write lock."""
 
     def __init__(self, db: sqlite3.Connection, announce: Callable[[], int], is_present: Callable[[int], bool]) -> None:
         self._db, self._announce, self._is_present = db, announce, is_present
@@ -145,6 +120,7 @@ class Group:
         """Whether the last of a deleted session's data was removed."""
         self._sessions: dict[str, _Session] = {}
         self._changes: defaultdict[str, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
+        self._entries: dict[tuple[str, str], Entry | None] = {}  # by session and key
 
     def apply(self, writes: Writes) -> list[Verdict]:
         if len(writes) == 1 and writes[0].kind == "append" and self._append_alone(writes[0]):
@@ -155,13 +131,16 @@ class Group:
         return verdicts
 
     def _append_alone(self, write: Write) -> bool:
-        """The commonest group: one statement checks the lease and moves the tip. False if it was refused."""
-        summary, fence = write.summary, (write.session_id, write.epoch, write.holder, write.position)
+        """Apply the commonest group, with one statement to check the lease and move the tip. Returns whether it did."""
+        summary, fence = write.summary, (write.session_id, write.epoch, write.holder, write.position, write.summary.rig)
         moved = self._db.execute(_MOVE_TIP, (len(write.data), self._now, summary.details, *fence)).fetchall()
         for number, state, due in moved:
             self._execute(_ADD_RECORDS, list(enumerate(write.data, (number << 32) + write.position + 1)))
             if (state, due) != (summary.state, summary.due):
                 self._db.execute(_SET_STATE_AND_DUE, (summary.state, summary.due, number))
+            if summary.changes:
+                self._change_entries(write)
+                self._flush()
         return bool(moved)
 
     def _apply(self, write: Write) -> Verdict:
@@ -185,10 +164,10 @@ class Group:
         if write.session_id not in self._sessions:  # deleted earlier in this group
             self._load([write])
         session = self._sessions[write.session_id]
-        if session.holder is None or session.claim != write.claim:
+        if session.holder is None or session.nonce != write.nonce:
             if session.holder is not None and session.expires > self._now and self._is_present(session.process):
                 return Verdict("held", session.holder)
-            session.epoch, session.holder, session.claim = session.epoch + 1, write.holder, write.claim
+            session.epoch, session.holder, session.nonce = session.epoch + 1, write.holder, write.nonce
         self._extend(session, write.ttl)
         return Verdict("ok", session.epoch)
 
@@ -218,8 +197,8 @@ class Group:
             case "put_snapshot":
                 if not 0 < write.position <= session.tip:
                     return Verdict("misplaced", session.tip)
-                snapshot = (session.id, self._journal(session.id), write.position, write.data[0])
-                self._db.execute("REPLACE INTO looprig_snapshots VALUES (?, ?, ?, ?)", snapshot)
+                snapshot = (session.id, write.position, write.data[0])
+                self._db.execute("REPLACE INTO looprig_snapshots VALUES (?, ?, ?)", snapshot)
         return _OK
 
     def _append(self, session: _Session, write: Write) -> None:
@@ -234,55 +213,60 @@ class Group:
         if summary.due != session.due:
             session.due = summary.due
             self._set(_SET_DUES, session, summary.due)
+        if summary.rig != session.rig:
+            session.rig = summary.rig
+            self._set(_SET_RIGS, session, summary.rig)
+        self._change_entries(write)
+
+    def _change_entries(self, write: Write) -> None:
+        for key, entry in write.summary.changes.items():
+            self._entries[write.session_id, key] = entry
 
     def _extend(self, session: _Session, ttl: float) -> None:
         session.expires, session.process = min(self._now + ttl, 1e18), self._announce()  # JSON has no infinity
         self._store_lease(session)
 
     def _store_lease(self, s: _Session) -> None:
-        self._set(_SET_LEASES, s, s.epoch, s.holder, s.expires, s.process, s.claim)
+        self._set(_SET_LEASES, s, s.epoch, s.holder, s.expires, s.process, s.nonce)
 
     def _set(self, template: str, session: _Session, *values: Any) -> None:
         self._changes[template][session.number] = (session.number, session.id, *values)
 
     def _post(self, write: Write) -> Verdict:
         id, [command] = write.session_id, write.data
-        if (journal := self._journal(id)) is None:
+        if not self._tip(id):
             return Verdict("missing")
-        self._db.execute("DELETE FROM looprig_inbox WHERE session_id = ? AND journal != ?", (id, journal))
         commands, used, place = self._db.execute(_MEASURE_INBOX, (write.command_id, id)).fetchone()
         if place is None:
             if not inbox_has_room(commands, used, len(command), urgent=write.urgent):
                 return Verdict("full")
-            row = (id, journal, write.command_id, self._now, command)
-            place = self._db.execute("INSERT INTO looprig_inbox VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+            row = (id, write.command_id, self._now, command)
+            place = self._db.execute("INSERT INTO looprig_inbox VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
         return Verdict("ok", place)
 
     def _note(self, write: Write) -> Verdict:
         id, setback = write.session_id, write.setback
         if setback is None:
             self._db.execute("DELETE FROM looprig_setbacks WHERE session_id = ?", (id,))
-        elif (journal := self._journal(id)) is not None:
-            row = (id, journal, self._sessions[id].tip, setback.retry_at, setback.failures, write.data[0])
-            self._db.execute("REPLACE INTO looprig_setbacks VALUES (?, ?, ?, ?, ?, ?)", row)
+        elif tip := self._tip(id):
+            row = (id, tip, setback.retry_at, setback.failures, write.data[0])
+            self._db.execute("REPLACE INTO looprig_setbacks VALUES (?, ?, ?, ?, ?)", row)
         return _OK
 
-    def _journal(self, id: str) -> bytes | None:
-        self._flush()  # the first record may be in this group
-        rows = self._db.execute(f"SELECT {JOURNAL} FROM looprig_sessions WHERE id = ?", (id,)).fetchall()
-        return rows[0][0] if rows else None
+    def _tip(self, id: str) -> int:
+        return self._sessions[id].tip if id in self._sessions else 0
 
     def _delete(self, session: _Session) -> Verdict:
-        """The row keeps its number from being reused, under an id that no session can have, until it is purged."""
+        """Delete a session. Until its row is purged, that keeps its number taken, under an id that none can have."""
         self._flush()
         del self._sessions[session.id]
         alias = f"\t{session.number}"
         self._db.execute(_MARK_DELETED, (alias, session.number))
-        self._drop_strays(session.id)
+        for table in TABLES_BY_SESSION_ID:
+            self._db.execute(f"DELETE FROM {table} WHERE session_id = ?", (session.id,))
         return self._purge(alias)
 
     def _purge(self, id: str) -> Verdict:
-        self._drop_strays(id)
         for (number,) in self._db.execute(_FIND_DELETED, (id,)).fetchall():
             for table, rows in _ROWS_OF_SESSION.items():
                 piece = {"number": number}
@@ -293,15 +277,13 @@ class Group:
         self.erased = True
         return _OK
 
-    def _drop_strays(self, id: str) -> None:
-        journal = self._journal(id)
-        for table in ("looprig_inbox", "looprig_snapshots", "looprig_setbacks"):
-            self._db.execute(f"DELETE FROM {table} WHERE session_id = ? AND journal IS NOT ?", (id, journal))
-
     def _flush(self) -> None:
         for template, rows in self._changes.items():
             self._execute(template, list(rows.values()))
         self._changes.clear()
+        entries, self._entries = self._entries, {}
+        self._execute(_REMOVE_ENTRIES, [where for where, entry in entries.items() if entry is None])
+        self._execute(_PUT_ENTRIES, [(*where, entry.tag, entry.data) for where, entry in entries.items() if entry])
 
     def _execute(self, template: str, rows: list[tuple[Any, ...]]) -> list[Any]:
         results, start = [], 0

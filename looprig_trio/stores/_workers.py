@@ -15,13 +15,12 @@ from ._deadline import Deadline, current_deadline
 
 Job = TypeVar("Job")
 
-_BLOCKING_WAIT = 0.001
-
 
 class Call(Generic[Job]):
-    """A job and its caller. `size` is its share of a group. A `result` that is an exception is raised.
+    """A job for a thread, and the means to wake its caller.
 
-    One that is `bulk` gives way to the others, and one that is `first` goes to the head of the queue.
+    `size` is its share of a group. A `result` that is an exception is raised. A call that is `bulk` gives way to
+    the others, and one that is `first` goes to the head of the queue.
     """
 
     def __init__(self, job: Job, size: float, *, bulk: bool = False, first: bool = False) -> None:
@@ -29,22 +28,15 @@ class Call(Generic[Job]):
         self.posted = time.monotonic()
         self.begun: float | None = None
         self.answered = False
-        self.blocked_on: threading.Lock | None = None  # while Trio's thread waits for the answer
         self.result: Any = None
         self.done = trio.Event()
         self.token = trio.lowlevel.current_trio_token()
 
 
 class Workers(Generic[Job]):
-    """`count` threads that each run `serve`, on one queue. The queue holds only calls that a task waits for.
+    """`count` threads that each run `serve`, on one queue. The queue holds only calls that a task waits for."""
 
-    If they are `quick`, a lone call blocks an idle Trio for a moment, which costs less than being woken.
-    """
-
-    def __init__(
-        self, name: str, serve: "Callable[[Workers[Job]], None]", count: int = 1, *, quick: bool = False
-    ) -> None:
-        self._is_quick, self._unanswered = quick, 0
+    def __init__(self, name: str, serve: "Callable[[Workers[Job]], None]", count: int = 1) -> None:
         self.closed = threading.Event()
         self._name = name
         self._ordinary: OrderedDict[Call[Job], None] = OrderedDict()
@@ -67,28 +59,21 @@ class Workers(Generic[Job]):
             self._changed.notify()
         if (deadline := current_deadline()) is not None:
             deadline.scope.deadline = math.inf
-        self._unanswered += 1
         try:
-            if self._is_quick and self._unanswered == 1 and not _is_guest():
-                await trio.lowlevel.cancel_shielded_checkpoint()  # shows who else has something to run or to write
-                if self._unanswered == 1 and not trio.lowlevel.current_statistics().tasks_runnable:
-                    _block_briefly(call)
             if deadline is not None:
                 await self._wait_while_moving(call, deadline)
-            elif not call.done.is_set():
+            else:
                 await call.done.wait()
         except BaseException:
             with self._changed:
                 queue.pop(call, None)
             raise
-        finally:
-            self._unanswered -= 1
         if isinstance(call.result, Exception):
             raise call.result
         return call.result
 
     async def _wait_while_moving(self, call: Call[Job], deadline: Deadline) -> None:
-        """Let the deadline pass only if the queue stands still for that long, or the call itself takes that long."""
+        """Wait for a call. The deadline passes only if the queue stands still, or the call runs, for that long."""
         left = deadline.seconds
         while left > 0 and not call.answered:
             with trio.move_on_after(left):
@@ -113,14 +98,14 @@ class Workers(Generic[Job]):
     # The rest is for the threads.
 
     def wait(self) -> bool:
-        """Block until a call is queued. False once closed."""
+        """Block until a call is queued. Returns false once the queue is closed."""
         with self._changed:
             while not (self._ordinary or self._bulk or self.closed.is_set()):
                 self._changed.wait()
         return not self.closed.is_set()
 
     def take(self) -> list[Call[Job]]:
-        """The oldest calls, up to the one that fills a group. Groups of bulk take turns with the others."""
+        """Take the oldest calls, up to the one that fills a group. Groups of bulk take turns with the others."""
         calls, room = [], 1.0
         with self._changed:
             self._moved = time.monotonic()
@@ -162,32 +147,12 @@ class Workers(Generic[Job]):
         return StoreError(f"{self._name} is closed: use it inside its runtime's `async with` block")
 
 
-def _is_guest() -> bool:
-    """Whether Trio shares its thread with another event loop. It has no public way to ask, so in doubt it does."""
-    return getattr(getattr(trio.lowlevel.current_task(), "_runner", None), "is_guest", True)
-
-
-def _block_briefly(call: Call[Any]) -> None:
-    # `_hand_back` sets `answered` and then reads `blocked_on`, and this does the reverse, so one sees the other.
-    lock = threading.Lock()
-    lock.acquire()
-    call.blocked_on = lock
-    if not call.answered:
-        lock.acquire(timeout=_BLOCKING_WAIT)
-    call.blocked_on = None
-    if call.answered:
-        call.done.set()
-
-
 def _hand_back(calls: Iterable[Call[Any]]) -> None:
     """Hand calls, with their results set, back to their tasks. Any thread may call this."""
     events = defaultdict(list)
     for call in calls:
         call.answered = True
-        if (lock := call.blocked_on) is not None:
-            lock.release()
-        else:
-            events[call.token].append(call.done)
+        events[call.token].append(call.done)
     for token, group in events.items():
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(_set_all, group)

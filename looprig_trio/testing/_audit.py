@@ -9,6 +9,7 @@ from .. import event as ev
 from .._base.kinds import SessionState, ToolStatus
 from .._journal import codec
 from ..protocols import ModelRequest
+from ..stores._entries import wait_key
 from ..stores._memory import _Journal
 
 
@@ -34,7 +35,7 @@ FINALIZED = "each hustle ends once, and is finalized once"
 
 @lru_cache(maxsize=512)
 def _decode(record: bytes, session_id: str, seq: int) -> ev.DurableEvent | str:
-    """The event, or the key of the blob that holds it. The runs of a scenario write much the same records."""
+    """Return a record's event, or the key of its blob. It is cached, as runs write much the same records."""
     fields = codec.unseal(record, session_id, seq)
     return str(fields["blob"]) if "blob" in fields else _to_event(fields, session_id, seq)
 
@@ -45,7 +46,7 @@ def _to_event(fields: dict[str, Any], session_id: str, seq: int) -> ev.DurableEv
 
 
 class Audit:
-    """One session's records, under all its owners, beside what its tools were seen to do."""
+    """Checks one session's records, under all its owners, against the rules and what its tools were seen to do."""
 
     def __init__(self, session_id: str, stored: _Journal) -> None:
         self.id, self.stored = session_id, stored
@@ -195,15 +196,24 @@ class Audit:
         return bool(self._turns or self.open_hustles)
 
     def calls_behind(self, running: set[str]) -> list[str] | None:
-        """The tools of the calls that have yet to start, if those that are `running` are all that is under way."""
+        """Return the tools of the calls that have yet to start, or `None` if more than `running` is under way."""
         self.catch_up()
         if len(self._turns) != 1 or self.open_hustles or running != self._started:
             return None
         return [self._tools[id] for id in self._calls if id not in running]
 
     def check_resumable(self) -> None:
-        """`recover` goes by the summary alone."""
-        summary = self.stored.summary
+        """Require that the summary and its entries show all unfinished work, as `recover` and `status` go by them."""
+        summary, entries = self.stored.summary, set(self.stored.entries)
+        waits, calls = (
+            {wait_key(id) for id in ids} for ids in (self._gates | self._delayed | self._deferred, self._calls)
+        )
+        # Any other open call may be waiting for a child.
+        require(
+            waits <= entries <= waits | calls,
+            ANSWERED,
+            f"the waits are {sorted(waits)}, and {sorted(entries)} are stored",
+        )
         require(not self._delayed or summary.due is not None, ANSWERED, "an input is delayed, and nothing is due")
         if unfinished := sorted([*self._queued, *self._turns.values()]):
             findable = summary.due is not None or (self._gates and summary.state == SessionState.WAITING_ON_GATE)
@@ -212,7 +222,7 @@ class Audit:
 
 
 def difference(live: Any, replayed: Any, seen: set[int]) -> str | None:
-    """The path to where two states differ. Their parts compare by identity, and refer to each other in cycles."""
+    """Return the path to where two states differ, or `None`. `seen` holds the ids of the parts already visited."""
     kind = type(live)
     if live == replayed or id(live) in seen:
         return None

@@ -10,8 +10,8 @@ import trio
 
 from ..errors import LeaseHeldError, LeaseLostError, StoreError
 from ..errors._base import describe
-from ..protocols._store import Lease, SessionRow, Store, Summary
-from ._conformance_optional import OPTIONAL_CHECKS
+from ..protocols._store import Entry, Lease, SessionRow, Setback, Store, Summary
+from ._conformance_mail import MAIL_CHECKS
 from ._store_probe import (
     IDLE,
     LONG,
@@ -30,14 +30,13 @@ from ._store_probe import (
 _CHECK_TIMEOUT = 60
 _BLOB = b"a blob"
 _DIGEST = hashlib.sha256(_BLOB).hexdigest()
-_CHECKS = Checks()
-check = _CHECKS.needing()
+_CHECKS = check = Checks()
 
 
 async def check_store(make_store: Callable[[], Store | Awaitable[Store]]) -> None:
     """Test a store against the `Store` protocol, and raise an `AssertionError` that lists what it gets wrong.
 
-    It also tests whichever of `Inbox`, `Notifications`, `Snapshots` and `Setbacks` the store has.
+    It also tests `Notifications`, if the store has that.
 
     `make_store()`, plain or async, gives an unopened store. It is called several times, and must give the same
     data each time, as processes that share a database would see it. The data must be empty at first, and is
@@ -48,9 +47,7 @@ async def check_store(make_store: Callable[[], Store | Awaitable[Store]]) -> Non
         if await probe.store.list_sessions(after="", limit=1):
             raise ConformanceError("the store has sessions in it: give check_store an empty one")
         failures: list[tuple[str, Exception]] = []
-        for each, protocols in (*_CHECKS, *OPTIONAL_CHECKS):
-            if not all(isinstance(probe.store, protocol) for protocol in protocols):
-                continue
+        for each in (*_CHECKS, *MAIL_CHECKS):
             probe.prefix = f"{each.__name__}/"
             for step in (each, Probe.clear):
                 try:
@@ -137,7 +134,7 @@ async def _append_and_read(p: Probe) -> None:
     records = [b'{"a":1}', b"", bytes(range(256)), b'"\xed\xa0\x80"', b"123", b"x" * 2**20, b"123"]
     pairs, lease = list(enumerate(records, 1)), await p.acquire("s")
     await p.store.append(lease, 0, records[:3], Summary("running", 1.0, b"old"))
-    summary = Summary("waiting", 1_700_000_000.123456, b"\0\xff")
+    summary = Summary("waiting", 1_700_000_000.123456, b"\0\xff", "é rig")
     await p.store.append(lease, 3, records[3:], summary)
     for expected in (0, 6, 8):
         with raises(StoreError, f"append after {expected} when the tip is 7", uncertain=False):
@@ -153,6 +150,58 @@ async def _append_and_read(p: Probe) -> None:
     expect(abs(row.updated_at - time.time()) < 86_400, True, f"updated_at ({row.updated_at}) is a Unix time")
     await p.store.append(lease, 7, [b"last"], IDLE)
     expect((await p.row(lease)).summary, IDLE, "append replaces the whole summary")
+
+
+def _changing(changes: dict[str, Entry | None]) -> Summary:
+    return attrs.evolve(IDLE, changes=changes)
+
+
+async def _entries_of(p: Probe, lease: Lease) -> list[tuple[str, Entry]]:
+    row = await p.other.describe_with_entries(lease.session_id)
+    return list(row.entries.items()) if row else []
+
+
+@check
+async def _entries(p: Probe) -> None:
+    odd, long = "é'\"{,\\", "\U00020000" * 200
+    first = {"z": Entry(b"", "gate"), odd: Entry(bytes(range(256)) * 2**12), long: Entry(b"x", long)}
+    lease, neighbour = await p.start("s", _changing({**first})), await p.start("t", _changing({"z": Entry(b"theirs")}))
+    await p.store.append(lease, 1, [b"second"], IDLE)
+    expect(await _entries_of(p, lease), list(first.items()), "entries stay, in order, until an append changes them")
+    await p.store.append(lease, 2, [b"third"], _changing({"a": Entry(b"new"), "z": Entry(b"z"), odd: None, "no": None}))
+    wanted = {"z": Entry(b"z"), long: first[long], "a": Entry(b"new")}
+    expect(await _entries_of(p, lease), list(wanted.items()), "an append adds, replaces in place, and removes entries")
+    with raises(StoreError, "a misplaced append"):
+        await p.store.append(lease, 9, [b"wrong"], _changing({"z": None}))
+    with raises(LeaseLostError, "append with a lease that is not current"):
+        await p.store.append(attrs.evolve(lease, epoch=9), 3, [b"stale"], _changing({"z": None}))
+    expect(await _entries_of(p, lease), list(wanted.items()), "a refused append changes no entry")
+    row = await p.row(lease)
+    expect((row.summary, dict(row.entries)), (IDLE, {}), "describe gives no entries, and its summary no changes")
+    whole = attrs.evolve(row, entries=wanted)
+    expect(await p.other.describe_with_entries(row.id), whole, "describe_with_entries gives the same row otherwise")
+    expect(list(await p.other.list_sessions(after=p.prefix, limit=1)), [whole], "a listed row has its entries")
+    await p.store.delete(lease)
+    expect(await p.other.describe_with_entries(row.id), None, "describe_with_entries does not see a deleted session")
+    expect(await _entries_of(p, await p.start("s")), [], "delete removes the entries")
+    expect(await _entries_of(p, neighbour), [("z", Entry(b"theirs"))], "each session has its own entries")
+
+
+@check
+async def _entries_under_writes(p: Probe) -> None:
+    async def write(lease: Lease) -> None:
+        for tip in range(1, 20):
+            changes = {str(tip): None, str(tip + 1): Entry(b"")}
+            await p.store.append(lease, tip, [b"next"], attrs.evolve(_changing(changes), rig=str(tip + 1)))
+
+    leases = [await p.start(name, attrs.evolve(_changing({"1": Entry(b"")}), rig="1")) for name in "abc"]
+    async with trio.open_nursery() as nursery:
+        for lease in leases:
+            nursery.start_soon(write, lease)
+        while nursery.child_tasks:
+            rows = await p.other.list_sessions(after=p.prefix, limit=3)
+            for row in filter(None, [*rows, await p.other.describe_with_entries(leases[0].session_id)]):
+                expect([*row.entries, row.summary.rig], [str(row.tip)] * 2, "entries and rig are as of the row's tip")
 
 
 @check
@@ -217,6 +266,11 @@ async def _filters(p: Probe) -> None:
     expect(await p.names(due_by=300, state="idle"), ["d-late"], "both filters apply")
     expect(await p.names("b-lapsed", 1, due_by=100), ["e-just"], "`limit` counts rows that match `due_by`")
     expect(await p.names("", 1, state="waiting"), ["e-just"], "`limit` counts rows that match `state`")
+    for name, due in ("c-never", 50.0), ("d-late", 1.0), ("e-just", None):
+        await p.store.append(lease := await p.acquire(name), 1, [b"second"], Summary("idle", due, b""))
+        await p.store.release(lease)
+    await p.store.delete(await p.acquire("b-lapsed"))
+    expect(await p.names(due_by=100), ["c-never", "d-late"], "`due_by` goes by the last summary, and lists by id")
 
 
 @check
@@ -243,6 +297,50 @@ async def _blobs_and_deletion(p: Probe) -> None:
 
 
 @check
+async def _snapshots(p: Probe) -> None:
+    store, other = p.store, p.other
+    lease, neighbour = await p.start("s"), await p.start("n")
+    await store.append(lease, 1, [b"second"], IDLE)
+    for snapshot in ((1, bytes(range(256)) * 2**14), (2, b"")):
+        await store.put_snapshot(lease, *snapshot)
+        expect(await other.get_snapshot(lease.session_id), snapshot, "get_snapshot gives the one that was put last")
+    with raises(StoreError, "a snapshot after a record that is not there", uncertain=False):
+        await store.put_snapshot(lease, 3, b"early")
+    with raises(LeaseLostError, "put_snapshot with a lease that is not current"):
+        await store.put_snapshot(attrs.evolve(lease, epoch=9), 2, b"stale")
+    found = [await other.get_snapshot(each.session_id) for each in (lease, neighbour)]
+    expect(found, [(2, b""), None], "a refused snapshot changes nothing, and each session has its own")
+    await store.delete(lease)
+    await p.start("s")
+    expect(await other.get_snapshot(lease.session_id), None, "delete removes the snapshot")
+
+
+@check
+async def _setbacks(p: Probe) -> None:
+    store = p.store
+    due = Summary("running", 0.0, b"")
+    lease, setback = await p.start("s", due), Setback("nul \0, lone \ud800", 100.25, 3)
+    id, before = lease.session_id, await p.row(lease)
+    await store.note_setback(p.prefix + "unknown", setback)
+    for noted in (Setback("earlier", 1.0), None, setback):
+        await store.note_setback(id, noted)
+        expect(await p.row(lease), attrs.evolve(before, setback=noted), "a note changes the row's setback alone")
+    await store.release(lease)
+    await store.post(id, "a", b"")
+    found = [await p.names(), await p.names(due_by=100), await p.names(due_by=100.25)]
+    expect(found, [["s"], [], ["s"]], "a session with a setback is listed, and is due from `retry_at`")
+    lease = await p.acquire("s")
+    expect((await p.row(lease)).setback, setback, "a setback outlasts an acquisition")
+    await store.append(lease, 1, [b"second"], due)
+    expect((await p.row(lease)).setback, None, "an append clears the setback")
+    await store.note_setback(id, setback)
+    await store.delete(lease)
+    lease = await p.start("s")
+    await store.append(lease, 1, [b"second"], due)
+    expect((await p.row(lease)).setback, None, "delete removes the setback")
+
+
+@check
 async def _cancellation(p: Probe) -> None:
     lease, store = await p.start("s"), p.store
     released, deleted = await p.start("released"), await p.start("deleted")
@@ -260,6 +358,7 @@ async def _cancellation(p: Probe) -> None:
         "delete": lambda: store.delete(deleted),
         "read": lambda: store.read(lease.session_id, 0, 100),
         "describe": lambda: store.describe(lease.session_id),
+        "describe_with_entries": lambda: store.describe_with_entries(lease.session_id),
         "list_sessions": lambda: store.list_sessions(after="", limit=100),
         "get_blob": lambda: store.get_blob(lease.session_id, _DIGEST),
     }

@@ -74,7 +74,7 @@ class FaultyStore(MemoryStore):
         self.writes = 0
 
     def crash(self) -> None:
-        """Be as after `kill -9`: no lease is held, and nothing answers until the next runtime opens the store."""
+        """Act as after `kill -9`: no lease is held, and nothing answers until the next runtime opens the store."""
         self._down = True
         self._crashes += 1
         for journal in self._journals.values():
@@ -83,7 +83,7 @@ class FaultyStore(MemoryStore):
             scope.cancel()
 
     def outage(self, seconds: float) -> None:
-        """Be as during a failover: for that long every call fails with a passing `StoreError`, and stores nothing."""
+        """Make every call fail with a passing `StoreError` for that long, and store nothing, as during a failover."""
         check_seconds("seconds", seconds)
         self._suffered += 1
         self._away_until = trio.current_time() + seconds
@@ -183,9 +183,10 @@ class FaultyStore(MemoryStore):
 
 
 class Misbehaviour:
-    """Makes things that are "slow" for `seconds`, that "fails", or that "ignores_cancellation" for `seconds`.
+    """Makes tools, models, resources and finalizers that go wrong, for a test.
 
-    Given several ways, an exploration tries each, and elsewhere the first is taken.
+    The `ways` are "slow" for `seconds`, "fails", and "ignores_cancellation" for `seconds`. Given several,
+    an exploration tries each, and elsewhere the first is taken.
     """
 
     def __init__(self, *ways: Way, seconds: float = 60) -> None:
@@ -195,7 +196,7 @@ class Misbehaviour:
         self._ways, self._seconds = ways, seconds
 
     def tool(self, name: str = "misbehave", *, idempotent: bool = False) -> Tool:
-        """A tool with no parameters. If it gets that far, it returns "done"."""
+        """Return a tool with no parameters. If it gets that far, it returns "done"."""
 
         async def misbehave() -> str:
             await self._happen(f"tool {name!r}", OnPurposeError)
@@ -204,7 +205,7 @@ class Misbehaviour:
         return tool(name=name, idempotent=idempotent)(misbehave)
 
     def model(self, answer: str = "done") -> Model:
-        """A model for a loop or a hustle. It fails with a `ModelError` that is not retried."""
+        """Return a model for a loop or a hustle. It fails with a `ModelError` that is not retried."""
 
         async def reply(request: ModelRequest) -> str:
             await self._happen(f"the model of {request.loop!r}", ModelError)
@@ -214,12 +215,12 @@ class Misbehaviour:
 
     @asynccontextmanager
     async def resource(self) -> AsyncIterator[None]:
-        """A factory for `resource(key, factory)`. It opens at once, and misbehaves as it closes."""
+        """Open at once, and misbehave on closing. Pass this as the factory of `resource(key, factory)`."""
         yield
         await self._happen("a closing resource", OnPurposeError)
 
     async def finalizer(self, outcome: object) -> None:
-        """For `run_hustle(finalize=...)`."""
+        """Misbehave as a hustle's finalizer. Pass this as `run_hustle(finalize=...)`."""
         await self._happen("a finalizer", OnPurposeError)
 
     async def _happen(self, who: str, failure: Callable[[str], Exception]) -> None:

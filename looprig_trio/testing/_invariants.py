@@ -27,7 +27,10 @@ _UNIX_TIME_AT_START = 2.0**30
 
 
 class Invariants:
-    """`doubles` may hold a stand-in for the "broker"."""
+    """Watches every session of one explored run, and fails the run when one breaks a rule of the runtime.
+
+    `doubles` may hold a stand-in for the "broker".
+    """
 
     def __init__(self, story: Story, fail: Callable[[str, str], None], pause: Callable[[str], Awaitable[None]]) -> None:
         self._story, self._fail, self._pause, self.judging = story, fail, pause, Judging(fail)
@@ -155,6 +158,8 @@ class _Watcher(Instrument):
 
 
 class _WatchedStore:
+    """Passes calls on to a store, and tells the invariants of each lease and each append."""
+
     def __init__(self, store: MemoryStore, invariants: Invariants) -> None:
         self._store, self._invariants = store, invariants
 
@@ -172,10 +177,7 @@ class _WatchedStore:
             owner.writes()
         owner.in_store.add(task)
         try:
-            if getattr(self._store.append, "__func__", None) is MemoryStore.append:  # as the runtime itself would
-                self._store.append_nowait(lease, expected, records, summary)
-            else:
-                await self._store.append(lease, expected, records, summary)
+            await self._store.append(lease, expected, records, summary)
         except BaseException:
             owner.store_failed = True
             raise

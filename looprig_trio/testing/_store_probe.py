@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from ..errors import LooprigError
-from ..protocols._store import Lease, SessionRow, Store, Summary
+from ..protocols._store import Lease, SessionRow, Store, Summary, missing_methods
 
 LONG, SHORT = 3600.0, 0.05
 IDLE = Summary("idle", None, b"{}")
@@ -21,9 +21,8 @@ class ConformanceError(LooprigError, AssertionError):
 
 async def opened(make_store: Callable[[], Any], stack: contextlib.AsyncExitStack) -> Store:
     made = make_store()
-    store = await made if inspect.isawaitable(made) else made
-    if not isinstance(store, Store):
-        missing = [name for name in vars(Store) if not name.startswith("_") and not hasattr(store, name)]
+    store: Store = await made if inspect.isawaitable(made) else made
+    if missing := missing_methods(store):
         raise ConformanceError(f"{type(store).__name__} is not a Store: it lacks {', '.join(missing)}")
     await store.open()
     stack.push_async_callback(store.close)
@@ -32,7 +31,10 @@ async def opened(make_store: Callable[[], Any], stack: contextlib.AsyncExitStack
 
 @attrs.define
 class Probe:
-    """Checks write through `store`, and read or compete through `other`. Each has its own `prefix` for ids."""
+    """Two stores on the same data, as a check uses them.
+
+    It writes through `store`, reads or competes through `other`, and has its own `prefix` for ids.
+    """
 
     make_store: Callable[[], Any]
     store: Store
@@ -45,7 +47,7 @@ class Probe:
         return lease
 
     async def start(self, name: str, summary: Summary = IDLE, ttl: float = LONG) -> Lease:
-        """A session with one record."""
+        """Make a session with one record, and return its lease."""
         lease = await self.acquire(name, ttl=ttl)
         await self.store.append(lease, 0, [b"first"], summary)
         return lease
@@ -124,12 +126,9 @@ async def cancel(name: str, call: Callable[[], Awaitable[object]]) -> None:
 Check = Callable[[Probe], Awaitable[None]]
 
 
-class Checks(list[tuple[Check, tuple[type, ...]]]):
-    """Each check, with the protocols that a store must have for it to apply."""
+class Checks(list[Check]):
+    """A list of checks, and the decorator that adds one."""
 
-    def needing(self, *protocols: type) -> Callable[[Check], Check]:
-        def add(function: Check) -> Check:
-            self.append((function, protocols))
-            return function
-
-        return add
+    def __call__(self, function: Check) -> Check:
+        self.append(function)
+        return function

@@ -11,6 +11,7 @@ import pytest
 
 import looprig_trio as lr
 from cli import rigs
+from format.helpers import loaded
 from looprig_trio._journal import codec
 
 READS = [["sessions"], ["show", "s"], ["tail", "s"], ["verify"], ["timeline", "s", "-o", "-"]]
@@ -84,6 +85,21 @@ def test_no_store_is_created(looprig, database, tmp_path):
         looprig(*command, "--store", database).complains("check the")
     assert not list(tmp_path.iterdir())
     assert isinstance(database, Path) or not sql(database, "SELECT FROM pg_tables WHERE tablename LIKE 'looprig%'")
+
+
+def test_migrate_makes_a_store_and_may_be_repeated(looprig, database):
+    assert looprig("migrate", "--store", database).out == "Made the tables, at version 2.\n"
+    assert looprig("migrate", "--store", database, "--json").json == [{"from": 2, "to": 2}]
+    assert looprig("verify", "--store", database).status == 0
+
+
+def test_an_old_store_is_read_only_after_migrate(looprig, tmp_path):
+    before = (store := loaded("v1.sql", tmp_path / "v1.db")).read_bytes()
+    for command in *READS, ["delete", "s"]:
+        looprig(*command, "--store", store).complains("run `looprig migrate`")
+    assert store.read_bytes() == before
+    assert looprig("migrate", "--store", store).out == "Migrated the tables from version 1 to 2.\n"
+    assert looprig("verify", "--store", store).out.endswith("No damage in 2 sessions.\n")
 
 
 def test_sessions_goes_past_a_page_and_past_damage(looprig, converse, tmp_path, monkeypatch):

@@ -144,6 +144,7 @@ async def test_a_memory_store_and_the_plain_models_are_checkpoints_too():
         "append": (lease, 1, [b"2"], summary),
         "read": ("s", 0, 1),
         "describe": ("s",),
+        "describe_with_entries": ("s",),
         "put_blobs": (lease, {}),
         "get_blob": ("s", "x"),
         "post": ("s", "id", b""),

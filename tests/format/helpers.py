@@ -5,7 +5,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import looprig_trio as lr
 from looprig_trio._journal import codec
+from looprig_trio.stores import migrate
 from support import journal
 
 
@@ -35,3 +37,10 @@ async def assert_every_field_is_read_back(path, ids):
         fields = json.loads(blobs[record["blob"]]) if "blob" in record else record
         ignored = {"v": None, "crc": None}
         assert json.loads(codec.seal(codec.to_fields(read))) | ignored == fields | ignored
+
+
+async def assert_no_damage(path, ids):
+    await migrate(path)
+    async with lr.connect(path) as client:
+        assert [(await client.verify(id)).problems for id in ids] == [()] * len(ids)
+        assert await client.verify_store() is None

@@ -1,4 +1,4 @@
-"""What the first release stored still opens, whole. Nothing here shares code with make.py, which may move on."""
+"""What 0.1.0 stored still opens, whole. Nothing here shares code with make.py, which may move on."""
 
 import json
 import re
@@ -10,13 +10,14 @@ import pytest
 import looprig_trio as lr
 from looprig_trio import errors, event, tools
 from looprig_trio._journal import codec
+from looprig_trio.stores import migrate
 from support import Script, journal, names, running
 
-from .helpers import assert_every_field_is_read_back, loaded, records_in, sql
+from .helpers import assert_every_field_is_read_back, assert_no_damage, loaded, records_in, sql
 
 IDS = "parked", "story"
 
-# Every kind of record that the first release could write.
+# Every kind of record that 0.1.0 could write.
 KINDS = """
 Compacted DelegationRequested GateOpened GateResolved HistoryImported HustleCompleted HustleFailed HustleStarted
 InputAccepted InputCancelled LeaseFence LoopStarted ModelReplied OutputRejected PromptSent RewindStarted
@@ -50,6 +51,10 @@ async def test_every_stored_field_is_read_back(v1):
     await assert_every_field_is_read_back(v1, IDS)
 
 
+async def test_verify_finds_no_damage(v1):
+    await assert_no_damage(v1, IDS)
+
+
 def test_it_names_no_real_host_or_path(v1):
     with closing(sqlite3.connect(v1)) as db:
         tables = "looprig_records", "looprig_blobs", "looprig_sessions"
@@ -69,6 +74,7 @@ async def test_its_status_is_read_with_no_replay(v1):
     spent = of(event.ModelReplied | event.HustleCompleted | event.HustleFailed, events)
     assert story.usage == sum((each.usage for each in spent), lr.Usage()) != lr.Usage()
     assert story.last_seq == len(events)
+    assert [(wait.id, wait.kind) for wait in parked.waits] == [(parked.gates[0].id, "question")]
     lives = of(event.LeaseFence | event.SessionStopped, events)
     assert names(lives) == ["LeaseFence", "SessionStopped", "LeaseFence", "LeaseFence"]  # two of them crashed
 
@@ -176,6 +182,7 @@ def newer(column):
     ids=["session", "wait", "status", "read_events", "delete_session"],
 )
 async def test_a_session_that_a_newer_release_has_added_to_is_refused_and_left_alone(v1, use):
+    await migrate(v1)
     sql(v1, f"UPDATE looprig_records SET {newer('data')} WHERE key = (SELECT max(key) FROM looprig_records)")
     sql(v1, f"UPDATE looprig_sessions SET {newer('details')} WHERE id = 'story'")
     before = files(v1)

@@ -11,7 +11,7 @@ from looprig_trio import errors, event
 from restarts import of, texts
 from support import Script, journal, names, running
 
-from .helpers import assert_every_field_is_read_back, events_in, loaded, records_in, sql
+from .helpers import assert_every_field_is_read_back, assert_no_damage, events_in, loaded, records_in, sql
 from .test_v1 import KINDS, reading
 from .test_v1 import todays_rig as rig_of_the_story
 
@@ -47,15 +47,15 @@ async def test_every_stored_field_is_read_back(v2):
     await assert_every_field_is_read_back(v2, IDS)
 
 
+async def test_verify_finds_no_damage(v2):
+    await assert_no_damage(v2, IDS)
+
+
 def test_it_names_no_real_host_or_path(v2):
     tables = sql(v2, "SELECT name FROM sqlite_master WHERE type = 'table'")
     text = repr([sql(v2, f"SELECT * FROM {table}") for (table,) in tables])
     assert set(re.findall(r"([\w.-]+):\d+:[0-9a-f]{8}", text)) == {"example"}
     assert not re.findall(r"/[\w.-]+/", text)
-
-
-def test_the_first_release_can_still_open_its_tables(v2):
-    assert sql(v2, "SELECT version FROM looprig_schema") == [(1,)]
 
 
 async def test_its_status_is_read_with_no_replay(v2):

@@ -6,7 +6,7 @@ import looprig_trio as lr
 from looprig_trio import event
 from support import Script, running
 
-from .helpers import assert_every_field_is_read_back, events_in, loaded, records_in
+from .helpers import assert_every_field_is_read_back, assert_no_damage, events_in, loaded, records_in
 
 IDS = "parked", "story", "desk", "fork", "suspect", "moved"
 
@@ -27,6 +27,10 @@ async def test_every_stored_field_is_read_back(v3):
     stored = records_in(v3)
     assert {record["v"] for record in stored} == {3}
     await assert_every_field_is_read_back(v3, IDS)
+
+
+async def test_verify_finds_no_damage(v3):
+    await assert_no_damage(v3, IDS)
 
 
 async def test_its_files_are_put_back_and_its_gate_runs_with_the_default_that_it_showed(v3, tmp_path):

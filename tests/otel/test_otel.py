@@ -203,7 +203,7 @@ async def test_teardown_is_traced_and_trouble_is_counted(telemetry, autojump_clo
 
     async with running(loop, store, "the-id", **telemetry.options()) as session:
         await session.ask("go", key="k")
-        store.append = store.append_nowait = refuse
+        store.append = refuse
         with pytest.raises(lr.errors.SessionError):
             await session.ask("more")
         with pytest.raises(lr.errors.SessionError):

@@ -75,6 +75,18 @@ class FiltersAfterTheLimit(MemoryStore):
         return [row for row in await super().list_sessions(**options) if state in (None, row.summary.state)]
 
 
+class KeepsRemovedEntries(MemoryStore):
+    async def append(self, lease, expected, records, summary):
+        changes = {key: entry for key, entry in summary.changes.items() if entry}
+        await super().append(lease, expected, records, attrs.evolve(summary, changes=changes))
+
+
+class ReadsEntriesLater(MemoryStore):
+    async def describe_with_entries(self, id):
+        row, later = await self.describe(id), await super().describe_with_entries(id)
+        return row and attrs.evolve(row, entries=later.entries)
+
+
 class OverwritesBlobs(MemoryStore):
     async def put_blobs(self, lease, blobs):
         self._owned(lease).blobs.update(blobs)
@@ -102,6 +114,8 @@ class ForgetsOnClose(MemoryStore):
         (StoresText, "records are opaque bytes"),
         (SortsLikeADictionary, "code point order"),
         (FiltersAfterTheLimit, "`limit` counts rows that match `state`"),
+        (KeepsRemovedEntries, "adds, replaces in place, and removes entries"),
+        (ReadsEntriesLater, "as of the row's tip"),
         (OverwritesBlobs, "already there is left alone"),
         (IgnoresCancellation, "get_blob was still running after it was cancelled"),
         (ForgetsOnClose, "records last from close to the next open"),

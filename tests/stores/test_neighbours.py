@@ -11,6 +11,7 @@ import trio.testing
 from looprig_trio._journal.journals import Journals
 from looprig_trio._journal.leases import Leases
 from looprig_trio.errors import InboxFullError, StoreError
+from looprig_trio.protocols import Entry, Summary
 from looprig_trio.stores import _sqlite_tables
 from looprig_trio.stores._postgres import PostgresStore
 from looprig_trio.stores._sqlite import SqliteStore
@@ -89,7 +90,7 @@ async def test_an_inbox_is_bounded_in_bytes_but_takes_an_interrupt(store):
 
 
 def count_rows(where):
-    tables = ("sessions", "records", "blobs", "inbox", "snapshots", "setbacks")
+    tables = ("sessions", "records", "blobs", "entries", "inbox", "snapshots", "setbacks")
     return sum(run_sql(where, f"SELECT count(*) FROM looprig_{table}")[0][0] for table in tables)
 
 
@@ -132,6 +133,7 @@ async def test_what_is_deleted_is_gone_from_sqlites_files(path):
             await store.append(lease, tip, [SECRET * tip], IDLE)
             await store.append(neighbour, tip, [b"kept"], IDLE)
         await store.put_blobs(lease, {str(number): SECRET * 100_000 for number in range(4)})
+        await store.append(lease, 30, [b"gated"], Summary("idle", None, b"", changes={"key": Entry(SECRET)}))
         await store.put_snapshot(lease, 1, SECRET * 1000)
         await store.post("s", "a", SECRET)
         assert is_on_disk()

@@ -190,7 +190,7 @@ async def test_each_schema_is_a_store_and_a_newer_one_is_refused(postgres_url):
     sql(postgres_url, "CREATE SCHEMA other")
     async with opened(PostgresStore(postgres_url)) as store:
         await start(store)
-    sql(postgres_url, "UPDATE looprig_schema SET version = 2")
+    sql(postgres_url, "UPDATE looprig_schema SET version = version + 1")
     assert "upgrade looprig-trio" in str(await failure(PostgresStore(postgres_url).open))
     async with opened(PostgresStore(postgres_url + "?options=-csearch_path%3Dother")) as store:
         assert await store.describe("s") is None

@@ -7,14 +7,13 @@ import time
 
 import psycopg
 import pytest
-import trio
 
 import looprig_trio as lr
 from looprig_trio.stores._postgres import PostgresStore
 from looprig_trio.stores._sqlite import SqliteStore
 from looprig_trio.testing import FunctionModel
 
-from .helpers import failure, opened, run_sql, start, until
+from .helpers import failure, opened, run_sql, start
 
 
 @pytest.fixture
@@ -104,22 +103,3 @@ async def test_the_secret_is_in_no_catalog_or_statement(postgres_url, monitor):
         run_sql(postgres_url, "ANALYZE")
         for view in "pg_attribute", "pg_attrdef", "pg_proc", "pg_stats", "pg_stat_activity":
             assert secret not in str(monitor.execute(f"SELECT row::text FROM {view} AS row").fetchall())
-
-
-async def test_with_no_secret_nothing_is_sent_until_the_owner_has_added_one(postgres_url):
-    async def is_heard():
-        store.publish("test", b"hello")
-        with trio.move_on_after(0.3):
-            return await payloads.receive()
-
-    async with opened(PostgresStore(postgres_url)):
-        rights = "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO no_owner"
-        run_sql(postgres_url, "ALTER TABLE looprig_schema DROP secret", "CREATE ROLE no_owner", rights)
-    async with opened(PostgresStore(postgres_url + "?options=-crole%3Dno_owner")) as store:
-        async with store.listen("test") as payloads:
-            await start(store)
-            place = await store.post("s", "command", b"")
-            assert await store.find_mail("test") == {"s": place}
-            assert not await is_heard()
-            async with opened(PostgresStore(postgres_url)):
-                await until(is_heard)

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import os
 import sqlite3
@@ -231,7 +230,7 @@ async def test_another_applications_tables_are_kept(path):
 
 async def test_a_newer_schema_is_refused_untouched(path):
     await fill(path)
-    sql(path, "UPDATE looprig_schema SET version = 2")
+    sql(path, "UPDATE looprig_schema SET version = version + 1")
     before = files(path)
     assert "upgrade looprig-trio" in str(await failure(SqliteStore(path).open))
     assert files(path) == before
@@ -241,26 +240,3 @@ async def test_a_damaged_file(path):
     await fill(path)
     path.write_bytes(path.read_bytes()[:6000])
     assert "damaged" in str(await failure(SqliteStore(path).open))
-
-
-def test_a_write_blocks_trios_thread_only_if_that_is_its_own(path, monkeypatch):
-    async def write(id):
-        async with opened(SqliteStore(path)) as store:
-            await trio.sleep(0.1)
-            lease = await store.acquire(id, "test", LONG)
-            for tip in range(10):
-                await store.append(lease, tip, [b"r"], IDLE)
-
-    async def host():
-        loop = asyncio.get_running_loop()
-        done = loop.create_future()
-        options = {"run_sync_soon_threadsafe": loop.call_soon_threadsafe, "host_uses_signal_set_wakeup_fd": True}
-        trio.lowlevel.start_guest_run(write, "guest", done_callback=done.set_result, **options)
-        (await done).unwrap()
-
-    blocked = []
-    monkeypatch.setattr("looprig_trio.stores._workers._block_briefly", blocked.append)
-    asyncio.run(host())
-    assert blocked == []
-    trio.run(write, "alone")
-    assert blocked

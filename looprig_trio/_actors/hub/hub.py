@@ -17,11 +17,11 @@ from ..._base.clock import wall_time
 from ..._base.interrupts import protected
 from ..._base.kinds import SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
-from ..._journal.status import to_summary
+from ..._journal.status import encode_summary, encode_waits
 from ..._journal.writer import Writer
 from ..._state.data import State
 from ..._state.fold import fold
-from ..._state.overview import Overview, overview_of
+from ..._state.summary import OpenWait, SummaryDetails, open_wait, summary_of, waits_touched
 from ...errors import LooprigError, SessionError
 from ...event import (
     DelegationRequested,
@@ -38,13 +38,15 @@ from .subscription import Reader
 
 E = TypeVar("E", bound=DurableEvent)
 
-_Batch: TypeAlias = tuple[list[DurableEvent], list[Callable[[], object]]]  # what to store, and what to do then
+# The events to store, what to do then, and the waits that they touch: `None` for one that is not open.
+_Batch: TypeAlias = tuple[list[DurableEvent], list[Callable[[], object]], dict[str, OpenWait | None]]
 
 
 @protected
 class Hub:
-    """`stored` is the last position that the store has acknowledged, and `overview` and `idle` are as of then.
+    """The actor through which all of a session's events reach its journal and its subscribers.
 
+    `stored` is the last position that the store has taken. `summary`, `waits`, `gates` and `idle` are as of then.
     It has `ended` once `SessionStopped` is stored, and is `closed` once it will store nothing more.
     """
 
@@ -59,32 +61,36 @@ class Hub:
         self._writer, self._state, self._on_fault = writer, state, on_fault
         self._instrument = instrument
         self.stored = state.seq
-        self.overview = overview_of(state)
-        self._summary = to_summary(self.overview)
+        self.summary, self.waits, self.gates = summary_of(state), dict(state.waits), dict(state.gates)
+        self._restored_at = state.seq
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False
         self.subscriptions: dict[Reader, None] = {}
-        self._final: Overview | None = None
+        self._final: SummaryDetails | None = None
         self._batch: _Batch | None = None  # it is in the mailbox, and grows until the actor takes it
         self._waiting: dict[trio.Event, Callable[[], object]] = {}
         self._ref = spawn(nursery, self._serve, name="hub", shield=True, interruptible=False, on_crash=self.fail)
 
     def publish(self, event: E) -> E:
-        """Everything published with no checkpoint in between is stored together or not at all."""
+        """Fold an event and queue it. Those published with no checkpoint in between are stored as one."""
         # Events are frozen for their readers. Stamping a copy would cost as much as making the event.
-        object.__setattr__(event, "seq", self._state.seq + 1)
+        state, had_waits = self._state, bool(self._state.waits)
+        object.__setattr__(event, "seq", state.seq + 1)
         object.__setattr__(event, "at", wall_time())
-        fold(self._state, event)
+        fold(state, event)
         # What comes after `SessionStopped` or a fault is folded, so that stragglers can end, and is then lost.
         if self._final is None:
-            (self._batch or self._post_batch())[0].append(event)
+            events, _, waits = self._batch or self._post_batch()
+            events.append(event)
+            for id in waits_touched(state, event) if had_waits or state.waits else ():
+                waits[id] = open_wait(state, id)
             if type(event) is SessionStopped:
-                self._final = overview_of(self._state)
+                self._final = summary_of(state)
         return event
 
     def show(self, event: LiveEvent) -> bool:
-        """Returns whether a subscriber is filling up, and should get a turn to read."""
+        """Offer a live event to the subscribers. Returns whether one is filling up, and should get a turn to read."""
         filling = False
         for subscription in self.subscriptions:
             filling |= subscription.offer_live(event)
@@ -115,7 +121,7 @@ class Hub:
                 del self._waiting[woken]
 
     def has_ended(self, input_id: str) -> bool:
-        """Whether the input's end is stored."""
+        """Return whether the input's end is stored."""
         if (end := self._state.end_of(input_id)) is None:
             return input_id in self._state.archived and self._state.last_compaction <= self.stored
         return end.seq <= self.stored
@@ -129,7 +135,7 @@ class Hub:
         return SessionError(SessionErrorKind.EVENT_CHANNEL_CLOSED, detail)
 
     def fail(self, fault: Exception) -> None:
-        """The first fault counts. Nothing more is stored, since a later record could depend on the lost one."""
+        """Fault the session, unless it is closed. Nothing more is stored, as it could depend on what was lost."""
         if not self.closed:
             self.fault = fault
             problem = f"it has faulted with {type(fault).__name__}, and stores nothing more here"
@@ -139,14 +145,14 @@ class Hub:
 
     def close(self) -> None:
         self.closed = True
-        self._final = self.overview
+        self._final = self.summary
         self._ref.cancel()
         self._wake_those_ready()
         for subscription in self.subscriptions:
             subscription.wake()
 
     def _post_batch(self) -> _Batch:
-        self._batch = [], []
+        self._batch = [], [], {}
         self._ref.post(self._batch)
         return self._batch
 
@@ -154,27 +160,38 @@ class Hub:
         # The hub waits for the store in its own task: each write is bounded, and all that it could do
         # meanwhile is let the next batch gather.
         while not self.closed:
-            events, acts = await mailbox.receive()
+            events, acts, waits = await mailbox.receive()
             self._batch = None
             if events:
-                await self._store(events)
+                await self._store(events, waits)
             for act in () if self.closed else acts:
                 act()
             self._wake_those_ready()
 
-    async def _store(self, events: Sequence[DurableEvent]) -> None:
+    async def _store(self, events: Sequence[DurableEvent], waits: dict[str, OpenWait | None]) -> None:
         # Taken before the write: by its end the state will have moved on, past what this batch holds.
-        overview, idle = self._final or overview_of(self._state), self._state.idle
-        if overview != self.overview:
-            self._summary = to_summary(overview)
+        summary, idle = self._final or summary_of(self._state), self._state.idle
+        if 0 < self._restored_at == self.stored:
+            # An owner's first commit also mends entries that are damaged, or that an older format did not have.
+            every = {id: OpenWait(wait, self.gates.get(id)) for id, wait in self.waits.items()} | waits
+            changes = await self._writer.changes_to(encode_waits(every))
+        else:
+            changes = encode_waits({id: new for id, new in waits.items() if new or id in self.waits}) if waits else {}
         began = trio.current_time()
         try:
-            await self._writer.append(events, self._summary)
+            await self._writer.append(events, encode_summary(summary, changes))
         except LooprigError as error:
             self.fail(self._blame(events, error))
         if self.closed:
             return
-        self.stored, self.overview, self.idle = events[-1].seq, overview, idle
+        self.stored, self.summary, self.idle = events[-1].seq, summary, idle
+        for id, new in waits.items():
+            if new is None:
+                self.waits.pop(id, None)
+                self.gates.pop(id, None)
+            else:
+                self.waits[id] = new.wait
+                self.gates.update({id: new.gate} if new.gate else {})
         self.ended = type(events[-1]) is SessionStopped
         self._tell_observers(events, began)
         for subscription in self.subscriptions:
@@ -190,7 +207,7 @@ class Hub:
         if self._instrument is not None:
             self._instrument.committed(id, events, trio.current_time() - began)
             queued = sum(len(state.loops[loop_id].queue) for loop_id in state.busy)
-            self._instrument.load_changed(id, queued, self.overview.waits)
+            self._instrument.load_changed(id, queued, tuple(self.waits.values()))
 
     def _wake_those_ready(self) -> None:
         for woken, ready in self._waiting.items():
@@ -198,7 +215,7 @@ class Hub:
                 woken.set()
 
     def _blame(self, events: Sequence[DurableEvent], error: LooprigError) -> LooprigError:
-        """The contract names the failed writes of a delegation, whatever else their batch held."""
+        """Return the fault for a failed write. One that held a part of a delegation has an error of its own."""
         for event in events:
             if isinstance(event, DelegationRequested):
                 return SessionError(SessionErrorKind.DELEGATE_INTENT_APPEND_FAILED, cause=error)

@@ -1,27 +1,21 @@
-"""Checks of the protocols that a store may have beside `Store`."""
+"""Checks of a store's inboxes, and of its notifications if it has them."""
 
 import contextlib
 import time
-from typing import Any
 
 import attrs
 import trio
 
-from ..errors import InboxFullError, InvalidArgumentError, LeaseLostError, SessionNotFoundError, StoreError
-from ..protocols._store import NOTICE_BYTES, Inbox, Notifications, Setback, Setbacks, Snapshots, Summary
+from ..errors import InboxFullError, InvalidArgumentError, LeaseLostError, SessionNotFoundError
+from ..protocols._store import NOTICE_BYTES, Notifications, Store, Summary
 from ._store_probe import IDLE, SHORT, Checks, Probe, cancel, expect, let_lapse, raises
 
 _LARGEST_BOUND = 20_000
 _HEARING = 10
-OPTIONAL_CHECKS = Checks()
-needing = OPTIONAL_CHECKS.needing
+MAIL_CHECKS = check = Checks()
 
 
-def _both(p: Probe) -> tuple[Any, Any]:
-    return p.store, p.other
-
-
-async def _mail(store: Inbox, session_id: str, after: int = 0) -> list[tuple[int, str, bytes]]:
+async def _mail(store: Store, session_id: str, after: int = 0) -> list[tuple[int, str, bytes]]:
     found: list[tuple[int, str, bytes]] = []
     while page := await store.read_inbox(session_id, found[-1][0] if found else after, 100):
         found += [(mail.position, mail.id, mail.data) for mail in page]
@@ -36,9 +30,9 @@ async def _hear(payloads: trio.abc.ReceiveChannel[bytes], count: int) -> list[by
     return heard
 
 
-@needing(Inbox)
+@check
 async def _posting_and_clearing(p: Probe) -> None:
-    store, other = _both(p)
+    store, other = p.store, p.other
     lease, neighbour, empty = await p.start("s"), await p.start("n"), await p.acquire("empty")
     id, commands = lease.session_id, {"a": b"", "é'\"": bytes(range(256)), "c": b"x" * 2**24, "d": b"last"}
     for missing in (empty.session_id, p.prefix + "unknown"):
@@ -65,13 +59,13 @@ async def _posting_and_clearing(p: Probe) -> None:
     expect(await _mail(other, id), [], "delete removes the inbox")
 
 
-@needing(Inbox)
+@check
 async def _concurrent_posts(p: Probe) -> None:
-    store, other = _both(p)
+    store, other = p.store, p.other
     id, posted = (await p.start("s")).session_id, set()
     seen: list[tuple[int, str, bytes]] = []
 
-    async def post(through: Inbox, name: str) -> None:
+    async def post(through: Store, name: str) -> None:
         for number in range(5):
             posted.add(await through.post(id, f"{name}{number}", b""))
 
@@ -89,9 +83,9 @@ async def _concurrent_posts(p: Probe) -> None:
     await cancel("read_inbox", lambda: store.read_inbox(id, 0, 100))
 
 
-@needing(Inbox)
+@check
 async def _inbox_bounds(p: Probe) -> None:
-    store, _ = _both(p)
+    store = p.store
     lease = await p.start("s")
     id, taken = lease.session_id, []
 
@@ -116,9 +110,9 @@ async def _inbox_bounds(p: Probe) -> None:
     await store.post(id, "after", b"x")
 
 
-@needing(Inbox)
+@check
 async def _finding_mail(p: Probe) -> None:
-    store, other = _both(p)
+    store, other = p.store, p.other
     held, quiet, free = await p.start("held"), await p.start("quiet"), await p.start("free")
     lapsed = await p.start("lapsed", Summary("running", 0.0, b""), SHORT)
     await store.append(quiet, 1, [b"second"], IDLE)
@@ -143,9 +137,11 @@ async def _finding_mail(p: Probe) -> None:
     expect(dict(await other.tips([])), {}, "the tips of no sessions")
 
 
-@needing(Notifications)
+@check
 async def _notifications(p: Probe) -> None:
-    store, other = _both(p)
+    store, other = p.store, p.other
+    if not (isinstance(store, Notifications) and isinstance(other, Notifications)):
+        return
     channel, sent = "é'" * 200, [b"", b"same", b"same", bytes(range(256)), b"x" * NOTICE_BYTES]
     async with other.listen(channel) as first, other.listen(channel + "2") as apart:
         async with other.listen(channel) as second:
@@ -160,55 +156,12 @@ async def _notifications(p: Probe) -> None:
         store.publish(channel, b"x" * (NOTICE_BYTES + 1))
 
 
-@needing(Notifications, Inbox)
+@check
 async def _waking_the_holder(p: Probe) -> None:
-    store, other = _both(p)
+    store, other = p.store, p.other
+    if not isinstance(store, Notifications):
+        return
     lease = await p.start("é" * 150)
     async with store.listen(lease.holder) as payloads:
         await other.post(lease.session_id, "a", b"")
         expect(await _hear(payloads, 1), [lease.session_id.encode()], "post tells the holder the session's id")
-
-
-@needing(Snapshots)
-async def _snapshots(p: Probe) -> None:
-    store, other = _both(p)
-    lease, neighbour = await p.start("s"), await p.start("n")
-    await store.append(lease, 1, [b"second"], IDLE)
-    for snapshot in ((1, bytes(range(256)) * 2**14), (2, b"")):
-        await store.put_snapshot(lease, *snapshot)
-        expect(await other.get_snapshot(lease.session_id), snapshot, "get_snapshot gives the one that was put last")
-    with raises(StoreError, "a snapshot after a record that is not there", uncertain=False):
-        await store.put_snapshot(lease, 3, b"early")
-    with raises(LeaseLostError, "put_snapshot with a lease that is not current"):
-        await store.put_snapshot(attrs.evolve(lease, epoch=9), 2, b"stale")
-    found = [await other.get_snapshot(each.session_id) for each in (lease, neighbour)]
-    expect(found, [(2, b""), None], "a refused snapshot changes nothing, and each session has its own")
-    await store.delete(lease)
-    await p.start("s")
-    expect(await other.get_snapshot(lease.session_id), None, "delete removes the snapshot")
-
-
-@needing(Setbacks)
-async def _setbacks(p: Probe) -> None:
-    store, _ = _both(p)
-    due = Summary("running", 0.0, b"")
-    lease, setback = await p.start("s", due), Setback("nul \0, lone \ud800", 100.25, 3)
-    id, before = lease.session_id, await p.row(lease)
-    await store.note_setback(p.prefix + "unknown", setback)
-    for noted in (Setback("earlier", 1.0), None, setback):
-        await store.note_setback(id, noted)
-        expect(await p.row(lease), attrs.evolve(before, setback=noted), "a note changes the row's setback alone")
-    await store.release(lease)
-    if isinstance(store, Inbox):
-        await store.post(id, "a", b"")
-    found = [await p.names(), await p.names(due_by=100), await p.names(due_by=100.25)]
-    expect(found, [["s"], [], ["s"]], "a session with a setback is listed, and is due from `retry_at`")
-    lease = await p.acquire("s")
-    expect((await p.row(lease)).setback, setback, "a setback outlasts an acquisition")
-    await store.append(lease, 1, [b"second"], due)
-    expect((await p.row(lease)).setback, None, "an append clears the setback")
-    await store.note_setback(id, setback)
-    await store.delete(lease)
-    lease = await p.start("s")
-    await store.append(lease, 1, [b"second"], due)
-    expect((await p.row(lease)).setback, None, "delete removes the setback")

@@ -1,0 +1,62 @@
+"""A session's summary: the facts that are stored with each batch of events, so that `status` needs no replay."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from .. import event as ev
+from .._base.kinds import SessionState
+from ..messages import Usage
+from .activity import activity_of
+from .data import State
+
+
+@attrs.define  # one is made for each commit, and a frozen class takes three times as long to make
+class SummaryDetails:
+    """The part of a summary that every commit replaces. Waits are stored apart, each as an `OpenWait`.
+
+    `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch` is that
+    of the last owner that opened it, and `size_limits` are that owner's. The other fields are `SessionStatus`'s.
+    """
+
+    state: SessionState
+    due: float | None = None
+    waiting_for: str | None = None
+    waiting_since: float | None = None
+    usage: Usage = Usage()
+    last_failure: str | None = None
+    epoch: int = 0
+    input_hooks: bool = False
+    tool_hooks: bool = False
+    size_limits: tuple[tuple[str, int], ...] = ()
+
+
+@attrs.frozen
+class OpenWait:
+    """A wait as it is stored, with its gate if it has one."""
+
+    wait: ev.Wait
+    gate: ev.Gate | None = None
+
+
+def summary_of(state: State) -> SummaryDetails:
+    owner = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits
+    return SummaryDetails(*activity_of(state), state.usage, state.last_failure, *owner)
+
+
+def open_wait(state: State, id: str) -> OpenWait | None:
+    return OpenWait(state.waits[id], state.gates.get(id)) if id in state.waits else None
+
+
+def waits_touched(state: State, event: ev.DurableEvent) -> Sequence[str]:
+    """Return the ids of the waits that an event, which has just been folded, may have opened, changed or closed."""
+    match event:
+        case ev.GateOpened(gate=ev.Gate(id=id)) | ev.GateResolved(gate_id=id) | ev.WaitClaimed(wait_id=id):
+            return [id]
+        case ev.InputAccepted() | ev.InputDue() | ev.InputCancelled():
+            return [event.input_id]
+        case ev.ToolCallDeferred() | ev.ToolCallCompleted():
+            return [event.call_id]
+        case ev.TurnDone() | ev.TurnFailed() | ev.TurnInterrupted():
+            return state.turns[event.turn_id].input_ids  # a parent's wait has the id of its child's input
+    return ()
