@@ -20,48 +20,18 @@ from ..errors._base import safe_text
 from ..event import DurableEvent
 from ..protocols._store import SessionRow, Store
 from ..stores._deadline import Deadline
+from ..stores._retries import Retries
+from ..stores._retries import is_passing as is_passing
 from . import codec
 
 T = TypeVar("T")
 
 PAGE = 256
-_FIRST_PAUSE, LONGEST_PAUSE = 0.05, 0.5
-_TRIES_IN_DOUBT = 3
 
 
 def check_session_id(session_id: object) -> None:
     if not (isinstance(session_id, str) and session_id.isprintable() and 0 < len(session_id) <= 200):
         raise InvalidArgumentError(f"a session id is 1 to 200 printable characters; got {session_id!r:.250}")
-
-
-def is_passing(error: Exception) -> bool:
-    """Return whether a call to a store that failed like this may succeed later."""
-    if isinstance(error, StoreError):
-        return error.passing
-    return isinstance(error, trio.TooSlowError | TimeoutError | ConnectionError)
-
-
-class Retries:
-    """The one policy by which the runtime repeats a call to a store.
-
-    Trouble that may pass is waited out, with growing pauses, and the last try starts once `seconds` have passed. A
-    write that is in doubt for any other reason is tried three times, if it is `repeatable`.
-    """
-
-    def __init__(self, seconds: float, *, repeatable: bool = False) -> None:
-        self._end, self._is_over = trio.current_time() + seconds, seconds <= 0
-        self._pause, self._doubts_left = _FIRST_PAUSE, _TRIES_IN_DOUBT - 1 if repeatable else 0
-
-    async def allow(self, *, passing: bool, in_doubt: bool = False) -> bool:
-        """Return whether to try again after a failure, once it is time to."""
-        if not passing:
-            self._doubts_left -= 1
-            return in_doubt and self._doubts_left >= 0
-        if self._is_over:
-            return False
-        await trio.sleep(self._pause)
-        self._pause, self._is_over = min(2 * self._pause, LONGEST_PAUSE), trio.current_time() >= self._end
-        return True
 
 
 class Journals:

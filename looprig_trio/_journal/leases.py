@@ -1,6 +1,5 @@
 """A runtime's writer leases, renewed together by one task that no tool can hold up."""
 
-import logging
 import os
 import socket
 from collections.abc import Callable
@@ -10,15 +9,15 @@ from typing import NoReturn
 import attrs
 import trio
 
+from .._base.logs import log
 from .._rig.limits import Limits
 from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
 from ..errors._base import log_text
 from ..protocols._store import Lease
 from ..stores._database import PartlyRenewedError
-from .journals import LONGEST_PAUSE, Journals, is_passing
+from ..stores._retries import LONGEST_PAUSE, is_passing
+from .journals import Journals
 from .writer import Writer
-
-log = logging.getLogger("looprig_trio")
 
 _LARGE_WRITES_AT_ONCE = 32
 

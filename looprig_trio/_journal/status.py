@@ -1,7 +1,7 @@
 """The encoding of a session's summary, and the status that is read from it."""
 
-import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TypeVar
 
 import attrs
@@ -9,6 +9,7 @@ import msgspec
 import trio
 
 from .._base.kinds import SessionState
+from .._base.logs import log
 from .._state.summary import OpenWait, SummaryDetails
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..event import Gate, Wait
@@ -19,8 +20,6 @@ from . import codec
 from .journals import Journals
 
 T = TypeVar("T")
-
-log = logging.getLogger("looprig_trio")
 
 
 @attrs.frozen(kw_only=True)
@@ -93,20 +92,14 @@ def _decode(row: SessionRow, data: bytes, kind: type[T]) -> T:
 
 def last_epoch(row: SessionRow) -> int:
     """Return the epoch of the last owner that wrote to the session, or 0 if the summary does not say."""
-    try:
+    with suppress(ReplayDecodeError):
         return details_of(row).epoch
-    except ReplayDecodeError:
-        return 0
+    return 0
 
 
 async def read_status(journals: Journals, id: str) -> SessionStatus:
     await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
     return status_of(await journals.row(id, entries=True))
-
-
-def status_of(row: SessionRow) -> SessionStatus:
-    """Decode a row's status. It has no waits or gates if the row was read without its entries."""
-    return _status(row, details_of(row), waits_of(row))
 
 
 def listed_status(row: SessionRow) -> SessionStatus:
@@ -117,10 +110,12 @@ def listed_status(row: SessionRow) -> SessionStatus:
         log.warning("listed without its gates and usage: %s", error)
         known = row.summary.state in tuple(SessionState)
         details = SummaryDetails(SessionState(row.summary.state if known else "stopped"), row.summary.due)
-        return attrs.evolve(_status(row, details, []), unreadable=str(error))
+        return attrs.evolve(status_of(attrs.evolve(row, entries={}), details), unreadable=str(error))
 
 
-def _status(row: SessionRow, details: SummaryDetails, waits: list[OpenWait]) -> SessionStatus:
+def status_of(row: SessionRow, details: SummaryDetails | None = None) -> SessionStatus:
+    """Decode a row's status. It has no waits or gates if the row was read without its entries."""
+    details, waits = details or details_of(row), waits_of(row)
     is_parked = details.state in (SessionState.WAITING_ON_GATE, SessionState.WAITING_ON_RESULT)
     return SessionStatus(
         id=row.id,

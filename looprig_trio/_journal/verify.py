@@ -2,19 +2,11 @@
 
 import attrs
 
+from .. import errors
 from .._base.kinds import WaitKind
 from .._state.data import State
 from .._state.summary import open_wait, summary_of
-from ..errors import (
-    BlobIntegrityError,
-    BlobUnavailableError,
-    LooprigError,
-    ReplayDecodeError,
-    ReplayReadError,
-    StoreError,
-    WorkspaceError,
-    find,
-)
+from ..errors import LooprigError, ReplayDecodeError, StoreError, WorkspaceError, find
 from ..event import DurableEvent, WorkspaceCheckpointed
 from ..protocols import SessionRow
 from . import codec
@@ -24,7 +16,7 @@ from .status import encode_waits, status_of, waits_of
 
 _MOST_PROBLEMS = 20
 _FIRST_FORMAT_WITH_CHILD_WAITS = 3
-_RECORD_ERRORS = BlobIntegrityError, BlobUnavailableError, ReplayDecodeError, ReplayReadError
+_RECORD_ERRORS = errors.BlobIntegrityError, errors.BlobUnavailableError, ReplayDecodeError, errors.ReplayReadError
 
 
 @attrs.frozen
@@ -74,9 +66,8 @@ class _Check:
         for checkpoint in self._checkpoints.values():
             await self._checkpoint(checkpoint)
         await self._summary()
-        return Verification(
-            id=self._id, events=self._row.tip, problems=tuple(self._problems), complete=not self._enough
-        )
+        problems = tuple(self._problems)
+        return Verification(id=self._id, events=self._row.tip, problems=problems, complete=not self._enough)
 
     @property
     def _enough(self) -> bool:

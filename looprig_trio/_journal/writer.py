@@ -1,7 +1,6 @@
 """Appending to one session's journal: riding out a store's passing trouble, and finding out what became of a write."""
 
 import hashlib
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,6 +8,7 @@ from functools import partial
 import attrs
 import trio
 
+from .._base.logs import log
 from .._rig.limits import Limits
 from ..errors import (
     AmbiguousAckError,
@@ -24,12 +24,12 @@ from ..event import DurableEvent
 from ..protocols._store import Entry, Lease, Summary
 from ..stores import MemoryStore
 from ..stores._deadline import Deadline
+from ..stores._retries import Retries, is_passing
 from . import codec
-from .journals import Journals, Retries, is_passing
-
-log = logging.getLogger("looprig_trio")
+from .journals import Journals
 
 _LARGE_BYTES = 128 * 2**10
+_Call = Callable[[], Awaitable[object]]
 
 
 @attrs.frozen
@@ -74,9 +74,9 @@ class Writer:
             if is_large:
                 self.large_writes.release()
 
-    async def _attempt(self, call: Callable[[], Awaitable[object]]) -> Exception | None:
+    async def _attempt(self, call: _Call) -> Exception | None:
         try:
-            if type(self.journals.store) is MemoryStore:  # never slow, and deadlines would add 172 frames to a turn
+            if type(self.journals.store) is MemoryStore:  # never slow; deadlines add 172 frames to a turn's 1,330
                 await call()
                 return None
             with Deadline(self.limits.store_timeout):
@@ -95,9 +95,7 @@ class Writer:
                 raise RecordTooLargeError(self.lease.session_id, self._msg_id(seq), len(record), failure)
         return codec.seal({"v": codec.VERSION, "seq": seq, "blob": digest, "size": len(record)})
 
-    async def _settle(
-        self, first: Exception, write: Callable[[], Awaitable[None]], expected: int, record: bytes
-    ) -> None:
+    async def _settle(self, first: Exception, write: _Call, expected: int, record: bytes) -> None:
         """Look for a write that failed, and repeat it until it is stored. The store refuses a second copy."""
         where = self.lease.session_id, self._msg_id(expected + 1), expected
         retries = Retries(self.journals.patience, repeatable=True)
@@ -105,7 +103,8 @@ class Writer:
         failure: Exception | None = first
         doubt: Exception | None = None  # the first failure that may have stored it
         while failure is not None:
-            if doubt is None and not _is_refusal(failure):
+            refused = isinstance(failure, LeaseLostError) or (isinstance(failure, StoreError) and not failure.uncertain)
+            if doubt is None and not refused:
                 doubt = failure
             found = b"" if doubt is None else await self._look_up(expected)
             if found == record:
@@ -136,8 +135,3 @@ class Writer:
 
     def _msg_id(self, seq: int) -> str:
         return f"{self.lease.epoch}:{seq}"
-
-
-def _is_refusal(failure: Exception) -> bool:
-    """Return whether the store said that it stored nothing."""
-    return isinstance(failure, LeaseLostError) or (isinstance(failure, StoreError) and not failure.uncertain)

@@ -18,7 +18,8 @@ from . import _migrations as migrations
 from ._bounds import PAGE_BYTES
 from ._deadline import current_deadline
 from ._detail import Detail
-from ._jobs import DELETING, PATIENCE, Kind, Query, TryAgain, Verdict, Write, Writes, call_to_write, locked
+from ._jobs import DELETING, Kind, Query, TryAgain, Verdict, Write, Writes, call_to_write, locked
+from ._retries import DatabaseRetries
 from ._workers import Call, Workers
 
 _GROUP_LOOKUPS = 64
@@ -26,7 +27,6 @@ _CLOSE_WAIT = 1.0
 _MAX_NONCES = 10_000
 _MAX_INTEGER = 2**63 - 1
 _MAX_LEFTOVERS = 1000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
 # If one of these may have been stored, only its caller can tell whether to repeat it.
 _NOT_REPEATABLE = ("append", "delete", "post")
 
@@ -265,7 +265,7 @@ class DatabaseStore(abc.ABC):
 
     async def _migrate_in_a_thread(self) -> int:
         """Run `_migrate` with the caller's deadline put aside, or a large store would never open."""
-        given_up, retries, deadline = threading.Event(), _Retries(), current_deadline()
+        given_up, retries, deadline = threading.Event(), DatabaseRetries(), current_deadline()
         if deadline is not None:
             deadline.scope.deadline = math.inf
         try:
@@ -309,7 +309,7 @@ class DatabaseStore(abc.ABC):
     async def _ask(
         self, workers: Workers[Any], make_call: Callable[[], Call[Any]], repeatable: bool = True
     ) -> list[Any]:
-        retries = _Retries()
+        retries = DatabaseRetries()
         while True:
             try:
                 result: list[Any] = await workers.submit(call := make_call())
@@ -324,24 +324,6 @@ class DatabaseStore(abc.ABC):
         if self._workers is None:
             raise StoreError(f"{self._name} is not open: use it inside its runtime's `async with` block")
         return self._workers
-
-
-class _Retries:
-    """The one policy by which a database store repeats a call: for `PATIENCE` seconds, with growing pauses."""
-
-    _end = math.inf
-    _pause = _FIRST_PAUSE
-    uncertain = False
-    """Whether any attempt so far may have been stored."""
-
-    async def pause(self, error: StoreError, began: float, *, repeatable: bool) -> None:
-        """Wait for the next attempt, after one that `began` at that time and failed. Raises if there is to be none."""
-        self._end = min(self._end, began + PATIENCE)
-        self.uncertain |= error.uncertain
-        if (self.uncertain and not repeatable) or time.monotonic() > self._end:
-            raise StoreError(str(error), error.cause, uncertain=self.uncertain, passing=True) from error.cause
-        await trio.sleep(self._pause)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
 def _to_row(id: str, tip: int, *columns: Any) -> SessionRow:

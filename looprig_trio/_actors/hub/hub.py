@@ -13,6 +13,7 @@ import trio
 
 from looprig_actors import Mailbox, spawn
 
+from ... import event as ev
 from ..._base.clock import wall_time
 from ..._base.interrupts import protected
 from ..._base.kinds import SessionErrorKind, ToolStatus
@@ -23,16 +24,7 @@ from ..._state.data import State
 from ..._state.fold import fold
 from ..._state.summary import OpenWait, SummaryDetails, open_wait, summary_of, waits_touched
 from ...errors import LooprigError, SessionError
-from ...event import (
-    DelegationRequested,
-    DurableEvent,
-    InputAccepted,
-    LiveEvent,
-    LoopStarted,
-    SessionStopped,
-    ToolCallCompleted,
-    TurnFailed,
-)
+from ...event import DurableEvent, LiveEvent
 from ...protocols import Instrument
 from .subscription import Reader
 
@@ -58,11 +50,9 @@ class Hub:
         on_fault: Callable[[], None],
         instrument: Instrument | None,
     ) -> None:
-        self._writer, self._state, self._on_fault = writer, state, on_fault
-        self._instrument = instrument
-        self.stored = state.seq
+        self._writer, self._state, self._on_fault, self._instrument = writer, state, on_fault, instrument
+        self.stored = self._restored_at = state.seq
         self.summary, self.waits, self.gates = summary_of(state), dict(state.waits), dict(state.gates)
-        self._restored_at = state.seq
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False
@@ -85,7 +75,7 @@ class Hub:
             events.append(event)
             for id in waits_touched(state, event) if had_waits or state.waits else ():
                 waits[id] = open_wait(state, id)
-            if type(event) is SessionStopped:
+            if type(event) is ev.SessionStopped:
                 self._final = summary_of(state)
         return event
 
@@ -192,7 +182,7 @@ class Hub:
             else:
                 self.waits[id] = new.wait
                 self.gates.update({id: new.gate} if new.gate else {})
-        self.ended = type(events[-1]) is SessionStopped
+        self.ended = type(events[-1]) is ev.SessionStopped
         self._tell_observers(events, began)
         for subscription in self.subscriptions:
             subscription.offer_durable(events)
@@ -200,9 +190,9 @@ class Hub:
     def _tell_observers(self, events: Sequence[DurableEvent], began: float) -> None:
         id, state = self._writer.lease.session_id, self._state
         for event in events:
-            if type(event) is TurnFailed:
+            if type(event) is ev.TurnFailed:
                 log_trouble("turn_failed", id, f"turn {event.turn_id} of {event.loop!r} failed: {event.reason}")
-            elif type(event) is ToolCallCompleted and event.result.status is ToolStatus.UNKNOWN:
+            elif type(event) is ev.ToolCallCompleted and event.result.status is ToolStatus.UNKNOWN:
                 log_trouble("unknown_result", id, f"the outcome of call {event.call_id} to {event.tool!r} is unknown")
         if self._instrument is not None:
             self._instrument.committed(id, events, trio.current_time() - began)
@@ -217,9 +207,9 @@ class Hub:
     def _blame(self, events: Sequence[DurableEvent], error: LooprigError) -> LooprigError:
         """Return the fault for a failed write. One that held a part of a delegation has an error of its own."""
         for event in events:
-            if isinstance(event, DelegationRequested):
+            if isinstance(event, ev.DelegationRequested):
                 return SessionError(SessionErrorKind.DELEGATE_INTENT_APPEND_FAILED, cause=error)
-            admits = isinstance(event, InputAccepted) and event.input_id in self._state.delegations
-            if admits or (isinstance(event, LoopStarted) and event.parent_id is not None):
+            admits = isinstance(event, ev.InputAccepted) and event.input_id in self._state.delegations
+            if admits or (isinstance(event, ev.LoopStarted) and event.parent_id is not None):
                 return SessionError(SessionErrorKind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=error)
         return error
