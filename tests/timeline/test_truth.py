@@ -219,9 +219,10 @@ async def test_an_unknown_event_is_a_mark(store, autojump_clock):
     assert "what: 'new'" in page.one("mark", "Invented").facts["Fields"]
 
 
-async def test_every_record_of_the_first_release_is_drawn(tmp_path):
+async def test_every_record_of_format_1_is_drawn(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "v1.db")) as db:
         db.executescript((Path(__file__).parents[1] / "format/v1.sql").read_text())
+    await lr.stores.migrate(path)
     page = await draw(path, "story")
     assert not [bar for bar in page.bars if "Fields" in bar.facts]
     assert page.data["spending"][-1][1] == page.data["usage"]["input_tokens"] + page.data["usage"]["output_tokens"]
