@@ -20,13 +20,13 @@ from ..errors._base import safe_text
 from ..event import DurableEvent
 from ..protocols._store import SessionRow, Store
 from ..stores._deadline import Deadline
+from ..stores._retries import Retries
+from ..stores._retries import is_passing as is_passing
 from . import codec
 
 T = TypeVar("T")
 
 PAGE = 256
-_OUTAGE_PAUSE = 0.25
-_POSTS_IN_DOUBT = 3
 
 
 def check_session_id(session_id: object) -> None:
@@ -34,28 +34,22 @@ def check_session_id(session_id: object) -> None:
         raise InvalidArgumentError(f"a session id is 1 to 200 printable characters; got {session_id!r:.250}")
 
 
-def is_passing(error: Exception) -> bool:
-    """Whether a call to a store that failed like this may succeed later."""
-    if isinstance(error, StoreError):
-        return error.passing
-    return isinstance(error, trio.TooSlowError | TimeoutError | ConnectionError)
-
-
 class Journals:
+    """A store as the runtime calls it: a call has `timeout` seconds, and an outage may last `patience` seconds."""
+
     def __init__(self, store: Store, timeout: float, patience: float = 0) -> None:
         self.store, self.timeout, self.patience = store, timeout, patience
 
-    async def ride_out(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Try again for `patience` seconds while the store's trouble may pass, as a session's writer does."""
-        deadline = trio.current_time() + self.patience
+    async def ride_out(self, call: Callable[[], Awaitable[T]], *, repeatable: bool = False) -> T:
+        """Await `call()`, and try again as `Retries` allows."""
+        retries = None
         while True:
             try:
                 return await call()
             except LooprigError as error:
-                trouble = find(error, StoreError)
-                if trouble is None or not trouble.passing or trio.current_time() >= deadline:
+                trouble, retries = find(error, StoreError), retries or Retries(self.patience, repeatable=repeatable)
+                if not (trouble and await retries.allow(passing=trouble.passing, in_doubt=trouble.uncertain)):
                     raise
-            await trio.sleep(_OUTAGE_PAUSE)
 
     async def bounded(self, call: Awaitable[T]) -> T:
         """Await a call to the store. Whatever goes wrong is a `LooprigError`."""
@@ -70,24 +64,17 @@ class Journals:
 
     async def post(self, id: str, command_id: str, data: bytes, *, urgent: bool) -> None:
         """Put a command into a session's inbox. The store knows a repeat by its id."""
-        doubts = 0
-        while True:
-            try:
-                await self.ride_out(lambda: self.bounded(self.store.post(id, command_id, data, urgent=urgent)))
-                return
-            except StoreError as error:
-                if not error.uncertain or (doubts := doubts + 1) >= _POSTS_IN_DOUBT:
-                    raise
+        await self.ride_out(lambda: self.bounded(self.store.post(id, command_id, data, urgent=urgent)), repeatable=True)
 
-    async def row(self, id: str) -> SessionRow:
+    async def row(self, id: str, *, entries: bool = False) -> SessionRow:
         check_session_id(id)
-        row = await self.bounded(self.store.describe(id))
+        row = await self.bounded(self.store.describe_with_entries(id) if entries else self.store.describe(id))
         if row is None:
             raise SessionNotFoundError(id)
         return row
 
     async def page(self, id: str, after: int, end: int) -> list[DurableEvent]:
-        """At least one of the events after `after` and up to `end`, which must exist."""
+        """Read at least one of the events after `after` and up to `end`, which must exist."""
         await trio.lowlevel.checkpoint()
         try:
             rows = await self.bounded(self.store.read(id, after, min(PAGE, end - after)))
@@ -110,7 +97,7 @@ class Journals:
         return events
 
     async def blob(self, id: str, digest: str, seq: int) -> bytes:
-        """The blob that the record at `seq` points to, checked against its digest."""
+        """Read the blob that the record at `seq` points to, and check it against its digest."""
         try:
             data = await self.bounded(self.store.get_blob(id, digest))
         except LooprigError as error:

@@ -20,7 +20,7 @@ from .._jobs.site import Until
 from .._journal.inputs import Positions, Progress
 from .._journal.journals import Journals
 from .._journal.mail import SessionCommand, decode_outcome, encode_command
-from .._journal.status import details_of
+from .._journal.status import details_of, status_of
 from .._rig.definitions import hooks_for
 from .._rig.limits import Limits
 from .._session.checks import Checks
@@ -229,8 +229,7 @@ class Router:
             command = await self._screener(id, self.sessions).screened(command)
         row = await self.row(id)
         command = _as_its_owner_takes_it(command, row, needs_no_hooks=unscreened or self.sessions is not None)
-        has_work = row.summary.due is not None or row.has_mail or row.summary.state.startswith("waiting")
-        if isinstance(command, InterruptAll) and not (has_work or first_sent):
+        if isinstance(command, InterruptAll) and not (first_sent or status_of(row).unfinished):
             return False
         sent = Sent(first_sent.position if first_sent else row.tip)
         async with self.watcher.feed(id, row.tip) as feed:

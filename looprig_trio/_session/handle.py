@@ -54,7 +54,7 @@ class Session(LocalVerbs):
     @property
     def usage(self) -> Usage:
         """The tokens that all its loops and hustles have used since it was created."""
-        return self._hub.overview.usage
+        return self._hub.summary.usage
 
     @property
     def idle(self) -> bool:
@@ -126,7 +126,7 @@ class Session(LocalVerbs):
 
     def gates(self) -> list[Gate]:
         """The calls that wait for an answer, in every loop, oldest first."""
-        return list(self._hub.overview.gates)
+        return list(self._hub.gates.values())
 
     async def resource(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """Get what `factory()` yields, entering it the first time. Teardown leaves it, the last opened first.

@@ -192,7 +192,7 @@ class Supervisor:
         seq = state.seq
         while True:
             await trio.sleep(timeout / 4)
-            if session.hub.overview.due == 0 or session.lanes.busy or seq != state.seq or callers.waiting:
+            if session.hub.summary.due == 0 or session.lanes.busy or seq != state.seq or callers.waiting:
                 seq = state.seq
                 callers.touch()
             elif trio.current_time() >= callers.last_seen + timeout:
