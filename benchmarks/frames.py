@@ -54,7 +54,7 @@ async def measure():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--most", type=int, default=1350)
+    parser.add_argument("--most", type=int, default=1300)
     most, counts = parser.parse_args().most, trio.run(measure)
     print(json.dumps(counts))
     sys.exit(max(counts.values()) > most)

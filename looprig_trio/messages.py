@@ -147,6 +147,8 @@ class _HasText:
     @property
     def text(self) -> str:
         """The text parts, joined."""
+        if len(self.content) == 1 and isinstance(self.content[0], Text):  # as most are
+            return self.content[0].text
         return "".join([part.text for part in self.content if isinstance(part, Text)])
 
 

@@ -1,4 +1,4 @@
-"""The project's own benchmarks still run, and pass their own checks. No figure is judged."""
+"""The project's own benchmarks still run, and pass their own checks. No time is judged."""
 
 import importlib
 import json
@@ -46,6 +46,11 @@ def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     assert figures
     assert all(math.isfinite(figure) for figure in figures.values())
     assert not figures.get("unclean")
+
+
+def test_a_turn_enters_no_more_frames_than_it_may():
+    """A count, which the script judges, and no time."""
+    assert json.loads(run("frames.py")).keys() == {"session", "ref"}
 
 
 def test_an_old_session_wakes_with_its_snapshot_and_without(tmp_path):

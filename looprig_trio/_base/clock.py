@@ -11,9 +11,14 @@ source: trio.lowlevel.RunVar[Callable[[], float] | None] = trio.lowlevel.RunVar(
 
 def wall_time() -> float:
     """The time of day, as `time.time()`. It follows a `MockClock` or the explorer, so that a test can skip a day."""
-    if (clock := source.get()) is None:  # chosen once for a run, since each event asks
+    return wall_clock()()
+
+
+def wall_clock() -> Callable[[], float]:
+    """The function behind `wall_time` in this run of Trio, for code that asks at every event."""
+    if (clock := source.get()) is None:
         source.set(clock := (lambda: time.time() + trio.current_time()) if is_virtual() else lambda: time.time())
-    return clock()
+    return clock
 
 
 def is_virtual() -> bool:

@@ -76,7 +76,7 @@ class Checks:
 
     def _check_parts(self, parts: object) -> None:
         """Refuse too many parts before they are built, since each costs far more than its few bytes."""
-        if isinstance(parts, Sized) and not isinstance(parts, str | bytes) and len(parts) > self.limits.input_parts:
+        if not isinstance(parts, str | bytes) and isinstance(parts, Sized) and len(parts) > self.limits.input_parts:
             raise InputTooLargeError(len(parts), self.limits.input_parts, "parts")
 
     def answer(

@@ -15,7 +15,8 @@ def only_waits(turn: Turn) -> bool:
 def activity_of(state: State) -> tuple[SessionState, float | None, str | None, float | None]:
     """The `state`, `due`, `waiting_for` and `waiting_since` of the session's summary."""
     label = SessionState.STOPPED if state.stopped else SessionState.IDLE if state.idle else SessionState.RUNNING
-    due, turns = 0.0 if state.busy or state.rewinding else None, state.running_turns()
+    due = 0.0 if state.busy or state.rewinding else None
+    turns = state.running_turns() if state.busy else []
     if state.waits:
         has_reports = any(state.loops[id].reports for id in state.busy)
         parked = 0 < len(turns) == len(state.busy) and not has_reports and all(map(only_waits, turns))

@@ -34,11 +34,12 @@ def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Even
 def _next_in_turn(
     state: State, loop: LoopState, turn: Turn, facts: Facts, limits: Limits
 ) -> tuple[Events, Sequence[tuple[JobKind, str]]]:
-    if (failure := _reason_to_fail(state, loop, turn, facts, limits)) is not None:
+    has_crashed = bool(state.root_of(turn.id).crashes)
+    if (failure := _reason_to_fail(state, turn, facts, limits, has_crashed)) is not None:
         return turns.fail(state, turn, *failure), ()
     if turn.calls and facts.tools is None:  # it was restored in mid-step
         return [], [(JobKind.LOAD_TOOLS, turn.id)]
-    jobs = [(JobKind.RUN_ALONE, turn.id)] if crashes.must_run_alone(state, turn, limits) else []
+    jobs = [(JobKind.RUN_ALONE, turn.id)] if has_crashed and crashes.must_run_alone(state, turn, limits) else []
     may_go = facts.admitted or not jobs
     if turn.calls:
         events, to_screen = calls.advance(state, turn, facts, limits, may_go=may_go)
@@ -50,17 +51,17 @@ def _next_in_turn(
 
 
 def _reason_to_fail(
-    state: State, loop: LoopState, turn: Turn, facts: Facts, limits: Limits
+    state: State, turn: Turn, facts: Facts, limits: Limits, has_crashed: bool
 ) -> tuple[Failure, str] | None:
     if facts.crash is not None:  # nobody may wait for ever for an answer that this loop owes
         return Failure.INTERNAL, facts.crash
     if facts.asking:
         return None
     if facts.definition is None or (turn.calls and isinstance(facts.definition, ForeignLoop)):
-        return Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {loop.name!r}"
+        return Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {state.loops[turn.loop_id].name!r}"
     if turn.prompt_sent:
         return Failure.PROMPT_LOST, "the session stopped while the agent had the prompt, so it is not resent"
-    if (why := crashes.verdict(state, turn, limits)) is not None:
+    if has_crashed and (why := crashes.verdict(state, turn, limits)) is not None:
         return Failure.CRASH_LIMIT, why
     if turn.calls:
         return None

@@ -72,7 +72,7 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
     """Record a whole reply, which calls tools, answers, or has to be asked for again."""
     loop, message = state.loops[turn.loop_id], reply.message
     tags = loop.turn_tags()
-    if message.tool_calls:
+    if ToolCall in map(type, message.content):
         content = _with_own_ids(turn, message.content)
         own = AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated)
         return [_record(loop, reply, own)]

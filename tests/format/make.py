@@ -312,8 +312,32 @@ async def moved(home, path):
     return path
 
 
+async def team(path):
+    """More of version 3: "team", which forgets a child and ends behind another, and a fork with a withdrawn input."""
+    model, save = Model(), lr.tool(name="save", sequential=True)(trio.lowlevel.checkpoint)
+    rig = lr.Rig(
+        lr.Loop("lead", model=model, tools=[save], delegates=["clerk"]),
+        lr.Loop("clerk", model=model, tools=[ship]),
+        limits=lr.Limits(input_bytes=5000),
+    )
+    async with lr.open_runtime(rig, store=path) as runtime:
+        session = await runtime.session("team")
+        model.next += [call("start_agent", agent="clerk", task="Say hello."), "Hello.", "done", "A clerk said hello."]
+        await session.ask("Have it say hello.")
+        await session.compact()
+        model.next += [errors.ModelError("content filter", status=400)]
+        refused = await session.submit("Refused.")
+        await session.wait_idle()
+        await refused.cancel()
+        await runtime.fork("team", id="team fork")
+        model.next += [[call("start_agent", agent="clerk", task="Ship it."), call("save")], call("ship")]
+        await session.submit("Ship, then save.", key="ship")
+        await until(session.gates)
+    return path
+
+
 async def everything(home):
-    return await moved(home, await desk(home, await story(home)))
+    return await team(await moved(home, await desk(home, await story(home))))
 
 
 def legible(blob):

@@ -14,7 +14,7 @@ import trio
 from looprig_actors import Mailbox, spawn
 
 from ... import event as ev
-from ..._base.clock import wall_time
+from ..._base.clock import wall_clock
 from ..._base.interrupts import protected
 from ..._base.kinds import SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
@@ -53,6 +53,7 @@ class Hub:
         self._writer, self._state, self._on_fault, self._instrument = writer, state, on_fault, instrument
         self.stored = self._restored_at = state.seq
         self.summary, self.waits, self.gates = summary_of(state), dict(state.waits), dict(state.gates)
+        self._now = wall_clock()
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False
@@ -67,7 +68,7 @@ class Hub:
         # Events are frozen for their readers. Stamping a copy would cost as much as making the event.
         state, had_waits = self._state, bool(self._state.waits)
         object.__setattr__(event, "seq", state.seq + 1)
-        object.__setattr__(event, "at", wall_time())
+        object.__setattr__(event, "at", self._now())
         fold(state, event)
         # What comes after `SessionStopped` or a fault is folded, so that stragglers can end, and is then lost.
         if self._final is None:

@@ -243,7 +243,9 @@ class LoopActor:
         return call, (self._facts.tools or {})[call.request.name], self._contexts[id]
 
     def _here(self) -> Site:
-        return Site(self._site.env, self._site.session, self.loop, self.loop.turn_id)
+        if self._site.turn_id != self.loop.turn_id:
+            self._site = Site(self._site.env, self._site.session, self.loop, self.loop.turn_id)
+        return self._site
 
     def _job_ended(self, job: TurnJob[Any]) -> None:
         jobs: dict[Any, Any] = self._calls if isinstance(job, CallJob) else self._jobs
