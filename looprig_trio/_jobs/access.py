@@ -67,7 +67,7 @@ def gate_expiry(limits: Limits) -> float | None:
 
 
 def check_against_schema(arguments: dict[str, Any], schema: Mapping[str, Any]) -> None:
-    """For a tool that does not check its own arguments, such as a server's."""
+    """Raise `ToolError` if arguments do not fit. It is for a tool that does not check its own, such as a server's."""
     if (problem := misfit(arguments, schema)) is not None:
         raise ToolError(f"Invalid arguments: {problem}")
 

@@ -13,7 +13,7 @@ _TRACE_CHARACTERS = 1024
 
 
 def combined(instruments: Sequence[object]) -> Instrument | None:
-    """`None` if there are none, so that callers can skip building what they would pass."""
+    """Join instruments into one. It is `None` if there are none, so that callers need not build what they pass."""
     if not instruments:
         return None
     result = Instrument()

@@ -3,14 +3,15 @@
 A snapshot is only a cache. Whatever is wrong with one, it is ignored, and the journal is replayed from its start.
 """
 
+import io
 import logging
 import zlib
 from collections.abc import Iterator
 from functools import cache
-from itertools import islice
 from typing import Any, get_args
 
 import attrs
+import trio
 
 from .._state import data
 from .._state.data import Input, State
@@ -26,6 +27,7 @@ log = logging.getLogger("looprig_trio")
 # Raise it when the fold changes what a field means. A change to the fields themselves is noticed by `_layout`.
 _FOLD_VERSION = 2
 _PLAIN = "archived", "keys", "answers", "completions"  # they grow with the whole past, and are JSON as they stand
+BYTES_PER_TURN = 2**16  # of a snapshot, after which other tasks get to run
 _IN_LINES = {kind.__name__: kind for kind in (Input, *get_args(Message))}
 
 
@@ -56,42 +58,55 @@ async def restore(journals: Journals, session_id: str, end: int) -> tuple[State,
 
 async def read_snapshot(journals: Journals, session_id: str) -> State | None:
     try:
-        found = await journals.bounded(journals.store.get_snapshot(session_id))
-        return None if found is None else decode_snapshot(found[1], session_id, found[0])
+        if (found := await journals.bounded(journals.store.get_snapshot(session_id))) is None:
+            return None
+        for state in decode_snapshot(found[1], session_id, found[0]):
+            if state is None:
+                await trio.lowlevel.checkpoint()
+        return state
     except LooprigError as error:
         log.info("the snapshot of session %r is ignored: %s", session_id, error)
         return None
 
 
-def snapshot_pieces(state: State, session_id: str) -> Iterator[bytes]:
-    """A state as lines of JSON: all that is small, then each input, then each message.
+def snapshot_lines(state: State, session_id: str) -> Iterator[bytes]:
+    """Encode a state as lines of JSON: all that is small, then each input, then each message that is not an input's.
 
     Those may hold images, so the caller can let others run between two lines. All show the state as it was at first.
     """
     inputs = [attrs.evolve(each, crashes=each.crashes and dict(each.crashes)) for each in state.inputs.values()]
-    messages = [message for loop in state.loops.values() for message in loop.transcript]
-    lengths = {id: len(loop.transcript) for id, loop in state.loops.items()}
-    loops = {id: attrs.evolve(loop, transcript=[]) for id, loop in state.loops.items()}
+    values: list[Any] = [*inputs]
+    line_of = {id(each.accepted.message): number for number, each in enumerate(inputs)}
+    for message in (message for loop in state.loops.values() for message in loop.transcript):
+        if line_of.setdefault(id(message), len(values)) == len(values):
+            values.append(message)
+    transcripts = {loop.id: [line_of[id(message)] for message in loop.transcript] for loop in state.loops.values()}
+    loops = {loop.id: attrs.evolve(loop, transcript=[]) for loop in state.loops.values()}
     rest = attrs.evolve(state, loops=loops, inputs={}, archived={}, keys={}, answers={}, completions={})
-    plain = {name: getattr(state, name) for name in _PLAIN}
-    about = {"session": session_id, "layout": _layout(), "plain": plain, "lengths": lengths, "count": len(inputs)}
-    yield codec.seal(codec.to_fields(rest) | about)
-    for value in *inputs, *messages:
-        yield b"\n" + codec.seal(codec.to_fields(value))
+    about = {"session": session_id, "layout": _layout(), "count": len(values), "transcripts": transcripts}
+    yield codec.seal(codec.to_fields(rest) | about | {"plain": {name: getattr(state, name) for name in _PLAIN}}) + b"\n"
+    for value in values:
+        yield codec.seal(codec.to_fields(value)) + b"\n"
 
 
-def decode_snapshot(stored: bytes, session_id: str, seq: int) -> State:
-    head, *lines = (codec.unseal(line, session_id, seq) for line in stored.split(b"\n"))
+def decode_snapshot(stored: bytes, session_id: str, seq: int) -> Iterator[State | None]:
+    """Decode a snapshot. It yields `None` whenever others should get to run, and at last the state."""
+    lines, values, yielded_at = io.BytesIO(stored), [], 0
+    head = codec.unseal(next(lines, b"")[:-1], session_id, seq)
     if [head.get(name) for name in ("v", "layout", "session", "seq")] != [codec.VERSION, _layout(), session_id, seq]:
         raise ReplayDecodeError(session_id, seq, "its snapshot is of another version, session or position")
-    if len(lines) != head["count"] + sum(head["lengths"].values()):
-        raise ReplayDecodeError(session_id, seq, "its snapshot is cut short")
-    values: Iterator[Any] = (codec.from_fields(line, _IN_LINES[line["type"]], session_id, seq) for line in lines)
-    inputs = {each.accepted.input_id: each for each in islice(values, head["count"])}
+    for _ in range(head["count"]):
+        fields = codec.unseal(next(lines, b"")[:-1], session_id, seq)
+        values.append(codec.from_fields(fields, _IN_LINES[fields["type"]], session_id, seq))
+        if lines.tell() >= yielded_at + BYTES_PER_TURN:
+            yielded_at = lines.tell()
+            yield None
+    inputs = {each.accepted.input_id: each for each in values if isinstance(each, Input)}
+    messages = [each.accepted.message if isinstance(each, Input) else each for each in values]
     state = attrs.evolve(codec.from_fields(head, State, session_id, seq), inputs=inputs, **head["plain"])
-    for id, length in head["lengths"].items():
-        state.loops[id].transcript = list(islice(values, length))
-    return state
+    for id, numbers in head["transcripts"].items():
+        state.loops[id].transcript = [messages[number] for number in numbers]
+    yield state
 
 
 @cache

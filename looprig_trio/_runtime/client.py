@@ -24,7 +24,7 @@ from .router import Router
 from .watcher import StoreWatcher
 
 LEASE_TTL = 15
-_NO_RIG = Limits(input_bytes=2**62, input_parts=10**6)  # a session's own limits on sizes are read from its store
+_NO_RIG = Limits(input_parts=10**6)  # a session's own limits on sizes are read from its store
 
 
 @protected

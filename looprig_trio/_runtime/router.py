@@ -29,7 +29,7 @@ from .._session.opening import Opening, build_deps
 from .._session.reply import End
 from .._session.screening import Screener, has_typed_text, screen_submit
 from .._state.commands import Sent
-from .._state.sizes import within
+from .._state.sizes import too_large, within
 from ..command import Answer, Cancel, Complete, InterruptAll, Shutdown, Submit
 from ..errors import (
     GuardError,
@@ -135,8 +135,13 @@ class Router:
     async def send(
         self, id: str, command: SessionCommand, until: Until = Until.STORED, *, unscreened: bool = False
     ) -> tuple[Any, OpenSession | None]:
-        """Returns a command's outcome once that is stored, and the session if it was applied here."""
+        """Send a command. Returns its outcome once that is stored, and the session if it was applied here."""
         first_sent, restarts = None, Restarts()
+        if self.rig is not None and (refusal := too_large(command, self.rig.limits)) is not None:
+            # Before hooks or a new session. But the limits of another owner, as during a deploy, may be larger.
+            row = None if self.here(id) else await self.journals.bounded(self.journals.store.describe(id))
+            if row is None or row.holder is None:
+                raise refusal
         if self._screens_input and self.sessions is not None and isinstance(command, Submit):
             command = await screen_submit(id, self.sessions.services.rig, self.sessions.services.jobs, command)
         # A restore starts work at once, so what is meant to stop work waits for it in the inbox.

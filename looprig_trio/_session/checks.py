@@ -14,7 +14,6 @@ from .._jobs.results import parts_of
 from .._journal import codec
 from .._rig.limits import Limits
 from .._state import results
-from .._state.sizes import within
 from ..command import Answer, Complete, Submit
 from ..errors import GateError, InputTooLargeError, InvalidArgumentError, SessionError
 from ..messages import Content, Document, Image, ToolResult, UserMessage
@@ -34,7 +33,7 @@ def check_count(name: str, value: object, least: int) -> None:
 
 @attrs.frozen
 class Checks:
-    """Makes commands. It refuses what is over `limits` early, but the owner's limits are the ones that count."""
+    """Makes commands. Their sizes are left to the owner, but for the number of parts, which cost time to build."""
 
     limits: Limits
     ids: Callable[[], object] = random_id
@@ -62,7 +61,7 @@ class Checks:
             raise InvalidArgumentError(f"key must be text; got {key!r}")
         if not (type(delay) in (int, float) and 0 <= delay < _LONGEST_DELAY):
             raise InvalidArgumentError(f"delay must be a number of seconds, 0 or more; got {delay!r}")
-        command = Submit(
+        return Submit(
             loop="" if loop is None else str(loop) or " ",
             input_id=self.new_id(),
             message=message,
@@ -72,7 +71,6 @@ class Checks:
             due=wall_time() + delay if delay else None,
             trace=None if self.instrument is None else self.instrument.trace_context(),
         )
-        return within(command, self.limits)
 
     def _check_parts(self, parts: object) -> None:
         """Refuse too many parts before they are built, since each costs far more than its few bytes."""
@@ -103,7 +101,7 @@ class Checks:
             raise GateError(
                 GateErrorKind.ACTION_INVALID, gate_id, f"takes a JSON object as arguments: {error}"
             ) from None
-        return within(Answer(gate_id, Decision(decision), by, reason, text, edited), self.limits)
+        return Answer(gate_id, Decision(decision), by, reason, text, edited)
 
     def complete(self, call_id: str, result: object, error: str | None) -> Complete:
         if not isinstance(call_id, str):

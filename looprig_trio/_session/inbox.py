@@ -22,6 +22,7 @@ from ..command import Shutdown
 from ..errors import LooprigError
 from ..errors._base import log_text
 from ..protocols import Lease, Mail
+from ..stores._retries import is_passing
 from .intake import Intake
 from .loops import Loops
 
@@ -52,7 +53,7 @@ class InboxReader:
         self._state, self._lifecycle, self._stop = loops.state, loops.lifecycle, stop
 
     def poke(self) -> trio.Event:
-        """Look for mail soon. The event is set once all that is in the inbox now has been applied."""
+        """Look for mail. The event is set once what is in the inbox now is applied, or is known to be unreadable."""
         if self._next_round is None:
             self._next_round = trio.Event()
         if not self._lifecycle.closing and (self._reading is None or self._reading.finished):
@@ -78,11 +79,14 @@ class InboxReader:
     async def _serve(self) -> None:
         while self._next_round is not None and not self._lifecycle.closing:
             this_round, self._next_round = self._next_round, None
-            try:
-                await self._journals.ride_out(self.drain)
-            except LooprigError as error:
-                if not self._lifecycle.closing:
+            while not self._lifecycle.closing:
+                try:
+                    await self._journals.ride_out(self.drain)
+                except LooprigError as error:
                     log.warning("session %r cannot read its inbox: %s", self._lease.session_id, log_text(error))
+                    if is_passing(error):  # no wait may expire meanwhile: its answer may lie there
+                        continue
+                break
             this_round.set()
             await self.clear()
 

@@ -27,6 +27,7 @@ from .._rig.function import FunctionTool
 from .._state.commands import PutOff, Sent
 from .._state.edits import edited
 from .._state.inputs import key_conflict
+from .._state.sizes import within
 from .._state.waits import answer
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
 from ..errors import GateError, InvalidArgumentError, LooprigError, ToolError
@@ -46,7 +47,7 @@ class Intake:
         self._waits_for_jobs: set[trio.CancelScope] = set()
 
     async def apply(self, command: SessionCommand, until: Until, sent: Sent | None = None) -> Any:
-        """Returns a command's outcome, which is a JSON value, or raises its refusal."""
+        """Take a command to its loop. Returns its outcome, which is a JSON value, or raises its refusal."""
         loops, state = self._loops, self._state
         if isinstance(command, Cancel) and loops.lifecycle.closing and self._hub.has_ended(command.input_id):
             await trio.lowlevel.checkpoint()
@@ -55,13 +56,11 @@ class Intake:
         match command:
             case Submit():
                 if state.input_hooks and not command.screened and state.position_of(command.input_id) is None:
-                    jobs, env = self._services.jobs, self._env
+                    jobs, env, command = self._services.jobs, self._env, within(command, self._env.limits)
                     command = await self._until_closed(partial(screen_submit, env.session_id, env.rig, jobs, command))
-                loop_id = loops.find(command.loop or None).id
-                outcome = await loops.send(loop_id, command, until, sent)
-                if command.key is not None and outcome[0] in state.archived:
-                    await self._check_archived(loop_id, command, outcome[1])
-                return outcome
+                if command.key in state.keys and state.keys[command.key] in state.archived:
+                    return await self._repeat_of_archived(command, state.keys[command.key])
+                return await loops.send(loops.find(command.loop or None).id, command, until, sent)
             case InterruptAll():
                 stopped = await loops.interrupt(state.busy, sent.position if sent else None)
                 await self._hub.wait_stored(0 if until is Until.DECIDED else None)
@@ -91,13 +90,15 @@ class Intake:
         self._loops.check_open()
         return result
 
-    async def _check_archived(self, loop_id: str, command: Submit, position: int) -> None:
-        """Compare an input with the earlier one of its key, which only the journal has."""
-        await self._hub.wait_stored(position)
+    async def _repeat_of_archived(self, command: Submit, id: str) -> tuple[str, int]:
+        """Compare an input with the earlier one of its key, which only the journal has. Its loop may be forgotten."""
+        await self._hub.wait_stored(position := self._state.archived[id])
         [earlier] = await self._services.journals.page(self._env.session_id, position - 1, position)
         assert isinstance(earlier, InputAccepted)
-        if earlier.input_id != command.input_id and (conflict := key_conflict(earlier, loop_id, command)) is not None:
+        loop_id = self._loops.first_id if command.loop in ("", self._env.rig.loops[0].name) else command.loop
+        if id != command.input_id and (conflict := key_conflict(earlier, loop_id, command)) is not None:
             raise conflict
+        return id, position
 
     async def _to_a_wait(self, command: Answer | Complete | Claim, until: Until, sent: Sent) -> Any:
         env, state = self._env, self._state
@@ -111,7 +112,7 @@ class Intake:
         if env.rig.hooks:
             claim = partial(self._to_a_wait, until=until, sent=sent)
             screener = Screener(env.session_id, env.rig, env.jobs, claim, get_deps)
-            command = await self._until_closed(partial(screener.screened, command))
+            command = await self._until_closed(partial(screener.screened, within(command, env.limits)))
         if isinstance(command, Complete):
             return await self._loops.send(self._loop_of(command.result.call_id), command, until, sent)
         if command.arguments_json is not None and (gate := state.gates.get(command.gate_id)) is not None:

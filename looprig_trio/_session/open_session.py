@@ -25,6 +25,7 @@ from .._journal.mail import SessionCommand
 from .._journal.transcript import read_history
 from .._state.commands import Sent
 from .._state.data import LoopState, State
+from .._state.sizes import within
 from ..command import Cancel, Submit
 from ..errors import InvalidArgumentError, LoopTerminatedError, SessionError
 from ..messages import Message
@@ -134,8 +135,10 @@ class OpenSession:
         command = self.services.checks.submit(input, None, LoopScope(site).context, False, loop.id, delay)
         command = attrs.evolve(command, input_id=input_id, from_turn=site.turn_id)
         # Not through the intake, which closes at the latch: a tool that has been given grace may still do this.
+        if self.lifecycle.closing and all(actor.loop is not site.loop for actor in self.loops.live_actors()):
+            raise self.loops.why_closing()  # but not a straggler, which no phase of teardown waits for
         if self.state.input_hooks and self.state.position_of(input_id) is None:
-            command = await screen_submit(self.id, self.env.rig, self.env.jobs, command)
+            command = await screen_submit(self.id, self.env.rig, self.env.jobs, within(command, self.env.limits))
         await self.loops.send(loop.id, command, Until.STORED)
         return Ticket(LocalVerbs(self), input_id)
 

@@ -17,7 +17,7 @@ from .._jobs.jobs import Jobs
 from .._jobs.site import closing_error
 from .._jobs.tool_call import refused, through_hooks
 from .._rig.definitions import Rig, hooks_for
-from .._state.sizes import fit, within
+from .._state.sizes import fit
 from ..command import Answer, Claim, Complete, Submit
 from ..errors import GuardError
 from ..messages import ToolCall, ToolResult, UserMessage
@@ -29,7 +29,7 @@ _DELIVERY_SECONDS = 15  # for a claim's outcome to reach the sender, and the com
 async def screen_submit(session_id: str, rig: Rig, jobs: Jobs, command: Submit) -> Submit:
     ctx = hooks.InputContext(session_id, command.loop or rig.loops[0].name, command.context_json)
     message = await hooks.screen_input(rig, jobs, command.message, ctx)
-    return within(attrs.evolve(command, message=message, screened=True), rig.limits)
+    return attrs.evolve(command, message=message, screened=True)
 
 
 def has_typed_text(answer: Answer) -> bool:

@@ -11,7 +11,7 @@ import trio
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs.jobs import Job
-from .._journal.replay import snapshot_pieces
+from .._journal.replay import BYTES_PER_TURN, snapshot_lines
 from .._rig.limits import phase_timeouts
 from ..errors import LooprigError
 from ..errors._base import log_text
@@ -23,7 +23,6 @@ log = logging.getLogger("looprig_trio")
 
 _FEWEST_RECORDS = 64
 _IDS_PER_RECORD = 32  # a snapshot holds every input's id, so a long session takes them further apart
-_BYTES_PER_TURN = 2**16  # encoded before other tasks get to run
 
 
 class SnapshotKeeper:
@@ -57,9 +56,9 @@ class SnapshotKeeper:
         # It is only a cache, so it gives up before it could make a shutdown overrun.
         patience = phase_timeouts(session.env.limits)[Phase.CHECKPOINT_DRAIN] * 0.9
         give_up_at = trio.current_time() + patience
-        for piece in snapshot_pieces(session.state, session.id):
-            data.write(piece)
-            if data.tell() >= yielded_at + _BYTES_PER_TURN:
+        for line in snapshot_lines(session.state, session.id):
+            data.write(line)
+            if data.tell() >= yielded_at + BYTES_PER_TURN:
                 yielded_at = data.tell()
                 await trio.lowlevel.checkpoint()
                 if trio.current_time() > give_up_at and session.lifecycle.closing:

@@ -171,11 +171,11 @@ class Verbs(ABC):
 
     @abstractmethod
     async def _send(self, command: SessionCommand, unscreened: bool = False) -> Any:
-        """Returns a command's outcome once that is stored, or raises its refusal."""
+        """Send a command. Returns its outcome once that is stored, or raises its refusal."""
 
     @abstractmethod
     async def _ask(self, command: Submit, unscreened: bool) -> tuple[str, End | None]:
-        """`_send` and `_end_of` in one wait. Returns the id of the input that counts, and its end."""
+        """Send an input, and wake only at its end. Returns the id of the input that counts, and that end."""
 
     @abstractmethod
     async def _end_of(self, input_id: str, position: int | None) -> End | None:

@@ -5,17 +5,19 @@ The fold does it, so a snapshot and a replay forget the same things. What is for
 
 from collections.abc import Collection
 
+from ..messages import ToolCall
 from .data import LoopState, State
 
 
-def finished_children(state: State, loop: LoopState, upto: int) -> tuple[str, ...]:
-    """The idle children that only the first `upto` messages of a loop tell of, with their descendants."""
-    turn = state.running_turn(loop)
+def finished_children(state: State, loop: LoopState, upto: int, summary: str) -> tuple[str, ...]:
+    """The idle children, with their descendants, whose ids a loop's model no longer sees once it has this summary."""
+    seen = [*loop.transcript[upto - loop.compacted :], *(state.inputs[id].accepted.message for id in loop.queue)]
+    calls = [part.arguments_json for message in seen for part in message.content if isinstance(part, ToolCall)]
+    text, turn = "\n".join([summary, *calls, *(message.text for message in seen)]), state.running_turn(loop)
     owed = [*state.starting, *loop.reports.values(), *(turn.calls if turn else ())]
-    owed += [state.inputs[id].accepted.reports_on or "" for id in loop.queue]
     in_use = {state.delegations[id].child_id for id in owed if id in state.delegations}
     in_use.update(state.busy, state.alarms, (run.loop_id or "" for run in state.runs.values()))
-    families = (state.family(id) for id in loop.children if state.loops[id].heard_at < upto)
+    families = (state.family(id) for id in loop.children if id not in text)
     return tuple(id for family in families if in_use.isdisjoint(family) for id in family)
 
 

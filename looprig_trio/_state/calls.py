@@ -22,6 +22,7 @@ from .data import Call, Events, LoopState, State, Turn, Verdict
 from .turns import completed
 from .wants import BuiltinTool, Facts, JobKind, Stage
 
+_CUT_OFF = "the process stopped while this call was running."
 _LOOK_AHEAD = 32  # calls of the line. This bounds the screenings that run at once, and the cost of one plan.
 
 
@@ -43,18 +44,14 @@ def advance(
 ) -> tuple[Events, list[tuple[JobKind, str]]]:
     """Take the calls at the head of the line as far as they can go. Returns their events, and the screenings wanted."""
     loop, tools, events, to_screen = state.loops[turn.loop_id], facts.tools or {}, Events(), []
-    if turn.open_waits and not all(map(tools.__contains__, turn.tools)):
-        # Nobody should be asked about a call whose tool a deploy has removed. It returns to the line, and is refused.
-        for call in turn.calls.values():
-            events += [] if call.request.name in tools else waits.resolve(state, call.gate_id or "", None)
+    if facts.restored and (dropped := _drop_waits_without_a_tool(state, turn, tools)):
+        return dropped, []
     starting: list[Tool] = []
     may_start = may_go
     for id, name in islice(turn.line.items(), _LOOK_AHEAD):
         call, tool = turn.calls[id], tools.get(name)
         if call.started and (call.early or not (tool and tool.idempotent)):
-            events.append(
-                completed(loop, call, results.unknown(id, "the process stopped while this call was running."))
-            )
+            events.append(completed(loop, call, results.unknown(id, _CUT_OFF)))
         elif tool is None:
             problem = f"There is no tool named {name[:100]!r}. There are: {', '.join(tools)}"
             events += _refuse(loop, call, results.error(id, problem), limits)
@@ -77,6 +74,17 @@ def advance(
         id, name = next(iter(turn.line.items()))
         events.append(ev.ToolCallBlocked(**loop.turn_tags(), call_id=id, tool=name))
     return events, to_screen
+
+
+def _drop_waits_without_a_tool(state: State, turn: Turn, tools: Mapping[str, Tool]) -> Events:
+    """End the waits of calls whose tool a deploy has removed. One at a gate returns to the line, and is refused."""
+    events: Events = []
+    for id, call in turn.calls.items():
+        if call.request.name not in tools and id in turn.children:
+            events.append(completed(state.loops[turn.loop_id], call, results.unknown(id, _CUT_OFF)))
+        elif call.request.name not in tools:
+            events += waits.resolve(state, call.gate_id or "", None)
+    return events
 
 
 def _has_room(turn: Turn, tool: Tool, starting: list[Tool], tools: Mapping[str, Tool], limits: Limits) -> bool:

@@ -13,9 +13,7 @@ from ..messages import Message, ToolCall, ToolResult, Usage, UserMessage
 
 Ending: TypeAlias = ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted
 Events: TypeAlias = list[ev.DurableEvent]
-Verdict: TypeAlias = tuple[
-    Events, Any
-]  # and the command's outcome: a JSON value, or the `LooprigError` that refuses it
+Verdict: TypeAlias = tuple[Events, Any]  # a command's events, and its outcome: JSON, or the error that refuses it
 
 
 class LoopTags(TypedDict):
@@ -124,10 +122,9 @@ class Call:
 class Turn:
     """A turn, which has the id of the input that opened it.
 
-    `calls` are those of the current step, until all have a result, and `tools` the names that they use. So that nobody
-    has to search them, three indexes go from a call's id to its tool's name, in order: `line` has those that have yet
-    to start, `running` those that this owner has started, and `children` those that wait for a child. The line is
-    `blocked` if only children hold it up.
+    `calls` are those of the current step, until all have a result. So that nobody has to search them, three indexes go
+    from a call's id to its tool's name, in order: `line` has those that have yet to start, `running` those that this
+    owner has started, and `children` those that wait for a child. The line is `blocked` if only children hold it up.
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
@@ -141,7 +138,6 @@ class Turn:
     began: int
     since: float
     calls: dict[str, Call] = attrs.Factory(dict)
-    tools: tuple[str, ...] = ()
     line: dict[str, str] = attrs.Factory(dict)
     running: dict[str, str] = attrs.Factory(dict)
     children: dict[str, str] = attrs.Factory(dict)
@@ -169,7 +165,7 @@ class LoopState:
     for a withdrawn message, `withdrawn` has the message, by its position in the whole transcript.
 
     `reports` are the answers of background children that it has yet to take in: from the id that each will have as
-    an input, to its delegation. `heard_at` is how long the parent's transcript was when it last heard of this child.
+    an input, to its delegation.
     """
 
     id: str
@@ -180,7 +176,6 @@ class LoopState:
     children: list[str] = attrs.Factory(list)
     transcript: list[Message] = attrs.Factory(list)
     withdrawn: dict[int, Message] = attrs.Factory(dict)
-    heard_at: int = 0
     queue: list[str] = attrs.Factory(list)
     reports: dict[str, str] = attrs.Factory(dict)
     turn_id: str | None = None

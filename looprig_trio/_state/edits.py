@@ -50,7 +50,7 @@ def _split(edit: dict[str, Any], shown: Any, written: Any, depth: int) -> tuple[
 
 
 def _split_items(edit: list[Any], shown: Any, written: Any, depth: int) -> tuple[list[Any], list[Any]]:
-    """As `_split`, for a list. An item that was shown is known by its value, and one that was changed by its place."""
+    """Split an edited list likewise. An item that was shown is known by its value, and a changed one by its place."""
     pairs = []
     if isinstance(shown, list) and isinstance(written, list) and len(shown) == len(written):
         pairs = list(zip(shown, written, strict=True))

@@ -64,6 +64,16 @@ def _open_wait(state: State, wait: ev.Wait) -> None:
         bisect.insort(state.alarms.setdefault(wait.loop_id, []), wait.id, key=lambda id: state.waits[id].due or 0)
 
 
+def _wait_for_child(state: State, id: str, since: float) -> None:
+    """Open the wait of the call that gave a child this input, if that call waits for the answer."""
+    if (delegation := state.delegations.get(id)) is not None and delegation.wait:
+        asker = state.turns[delegation.turn_id]
+        if id in asker.calls and asker.calls[id].result is None:
+            asker.line.pop(id, None)  # format 2 has no record of a restart, which would have taken it out
+            asker.children[id] = asker.calls[id].request.name
+            _open_wait(state, ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=since))
+
+
 def _end_wait(state: State, id: str) -> None:
     wait = state.waits.pop(id)
     _stop_alarm(state, wait)
@@ -99,8 +109,8 @@ def _fence(state: State, event: ev.LeaseFence) -> None:
     for turn in state.running_turns():
         for call in turn.calls.values():
             call.repeat = call.started
-        cut_off = {id: tool for id, tool in turn.running.items() if id not in turn.children}
-        turn.line, turn.running = cut_off | turn.line, {}
+        unfinished = (turn.line | turn.running).keys() - turn.children.keys()
+        turn.line, turn.running = {id: call.request.name for id, call in turn.calls.items() if id in unfinished}, {}
 
 
 @_folds
@@ -162,11 +172,7 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
         state.inputs[id] = Input(event, opener.root_id, opener.chain_id, cause.context_json, is_follow_up)
         loop.reports.pop(id, None)
         _no_longer_starting(state, id)
-        asker = state.turns[cause.turn_id]
-        if event.reports_on is None and cause.wait and id in asker.calls and asker.calls[id].result is None:
-            asker.line.pop(id, None)  # format 2 has no record of a restart, which would have taken it out
-            asker.children[id] = asker.calls[id].request.name
-            _open_wait(state, ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=event.at))
+        _wait_for_child(state, id, event.at)
     if event.key is not None:
         state.keys[event.key] = id
     if event.due is None:
@@ -277,8 +283,6 @@ def _take_input(state: State, turn: Turn, input_id: str) -> None:
     input.turn_id, input.position = turn.id, loop.length
     turn.input_ids.append(input_id)
     loop.transcript.append(input.accepted.message)
-    if input.accepted.reports_on in state.delegations:
-        state.loops[state.delegations[input.accepted.reports_on].child_id].heard_at = input.position
 
 
 @_folds
@@ -288,6 +292,10 @@ def _turn_retried(state: State, event: ev.TurnRetried) -> None:
     turn.began, turn.since, root.crashes, root.to_blame = event.seq, event.at, None, ()
     turn.steps = turn.rejected_outputs = root.tokens = 0
     state.follow_ups.pop(root.chain_id, None)
+    if (parent := state.loops.get(loop.parent_id or "")) is not None:  # it will hear of the turn's next end
+        parent.reports = {id: about for id, about in parent.reports.items() if about not in turn.input_ids}
+        _update_busy(state, parent)
+        _wait_for_child(state, turn.id, event.at)  # format 2 let a child be retried while its parent waited
     _update_busy(state, loop)
 
 
@@ -303,7 +311,7 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
         loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
     turn.calls = {part.id: Call(part) for part in event.message.content if isinstance(part, ToolCall)}
     turn.line = {id: call.request.name for id, call in turn.calls.items()}
-    turn.tools, turn.open_calls = tuple(dict.fromkeys(turn.line.values())), len(turn.calls)
+    turn.open_calls = len(turn.calls)
     turn.calls_made += len(turn.calls)
 
 
@@ -331,7 +339,7 @@ def _call_started(state: State, event: ev.ToolCallStarted | ev.ToolCallRestarted
 def _call_unstarted(state: State, event: ev.ToolCallUnstarted) -> None:
     turn = state.turns[event.turn_id]
     _take_out(turn, event.call_id).started = False
-    turn.line = {id: call.request.name for id, call in turn.calls.items() if id in turn.line or id == event.call_id}
+    turn.line[event.call_id] = event.tool  # the next owner's fence puts the line in order
 
 
 @_folds
@@ -435,7 +443,6 @@ def _turn_ended(state: State, event: Ending) -> None:
     if state.starting:
         state.starting = [id for id in state.starting if state.delegations[id].turn_id != turn.id]
     if loop.parent_id is not None:
-        loop.heard_at = state.loops[loop.parent_id].length
         for id in filter(state.waits.__contains__, turn.input_ids):
             _end_wait(state, id)
         # An interrupted child sends no report: that would start a turn which nobody asked for.

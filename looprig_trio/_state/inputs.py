@@ -53,8 +53,9 @@ def key_conflict(earlier: ev.InputAccepted, loop_id: str, command: Submit) -> Ke
 
 
 def _is_stopped(state: State, turn_id: str) -> bool:
-    """Whether a turn has been interrupted, or is about to be since one above it has."""
-    return isinstance(next((turn.end for turn in state.turn_and_above(turn_id) if turn.end), None), ev.TurnInterrupted)
+    """Whether a turn has been interrupted, is about to be since one above it has, or is too long over to tell."""
+    end = next((turn.end for turn in state.turn_and_above(turn_id) if turn.end), None)
+    return isinstance(end, ev.TurnInterrupted) or turn_id in state.archived
 
 
 def _reason_to_reject(

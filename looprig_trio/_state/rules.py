@@ -69,7 +69,7 @@ def decide(
         case job.Compact():
             if (loop.compacted, len(loop.withdrawn)) != (command.start, command.withdrawn):
                 return [], False  # what was summarised has changed meanwhile
-            forgotten = archive.finished_children(state, loop, command.upto)
+            forgotten = archive.finished_children(state, loop, command.upto, command.summary)
             return [ev.Compacted(**loop.tags(), upto=command.upto, summary=command.summary, forgotten=forgotten)], True
 
 

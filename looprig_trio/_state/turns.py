@@ -30,8 +30,7 @@ def take_reports(state: State, loop: LoopState, limits: Limits) -> list[ev.Input
     events: list[ev.InputAccepted] = []
     for input_id, delegation_id in loop.reports.items():
         end = state.end_of(delegation_id)
-        if not isinstance(end, ev.TurnDone | ev.TurnFailed):
-            continue  # the child's turn is being retried, and will wake this loop again
+        assert isinstance(end, ev.TurnDone | ev.TurnFailed)
         report = {name: clip(value, limits.tool_result_bytes) for name, value in report_of(end.loop_id, end).items()}
         message = UserMessage(f"Report from an agent that you started: {dump_json(report)}")
         events.append(
@@ -131,17 +130,19 @@ def fail(state: State, turn: Turn, reason: Failure, detail: str, *, refused: boo
 def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits) -> Events:
     """Withdraw these inputs of a loop, or stop the turn that has them.
 
-    A turn that is stopped takes with it the children that it has started, and what its tools and theirs have submitted.
+    A turn that is stopped takes with it the input that it has led to: from its tools, its children and their tools.
     """
-    named, turn = dict.fromkeys(input_ids), state.running_turn(loop)
-    reports = [report for report in take_reports(state, loop, limits) if report.input_id in named]
-    events: Events = [*reports, *(ev.InputCancelled(**loop.tags(), input_id=each.input_id) for each in reports)]
+    named, turn, events = dict.fromkeys(input_ids), state.running_turn(loop), Events()
+    reports = take_reports(state, loop, limits)
     if turn is not None and not named.keys().isdisjoint(turn.input_ids):
         events += end(state, turn, ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply))
-        to_come = [*state.waits, *(id for busy in state.busy for id in state.loops[busy].queue)]
-        for id in filter(state.inputs.__contains__, to_come):
-            if any(each is turn for each in state.turn_and_above(state.inputs[id].accepted.from_turn)):
-                named[id] = None
+        ids = [*state.waits, *(id for busy in state.busy for id in state.loops[busy].queue)]
+        for to_come in *reports, *(state.inputs[id].accepted for id in ids if id in state.inputs):
+            cause = state.delegations.get(to_come.reports_on or "")
+            if any(each is turn for each in state.turn_and_above(cause.turn_id if cause else to_come.from_turn)):
+                named[to_come.input_id] = None
+    for report in reports:  # one that has yet to be taken in gets its record, so that it can end
+        events += [report, ev.InputCancelled(**loop.tags(), input_id=report.input_id)] * (report.input_id in named)
     for id in named:
         if (input := state.inputs.get(id)) is not None and input.turn_id is None and input.withdrawn is None:
             events.append(ev.InputCancelled(**state.loops[input.accepted.loop_id].tags(), input_id=id))

@@ -19,7 +19,7 @@ class Stage(IntEnum):
 
 
 class BuiltinTool(Tool):
-    """One of the runtime's own tools. It only waits, so it needs no parallel slot to start, and no grace to stop."""
+    """One of the runtime's own tools. It only waits, so it starts with no free slot, and gets no grace."""
 
     __slots__ = ()
 
@@ -31,6 +31,7 @@ class Facts:
     stage: Stage = Stage.RUNNING
     definition: Loop | ForeignLoop | None = None  # the rig may no longer have one
     tools: Mapping[str, Tool] | None = None  # those of the current step, once they are known
+    restored: bool = False  # they may differ from those that the step began with, and no plan has looked yet
     cleared: Container[str] = ()  # the calls whose screening has let them run
     asking: bool = False  # a job is getting the model's reply
     admitted: bool = False  # the turn is a crash suspect, and its place in their line has come up

@@ -12,7 +12,7 @@ from trio.lowlevel import Task
 
 from .. import event as ev
 from .._jobs.jobs import current_job
-from .._journal.replay import decode_snapshot, snapshot_pieces
+from .._journal.replay import decode_snapshot, snapshot_lines
 from .._rig.limits import Limits
 from .._session.supervisor import Supervisor
 from .._state.data import State
@@ -153,11 +153,15 @@ class Ownership:
         if live.seq == self.last:  # the live state is ahead of a write that failed
             self._equals_replay(live, "replayed state equals live state")
         if any(isinstance(event, ev.Compacted) for event in self.audit.events):
-            stored = b"".join(snapshot_pieces(live, self.audit.id))
-            found = difference(live, decode_snapshot(stored, self.audit.id, live.seq), set())
+            stored = b"".join(snapshot_lines(live, self.audit.id))
+            found = difference(live, self._decoded(live.seq, stored), set())
             require(found is None, _SNAPSHOT, f"state{found}")
         if (snapshot := self.audit.stored.snapshot) is not None:
-            self._equals_replay(decode_snapshot(snapshot[1], self.audit.id, snapshot[0]), _SNAPSHOT)
+            self._equals_replay(self._decoded(*snapshot), _SNAPSHOT)
+
+    def _decoded(self, seq: int, snapshot: bytes) -> State:
+        [state] = filter(None, decode_snapshot(snapshot, self.audit.id, seq))
+        return state
 
     def _equals_replay(self, state: State, rule: str) -> None:
         replayed = State()

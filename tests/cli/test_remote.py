@@ -10,7 +10,7 @@ import trio
 import looprig_trio as lr
 from cli.test_commands import sql
 from looprig_trio._journal.journals import Journals
-from looprig_trio._journal.replay import replay, snapshot_pieces
+from looprig_trio._journal.replay import replay, snapshot_lines
 from serve import desk
 
 
@@ -136,8 +136,8 @@ async def test_verify_compares_the_snapshot_with_the_replay():
         await runtime.ref("s").ask("hi")
         tip = (await runtime.status("s")).last_seq
         state = await replay(Journals(store, 10), "s", tip)
-        store.snapshot = tip, b"".join(snapshot_pieces(state, "s"))
+        store.snapshot = tip, b"".join(snapshot_lines(state, "s"))
         assert (await runtime.verify("s")).ok
-        store.snapshot = tip, b"".join(snapshot_pieces(attrs.evolve(state, usage=lr.Usage(1, 1)), "s"))
+        store.snapshot = tip, b"".join(snapshot_lines(attrs.evolve(state, usage=lr.Usage(1, 1)), "s"))
         [problem] = (await runtime.verify("s")).problems
         assert (problem.seq, "snapshot" in problem.message) == (tip, True)

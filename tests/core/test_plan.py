@@ -54,7 +54,7 @@ MIXED = IDEMPOTENT | {"save": Tool(name="save", description="", schema={}, run=N
 
 def settle(state, loop_id="main", **facts):
     """Plan as an actor does, until there are no more events. Returns those, and what is wanted then, in words."""
-    facts, published = Facts(**{"definition": LOOP, **facts}), []
+    facts, published = Facts(**{"definition": LOOP, "restored": True, **facts}), []
     while True:
         untouched = copy.deepcopy(state)
         events, wants = plan(state, loop_id, facts, LIMITS)
@@ -106,6 +106,7 @@ AFTER_A_RESTORE = [
     (DENIED, GUARDED, "ToolCallCompleted:denied", "ask_model"),
     ([*RUNNING, FENCE, *DENIED[-2:]], GUARDED, "ToolCallCompleted:unknown", "ask_model"),
     (delegated(), IDEMPOTENT, "", ""),
+    (delegated(), {}, "ToolCallCompleted:unknown", "ask_model"),
     ([*delegated(), ANSWER], IDEMPOTENT, "ToolCallRestarted", "run:c"),
     ([*delegated(), FENCE, ANSWER], IDEMPOTENT, "ToolCallRestarted", "run:c"),
     (BEHIND_A_CHILD, MIXED, "ToolCallBlocked", ""),

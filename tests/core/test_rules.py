@@ -35,7 +35,7 @@ from journals import (
 )
 from looprig_trio import errors
 from looprig_trio import event as ev
-from looprig_trio._journal.replay import decode_snapshot, snapshot_pieces
+from looprig_trio._journal.replay import decode_snapshot, snapshot_lines
 from looprig_trio._state.commands import (
     CloseGate,
     Compact,
@@ -171,7 +171,7 @@ def verdict(state, loop_id, command, limits=None, stage=Stage.RUNNING, sent=None
     events, outcome = decide(state, loop_id, command, Facts(stage), limits or lr.Limits(), sent)
     assert state == untouched
     extend(state, events)
-    assert decode_snapshot(b"".join(snapshot_pieces(state, "s")), "s", state.seq) == state
+    assert list(decode_snapshot(b"".join(snapshot_lines(state, "s")), "s", state.seq)) == [state]
     return gist(*events, *[outcome] * isinstance(outcome, errors.LooprigError))
 
 

@@ -104,7 +104,7 @@ class LoopActor:
         self._timer: tuple[float, Job[None]] | None = None
         self._name, definition = self.loop.name, site.definition
         tools = fixed_tools(definition) if isinstance(definition, Loop) else None
-        self._facts = Facts(definition=definition, tools=tools, cleared=self._cleared)
+        self._facts = Facts(definition=definition, tools=tools, restored=True, cleared=self._cleared)
         self._observed: str | None = None  # the turn that instruments have been told of
         self._stop: Stop | None = None
         self.told = trio.Event()
@@ -159,7 +159,7 @@ class LoopActor:
                 return  # an idle child costs no task; its next mail starts another
 
     def take(self, request: Request) -> None:
-        """Decide a command. After the latch nothing is planned, so this then needs no task."""
+        """Decide a command. After the latch, when nothing is planned, this works with no task running too."""
         outcome: object = SessionError(SessionErrorKind.LOOP_EXITED, cause=self._crash) if self._crash else None
         try:
             if self.loop.id not in self._state.loops:
@@ -209,6 +209,7 @@ class LoopActor:
             if wants is not None:
                 self._follow(wants)
             if not events:
+                facts.restored = facts.restored and facts.tools is None
                 return
 
     def _follow(self, wants: Wants) -> None:
@@ -262,7 +263,7 @@ class LoopActor:
             self._cleared[job.id] = job.result.call
 
     def _end_jobs_for(self, events: Iterable[ev.DurableEvent]) -> bool:
-        """If these events end the turn, cancel its jobs, and have the rules hear what they know. Returns whether so.
+        """Cancel the turn's jobs if these events end it, and tell the rules what they know. Returns whether it did.
 
         The events are then out of date: a result that was still in the mail, say, is no longer unknown.
         """
