@@ -361,7 +361,7 @@ class WaitClaimed(LoopEvent):
 class Compacted(LoopEvent):
     """The model now sees `summary` in place of the first `upto` messages of the transcript.
 
-    `forgotten` has the ids of the finished children that only those messages told of. They take no more input.
+    `forgotten` has the ids of the idle children that the model can no longer name. They take no more input.
     """
 
     upto: int

@@ -1,5 +1,6 @@
 """Everybody else's side of an actor, and the task that runs it."""
 
+import inspect
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -243,6 +244,8 @@ def spawn(
     """
     if not isinstance(restart, Restart | None):
         raise TypeError(f"restart must be a Restart, such as Restart(times=3, within=5), not {restart!r}")
+    if inspect.iscoroutinefunction(on_crash):
+        raise TypeError("on_crash must be a plain function, since nothing awaits it")
     name = name or str(getattr(actor, "__name__", "actor"))
     ref: Ref[M] = Ref(name, Mailbox(capacity, priority_capacity), trio.CancelScope(shield=shield))
     ref._queue.restarts = None if restart is None else RestartBudget(restart)

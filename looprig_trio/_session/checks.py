@@ -26,6 +26,10 @@ def random_id() -> str:
     return os.urandom(12).hex()
 
 
+def digest_of(result: ToolResult) -> str:
+    return hashlib.sha256(codec.seal(codec.to_fields(result) | {"v": 0})).hexdigest()[:32]
+
+
 def check_count(name: str, value: object, least: int) -> None:
     if not (type(value) is int and least <= value < 2**62):
         raise InvalidArgumentError(f"{name} must be a whole number, {least} or more; got {value!r}")
@@ -112,4 +116,4 @@ class Checks:
             self._check_parts(result)
         # Whole, so that its digest is the same from every sender. The owner cuts it to size.
         given = ToolResult(call_id, parts_of(result)) if error is None else results.error(call_id, error)
-        return Complete(given, hashlib.sha256(codec.seal(codec.to_fields(given) | {"v": 0})).hexdigest()[:32])
+        return Complete(given, digest_of(given))

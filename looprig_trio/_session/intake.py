@@ -27,11 +27,12 @@ from .._rig.function import FunctionTool
 from .._state.commands import PutOff, Sent
 from .._state.edits import edited
 from .._state.inputs import key_conflict
-from .._state.sizes import within
+from .._state.sizes import fit, within
 from .._state.waits import answer
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
 from ..errors import GateError, InvalidArgumentError, LooprigError, ToolError
 from ..event import Gate, InputAccepted, Requirement
+from .checks import digest_of
 from .loops import Loops
 from .screening import Screener, screen_submit
 from .services import Services
@@ -105,6 +106,9 @@ class Intake:
         if isinstance(command, Claim):
             put_off = PutOff(command.id, wall_time() + command.seconds, command.digest)
             return await self._loops.send(self._loop_of(command.id), put_off, until, sent)
+        if isinstance(command, Complete) and (earlier := state.completions.get(command.result.call_id)):
+            is_repeat = earlier == digest_of(fit(command.result, env.limits))  # format 2 took it of the clipped result
+            command = attrs.evolve(command, digest=earlier) if is_repeat else command
 
         async def get_deps() -> Any:
             return env.deps

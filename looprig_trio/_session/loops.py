@@ -144,8 +144,9 @@ class Loops:
             self.suspects.guilty_one_found()
         if loops[loop_id].parent_id is None and self._env.workspace is not None:
             self._env.workspace.turn_ended()
-        for child_id in [id for id in self.state.busy if loops[id].parent_id == loop_id]:
-            self._deliver(child_id, None)  # it may be working for the turn that has just ended
+        for child_id in list(self.state.busy) if loops[loop_id].children else ():
+            if loops[child_id].parent_id == loop_id:
+                self._deliver(child_id, None)  # it may be working for the turn that has just ended
 
     def crashed(self, crash: LoopTerminatedError, *, acknowledges: bool) -> None:
         self._crashes[crash.loop_id] = crash

@@ -210,9 +210,10 @@ class LoopState:
 class State:
     """All that a session knows, as of the record `seq`.
 
-    `busy` lists the loops with unfinished work, and `starting` the delegations whose child has no input yet. `alarms`
-    has, by loop, the ids of the waits that have a due time, the earliest first. `follow_ups` counts, by chain, the
-    further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken or rewound to.
+    `busy` lists the loops with unfinished work. `starting` goes from each delegation whose child has no input yet to
+    that child. `alarms` has, by loop, the ids of the waits that have a due time, the earliest first. `follow_ups`
+    counts, by chain, the further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken
+    or rewound to.
 
     A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
     of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.
@@ -241,7 +242,7 @@ class State:
     keys: dict[str, str] = attrs.Factory(dict)
     turns: dict[str, Turn] = attrs.Factory(dict)
     delegations: dict[str, Delegation] = attrs.Factory(dict)
-    starting: list[str] = attrs.Factory(list)
+    starting: dict[str, str] = attrs.Factory(dict)
     waits: dict[str, ev.Wait] = attrs.Factory(dict)
     alarms: dict[str, list[str]] = attrs.Factory(dict)
     gates: dict[str, ev.Gate] = attrs.Factory(dict)

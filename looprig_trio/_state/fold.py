@@ -171,7 +171,7 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
         is_follow_up = opener.is_follow_up or event.reports_on is not None
         state.inputs[id] = Input(event, opener.root_id, opener.chain_id, cause.context_json, is_follow_up)
         loop.reports.pop(id, None)
-        _no_longer_starting(state, id)
+        state.starting.pop(id, None)
         _wait_for_child(state, id, event.at)
     if event.key is not None:
         state.keys[event.key] = id
@@ -229,11 +229,6 @@ def _count_follow_up(state: State, asker: Input) -> None:
         state.follow_ups[asker.chain_id] = state.follow_ups.get(asker.chain_id, 0) + 1
 
 
-def _no_longer_starting(state: State, call_id: str) -> None:
-    if call_id in state.starting:
-        state.starting.remove(call_id)
-
-
 def _dequeue(state: State, loop: LoopState, input_id: str) -> Input:
     assert input_id in loop.queue
     loop.queue.remove(input_id)
@@ -242,7 +237,7 @@ def _dequeue(state: State, loop: LoopState, input_id: str) -> Input:
 
 @_folds
 def _input_rejected(state: State, event: ev.TurnRejected) -> None:
-    _no_longer_starting(state, event.input_id)
+    state.starting.pop(event.input_id, None)
 
 
 @_folds
@@ -377,7 +372,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
     call.result = event.result
     turn.open_calls -= 1
     turn.open_waits -= call.deferred
-    _no_longer_starting(state, id)
+    state.starting.pop(id, None)
     if call.started and event.result.status is not ToolStatus.UNKNOWN:
         crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
@@ -393,7 +388,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
 def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
     turn = state.turns[event.turn_id]
     state.delegations[event.call_id] = Delegation(turn.id, event.child_id, event.wait, turn.context_json)
-    state.starting.append(event.call_id)
+    state.starting[event.call_id] = event.child_id
     if not event.wait:
         _count_follow_up(state, state.inputs[turn.id])
 
@@ -440,8 +435,8 @@ def _turn_ended(state: State, event: Ending) -> None:
         state.last_interrupt = event.seq
     if loop.parent_id is None:
         state.last_failure = f"{event.reason}: {event.detail}" if isinstance(event, ev.TurnFailed) else None
-    if state.starting:
-        state.starting = [id for id in state.starting if state.delegations[id].turn_id != turn.id]
+    if state.starting and (turn.calls_made or turn.prompt_sent):
+        state.starting = {id: child for id, child in state.starting.items() if state.delegations[id].turn_id != turn.id}
     if loop.parent_id is not None:
         for id in filter(state.waits.__contains__, turn.input_ids):
             _end_wait(state, id)

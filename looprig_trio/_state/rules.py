@@ -90,11 +90,11 @@ def _delegate(state: State, loop: LoopState, command: job.Delegate, limits: Limi
         return [], ToolError(_TURN_IS_OVER)
     if command.call_id in state.delegations:
         return [], None
-    starting = {state.delegations[id].child_id for id in state.starting}
-    if command.is_new and (command.child_id in state.loops or command.child_id in starting):
+    if command.is_new and (command.child_id in state.loops or command.child_id in state.starting.values()):
         return [], SessionError(SessionErrorKind.LOOP_ID_GENERATION_FAILED, "ids() gave an id that is in use")
-    at_work = starting | {id for id in state.busy if state.loops[id].parent_id is not None}
-    is_full = command.child_id not in at_work and len(at_work) >= limits.busy_children
+    if is_full := len(state.starting) + len(state.busy) >= limits.busy_children:  # only then are they worth counting
+        at_work = {*state.starting.values(), *(id for id in state.busy if state.loops[id].parent_id is not None)}
+        is_full = command.child_id not in at_work and len(at_work) >= limits.busy_children
     tags = loop.turn_tags()
     if loop.depth + 1 >= limits.delegation_depth:
         kind, advice = _DEEPEST

@@ -35,6 +35,8 @@ def migrate(db: Transaction) -> int:
     if found < shared.VERSION:
         shared.run_migrations(db, found, [_1_journals, _2_inboxes_and_entries])
         db.run(PROCEDURE)
+        for role in {role for _, role in db.run(_GRANTS)}:  # it runs with its caller's rights, so this gives no more
+            db.run(f"GRANT EXECUTE ON PROCEDURE looprig_commit TO {role}")
     return found
 
 

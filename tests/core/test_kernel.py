@@ -385,3 +385,8 @@ def test_the_example_runs_without_the_agent_runtime():
     done = subprocess.run([sys.executable, "-X", "importtime", example], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[:3] == ["total: 5050", "stop deaf: timed out", "stop counter: ok"]
     assert "looprig_trio" not in done.stderr
+
+
+async def test_an_on_crash_that_would_have_to_be_awaited_is_refused(nursery):
+    with pytest.raises(TypeError, match="plain function"):
+        spawn(nursery, trio.sleep, on_crash=trio.sleep)

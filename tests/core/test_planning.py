@@ -1,6 +1,8 @@
 """Where features meet in what a loop does next: stops, children, limits, withdrawn input and compaction."""
 
+import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -356,3 +358,121 @@ async def test_a_bug_in_one_of_the_runtimes_own_jobs_faults_its_session(broken, 
             await session.shutdown()
     assert (session.shutdown_report.reason, "ZeroDivisionError" in caplog.text) == ("fault", True)
     assert errors.find(failure.value, ZeroDivisionError)
+
+
+def leading(*replies, helper=None, **options):
+    """A lead that gives these replies, and may start a helper."""
+    lead = lr.Loop("lead", model=Script(*replies), delegates=["helper"], **options)
+    return lr.Rig(lead, lr.Loop("helper", model=helper or Script()))
+
+
+async def test_a_cancelled_ticket_takes_the_reports_of_its_children_with_it(autojump_clock):
+    async def think(request):
+        await trio.sleep_forever()
+
+    async def slowly(request):
+        await trio.sleep(1)
+        return "found it"
+
+    rig = leading(call("start_agent", agent="helper", task="look", wait=False), think, helper=Script(slowly))
+    async with running(rig) as session:
+        ticket = await session.submit("go")
+        await trio.sleep(5)
+        await ticket.cancel()
+        await session.wait_idle()
+        assert [message.text for message in await session.history() if message.role == "user"] == ["go"]
+
+
+@pytest.mark.parametrize("named_by", ["the summary", "a call that has yet to run", "nothing"])
+async def test_a_child_is_kept_while_its_parents_model_can_name_it(named_by, autojump_clock):
+    wait = lr.tool(name="wait", sequential=True)(partial(trio.sleep, seconds=10))
+    rig = leading(call("start_agent", agent="helper", task="look"), tools=[wait])
+    async with running(rig) as session:
+        await session.ask("go")
+        child, replies = json.loads((await results(session))[0].text)["agent_id"], rig.loops[0].model.replies
+        ticket = await session.submit("hello", key="k", loop=child)
+        message, summary = call("message_agent", agent_id=child, message="again"), f"{child} is idle"
+        if named_by == "a call that has yet to run":
+            replies += [[call("wait"), message], "a summary"]
+            await session.submit("go on")
+            await trio.sleep(1)
+            assert await session.compact()
+        else:
+            replies += [summary if named_by == "the summary" else "a summary", message]
+            await session.wait_idle()
+            assert await session.compact()
+            await session.submit("go on")
+        await session.wait_idle()
+        assert (await results(session))[-1].status == ("error" if named_by == "nothing" else "ok")
+        assert await session.submit("hello", key="k", loop=child) == ticket
+
+
+async def test_a_snapshot_holds_each_image_once(autojump_clock):
+    store, rig = Snapshots(), lr.Rig(lr.Loop("m", model=Script()), lr.Loop("album", model=Script()))
+    async with running(rig, store) as session:
+        for _ in range(20):
+            await session.ask(lr.Image(bytes(30_000), "image/png"), loop="album")
+        await session.ask("hello")
+        await session.compact()
+        await trio.sleep(1)
+    assert 20 * 40_000 < len(store.latest) < 20 * 42_000
+
+
+async def test_no_gate_expires_while_the_inbox_that_has_its_answer_cannot_be_read(autojump_clock):
+    class Unreadable(lr.MemoryStore):
+        async def read_inbox(self, *where):
+            if trio.current_time() < 40:
+                raise errors.StoreError("the disk is busy", passing=True)
+            return await super().read_inbox(*where)
+
+    pay, store = lr.tool(name="pay", approval=True)(trio.lowlevel.checkpoint), Unreadable()
+    rig = lr.Rig(lr.Loop("m", model=Script(call("pay")), tools=[pay]), limits=lr.Limits(gate_timeout=10))
+    async with running(rig, store) as session, lr.connect(store) as client:
+        await session.submit("go")
+        await trio.sleep(1)
+        assert await client.ref("s").answer(session.gates()[0].id, "approve") == "approve"
+
+
+async def test_a_straggler_starts_no_hook_after_its_session_has_stopped(autojump_clock):
+    @lr.tool
+    async def stubborn(ctx: lr.ToolContext) -> None:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(60)
+            await ctx.submit("late")
+
+    seen = []
+    hook = SimpleNamespace(on_input=lambda message, ctx: seen.append(message.text) or message)
+    async with running(lr.Rig(lr.Loop("m", model=Script(call("stubborn")), tools=[stubborn]), hooks=[hook])) as session:
+        await session.submit("go")
+        await trio.sleep(1)
+        with pytest.raises(errors.SessionError, match="stubborn"):
+            await session.shutdown()
+    assert (seen, trio.current_time()) == (["go"], 60)
+
+
+async def test_a_runtime_with_smaller_limits_sends_what_the_owner_takes(autojump_clock):
+    store, loop = lr.MemoryStore(), lr.Loop("m", model=Script())
+    async with lr.open_runtime(lr.Rig(loop, limits=lr.Limits(input_bytes=1000)), store=store) as small:
+        with pytest.raises(errors.InputTooLargeError):
+            await small.ref("s").ask("x" * 2000)
+        assert await small.list_sessions() == []
+        async with running(loop, store):
+            assert (await small.ref("s").ask("x" * 2000)).text == "done"
+
+
+async def test_a_long_result_is_a_repeat_of_its_clipped_form_which_is_all_that_format_2_knew(autojump_clock):
+    loop = lr.Loop("m", model=Script(call("export"), "done", call("export")), tools=[export])
+    async with lr.open_runtime(
+        lr.Rig(loop, limits=lr.Limits(tool_result_bytes=100)), store=lr.MemoryStore()
+    ) as runtime:
+        ref, result = runtime.ref("s"), "x" * 1000
+        for _ in range(2):
+            ticket = await ref.submit("go")
+            await trio.sleep(1)
+            [wait] = (await ref.status()).waits
+            await ref.complete(wait.id, result)
+            await ticket.reply()
+            result = (await results(ref))[-1].text
+        await ref.complete(wait.id, "x" * 1000)
+        with pytest.raises(errors.CompletionError, match="another result"):
+            await ref.complete(wait.id, "y" * 1000)

@@ -189,7 +189,9 @@ def test_a_command_gives_its_events_or_a_refusal_and_changes_nothing(before, com
 @pytest.mark.parametrize(("wait", "expected"), [(True, "RetryError"), (False, "TurnRetried")])
 def test_a_childs_turn_is_retried_only_if_its_parent_would_hear_of_it(wait, expected):
     failure = ev.TurnFailed(**KID, reason=errors.TurnFailureReason.MODEL_ERROR, detail="")
-    assert verdict(state_after([*delegated(wait=wait), failure]), "kid", Retry("c")) == expected
+    state = state_after([*delegated(wait=wait), failure])
+    assert verdict(state, "kid", Retry("c")) == expected
+    assert not state.loops["main"].reports  # one of the failure could never be taken, and would keep the parent busy
 
 
 def test_an_interrupt_spares_what_users_have_queued_and_turns_that_began_after_it_was_sent():

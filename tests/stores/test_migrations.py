@@ -164,7 +164,8 @@ async def test_a_user_who_may_not_change_tables_is_told_to_have_them_migrated(re
     role = f"worker_{postgres_url.rpartition('/')[2]}"
     with old_worker_on(release, postgres_url):
         rights = f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}"
-        run_sql(postgres_url, f"CREATE ROLE {role}", rights, "CREATE SCHEMA first")
+        closed = "ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON ROUTINES FROM PUBLIC"
+        run_sql(postgres_url, f"CREATE ROLE {role}", rights, closed, "CREATE SCHEMA first")
     store = PostgresStore(f"{postgres_url}?options=-crole%3D{role}")
     assert "run `looprig migrate`" in str(await failure(store.open))
 
