@@ -64,13 +64,9 @@ def _as_its_owner_takes_it(command: SessionCommand, row: SessionRow, *, needs_no
     """Hold a command to the limits and hooks of the session's last owner, before it goes into the inbox."""
     owner = details_of(row)  # refuses a session in a newer format
     is_typed = isinstance(command, Submit) or (isinstance(command, Answer) and has_typed_text(command))
-    hooks = (
-        "input"
-        if owner.input_hooks and is_typed
-        else "tool"
-        if owner.tool_hooks and isinstance(command, Complete)
-        else ""
-    )
+    hooks = "input" if owner.input_hooks and is_typed else None
+    if owner.tool_hooks and isinstance(command, Complete):
+        hooks = "tool"
     if hooks and not needs_no_hooks:
         advice = "Send this through one, or pass unscreened=True (or --unscreened) to let it lie in the store as it is"
         raise GuardError(f"session {row.id!r} has {hooks} hooks, which only a runtime with its rig can apply. {advice}")

@@ -41,12 +41,8 @@ class Session(LocalVerbs):
     def __init__(self, supervisor: Supervisor) -> None:
         assert supervisor.session is not None
         super().__init__(session := supervisor.session)
-        self._supervisor, self._callers, self._hub, self._loops = (
-            supervisor,
-            session.callers,
-            session.hub,
-            session.loops,
-        )
+        self._supervisor, self._callers = supervisor, session.callers
+        self._hub, self._loops = session.hub, session.loops
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"

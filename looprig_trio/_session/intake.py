@@ -159,9 +159,7 @@ class Intake:
         )
         if job.returned and not job.overran:
             return job.result
-        why = (
-            results.unprepared("", call.name, job.error, env.limits).text
-            if job.error
-            else "preparing the call took too long."
-        )
+        why = "preparing the call took too long."
+        if job.error is not None:
+            why = results.unprepared("", call.name, job.error, env.limits).text
         raise GateError(GateErrorKind.ACTION_INVALID, gate.id, f"cannot take those arguments: {why}")

@@ -67,13 +67,8 @@ class Lanes:
         on_crash: Callable[[LoopTerminatedError], None],
         unheard: Callable[[Exception], None],
     ) -> None:
-        self._env, self._session, self._publish, self._on_crash, self._unheard = (
-            env,
-            session,
-            publish,
-            on_crash,
-            unheard,
-        )
+        self._env, self._session, self._publish = env, session, publish
+        self._on_crash, self._unheard = on_crash, unheard
         self._actors: dict[Lane, Ref[actor.Message]] = {}
         self._runs: dict[str, HustleRun] = {}
         self._poison: WorkerPoisonError | None = None

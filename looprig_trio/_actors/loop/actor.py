@@ -289,16 +289,17 @@ class LoopActor:
 
         if self._timer is not None:
             self._timer[1].cancel()
-        self._timer = None if due is None else (due, self._site.env.jobs.internal("timer", "", None, lambda: ring(due)))
-        if self._timer is not None:
+        self._timer = None
+        if due is not None:
+            self._timer = due, self._site.env.jobs.internal("timer", "", None, lambda: ring(due))
             self._hub.when_stored(self._timer[1].start)
 
     def _stop_work(self, stop: Stop) -> None:
         """Cancel the model at once, since asking it again is harmless. Tools get the grace."""
 
-        def cancel_calls(*, all: bool = True) -> None:
+        def cancel_calls(*, even_running: bool = True) -> None:
             for job in self._calls.values():
-                if all or not job.began or isinstance(job.tool, BuiltinTool):
+                if even_running or not job.began or isinstance(job.tool, BuiltinTool):
                     job.cancel(wait_for_threads=True)
 
         self._stop = stop
@@ -306,7 +307,7 @@ class LoopActor:
             self.told.set()
         for job in self._jobs.values():
             job.cancel()
-        cancel_calls(all=not stop.grace)
+        cancel_calls(even_running=not stop.grace)
         if stop.grace and self._calls:
             self._site.env.jobs.timer(stop.grace, cancel_calls).start()
 

@@ -62,11 +62,8 @@ class _Turn(LoopScope):
     async def ask_permission(
         self, call: ToolCall, summary: str = "", *, requirements: Sequence[Requirement] = ()
     ) -> Decision:
-        env, state, needed = (
-            self.site.env,
-            self.site.state,
-            tuple(requirements) or (use_of(f"{self.loop}/{call.name}"),),
-        )
+        env, state = self.site.env, self.site.state
+        needed = tuple(requirements) or (use_of(f"{self.loop}/{call.name}"),)
         if await is_forbidden(env.rig, needed) or self.site.loop.turn_id != self._turn_id:
             return Decision.DENY
         decision = Decision.APPROVE

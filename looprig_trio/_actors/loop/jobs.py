@@ -18,7 +18,7 @@ from ..._jobs.results import failure, unprepared
 from ..._jobs.site import Site
 from ..._jobs.suspects import PATIENCE_SECONDS, Suspects
 from ..._jobs.tool_call import call_tool, refused
-from ..._rig.definitions import ForeignLoop, Loop
+from ..._rig.definitions import ForeignLoop
 from ..._state import commands as tell
 from ..._state import results
 from ..._state.calls import malformed
@@ -55,24 +55,19 @@ class StepJob(TurnJob[Stepped]):
 
     def __init__(self, site: Site, facts: Facts, kind: JobKind, told: trio.Event, report_to: ReportTo) -> None:
         definition, id = facts.definition, site.turn_id or ""
-        self.key, self.is_foreign, self._asks = (
-            (kind, id),
-            isinstance(definition, ForeignLoop),
-            kind is JobKind.ASK_MODEL,
-        )
+        self.key, self._asks = (kind, id), kind is JobKind.ASK_MODEL
+        self.is_foreign = isinstance(definition, ForeignLoop)
         work: Callable[[], Awaitable[Stepped]]
+        assert definition is not None
         if isinstance(definition, ForeignLoop):
             self._stream: Stream = (prompt := Prompt(site, definition, told))
             name, work = "foreign loop", prompt.run
-        else:
-            assert isinstance(definition, Loop)
+        elif self._asks:
             self._stream = Stream(site)
-            name = "model of loop" if self._asks else "tools of loop"
-            work = (
-                partial(take_step, site, definition, self._stream)
-                if self._asks
-                else partial(restore_tools, site, definition)
-            )
+            name, work = "model of loop", partial(take_step, site, definition, self._stream)
+        else:
+            self._stream = Stream(site)
+            name, work = "tools of loop", partial(restore_tools, site, definition)
         super().__init__(site.env.jobs, name, site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id)
 
     def report(self, facts: Facts) -> Command | None:
