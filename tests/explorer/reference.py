@@ -23,6 +23,7 @@ class Turn:
     inputs: list
     stage: str = "thinking"  # or "gate", "tool", "child", or "between" two steps
     acting_on: str = ""
+    notes: int = 0  # in the request that the model has now
     crashes: int = 0
 
 
@@ -36,7 +37,7 @@ class Reference:
     def __init__(self):
         self.queue, self.steering = [], {REPORT}
         self.turn = None
-        self.children = {}
+        self.children, self.reporting_to = {}, []  # for each report in the queue, the turn that started its child
         self.history, self.outcomes, self.runs = [], {}, Counter()
         self.unkeyed_askers, self.failed_at_the_model, self.withdrawn = set(), set(), set()
         self.hustles, self.finalized, self.refused = [], {}, set()
@@ -73,6 +74,7 @@ class Reference:
             self._result("ok")
         elif turn and turn.stage == "thinking":
             turn.acting_on = self.history[-1][1] if self.history[-1][0] == "user" else REPORT
+            turn.crashes = 0  # those of the model do not count against its tool
             self._act(turn, plan_of(turn.acting_on))
 
     def _act(self, turn, plan):
@@ -80,7 +82,7 @@ class Reference:
             self.failed_at_the_model.update(turn.inputs)
             self._end("failed")
         elif plan == "say":
-            text = f"{len(self.history)} messages, {len(self.withdrawn)} withdrawn"
+            text = f"{len(self.history)} messages, {turn.notes} withdrawn"
             self.history.append(("assistant", text))
             self._end(text)
         else:
@@ -96,11 +98,12 @@ class Reference:
 
     def child_answers(self):
         if self.children:
-            del self.children[name := min(self.children)]
+            child = self.children.pop(name := min(self.children))
             if plan_of(name) == "delegate":
                 self._result("ok")
             else:
                 self.queue.append(REPORT)
+                self.reporting_to.append(child.parent)
                 self._next_turn()
 
     def answer(self, decision):
@@ -123,6 +126,9 @@ class Reference:
             self.outcomes[name] = "interrupted"
         elif self.turn and name in self.turn.inputs:
             self.children = {name: child for name, child in self.children.items() if child.parent is not self.turn}
+            parents = iter(self.reporting_to)
+            self.queue = [name for name in self.queue if name != REPORT or next(parents) is not self.turn]
+            self.reporting_to = [parent for parent in self.reporting_to if parent is not self.turn]
             self._end("interrupted")
 
     def cancel_caller(self, name):
@@ -159,8 +165,9 @@ class Reference:
             turn.stage, turn.crashes = "between", 0
 
     def may_crash(self):
-        """A child that fails on restore races with its parent's next step, so no one result is right."""
-        return all(child.crashes + 1 < CRASHES_PER_STEP for child in self.children.values())
+        """Suspects resume in any order, and a child that fails races with its parent, so no one result is right."""
+        suspects = len(self.children) + bool(self.turn and self.turn.stage in ("thinking", "tool"))
+        return suspects < 2 and all(child.crashes + 1 < CRASHES_PER_STEP for child in self.children.values())
 
     def restore(self, unfinished):
         turn = self.turn
@@ -177,6 +184,7 @@ class Reference:
 
     def _interrupt_all(self):
         self.children, self.queue = {}, [name for name in self.queue if name != REPORT]
+        self.reporting_to = []
         if self.turn:
             self._end("interrupted")
 
@@ -188,13 +196,14 @@ class Reference:
 
     def _take(self, name):
         self.queue.remove(name)
+        del self.reporting_to[: name == REPORT]
         self.turn.inputs.append(name)
         self.history.append(("user", name))
 
     def _step(self):
         for name in [name for name in self.queue if name in self.steering]:
             self._take(name)
-        self.turn.stage = "thinking"
+        self.turn.stage, self.turn.notes = "thinking", len(self.withdrawn)
 
     def _run_tool(self):
         self.runs[self.turn.acting_on] += 1
