@@ -93,7 +93,7 @@ async def screen_input(rig: Rig, jobs: Jobs, message: UserMessage, ctx: InputCon
         screening = partial(_call, hook, [message], ctx, UserMessage, ())
         try:
             job = await jobs.run("hook", _name(hook), Phase.LOOP_DRAIN, screening, timeout)
-        except RuntimeError as error:  # a ref has outlived its runtime's nursery; a hook's own error is in the report
+        except RuntimeError as error:  # a ref has outlived its runtime's nursery; a hook's own error is on its job
             raise closing_error() from error
         if job.overran:
             raise _too_slow(hook, timeout)

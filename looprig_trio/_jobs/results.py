@@ -2,11 +2,10 @@
 
 import logging
 
-from .._base.kinds import ToolStatus
 from .._base.text import clip
 from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
-from .._state.results import unknown
+from .._state import results as no_result
 from .._state.sizes import fit
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
 from ..errors._base import safe_text
@@ -44,11 +43,11 @@ def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> To
     """The result of a tool that raised. An error that is not worded for the model may hold a secret, and is logged."""
     if not isinstance(error, ToolError | TurnRejectedError):  # the second comes from `ctx.submit`
         log.error("the tool %r raised", tool, exc_info=error)
-        return ToolResult(call_id, f"The tool failed with {type(error).__name__}.", status=ToolStatus.ERROR)
+        return no_result.error(call_id, f"The tool failed with {type(error).__name__}.")
     text = clip(str(error.args[0]) if error.args else safe_text(error), limits.tool_result_bytes)
     if isinstance(error, OutcomeUnknownError):
-        return unknown(call_id, text)
-    return ToolResult(call_id, text, status=ToolStatus.ERROR)
+        return no_result.unknown(call_id, text)
+    return no_result.error(call_id, text)
 
 
 def unprepared(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:
@@ -56,4 +55,4 @@ def unprepared(call_id: str, tool: str, error: BaseException, limits: Limits) ->
         return failure(call_id, tool, error, limits)
     log.error("preparing a call to %r raised", tool, exc_info=error)
     why = safe_text(error) if isinstance(error, RequestValidationError) else type(error).__name__  # that has no values
-    return ToolResult(call_id, f"Not run: preparing it failed with {why}", status=ToolStatus.ERROR)
+    return no_result.error(call_id, f"Not run: preparing it failed with {why}")

@@ -40,9 +40,9 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | 
             outcome = await _observed(tool, call, ctx)
         except (Exception, SystemExit) as error:  # a library that exits is the tool's failure, and not a hook's
             job = current_job.get()
-            if ctx.site.run_id is not None or ctx.site.closing or (job is not None and job.cancelled):
+            if ctx.in_hustle or ctx.site.closing or (job is not None and job.cancelled):
                 raise  # a hustle fails; and an exception while stopping says nothing about the effect
-            return results.failure(call.id, tool.name, sole_error(error), ctx.site.env.limits)
+            return results.failure(call.id, tool.name, sole_error(error), ctx.limits)
         if isinstance(outcome, Deferred):
             deferred.append(outcome)
             raise _Deferring
@@ -91,7 +91,7 @@ def refused(ctx: Hooked, refusal: GuardError) -> ToolResult:
     reason = clip(str(refusal.reason), ctx.limits.tool_result_bytes)
     if not ctx.ran:
         return no_result.denied(ctx.call_id, reason)
-    return ToolResult(ctx.call_id, f"The call ran, but its result is withheld: {reason}", status=ToolStatus.ERROR)
+    return no_result.error(ctx.call_id, f"The call ran, but its result is withheld: {reason}")
 
 
 def _once(run: RunTool) -> RunTool:

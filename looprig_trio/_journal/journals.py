@@ -20,8 +20,7 @@ from ..errors._base import safe_text
 from ..event import DurableEvent
 from ..protocols._store import SessionRow, Store
 from ..stores._deadline import Deadline
-from ..stores._retries import Retries
-from ..stores._retries import is_passing as is_passing
+from ..stores._retries import Retries, is_passing
 from . import codec
 
 T = TypeVar("T")

@@ -76,7 +76,7 @@ class Writer:
 
     async def _attempt(self, call: _Call) -> Exception | None:
         try:
-            if type(self.journals.store) is MemoryStore:  # never slow; deadlines add 172 frames to a turn's 1,330
+            if type(self.journals.store) is MemoryStore:  # never slow; a deadline would add 172 frames to a turn
                 await call()
                 return None
             with Deadline(self.limits.store_timeout):

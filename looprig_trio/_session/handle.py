@@ -59,7 +59,7 @@ class Session(LocalVerbs):
 
     def ticket(self, id: str) -> Ticket:
         """The ticket with this id, from before a restore too. Raises `InvalidArgumentError` if there is none."""
-        self._session.check_ticket(id)
+        self._loops.check_ticket(id)
         return Ticket(self, id)
 
     def subscribe(self, after: int | None = None) -> Subscription:

@@ -30,7 +30,7 @@ from .._state.inputs import key_conflict
 from .._state.sizes import fit, within
 from .._state.waits import answer
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
-from ..errors import GateError, InvalidArgumentError, LooprigError, ToolError
+from ..errors import GateError, LooprigError, ToolError
 from ..event import Gate, InputAccepted, Requirement
 from .checks import digest_of
 from .loops import Loops
@@ -67,8 +67,7 @@ class Intake:
                 await self._hub.wait_stored(0 if until is Until.DECIDED else None)
                 return stopped or (sent is not None and state.last_interrupt > sent.position)  # it may be a repeat
             case Retry() | Cancel():
-                if state.position_of(id := command.input_id) is None:
-                    raise InvalidArgumentError(f"session {self._env.session_id!r} has no ticket {id!r:.250}")
+                loops.check_ticket(id := command.input_id)
                 loop_id = state.inputs[id].accepted.loop_id if id in state.inputs else loops.first_id
                 return await loops.send(loop_id, command, until, sent)
             case Answer() | Complete() | Claim():

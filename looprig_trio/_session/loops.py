@@ -19,7 +19,7 @@ from .._state.commands import Command, Expire, Sent
 from .._state.data import Ending, LoopState, State
 from .._state.inputs import interruptible
 from ..command import Interrupt
-from ..errors import LooprigError, LoopTerminatedError, SessionError
+from ..errors import InvalidArgumentError, LooprigError, LoopTerminatedError, SessionError
 
 _CAUSES_KEPT = 64
 
@@ -52,6 +52,10 @@ class Loops:
     def check_open(self) -> None:
         if self.lifecycle.closing:
             raise self.why_closing()
+
+    def check_ticket(self, input_id: str) -> None:
+        if self.state.position_of(input_id) is None:
+            raise InvalidArgumentError(f"session {self._env.session_id!r} has no ticket {input_id!r:.250}")
 
     def why_closing(self) -> SessionError:
         return self._hub.why_closed() if self._hub.fault is not None else closing_error()

@@ -27,7 +27,7 @@ from .._state.commands import Sent
 from .._state.data import LoopState, State
 from .._state.sizes import within
 from ..command import Cancel, Submit
-from ..errors import InvalidArgumentError, LoopTerminatedError, SessionError
+from ..errors import LoopTerminatedError, SessionError
 from ..messages import Message
 from ..protocols import Instrument, Lease
 from .callers import Callers
@@ -96,15 +96,11 @@ class OpenSession:
             with suppress(SessionError):
                 self.loops.post(self.loops.find(command.loop or None).id, Cancel(command.input_id))
 
-    def check_ticket(self, input_id: str) -> None:
-        if self.state.position_of(input_id) is None:
-            raise InvalidArgumentError(f"session {self.id!r} has no ticket {input_id!r:.250}")
-
     async def end_of(self, input_id: str, deadline: float = math.inf) -> End | None:
         """Wait until an input's end is stored, or `deadline`. Raises `SessionError` if the session stops first."""
         hub, state = self.hub, self.state
         if not hub.has_ended(input_id):
-            self.check_ticket(input_id)
+            self.loops.check_ticket(input_id)
             with trio.move_on_at(deadline):
                 await hub.until(lambda: hub.has_ended(input_id))
             if not hub.has_ended(input_id):

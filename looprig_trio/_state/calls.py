@@ -59,7 +59,8 @@ def advance(
             events += _refuse(loop, call, results.denied(id, call.answer.reason or "a person said no."), limits)
         # Again after an approval: the policy, the request or the values may have changed.
         elif id not in facts.cleared and (call.shown or needs_screening(tool)):
-            to_screen += [(JobKind.SCREEN_CALL, id)] * may_go
+            if may_go:
+                to_screen.append((JobKind.SCREEN_CALL, id))
             may_start = False  # it holds up those behind it, so that calls start in order
         elif not (may_start := may_start and _has_room(turn, tool, starting, tools, limits)):
             continue

@@ -208,7 +208,8 @@ def _input_dropped(state: State, event: ev.InputDropped) -> None:
     for position in reversed(range(max(state.inputs[turn.id].position, loop.compacted), turn.ends_at)):
         if (role := loop.transcript[position - loop.compacted].role) == "assistant":
             break
-        positions += [position] * (role == "tool")
+        if role == "tool":
+            positions.append(position)
     _withdraw(loop, positions)
 
 

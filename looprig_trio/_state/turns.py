@@ -71,7 +71,7 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
     """Record a whole reply, which calls tools, answers, or has to be asked for again."""
     loop, message = state.loops[turn.loop_id], reply.message
     tags = loop.turn_tags()
-    if ToolCall in map(type, message.content):
+    if message.tool_calls:
         content = _with_own_ids(turn, message.content)
         own = AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated)
         return [_record(loop, reply, own)]
@@ -141,8 +141,9 @@ def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Fa
             cause = state.delegations.get(to_come.reports_on or "")
             if any(each is turn for each in state.turn_and_above(cause.turn_id if cause else to_come.from_turn)):
                 named[to_come.input_id] = None
-    for report in reports:  # one that has yet to be taken in gets its record, so that it can end
-        events += [report, ev.InputCancelled(**loop.tags(), input_id=report.input_id)] * (report.input_id in named)
+    for report in reports:
+        if report.input_id in named:  # it has yet to be taken in, and needs its record so that it can end
+            events += [report, ev.InputCancelled(**loop.tags(), input_id=report.input_id)]
     for id in named:
         if (input := state.inputs.get(id)) is not None and input.turn_id is None and input.withdrawn is None:
             events.append(ev.InputCancelled(**state.loops[input.accepted.loop_id].tags(), input_id=id))

@@ -124,12 +124,13 @@ def _expired(id: str) -> GateError:
 
 def complete(state: State, command: Complete, sent: Sent | None, limits: Limits) -> Verdict:
     """Give a call the result that has come from outside."""
-    id, result = command.result.call_id, sizes.fit(command.result, limits)
+    id = command.result.call_id
     if (verdict := _unless_open(state, id, command.digest, None if command.screened else sent)) is not None:
         return verdict
     found = state.find_call(id)
     assert found is not None
     loop, call = found
+    result = sizes.fit(command.result, limits)
     if not call.deferred:  # a quick webhook can overtake the tool that asked for it
         return [ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest, early=result)], None
     return [

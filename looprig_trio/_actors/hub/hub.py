@@ -182,7 +182,8 @@ class Hub:
                 self.gates.pop(id, None)
             else:
                 self.waits[id] = new.wait
-                self.gates.update({id: new.gate} if new.gate else {})
+                if new.gate is not None:
+                    self.gates[id] = new.gate
         self.ended = type(events[-1]) is ev.SessionStopped
         self._tell_observers(events, began)
         for subscription in self.subscriptions:
