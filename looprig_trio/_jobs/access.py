@@ -1,7 +1,6 @@
 """Screening a call before it runs: what it needs, and what the policy says of that."""
 
 import inspect
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import trio
 
 from .._base.clock import wall_time
 from .._base.kinds import Access, RequestValidationKind
+from .._base.logs import log
 from .._base.text import write_json
 from .._rig.definitions import Policy, Rig
 from .._rig.limits import Limits
@@ -22,8 +22,6 @@ from .approved import Approved, all_values
 from .context import CallScope
 from .json_schema import misfit
 from .wrong_loop import ADVICE, is_asyncio_under_trio
-
-log = logging.getLogger("looprig_trio")
 
 
 @attrs.frozen

@@ -4,9 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._base.logs import log
 from ..protocols import Instrument
-
-log = logging.getLogger("looprig_trio")
 
 METHODS = tuple(name for name in vars(Instrument) if not name.startswith("_"))
 _TRACE_CHARACTERS = 1024

@@ -2,7 +2,6 @@
 
 import contextvars
 import itertools
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -12,12 +11,12 @@ import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from ..errors import LooprigError, ToolError, find
 from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 T = TypeVar("T")
 
-log = logging.getLogger("looprig_trio")
 
 current_job: contextvars.ContextVar["Job[Any] | None"] = contextvars.ContextVar("job", default=None)
 

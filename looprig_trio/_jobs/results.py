@@ -1,7 +1,6 @@
 """From what a tool returned or raised to what the model is shown."""
 
-import logging
-
+from .._base.logs import log
 from .._base.text import clip
 from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
@@ -10,8 +9,6 @@ from .._state.sizes import fit
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
 from ..errors._base import safe_text
 from ..messages import Document, Image, Text, ToolResult
-
-log = logging.getLogger("looprig_trio")
 
 _PARTS = (Text, Image, Document)
 

@@ -4,7 +4,6 @@ A snapshot is only a cache. Whatever is wrong with one, it is ignored, and the j
 """
 
 import io
-import logging
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -13,6 +12,7 @@ from typing import Any, get_args
 import attrs
 import trio
 
+from .._base.logs import log
 from .._state import data
 from .._state.data import Input, State
 from .._state.fold import fold
@@ -21,8 +21,6 @@ from ..event import DurableEvent
 from ..messages import Message
 from . import codec
 from .journals import Journals
-
-log = logging.getLogger("looprig_trio")
 
 # Raise it when the fold changes what a field means. A change to the fields themselves is noticed by `_layout`.
 _FOLD_VERSION = 2

@@ -1,16 +1,14 @@
 """Reading plain types from JSON values, with msgspec."""
 
 import json
-import logging
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 from msgspec import inspect as types
 
+from .._base.logs import log
 from .coercion import fit
-
-log = logging.getLogger("looprig_trio")
 
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
 

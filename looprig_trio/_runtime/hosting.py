@@ -1,6 +1,5 @@
 """`open_runtime`: everything between entering and leaving the block."""
 
-import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -12,6 +11,7 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from .._jobs import probe
 from .._jobs.instruments import METHODS, combined
 from .._jobs.jobs import Jobs
@@ -34,9 +34,6 @@ from .runtime import Runtime
 from .sessions import Sessions
 from .signals import SIGNAL_GRACE, Watchdog, is_sigterm_handled
 from .watcher import Reactions, StoreWatcher
-
-log = logging.getLogger("looprig_trio")
-
 
 _LEAST_TO_CLOSE_MODELS = 0.1
 

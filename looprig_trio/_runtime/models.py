@@ -1,19 +1,17 @@
 """Opening and closing the models that are async context managers. They are resources of the runtime."""
 
-import logging
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import trio
 
 from .._base.interrupts import protected
+from .._base.logs import log
 from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
 from .._rig.definitions import Rig
 from ..errors import ResourceError
 from ..models import Fallback
-
-log = logging.getLogger("looprig_trio")
 
 
 @protected

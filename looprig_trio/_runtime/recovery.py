@@ -1,17 +1,14 @@
 """Finding the sessions that have work to do and no owner, and restoring them."""
 
-import logging
-
 import trio
 
 from .._base.clock import wall_time
+from .._base.logs import log
 from .._session.handle import Session
 from .._session.opening import Opening
 from ..errors import LeaseHeldError, SessionNotFoundError
 from ..errors._base import log_text
 from .sessions import Sessions
-
-log = logging.getLogger("looprig_trio")
 
 _OPENING_AT_ONCE = 16
 _PLACE_SECONDS = 0.5  # after which one that is still opening makes room for the next

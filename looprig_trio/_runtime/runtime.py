@@ -1,12 +1,12 @@
 """What a user holds of a runtime."""
 
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import trio
 
 from .._base.interrupts import protected
+from .._base.logs import log
 from .._journal.journals import check_session_id
 from .._journal.transcript import read_for_fork
 from .._rig.definitions import Rig
@@ -21,8 +21,6 @@ from .client import Client
 from .recovery import recover
 from .router import Router
 from .sessions import Sessions
-
-log = logging.getLogger("looprig_trio")
 
 
 @protected

@@ -1,12 +1,9 @@
 """Failures that no caller is there to receive. They are kept for the shutdown report, and logged if it is far off."""
 
-import logging
-
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from .._jobs.site import Lifecycle
 from ..errors._base import foreign_cause
-
-log = logging.getLogger("looprig_trio")
 
 _KEPT = 100
 

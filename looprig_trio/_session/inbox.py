@@ -4,7 +4,6 @@ Commands are applied in order. `CommandApplied` then records each one's position
 stored is the command removed. A crash before the record has the next owner apply it again, which changes nothing.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ import trio
 from .._actors.hub.hub import Hub
 from .._base.interrupts import protected
 from .._base.kinds import StopReason
+from .._base.logs import log
 from .._jobs.jobs import Job, Jobs
 from .._jobs.site import Until
 from .._journal.journals import Journals
@@ -25,8 +25,6 @@ from ..protocols import Lease, Mail
 from ..stores._retries import is_passing
 from .intake import Intake
 from .loops import Loops
-
-log = logging.getLogger("looprig_trio")
 
 _PAGE = 32
 

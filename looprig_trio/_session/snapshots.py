@@ -4,12 +4,12 @@ With no compaction the state holds all that the journal does, and a snapshot wou
 """
 
 import io
-import logging
 from collections.abc import Sequence
 
 import trio
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from .._jobs.jobs import Job
 from .._journal.replay import BYTES_PER_TURN, snapshot_lines
 from .._rig.limits import phase_timeouts
@@ -18,8 +18,6 @@ from ..errors._base import log_text
 from ..event import DurableEvent, LiveEvent
 from ..protocols import Lease
 from .open_session import OpenSession
-
-log = logging.getLogger("looprig_trio")
 
 _FEWEST_RECORDS = 64
 _IDS_PER_RECORD = 32  # a snapshot holds every input's id, so a long session takes them further apart

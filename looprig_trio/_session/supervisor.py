@@ -13,7 +13,7 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
-from .._base.logs import log_trouble
+from .._base.logs import log, log_trouble
 from .._jobs import probe
 from .._jobs.instruments import combined
 from .._jobs.jobs import Jobs
@@ -42,8 +42,6 @@ from .teardown import Teardown
 
 if TYPE_CHECKING:
     from .workspace import SessionWorkspace
-
-log = logging.getLogger("looprig_trio")
 
 
 @protected

@@ -1,6 +1,5 @@
 """A session's directory: its lease, and its checkpoints and rewinds, which run one at a time in order."""
 
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Container, Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ import trio
 from .._actors.hub.hub import Hub
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.logs import log
 from .._jobs.jobs import Job
 from .._jobs.site import Environment
 from .._journal.journals import Journals
@@ -32,7 +32,6 @@ from ..workspace._snapshot import BATCH_BYTES, Snapshot
 T = TypeVar("T")
 Work: TypeAlias = Job[WorkspaceCheckpointed]
 
-log = logging.getLogger("looprig_trio")
 
 _WATCH_SECONDS = 1.0
 

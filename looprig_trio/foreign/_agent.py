@@ -1,6 +1,5 @@
 """One agent's process, and the JSON-RPC connection to it. It is asked one thing at a time."""
 
-import logging
 import subprocess
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,14 +10,13 @@ import trio
 from acp import schema
 from pydantic import BaseModel
 
+from .._base.logs import log
 from .._base.text import clip, printable
 from .._pipes.jsonrpc import METHOD_NOT_FOUND, Inbox, Outbox, parse
 from .._pipes.process import environment, open_process_group
 from .._rig.limits import KIB, MIB
 from ..errors import ModelError
 from ._options import AgentOptions
-
-log = logging.getLogger("looprig_trio")
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -1,6 +1,5 @@
 """What is said to an agent before its first prompt: the greeting, logging in, and opening its conversation."""
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +8,10 @@ import trio
 from acp import PROTOCOL_VERSION, schema
 from pydantic import BaseModel
 
+from .._base.logs import log
 from ..errors import ModelError
 from ..protocols import ForeignTurn
 from ._agent import Agent, M
-
-log = logging.getLogger("looprig_trio")
 
 _A_KEY = re.compile("key|token", re.IGNORECASE)
 

@@ -1,7 +1,6 @@
 """One prompt to an agent, with its updates and permission requests."""
 
 import base64
-import logging
 from typing import Any
 from urllib.parse import quote
 
@@ -9,6 +8,7 @@ import trio
 from acp import schema
 
 from .._base.kinds import Decision
+from .._base.logs import log
 from .._base.text import size_of
 from ..errors import ModelError
 from ..messages import AssistantMessage, Document, Image, Reasoning, Text, Usage
@@ -16,8 +16,6 @@ from ..protocols import Emit, ForeignTurn, ModelResponse
 from ._agent import CANCELLED, PERMISSION, Agent, dump, load
 from ._handshake import try_logins
 from ._permission import choose_option, describe_call, requirement_for
-
-log = logging.getLogger("looprig_trio")
 
 _OPEN_PERMISSIONS = 64
 _CALLS_KEPT = 256

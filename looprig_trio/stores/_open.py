@@ -1,6 +1,5 @@
 """Opening what a `store` argument names, and migrating it."""
 
-import logging
 import os
 import re
 from collections.abc import AsyncIterator
@@ -8,13 +7,12 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from .._base.logs import log
 from ..errors import DefinitionError, InvalidArgumentError, StoreError
 from ..protocols._store import Store, missing_methods
 from ._database import DatabaseStore
 from ._deadline import Deadline
 from ._migrations import VERSION
-
-log = logging.getLogger("looprig_trio")
 
 _MIGRATE_TIMEOUT = 5.0  # for each call but the migration itself
 _CLOSE_SECONDS = 0.9  # what the default shutdown bound leaves of 30

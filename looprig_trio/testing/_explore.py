@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import attrs
 import trio
 
+from .._base.logs import log
 from .._base.text import printable
 from ..errors import InvalidArgumentError, LooprigError
 from . import _internals
@@ -20,7 +21,6 @@ from ._unmarked import UnmarkedRun
 
 __tracebackhide__ = True  # pytest leaves this module's frames out
 
-log = logging.getLogger("looprig_trio")
 
 _MOST_RAISED = 20
 

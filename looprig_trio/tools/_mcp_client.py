@@ -1,7 +1,6 @@
 """A session's MCP servers as tools. Connections are opened on use, opened again when lost, and closed together."""
 
 import json
-import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import trio
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
+from .._base.logs import log
 from .._base.text import clip
 from .._rig.limits import KIB
 from ..errors import OutcomeUnknownError, ResourceError, ToolError, find
@@ -24,8 +24,6 @@ from ._mcp_options import ServerOptions
 from ._mcp_selection import select
 from ._mcp_transport import http_statuses
 from ._mcp_values import coerced, content_of, valid_names, with_valid_characters
-
-log = logging.getLogger("looprig_trio")
 
 _MAX_INSTRUCTIONS = 32 * KIB
 # The SDK makes these up when it has no usable reply, so they say nothing of what the server did.

@@ -1,6 +1,5 @@
 """One connection to an MCP server: finding a way to talk to it, keeping its list of tools current, and calling."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from trio_util import AsyncValue
 
+from .._base.logs import log
 from ..errors import LooprigError
 from ..errors._base import describe, first_error
 from ..protocols import Tool
@@ -22,8 +22,6 @@ from ._mcp_options import ServerOptions
 from ._mcp_selection import check_names
 from ._mcp_transport import Stdio, http_statuses, open_http, open_sse
 from ._mcp_values import repaired_tool
-
-log = logging.getLogger("looprig_trio")
 
 _MAX_PAGES = 1000
 _RELIST_SECONDS = 30

@@ -1,7 +1,6 @@
 """How messages reach an MCP server. Stdio is our own, since the SDK's can leave a grandchild running."""
 
 import json
-import logging
 import os
 import subprocess
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -18,11 +17,10 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import CONNECTION_CLOSED, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
+from .._base.logs import log
 from .._pipes.process import environment, open_process_group
 from .._rig.limits import MIB
 from ._mcp_options import ServerOptions
-
-log = logging.getLogger("looprig_trio")
 
 _MAX_MESSAGE = 64 * MIB
 _UNSENT_MESSAGES = 256  # room for cancellations, for which the SDK would wait under a shield

@@ -1,6 +1,5 @@
 """A session's two lanes: the checks on a request, admission, closing and poison."""
 
-import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +17,7 @@ from ..._base.kinds import (
     RequestReason,
     SessionErrorKind,
 )
+from ..._base.logs import log
 from ..._base.text import dump_json, size_of
 from ..._jobs.site import Environment, Session, Site
 from ..._rig.definitions import Hustle
@@ -36,8 +36,6 @@ from ...protocols import HustleOutcome
 from . import actor
 from .run import HustleRun
 from .work import Work
-
-log = logging.getLogger("looprig_trio")
 
 
 def do_nothing(_: object) -> None:

@@ -1,7 +1,6 @@
 """One run of a hustle: one start record, one terminal record and one finalizer call, whatever cancels it."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from looprig_actors import ActorExitedError, PendingReply, Ref
 from ..._base.interrupts import protected
 from ..._base.kinds import EvidenceReason, Lane, QueueFailureReason, RunReasonCode, RunStage, SessionErrorKind
 from ..._base.kinds import ShutdownCleanupPhase as Phase
+from ..._base.logs import log
 from ..._jobs import probe
 from ..._jobs.jobs import Job
 from ..._rig.definitions import Loop
@@ -35,8 +35,6 @@ from ...errors._hustle import attach
 from ...protocols import HustleOutcome
 from . import actor
 from .work import Output, Work
-
-log = logging.getLogger("looprig_trio")
 
 
 class RunOwner(Protocol):

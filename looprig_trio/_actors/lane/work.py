@@ -5,7 +5,6 @@ hold these frames, and with them the messages.
 """
 
 import inspect
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import attrs
 import trio
 
 from ..._base.kinds import EvidenceReason, OutputReason, RunStage, ToolResponseReason, ToolStatus
+from ..._base.logs import log
 from ..._base.text import size_of
 from ..._jobs.access import screen
 from ..._jobs.context import CallScope
@@ -35,8 +35,6 @@ from ...errors import (
 )
 from ...messages import AssistantMessage, Message, Text, ToolCall, ToolResult, UserMessage
 from ...protocols import Model, ModelRequest, Tool
-
-log = logging.getLogger("looprig_trio")
 
 
 @attrs.frozen

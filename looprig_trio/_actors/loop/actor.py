@@ -1,6 +1,5 @@
 """A loop's actor. For each message it decides, publishes, plans, starts what is wanted and cancels what is not."""
 
-import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from looprig_actors import Mailbox, Ref, ReplyTo, spawn
 from ... import event as ev
 from ..._base.clock import wall_time
 from ..._base.kinds import SessionErrorKind
+from ..._base.logs import log
 from ..._jobs.context import CallScope
 from ..._jobs.jobs import Job
 from ..._jobs.site import Site
@@ -30,8 +30,6 @@ from ...messages import ToolCall
 from ...protocols import Tool, TurnInfo
 from .jobs import CallJob, ScreenJob, StepJob, SuspectJob, TurnJob
 from .step import fixed_tools
-
-log = logging.getLogger("looprig_trio")
 
 E = TypeVar("E", bound=ev.DurableEvent)
 

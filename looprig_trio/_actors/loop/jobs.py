@@ -1,6 +1,5 @@
 """The jobs of a turn. Each runs in a task of its own, and reports how it ended as a command for the rules."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +9,7 @@ import trio
 from ..._base.clock import wall_time
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.kinds import TurnFailureReason as Failure
+from ..._base.logs import log
 from ..._jobs.access import Screening, gate_expiry, screen
 from ..._jobs.approved import Approved
 from ..._jobs.context import CallScope
@@ -31,8 +31,6 @@ from ...messages import AssistantMessage, ToolCall, ToolResult
 from ...protocols import Deferred, Tool
 from .foreign import Prompt
 from .step import Stepped, Stream, restore_tools, take_step
-
-log = logging.getLogger("looprig_trio")
 
 T = TypeVar("T")
 ReportTo: TypeAlias = Callable[[Any], None]

@@ -1,12 +1,12 @@
 """The job that gets one reply from a loop's model."""
 
 import inspect
-import logging
 from collections.abc import Sequence
 
 import attrs
 import trio
 
+from ..._base.logs import log
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
 from ..._jobs.model_call import ModelCall
@@ -18,8 +18,6 @@ from ...errors import DefinitionError, LooprigError, ModelError
 from ...event import ModelRetrying, TokenDelta
 from ...messages import AssistantMessage
 from ...protocols import ModelRequest, Tool
-
-log = logging.getLogger("looprig_trio")
 
 _COMPACT_AT = 0.8
 
