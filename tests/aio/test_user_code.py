@@ -109,6 +109,21 @@ async def test_only_the_mark_says_where_a_function_runs():
 
 
 @on_asyncio
+async def test_a_tool_that_counts_its_own_calls_runs_on_asyncio():
+    class Counted:
+        calls = 0
+
+        async def __call__(self, arguments, ctx):
+            self.calls += 1
+            return await uses_asyncio(f"call {self.calls}")
+
+    counted = lr.protocols.Tool(name="counted", description="", schema={"type": "object"}, run=Counted())
+    async with running(lr.Loop("a", model=Script(call("counted")), tools=[counted])) as session:
+        await session.ask("go")
+        assert await texts(session) == ["call 1"]
+
+
+@on_asyncio
 async def test_all_of_ctx_works():
     log = []
 
