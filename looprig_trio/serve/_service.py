@@ -8,8 +8,8 @@ from trio_util import AsyncValue, move_on_when
 
 from .. import Runtime
 from .._base.logs import log
-from ..aio import runs_on_trio
 from ..errors import SessionError, SessionErrorKind
+from ..protocols.bridge import runs_on_trio
 from ._access import Access
 from ._answers import with_causes
 

@@ -148,12 +148,12 @@ def open_text_file(
         need_regular(status := os.fstat(descriptor))
         if status.st_size > limit:
             raise OSError(errno.EFBIG, f"Larger than the limit of {limit // 2**20} MiB")
+        head = os.pread(descriptor, 8192, 0)
+        if encoding := next((name for bom, name in _OTHER_BOMS.items() if head.startswith(bom)), None):
+            raise NotUtf8Error(f"Its encoding is {encoding}")
+        if b"\0" in head:
+            raise OSError(errno.EILSEQ, "Binary, or text in UTF-16 and not UTF-8")
         with open(descriptor, "rb", closefd=False) as file:
-            head = os.pread(descriptor, 8192, 0)
-            if encoding := next((name for bom, name in _OTHER_BOMS.items() if head.startswith(bom)), None):
-                raise NotUtf8Error(f"Its encoding is {encoding}")
-            if b"\0" in head:
-                raise OSError(errno.EILSEQ, "Binary, or text in UTF-16 and not UTF-8")
             if guard is not None:
                 guard(file)
             yield file
