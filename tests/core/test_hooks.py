@@ -94,6 +94,7 @@ class Watched(lr.MemoryStore):
 
     async def append(self, lease, expected, records, summary):
         self.written += b"".join(records) + summary.details
+        self.written += b"".join(entry.data for entry in summary.changes.values() if entry)
         await super().append(lease, expected, records, summary)
 
     async def post(self, session_id, id, data, *, urgent=False):

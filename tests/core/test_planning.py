@@ -11,6 +11,7 @@ import trio
 import looprig_trio as lr
 from looprig_trio import errors, event
 from looprig_trio.testing import FunctionModel
+from restarts import of, texts
 from support import Script, call, journal, names, results, running
 
 NOTE = "[The user withdrew this message.]"
@@ -18,10 +19,6 @@ NOTE = "[The user withdrew this message.]"
 
 def on_each_input(*calls):
     return FunctionModel(lambda request: list(calls) if request.messages[-1].role == "user" else "done")
-
-
-def texts(messages):
-    return [message.text for message in messages]
 
 
 @pytest.mark.parametrize("delay", [0, 30])
@@ -110,7 +107,7 @@ async def test_a_tool_that_has_grace_can_still_submit_through_a_slow_hook(in_a_c
         await trio.sleep(1)
     events = await journal(store)
     assert [each.message.text for each in events if getattr(each, "from_turn", None)] == ["CHECK IT", "AND AGAIN"]
-    assert [each.result.text for each in events if isinstance(each, event.ToolCallCompleted)] == ["charged"]
+    assert [each.result.text for each in of(event.ToolCallCompleted, events)] == ["charged"]
 
 
 @pytest.mark.parametrize(("options", "state"), [({"approval": True}, "waiting_on_gate"), ({}, "waiting_on_result")])
@@ -187,7 +184,7 @@ async def test_mail_is_held_to_the_limits_of_the_owner_that_reads_it(autojump_cl
             await client.ref("s").submit("x" * 2000)
     async with running(lr.Rig(lr.Loop("m", model=model), limits=lr.Limits(input_bytes=1000)), store) as session:
         await session.wait_idle()
-    [applied] = [each for each in await journal(store) if isinstance(each, event.CommandApplied)]
+    [applied] = of(event.CommandApplied, await journal(store))
     assert (model.requests, "InputTooLargeError" in applied.outcome_json) == ([], True)
 
 
@@ -264,7 +261,7 @@ async def test_compaction_forgets_finished_children_and_gates_and_still_knows_th
         await session.ask("and that is all")
         await session.compact()
         await trio.sleep(1)
-        [compacted] = [each for each in await runtime.read_events("s") if isinstance(each, event.Compacted)]
+        [compacted] = of(event.Compacted, await runtime.read_events("s"))
         assert (len(compacted.forgotten), b"slow" in store.latest, b"bulky" in store.latest) == (10, True, False)
         await session.shutdown()
 

@@ -1,6 +1,5 @@
 """What 0.1.0 stored still opens, whole. Nothing here shares code with make.py, which may move on."""
 
-import json
 import re
 import sqlite3
 from contextlib import closing
@@ -234,4 +233,4 @@ async def test_its_children_compaction_and_history_go_on_under_the_new_format(v1
         assert await session.history() == history
         assert (await session.ask("Write a note.", key="note", context={"user": "ada"})).text == "wrote it"
         assert (await session.ask("Who is there?")).loop == "billing"
-    assert {json.loads(data)["v"] for (data,) in sql(v1, "SELECT data FROM looprig_records")} == {1, codec.VERSION}
+    assert {record["v"] for record in records_in(v1)} == {1, codec.VERSION}

@@ -74,7 +74,7 @@ async def test_a_bare_app_is_served_and_a_client_that_reads_nothing_does_not_hol
             await send({"type": "http.response.start", "status": 200, "headers": []})
             await send({"type": "http.response.body", "body": bytes(50_000_000)})
 
-    with socket.socket() as stalled:
+    with trio.fail_after(30), socket.socket() as stalled:
         async with served(flood) as http:
             stalled.connect(("127.0.0.1", http.base_url.port))
             stalled.sendall(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n")
@@ -94,9 +94,10 @@ async def test_a_lifespan_that_fails_to_start_is_raised():
 
 
 async def test_the_app_itself_is_served_until_its_runtime_has_closed():
-    async with trio.open_nursery() as nursery, lr.open_runtime(rig, store=lr.MemoryStore()) as runtime:
-        app = create_app(runtime, authorize=bearer_token(TOKEN))
-        nursery.start_soon(run_server, app, socket.create_server(("127.0.0.1", 0)))
+    with trio.fail_after(30):
+        async with trio.open_nursery() as nursery, lr.open_runtime(rig, store=lr.MemoryStore()) as runtime:
+            app = create_app(runtime, authorize=bearer_token(TOKEN))
+            nursery.start_soon(run_server, app, socket.create_server(("127.0.0.1", 0)))
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, lr.errors.StoreError])

@@ -1,16 +1,15 @@
 """What is drawn is what the journal knows."""
 
 import json
-import sqlite3
 import time
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import attrs
 import pytest
 import trio
 
 import looprig_trio as lr
+from format.helpers import loaded
 from looprig_trio import event as ev
 from looprig_trio import timeline
 from support import Script, call, running, until
@@ -220,8 +219,7 @@ async def test_an_unknown_event_is_a_mark(store, autojump_clock):
 
 
 async def test_every_record_of_format_1_is_drawn(tmp_path):
-    with closing(sqlite3.connect(path := tmp_path / "v1.db")) as db:
-        db.executescript((Path(__file__).parents[1] / "format/v1.sql").read_text())
+    path = loaded("v1.sql", tmp_path / "v1.db")
     await lr.stores.migrate(path)
     page = await draw(path, "story")
     assert not [bar for bar in page.bars if "Fields" in bar.facts]

@@ -8,6 +8,7 @@ import pytest
 import looprig_trio as lr
 from looprig_trio.tools import Files
 from support import Script, call, results, running, until
+from workspace.helpers import write
 
 KEY = "hunter2"
 PEM = f"-----BEGIN RSA PRIVATE KEY-----\n{KEY}\n-----END RSA PRIVATE KEY-----\n"
@@ -22,12 +23,6 @@ ORDINARY_NAMES = """
     .git/HEAD .gitignore .ssh/known_hosts venv/.env/site.py credentials.example.json docs/credentials.md
     secrets/store.py
 """.split()  # noqa: SIM905
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
 
 
 async def use(root, *calls, access=None, **rig_options):
