@@ -53,14 +53,14 @@ class Bench(ExitStack):
 
     @cached_property
     def first_release_python(self):
-        """The words that start our interpreter with the first release in place of today's code."""
+        """The words that start our interpreter with version 0.1.0 in place of today's code."""
         archive = self.folder / "first.tar"
         output_of("git", "-C", HERE.parent, "archive", "-o", archive, FIRST_RELEASE, "looprig_trio", "actors")
         output_of("tar", "-xf", archive, "-C", self.folder)
         python = ["env", f"PYTHONPATH={self.folder}:{self.folder / 'actors'}:{HERE}", sys.executable, "-P"]
         found = output_of(*python, "-c", "import looprig_trio; print(looprig_trio.__file__)")
         if not found.startswith(str(self.folder)):
-            raise RunFailedError(f"{found.strip()} was imported in place of the first release")
+            raise RunFailedError(f"{found.strip()} was imported in place of version 0.1.0")
         return python
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-OURS, FIRST, FLOOR = "looprig-trio", "First release", "Floor"
+OURS, FIRST, FLOOR = "looprig-trio", "0.1.0", "Floor"
 
 
 @dataclass

@@ -4,7 +4,7 @@
     python benchmarks/old_session.py wake STORE                    restore it, and have one more turn
     python benchmarks/old_session.py replay STORE                  restore it with no snapshot
 
-The last two work on a copy of the store. The first release can run this file too.
+The last two work on a copy of the store. Version 0.1.0 can run this file too.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The rows in which looprig-trio runs beside its first release, its floor and its peers."""
+"""The rows in which looprig-trio runs beside version 0.1.0, its floor and its peers."""
 
 import sys
 
@@ -40,8 +40,8 @@ MODULES = {
     AGNO: "agno.agent",
     DBOS: "dbos",
 }
-HEADER = ["", OURS, FLOOR, "First release / ours", "Peer", "Peer / ours", "Target"]
-HTTP_HEADER = ["CPU time", OURS, FLOOR, "Ours / floor", "First release / ours", AGENTS, "Peer / ours", "Target"]
+HEADER = ["", OURS, FLOOR, f"{FIRST} / ours", "Peer", "Peer / ours", "Target"]
+HTTP_HEADER = ["CPU time", OURS, FLOOR, "Ours / floor", f"{FIRST} / ours", AGENTS, "Peer / ours", "Target"]
 FAR_BEHIND = 1.3
 ALWAYS_REPEATED = [(AGNO, "memory"), (DBOS, "sqlite")]  # the targets name them
 

@@ -136,7 +136,7 @@ SECTIONS = [
         },
         ("agno", "dbos", "openai-agents", "langgraph", "pydantic-ai-slim", "pykka"),
     ),
-    Section("old", ["", OURS, FIRST, "First release / ours", "Target"], {"old": old_session}),
+    Section("old", ["", OURS, FIRST, f"{FIRST} / ours", "Target"], {"old": old_session}),
     Section("growth", ["", "Measured", "Target"], {"length": length, "restore": restore, "idle": idle, "churn": churn}),
     Section("http", races.HTTP_HEADER, {"http": races.http}, ("openai-agents", "openai")),
     Section(

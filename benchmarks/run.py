@@ -95,7 +95,7 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="rows or sections; all of them by default")
     parser.add_argument("--quick", action="store_true", help="one round, at small sizes")
-    parser.add_argument("--no-peers", action="store_true", help="only looprig-trio, its first release and the floors")
+    parser.add_argument("--no-peers", action="store_true", help="only looprig-trio, version 0.1.0 and the floors")
     parser.add_argument("--write", action="store_true", help="rewrite those sections of docs/performance.md")
     options = parser.parse_args()
     known = {name for section in SECTIONS for name in (section.name, *section.rows)}
