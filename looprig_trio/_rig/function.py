@@ -229,7 +229,7 @@ def tool(
         def run(arguments: dict[str, Any], ctx: ToolContext) -> Awaitable[Any]:
             return function.call(read(arguments, own_context(ctx)), ctx, in_thread=True)
 
-        run._looprig_function = fn  # type: ignore[attr-defined]  # `aio` picks the event loop by it
+        run.looprig_function = fn  # type: ignore[attr-defined]  # `aio` picks the event loop by it
         return make(
             function=fn,
             name=tool_name,

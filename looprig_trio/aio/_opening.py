@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -12,7 +13,6 @@ import trio
 
 import looprig_trio as lr
 
-from .._base.logs import log
 from ..protocols.bridge import carrier, runs_on_trio
 from . import _guest
 from ._calls import HostCall, TrioCall, unfinished
@@ -21,6 +21,7 @@ from ._rig import carry, hosted, hosted_rig
 
 __all__ = ["connect", "open_runtime", "runs_on_trio"]
 
+log = logging.getLogger("looprig_trio")
 
 P = ParamSpec("P")
 T = TypeVar("T")

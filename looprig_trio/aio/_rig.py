@@ -56,7 +56,7 @@ def _is_plain(fn: Any) -> bool:
 
 
 def _tool(tool: Tool) -> Tool:
-    body = getattr(tool.run, "_looprig_function", tool.run)  # the `run` that `@tool` makes names the user's function
+    body = getattr(tool.run, "looprig_function", tool.run)  # the `run` that `@tool` makes names the user's function
     changes: dict[str, object] = {}
     if tool.prepare is not None and not needs_trio(tool.prepare):
         changes["prepare"] = _with_ctx(tool.prepare)

@@ -1,6 +1,7 @@
 """JSON responses, and the problem details (RFC 9457) that each error becomes."""
 
 import json
+import logging
 import re
 import traceback
 from collections.abc import Mapping
@@ -11,8 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from .. import errors
-from .._base.logs import log
 from ..errors import GateErrorKind, RejectReason, SessionErrorKind
+
+log = logging.getLogger("looprig_trio")
 
 _DETAIL_LENGTH = 1000
 _LOGGED_CAUSES = 10

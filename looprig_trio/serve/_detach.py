@@ -7,6 +7,7 @@ The app runs in a task of the runtime, and the server's task only waits for it. 
   return, which makes Hypercorn close the connection, which ends the write.
 """
 
+import logging
 import math
 from contextlib import suppress
 from functools import partial
@@ -14,10 +15,11 @@ from functools import partial
 import trio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._base.logs import log
 from ..errors import SessionErrorKind
 from ._answers import Problem
 from ._service import Service
+
+log = logging.getLogger("looprig_trio")
 
 _LINGER_SECONDS = 2
 _WRITE_BYTES = 64 * 1024

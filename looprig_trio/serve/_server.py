@@ -18,8 +18,9 @@ from hypercorn.typing import ConnectionState, LifespanState
 from starlette.types import ASGIApp
 from trio_util import move_on_when, run_and_cancelling
 
-from .._base.logs import log
 from ._service import Service, open_services
+
+log = logging.getLogger("looprig_trio")
 
 _CLOSE_SECONDS = 1
 

@@ -1,5 +1,6 @@
 """What the app does between requests. It runs as a task of the runtime, since a mounted app gets no lifespan."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -7,11 +8,12 @@ import trio
 from trio_util import AsyncValue, move_on_when
 
 from .. import Runtime
-from .._base.logs import log
+from ..aio import runs_on_trio
 from ..errors import SessionError, SessionErrorKind
-from ..protocols.bridge import runs_on_trio
 from ._access import Access
 from ._answers import with_causes
+
+log = logging.getLogger("looprig_trio")
 
 _RECOVERED_AT_ONCE = 100
 _DRAIN_SECONDS = 1
