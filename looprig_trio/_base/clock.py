@@ -1,4 +1,4 @@
-"""The time of day, for whatever is due at a time that has to outlast the process."""
+"""The time of day in this run of Trio, which all its stores share. A runtime asks its `World`."""
 
 import sys
 import time

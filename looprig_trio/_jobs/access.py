@@ -7,12 +7,10 @@ from typing import Any
 import attrs
 import trio
 
-from .._base.clock import wall_time
 from .._base.kinds import Access, RequestValidationKind
 from .._base.logs import log
 from .._base.text import write_json
 from .._rig.definitions import Policy, Rig
-from .._rig.limits import Limits
 from ..errors import RequestValidationError, ToolError
 from ..event import Candidate, Requirement
 from ..messages import ToolCall
@@ -21,6 +19,7 @@ from ..protocols._access import Grant, Request
 from .approved import Approved, all_values
 from .context import CallScope
 from .json_schema import misfit
+from .site import Environment
 from .wrong_loop import ADVICE, is_asyncio_under_trio
 
 
@@ -60,8 +59,8 @@ def use_of(name: str) -> Requirement:
     return Requirement(kind="tool", match=name, description=f"Use {name}", candidates=[rule])
 
 
-def gate_expiry(limits: Limits) -> float | None:
-    return None if limits.gate_timeout is None else wall_time() + limits.gate_timeout
+def gate_expiry(env: Environment) -> float | None:
+    return None if env.limits.gate_timeout is None else env.world.now() + env.limits.gate_timeout
 
 
 def check_against_schema(arguments: dict[str, Any], schema: Mapping[str, Any]) -> None:

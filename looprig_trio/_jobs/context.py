@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._base.clock import is_virtual
 from .._base.interrupts import protected
 from .._rig.limits import Limits
 from ..event import ToolProgress
@@ -106,5 +105,5 @@ class CallScope(LoopScope):
         job = current_job.get()
         assert job is not None, "a ToolContext works only inside its own call"
         # A test's clock jumps while a thread works, which would use up `prepare_timeout` at once.
-        with job.off_the_clock() if is_virtual() and not self.ran else nullcontext():
+        with job.off_the_clock() if self.site.env.world.is_virtual and not self.ran else nullcontext():
             return await self.site.env.threads.run(job, fn)

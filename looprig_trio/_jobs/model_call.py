@@ -1,6 +1,5 @@
 """The one way to call a model, for loops and hustles: hooks, retries, fallbacks, the silence deadline, tokens."""
 
-import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from ..errors import GuardError, ModelError
 from ..messages import Usage
 from ..models._fallback import Fallback, first_answer
 from ..protocols import Model, ModelAttempt, ModelRequest, ModelResponse
-from . import hooks, probe
+from . import hooks
 from .context import LoopScope
 from .jobs import sole_error
 from .site import Site
@@ -105,7 +104,7 @@ class ModelCall:
                 error = sole_error(raised)
                 if not isinstance(error, ModelError):
                     raise
-            jitter = 1 if probe.current() else random.uniform(0.75, 1)
+            jitter = self._site.env.world.random.uniform(0.75, 1)
             backoff = min(0.5 * 2 ** min(retries, 6) * jitter, self._limits.max_retry_delay)
             delay = error.retry_after if error.retry_after is not None and error.retry_after >= 0 else backoff
             if not error.retryable or retries == self._limits.model_retries or delay > self._limits.max_retry_delay:

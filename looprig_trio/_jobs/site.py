@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from .._base.kinds import SessionErrorKind
+from .._base.world import World
 from .._rig.definitions import ForeignLoop, Loop, Rig
 from .._rig.limits import Limits
 from .._state.commands import Command, Sent
@@ -48,6 +49,7 @@ class Environment:
     """What a session's user code runs with."""
 
     session_id: str
+    world: World
     rig: Rig
     limits: Limits
     deps: Any

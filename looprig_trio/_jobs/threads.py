@@ -7,7 +7,6 @@ import trio
 
 from .._base.interrupts import protected
 from ..errors import ToolError
-from . import probe
 from .jobs import Job, Jobs
 
 T = TypeVar("T")
@@ -31,15 +30,15 @@ class _Thread:
 
 @protected
 class Threads:
-    """A runtime's threads: `limit` at work, and about as many again left behind."""
+    """A runtime's threads: `limit` at work, and about as many again left behind. If `inline`, it starts none."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, *, inline: bool) -> None:
         self._slots = trio.Semaphore(limit)
-        self._limit = limit
+        self._limit, self._inline = limit, inline
         self.abandoned: dict[_Thread, Job[Any]] = {}
 
     async def run(self, job: Job[Any], fn: Callable[[], T]) -> T:
-        if probe.current():
+        if self._inline:
             return fn()
         with job.off_the_clock():
             await self._slots.acquire()

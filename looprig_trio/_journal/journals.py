@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import trio
 
+from .._base.world import World
 from ..errors import (
     BlobIntegrityError,
     BlobUnavailableError,
@@ -36,8 +37,8 @@ def check_session_id(session_id: object) -> None:
 class Journals:
     """A store as the runtime calls it: a call has `timeout` seconds, and an outage may last `patience` seconds."""
 
-    def __init__(self, store: Store, timeout: float, patience: float = 0) -> None:
-        self.store, self.timeout, self.patience = store, timeout, patience
+    def __init__(self, store: Store, timeout: float, patience: float = 0, world: World | None = None) -> None:
+        self.store, self.timeout, self.patience, self.world = store, timeout, patience, world or World()
 
     async def ride_out(self, call: Callable[[], Awaitable[T]], *, repeatable: bool = False) -> T:
         """Await `call()`, and try again as `Retries` allows."""

@@ -1,7 +1,5 @@
 """A runtime's writer leases, renewed together by one task that no tool can hold up."""
 
-import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -33,7 +31,7 @@ class Leases:
 
     def __init__(self, journals: Journals, ttl: float) -> None:
         self._journals, self._store, self._bounded, self._ttl = journals, journals.store, journals.bounded, ttl
-        self.holder = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
+        self.holder = f"{journals.world.process}:{journals.world.new_token()[-8:]}"
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
         self._is_behind = False  # whether the latest renewal failed for any lease
@@ -68,7 +66,9 @@ class Leases:
     async def keep_renewed(self) -> NoReturn:
         period = self._ttl / 3
         while True:
-            await trio.sleep(min(period / 4, LONGEST_PAUSE) if self._is_behind else period)
+            await self._journals.world.next_round(
+                min(period / 4, LONGEST_PAUSE) if self._is_behind else period, renews=True
+            )
             cutoff = trio.current_time() - period
             await self._renew(
                 [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= cutoff]

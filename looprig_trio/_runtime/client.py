@@ -8,6 +8,7 @@ import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, SessionState
+from .._base.world import new_world
 from .._journal.journals import Journals, check_session_id
 from .._journal.leases import Leases
 from .._journal.status import SessionStatus, listed_status, read_status
@@ -144,15 +145,15 @@ class Client:
 async def connect(store: str | os.PathLike[str] | Store) -> AsyncIterator[Client]:
     """Open a store that exists, as `open_runtime` takes one. Raises `StoreError` if it cannot be opened."""
     await trio.lowlevel.checkpoint()
-    timeout = Limits().store_timeout
+    timeout, world = Limits().store_timeout, new_world.get()()
     async with open_store(store, timeout, create=False) as opened:
-        journals = Journals(opened, timeout)
+        journals = Journals(opened, timeout, 0, world)
         leases = Leases(journals, LEASE_TTL)
         watcher, failure = StoreWatcher(journals, leases.holder, LEASE_TTL), None
         async with trio.open_nursery() as nursery:
             watcher.start(nursery, None)
             try:
-                yield Client(Router(journals, Checks(_NO_RIG), watcher, None), leases)
+                yield Client(Router(journals, Checks(_NO_RIG, world, world.new_id), watcher, None), leases)
             except BaseException as error:
                 failure = error  # raised below, so that our nursery does not wrap it in a group
             watcher.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the client is closing"))

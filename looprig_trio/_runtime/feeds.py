@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Sequence
 import trio
 
 from .._actors.hub.subscription import Listener
-from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._journal.journals import Journals
 from ..errors import LooprigError, SessionNotFoundError
@@ -106,7 +105,7 @@ class Feed:
                     pause = _SOON if isinstance(self.last, SessionStopped) else _FIRST_PAUSE
                     continue
                 self._has_news = trio.Event()
-                with trio.move_on_after(max(pause, self._time_to_spare())) as quiet:
+                with self._journals.world.until_next_round(max(pause, self._time_to_spare())) as quiet:
                     await self._has_news.wait()
                 if quiet.cancelled_caught:
                     await self._look()
@@ -120,7 +119,7 @@ class Feed:
         if self.row is None or self.row.has_mail:
             return 0
         due = self.row.summary.due
-        return min(self._journals.patience, math.inf if due is None else due - wall_time())
+        return min(self._journals.patience, math.inf if due is None else due - self._journals.world.now())
 
     async def _look(self) -> None:
         try:

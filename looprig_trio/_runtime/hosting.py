@@ -12,7 +12,7 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
-from .._jobs import probe
+from .._base.world import new_world, random_id
 from .._jobs.instruments import METHODS, combined
 from .._jobs.jobs import Jobs
 from .._jobs.threads import Threads
@@ -20,7 +20,7 @@ from .._journal.journals import Journals
 from .._journal.leases import Leases
 from .._rig.definitions import Rig, need, takes_one_argument
 from .._rig.limits import check_seconds, shutdown_bound
-from .._session.checks import Checks, random_id
+from .._session.checks import Checks
 from .._session.handle import failed_shutdown
 from .._session.services import Services
 from ..errors import DefinitionError, SessionError, SessionStoppedError, TurnRejectedError, find
@@ -166,20 +166,22 @@ class _Block:
         self._failures: dict[str, list[Exception]] = {}
 
     def begin(self, nursery: trio.Nursery, store: Store) -> Runtime:
-        options, rig, exploring = self._options, self._rig, probe.current()
-        journals = Journals(exploring.store(store) if exploring else store, rig.limits.store_timeout, options.lease_ttl)
+        options, rig, world = self._options, self._rig, new_world.get()()
+        store = world.probe.store(store) if world.probe else store
+        journals = Journals(store, rig.limits.store_timeout, options.lease_ttl, world)
         leases = Leases(journals, options.lease_ttl)
-        ids = exploring.new_id if exploring and options.ids is random_id else options.ids
+        ids = world.new_id if options.ids is random_id else options.ids
         self._jobs = Jobs(nursery, self.keyboard_interrupt, self._failed)
         self._models = ManagedModels(rig, self._jobs)
         watcher = self._watcher = StoreWatcher(journals, leases.holder, options.lease_ttl)
         services = Services(
             rig=rig,
+            world=world,
             journals=journals,
             leases=leases,
-            checks=Checks(rig.limits, ids, combined(options.instruments)),
+            checks=Checks(rig.limits, world, ids, combined(options.instruments)),
             jobs=self._jobs,
-            threads=Threads(rig.limits.tool_threads),
+            threads=Threads(rig.limits.tool_threads, inline=not world.has_threads),
             deps=options.deps,
             instruments=options.instruments,
             idle_timeout=options.idle_timeout,
@@ -229,8 +231,7 @@ class _Block:
         """Renew leases, and close all once the block is left. Not in the main task, where Ctrl-C passes any shield."""
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as renewal:
-                if not probe.current():
-                    renewal.start_soon(sessions.services.leases.keep_renewed)
+                renewal.start_soon(sessions.services.leases.keep_renewed)
                 await self._leaving.wait()
                 deadline = trio.current_time() + shutdown_bound(self._rig.limits) + self.grace(signalled=True)
                 self._recovering.cancel()

@@ -2,7 +2,6 @@
 
 import trio
 
-from .._base.clock import wall_time
 from .._base.logs import log
 from .._session.handle import Session
 from .._session.opening import Opening
@@ -39,7 +38,9 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
         async with trio.open_nursery() as nursery:
             try:
                 while (room := limit - len(recovered) - len(opening)) > 0:
-                    listing = journals.store.list_sessions(after=after, limit=min(room, _PER_ROUND), due_by=wall_time())
+                    listing = journals.store.list_sessions(
+                        after=after, limit=min(room, _PER_ROUND), due_by=journals.world.now()
+                    )
                     if not (rows := await journals.bounded(listing)):
                         limit = 0
                         break
@@ -76,4 +77,4 @@ async def keep_recovering(sessions: Sessions, every: float) -> None:
             if not is_failing:
                 log.warning("recovery failed, and will be tried again: %s", log_text(error))
             found, is_failing = 0, True
-        await trio.sleep(0 if found >= _PER_ROUND else every)
+        await sessions.services.world.next_round(0 if found >= _PER_ROUND else every)

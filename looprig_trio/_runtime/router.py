@@ -6,14 +6,12 @@ is in doubt it is simply sent again.
 """
 
 import math
-import os
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import trio
 
-from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._base.kinds import RejectReason, SessionErrorKind, StopReason
 from .._jobs.site import Until
@@ -54,10 +52,10 @@ _GONE = (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED
 _RESTORE = Opening(create=False, resume=True)
 
 
-def is_ripe(row: SessionRow) -> bool:
+def is_ripe(row: SessionRow, now: float) -> bool:
     """Whether a session has no owner and something to do. One that only waits is left parked."""
     due = row.summary.due
-    return row.holder is None and (row.has_mail or (due is not None and due <= wall_time()))
+    return row.holder is None and (row.has_mail or (due is not None and due <= now))
 
 
 def _as_its_owner_takes_it(command: SessionCommand, row: SessionRow, *, needs_no_hooks: bool) -> SessionCommand:
@@ -99,7 +97,7 @@ class Router:
         self.journals, self.checks, self.watcher, self.sessions = journals, checks, watcher, sessions
         self.rig = sessions.services.rig if sessions else None
         self._screens_input = bool(self.rig and hooks_for(self.rig, "on_input"))
-        self._positions = Positions(journals)
+        self._world, self._positions = journals.world, Positions(journals)
 
     def here(self, id: str) -> OpenSession | None:
         """The session, if it is open in this runtime."""
@@ -178,7 +176,12 @@ class Router:
             row = await self.row(id)
             position = position or await self._positions.find(id, input_id, row.tip)
             await (progress := Progress(input_id, position)).read(self.journals, id, row.tip)
-            if progress.end is None and read_until is None and is_ripe(row) and (session := await self.take(id)):
+            if (
+                progress.end is None
+                and read_until is None
+                and is_ripe(row, self._world.now())
+                and (session := await self.take(id))
+            ):
                 continue
             if progress.end is None and trio.current_time() < deadline:
                 with trio.move_on_at(deadline):
@@ -190,17 +193,17 @@ class Router:
 
     async def post(self, id: str, command: SessionCommand, sent: Sent) -> str:
         """Put a command into a session's inbox. Returns the command's id."""
-        command_id, urgent = os.urandom(12).hex(), isinstance(command, InterruptAll | Cancel | Shutdown)
+        command_id, urgent = self._world.new_token(), isinstance(command, InterruptAll | Cancel | Shutdown)
         await self.journals.post(id, command_id, encode_command(command, sent), urgent=urgent)
         return command_id
 
     def resume_for_readers(self, feed: Feed) -> None:
         """Take over, for its subscribers, a session that has work and no owner, unless somebody has shut it down."""
         row, last = feed.row, feed.last
-        if self.sessions is None or row is None or not is_ripe(row) or not feed.subscriptions:
+        if self.sessions is None or row is None or not is_ripe(row, self._world.now()) or not feed.subscriptions:
             return
         was_shut_down = isinstance(last, SessionStopped) and last.reason is StopReason.SHUTDOWN
-        if not was_shut_down and not (row.setback and row.setback.retry_at > wall_time()):
+        if not was_shut_down and not (row.setback and row.setback.retry_at > self._world.now()):
             self.sessions.start(feed.id, _RESTORE)
 
     async def _outlive(self, session: OpenSession, error: LooprigError, restarts: Restarts) -> None:
@@ -211,7 +214,7 @@ class Router:
         await session.lifecycle.stopped.wait()
 
     async def _resume(self, feed: Feed, may: bool) -> None:
-        if may and feed.row is not None and is_ripe(feed.row):
+        if may and feed.row is not None and is_ripe(feed.row, self._world.now()):
             await self.take(feed.id)
 
     async def _reach(self, id: str, command: SessionCommand) -> OpenSession | None:

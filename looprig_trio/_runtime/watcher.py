@@ -14,9 +14,7 @@ import attrs
 import trio
 
 from .._actors.hub.hub import Hub
-from .._base.clock import is_virtual
 from .._base.interrupts import protected
-from .._jobs import probe
 from .._journal.journals import Journals
 from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, ModelRetrying, TokenDelta, ToolProgress
@@ -62,8 +60,7 @@ class StoreWatcher:
         if self._notifies and reactions is not None:
             self._spawn(self._listen, self._holder, lambda payload: reactions.on_mail(payload.decode(errors="replace")))
             self._spawn(self._listen, _READERS_CHANNEL, self._heard_of_reader)
-        if not probe.current():
-            self._spawn(self._poll)
+        self._spawn(self._poll)
 
     def close(self, error: Exception) -> None:
         self._closed = error
@@ -161,7 +158,7 @@ class StoreWatcher:
     def _heard_of_reader(self, payload: bytes) -> None:
         """Note another runtime's reader: even of a session that is not here, since it may be by its first delta."""
         channel, ids = json.loads(payload)
-        until = math.inf if probe.current() else trio.current_time() + 2.5 * _REMIND_SECONDS
+        until = trio.current_time() + 2.5 * max(_REMIND_SECONDS, self._poll_period())
         for id in ids if channel != self._own_channel else ():
             if id in self._readers or len(self._readers) < _READERS_KEPT:
                 self._readers.setdefault(id, {})[channel] = until
@@ -175,7 +172,7 @@ class StoreWatcher:
 
     def _poll_period(self) -> float:
         # In memory nothing is lost, and a test that skips hours of virtual time would have to sit through each poll.
-        if isinstance(self._store, MemoryStore) or is_virtual():
+        if isinstance(self._store, MemoryStore) or self._journals.world.is_virtual:
             return self._lease_ttl / 3
         # With no word of mail, polling is the only way, so it speeds up while commands are coming and going.
         is_busy = trio.current_time() < self._had_mail_at + _REMIND_SECONDS or (self._feeds and not self._notifies)
@@ -184,7 +181,7 @@ class StoreWatcher:
     async def _poll(self) -> None:
         reminded = trio.current_time()
         while True:
-            await trio.sleep(self._poll_period())
+            await self._journals.world.next_round(self._poll_period())
             with suppress(LooprigError):  # those who wait for the store report its trouble
                 if self._reactions is not None and self._relays:
                     for id in await self._journals.bounded(self._store.find_mail(self._holder)):

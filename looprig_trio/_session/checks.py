@@ -1,15 +1,14 @@
 """From what a caller passed to a command. Whatever is refused here has stored nothing."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import attrs
 
-from .._base.clock import wall_time
 from .._base.kinds import Decision, GateErrorKind, SessionErrorKind
 from .._base.text import dump_json
+from .._base.world import World
 from .._jobs.results import parts_of
 from .._journal import codec
 from .._rig.limits import Limits
@@ -20,10 +19,6 @@ from ..messages import Content, Document, Image, ToolResult, UserMessage
 from ..protocols import Deferred, Instrument
 
 _LONGEST_DELAY = 1e10  # three centuries
-
-
-def random_id() -> str:
-    return os.urandom(12).hex()
 
 
 def digest_of(result: ToolResult) -> str:
@@ -40,7 +35,8 @@ class Checks:
     """Makes commands. Their sizes are left to the owner, but for the number of parts, which cost time to build."""
 
     limits: Limits
-    ids: Callable[[], object] = random_id
+    world: World
+    ids: Callable[[], object]
     instrument: Instrument | None = None
 
     def new_id(self, failure: SessionErrorKind = SessionErrorKind.ID_GENERATION_FAILED) -> str:
@@ -72,7 +68,7 @@ class Checks:
             key=key,
             context_json=context_json,
             steer=bool(steer),
-            due=wall_time() + delay if delay else None,
+            due=self.world.now() + delay if delay else None,
             trace=None if self.instrument is None else self.instrument.trace_context(),
         )
 

@@ -11,7 +11,6 @@ from .._actors.hub.subscription import Subscription
 from .._actors.lane.lanes import do_nothing
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
-from .._jobs import probe
 from .._jobs.jobs import current_job
 from .._rig.limits import check_seconds, shutdown_bound
 from ..errors import CallerCancelledError, SessionError, SessionStoppedError, ShutdownReentryError, WorkspaceError
@@ -178,8 +177,8 @@ class Session(LocalVerbs):
         errors = session.report.errors
         self._callers.received.update(errors)
         failure = failed_shutdown(f"session {self.id!r} did not stop cleanly", errors) if errors else None
-        if (exploring := probe.current()) is not None:
-            exploring.shutdown_returned(session, failure)
+        if (probe := session.services.world.probe) is not None:
+            probe.shutdown_returned(session, failure)
         if failure is not None:
             raise failure  # in place of the cancellation, which fires again at the caller's next checkpoint
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -12,7 +12,6 @@ import trio
 
 from .._actors.hub.hub import Hub
 from .._actors.loop.step import load_tools
-from .._base.clock import is_virtual, wall_time
 from .._base.interrupts import protected
 from .._base.kinds import GateErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
@@ -71,7 +70,9 @@ class Intake:
                 loop_id = state.inputs[id].accepted.loop_id if id in state.inputs else loops.first_id
                 return await loops.send(loop_id, command, until, sent)
             case Answer() | Complete() | Claim():
-                return await self._to_a_wait(command, until, sent if sent and sent.time else Sent(0, wall_time()))
+                return await self._to_a_wait(
+                    command, until, sent if sent and sent.time else Sent(0, self._env.world.now())
+                )
         raise AssertionError("a shutdown goes to the supervisor")
 
     def close(self) -> None:
@@ -103,7 +104,7 @@ class Intake:
     async def _to_a_wait(self, command: Answer | Complete | Claim, until: Until, sent: Sent) -> Any:
         env, state = self._env, self._state
         if isinstance(command, Claim):
-            put_off = PutOff(command.id, wall_time() + command.seconds, command.digest)
+            put_off = PutOff(command.id, env.world.now() + command.seconds, command.digest)
             return await self._loops.send(self._loop_of(command.id), put_off, until, sent)
         if isinstance(command, Complete) and (earlier := state.completions.get(command.result.call_id)):
             is_repeat = earlier == digest_of(fit(command.result, env.limits))  # format 2 took it of the clipped result
@@ -147,7 +148,7 @@ class Intake:
             ctx = CallScope(site, call.id, call.name)
             if not isinstance(tool, FunctionTool):
                 fits = partial(check_against_schema, arguments, tool.schema)
-                fits() if is_virtual() else await ctx.run_in_thread(fits)  # a test's clock would jump meanwhile
+                fits() if env.world.is_virtual else await ctx.run_in_thread(fits)  # a test's clock would jump meanwhile
             screening = await screen(tool, call, ctx, Approved.at(shown))
             if screening.denial:
                 raise ToolError(screening.denial)

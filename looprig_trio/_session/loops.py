@@ -8,7 +8,6 @@ import trio
 from .. import event as ev
 from .._actors.hub.hub import Hub
 from .._actors.loop.actor import LoopActor, Request, forgotten_child
-from .._base.clock import wall_time
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, TurnFailureReason
 from .._jobs.site import Environment, Lifecycle, Session, Site, Until, closing_error
@@ -119,7 +118,7 @@ class Loops:
         """Have every loop with work or a due time carry on. Returns once what they settle at once is stored."""
         looks = {id: trio.Event() for id in (*self.state.busy, *self.state.alarms)}
         for id, decided in looks.items():
-            self._deliver(id, Request(Expire(wall_time()), decided=decided))
+            self._deliver(id, Request(Expire(self._env.world.now()), decided=decided))
         for decided in looks.values():
             await decided.wait()
         if self.state.seq > self._hub.stored:

@@ -15,7 +15,6 @@ from .._actors.lane.lanes import Lanes
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.kinds import StopReason
-from .._jobs import probe
 from .._jobs.context import LoopScope
 from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
@@ -68,6 +67,7 @@ class OpenSession:
         self.callers, self.failures = Callers(lifecycle), Failures(self.id, lifecycle)
         self.env = env = Environment(
             session_id=self.id,
+            world=services.world,
             rig=services.rig,
             limits=services.rig.limits,
             deps=deps,
@@ -143,8 +143,8 @@ class OpenSession:
         if self.broker is None:
             from .broker.listener import Broker
 
-            exploring = probe.current()
-            self.broker = ((exploring and exploring.broker_type()) or Broker)(self.env.jobs)
+            probe = self.env.world.probe
+            self.broker = ((probe and probe.broker_type()) or Broker)(self.env.jobs)
         return await self.broker.endpoint(Site(self.env, self, loop, None))
 
     async def _read_inbox(self) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import trio
 
-from .._base.clock import wall_time
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
@@ -109,7 +108,7 @@ async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease)
             await place.admitted.wait()
         pause = min(_FIRST_PAUSE_AFTER_A_DEATH * 8 ** min(deaths - 1, 8), _DAY)
         reason = f"a process died while it was opening this session, at least {deaths} times in a row"
-        await _note(services, row.id, Setback(reason, wall_time() + pause, failures))
+        await _note(services, row.id, Setback(reason, services.world.now() + pause, failures))
         yield
     finally:
         services.suspects.leave(place)
@@ -137,7 +136,7 @@ async def note_setback(services: Services, row: SessionRow, error: BaseException
     pause = min(2 ** min(failures - 1, 16), _LONGEST_SETBACK_SECONDS)
     if foreign_cause(error) is not None:
         log.warning("session %r did not open: %s", row.id, log_text(error))
-    await _note(services, row.id, Setback(printable(safe_text(error)), wall_time() + pause, failures))
+    await _note(services, row.id, Setback(printable(safe_text(error)), services.world.now() + pause, failures))
 
 
 async def _note(services: Services, id: str, setback: Setback) -> None:

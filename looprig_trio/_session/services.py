@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from .._actors.hub.hub import Hub
+from .._base.world import World
 from .._jobs.jobs import Jobs
 from .._jobs.suspects import Suspects
 from .._jobs.threads import Threads
@@ -18,12 +19,13 @@ from .pacing import Pacing
 
 @attrs.frozen(kw_only=True)
 class Services:
-    """A runtime's rig, store, options and shared queues. `jobs` are those that belong to no session.
+    """A runtime's rig, world, store, options and shared queues. `jobs` are those that belong to no session.
 
     `on_open` is given each session's hub before its first event, so that readers elsewhere can be attached.
     """
 
     rig: Rig
+    world: World
     journals: Journals
     leases: Leases
     checks: Checks

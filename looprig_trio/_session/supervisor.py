@@ -14,7 +14,6 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log, log_trouble
-from .._jobs import probe
 from .._jobs.instruments import combined
 from .._jobs.jobs import Jobs
 from .._jobs.site import Lifecycle, closing_error
@@ -125,7 +124,7 @@ class Supervisor:
 
     async def _build(self, opening: Opening, jobs: Jobs) -> OpenSession:
         """Take the lease and restore the state. It writes no record, so a session that is refused needs no teardown."""
-        services, exploring = self.services, probe.current()
+        services, probe = self.services, self.services.world.probe
         await services.pacing.take_turn()
         existed = await check_journal(services, self.id, opening)
         self.lease = await services.leases.acquire(self.id, self._fault)
@@ -139,7 +138,7 @@ class Supervisor:
             if services.rig.workspace is not None:
                 from .workspace import SessionWorkspace
 
-                kind = exploring.workspace_type() if exploring else SessionWorkspace
+                kind = probe.workspace_type() if probe else SessionWorkspace
                 self._workspace = workspace = kind(services.rig.workspace, services.journals, self.lease)
                 await workspace.open()
             # Last, so that a session which keeps failing to open does not cost a replay each time.
@@ -148,8 +147,8 @@ class Supervisor:
                 await self._workspace.look_for_a_move(state)
         await trio.lowlevel.checkpoint_if_cancelled()
         instrument = combined(services.instruments)
-        if exploring:
-            watcher = exploring.instrument(self)
+        if probe:
+            watcher = probe.instrument(self)
             instrument = combined([watcher, instrument]) if instrument else watcher
         session = OpenSession(
             services, self.lease, state, self.lifecycle, jobs, deps, self._workspace, instrument, self.stop
@@ -183,13 +182,13 @@ class Supervisor:
     async def _wait_until_unused(self, session: OpenSession) -> None:
         """Return after `idle_timeout` with no use. It samples, since a timer that every event moved would cost more."""
         timeout, callers, state = self.services.idle_timeout, session.callers, session.state
-        if timeout is None or probe.current():
+        if timeout is None:
             await trio.sleep_forever()
         assert timeout is not None
         callers.touch()
         seq = state.seq
         while True:
-            await trio.sleep(timeout / 4)
+            await self.services.world.next_round(timeout / 4)
             if session.hub.summary.due == 0 or session.lanes.busy or seq != state.seq or callers.waiting:
                 seq = state.seq
                 callers.touch()

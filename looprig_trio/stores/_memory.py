@@ -5,7 +5,6 @@ import contextlib
 import heapq
 import itertools
 import operator
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 import attrs
@@ -92,7 +91,7 @@ class MemoryStore:
             else:
                 journal.entries[key] = entry
         journal.summary = attrs.evolve(summary, changes={}) if summary.changes else summary
-        journal.setback, journal.updated_at = None, time.time()
+        journal.setback, journal.updated_at = None, wall_time()
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
         await self._begin()

@@ -1,6 +1,6 @@
 """Tools for testing agents, and the ways in which they stop.
 
-It owns the explorer and the test doubles. It watches the runtime through the probe, and nothing else imports it.
+It owns the explorer and the test doubles. It gives runtimes their world, and nothing else imports it.
 """
 
 from ._check_rig import check_rig

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import FrameType
 from typing import NamedTuple
 
@@ -18,7 +19,6 @@ from ._tasks import (
     Place,
     at,
     awaited_by_user,
-    family,
     frames_of,
     in_our_code,
     in_users_code,
@@ -28,7 +28,6 @@ from ._tasks import (
     name_of,
     running_frames,
     users_place,
-    who_waits,
 )
 
 CRASH = "the process crashes"
@@ -72,7 +71,6 @@ class CheckpointRun(ScenarioRun):
         self._held: dict[Task, int] = {}  # the tasks that are held back, and since which step
         self._chosen: Task | None = None
         self._crash_after: Task | None = None
-        self._dead: dict[Task, bool] = {}  # the killed tasks, and whether each is ready to run
         self._started_at: dict[Task, Place] = {}  # the tasks that the user's code started
         self._in_block: dict[Task, FrameType] = {}  # where each last entered or left a runtime
         self._timers: dict[trio.CancelScope, _Timer] = {}
@@ -102,24 +100,22 @@ class CheckpointRun(ScenarioRun):
         self._timers.pop(scope, None)
 
     def kill(self, tasks: Iterable[Task]) -> None:
-        """Freeze `tasks` until the run is over, as a crash would, so that no handler or `finally` block can help."""
-        for task in tasks:
-            self._dead[task] = self._held.pop(task, None) is not None
-            _internals.abandon(task)  # which takes it out of whatever queue it waits in
+        super().kill(tasks)
+        for task in self._held.keys() & self._dead.keys():
+            self._dead[task] = True
+            del self._held[task]
         self._timers = {scope: timer for scope, timer in self._timers.items() if timer.task not in self._dead}
 
     def _hold_back(self, batch: list[Task]) -> None:
         if self.story.over:
-            for task in [*self._held, *filter(self._dead.__getitem__, self._dead)]:
+            for task in self._held:
                 _internals.abandon_runnable(task)
                 batch.append(task)
-            self._held, self._dead = {}, {}
+            self._held = {}
             return
         runnable, batch[:] = batch.copy(), []
         for task in runnable:
-            if task in self._dead:
-                self._dead[task] = True
-            elif task is not self._chosen and self._is_a_choice(task):
+            if task is not self._chosen and self._is_a_choice(task):
                 self._held[task] = len(self.steps)
             else:
                 batch.append(task)
@@ -131,7 +127,7 @@ class CheckpointRun(ScenarioRun):
     def _is_a_choice(self, task: Task) -> bool:
         if (job := job_to_begin(task)) is not None:
             return job.kind != "timer"
-        if task not in self._started_at and not is_in_users_code(task):
+        if task in self.rounds.tasks or (task not in self._started_at and not is_in_users_code(task)):
             return False
         frames = frames_of(task)
         names = [frame.f_code.co_name for frame in frames]
@@ -154,26 +150,27 @@ class CheckpointRun(ScenarioRun):
     def _idle_is_awaited(self) -> bool:
         return not self._held and super()._idle_is_awaited()
 
-    def _living(self) -> list[Task]:
-        return [task for task in family(self._main) if task not in self._dead]
-
-    def _who_waits(self) -> str:
-        return who_waits(self._living())
+    def _runtimes_deadline(self) -> float:
+        return min((timer.deadline for timer in self._timers.values() if timer.place is None), default=math.inf)
 
     def _move_on(self, deadline: float) -> None:
         if not self._held:  # or a task that has been cancelled would pass for one that was left running
             self.invariants.at_rest()
-        limit = min((timer.deadline for timer in self._timers.values() if timer.place is None), default=math.inf)
+        limit = self._runtimes_deadline()
+
+        def is_as_it_was() -> bool:
+            return self._runtimes_deadline() == limit and not self._moves(limit)
+
         if moves := self._moves(self._now if _internals.somebody_waits_for_idle() else limit):
             self._choose_among(moves)
         elif limit == math.inf:
-            self._deadlock()
+            self._head_for(math.inf, self._deadlock, is_as_it_was)
         elif self._comes_of_holding_back(limit):
             self.partial = True
             self.end()
         else:
             self.choose([DEADLINE])  # so that deadlines with no end count towards a livelock
-            self._pass_deadline(limit)
+            self._head_for(limit, partial(self._pass_deadline, limit), is_as_it_was)
 
     def _comes_of_holding_back(self, limit: float) -> bool:
         """Whether the user's code might have met the runtime's deadline, had we not let time pass as it waited."""
@@ -249,11 +246,22 @@ class CheckpointRun(ScenarioRun):
         faults[fault]()
 
     def _make(self, move: _Move) -> None:
-        task, timer = move.task, move.timer
-        if timer is not None:
-            soonest = self._now if self._held or self._paused else min(t.deadline for t in self._timers.values())
+        if (timer := move.timer) is None:
+            return self._take(move)
+        soonest = self._now if self._held or self._paused else min(t.deadline for t in self._timers.values())
+
+        def arrive() -> None:
             self._held_up += timer.deadline - soonest
             self._now = self.story.now = timer.deadline
+            self._take(move)
+
+        def is_possible() -> bool:
+            return timer in self._timers.values() and timer.deadline < self._runtimes_deadline()
+
+        return self._head_for(timer.deadline, arrive, is_possible)
+
+    def _take(self, move: _Move) -> None:
+        task, timer = move.task, move.timer
         if task is None:
             assert timer is not None
             self._independence.start_over()

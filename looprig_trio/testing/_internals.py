@@ -90,6 +90,11 @@ def abandon_runnable(task: Task) -> None:
     scheduled._next_send_fn, scheduled._next_send = task.coro.throw, Abandoned()
 
 
+def run_again(tasks: list[Task]) -> None:
+    """Put tasks that were taken out of a batch into the next one."""
+    _run.GLOBAL_RUN_CONTEXT.runner.runq.extend(tasks)
+
+
 def watch_deadlines(
     added: Callable[[trio.CancelScope, float], None], removed: Callable[[trio.CancelScope], None]
 ) -> None:

@@ -1,8 +1,6 @@
-"""The probe of one run. It stands in for the world, tells what sessions do, and holds them to the runtime's rules."""
+"""The probe of one run. It tells what sessions do, and holds them to the runtime's rules."""
 
-import itertools
-import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, cast
@@ -20,10 +18,9 @@ from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
 from ._audit import FINALIZED, Audit, require
 from ._ownership import ORDER, Judging, Ownership, schedule_of
-from ._story import Story
+from ._rounds import Rounds
+from ._story import UNIX_TIME_AT_START, Story
 from ._tasks import at, definition_of, label
-
-_UNIX_TIME_AT_START = 2.0**30
 
 
 class Invariants:
@@ -32,16 +29,23 @@ class Invariants:
     `doubles` may hold a stand-in for the "broker".
     """
 
-    def __init__(self, story: Story, fail: Callable[[str, str], None], pause: Callable[[str], Awaitable[None]]) -> None:
-        self._story, self._fail, self._pause, self.judging = story, fail, pause, Judging(fail)
+    def __init__(
+        self, story: Story, rounds: Rounds, fail: Callable[[str, str], None], pause: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._story, self.rounds, self._fail, self._pause, self.judging = story, rounds, fail, pause, Judging(fail)
+        self._stores: dict[int, MemoryStore] = {}
         self._audits: dict[int, Audit] = {}
         self._calls: dict[str, int] = {}
         self.owners: dict[Lease, Ownership] = {}
-        self.new_id = map("id{}".format, itertools.count(1)).__next__
         self.doubles: dict[str, Any] = {}
 
-    def wall_time(self) -> float:
-        return _UNIX_TIME_AT_START + self._story.now
+    def moments(self) -> Iterator[float]:
+        """The times at which the run's stores change with no write: a session becomes due, or an outage ends."""
+        for store in self._stores.values():
+            yield getattr(store, "_away_until", None) or 0
+            for journal in store._journals.values():
+                yield (journal.summary.due or 0) - UNIX_TIME_AT_START
+                yield (journal.setback.retry_at if journal.setback else 0) - UNIX_TIME_AT_START
 
     def workspace_type(self) -> Any:
         from ._disk import MemoryWorkspace  # as in the runtime, a rig with no workspace imports none of it
@@ -53,16 +57,16 @@ class Invariants:
 
     def store(self, real: Store) -> Store:
         if isinstance(real, MemoryStore):
+            self._stores[id(real)] = real
             return cast(Store, _WatchedStore(real, self))
         self._fail("unseen", f"the explorer cannot see into a {type(real).__name__}; use MemoryStore or a subclass")
         return real
 
-    def acquired(self, store: MemoryStore, lease: Lease, ttl: float) -> None:
+    def acquired(self, store: MemoryStore, lease: Lease) -> None:
         stored = store._journals[lease.session_id]
-        stored.expires = math.inf  # as if it were renewed, which is off
         if id(stored) not in self._audits:
             self._audits[id(stored)] = Audit(lease.session_id, stored)
-        self.owners[lease] = Ownership(self._audits[id(stored)], lease, ttl)
+        self.owners[lease] = Ownership(self._audits[id(stored)], lease)
 
     def instrument(self, supervisor: Supervisor) -> Instrument:
         assert supervisor.lease is not None
@@ -168,8 +172,15 @@ class _WatchedStore:
 
     async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
         lease = await self._store.acquire(session_id, holder, ttl)
-        self._invariants.acquired(self._store, lease, ttl)
+        self._invariants.acquired(self._store, lease)
         return lease
+
+    async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
+        try:
+            return await self._store.renew(leases, ttl)
+        except Exception:
+            self._invariants.rounds.something_changed()  # each failure brings the loss of the leases nearer
+            raise
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         owner, task = self._invariants.owners[lease], trio.lowlevel.current_task()
@@ -182,6 +193,7 @@ class _WatchedStore:
             owner.store_failed = True
             raise
         finally:
+            self._invariants.rounds.something_changed()
             owner.in_store.remove(task)
             with self._invariants.judging:
                 owner.wrote(expected, records)

@@ -70,8 +70,8 @@ class Ownership:
     root: Path | None = None  # of the workspace, while it holds that
     released = store_failed = swept = False
 
-    def __init__(self, audit: Audit, lease: Lease, ttl: float) -> None:
-        self.audit, self.lease, self.ttl = audit, lease, ttl
+    def __init__(self, audit: Audit, lease: Lease) -> None:
+        self.audit, self.lease = audit, lease
         self.first = self.last = len(audit.stored.records)
         self.steps: dict[str, float] = {}
         self.outlived: dict[str, list[str]] = {}
@@ -109,8 +109,6 @@ class Ownership:
     def releases(self) -> None:
         self.released = True
         require(self.root is None, ORDER, "the writer lease is released before the workspace")
-        if self.audit.stored.lease == self.lease:
-            self.audit.stored.expires = trio.current_time() + self.ttl
         if self.session is not None and not self.store_failed and not self.in_store:
             stopped = any(isinstance(event, ev.SessionStopped) for event in self.events[-1:])
             require(stopped, STOPPED_LAST, "the lease is released, and SessionStopped is not stored")

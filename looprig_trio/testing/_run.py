@@ -6,25 +6,29 @@ import math
 import random
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import trio
 from trio.lowlevel import Task
 
-from .._jobs import probe as _probe
+from .._base import clock
+from .._base.world import new_world
 from .._jobs.jobs import current_job, sole_error
 from ..errors import LooprigError, find
 from ..errors._base import describe
 from . import _internals
 from ._invariants import Invariants
-from ._story import Failure, Story
+from ._rounds import ExploredWorld, Rounds
+from ._story import UNIX_TIME_AT_START, Failure, Story
 from ._tasks import Place, at, family, in_users_code, name_of, running_frames, users_place, who_waits
 
 Scenario: TypeAlias = Callable[[], Awaitable[object]]
 
 _MAX_BATCHES = 50_000  # with no moment at which every task is blocked
+_MAX_ROUNDS = 50_000
 _BATCHES_TO_UNWIND = 200
 
 _UNSEEN = "which the explorer can neither see nor put in order"
@@ -40,6 +44,14 @@ class Option(NamedTuple):
 class Step(NamedTuple):
     options: Sequence[Option]
     taken: int
+
+
+class _Heading(NamedTuple):
+    """A `time` that the run is on its way to, and what happens on arrival, if the rounds before leave it `wanted`."""
+
+    time: float
+    arrive: Callable[[], None]
+    wanted: Callable[[], bool]
 
 
 Chooser: TypeAlias = Callable[[Sequence[Option]], int]
@@ -81,6 +93,10 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         self._shuffle = random.Random(seed).shuffle
         self._scope = trio.CancelScope()
         self._paused: dict[Task, str] = {}
+        self._dead: dict[Task, bool] = {}  # the killed tasks, and whether each is ready to run
+        self._frozen: dict[Task, bool] = {}  # likewise
+        self._heading: _Heading | None = None
+        self._next_deadline = math.inf
         self.marked: set[str] = set()  # the jobs that came to a pause
         self._now = 0.0
         self._busy = 0
@@ -90,7 +106,8 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         self.story = Story()
         self.failure: Failure | None = None
         self.handled: list[Failure] = []
-        self.invariants = Invariants(self.story, self.fail, self.pause)
+        self.rounds = Rounds()
+        self.invariants = Invariants(self.story, self.rounds, self.fail, self.pause)
 
     def execute(self, scenario: Scenario) -> None:
         try:
@@ -105,7 +122,9 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         self._main, root = trio.lowlevel.current_task(), trio.lowlevel.current_root_task()
         self._main.name, self._root = "the scenario", root or self._main
         current_run.set(self)
-        _probe.install(self.invariants)
+        clock.source.set(lambda: UNIX_TIME_AT_START + self._now)
+        world = ExploredWorld(self.rounds, self.invariants)
+        new_world.set(lambda: world)
         try:
             with self._scope:
                 await scenario()
@@ -133,6 +152,22 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         if not self.story.over:
             self.story.over = True
             self._busy = 0
+
+    def kill(self, tasks: Iterable[Task]) -> None:
+        """Stop `tasks` until the run is over, as a crash would, so that no handler or `finally` block can help."""
+        for task in tasks:
+            self._dead[task] = self._dead.get(task, False) | self._frozen.pop(task, False)
+            _internals.abandon(task)  # which takes it out of whatever queue it waits in
+        self.rounds.forget(self._dead)
+
+    def freeze(self, tasks: Iterable[Task]) -> Callable[[], None]:
+        """Stop `tasks` while the clock goes on, as SIGSTOP would. Returns the function that lets them go on."""
+
+        def thaw() -> None:
+            _internals.run_again([task for task in frozen if self._frozen.pop(task, False)])
+
+        self._frozen |= (frozen := dict.fromkeys(tasks, False))
+        return thaw
 
     def choose(self, options: Sequence[Option]) -> int:
         if self.story.over:
@@ -180,16 +215,38 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             self.fail("unseen", f"the scenario uses a socket or a pipe, {_UNSEEN}:{self._who_waits()}")
         elif len(self.steps) >= self._max_steps:
             self.fail("livelock", f"livelock: no end after {self._max_steps:,} choices:{self._who_waits()}")
+        elif self.rounds.made >= _MAX_ROUNDS:
+            self.fail("livelock", f"livelock: only the runtime's routine work goes on:{self._who_waits()}")
         else:
-            self._busy = 0
-            self._move_on(deadline)
+            self._busy, self._next_deadline = 0, deadline
+            if self._heading is not None and self._heading.wanted():
+                self._go_on(self._heading)
+            else:
+                self._heading = None
+                self._move_on(deadline)
         return 0
+
+    def _head_for(self, time: float, arrive: Callable[[], None], wanted: Callable[[], bool]) -> None:
+        """Let time pass, with the rounds of routine work that fall into it."""
+        self.rounds.something_changed()
+        self._heading = _Heading(time, arrive, wanted)
+        self._go_on(self._heading)
+
+    def _go_on(self, heading: _Heading) -> None:
+        if (now := self.rounds.start_next(self._now, heading.time, self.invariants.moments)) is None:
+            self._heading = None
+            heading.arrive()
+        else:
+            self._now = self.story.now = now
 
     def _idle_is_awaited(self) -> bool:
         return _internals.somebody_waits_for_idle()
 
     def _who_waits(self) -> str:
-        return who_waits(family(self._main))
+        return who_waits(self._living())
+
+    def _living(self) -> list[Task]:
+        return [task for task in family(self._main) if task not in self._dead]
 
     def _move_on(self, deadline: float) -> None:
         self.invariants.at_rest()
@@ -200,18 +257,23 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             options.append(Option(f"{label!r} #{seen[label]}" if seen[label] > 1 else repr(label)))
         if deadline < math.inf and (self._deadlines_left or not options):
             options.append(DEADLINE)
+        paused = list(self._paused)
+
+        def is_as_it_was() -> bool:
+            return (self._next_deadline, list(self._paused)) == (deadline, paused)
+
         if not options:
-            self._deadlock()
+            self._head_for(math.inf, self._deadlock, is_as_it_was)
         elif options[taken := self.choose(options)] is DEADLINE:
-            self._deadlines_left -= bool(self._paused)
-            self._pass_deadline(deadline)
+            self._head_for(deadline, partial(self._pass_deadline, deadline), is_as_it_was)
         else:
-            self._unpause(list(self._paused)[taken])
+            self._unpause(paused[taken])
 
     def _deadlock(self) -> None:
         self.fail("deadlock", f"deadlock: every task waits, with no pause or deadline left:{self._who_waits()}")
 
     def _pass_deadline(self, deadline: float) -> None:
+        self._deadlines_left -= bool(self._paused)
         self._now = self.story.now = deadline
         self._jumped = True
 
@@ -228,6 +290,8 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             woken = ", ".join(dict.fromkeys(map(name_of, batch))) or "a task that ignores it"
             held = f", with {', '.join(map(repr, self._paused.values()))} still paused" if self._paused else ""
             self.story.tell(f"a deadline passes for {woken}{held}")
+        if self._dead or self._frozen:
+            self._leave_out_stopped(batch)
         self._hold_back(batch)
         if len(batch) > 1:
             self._shuffle(batch)
@@ -236,6 +300,17 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         elif self._busy > _MAX_BATCHES:
             spinning = ", ".join(sorted(map(name_of, batch)))
             self.fail("livelock", f"livelock: {spinning} keeps running, and never waits:{self._who_waits()}")
+
+    def _leave_out_stopped(self, batch: list[Task]) -> None:
+        if self.story.over:
+            for task in [task for task, is_ready in (self._dead | self._frozen).items() if is_ready]:
+                _internals.abandon_runnable(task)
+                batch.append(task)
+            self._dead, self._frozen = {}, {}
+        for stopped in self._dead, self._frozen:
+            if ready := [task for task in batch if task in stopped]:
+                stopped |= dict.fromkeys(ready, True)
+                batch[:] = [task for task in batch if task not in stopped]
 
     def _hold_back(self, batch: list[Task]) -> None:
         """Take out of `batch` the tasks that must wait to be chosen. Here none must: they wait only at a pause."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._base.text import printable
 
+UNIX_TIME_AT_START = 2.0**30
 _MOST_LINES = 120
 
 

@@ -14,7 +14,6 @@ import trio
 from looprig_actors import Mailbox, spawn
 
 from ... import event as ev
-from ..._base.clock import wall_clock
 from ..._base.interrupts import protected
 from ..._base.kinds import SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
@@ -53,7 +52,7 @@ class Hub:
         self._writer, self._state, self._on_fault, self._instrument = writer, state, on_fault, instrument
         self.stored = self._restored_at = state.seq
         self.summary, self.waits, self.gates = summary_of(state), dict(state.waits), dict(state.gates)
-        self._now = wall_clock()
+        self._now = writer.journals.world.now
         self.fault: Exception | None = None
         self.idle = state.idle
         self.ended = self.closed = False

@@ -13,7 +13,6 @@ from ..._base.interrupts import protected
 from ..._base.kinds import EvidenceReason, Lane, QueueFailureReason, RunReasonCode, RunStage, SessionErrorKind
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.logs import log
-from ..._jobs import probe
 from ..._jobs.jobs import Job
 from ..._rig.definitions import Loop
 from ..._state import records
@@ -164,8 +163,8 @@ class HustleRun:
 
     async def _call_finalizer(self, outcome: HustleOutcome) -> None:
         async def finalize() -> None:
-            if (exploring := probe.current()) is not None:
-                exploring.finalizer_started(self.id)
+            if (probe := self._env.world.probe) is not None:
+                probe.finalizer_started(self.id)
             if inspect.isawaitable(finalizing := self._finalize(outcome)):
                 await finalizing
 

@@ -12,7 +12,6 @@ import trio
 from looprig_actors import Mailbox, Ref, ReplyTo, spawn
 
 from ... import event as ev
-from ..._base.clock import wall_time
 from ..._base.kinds import SessionErrorKind
 from ..._base.logs import log
 from ..._jobs.context import CallScope
@@ -280,8 +279,8 @@ class LoopActor:
     def _set_timer(self, due: float | None) -> None:
         @trio.lowlevel.enable_ki_protection
         async def ring(due: float) -> None:
-            await trio.sleep(max(due - wall_time(), 0))
-            now = max(due, wall_time())
+            await trio.sleep(max(due - self._site.env.world.now(), 0))
+            now = max(due, self._site.env.world.now())
             await self._directory.read_inbox()  # an answer that reached the inbox in time counts
             self.ref.post(Request(Expire(now)))
 

@@ -70,7 +70,7 @@ class _Turn(LoopScope):
         if not all(map(state.covers, needed)):
             self._asked += 1
             own = attrs.evolve(call, id=f"{self._turn_id}-{self._asked}", provider_id=call.id)
-            decision = await self._wait_at(OpenGate(self._turn_id, own, str(summary), needed, gate_expiry(env.limits)))
+            decision = await self._wait_at(OpenGate(self._turn_id, own, str(summary), needed, gate_expiry(env)))
         await self.site.session.hub.wait_stored()  # the answer, or the earlier one that covers it, may not be yet
         if decision is Decision.DENY:
             return decision

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import trio
 
-from ..._base.clock import wall_time
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.kinds import TurnFailureReason as Failure
 from ..._base.logs import log
@@ -102,7 +101,7 @@ class ScreenJob(TurnJob[Screening]):
             ctx.grants = found.grants()
             return found
 
-        self.key, self._tool, self._limits = (JobKind.SCREEN_CALL, ctx.call_id), tool, ctx.limits
+        self.key, self._tool, self._env = (JobKind.SCREEN_CALL, ctx.call_id), tool, ctx.site.env
         jobs, timeout = ctx.site.env.jobs, ctx.limits.prepare_timeout
         super().__init__(jobs, "tool", tool.name, Phase.LOOP_DRAIN, work, report_to, id=ctx.call_id, timeout=timeout)
 
@@ -112,8 +111,8 @@ class ScreenJob(TurnJob[Screening]):
         if self.cancelled or (self.error is None and not self.returned):
             return None
         if self.error is not None:
-            return tell.CallRefused(unprepared(self.id, self.name, self.error, self._limits))
-        found, expires_at = self.result, gate_expiry(self._limits)
+            return tell.CallRefused(unprepared(self.id, self.name, self.error, self._env.limits))
+        found, expires_at = self.result, gate_expiry(self._env)
         if found.denial:
             return tell.CallRefused(results.denied(self.id, found.denial))
         shown, summary = found.shown or found.call, found.request.summary
@@ -133,7 +132,9 @@ class CallJob(TurnJob[ToolResult | Deferred]):
         if self.overran:
             return tell.CallRan(results.unknown(self.id, str(self.overran)))
         if self.returned and isinstance(self.result, Deferred):
-            return tell.CallDeferred(self.id, self.result.timeout and wall_time() + self.result.timeout)
+            return tell.CallDeferred(
+                self.id, self.result.timeout and self._ctx.site.env.world.now() + self.result.timeout
+            )
         if self.returned and isinstance(self.result, ToolResult):
             return tell.CallRan(self.result)
         if self.error is None or (facts.stage is Stage.CLOSING and isinstance(self.error, SessionError)):
