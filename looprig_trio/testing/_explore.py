@@ -1,19 +1,14 @@
 """`explore` and `check`: a scenario is run in one order after another, and the first that fails is told."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import attrs
 import trio
 
 from .._base.logs import log
 from .._base.text import printable
 from ..errors import InvalidArgumentError, LooprigError
-from . import _internals
 from ._checkpoints import CheckpointRun
 from ._replay import MISFIT, Replay, by_number, digest_of, numbers_of
-from ._run import Chooser, Scenario, ScenarioRun
+from ._run import Chooser, Scenario, ScenarioRun, in_charge
 from ._search import FewestChangesFirst, RandomSearch
 from ._shrink import shrink
 from ._story import Failure
@@ -141,7 +136,7 @@ class _Player:
 
     def search(self, search: RandomSearch, max_runs: int) -> Exploration:
         whole = True
-        with self._in_charge():
+        with in_charge(lambda: self._run):
             while search.runs < max_runs and not search.finished:
                 run = self._play(search.choose)
                 search.end(run)
@@ -151,7 +146,7 @@ class _Player:
         return self._result(search.runs, search.finished and whole)
 
     def replay(self, order: Replay) -> Exploration:
-        with self._in_charge():
+        with in_charge(lambda: self._run):
             run = self._play(by_number(order.numbers))
         if not order.fits(run) and (run.failure is None or run.failure.kind != "off course"):
             if run.failure is None:
@@ -161,25 +156,6 @@ class _Player:
         if run.failure is not None:
             raise self._error(run, 1)
         return self._result(1, False)
-
-    @contextmanager
-    def _in_charge(self) -> Iterator[None]:
-        def into_the_story(record: logging.LogRecord) -> bool:
-            self._run.on_log(record)
-            return False
-
-        loggers = [logging.getLogger("looprig_trio"), logging.getLogger("looprig_actors")]
-        levels = [logger.level for logger in loggers]
-        for logger in loggers:
-            logger.addFilter(into_the_story)
-            logger.setLevel(logging.WARNING if logger.getEffectiveLevel() > logging.WARNING else logger.level)
-        try:
-            with _internals.taking_over(lambda batch: self._run.order(batch), lambda: self._run.on_thread()):
-                yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.removeFilter(into_the_story)
-                logger.setLevel(level)
 
     def _play(self, chooser: Chooser) -> ScenarioRun:
         self._run = self._new_run(chooser)

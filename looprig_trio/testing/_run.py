@@ -359,6 +359,28 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
 
 
 @contextmanager
+def in_charge(current: Callable[[], ScenarioRun]) -> Iterator[None]:
+    """Give Trio's scheduling and the runtime's log to the `current` run. A run is executed inside this."""
+
+    def into_the_story(record: logging.LogRecord) -> bool:
+        current().on_log(record)
+        return False
+
+    loggers = [logging.getLogger("looprig_trio"), logging.getLogger("looprig_actors")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.addFilter(into_the_story)
+        logger.setLevel(logging.WARNING if logger.getEffectiveLevel() > logging.WARNING else logger.level)
+    try:
+        with _internals.taking_over(lambda batch: current().order(batch), lambda: current().on_thread()):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.removeFilter(into_the_story)
+            logger.setLevel(level)
+
+
+@contextmanager
 def _no_collection() -> Iterator[None]:
     """Turn off the garbage collector for a block.
 

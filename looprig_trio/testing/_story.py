@@ -1,5 +1,6 @@
 """What happened in a run, for a person to read."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
@@ -33,6 +34,10 @@ class Story:
             if not self._lines or self._lines[-1][:2] != (self.now, text):
                 self.tell(text)
             self._lines[-1][2].append(item)
+
+    def keep(self, wanted: Callable[[float, str], bool]) -> None:
+        """Drop the lines whose time and text are not `wanted`."""
+        self._lines = [line for line in self._lines if wanted(*line[:2])]
 
     def lines(self) -> list[str]:
         lines = []

@@ -1,0 +1,152 @@
+"""The rig that every replica runs. An input's text names a task, which the model carries out with one tool call."""
+
+import json
+import re
+
+import trio
+
+import looprig_trio as lr
+from fleet.notes import Result, Run
+from looprig_trio.errors import ModelError
+from looprig_trio.testing import FunctionModel
+
+QUEUED_INPUTS = 3
+WAIT_SECONDS = 12  # for an approval, or a deferred result
+REMINDER_SECONDS = 6
+
+TASKS = {
+    "chat": 4,
+    "pay": 5,  # must not run twice
+    "look": 2,  # may
+    "refund": 3,  # needs an approval
+    "export": 3,  # is deferred
+    "delegate": 2,  # has a child pay
+    "background": 1,  # the same, without waiting for it
+    "handoff": 1,
+    "remind": 1,  # submits an input for later
+    "flaky": 1,  # fails its turn, until that is retried
+}
+"""How often each is asked for."""
+
+
+def parse(text):
+    """The task and the number in a message, or `None` for a summary or a child's report."""
+    found = re.match(r"([a-z]+) #(\d+)", text)
+    return found and (found[1], int(found[2]))
+
+
+class App:
+    """One process's model, tools, hooks and `deps`."""
+
+    slow_deps = slow_hooks = -1  # until when
+
+    def __init__(self, process, fleet):
+        self._process, self._notes, self._random, self._options = process, fleet.notes, fleet.random, fleet.options
+
+    def rig(self):
+        model, options = FunctionModel(self.respond), self._options
+        tools = [
+            lr.tool(self.pay),
+            lr.tool(self.look, idempotent=True),
+            lr.tool(self.refund, approval=True),
+            lr.tool(self.export),
+            lr.tool(self.remind, idempotent=True),
+        ]
+        both = {"model": model, "tools": tools, "delegates": ["clerk"], "compact": options.compact}
+        return lr.Rig(
+            lr.Loop("desk", handoffs=["expert"], **both),
+            lr.Loop("expert", handoffs=["desk"], **both),
+            lr.Loop("clerk", model=model, tools=tools),
+            hooks=[self] if options.hooks else [],
+            limits=lr.Limits(queued_inputs=QUEUED_INPUTS, gate_timeout=WAIT_SECONDS, inline_record_bytes=4096),
+        )
+
+    async def deps(self, id):
+        await self._dawdle(self.slow_deps, "deps", id, 20)
+
+    async def on_input(self, message, ctx):
+        await self._dawdle(self.slow_hooks, "a hook", ctx.session_id, 10)
+        return message
+
+    async def around_tool(self, call, run, ctx):
+        await self._dawdle(self.slow_hooks, "a hook", ctx.session_id, 3)
+        return await run()
+
+    async def _dawdle(self, until, what, session, most):
+        if trio.current_time() < until:
+            seconds = self._random.uniform(1, most)
+            self._notes.tell(f"{self._process}: {what} of {session} takes {seconds:.1f} s")
+            await trio.sleep(seconds)
+
+    async def respond(self, request):
+        asked = [found for each in request.messages if each.role == "user" and (found := parse(each.text))]
+        last = request.messages[-1]
+        if last.text.startswith(("Conversation:", "Earlier summary:")):
+            return "So far, so good."
+        if len(set(asked)) < len(asked):
+            session = self._notes.inputs[asked[-1][1]].session
+            self._notes.alarms.append(("an input happens once", session, f"the model is shown {asked}"))
+        self._note_results(request.messages)
+        is_new = last.role == "user" and parse(last.text)
+        if is_new:
+            self._notes.inputs[asked[-1][1]].seen.append(trio.current_time())
+            self._notes.tell(f"{self._process}: the model of {self._notes.inputs[is_new[1]].session} sees {is_new}")
+        await trio.sleep(self._random.choice([0, 0.1, 1, 3]))
+        return self._act(request.loop, *is_new) if is_new else f"done: {last.text}"
+
+    def _note_results(self, messages):
+        numbers = {
+            call.id: call.arguments.get("number")
+            for message in messages
+            if message.role == "assistant"
+            for call in message.tool_calls
+        }
+        for result in messages[-2:]:  # a steering input may follow it
+            input = self._notes.inputs.get(numbers.get(result.call_id)) if result.role == "tool" else None
+            if input and not any((each.status, each.text) == (result.status, result.text) for each in input.results):
+                input.results.append(Result(str(result.status), result.text, trio.current_time()))
+                self._notes.tell(f"{self._process}: the model of {input.session} is told {result.text:.60}")
+
+    def _act(self, loop, task, number):
+        match task:
+            case "chat" | "flaky":
+                if task == "flaky" and len(self._notes.inputs[number].seen) == 1:
+                    raise ModelError("flaky")
+                return f"done: #{number}"
+            case "delegate" | "background":
+                arguments = {"agent": "clerk", "task": f"pay #{number}", "wait": task == "delegate"}
+                return lr.ToolCall("start_agent", json.dumps(arguments))
+            case "handoff":
+                return lr.ToolCall("hand_off", json.dumps({"agent": "expert" if loop == "desk" else "desk"}))
+        return lr.ToolCall(task, json.dumps({"number": number}))
+
+    async def _run(self, number, ctx, seconds):
+        input, run = self._notes.inputs[number], Run(self._process, ctx.call_id, trio.current_time())
+        input.runs.append(run)
+        self._notes.tell(f"{self._process}: the tool of {input.text} runs in {input.session}")
+        await trio.sleep(seconds)
+        run.returned = trio.current_time()
+        return f"finished #{number}"
+
+    async def pay(self, number: int, ctx: lr.ToolContext) -> str:
+        """Pay."""
+        return await self._run(number, ctx, self._random.choice([0, 0.5, 4, 20]))
+
+    async def look(self, number: int, ctx: lr.ToolContext) -> str:
+        """Look something up."""
+        return await self._run(number, ctx, self._random.choice([0, 3]))
+
+    async def refund(self, number: int, ctx: lr.ToolContext) -> str:
+        """Refund."""
+        return await self._run(number, ctx, 0.5)
+
+    async def export(self, number: int, ctx: lr.ToolContext) -> lr.Deferred:
+        """Start an export."""
+        await self._run(number, ctx, 0.5)
+        self._notes.inputs[number].due = trio.current_time() + WAIT_SECONDS
+        return lr.Deferred(timeout=WAIT_SECONDS)
+
+    async def remind(self, number: int, ctx: lr.ToolContext) -> str:
+        """Set a reminder. A rerun submits the same one."""
+        await ctx.submit(f"Reminder {number}.", delay=REMINDER_SECONDS)
+        return await self._run(number, ctx, 0.5)

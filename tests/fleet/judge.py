@@ -1,0 +1,284 @@
+"""The promises of a fleet, judged by what callers were told and what the model and the tools did."""
+
+import itertools
+import math
+
+from fleet.app import QUEUED_INPUTS
+from fleet.notes import LEASE_TTL, MOST_SKEW
+from looprig_trio import errors
+
+_REFUSALS = (
+    errors.TurnRejectedError,
+    errors.InboxFullError,
+    errors.GateError,
+    errors.CompletionError,
+    errors.RetryError,
+    errors.GuardError,
+    errors.InvalidArgumentError,
+)
+_IN_TIME = 2 * MOST_SKEW + 0.5  # seconds before a due time, by which a command is in time on every clock
+_STOP_SECONDS = 3
+_TAKEOVER_SECONDS = 1.2 * LEASE_TTL + 2
+_SHUTDOWN_BOUND = 24 + 1
+_ONLY_ONCE = "pay", "refund", "export", "delegate", "background"
+
+
+def is_refusal(error):
+    """Whether an error tells its caller that the command has had no effect, and will have none."""
+    return isinstance(error, _REFUSALS) or (isinstance(error, errors.StoreError) and not error.uncertain)
+
+
+def was_accepted(call):
+    return call.returned or isinstance(call.error, errors.TurnFailedError | errors.TurnInterruptedError)
+
+
+class Judge:
+    """Each rule yields the session and a sentence for every case that breaks it. Its docstring is the promise."""
+
+    def __init__(self, notes, processes, options):
+        self._notes, self._processes, self._options = notes, processes, options
+        # Of a session that lost commits with no owner there to know, only synchronous replication promises anything.
+        self._inputs = [each for each in notes.inputs.values() if each.session not in notes.rolled_back]
+        self._calls = [each for each in notes.calls if each.session not in notes.rolled_back]
+
+    def verdicts(self):
+        yield from (alarm for alarm in self._notes.alarms if alarm[1] not in self._notes.rolled_back)
+        for name, rule in vars(Judge).items():
+            if name.startswith("rule_"):
+                for session, detail in rule(self):
+                    yield rule.__doc__, session, detail
+
+    def _any(self, session, verbs, began, ended):
+        """Whether one of those commands may have taken effect in that time. One in doubt may do so much later."""
+        return any(
+            call.began <= ended and (began <= call.ended or not call.returned)
+            for call in self._notes.calls_to(session, *verbs)
+        )
+
+    def _was_stopped(self, input, until=math.inf):
+        asks = [call for call in input.calls if call.verb == "ask" and not was_accepted(call)]  # they cancel it
+        cancels = [call for call in self._notes.calls_to(input.session, "cancel") if call.number == input.number]
+        steered = self._options.steering and self._notes.calls_to(input.session, "cancel", "ask")  # turns are shared
+        return asks or cancels or steered or self._any(input.session, ["interrupt", "delete"], _sent(input), until)
+
+    def _was_deleted(self, input):
+        return self._any(input.session, ["delete"], _sent(input), math.inf)
+
+    def _calls_about(self, input, *verbs):
+        return [call for call in self._notes.calls_to(input.session, *verbs) if call.number == input.number]
+
+    def _lost_a_process(self, began, ended, process=None):
+        return any(
+            each.left is not None and each.left <= ended and began <= each.exited
+            for each in ([process] if process else self._processes)
+        )
+
+    # Safety
+
+    def rule_once(self):
+        """nothing happens twice"""
+        for input in self._inputs:
+            if len(input.calls) > 1 and self._was_deleted(input):
+                continue  # its key went with the session
+            if input.task in _ONLY_ONCE and len(input.runs) > 1:
+                yield input.session, f"the tool of {input.text} ran {len(input.runs)} times"
+            if len({run.call_id for run in input.runs}) > 1 or len(input.results) > 1:
+                yield input.session, f"{input.text} had two calls, or two results"
+        for call in self._calls:
+            if call.verb in ("history", "last history", "fork") and len(call.value or ()) > len({*(call.value or ())}):
+                yield call.session, f"{call} has {call.value}"
+
+    def rule_acknowledged(self):
+        """what was acknowledged happens"""
+        for input in self._inputs:
+            if not any(map(was_accepted, input.calls)) or self._was_stopped(input):
+                continue
+            [last] = self._notes.calls_to(input.session, "last history")
+            if input.number not in (last.value or ()):
+                yield input.session, f"{input.text} is not in the history"
+            for call in self._calls_about(input, "ask", "reply"):
+                if isinstance(call.error, errors.TurnInterruptedError):
+                    yield input.session, f"{input.text} was interrupted, and nobody had asked for that"
+                if call.returned and input.task in ("chat", "flaky") and call.value != f"done: #{input.number}":
+                    yield input.session, f"{call} got {call.value!r}"
+            approved = any(call.returned for call in self._calls_about(input, "approve"))
+            if approved and any(result.status == "denied" for result in input.results):
+                yield input.session, f"{input.text} was approved, and the model was told that it was denied"
+            completed = any(call.returned for call in self._calls_about(input, "complete"))
+            if completed and any(result.text != f"exported #{input.number}" for result in input.results):
+                yield input.session, f"{input.text} was completed, and the model was told {input.results[0].text!r}"
+
+    def rule_in_order(self):
+        """inputs happen in order, and not before their time"""
+        for input in self._inputs:
+            if input.seen and input.seen[0] < _sent(input) + input.delay - 2 * MOST_SKEW:
+                yield input.session, f"{input.text} was seen too early"
+        for call in self._calls:
+            numbers = call.value or () if call.verb in ("history", "last history", "fork") else ()
+            plain = [input for input in map(self._notes.inputs.get, numbers) if not (input.delay or input.steer)]
+            for first, second in itertools.combinations(plain, 2):
+                if _acknowledged(second) < _sent(first):
+                    yield call.session, f"{first.text} comes before {second.text}, which was stored earlier"
+
+    def rule_refused(self):
+        """what was refused never happens"""
+        for input in self._inputs:
+            if input.seen and all(is_refusal(call.error) for call in input.calls):
+                yield input.session, f"{input.text} ran after {input.calls[-1].error!r}"
+            approvals, results = self._calls_about(input, "approve"), self._calls_about(input, "complete")
+            if input.task == "refund" and input.runs and all(is_refusal(call.error) for call in approvals):
+                yield input.session, f"{input.text} ran with no approval"
+            got_one = any(result.text.startswith("exported") for result in input.results)
+            if got_one and all(is_refusal(call.error) for call in results):
+                yield input.session, f"{input.text} got a result that was refused"
+
+    def rule_in_time(self):
+        """a command that came in time counts"""
+        for input in self._inputs:
+            for call in self._calls_about(input, "approve", "complete")[:1]:
+                is_late = call.began > input.due - _IN_TIME or self._notes.was_troubled(
+                    call.process, call.began, call.ended
+                )
+                is_lost = call.verb == "complete" and self._may_lose(input, call.ended)
+                if is_refusal(call.error) and not (is_late or is_lost or self._was_stopped(input, call.ended)):
+                    yield input.session, f"{call} was {input.due - call.began:.1f} s early, and got {call.error!r}"
+
+    def rule_stopped(self):
+        """what was stopped stays stopped"""
+        for stop in self._calls:
+            for input in self._inputs if stop.returned and stop.verb in ("interrupt", "cancel", "delete") else ():
+                is_meant = {
+                    "interrupt": input.seen and input.seen[0] < stop.began,
+                    "cancel": input.number == stop.number and input.task != "background",
+                    "delete": _acknowledged(input) < stop.began,
+                }[stop.verb]
+                if input.session != stop.session or not is_meant or (len(input.calls) > 1 and self._was_deleted(input)):
+                    continue
+                # A call whose start was stored can still run on an owner that has lost its lease.
+                for run in input.runs:
+                    if run.began > stop.ended and not self._notes.was_cut_off(run.process, stop.began - 30, run.began):
+                        yield stop.session, f"the tool of {input.text} began after {stop} had returned"
+
+    def rule_one_session(self):
+        """a reader gets the events of one session, in order"""
+        for call in self._calls:
+            if not call.returned or call.verb not in ("subscribe", "follow", "history", "last history", "fork"):
+                continue
+            numbers = call.value
+            if call.verb in ("subscribe", "follow"):
+                positions, numbers = [seq for seq, _ in call.value], [number for _, number in call.value if number]
+                if positions != list(range(1, len(positions) + 1)):
+                    yield call.session, f"{call} got the positions {positions}"
+            inputs = [input for input in map(self._notes.inputs.get, numbers) if len(input.calls) == 1]
+            for delete in self._notes.calls_to(call.session, "delete"):
+                old = [input for input in inputs if delete.returned and _acknowledged(input) < delete.began]
+                if old and (call.began > delete.ended or any(_sent(input) > delete.ended for input in inputs)):
+                    yield call.session, f"{call} got {numbers}, and #{old[0].number} had been deleted"
+
+    # No needless harm
+
+    def _may_lose(self, input, until):
+        """Whether something happened that may cost a tool's result."""
+        run, notes = input.runs[0] if input.runs else None, self._notes
+        process, began = (run.process, run.began) if run else (None, input.seen[0])
+        if notes.was_cut_off(process, began, until) or self._any(input.session, ["shutdown"], began, until):
+            return True
+        if run is None or process.was_killed or run.returned is None or self._options.hooks:
+            return self._lost_a_process(began, until, process)
+        return self._lost_a_process(began, until, process) and notes.was_troubled(process, run.returned, process.exited)
+
+    def rule_results(self):
+        """no result is lost to a fault shorter than the lease"""
+        for input in self._inputs:
+            for result in input.results:
+                is_lost = result.status == "unknown" and "did not come in time" not in result.text
+                if is_lost and not (self._may_lose(input, result.at) or self._was_stopped(input, result.at)):
+                    yield input.session, f"the model was told of {input.text}: {result.text:.80}"
+        for process in self._processes:
+            notes, left = self._notes, process.left
+            if process.exit_error and not notes.rolled_back and not notes.was_troubled(process, left, process.exited):
+                stops = [call for call in notes.calls if call.verb in ("shutdown", "delete")]
+                may_have_stopped = self._options.idle_timeout or stops  # a session that meets trouble as it stops
+                if not notes.was_troubled(process, 0, left, for_at_least=0 if may_have_stopped else LEASE_TTL):
+                    yield "", f"{process} left with {process.exit_error!r}"
+
+    def rule_errors(self):
+        """no call fails for a fault shorter than the lease, and nothing is refused under its limit"""
+        for call in self._calls:
+            if call.error is not None and not self._is_fair(call, call.error):
+                yield call.session, f"{call} raised {call.error!r}"
+
+    def _is_fair(self, call, error):
+        notes, during = self._notes, (call.began, call.ended)
+        if not isinstance(error, errors.LooprigError):
+            return False
+        if isinstance(error, errors.TurnRejectedError) and error.reason == "queue_full":
+            return self._may_have_been_queued(call) >= QUEUED_INPUTS
+        if isinstance(error, errors.TurnFailedError):
+            return "flaky" in str(error) or error.reason == "crash_limit"
+        if isinstance(error, errors.NoOwnerError):
+            return not call.process.has_rig
+        if isinstance(
+            error, errors.TurnInterruptedError | errors.GateError | errors.CompletionError | errors.RetryError
+        ):
+            return True  # other rules judge these
+        if isinstance(error, errors.SessionNotFoundError | errors.InvalidArgumentError):
+            return self._may_be_missing(call) or (call.verb == "fork" and notes.was_troubled(call.process, *during))
+        if self._lost_a_process(*during, call.process) or notes.was_cut_off(call.process, *during):
+            return True
+        if call.verb == "shutdown":  # it reports the trouble of whichever owner
+            return notes.was_troubled(None, *during)
+        return call.verb in ("status", "fork") and notes.was_troubled(call.process, *during)  # these do not wait
+
+    def _may_be_missing(self, call):
+        inputs = [each for each in self._inputs if each.session == call.session]
+        if call.verb in ("submit", "ask") and call.process.has_rig:
+            return self._any(call.session, ["delete"], call.began, call.ended)
+        if call.number is not None and call.verb not in ("submit", "ask"):
+            inputs = [self._notes.inputs[call.number]]
+        known = [each for each in inputs if _acknowledged(each) < call.began]
+        return all(self._any(call.session, ["delete"], _sent(each), call.ended) for each in known)
+
+    def _may_have_been_queued(self, call):
+        """The most inputs that can have been in a session's queue at some moment of a call."""
+        others = [each for each in self._inputs if each.session == call.session and each.number != call.number]
+        count = 0
+        for each in others:
+            if _sent(each) <= call.ended and not all(is_refusal(one.error) for one in each.calls):
+                count += not (each.seen and each.seen[0] < call.began)
+                count += each.task in ("remind", "background")  # which lead to inputs of their own
+        return count
+
+    def rule_blame(self):
+        """a session is blamed only for a crash"""
+        for call in self._calls:
+            if call.verb == "status" and call.returned and "died" in (call.value.open_error or ""):
+                if not self._notes.faults and not any(each.was_killed for each in self._processes):
+                    yield call.session, f"its status says: {call.value.open_error}"
+
+    # Progress
+
+    def rule_stop_is_quick(self):
+        """a Stop never waits behind the user's code"""
+        for call in self._calls:
+            if call.verb in ("interrupt", "cancel") and call.ended - call.began > _STOP_SECONDS:
+                since = call.began - _TAKEOVER_SECONDS
+                was_killed = any(each.was_killed and since <= each.exited <= call.ended for each in self._processes)
+                if not was_killed and not self._notes.was_troubled(None, since, call.ended):
+                    yield call.session, f"{call} took {call.ended - call.began:.1f} s"
+
+    def rule_exit_is_bounded(self):
+        """a runtime stops within its bound"""
+        for process in self._processes:
+            if process.left is not None and process.exited - process.left > _SHUTDOWN_BOUND + self._options.grace:
+                freezes = [each for each in self._notes.faults if each.kind == "freeze" and each.process is process]
+                if not any(each.ended >= process.left for each in freezes):
+                    yield "", f"{process} took {process.exited - process.left:.1f} s to stop"
+
+
+def _sent(input):
+    return input.calls[0].began
+
+
+def _acknowledged(input):
+    return min((call.ended for call in input.calls if was_accepted(call)), default=math.inf)

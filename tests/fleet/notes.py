@@ -1,0 +1,126 @@
+"""What callers were told, what the model and the tools did, and which faults struck. None of it is the runtime's."""
+
+import math
+from collections import Counter
+
+import attrs
+import trio
+
+LEASE_TTL = 15
+MOST_SKEW = 1  # seconds by which a machine's clock may be off, either way
+_BREATHER = 1  # two faults that are no further apart count as one
+
+
+@attrs.define(eq=False)
+class Call:
+    """One call of the public API. With neither a `value` nor an `error`, its process ended first."""
+
+    verb: str
+    session: str
+    process: object
+    number: int | None  # of the input that it is about
+    began: float
+    ended: float = math.inf
+    returned: bool = False
+    value: object = None
+    error: BaseException | None = None
+
+    def overlaps(self, began, ended):
+        return self.began <= ended and began <= self.ended
+
+    def __str__(self):
+        about = "" if self.number is None else f" of #{self.number}"
+        return f"{self.verb}{about} on {self.session} through {self.process}"
+
+
+@attrs.define(eq=False)
+class Input:
+    """An input that a user has sent, in one or more `calls`. Its text says what the model is to do."""
+
+    number: int
+    session: str
+    task: str
+    delay: float = 0
+    steer: bool = False
+    calls: list[Call] = attrs.Factory(list)
+    seen: list[float] = attrs.Factory(list)  # when a model began its turn
+    runs: list["Run"] = attrs.Factory(list)
+    results: list["Result"] = attrs.Factory(list)
+    due: float | None = None  # of its gate or its deferred call
+
+    @property
+    def text(self):
+        return f"{self.task} #{self.number}"
+
+
+@attrs.define(eq=False)
+class Run:
+    """One run of a tool. It has `returned` only if it ran to its end."""
+
+    process: object
+    call_id: str
+    began: float
+    returned: float | None = None
+
+
+@attrs.frozen
+class Result:
+    """A tool's result, as the model was shown it."""
+
+    status: str
+    text: str
+    at: float
+
+
+@attrs.define(eq=False)
+class Fault:
+    """A time in which `process`, or everybody, could not count on the store or could not run."""
+
+    kind: str
+    process: object
+    began: float
+    ended: float
+
+
+class Notes:
+    def __init__(self, story):
+        self.tell = story.tell
+        self.calls: list[Call] = []
+        self.inputs: dict[int, Input] = {}
+        self.faults: list[Fault] = []
+        self.injected = Counter()
+        self.rolled_back: set[str] = set()  # the sessions that lost commits with no owner there to know
+        self.alarms: list[tuple[str, str, str]] = []  # the rule, the session and what happened
+
+    def new_input(self, session, task, **options):
+        number = len(self.inputs) + 1
+        self.inputs[number] = Input(number, session, task, **options)
+        return self.inputs[number]
+
+    def fault(self, kind, process, seconds):
+        now = trio.current_time()
+        self.faults.append(Fault(kind, process, now, now + seconds))
+
+    def calls_to(self, session, *verbs):
+        return [call for call in self.calls if call.session == session and call.verb in verbs]
+
+    def troubles(self, process):
+        """The stretches of time in which faults followed each other on a process, or on any if that is `None`."""
+        stretches = []
+        for fault in sorted(self.faults, key=lambda fault: fault.began):
+            if process is None or fault.process in (process, None):
+                if stretches and fault.began <= stretches[-1][1] + _BREATHER:
+                    stretches[-1][1] = max(stretches[-1][1], fault.ended)
+                else:
+                    stretches.append([fault.began, fault.ended])
+        return stretches
+
+    def was_troubled(self, process, began, ended, *, for_at_least=0):
+        return any(
+            start <= ended and began <= end + _BREATHER and end - start >= for_at_least
+            for start, end in self.troubles(process)
+        )
+
+    def was_cut_off(self, process, began, ended):
+        """Whether a process met trouble that lasted as long as a lease, which is more than it has to ride out."""
+        return self.was_troubled(process, began, ended, for_at_least=LEASE_TTL)

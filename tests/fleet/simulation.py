@@ -1,0 +1,212 @@
+"""One simulated run of the fleet, on the explorer's engine: its clock, its scheduling, its kills and its story."""
+
+import itertools
+import math
+import random
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import attrs
+import trio
+
+from fleet import faults, users
+from fleet.judge import Judge
+from fleet.notes import Notes
+from fleet.processes import Process
+from fleet.store import Database
+from looprig_trio.testing._run import ScenarioRun, in_charge
+
+LOAD_SECONDS = 90
+TO_FINISH_SECONDS = 300
+"""Everything ends within this time of the last fault. The longest queue of the slowest turns takes most of it."""
+
+_QUIET_SECONDS = 10
+_CALLS_A_SECOND, _WITH_NO_NOTIFICATIONS = 10, 70  # of one process that only polls
+_CALLS_FOR_A_COMMAND = 60
+_STORY_SECONDS = 45
+
+
+@attrs.frozen
+class Options:
+    """How a seed's fleet is set up. Each leaves some faults and features out, since one can hide the bug of another."""
+
+    faults: list[str]
+    verbs: list[str]
+    fault_rate: float
+    notifications: bool
+    hooks: bool
+    steering: bool
+    compact: int | None
+    grace: float
+    idle_timeout: float | None
+    recover_every: float
+
+    @classmethod
+    def pick(cls, chance):
+        share = chance.choice([0.15, 0.3, 0.6, 1])
+        return cls(
+            faults=[kind for kind in faults.KINDS if chance.random() < share] or [chance.choice(faults.KINDS)],
+            verbs=[verb for verb in users.VERBS if verb == "input" or chance.random() < 0.6],
+            fault_rate=chance.choice([0.05, 0.15, 0.4, 1]),
+            notifications=chance.random() < 0.9,
+            hooks=chance.random() < 0.5,
+            steering=chance.random() < 0.15,
+            compact=chance.choice([None, 300]),
+            grace=chance.choice([0, 5, 25]),
+            idle_timeout=chance.choice([None, 2, 8]),
+            recover_every=chance.choice([1, 5]),
+        )
+
+
+class FleetRun(ScenarioRun):
+    """A run that has no choices to search: time passes whenever every task waits, and the seed orders the tasks."""
+
+    def __init__(self, seed):
+        super().__init__(chooser=None, seed=seed, max_deadlines=0, strict=True)
+        self._countdowns = {}
+
+    def _move_on(self, deadline):
+        if deadline == math.inf:
+            self._deadlock()
+        self._now = self.story.now = min(deadline, 1e9)
+
+    async def some_passes(self, count):
+        """Wait for that many passes of the scheduler, so that a fault can come between any two steps of a task."""
+        self._countdowns[passed := trio.Event()] = self.batches + count
+        await passed.wait()
+
+    def _hold_back(self, batch):
+        for passed in [passed for passed, end in self._countdowns.items() if end <= self.batches]:
+            del self._countdowns[passed]
+            passed.set()
+
+    def on_log(self, record):
+        if record.getMessage().startswith(("the runtime's own job", "actor ")):
+            self.raised(f"{record.getMessage()}:", record.exc_info[1])
+        self.story.tell(f"logged: {record.getMessage().splitlines()[0]:.200}")
+
+
+class Fleet:
+    """The processes, and what they share."""
+
+    def __init__(self, run, seed):
+        self.run, self.random = run, random.Random(seed)
+        self.options, self.notes = Options.pick(self.random), Notes(run.story)
+        self.database, self.processes = Database(), []
+        self._numbers = itertools.count(1)
+        self.broken = []  # the rule, the session and what happened
+
+    def start(self, *, has_rig):
+        name = f"{'replica' if has_rig else 'client'}{next(self._numbers)}"
+        self.processes.append(process := Process(name, self, has_rig=has_rig))
+        self.nursery.start_soon(process.run, name=name)
+
+    async def replace(self, process, after):
+        is_replaced, process.is_replaced = getattr(process, "is_replaced", False), True
+        if not is_replaced:
+            await trio.sleep(after)
+            self.start(has_rig=process.has_rig)
+            await trio.lowlevel.checkpoint()
+
+    async def pick(self, *, needs_rig=False):
+        """A process that takes requests, as a load balancer would pick it."""
+        while not (up := [each for each in self.processes if each.client and (each.has_rig or not needs_rig)]):  # noqa: ASYNC110
+            await trio.sleep(0.5)
+        return self.random.choice(up)
+
+    async def play(self):
+        async with trio.open_nursery() as self.nursery:
+            for has_rig in True, True, True, False:
+                self.start(has_rig=has_rig)
+            self.broken += await self._load() or Judge(self.notes, self.processes, self.options).verdicts()
+            self.broken += self._cost_of_the_load() + await self._cost_of_quiet()
+            self.run.end()  # only now may the dead be unwound
+
+    async def _load(self):
+        load, done = users.Users(self), trio.Event()
+
+        async def work():
+            await load.work_until(LOAD_SECONDS)
+            await calm.wait()
+            await load.read_histories()
+            done.set()
+
+        calm = trio.Event()
+        self.nursery.start_soon(work)
+        await faults.Faults(self).strike_until(LOAD_SECONDS)
+        self.notes.tell("fault: no more")
+        calm.set()
+        with trio.move_on_after(TO_FINISH_SECONDS):
+            await done.wait()
+            return []
+        call = next(call for call in self.notes.calls if call.ended == math.inf or call is self.notes.calls[-1])
+        return [("once faults stop, everything ends", call.session, f"{call}, of {call.began:.1f} s, has not ended")]
+
+    def _polls_a_second(self):
+        return _CALLS_A_SECOND if self.options.notifications else _WITH_NO_NOTIFICATIONS
+
+    def _cost_of_the_load(self):
+        now = trio.current_time()
+        lifetimes = sum(min(each.exited, now) - each.started for each in self.processes)
+        allowed = lifetimes * self._polls_a_second() + len(self.notes.calls) * _CALLS_FOR_A_COMMAND
+        if (calls := sum(each.link.calls for each in self.processes)) > allowed:
+            return [("cost grows as the load does", "", f"{len(self.notes.calls)} commands took {calls} store calls")]
+        return []
+
+    async def _cost_of_quiet(self):
+        """Every process waits for an input that is a day away, and whose record is large and the journal's last."""
+        session, runtime = "quiet", (await self.pick(needs_rig=True))
+        text = "Tomorrow. " * 2000
+        ticket = (await runtime.call("submit", session, lambda rt: rt.ref(session).submit(text, delay=86_400))).value
+        living = [each for each in self.processes if each.client]
+        for each in living:
+            self.nursery.start_soon(each.call, "reply", session, lambda rt: rt.ref(session).ticket(ticket.id).reply())
+        await trio.sleep(5)
+        before = [(each.link.calls, each.link.bytes_read) for each in living]
+        await trio.sleep(_QUIET_SECONDS * 2)
+        for each, (calls, size) in zip(living, before, strict=True):
+            calls, size = each.link.calls - calls, each.link.bytes_read - size
+            if calls > 2 * _QUIET_SECONDS * self._polls_a_second() or size > len(text) / 2:
+                return [("cost stays flat in quiet", session, f"{each} made {calls} calls, and read {size} bytes")]
+        return []
+
+
+class Outcome(NamedTuple):
+    """What one seed gave. `broken` has a rule, a session and a sentence for each case; `report` tells the first."""
+
+    seed: int
+    injected: Counter
+    commands: int
+    broken: list[tuple[str, str, str]]
+    report: str
+
+
+def simulate(seed, *, whole_story=False):
+    run = FleetRun(seed)
+    fleet = Fleet(run, seed)
+    with in_charge(lambda: run):
+        run.execute(fleet.play)
+    broken = [("nothing crashes", "", run.failure.message)] if run.failure else fleet.broken
+    rule, session, detail = broken[0] if broken else (None, "", "")
+    if rule is not None and not whole_story:
+        _cut_story(run.story, fleet.notes, session, detail)
+    again = f"To see it again: uv run nox -s simulate -- --seed {seed}"
+    verdict = f"Seed {seed} breaks the promise {rule!r}: {detail}" if rule else f"Seed {seed} keeps every promise."
+    lines = [verdict, str(fleet.options), *(run.story.lines() if rule or whole_story else ()), again]
+    return Outcome(seed, fleet.notes.injected, len(fleet.notes.calls), broken, "\n".join(lines))
+
+
+def _cut_story(story, notes, session, detail):
+    """Keep the faults and the one session, around the calls that the verdict names."""
+    numbers = {int(number) for number in re.findall(r"#(\d+)", detail)}
+    calls = [call for call in notes.calls if str(call) in detail or call.number in numbers]
+    if named := [call for call in calls if str(call) in detail and call.number is None and not call.returned]:
+        calls = named
+    began = min((call.began for call in calls), default=0)
+    ended = max((min(call.ended, call.began + 2 * _STORY_SECONDS) for call in calls), default=math.inf)
+
+    def is_wanted(at, text):
+        return began - _STORY_SECONDS / 2 <= at <= ended + 5 and (text.startswith("fault") or session in text)
+
+    story.keep(is_wanted)

@@ -1,0 +1,52 @@
+"""Simulate a fleet under faults, one seed after another, and fail if any breaks a promise.
+
+python tests/simulate.py [--faults 20000] [--first 0]    until that many faults have been injected
+python tests/simulate.py --seed 7 [--whole-story]        one seed
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+
+from fleet.simulation import simulate
+
+
+def many(first, faults):
+    injected, broken, seeds, commands, began = Counter(), {}, itertools.count(first), 0, time.monotonic()
+    with multiprocessing.Pool(maxtasksperchild=50) as pool:
+        while injected.total() < faults:
+            for outcome in pool.map(simulate, list(itertools.islice(seeds, 10 * os.cpu_count())), chunksize=1):
+                injected += outcome.injected
+                commands += outcome.commands
+                if outcome.broken:
+                    broken.setdefault(outcome.broken[0][0], []).append(outcome)
+                    print(outcome.report.partition("\n")[0][:300], flush=True)
+    for outcomes in broken.values():
+        print("", min((each.report for each in outcomes), key=len), sep="\n")
+    runs, failed = next(seeds) - first, sum(map(len, broken.values()))
+    print(f"\n{runs:,} seeds, {commands:,} calls and {injected.total():,} faults in {time.monotonic() - began:.0f} s")
+    print(", ".join(f"{kind}: {count:,}" for kind, count in injected.most_common()))
+    print(f"{failed} seeds break a promise")
+    return bool(failed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--whole-story", action="store_true")
+    options = parser.parse_args()
+    if options.seed is None:
+        return many(options.first, options.faults)
+    outcome = simulate(options.seed, whole_story=options.whole_story)
+    print(outcome.report)
+    return bool(outcome.broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
