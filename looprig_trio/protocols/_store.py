@@ -12,11 +12,17 @@ NOTICE_BYTES = 5000
 
 @attrs.frozen
 class Lease:
-    """The right to write one session. `epoch` grows by one with each acquisition, from 1."""
+    """The right to write one session. `epoch` grows by one with each acquisition, from 1.
+
+    `follows_release` is true if the lease before this one was released. It is false if that one lapsed, if its process
+    died, or if there was none. An acquisition that the store repeated, since its answer was lost, may say either.
+    Leases are compared without it.
+    """
 
     session_id: str
     epoch: int
     holder: str
+    follows_release: bool = attrs.field(default=False, eq=False)
 
 
 @attrs.frozen

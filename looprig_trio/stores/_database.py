@@ -112,7 +112,7 @@ class DatabaseStore(abc.ABC):
             raise
         if verdict.kind == "held":
             raise LeaseHeldError(session_id, verdict.detail)
-        return Lease(session_id, int(verdict.detail), holder)
+        return Lease(session_id, int(verdict.detail), holder, follows_release=verdict.kind == "after_release")
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
         writes = [Write("renew", lease.session_id, lease.holder, lease.epoch, ttl) for lease in leases]

@@ -62,9 +62,9 @@ class Write:
 class Verdict(NamedTuple):
     """What became of a write.
 
-    `ok` (with an acquire's epoch, or a post's position and then any holder), `held` (the holder), `lost`, `misplaced`
-    or `repeated` (the tip), `missing`, `full`, `more` (the id to purge), or `busy` if another client has locked the
-    session's row.
+    `ok` (with an acquire's epoch, or a post's position and then any holder), `after_release` (the epoch of a lease that
+    follows a release), `held` (the holder), `lost`, `misplaced` or `repeated` (the tip), `missing`, `full`, `more` (the
+    id to purge), or `busy` if another client has locked the session's row.
     """
 
     kind: str

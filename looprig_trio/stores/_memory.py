@@ -28,6 +28,7 @@ class _Journal:
     updated_at: float = 0.0
     epoch: int = 0
     lease: Lease | None = None
+    released: bool = False
     expires: float = 0.0
     last_posted: int = 0
     snapshot: tuple[int, bytes] | None = None
@@ -58,7 +59,7 @@ class MemoryStore:
         if (owner := journal.holder()) is not None:
             raise LeaseHeldError(session_id, owner)
         journal.epoch += 1
-        journal.lease = Lease(session_id, journal.epoch, holder)
+        journal.lease, journal.released = Lease(session_id, journal.epoch, holder, journal.released), False
         journal.expires = trio.current_time() + ttl
         return journal.lease
 
@@ -76,7 +77,7 @@ class MemoryStore:
         await self._begin()
         journal = self._journals.get(lease.session_id)
         if journal is not None and journal.lease == lease:
-            journal.lease = None
+            journal.lease, journal.released = None, True
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         await self._begin()

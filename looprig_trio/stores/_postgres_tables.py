@@ -104,7 +104,8 @@ _UNDER_ROW_LOCK = f"""
     ELSIF w.kind = 'acquire' THEN
         UPDATE looprig_sessions SET holder = w.holder, nonce = w.nonce, expires = {NOW} + w.ttl,
             epoch = CASE WHEN holder IS NOT NULL AND nonce = w.nonce THEN epoch ELSE epoch + 1 END
-        WHERE id = w.id RETURNING 'ok ' || epoch INTO verdict;
+        WHERE id = w.id
+        RETURNING CASE WHEN s.holder IS NULL AND s.epoch > 0 THEN 'after_release ' ELSE 'ok ' END || epoch INTO verdict;
     ELSIF w.kind = 'purge' THEN
         IF s.holder = '{DELETING}' AND s.tip = 0 THEN {_PURGE}
         END IF;

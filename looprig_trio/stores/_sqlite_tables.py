@@ -164,12 +164,13 @@ class Group:
         if write.session_id not in self._sessions:  # deleted earlier in this group
             self._load([write])
         session = self._sessions[write.session_id]
+        was_released = session.holder is None and session.epoch > 0
         if session.holder is None or session.nonce != write.nonce:
             if session.holder is not None and session.expires > self._now and self._is_present(session.process):
                 return Verdict("held", session.holder)
             session.epoch, session.holder, session.nonce = session.epoch + 1, write.holder, write.nonce
         self._extend(session, write.ttl)
-        return Verdict("ok", session.epoch)
+        return Verdict("after_release" if was_released else "ok", session.epoch)
 
     def _change(self, write: Write) -> Verdict:
         session = self._sessions.get(write.session_id)

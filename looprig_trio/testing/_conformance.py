@@ -103,6 +103,21 @@ async def _lapse_and_renewal(p: Probe) -> None:
 
 
 @check
+async def _follows_release(p: Probe) -> None:
+    first = await p.start("s")
+    expect(first.follows_release, False, "a session's first lease follows no release")
+    await p.store.release(first)
+    second = await p.acquire("s", "b", ttl=SHORT, on=p.other)
+    expect(second.follows_release, True, "follows_release is true after a release")
+    await p.store.release(first)
+    await let_lapse()
+    third = await p.acquire("s")
+    expect(third.follows_release, False, "follows_release is false after a lapse, whatever was released before")
+    await p.store.delete(third)
+    expect((await p.acquire("s")).follows_release, False, "the first lease after a delete follows no release")
+
+
+@check
 async def _fencing(p: Probe) -> None:
     released, taken, current = await p.start("r"), await p.start("t", ttl=SHORT), await p.start("c")
     await p.store.release(released)
