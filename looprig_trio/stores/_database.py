@@ -18,7 +18,7 @@ from . import _migrations as migrations
 from ._bounds import PAGE_BYTES
 from ._deadline import current_deadline
 from ._detail import Detail
-from ._jobs import DELETING, Kind, Query, TryAgain, Verdict, Write, Writes, call_to_write, locked
+from ._jobs import DELETING, RENEWAL_PIECE, Kind, Query, TryAgain, Verdict, Write, Writes, call_to_write, locked
 from ._retries import DatabaseRetries
 from ._workers import Call, Workers
 
@@ -115,10 +115,14 @@ class DatabaseStore(abc.ABC):
         return Lease(session_id, int(verdict.detail), holder, follows_release=verdict.kind == "after_release")
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
-        writes = [Write("renew", lease.session_id, lease.holder, lease.epoch, ttl) for lease in leases]
-        verdicts = await self._ask(self._running()[0], lambda: call_to_write(writes)) if writes else []
-        lost = [lease for lease, verdict in zip(leases, verdicts, strict=True) if verdict.kind == "lost"]
-        if busy := [lease for lease, verdict in zip(leases, verdicts, strict=True) if verdict.kind == "busy"]:
+        lost: list[Lease] = []
+        busy: list[Lease] = []
+        for start in range(0, len(leases), RENEWAL_PIECE):
+            piece = leases[start : start + RENEWAL_PIECE]
+            verdict = await self._write_one(Write("renew", "", ttl=ttl, leases=piece))
+            for index, why in json.loads(verdict.detail).items():
+                (busy if why == "busy" else lost).append(piece[int(index)])
+        if busy:
             raise PartlyRenewedError(locked(self._name, busy[0].session_id), busy, lost)
         return lost
 
@@ -303,7 +307,7 @@ class DatabaseStore(abc.ABC):
 
     async def _write_one(self, write: Write) -> Verdict:
         repeatable = write.kind not in _NOT_REPEATABLE
-        verdict: Verdict = (await self._ask(self._running()[0], lambda: call_to_write([write]), repeatable))[0]
+        verdict: Verdict = (await self._ask(self._running()[0], lambda: call_to_write(write), repeatable))[0]
         return verdict
 
     async def _ask(

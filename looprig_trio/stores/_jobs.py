@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from ..errors import StoreError
-from ..protocols._store import Setback, Summary
+from ..protocols._store import Lease, Setback, Summary
 from ._workers import Call
 
 DELETING = "(deleting)"
@@ -15,6 +15,8 @@ TABLES_BY_SESSION_ID = "looprig_entries", "looprig_inbox", "looprig_snapshots", 
 """The tables that the first commit of a session's deletion empties of its rows."""
 PATIENCE = 4.0
 """The seconds for which a call waits for a lock or a connection, or is tried again."""
+RENEWAL_PIECE = 1000
+"""The most leases that one write renews. It takes half a group, so other writes go with each piece."""
 
 _GROUP_WRITES = 512
 _GROUP_BYTES = 8 * 2**20
@@ -37,7 +39,7 @@ Kind = Literal[
 
 @attrs.define
 class Write:
-    """One change to one session.
+    """One change to one session, or the renewal of `leases`, which has no `session_id`.
 
     `data` is the records to append, the blobs that go with `digests`, a command or a snapshot. `position` is the
     expected tip, the last command to clear, or a snapshot's record. A `purge` removes one piece of a deleted
@@ -57,6 +59,7 @@ class Write:
     command_id: str = ""
     urgent: bool = False
     setback: Setback | None = None
+    leases: Sequence[Lease] = ()
 
 
 class Verdict(NamedTuple):
@@ -65,6 +68,8 @@ class Verdict(NamedTuple):
     `ok` (with an acquire's epoch, or a post's position and then any holder), `after_release` (the epoch of a lease that
     follows a release), `held` (the holder), `lost`, `misplaced` or `repeated` (the tip), `missing`, `full`, `more` (the
     id to purge), or `busy` if another client has locked the session's row.
+
+    A renewal is `ok`, with a JSON object that has `lost` or `busy` under the index of each lease that it left out.
     """
 
     kind: str
@@ -93,14 +98,14 @@ def locked(store: str, session_id: str) -> str:
     return f"cannot use {store}: end the other client's transaction (session {session_id!r} is locked)"
 
 
-def call_to_write(writes: Writes) -> Call[Writes]:
-    kind = writes[0].kind
-    if kind == "purge":
-        return Call(writes, 1, bulk=True)
-    size = sum(len(data) for write in writes for data in write.data)
-    size += sum(len(entry.data) for write in writes for entry in write.summary.changes.values() if entry)
-    share = 1 / 16 if kind == "delete" else len(writes) / _GROUP_WRITES + size / _GROUP_BYTES
-    return Call(writes, share, bulk=size > _BULK_BYTES, first=kind == "renew")
+def call_to_write(write: Write) -> Call[Writes]:
+    if write.kind == "purge":
+        return Call([write], 1, bulk=True)
+    if write.kind == "renew":
+        return Call([write], len(write.leases) / RENEWAL_PIECE / 2, first=True)
+    size = sum(map(len, write.data)) + sum(len(entry.data) for entry in write.summary.changes.values() if entry)
+    share = 1 / 16 if write.kind == "delete" else 1 / _GROUP_WRITES + size / _GROUP_BYTES
+    return Call([write], share, bulk=size > _BULK_BYTES)
 
 
 def commit_group(

@@ -65,10 +65,10 @@ class MemoryStore:
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
         await self._begin()
-        lost = []
+        lost, expires = [], trio.current_time() + ttl
         for lease in leases:
             try:
-                self._owned(lease).expires = trio.current_time() + ttl
+                self._owned(lease).expires = expires
             except LeaseLostError:
                 lost.append(lease)
         return lost

@@ -52,6 +52,22 @@ _NOTE = """
     SELECT id, tip, w.retry_at, w.failures, parts[1] FROM looprig_sessions
     WHERE id = w.id AND tip > 0 AND w.retry_at IS NOT NULL;"""
 
+# Each row is looked up by itself, since the planner cannot know the length of the arrays, and may pick a join that is
+# quadratic in it. The fence is checked on the row as it is once locked.
+_RENEW = f"""
+    WITH judged AS (
+        SELECT lease.id, n, CASE
+            WHEN kept.id IS NULL THEN coalesce((SELECT 'busy' FROM looprig_sessions WHERE id = lease.id), 'lost')
+            WHEN kept.epoch = lease.epoch AND kept.holder = lease.holder THEN 'ok' ELSE 'lost' END AS outcome
+        FROM unnest(w.ids, w.epochs, w.holders) WITH ORDINALITY AS lease(id, epoch, holder, n)
+        LEFT JOIN LATERAL (
+            SELECT id, epoch, holder FROM looprig_sessions WHERE id = lease.id FOR UPDATE SKIP LOCKED) AS kept ON true
+    ), renewed AS (
+        UPDATE looprig_sessions SET expires = {NOW} + w.ttl
+        WHERE {ID_IS_AMONG.format("SELECT id FROM judged WHERE outcome = 'ok'")}
+    )
+    SELECT 'ok ' || coalesce(json_object_agg(n - 1, outcome), '{{}}') INTO verdict FROM judged WHERE outcome <> 'ok';"""
+
 # The parts of an append are its records, its summary's details, and the entries that it puts.
 _APPEND = f"""
     INSERT INTO looprig_records
@@ -115,8 +131,6 @@ _UNDER_ROW_LOCK = f"""
         PERFORM FROM looprig_records WHERE session_id = w.id AND seq = w.position + 1 AND data = parts[1];
         verdict := CASE WHEN FOUND THEN 'repeated ' ELSE 'misplaced ' END || s.tip;
     ELSIF w.kind = 'append' THEN {_APPEND}
-    ELSIF w.kind = 'renew' THEN
-        UPDATE looprig_sessions SET expires = {NOW} + w.ttl WHERE id = w.id;
     ELSIF w.kind = 'release' THEN
         UPDATE looprig_sessions SET holder = NULL WHERE id = w.id;
     ELSIF w.kind = 'put_blobs' THEN
@@ -156,7 +170,8 @@ BEGIN
     FOR w IN SELECT * FROM json_to_recordset(writes) AS (
         kind text, id text COLLATE "C", holder text, epoch bigint, ttl float8, nonce bigint, "position" bigint,
         cuts int[], records int, state text, due float8, rig text, keys text[], tags text[], removed text[],
-        digests text[], command_id text, most_commands bigint, most_used bigint, retry_at float8, failures bigint
+        digests text[], command_id text, most_commands bigint, most_used bigint, retry_at float8, failures bigint,
+        ids text[], epochs bigint[], holders text[]
     ) LOOP
         verdict := 'ok';
         parts := '{{}}';
@@ -175,6 +190,7 @@ BEGIN
         END IF;
         IF w.kind = 'post' THEN {_POST}
         ELSIF w.kind = 'note' THEN {_NOTE}
+        ELSIF w.kind = 'renew' THEN {_RENEW}
         ELSIF verdict = 'ok' THEN {_UNDER_ROW_LOCK}
         END IF;
         verdicts := verdicts || verdict;
@@ -203,6 +219,10 @@ def arguments(writes: Writes) -> tuple[str, bytes]:
                 removed = [key for key in summary.changes if key not in put]
                 row.update(keys=list(put), tags=[entry.tag for entry in put.values()], removed=removed)
                 parts += [entry.data for entry in put.values()]
+        elif write.kind == "renew":
+            row["ids"] = [lease.session_id for lease in write.leases]
+            row["epochs"] = [lease.epoch for lease in write.leases]
+            row["holders"] = [lease.holder for lease in write.leases]
         elif write.kind == "put_blobs":
             row.update(digests=write.digests)
         elif write.kind == "post":

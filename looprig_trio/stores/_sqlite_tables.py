@@ -52,6 +52,15 @@ _MOVE_TIP = """
     UPDATE looprig_sessions SET tip = tip + ?, updated_at = ?, details = ?
     WHERE id = ? AND epoch = ? AND holder = ? AND tip = ? AND rig IS ? RETURNING number, state, due"""
 _SET_STATE_AND_DUE = "UPDATE looprig_sessions SET state = ?, due = ? WHERE number = ?"
+_IS_CURRENT = """
+    kept.id = json_extract(lease.value, '$[0]') AND epoch = json_extract(lease.value, '$[1]')
+    AND holder = json_extract(lease.value, '$[2]')"""
+_RENEW = f"""
+    UPDATE looprig_sessions SET expires = ?, process = ? WHERE number IN (
+        SELECT number FROM json_each(?) AS lease CROSS JOIN looprig_sessions AS kept ON {_IS_CURRENT})"""
+_FIND_LOST = f"""
+    SELECT json_group_object(CAST(key AS TEXT), 'lost') FROM json_each(?) AS lease
+    WHERE NOT EXISTS (SELECT 1 FROM looprig_sessions AS kept WHERE {_IS_CURRENT})"""
 _MEASURE_INBOX = """
     SELECT count(*), total(length(command)), max(CASE WHEN command_id = ? THEN place END)
     FROM looprig_inbox WHERE session_id = ?"""
@@ -125,8 +134,10 @@ class Group:
     def apply(self, writes: Writes) -> list[Verdict]:
         if len(writes) == 1 and writes[0].kind == "append" and self._append_alone(writes[0]):
             return [_OK]
+        # Renewals go straight to the table, so they come before the load, whose copy would undo them.
+        renewals = [self._renew(write) if write.kind == "renew" else None for write in writes]
         self._load(writes)
-        verdicts = [self._apply(write) for write in writes]
+        verdicts = [renewal or self._apply(write) for write, renewal in zip(writes, renewals, strict=True)]
         self._flush()
         return verdicts
 
@@ -142,6 +153,12 @@ class Group:
                 self._change_entries(write)
                 self._flush()
         return bool(moved)
+
+    def _renew(self, write: Write) -> Verdict:
+        leases = json.dumps([(each.session_id, each.epoch, each.holder) for each in write.leases], ensure_ascii=False)
+        renewed = self._db.execute(_RENEW, (self._expiry(write.ttl), self._announce(), leases)).rowcount
+        [(lost,)] = self._db.execute(_FIND_LOST, (leases,)) if renewed < len(write.leases) else [("{}",)]
+        return Verdict("ok", lost)
 
     def _apply(self, write: Write) -> Verdict:
         match write.kind:
@@ -169,7 +186,8 @@ class Group:
             if session.holder is not None and session.expires > self._now and self._is_present(session.process):
                 return Verdict("held", session.holder)
             session.epoch, session.holder, session.nonce = session.epoch + 1, write.holder, write.nonce
-        self._extend(session, write.ttl)
+        session.expires, session.process = self._expiry(write.ttl), self._announce()
+        self._store_lease(session)
         return Verdict("after_release" if was_released else "ok", session.epoch)
 
     def _change(self, write: Write) -> Verdict:
@@ -181,8 +199,6 @@ class Group:
                 if write.position != session.tip:
                     return Verdict("misplaced", session.tip)
                 self._append(session, write)
-            case "renew":
-                self._extend(session, write.ttl)
             case "release":
                 session.holder = None
                 self._store_lease(session)
@@ -223,9 +239,8 @@ class Group:
         for key, entry in write.summary.changes.items():
             self._entries[write.session_id, key] = entry
 
-    def _extend(self, session: _Session, ttl: float) -> None:
-        session.expires, session.process = min(self._now + ttl, 1e18), self._announce()  # JSON has no infinity
-        self._store_lease(session)
+    def _expiry(self, ttl: float) -> float:
+        return min(self._now + ttl, 1e18)  # JSON has no infinity
 
     def _store_lease(self, s: _Session) -> None:
         self._set(_SET_LEASES, s, s.epoch, s.holder, s.expires, s.process, s.nonce)

@@ -8,7 +8,7 @@ from looprig_trio.errors import LeaseHeldError, LooprigError, StoreError
 from looprig_trio.stores import MemoryStore
 from looprig_trio.stores._postgres import PostgresStore
 from looprig_trio.stores._sqlite import SqliteStore
-from looprig_trio.testing import check_store
+from looprig_trio.testing import FaultyStore, check_store
 
 from .helpers import start
 
@@ -21,6 +21,17 @@ async def test_memory_conforms_and_is_left_empty(autojump_clock):
 
     await check_store(make_store)
     assert await store.list_sessions(after="", limit=1) == []
+
+
+async def test_a_crash_is_no_release():
+    store = FaultyStore()
+    await store.release(await start(store))
+    lease = await store.acquire("s", "test", 60)
+    store.crash()
+    await store.release(lease)
+    await store.open()
+    await store.release(lease)
+    assert (lease.follows_release, (await store.acquire("s", "test", 60)).follows_release) == (True, False)
 
 
 async def test_sqlite_conforms(path):
@@ -46,6 +57,12 @@ class Reentrant(MemoryStore):
 class NeverLapses(MemoryStore):
     async def acquire(self, session_id, holder, ttl):
         return await super().acquire(session_id, holder, 1e9)
+
+
+class TakesALapseForARelease(MemoryStore):
+    async def acquire(self, session_id, holder, ttl):
+        lease = await super().acquire(session_id, holder, ttl)
+        return attrs.evolve(lease, follows_release=lease.epoch > 1)
 
 
 class IgnoresTheEpoch(MemoryStore):
@@ -109,6 +126,7 @@ class ForgetsOnClose(MemoryStore):
     [
         (Reentrant, "acquiring as 'a' a live lease of 'a' must raise LeaseHeldError"),
         (NeverLapses, "holder is set until ttl seconds after the last renewal"),
+        (TakesALapseForARelease, "follows_release is false after a lapse"),
         (IgnoresTheEpoch, "append with a lease of an earlier epoch"),
         (SwallowsConflicts, "of concurrent appends at one position, one wins: expected 1, got 8"),
         (StoresText, "records are opaque bytes"),

@@ -48,7 +48,8 @@ async def test_a_dead_holders_lease_is_free_at_once_and_its_files_are_cleaned_up
             assert await store.list_sessions(after="", limit=9, due_by=1) == []
         assert (await store.describe("s")).holder is None
         assert len(await store.list_sessions(after="", limit=9, due_by=1)) == 1
-        assert (await store.acquire("s", "test", LONG)).epoch == 2
+        lease = await store.acquire("s", "test", LONG)
+        assert (lease.epoch, lease.follows_release) == (2, False)
     assert set(files(path)) == {"sessions.db", "link.db"}
 
 
