@@ -9,7 +9,18 @@ from ._base.kinds import Decision
 from .event import Requirement
 from .messages import ToolResult, UserMessage
 
-__all__ = ["Answer", "Cancel", "Claim", "Complete", "Interrupt", "InterruptAll", "Retry", "Shutdown", "Submit"]
+__all__ = [
+    "Answer",
+    "Cancel",
+    "Claim",
+    "Complete",
+    "Delete",
+    "Interrupt",
+    "InterruptAll",
+    "Retry",
+    "Shutdown",
+    "Submit",
+]
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +58,12 @@ class Interrupt:
 
 @attrs.frozen
 class InterruptAll:
-    """Stop every turn that existed when this was sent. The session turns it into an `Interrupt` for each loop."""
+    """Stop every turn that existed when this was sent. The session turns it into an `Interrupt` for each loop.
+
+    With `queued`, it also withdraws the input that was queued or due then.
+    """
+
+    queued: bool = False
 
 
 @attrs.frozen
@@ -104,3 +120,8 @@ class Shutdown:
     """Stop the session: start nothing more, cancel tools after `grace` seconds, and store what is known."""
 
     grace: float
+
+
+@attrs.frozen
+class Delete:
+    """Stop the session, and remove it before letting go of it, so that nobody can take it over in between."""

@@ -204,18 +204,26 @@ class LeaseFence(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class CommandApplied(DurableEvent):
-    """The command at `position` in the session's inbox is dealt with. `outcome_json` is for its sender."""
+    """The command at `position` in the session's inbox is dealt with. `outcome_json` is for its sender.
+
+    It went `ahead` of its turn if it stops work, and the user's code was holding up the commands before it.
+    """
 
     command_id: str
     position: int
     outcome_json: str
+    ahead: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class SessionStarted(DurableEvent):
-    """The session was created, with `loop` as the one that takes its input."""
+    """The session was created, with `loop` as the one that takes its input.
+
+    `incarnation` tells it from other sessions that have had its id, or will. It is empty before format 3.
+    """
 
     loop: str
+    incarnation: str = ""
 
 
 @attrs.frozen(kw_only=True)

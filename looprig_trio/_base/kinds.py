@@ -73,6 +73,7 @@ class StopReason(StrEnum):
     SIGNAL = auto()
     IDLE = auto()
     FAULT = auto()
+    DELETED = auto()
 
 
 class SessionState(StrEnum):

@@ -44,15 +44,15 @@ class Workspace(Protocol):
     def turn_ended(self) -> None: ...
 
 
-@attrs.frozen(eq=False, kw_only=True)
+@attrs.define(eq=False, kw_only=True)
 class Environment:
-    """What a session's user code runs with."""
+    """What a session's user code runs with. `deps` are set before any of that runs."""
 
     session_id: str
     world: World
     rig: Rig
     limits: Limits
-    deps: Any
+    deps: Any = None
     jobs: Jobs
     threads: Threads
     resources: Resources

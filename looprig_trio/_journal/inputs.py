@@ -8,6 +8,7 @@ from .._state.data import Ending
 from ..errors import InvalidArgumentError
 from . import codec
 from .journals import Journals
+from .reader import records_lost
 
 _SMALL_PAGE = 32  # records may be large, and most replies are a few records from their input
 _SESSIONS_KEPT = 32
@@ -18,7 +19,7 @@ class Progress:
     """Follows one input through the events from its own record on."""
 
     def __init__(self, input_id: str, position: int) -> None:
-        self.input_id, self.seen = input_id, position - 1
+        self.input_id, self._position, self.seen = input_id, position, position - 1
         self.end: Ending | ev.InputCancelled | None = None
         self.is_final = False  # a failure is not, while it can be retried
         self._turn_id: str | None = None
@@ -46,6 +47,8 @@ class Progress:
     async def read(self, journals: Journals, session_id: str, tip: int) -> None:
         while self.seen < tip and not self.is_final:
             for event in await journals.page(session_id, self.seen, min(tip, self.seen + _SMALL_PAGE)):
+                if event.seq == self._position and getattr(event, "input_id", None) != self.input_id:
+                    raise records_lost(session_id, passing=False)
                 self.take(event)
 
 
@@ -90,7 +93,8 @@ class Positions:
     async def _up_to_date(self, session_id: str, tip: int) -> _Index:
         index = self._indexes.pop(session_id, None)
         # The session may have been deleted and made again. Far behind, it is quicker to begin afresh.
-        if index is None or tip - index.high > _FAR or index.last != await self._record(session_id, index.high):
+        is_near = index is not None and index.last and tip - index.high <= _FAR
+        if index is None or not is_near or index.last != await self._record(session_id, index.high):
             index = _Index(tip, tip, await self._record(session_id, tip))
         elif index.high < tip:
             for after in range(index.high, tip, _SMALL_PAGE):

@@ -51,20 +51,18 @@ class Journals:
                 if not (trouble and await retries.allow(passing=trouble.passing, in_doubt=trouble.uncertain)):
                     raise
 
-    async def bounded(self, call: Awaitable[T]) -> T:
-        """Await a call to the store. Whatever goes wrong is a `LooprigError`."""
+    async def bounded(self, call: Awaitable[T], *, writes: bool = False) -> T:
+        """Await a call to the store. Whatever goes wrong is a `LooprigError`: an uncertain one, if it `writes`."""
         try:
             with Deadline(self.timeout):
                 return await call
         except LooprigError:
             raise
         except Exception as error:
-            raise StoreError(f"the store failed: {safe_text(error)}", error, passing=is_passing(error)) from error
-        raise StoreError(f"the store did not answer within {self.timeout:g} s", trio.TooSlowError(), passing=True)
-
-    async def post(self, id: str, command_id: str, data: bytes, *, urgent: bool) -> None:
-        """Put a command into a session's inbox. The store knows a repeat by its id."""
-        await self.ride_out(lambda: self.bounded(self.store.post(id, command_id, data, urgent=urgent)), repeatable=True)
+            problem = f"the store failed: {safe_text(error)}"
+            raise StoreError(problem, error, uncertain=writes, passing=is_passing(error)) from error
+        problem = f"the store did not answer within {self.timeout:g} s"
+        raise StoreError(problem, trio.TooSlowError(), uncertain=writes, passing=True)
 
     async def row(self, id: str, *, entries: bool = False) -> SessionRow:
         check_session_id(id)

@@ -13,11 +13,15 @@ from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
 from ..errors._base import log_text
 from ..protocols._store import Lease
 from ..stores._database import PartlyRenewedError
-from ..stores._retries import LONGEST_PAUSE, is_passing
+from ..stores._retries import LONGEST_PAUSE
 from .journals import Journals
+from .trails import Trail, Trails
 from .writer import Writer
 
 _LARGE_WRITES_AT_ONCE = 32
+RENEWALS_PER_TTL = 6
+# Trouble can begin just as a renewal is due. So a lease lasts for one period, then `ttl`, and then one more try.
+_TERM_PER_TTL, _TRIES_PER_TTL = 1.2, 60
 
 
 @attrs.define
@@ -27,11 +31,15 @@ class _Held:
 
 
 class Leases:
-    """Takes, renews and releases the leases of one runtime, whose name in the store is `holder`."""
+    """Takes, renews and releases the leases of one runtime, whose name in the store is `holder`.
+
+    They outlast any outage or freeze that is shorter than `ttl`.
+    """
 
     def __init__(self, journals: Journals, ttl: float) -> None:
         self._journals, self._store, self._bounded, self._ttl = journals, journals.store, journals.bounded, ttl
         self.holder = f"{journals.world.process}:{journals.world.new_token()[-8:]}"
+        self.trails, self._term = Trails(journals), ttl * _TERM_PER_TTL
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
         self._is_behind = False  # whether the latest renewal failed for any lease
@@ -41,12 +49,16 @@ class Leases:
         if (old := self._unreleased.get(session_id)) is not None:
             await self._bounded(self.release(old))
         asked = trio.current_time()
-        lease = await self._bounded(self._store.acquire(session_id, self.holder, self._ttl))
+        lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
         self._held[lease] = _Held(asked, on_lost)
         return lease
 
-    def writer(self, lease: Lease, limits: Limits) -> Writer:
-        return Writer(self._journals, lease, limits, self._large_writes)
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._held)
+
+    def writer(self, lease: Lease, limits: Limits, trail: Trail) -> Writer:
+        return Writer(self._journals, lease, limits, self._large_writes, self.trails, trail)
 
     async def release(self, lease: Lease) -> None:
         self._held.pop(lease, None)  # so that it lapses even if the store cannot be told
@@ -64,16 +76,16 @@ class Leases:
 
     @trio.lowlevel.enable_ki_protection
     async def keep_renewed(self) -> NoReturn:
-        period = self._ttl / 3
+        period, began = self._ttl / RENEWALS_PER_TTL, trio.current_time()
         while True:
-            await self._journals.world.next_round(
-                min(period / 4, LONGEST_PAUSE) if self._is_behind else period, renews=True
-            )
-            cutoff = trio.current_time() - period
+            pause = min(self._ttl / _TRIES_PER_TTL, LONGEST_PAUSE)
+            pause = pause if self._is_behind else max(began + period - trio.current_time(), pause)
+            await self._journals.world.next_round(pause, renews=True)
+            began = trio.current_time()
             await self._renew(
-                [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= cutoff]
+                [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= began - period]
             )
-            with trio.move_on_after(self._ttl / 6), suppress(Exception):  # the first failure was reported
+            with trio.move_on_at(began + period), suppress(Exception):  # the first failure was reported
                 for lease in () if self._is_behind else list(self._unreleased.values()):
                     await self.release(lease)
 
@@ -82,7 +94,7 @@ class Leases:
         failure: LooprigError | None = None
         skipped: set[Lease] = set()
         try:
-            lost = set(await self._bounded(self._store.renew(leases, self._ttl)) if leases else ())
+            lost = set(await self._bounded(self._store.renew(leases, self._term)) if leases else ())
         except PartlyRenewedError as error:
             failure, lost, skipped = error, set(error.lost), set(error.skipped)
         except LooprigError as error:
@@ -95,17 +107,10 @@ class Leases:
                 self._lose(lease, None)
             elif failure is None or lease not in skipped:
                 self._held[lease].renewed = asked
-            elif self._is_past_hope(lease, failure):
+            elif (
+                trio.current_time() >= self._held[lease].renewed + self._term
+            ):  # it may be another's, so tools must stop
                 self._lose(lease, failure)
-
-    def _is_past_hope(self, lease: Lease, failure: Exception) -> bool:
-        """Return whether a lease has gone unrenewed for so long that it may be another's, and our tools must stop.
-
-        An outage can begin as late as the next renewal. So that any outage shorter than the ttl is survived, the
-        ttl then counts from that renewal. The store fences our writes if the lease has been taken meanwhile.
-        """
-        lapses = self._held[lease].renewed + self._ttl
-        return trio.current_time() >= lapses + (self._ttl / 3 if is_passing(failure) else 0)
 
     def _lose(self, lease: Lease, cause: Exception | None) -> None:
         self._held.pop(lease).on_lost(JournalLeaseLostError(LeaseLostError(lease.session_id, lease.epoch, cause)))

@@ -6,19 +6,20 @@ from typing import Any, TypeAlias, get_args
 
 from .. import errors
 from .._state.commands import Sent
-from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Shutdown, Submit
+from ..command import Answer, Cancel, Claim, Complete, Delete, InterruptAll, Retry, Shutdown, Submit
 from ..errors import LooprigError, ReplayDecodeError
 from ..errors._base import rebuild
 from ..protocols import Mail
 from . import codec
 
-SessionCommand: TypeAlias = Submit | Retry | Cancel | InterruptAll | Answer | Complete | Claim | Shutdown
+Stop: TypeAlias = InterruptAll | Cancel | Shutdown | Delete
+SessionCommand: TypeAlias = Submit | Retry | Answer | Complete | Claim | Stop
 
 _KINDS = {kind.__name__: kind for kind in get_args(SessionCommand)}
 
 
 def encode_command(command: SessionCommand, sent: Sent) -> bytes:
-    return codec.seal({**codec.to_fields(command), "position": sent.position})
+    return codec.seal({**codec.to_fields(command), "position": sent.position, "incarnation": sent.incarnation})
 
 
 def decode_command(mail: Mail, session_id: str) -> tuple[SessionCommand, Sent]:
@@ -28,7 +29,7 @@ def decode_command(mail: Mail, session_id: str) -> tuple[SessionCommand, Sent]:
     if fields["v"] == 2:  # it had an input's fields one level down, and called all commands screened, if only input was
         fields |= fields.get("offer", {"screened": False})
     command: SessionCommand = codec.from_fields(fields, kind, session_id, 0)
-    return command, Sent(fields["position"], mail.posted_at)
+    return command, Sent(fields["position"], mail.posted_at, fields.get("incarnation"))
 
 
 def encode_outcome(outcome: object) -> str:

@@ -97,6 +97,13 @@ def last_epoch(row: SessionRow) -> int:
     return 0
 
 
+def incarnation_of(row: SessionRow) -> str | None:
+    """Return what tells the session from others that have had its id, or `None` if the summary cannot be read."""
+    with suppress(ReplayDecodeError):
+        return details_of(row).incarnation
+    return None
+
+
 async def read_status(journals: Journals, id: str) -> SessionStatus:
     await trio.lowlevel.checkpoint()  # a store of the user's own may not be one
     return status_of(await journals.row(id, entries=True))

@@ -27,6 +27,7 @@ from ..stores._deadline import Deadline
 from ..stores._retries import Retries, is_passing
 from . import codec
 from .journals import Journals
+from .trails import Trail, Trails
 
 _LARGE_BYTES = 128 * 2**10
 _Call = Callable[[], Awaitable[object]]
@@ -37,13 +38,16 @@ class Writer:
     """Appends batches of events to one session's journal, under its lease.
 
     It waits out a store's passing trouble, unless the loss of the lease or a shutdown's deadline cancels its task.
-    `large_writes` is shared by a runtime's writers, so that a burst does not sit in memory encoded.
+    Its commits go on its `trail`. `large_writes` is shared by a runtime's writers, so that a burst does not sit in
+    memory encoded.
     """
 
     journals: Journals
     lease: Lease
     limits: Limits
     large_writes: trio.CapacityLimiter
+    trails: Trails
+    trail: Trail
 
     async def changes_to(self, wanted: Mapping[str, Entry | None]) -> dict[str, Entry | None]:
         """Return the changes that turn the session's entries into `wanted`: all of it, if they cannot be read."""
@@ -55,6 +59,7 @@ class Writer:
     async def append(self, events: Sequence[DurableEvent], summary: Summary) -> None:
         """Store all of `events` or none, or raise an error that says which is known."""
         records: list[bytes] = []
+        blobs: dict[str, bytes] = {}
         expected, size, is_large = events[0].seq - 1, 0, False
         try:
             for event in events:
@@ -63,11 +68,12 @@ class Writer:
                     await self.large_writes.acquire()
                     is_large = True
                 if len(record) > self.limits.inline_record_bytes:
-                    record = await self._offload(record, event.seq)
+                    record = await self._offload(record, event.seq, blobs)
                 records.append(record)
             write = partial(self.journals.store.append, self.lease, expected, records, summary)
             if (failure := await self._attempt(write)) is not None:
-                await self._settle(failure, write, expected, records[0])
+                await self._settle(failure, partial(self._write_again, write, blobs), expected, records[0])
+            self.trails.add(self.trail, records, blobs, summary, size)
         except LeaseLostError as lost:
             raise JournalLeaseLostError(lost) from lost
         finally:
@@ -86,13 +92,14 @@ class Writer:
             return error
         return trio.TooSlowError(f"the store did not answer within {self.limits.store_timeout:g} s")
 
-    async def _offload(self, record: bytes, seq: int) -> bytes:
+    async def _offload(self, record: bytes, seq: int, blobs: dict[str, bytes]) -> bytes:
         digest, retries = hashlib.sha256(record).hexdigest(), Retries(self.journals.patience)
         while failure := await self._attempt(partial(self.journals.store.put_blobs, self.lease, {digest: record})):
             if isinstance(failure, LeaseLostError):
                 raise failure
             if not await retries.allow(passing=is_passing(failure)):
                 raise RecordTooLargeError(self.lease.session_id, self._msg_id(seq), len(record), failure)
+        blobs[digest] = record
         return codec.seal({"v": codec.VERSION, "seq": seq, "blob": digest, "size": len(record)})
 
     async def _settle(self, first: Exception, write: _Call, expected: int, record: bytes) -> None:
@@ -115,7 +122,7 @@ class Writer:
                 raise failure
             elif found:  # somebody else's record is there, so ours never can be
                 raise AppendError(*where, first)
-            elif is_passing(failure):
+            elif is_passing(failure) or await self._was_cut_short():
                 again = await retries.allow(passing=True)
             elif doubt is None or (failure is doubt and not isinstance(failure, StoreError)):
                 raise AppendError(*where, failure)  # the store's call has ended, and left nothing
@@ -124,6 +131,20 @@ class Writer:
             if not again:
                 raise AppendError(*where, failure) if doubt is None else AmbiguousAckError(*where, doubt)
             failure = await self._attempt(write)
+
+    async def _write_again(self, write: _Call, blobs: Mapping[str, bytes]) -> None:
+        if blobs:  # a failover may have lost them since they were stored
+            await self.journals.store.put_blobs(self.lease, blobs)
+        await write()
+
+    async def _was_cut_short(self) -> bool:
+        """Return whether a write was refused since the journal had lost its end, which may be back by the next try."""
+        try:
+            return await self.trails.put_back(self.trail, self.lease) and self.trail.was_put_back
+        except LeaseLostError:
+            raise
+        except LooprigError as error:
+            return is_passing(error)
 
     async def _look_up(self, expected: int) -> bytes | Exception:
         """Return the record after `expected`, empty if there is none, or the error that kept the store from saying."""

@@ -1,8 +1,9 @@
 """A store's sessions, for a program that has no rig."""
 
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
@@ -11,7 +12,8 @@ from .._base.kinds import SessionErrorKind, SessionState
 from .._base.world import new_world
 from .._journal.journals import Journals, check_session_id
 from .._journal.leases import Leases
-from .._journal.status import SessionStatus, listed_status, read_status
+from .._journal.reader import Reader
+from .._journal.status import SessionStatus, listed_status, read_status, status_of
 from .._journal.verify import Verification, verify
 from .._rig.limits import Limits, check_seconds
 from .._session.checks import Checks, check_count
@@ -32,7 +34,8 @@ _NO_RIG = Limits(input_parts=10**6)  # a session's own limits on sizes are read 
 class Client:
     """What can be done with a store's sessions without running them. `connect` makes one.
 
-    Its reads take no lease. Each raises `StoreError` if the store fails or does not answer.
+    Its reads take no lease. Each raises `StoreError` if the store fails or does not answer. Those that wait for a
+    session, which are `follow`, `read_outcome` and a ref's, first wait out an outage as long as a lease.
     """
 
     def __init__(self, router: Router, leases: Leases) -> None:
@@ -63,10 +66,10 @@ class Client:
         check_count("after", after, 0)
         check_count("limit", limit, 1)
         await trio.lowlevel.checkpoint()
-        end = min((await self._journals.row(id)).tip, after + limit)
-        events: list[DurableEvent] = []
+        reader, events = Reader(self._journals, id), list[DurableEvent]()
+        end = min((await reader.row_now()).tip, after + limit)
         while after + len(events) < end:
-            events += await self._journals.page(id, after + len(events), end)
+            events += await reader.read_now(partial(self._journals.page, id, after + len(events), end))
         return events
 
     async def verify(self, id: str) -> Verification:
@@ -75,7 +78,8 @@ class Client:
         Damage is returned, not raised, and nothing is repaired. The session may be running meanwhile.
         """
         await trio.lowlevel.checkpoint()
-        return await verify(self._journals, id)
+        await (reader := Reader(self._journals, id)).row_now()
+        return await reader.read_now(partial(verify, self._journals, id))
 
     async def verify_store(self) -> str | None:
         """The first damage outside any session, such as in a SQLite file's pages. Other stores give `None`."""
@@ -95,7 +99,7 @@ class Client:
         inbox, and raises `NoOwnerError`. Nor can it create a session, or run hooks.
         """
         check_session_id(id)
-        return SessionRef(self._router, id, self.delete_session)
+        return SessionRef(self._router, id, self._delete)
 
     async def read_outcome(
         self, id: str, input_id: str, *, wait: float = 0
@@ -116,7 +120,7 @@ class Client:
 
         Raises `SessionNotFoundError`, or `LeaseHeldError` while it runs, here or elsewhere.
         """
-        await self._delete(id, None)
+        await self._delete(Reader(self._journals, id))
 
     async def delete_if_unchanged(self, status: SessionStatus) -> bool:
         """Remove a session unless, since `status` was read, it has gained an owner, an event or mail, or has gone.
@@ -124,18 +128,21 @@ class Client:
         Returns whether it did. This is how to clear out old sessions while runtimes serve the store.
         """
         with suppress(LeaseHeldError, SessionNotFoundError):
-            return await self._delete(
-                status.id, lambda now: (now.last_seq, now.has_mail) == (status.last_seq, status.has_mail)
-            )
+            return await self._delete(Reader(self._journals, status.id), status)
         return False
 
-    async def _delete(self, id: str, only_if: Callable[[SessionStatus], bool] | None) -> bool:
-        await self.status(id)  # refuses one that is unknown, or in a newer format
-        lease = await self._leases.acquire(id, lambda _: None)
+    async def _delete(self, reader: Reader, as_of: SessionStatus | None = None) -> bool:
+        await trio.lowlevel.checkpoint()
+        status_of(await reader.row_now())  # refuses one that is unknown, or in a newer format
+        lease = await self._leases.acquire(reader.id, lambda _: None)
         try:
-            if only_if is not None and not only_if(await self.status(id)):
+            row = await reader.row_now()
+            if as_of and (row.tip, row.updated_at, row.has_mail) != (as_of.last_seq, as_of.updated_at, as_of.has_mail):
                 return False
-            await self._journals.bounded(self._journals.store.delete(lease))
+            await self._journals.bounded(self._journals.store.delete(lease), writes=True)
+            self._leases.trails.forget(reader.id)
+            if self._router.sessions is not None:
+                self._router.sessions.forget(reader.id)
             return True
         finally:
             await self._leases.give_up(lease, self._journals.timeout)
@@ -147,9 +154,9 @@ async def connect(store: str | os.PathLike[str] | Store) -> AsyncIterator[Client
     await trio.lowlevel.checkpoint()
     timeout, world = Limits().store_timeout, new_world.get()()
     async with open_store(store, timeout, create=False) as opened:
-        journals = Journals(opened, timeout, 0, world)
+        journals = Journals(opened, timeout, LEASE_TTL, world)
         leases = Leases(journals, LEASE_TTL)
-        watcher, failure = StoreWatcher(journals, leases.holder, LEASE_TTL), None
+        watcher, failure = StoreWatcher(journals, leases, LEASE_TTL), None
         async with trio.open_nursery() as nursery:
             watcher.start(nursery, None)
             try:

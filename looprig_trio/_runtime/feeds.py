@@ -7,12 +7,13 @@ grown, and each delta. Any of those may be lost, so a feed that hears nothing fo
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
 
 import trio
 
 from .._actors.hub.subscription import Listener
 from .._base.interrupts import protected
-from .._journal.journals import Journals
+from .._journal.reader import Reader, records_lost
 from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, SessionStopped
 from ..protocols import SessionRow
@@ -21,13 +22,16 @@ _BACKLOG = 1024
 _RECENT = 32
 _SOON, _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
 
+News: TypeAlias = Sequence[DurableEvent] | LiveEvent
+WhenQuiet: TypeAlias = Callable[[SessionRow], Awaitable[None]]
+
 
 @protected
 class Feed:
     """Follows one journal for all its readers here. `row` is the latest look at the store, until the next event."""
 
-    def __init__(self, id: str, tip: int, journals: Journals) -> None:
-        self.id, self._journals = id, journals
+    def __init__(self, reader: Reader, tip: int) -> None:
+        self.reader, self._world = reader, reader.journals.world
         self.stored = tip
         self.ended = self.closed = False
         self.subscriptions: dict[Listener, None] = {}
@@ -36,16 +40,32 @@ class Feed:
         self.last: DurableEvent | None = None
         self._error: Exception | None = None
         self._recent: Sequence[DurableEvent] = ()
+        self._compared_at: float | None = None  # the row's `updated_at` when `last` was compared with the store
         # A position of the journal, and the events up to it or the delta that came there, if those are at hand.
-        self._news: deque[tuple[int, Sequence[DurableEvent] | LiveEvent]] = deque(maxlen=_BACKLOG)
+        self._news: deque[tuple[int, News]] = deque(maxlen=_BACKLOG)
         self._running = trio.CancelScope(shield=True)  # so that readers hear of a teardown that a cancellation began
         self._has_news, self._changed = trio.Event(), trio.Event()
 
-    def hear(self, position: int, what: Sequence[DurableEvent] | LiveEvent = ()) -> bool:
+    def hear(self, position: int, what: News = (), incarnation: str | None = None) -> bool:
         """Take news of the journal. Returns whether the backlog is filling up."""
+        if self.reader.incarnation is None:
+            self.reader.incarnation = incarnation
+        if incarnation not in (self.reader.incarnation, None):  # one of the two sessions is gone
+            self.doubt()
+            return False
         self._news.append((position, what))
         self._has_news.set()
         return len(self._news) >= _RECENT
+
+    def look_again(self) -> None:
+        """Forget the last look at the store, and any that is under way, and take another soon."""
+        self.row = None
+        self.hear(self.stored)
+
+    def doubt(self) -> None:
+        """Look again, unless that is about to happen anyway: a steady stream of doubts must not keep putting it off."""
+        if self.row is not None:
+            self.look_again()
 
     def why_closed(self) -> Exception:
         assert self._error is not None
@@ -64,27 +84,25 @@ class Feed:
     async def read(self, after: int, end: int) -> Sequence[DurableEvent]:
         if self._recent and self._recent[0].seq <= after + 1 <= self._recent[-1].seq:
             return self._recent[after + 1 - self._recent[0].seq :]
-        return await self._journals.ride_out(lambda: self._journals.page(self.id, after, end))
+        return await self.reader.page(after, end)
 
-    async def next_after(
-        self, after: int, when_free: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
-    ) -> Sequence[DurableEvent]:
-        """Wait for some of the events above `after`. `when_free` is called while the session has no owner."""
+    async def next_after(self, after: int, when_quiet: WhenQuiet | None = None) -> Sequence[DurableEvent]:
+        """Wait for some of the events above `after`. `when_quiet` is given each look at the store that finds none."""
         while after >= self.stored:
             changed = self._changed
             if self.closed:
                 raise self.why_closed()
-            if self.row is not None and self.row.holder is None:
-                await when_free()
+            if when_quiet is not None and self.row is not None:
+                await when_quiet(self.row)
             await changed.wait()
         return await self.read(after, self.stored)
 
     async def wait_for(
-        self, after: int, wanted: Callable[[DurableEvent], bool], when_free: Callable[[], Awaitable[None]]
+        self, after: int, wanted: Callable[[DurableEvent], bool], when_quiet: WhenQuiet | None
     ) -> DurableEvent:
         """Wait for the first wanted event above `after`."""
         while True:
-            for event in await self.next_after(after, when_free):
+            for event in await self.next_after(after, when_quiet):
                 if wanted(event):
                     return event
                 after = event.seq
@@ -105,7 +123,7 @@ class Feed:
                     pause = _SOON if isinstance(self.last, SessionStopped) else _FIRST_PAUSE
                     continue
                 self._has_news = trio.Event()
-                with self._journals.world.until_next_round(max(pause, self._time_to_spare())) as quiet:
+                with self._world.until_next_round(max(pause, self._time_to_spare())) as quiet:
                     await self._has_news.wait()
                 if quiet.cancelled_caught:
                     await self._look()
@@ -119,22 +137,24 @@ class Feed:
         if self.row is None or self.row.has_mail:
             return 0
         due = self.row.summary.due
-        return min(self._journals.patience, math.inf if due is None else due - self._journals.world.now())
+        return min(self.reader.journals.patience, math.inf if due is None else due - self._world.now())
 
     async def _look(self) -> None:
         try:
-            row = await self._journals.ride_out(lambda: self._journals.row(self.id))
+            row = await self.reader.row()
         except SessionNotFoundError:
-            if self.stored:
+            if self.reader.incarnation is not None or self.stored:
                 raise
             return  # a reader may come before the first input
-        await self._read_on(max(row.tip, self.stored))
+        if (row.tip, row.updated_at) != (self.stored, self._compared_at):
+            await self._read_on(max(row.tip, self.stored))
+            self._compared_at = row.updated_at
         await self._take(row.tip, ())
-        self.row = row
-        if row.holder is None:
+        if row.tip == self.stored and not self._news:
+            self.row = row
             self._tell()
 
-    async def _take(self, position: int, what: Sequence[DurableEvent] | LiveEvent) -> None:
+    async def _take(self, position: int, what: News) -> None:
         if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:
             self._offer(what)
         while self.stored < position:
@@ -145,12 +165,12 @@ class Feed:
                 await trio.lowlevel.checkpoint()
 
     async def _read_on(self, end: int) -> None:
-        """Read on to `end`. The last known event is read again, since the session may have been made anew."""
-        journals, events = self._journals, list[DurableEvent]()
+        """Read on to `end`. The last known event is read again, since the store may have lost it, and gone on."""
+        events = list[DurableEvent]()
         if self.last is not None:
-            again, *events = await journals.ride_out(lambda: journals.page(self.id, self.stored - 1, end))
+            again, *events = await self.reader.page(self.stored - 1, end)
             if again.at != self.last.at:
-                raise SessionNotFoundError(self.id)
+                raise records_lost(self.reader.id, passing=False)
         if events or self.stored < end:
             self._offer(events or await self.read(self.stored, end))
 

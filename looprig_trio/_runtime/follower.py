@@ -7,6 +7,7 @@ from typing import Self
 import trio
 
 from .._base.interrupts import protected
+from .._journal.reader import Reader
 from ..errors import InvalidArgumentError
 from ..event import DurableEvent, SessionStopped
 from .feeds import Feed
@@ -25,9 +26,10 @@ class Follower:
         self._exits, self._is_over = AsyncExitStack(), False
 
     async def __aenter__(self) -> Self:
-        self._first_tip = (await self._router.journals.row(self._id)).tip
+        reader = Reader(self._router.journals, self._id)
+        self._first_tip = (await reader.row()).tip
         self._read = min(self._after, self._first_tip - 1)  # the last record says whether the session has stopped
-        self._feed = await self._exits.enter_async_context(self._router.watcher.feed(self._id, self._first_tip))
+        self._feed = await self._exits.enter_async_context(self._router.watcher.feed(reader, self._first_tip))
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -17,7 +17,7 @@ from .._jobs.instruments import METHODS, combined
 from .._jobs.jobs import Jobs
 from .._jobs.threads import Threads
 from .._journal.journals import Journals
-from .._journal.leases import Leases
+from .._journal.leases import RENEWALS_PER_TTL, Leases
 from .._rig.definitions import Rig, need, takes_one_argument
 from .._rig.limits import check_seconds, shutdown_bound
 from .._session.checks import Checks
@@ -27,6 +27,7 @@ from ..errors import DefinitionError, SessionError, SessionStoppedError, TurnRej
 from ..protocols import Store
 from ..stores._open import open_store
 from .client import LEASE_TTL
+from .failover import keep_journals_whole
 from .models import ManagedModels
 from .recovery import keep_recovering
 from .router import Router
@@ -72,7 +73,8 @@ def open_runtime(
     - `deps`: builds `ctx.deps` from a session's id, each time that the session opens.
     - `grace`: seconds that running tools get when the block is left. By default that is 5 after a signal, or if the
       program has a handler for SIGTERM, as under uvicorn; and otherwise 0.
-    - `lease_ttl`: seconds after which a runtime that has gone silent loses its sessions.
+    - `lease_ttl`: the longest outage or freeze, in seconds, that costs nothing. A runtime that stays silent for a fifth
+      longer loses its sessions.
     - `idle_timeout`: seconds after which a session that nobody uses is shut down.
     - `handle_signals`: SIGINT or SIGTERM shuts down in order, and ends the process within the bound.
     - `ids`: mints the ids of sessions, inputs, children and runs. They must never repeat.
@@ -173,7 +175,7 @@ class _Block:
         ids = world.new_id if options.ids is random_id else options.ids
         self._jobs = Jobs(nursery, self.keyboard_interrupt, self._failed)
         self._models = ManagedModels(rig, self._jobs)
-        watcher = self._watcher = StoreWatcher(journals, leases.holder, options.lease_ttl)
+        watcher = self._watcher = StoreWatcher(journals, leases, options.lease_ttl)
         services = Services(
             rig=rig,
             world=world,
@@ -232,6 +234,7 @@ class _Block:
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as renewal:
                 renewal.start_soon(sessions.services.leases.keep_renewed)
+                renewal.start_soon(keep_journals_whole, sessions, self._options.lease_ttl / RENEWALS_PER_TTL)
                 await self._leaving.wait()
                 deadline = trio.current_time() + shutdown_bound(self._rig.limits) + self.grace(signalled=True)
                 self._recovering.cancel()

@@ -4,7 +4,7 @@ import trio
 
 from .._base.logs import log
 from .._session.handle import Session
-from .._session.opening import Opening
+from .._session.opening import RESTORE
 from ..errors import LeaseHeldError, SessionNotFoundError
 from ..errors._base import log_text
 from .sessions import Sessions
@@ -12,7 +12,7 @@ from .sessions import Sessions
 _OPENING_AT_ONCE = 16
 _PLACE_SECONDS = 0.5  # after which one that is still opening makes room for the next
 _PER_ROUND = 100
-_RESTORE = Opening(create=False, resume=True)
+_BETWEEN_ROUNDS = 0.05
 
 
 @trio.lowlevel.enable_ki_protection
@@ -45,7 +45,8 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
                         limit = 0
                         break
                     after = rows[-1].id
-                    for row in rows:
+                    # In an order of its own, so that it seldom tries the same one as another replica.
+                    for row in journals.world.random.sample(rows, len(rows)):
                         if row.id not in sessions.live and not sessions.latched.is_set():
                             await places.acquire()
                             opening.add(row.id)
@@ -59,7 +60,7 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
 
 async def _try_to_open(sessions: Sessions, id: str, recovered: list[Session]) -> None:
     try:
-        recovered.append(await sessions.open(id, _RESTORE))
+        recovered.append(await sessions.open(id, RESTORE))
     except (LeaseHeldError, SessionNotFoundError):
         pass  # somebody else was quicker
     except Exception:
@@ -69,7 +70,8 @@ async def _try_to_open(sessions: Sessions, id: str, recovered: list[Session]) ->
 
 @trio.lowlevel.enable_ki_protection
 async def keep_recovering(sessions: Sessions, every: float) -> None:
-    is_failing = False
+    """Recover at each multiple of `every` on the wall clock. So replicas look together, and share the work."""
+    world, is_failing = sessions.services.world, False
     while True:
         try:
             found, is_failing = len(await recover(sessions, _PER_ROUND, wait_for_slow=False)), False
@@ -77,4 +79,4 @@ async def keep_recovering(sessions: Sessions, every: float) -> None:
             if not is_failing:
                 log.warning("recovery failed, and will be tried again: %s", log_text(error))
             found, is_failing = 0, True
-        await sessions.services.world.next_round(0 if found >= _PER_ROUND else every)
+        await world.next_round(_BETWEEN_ROUNDS if found >= _PER_ROUND else max(-world.now() % every, every / 100))

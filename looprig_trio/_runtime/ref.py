@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import trio
@@ -11,6 +12,7 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind
 from .._jobs.site import Until
 from .._journal.mail import SessionCommand
+from .._journal.reader import Reader
 from .._journal.status import SessionStatus, read_status
 from .._journal.transcript import read_history
 from .._rig.limits import check_seconds
@@ -18,8 +20,7 @@ from .._session.checks import check_count
 from .._session.handle import Session
 from .._session.reply import End
 from .._session.verbs import Ticket, Verbs
-from .._state.commands import Sent
-from ..command import Cancel, Shutdown, Submit
+from ..command import Cancel, Delete, Shutdown, Submit
 from ..errors import (
     InvalidArgumentError,
     LeaseHeldError,
@@ -27,14 +28,14 @@ from ..errors import (
     NoOwnerError,
     SessionError,
     SessionNotFoundError,
-    StoreError,
 )
-from ..event import DurableEvent, Event, LeaseFence, SessionStopped
+from ..event import CommandApplied, DurableEvent, Event, LeaseFence, SessionStopped
 from ..messages import Message
+from ..protocols import SessionRow
+from .delivery import Delivery, Place
 from .router import Router
 
-_DELETE_TRIES = 50
-_RELEASE_POLL_SECONDS = 0.02
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.5
 
 
 @protected
@@ -42,8 +43,10 @@ class SessionRef(Verbs):
     """A session, whoever owns it and however often it restarts. `Runtime.ref` makes one, and it never goes stale.
 
     Its methods have the arguments, results and errors of `Session`'s, but never raise `LeaseHeldError`. Beside those:
-    `SessionNotFoundError`, except from `submit` and `ask`, which create the session; `InboxFullError`, which says to
-    try again; and `SessionError` once this runtime is closing. An error from another process has no `cause`.
+    `SessionNotFoundError`, which `submit` and `ask`, since they create it, raise only if it is deleted meanwhile;
+    `InboxFullError`, which says to try again; `SessionError` once this runtime is closing; and `StoreError` after an
+    outage as long as a lease, `uncertain` if the command may still take effect. An error that has come through the
+    inbox has no `cause`.
 
     A `Client`'s ref has no rig, so it raises `GuardError` for text or a result that the session's hooks have to see.
     With `unscreened=True` it sends that anyway: it lies in the inbox as it is, and the owner then applies the hooks.
@@ -51,7 +54,7 @@ class SessionRef(Verbs):
     Cancelling a call ends the wait. A command that is in the inbox by then is still applied.
     """
 
-    def __init__(self, router: Router, id: str, delete: Callable[[str], Awaitable[None]]) -> None:
+    def __init__(self, router: Router, id: str, delete: Callable[[Reader], Awaitable[object]]) -> None:
         super().__init__(id, router.checks, router.rig)
         self._router, self._delete = router, delete
 
@@ -74,7 +77,8 @@ class SessionRef(Verbs):
         """The first loop's whole conversation, as `Session.history` gives it. It only reads."""
         if (session := self._router.here(self.id)) is not None:
             return await session.history()
-        return await read_history(self._router.journals, self.id, (await self._router.row(self.id)).tip, self._rig)
+        row = await (reader := self._reader()).row()
+        return await reader.read(partial(read_history, reader.journals, self.id, row.tip, self._rig))
 
     async def status(self) -> SessionStatus:
         """The session's status, as `Runtime.status` gives it."""
@@ -103,63 +107,103 @@ class SessionRef(Verbs):
             if supervisor.open_error is None:
                 return await Session(supervisor).shutdown(grace=grace)
         await trio.lowlevel.checkpoint()
-        row = await router.row(self.id)
-        return None if row.holder is None else await self._shut_down_elsewhere(row.tip, row.holder, grace)
+        row = await (reader := self._reader()).row()
+        return None if row.holder is None else await self._shut_down_elsewhere(reader, row, grace)
 
     async def delete(self) -> None:
-        """Have its owner stop it, then remove it as `Runtime.delete_session` does."""
-        for _ in range(_DELETE_TRIES):
-            with suppress(SessionError):  # however that went, it is about to be gone
-                await self.shutdown()
-            with suppress(LeaseHeldError):
-                return await self._delete(self.id)
-            await trio.sleep(_RELEASE_POLL_SECONDS)
-        raise StoreError(f"session {self.id!r} is taken over each time that it stops; try again", passing=True)
+        """Remove it as `Runtime.delete_session` does. If it has an owner, that stops it first.
+
+        After a cancellation it may still be removed. Whoever waits for it gets `SessionNotFoundError`.
+        """
+        await trio.lowlevel.checkpoint()
+        row = await (reader := self._reader()).row()
+        delivery, sessions = Delivery(), self._router.sessions
+        delivery.goes_to(self.id, reader.incarnation, row.tip)
+        supervisor = sessions.live.get(self.id) if sessions else None
+        try:
+            with suppress(SessionNotFoundError):
+                await self._delete_or_have_deleted(reader, row, delivery)
+        except Exception as error:
+            delivery.explain(error)
+            raise
+        if supervisor is not None and supervisor.is_deleted:
+            await supervisor.lifecycle.stopped.wait()
+
+    async def _delete_or_have_deleted(self, reader: Reader, row: SessionRow, delivery: Delivery) -> None:
+        """Return, or raise `SessionNotFoundError`, once the session is gone."""
+        pause, is_posted = _FIRST_POLL_SECONDS, False
+        while True:
+            if row.holder is None:
+                with suppress(LeaseHeldError):
+                    await delivery.write(reader.journals, partial(self._delete, reader))
+                    return
+            elif not (is_posted and row.has_mail):
+                await self._router.post(self.id, Delete(), delivery)
+                is_posted = True
+            await trio.sleep(pause)
+            row, pause = await reader.row(), min(2 * pause, _LONGEST_POLL_SECONDS)
+
+    def _reader(self) -> Reader:
+        return Reader(self._router.journals, self.id)
 
     @asynccontextmanager
     async def _subscribe(self, after: int | None) -> AsyncIterator[Subscription]:
-        tip = 0
+        reader, tip = self._reader(), 0
         with suppress(SessionNotFoundError):
-            tip = (await self._router.row(self.id)).tip
-        async with self._router.watcher.feed(self.id, tip) as feed:
+            tip = (await reader.row()).tip
+        async with self._router.watcher.feed(reader, tip) as feed:
             capacity = self._checks.limits.subscriber_buffer
             async with Subscription(feed, tip if after is None else after, capacity, feed.read) as events:
                 yield events
 
-    async def _shut_down_elsewhere(self, tip: int, holder: str, grace: float) -> None:
-        router = self._router
+    async def _shut_down_elsewhere(self, reader: Reader, found: SessionRow, grace: float) -> None:
+        router, tip, delivery = self._router, found.tip, Delivery()
+        delivery.goes_to(self.id, reader.incarnation, tip)
+        command_id: str | None = None  # while it waits in the inbox
 
         def is_over(event: DurableEvent) -> bool:
+            nonlocal command_id
+            if isinstance(event, CommandApplied) and event.command_id == command_id:
+                command_id = None
             return isinstance(event, SessionStopped | LeaseFence)
 
-        async def give_up() -> None:
-            raise NoOwnerError(self.id)
+        async def see_to_it(row: SessionRow) -> None:
+            if row.holder is None:
+                raise NoOwnerError(self.id)
+            if (
+                command_id is not None and not row.has_mail
+            ):  # it is neither applied nor waiting, so the store has lost it
+                await router.post(self.id, Shutdown(grace), delivery)
 
         with suppress(NoOwnerError):
-            async with router.watcher.feed(self.id, tip) as feed:
-                [last] = await feed.read(tip - 1, tip)
+            async with router.watcher.feed(reader, tip) as feed:
+                last, *_ = await feed.read(tip - 1, tip)
                 if not isinstance(last, SessionStopped):  # otherwise its owner is just letting go, or a new one opening
-                    await router.post(self.id, Shutdown(grace), Sent(tip))
-                end = await feed.wait_for(tip, is_over, give_up)
+                    command_id = await router.post(self.id, Shutdown(grace), delivery)
+                end = await feed.wait_for(tip, is_over, see_to_it)
             if isinstance(end, LeaseFence):
                 return await self.shutdown(grace=grace) if isinstance(last, SessionStopped) else None
-            with trio.move_on_after(self._checks.limits.shutdown.lease_release):
-                while (row := await router.row(self.id)).holder == holder and row.tip == end.seq:  # noqa: ASYNC110
-                    await trio.sleep(_RELEASE_POLL_SECONDS)
+            with trio.move_on_after(self._checks.limits.shutdown.lease_release), suppress(SessionNotFoundError):
+                while (row := await reader.row()).holder == found.holder and row.tip == end.seq:  # noqa: ASYNC110
+                    await trio.sleep(_FIRST_POLL_SECONDS)
             if failures := [step.error for step in getattr(end, "steps", ()) if step.error]:
                 detail = f"session {self.id!r} did not stop cleanly: {'; '.join(failures)}"
                 raise SessionError(SessionErrorKind.CONTEXT_DONE, detail)
         return None
 
     async def _send(self, command: SessionCommand, unscreened: bool = False) -> Any:
-        return (await self._router.send(self._id, command, unscreened=unscreened))[0]
+        outcome, incarnation, _ = await self._router.send(self._id, command, unscreened=unscreened)
+        return (outcome[0], Place(incarnation, outcome[1])) if isinstance(command, Submit) else outcome
 
     async def _ask(self, command: Submit, unscreened: bool) -> tuple[str, End | None]:
-        (id, position), session = await self._router.send(self._id, command, Until.ANSWERED, unscreened=unscreened)
-        return id, await self._router.end_of(self._id, id, position, session)
+        router = self._router
+        (id, position), incarnation, session = await router.send(
+            self._id, command, Until.ANSWERED, unscreened=unscreened
+        )
+        return id, await router.end_of(self._id, id, Place(incarnation, position), session)
 
-    async def _end_of(self, input_id: str, position: int | None) -> End | None:
-        return await self._router.end_of(self._id, input_id, position)
+    async def _end_of(self, input_id: str, place: Place | None) -> End | None:
+        return await self._router.end_of(self._id, input_id, place)
 
     async def _withdraw(self, command: Submit) -> None:
         router = self._router
@@ -167,4 +211,4 @@ class SessionRef(Verbs):
             session.withdraw(command)
         elif not (router.sessions and router.sessions.latched.is_set()):  # or else the turn goes on in the next runtime
             with trio.move_on_after(self._checks.limits.store_timeout, shield=True), suppress(LooprigError):
-                await router.post(self.id, Cancel(command.input_id), Sent(0))
+                await router.post(self.id, Cancel(command.input_id), Delivery())

@@ -1,6 +1,7 @@
 """What a user holds of a runtime."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import trio
@@ -8,6 +9,7 @@ import trio
 from .._base.interrupts import protected
 from .._base.logs import log
 from .._journal.journals import check_session_id
+from .._journal.reader import Reader
 from .._journal.transcript import read_for_fork
 from .._rig.definitions import Rig
 from .._rig.history import checked_history
@@ -127,12 +129,9 @@ class Runtime(Client):
         if not isinstance(before, str | None):
             raise InvalidArgumentError(f"before is the id of a ticket, such as ticket.id; got {before!r:.250}")
         self._sessions.check_open()
-        messages, point = await read_for_fork(self._journals, source, before, self.rig, mint)
+        await (reader := Reader(self._journals, source)).row_now()
+        messages, point = await reader.read_now(partial(read_for_fork, self._journals, source, before, self.rig, mint))
         try:
             return await self._sessions.open(id, Opening(create=True, resume=True, history=messages, fork=point))
         except LeaseHeldError:
             raise taken(id) from None
-
-    async def delete_session(self, id: str) -> None:
-        await super().delete_session(id)
-        self._sessions.forget(id)

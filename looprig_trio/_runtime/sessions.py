@@ -42,7 +42,7 @@ class Sessions:
             self._handles[id] = Session(supervisor)
         return self._handles[id]
 
-    async def supervisor(self, id: str, opening: Opening, *, wait: bool = False) -> Supervisor:
+    async def supervisor(self, id: str, opening: Opening, *, wait: bool = False, to_stop: bool = False) -> Supervisor:
         """Open a session, which all callers share. One who finds it stopping waits, and then opens it anew."""
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -51,7 +51,7 @@ class Sessions:
             if found is not None and opening.fork is not None:
                 raise taken(id)
             supervisor = found or self._start(id, opening)
-            await supervisor.opened.wait()
+            await (supervisor.takes_stops if to_stop else supervisor.opened).wait()
             error = supervisor.open_error
             # One that we started is returned even if it is closing: what brought it down at once would do so
             # again, and its methods say what.
@@ -116,7 +116,7 @@ class Sessions:
         del self.live[id]
         self._on_stopped(id)
         self._handles.pop(id, None)
-        if report and report.errors and supervisor.session and supervisor.open_error is None:
+        if report and report.errors and supervisor.session and not (supervisor.open_error or supervisor.is_deleted):
             for error in report.errors:
                 _let_go_of_the_session(error)
             self._failed[id], self._received[id] = list(report.errors), supervisor.session.callers.received

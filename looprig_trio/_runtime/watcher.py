@@ -16,11 +16,13 @@ import trio
 from .._actors.hub.hub import Hub
 from .._base.interrupts import protected
 from .._journal.journals import Journals
+from .._journal.leases import Leases
+from .._journal.reader import Reader
 from ..errors import LooprigError, SessionNotFoundError
 from ..event import DurableEvent, LiveEvent, ModelRetrying, TokenDelta, ToolProgress
 from ..protocols import Notifications
 from ..stores import MemoryStore
-from .feeds import Feed
+from .feeds import Feed, News
 
 _READERS_CHANNEL = "looprig-readers"
 _REMIND_SECONDS = 2.0  # a reader says so this often, and is forgotten after missing two
@@ -42,11 +44,11 @@ class Reactions(NamedTuple):
 class StoreWatcher:
     """Keeps a feed for each session that is read here, and relays the events of the sessions that are open here."""
 
-    def __init__(self, journals: Journals, holder: str, lease_ttl: float) -> None:
-        self._journals, self._holder, self._lease_ttl = journals, holder, lease_ttl
+    def __init__(self, journals: Journals, leases: Leases, lease_ttl: float) -> None:
+        self._journals, self._leases, self._holder, self._lease_ttl = journals, leases, leases.holder, lease_ttl
         self._store: Any = journals.store
         self._notifies = isinstance(journals.store, Notifications)
-        self._own_channel = f"{holder} news"
+        self._own_channel = f"{leases.holder} news"
         self._feeds: dict[str, Feed] = {}
         self._readers: dict[str, dict[str, float]] = {}  # by session: the channels of other runtimes, and until when
         self._relays: dict[str, _Relay] = {}
@@ -72,8 +74,6 @@ class StoreWatcher:
     def attach(self, id: str, hub: Hub) -> None:
         """Relay the events of a session that has opened here."""
         relay = self._relays[id] = _Relay(self, id, hub)
-        if id in self._feeds and hub.stored < self._feeds[id].stored:  # it was deleted, and this is another
-            self._feeds[id].close(SessionNotFoundError(id))
         if id in self._feeds or id in self._readers:
             relay.connect()
 
@@ -81,18 +81,20 @@ class StoreWatcher:
         self._relays.pop(id, None)
 
     @asynccontextmanager
-    async def feed(self, id: str, tip: int) -> AsyncIterator[Feed]:
-        """The feed that all readers of a session share. `tip` is where the journal was just seen to end."""
+    async def feed(self, reader: Reader, tip: int) -> AsyncIterator[Feed]:
+        """The feed that all readers of a session share. `tip` is where `reader` has just seen the journal end."""
+        id = reader.id
+        await self._end_older_feed(reader)
         if self._closed is not None:
             raise self._closed
         if (feed := self._feeds.get(id)) is None or feed.closed:
-            feed = self._feeds[id] = Feed(id, tip, self._journals)
+            feed = self._feeds[id] = Feed(reader, tip)
             on_quiet = self._reactions.on_quiet if self._reactions else lambda _: None
             self._nursery.start_soon(feed.run, on_quiet, name="looprig feed")
             if id in self._relays:
                 self._relays[id].connect()
             self._announce([id])
-        feed.hear(tip)
+        feed.hear(tip, (), reader.incarnation)
         feed.users += 1
         try:
             await self._listen_for_news()
@@ -104,16 +106,30 @@ class StoreWatcher:
                 if self._feeds.get(id) is feed:
                     del self._feeds[id]
 
-    def pass_on(self, id: str, position: int, what: Sequence[DurableEvent] | LiveEvent) -> bool | None:
+    async def _end_older_feed(self, reader: Reader) -> None:
+        """If there is a feed of another session with this id, find out which of the two has been deleted."""
+        while (feed := self._feeds.get(reader.id)) is not None and not feed.closed:
+            if feed.reader.incarnation in (reader.incarnation, None):
+                return
+            try:
+                await feed.reader.row()
+            except SessionNotFoundError as error:
+                feed.close(error)
+            else:
+                if reader.incarnation is not None:
+                    raise SessionNotFoundError(reader.id)
+                reader.incarnation = feed.reader.incarnation
+
+    def pass_on(self, id: str, incarnation: str, position: int, what: News) -> bool | None:
         """Pass news of a session here to its readers. Returns whether they need a turn, or `None` if there are none."""
         feed, channels = self._feeds.get(id), self._channels_of(id)
         if channels:
-            for payload in _notifications(id, position, what):
+            for payload in _notifications([id, incarnation, position], what):
                 for channel in channels:
                     with suppress(LooprigError):  # too large, with ids of hundreds of characters
                         self._store.publish(channel, payload)
         if feed is not None:
-            return feed.hear(position, what)
+            return feed.hear(position, what, incarnation)
         return False if channels else None
 
     def _channels_of(self, id: str) -> list[str]:
@@ -163,12 +179,14 @@ class StoreWatcher:
             if id in self._readers or len(self._readers) < _READERS_KEPT:
                 self._readers.setdefault(id, {})[channel] = until
             if (relay := self._relays.get(id)) is not None and relay.connect():
-                self.pass_on(id, relay.hub.stored, ())  # what it may have missed while this was on its way
+                self.pass_on(
+                    id, relay.incarnation, relay.hub.stored, ()
+                )  # what it may have missed while this was on its way
 
     def _heard_news(self, payload: bytes) -> None:
-        id, position, kind, fields = json.loads(payload)
+        id, incarnation, position, kind, fields = json.loads(payload)
         if (feed := self._feeds.get(id)) is not None:
-            feed.hear(position, _LIVE[kind](**fields) if kind else ())
+            feed.hear(position, _LIVE[kind](**fields) if kind else (), incarnation)
 
     def _poll_period(self) -> float:
         # In memory nothing is lost, and a test that skips hours of virtual time would have to sit through each poll.
@@ -183,7 +201,7 @@ class StoreWatcher:
         while True:
             await self._journals.world.next_round(self._poll_period())
             with suppress(LooprigError):  # those who wait for the store report its trouble
-                if self._reactions is not None and self._relays:
+                if self._reactions is not None and self._leases.holds_any:
                     for id in await self._journals.bounded(self._store.find_mail(self._holder)):
                         self._had_mail_at = trio.current_time()
                         self._reactions.on_mail(id)
@@ -198,7 +216,7 @@ class StoreWatcher:
         tips = await self._journals.bounded(self._store.tips(list(elsewhere))) if elsewhere else {}
         for id, (feed, seen) in elsewhere.items():
             if tips.get(id, 0) < seen:
-                feed.close(SessionNotFoundError(id))
+                feed.doubt()
             elif tips.get(id, 0) > feed.stored:
                 feed.hear(tips[id])
 
@@ -208,6 +226,7 @@ class _Relay:
 
     def __init__(self, watcher: StoreWatcher, id: str, hub: Hub) -> None:
         self._watcher, self._id, self.hub = watcher, id, hub
+        self.incarnation = hub.writer.trail.incarnation
 
     def connect(self) -> bool:
         """Listen to the hub. Returns whether that is new."""
@@ -216,25 +235,25 @@ class _Relay:
         return not was_connected
 
     def offer_durable(self, events: Sequence[DurableEvent]) -> None:
-        if self._watcher.pass_on(self._id, events[-1].seq, events) is None:
+        if self._watcher.pass_on(self._id, self.incarnation, events[-1].seq, events) is None:
             # Replaced and not changed, since the hub is going through it.
             self.hub.subscriptions = {reader: None for reader in self.hub.subscriptions if reader is not self}
 
     def offer_live(self, event: LiveEvent) -> bool:
-        return bool(self._watcher.pass_on(self._id, self.hub.stored, event))
+        return bool(self._watcher.pass_on(self._id, self.incarnation, self.hub.stored, event))
 
     def wake(self) -> None:
         pass
 
 
-def _notifications(id: str, position: int, what: Sequence[DurableEvent] | LiveEvent) -> list[bytes]:
+def _notifications(where: list[str | int], what: News) -> list[bytes]:
     """The payloads that tell of some news. Durable events are left in the store, and long text is split or cut."""
     if not isinstance(what, LiveEvent):
-        return [json.dumps([id, position, "", {}]).encode()]
+        return [json.dumps([*where, "", {}]).encode()]
     fields, size = attrs.asdict(what), _TEXT_PER_NOTIFICATION
     if isinstance(what, TokenDelta):
         starts = range(0, len(what.text), size)
         pieces = [fields | {"text": what.text[at : at + size], "offset": what.offset + at} for at in starts]
     else:
         pieces = [fields | {name: fields[name][:size] for name in ("text", "error") if name in fields}]
-    return [json.dumps([id, position, type(what).__name__, piece]).encode() for piece in pieces]
+    return [json.dumps([*where, type(what).__name__, piece]).encode() for piece in pieces]

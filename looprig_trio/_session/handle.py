@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
@@ -69,8 +68,7 @@ class Session(LocalVerbs):
         """
         if after is not None:
             check_count("after", after, 0)
-        read = partial(self._supervisor.services.journals.page, self.id)
-        return Subscription(self._hub, after, self._session.env.limits.subscriber_buffer, read)
+        return Subscription(self._hub, after, self._session.env.limits.subscriber_buffer, self._session.reader.page)
 
     async def history(self) -> list[Message]:
         """The first loop's whole conversation as it was written, whatever has been compacted or withdrawn since."""

@@ -1,11 +1,15 @@
 """The owner's side of a session's inbox.
 
-Commands are applied in order. `CommandApplied` then records each one's position and outcome, and only once that is
-stored is the command removed. A crash before the record has the next owner apply it again, which changes nothing.
+Commands are applied in order. `CommandApplied` then records each one's id and outcome, and only once that is stored is
+the command removed. A crash before the record has the next owner apply it again, which changes nothing. A command that
+is posted again after its record is known by its id, and skipped.
+
+A command that stops work does not wait while the user's code holds up the others: it is applied ahead of its turn.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import NamedTuple
 
 import trio
 
@@ -16,39 +20,61 @@ from .._base.logs import log
 from .._jobs.jobs import Job, Jobs
 from .._jobs.site import Until
 from .._journal.journals import Journals
-from .._journal.mail import decode_command, encode_outcome
+from .._journal.mail import SessionCommand, Stop, decode_command, encode_outcome
 from .._state import records
-from ..command import Shutdown
-from ..errors import LooprigError
+from .._state.commands import Sent
+from ..command import Cancel, Delete, InterruptAll, Shutdown
+from ..errors import LooprigError, ReplayDecodeError
 from ..errors._base import log_text
-from ..protocols import Lease, Mail
+from ..protocols import Mail
 from ..stores._retries import is_passing
 from .intake import Intake
 from .loops import Loops
 
+SLOW_SECONDS = 0.1
+"""How long the user's code may hold up a Stop."""
+
 _PAGE = 32
+
+
+class Letter(NamedTuple):
+    """A command from the inbox, or the error that says why it cannot be read."""
+
+    mail: Mail
+    command: SessionCommand | ReplayDecodeError
+    sent: Sent
+
+
+async def letters(journals: Journals, id: str, after: int) -> AsyncGenerator[Letter, None]:
+    """What is in an inbox above a position, until a read finds no more."""
+    while page := await journals.bounded(journals.store.read_inbox(id, after, _PAGE)):
+        for mail in page:
+            try:
+                letter = Letter(mail, *decode_command(mail, id))
+            except ReplayDecodeError as error:
+                letter = Letter(mail, error, Sent(0))
+            yield letter
+        after = page[-1].position
 
 
 @protected
 class InboxReader:
-    """Applies the commands that other runtimes have left in the store. It calls `stop` for a `Shutdown`."""
+    """Applies the commands that other runtimes have left in the store. Some of them have it call `stop`."""
 
     _reading: Job[None] | None = None
+    _overtaking: Job[None] | None = None
     _next_round: trio.Event | None = None  # there is one while another look at the inbox is owed
-    _applied_at = 0  # the position of the latest `CommandApplied`
+    _applied_at = 0  # the position in the journal of the latest `CommandApplied`
+    _done_through = _searched_through = 0  # positions in the inbox
+    _is_held_up = _owes_a_search = False
 
     def __init__(
-        self,
-        journals: Journals,
-        lease: Lease,
-        jobs: Jobs,
-        hub: Hub,
-        loops: Loops,
-        intake: Intake,
-        stop: Callable[[StopReason, float], None],
+        self, jobs: Jobs, hub: Hub, loops: Loops, intake: Intake, stop: Callable[[StopReason, float], None]
     ) -> None:
-        self._journals, self._lease, self._jobs, self._hub, self._intake = journals, lease, jobs, hub, intake
-        self._state, self._lifecycle, self._stop = loops.state, loops.lifecycle, stop
+        self._journals, self._lease = hub.writer.journals, hub.writer.lease
+        self._jobs, self._hub, self._intake, self._stop = jobs, hub, intake, stop
+        self._state, self._lifecycle = loops.state, loops.lifecycle
+        self._one_stop_at_a_time = trio.Lock()
 
     def poke(self) -> trio.Event:
         """Look for mail. The event is set once what is in the inbox now is applied, or is known to be unreadable."""
@@ -56,23 +82,52 @@ class InboxReader:
             self._next_round = trio.Event()
         if not self._lifecycle.closing and (self._reading is None or self._reading.finished):
             self._reading = self._jobs.internal("inbox", "", None, self._serve).start()
+        self.look_for_stops()
         return self._next_round
 
+    def look_for_stops(self) -> None:
+        """Apply the Stops that would otherwise wait: for a hook, for `deps`, or for tools within their grace."""
+        if (self._is_held_up or self._lifecycle.closing) and not self._hub.closed:
+            self._owes_a_search = True
+            if self._overtaking is None or self._overtaking.finished:
+                self._overtaking = self._jobs.internal("inbox", "stops", None, self._overtake).start()
+
+    @contextmanager
+    def held_up(self, after: float) -> Iterator[None]:
+        """Let Stops go ahead, once a block has taken that many seconds."""
+
+        def begin() -> None:
+            self._is_held_up = True
+            self.look_for_stops()
+
+        timer = self._jobs.timer(after, begin).start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self._is_held_up = False
+
     async def drain(self) -> None:
-        journals, id = self._journals, self._lease.session_id
-        while not self._lifecycle.closing:
-            if not (page := await journals.bounded(journals.store.read_inbox(id, self._state.inbox_position, _PAGE))):
-                return
-            for mail in page:
-                if not self._lifecycle.closing:
-                    await self._apply(mail)
+        # From the start each time, since a store that has lost commits gives out positions again.
+        async with aclosing(letters(self._journals, self._lease.session_id, 0)) as inbox:
+            async for letter in inbox:
+                if self._lifecycle.closing:
+                    return
+                if isinstance(letter.command, Stop):
+                    await self._apply_stop(letter, ahead=False)
+                elif self._is_due(letter):
+                    with self.held_up(SLOW_SECONDS):
+                        await self._apply(letter, ahead=False)
+                if letter.mail.id in self._state.commands or not self._lifecycle.closing:
+                    self._done_through = letter.mail.position
 
     async def clear(self) -> None:
         """Remove what the journal says is applied. If that fails, the mail is found again, and skipped."""
-        if position := self._state.inbox_position:
+        through, self._done_through, self._searched_through = self._done_through, 0, 0
+        if through:
             with suppress(LooprigError):
                 await self._hub.wait_stored(self._applied_at)
-                await self._journals.bounded(self._journals.store.clear_inbox(self._lease, position))
+                await self._journals.bounded(self._journals.store.clear_inbox(self._lease, through))
 
     async def _serve(self) -> None:
         while self._next_round is not None and not self._lifecycle.closing:
@@ -86,21 +141,55 @@ class InboxReader:
                         continue
                 break
             this_round.set()
+            self.look_for_stops()
             await self.clear()
 
-    async def _apply(self, mail: Mail) -> None:
-        outcome, stopping = None, None
+    async def _overtake(self) -> None:
+        while self._owes_a_search and not self._hub.closed:
+            self._owes_a_search = False
+            with suppress(LooprigError):  # the next poll finds the mail again
+                async with aclosing(letters(self._journals, self._lease.session_id, self._searched_through)) as inbox:
+                    async for letter in inbox:
+                        command = letter.command
+                        # The input that a cancellation is for may lie before it.
+                        is_early = isinstance(command, Cancel) and self._state.position_of(command.input_id) is None
+                        if isinstance(command, Stop) and not is_early:
+                            await self._apply_stop(letter, ahead=True)
+                        self._searched_through = letter.mail.position
+
+    def _is_due(self, letter: Letter) -> bool:
+        """Whether a command has yet to be applied, and is not for an earlier session of this id."""
+        is_ours = letter.sent.incarnation in (self._state.incarnation, None)
+        return is_ours and letter.mail.id not in self._state.commands
+
+    async def _apply_stop(self, letter: Letter, *, ahead: bool) -> None:
+        command = letter.command
+        async with self._one_stop_at_a_time:
+            if not self._is_due(letter):
+                return
+            if isinstance(command, Delete):  # it stays until the session is gone, for whoever owns that next
+                self._stop(StopReason.DELETED, 0)
+            elif not isinstance(command, Shutdown):
+                await self._apply(letter, ahead=ahead)
+            elif not self._lifecycle.closing:
+                self._record(letter, None, ahead=ahead)
+                if letter.sent.position >= self._state.fence:  # otherwise it was meant for an earlier owner
+                    if not ahead:
+                        self._done_through = letter.mail.position
+                        await self.clear()  # or the session would be due as soon as it had stopped
+                    self._stop(StopReason.SHUTDOWN, command.grace)
+
+    async def _apply(self, letter: Letter, *, ahead: bool) -> None:
         try:
-            command, sent = decode_command(mail, self._lease.session_id)
-            if not isinstance(command, Shutdown):
-                outcome = await self._intake.apply(command, Until.DECIDED, sent)
-            elif sent.position >= self._state.fence:  # otherwise it was meant for an earlier owner
-                stopping = command
+            if isinstance(letter.command, ReplayDecodeError):
+                raise letter.command
+            is_stop = isinstance(letter.command, InterruptAll | Cancel)
+            outcome = await self._intake.apply(letter.command, Until.DECIDED, letter.sent, even_closing=is_stop)
         except LooprigError as refusal:
             if self._lifecycle.closing:
                 return  # it stays, for the next owner
             outcome = refusal
-        self._applied_at = self._hub.publish(records.applied(mail, encode_outcome(outcome))).seq
-        if stopping is not None:
-            await self.clear()  # or the session would be due as soon as it had stopped
-            self._stop(StopReason.SHUTDOWN, stopping.grace)
+        self._record(letter, outcome, ahead=ahead)
+
+    def _record(self, letter: Letter, outcome: object, *, ahead: bool) -> None:
+        self._applied_at = self._hub.publish(records.applied(letter.mail, encode_outcome(outcome), ahead=ahead)).seq

@@ -21,11 +21,12 @@ from .._jobs.approved import Approved
 from .._jobs.context import CallScope
 from .._jobs.site import Environment, Session, Site, Until
 from .._journal.mail import SessionCommand
+from .._journal.reader import Reader
 from .._rig.definitions import Loop
 from .._rig.function import FunctionTool
 from .._state.commands import PutOff, Sent
 from .._state.edits import edited
-from .._state.inputs import key_conflict
+from .._state.inputs import key_conflict, queued_by
 from .._state.sizes import fit, within
 from .._state.waits import answer
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
@@ -41,18 +42,23 @@ T = TypeVar("T")
 
 @protected
 class Intake:
-    def __init__(self, env: Environment, session: Session, loops: Loops, hub: Hub, services: Services) -> None:
+    def __init__(
+        self, env: Environment, session: Session, loops: Loops, hub: Hub, services: Services, reader: Reader
+    ) -> None:
         self._env, self._session, self._loops, self._hub, self._services = env, session, loops, hub, services
-        self._state = loops.state
+        self._state, self._reader = loops.state, reader
         self._waits_for_jobs: set[trio.CancelScope] = set()
 
-    async def apply(self, command: SessionCommand, until: Until, sent: Sent | None = None) -> Any:
+    async def apply(
+        self, command: SessionCommand, until: Until, sent: Sent | None = None, *, even_closing: bool = False
+    ) -> Any:
         """Take a command to its loop. Returns its outcome, which is a JSON value, or raises its refusal."""
         loops, state = self._loops, self._state
         if isinstance(command, Cancel) and loops.lifecycle.closing and self._hub.has_ended(command.input_id):
             await trio.lowlevel.checkpoint()
             return None  # there is nothing to stop, so that is no error
-        loops.check_open()
+        if not even_closing:
+            loops.check_open()
         match command:
             case Submit():
                 if state.input_hooks and not command.screened and state.position_of(command.input_id) is None:
@@ -62,7 +68,9 @@ class Intake:
                     return await self._repeat_of_archived(command, state.keys[command.key])
                 return await loops.send(loops.find(command.loop or None).id, command, until, sent)
             case InterruptAll():
-                stopped = await loops.interrupt(state.busy, sent.position if sent else None)
+                for each in queued_by(state, sent) if command.queued and sent else ():
+                    await loops.send(each.loop_id, Cancel(each.input_id), Until.DECIDED)
+                stopped = await loops.interrupt(state.busy, sent.position if sent else None, even_closing=even_closing)
                 await self._hub.wait_stored(0 if until is Until.DECIDED else None)
                 return stopped or (sent is not None and state.last_interrupt > sent.position)  # it may be a repeat
             case Retry() | Cancel():
@@ -73,7 +81,7 @@ class Intake:
                 return await self._to_a_wait(
                     command, until, sent if sent and sent.time else Sent(0, self._env.world.now())
                 )
-        raise AssertionError("a shutdown goes to the supervisor")
+        raise AssertionError("a shutdown or a deletion goes to the supervisor")
 
     def close(self) -> None:
         """Cancel the commands that user code is still checking. They have had no effect, so nobody has to wait."""
@@ -94,7 +102,7 @@ class Intake:
     async def _repeat_of_archived(self, command: Submit, id: str) -> tuple[str, int]:
         """Compare an input with the earlier one of its key, which only the journal has. Its loop may be forgotten."""
         await self._hub.wait_stored(position := self._state.archived[id])
-        [earlier] = await self._services.journals.page(self._env.session_id, position - 1, position)
+        [earlier] = await self._reader.page(position - 1, position)
         assert isinstance(earlier, InputAccepted)
         loop_id = self._loops.first_id if command.loop in ("", self._env.rig.loops[0].name) else command.loop
         if id != command.input_id and (conflict := key_conflict(earlier, loop_id, command)) is not None:

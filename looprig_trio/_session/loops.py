@@ -100,13 +100,16 @@ class Loops:
         """Send a command, and do not wait."""
         self._deliver(loop_id, Request(command))
 
-    async def interrupt(self, loop_ids: Iterable[str], sent_at: int | None = None) -> bool:
+    async def interrupt(
+        self, loop_ids: Iterable[str], sent_at: int | None = None, *, even_closing: bool = False
+    ) -> bool:
         """Stop the work that these loops have, or had at a position of the journal. Returns whether there was any."""
         hub, sent_at, stopped = self._hub, self.state.seq if sent_at is None else sent_at, False
         await trio.lowlevel.checkpoint_if_cancelled()
         # Again, since a tool of one loop can give another a new turn before its own has heard.
         while doomed := interruptible(self.state, filter(self.state.loops.__contains__, loop_ids), sent_at):
-            self.check_open()
+            if not even_closing:
+                self.check_open()
             # Every loop is told before any runs again, so none mistakes another's interruption for a result.
             for loop_id, input_ids in doomed.items():
                 self._deliver(loop_id, Request(Interrupt(input_ids)), priority=True)
@@ -114,11 +117,11 @@ class Loops:
             stopped = True
         return stopped
 
-    async def resume(self) -> None:
-        """Have every loop with work or a due time carry on. Returns once what they settle at once is stored."""
+    async def resume(self, now: float) -> None:
+        """End the waits that were due by `now`, and have every loop carry on. Returns once that is stored."""
         looks = {id: trio.Event() for id in (*self.state.busy, *self.state.alarms)}
         for id, decided in looks.items():
-            self._deliver(id, Request(Expire(self._env.world.now()), decided=decided))
+            self._deliver(id, Request(Expire(now), decided=decided))
         for decided in looks.values():
             await decided.wait()
         if self.state.seq > self._hub.stored:

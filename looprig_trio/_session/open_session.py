@@ -21,14 +21,16 @@ from .._jobs.resources import Resources
 from .._jobs.site import Environment, Lifecycle, Site, Until
 from .._journal.inputs import Progress
 from .._journal.mail import SessionCommand
+from .._journal.reader import Reader
 from .._journal.transcript import read_history
+from .._journal.writer import Writer
 from .._state.commands import Sent
 from .._state.data import LoopState, State
 from .._state.sizes import within
 from ..command import Cancel, Submit
 from ..errors import LoopTerminatedError, SessionError
 from ..messages import Message
-from ..protocols import Instrument, Lease
+from ..protocols import Instrument
 from .callers import Callers
 from .failures import Failures
 from .inbox import InboxReader
@@ -53,16 +55,16 @@ class OpenSession:
     def __init__(
         self,
         services: Services,
-        lease: Lease,
+        writer: Writer,
         state: State,
         lifecycle: Lifecycle,
         jobs: Jobs,
-        deps: Any,
         workspace: "SessionWorkspace | None",
         instrument: Instrument | None,
         stop: Callable[[StopReason, float], None],
     ) -> None:
-        self.id, self.services, self.state, self.lifecycle = lease.session_id, services, state, lifecycle
+        self.id, self.services, self.state, self.lifecycle = writer.lease.session_id, services, state, lifecycle
+        self.reader = Reader(services.journals, self.id, writer.trail.incarnation)
         self._stop, self.workspace, self.new_id = stop, workspace, services.checks.new_id
         self.callers, self.failures = Callers(lifecycle), Failures(self.id, lifecycle)
         self.env = env = Environment(
@@ -70,19 +72,18 @@ class OpenSession:
             world=services.world,
             rig=services.rig,
             limits=services.rig.limits,
-            deps=deps,
             jobs=jobs,
             threads=services.threads,
             resources=Resources(jobs, partial(self.failures.note, Phase.SESSION_RESOURCES)),
             workspace=workspace,
             instrument=instrument,
         )
-        self.hub = hub = Hub(jobs.nursery, services.leases.writer(lease, env.limits), state, self._faulted, instrument)
+        self.hub = hub = Hub(jobs.nursery, writer, state, self._faulted, instrument)
         self.loops = Loops(env, self, hub, state, lifecycle, services.suspects, self._read_inbox, self._crashed)
         self.lanes = Lanes(env, self, hub.publish, self._crashed, self.failures.note_finalizer)
         self.run_hustle = self.lanes.run_named
-        self.intake = Intake(env, self, self.loops, hub, services)
-        self.inbox = InboxReader(services.journals, lease, jobs, hub, self.loops, self.intake, stop)
+        self.intake = Intake(env, self, self.loops, hub, services, self.reader)
+        self.inbox = InboxReader(jobs, hub, self.loops, self.intake, stop)
         if workspace is not None:
             workspace.attach(env, hub, state)
 
@@ -107,7 +108,7 @@ class OpenSession:
                 return None
         if (event := state.end_of(input_id)) is None:
             progress = Progress(input_id, state.archived[input_id])
-            await progress.read(self.services.journals, self.id, hub.stored)
+            await self.reader.read(partial(progress.read, self.services.journals, self.id, hub.stored))
             event = progress.end
         return None if event is None else End(event, self.loops.causes.get(getattr(event, "turn_id", "")))
 
@@ -118,7 +119,9 @@ class OpenSession:
             await self.hub.wait_stored()
             if transcript is not None:
                 return transcript
-        return await read_history(self.services.journals, self.id, self.hub.stored, self.env.rig)
+        return await self.reader.read(
+            partial(read_history, self.services.journals, self.id, self.hub.stored, self.env.rig)
+        )
 
     async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
         return await compact(Site(self.env, self, loop, turn_id), self.lanes.run, keep_recent)
@@ -176,7 +179,7 @@ class LocalVerbs(Verbs):
             id, _ = await self._session.intake.apply(command, Until.ANSWERED)
             return id, await self._session.end_of(id)
 
-    async def _end_of(self, input_id: str, position: int | None) -> End | None:
+    async def _end_of(self, input_id: str, place: Any) -> End | None:
         with self._session.callers:
             return await self._session.end_of(input_id)
 

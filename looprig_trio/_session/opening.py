@@ -1,7 +1,7 @@
 """All that can refuse a session. It comes before the first write, so a refusal leaves the journal as it was."""
 
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
 from .._base.text import printable
 from .._jobs.hooks import InputContext, screen_input
-from .._jobs.jobs import Jobs
+from .._jobs.jobs import Job, Jobs
 from .._jobs.suspects import PATIENCE_SECONDS
 from .._journal.replay import restore
 from .._journal.status import last_epoch
@@ -41,6 +41,7 @@ from .services import Services
 _LONGEST_SETBACK_SECONDS = 300
 _FIRST_PAUSE_AFTER_A_DEATH, _DAY = 5, 86_400
 _DAMAGED_KEPT = 1000
+_DIED = "a process died while it was opening this session"
 
 
 @attrs.frozen
@@ -51,6 +52,9 @@ class Opening:
     resume: bool
     history: tuple[Message, ...] = ()
     fork: ForkPoint | None = None
+
+
+RESTORE = Opening(create=False, resume=True)
 
 
 async def check_journal(services: Services, id: str, opening: Opening) -> bool:
@@ -78,9 +82,15 @@ def taken(id: str) -> InvalidArgumentError:
 
 
 async def row_under_lease(services: Services, lease: Lease, opening: Opening, existed: bool) -> SessionRow | None:
-    """Read the session's row again, since it may have been written to, made or deleted after it was checked."""
-    row = None
+    """Read the session's row again, since it may have been written to, made or deleted after it was checked.
+
+    If this runtime has owned it lately, whatever the store has lost since then is put back first.
+    """
+    row, trails = None, services.leases.trails
     if existed or lease.epoch > 1:  # otherwise nobody can have written
+        if (trail := trails.by_id.get(lease.session_id)) is not None:
+            with suppress(SessionNotFoundError):
+                await trails.put_back(trail, lease)
         with suppress(SessionNotFoundError):
             row = await services.journals.row(lease.session_id)
     if row is None and not opening.create:
@@ -94,12 +104,13 @@ async def row_under_lease(services: Services, lease: Lease, opening: Opening, ex
 async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease) -> AsyncIterator[None]:
     """Treat the opening of a session as a crash suspect, since its `deps`, or its memory, may kill the process too.
 
-    That leaves no record. But each opening takes the lease, so the epochs tell how many never ended. After one such,
-    it opens in the line of crash suspects, and the setback is noted beforehand: a first write will clear it.
+    That leaves no record, but it leaves a lease that lapses with nothing written under it. After one such, the session
+    opens in the line of crash suspects, and the setback is noted beforehand: a first write will clear it.
     """
-    failures = row.setback.failures if row and row.setback else 0
-    written_at = last_epoch(row) if row else 0
-    if row is None or not written_at or (deaths := lease.epoch - written_at - 1 - failures) < 1:
+    setback = row.setback if row else None
+    deaths = setback.failures if setback and setback.reason.startswith(_DIED) else 0
+    deaths += row is not None and not lease.follows_release and 0 < last_epoch(row) < lease.epoch - 1
+    if row is None or not deaths:
         yield
         return
     place = services.suspects.join(runs_a_tool=True)
@@ -107,9 +118,13 @@ async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease)
         with trio.move_on_after(PATIENCE_SECONDS):
             await place.admitted.wait()
         pause = min(_FIRST_PAUSE_AFTER_A_DEATH * 8 ** min(deaths - 1, 8), _DAY)
-        reason = f"a process died while it was opening this session, at least {deaths} times in a row"
-        await _note(services, row.id, Setback(reason, services.world.now() + pause, failures))
+        reason = f"{_DIED}, at least {deaths} times in a row"
+        await _note(services, row.id, Setback(reason, services.world.now() + pause, deaths))
         yield
+    except trio.Cancelled:  # an orderly stop is no death
+        with trio.CancelScope(shield=True):  # the note has a deadline
+            await _note(services, row.id, setback)
+        raise
     finally:
         services.suspects.leave(place)
 
@@ -139,7 +154,7 @@ async def note_setback(services: Services, row: SessionRow, error: BaseException
     await _note(services, row.id, Setback(printable(safe_text(error)), services.world.now() + pause, failures))
 
 
-async def _note(services: Services, id: str, setback: Setback) -> None:
+async def _note(services: Services, id: str, setback: Setback | None) -> None:
     with suppress(LooprigError), trio.move_on_after(services.rig.limits.shutdown.lease_release):
         await services.journals.bounded(services.journals.store.note_setback(id, setback))
 
@@ -153,20 +168,45 @@ async def screen_history(services: Services, id: str, jobs: Jobs, history: tuple
     )
 
 
-async def build_deps(services: Services, id: str, jobs: Jobs) -> Any:
-    """Build a session's `deps`, under a deadline, or it would hold its lease, and do nothing, for ever."""
-    if (deps := services.deps) is None:
-        return None
+class Deps:
+    """A session's `deps`, while a job builds them: under a deadline, or it would hold its lease for ever."""
 
-    async def build() -> Any:
-        made = deps(id)
-        return await made if inspect.isawaitable(made) else made
+    _job: Job[Any] | None = None
 
-    timeout = services.rig.limits.deps_timeout
-    job = await jobs.run("resource", "deps", Phase.SESSION_RESOURCES, build, timeout)
-    if job.overran:
-        slow = trio.TooSlowError(f"it took more than {timeout:g} s (Limits.deps_timeout)")
-        raise ResourceError("deps", "failed to open", slow)
-    if not job.returned:
-        raise job.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")
-    return job.result
+    def __init__(self, services: Services, id: str, jobs: Jobs, on_end: Callable[[], object] = bool) -> None:
+        self._timeout, self.ended = services.rig.limits.deps_timeout, trio.Event()
+
+        async def build() -> Any:
+            made = make(id)
+            return await made if inspect.isawaitable(made) else made
+
+        def end(_: object) -> None:
+            self.ended.set()
+            on_end()
+
+        if services.deps is None:
+            self.ended.set()
+        else:
+            make = services.deps
+            self._job = Job(
+                jobs, "resource", "deps", Phase.SESSION_RESOURCES, build, end, timeout=self._timeout
+            ).start()
+
+    def cancel(self) -> None:
+        if self._job is not None:
+            self._job.cancel()
+
+    async def get(self) -> Any:
+        """Wait for them, or raise why there are none. Cancelling this cancels the job."""
+        if (job := self._job) is None:
+            return None
+        try:
+            await self.ended.wait()
+        finally:
+            job.cancel()
+        if job.overran:
+            slow = trio.TooSlowError(f"it took more than {self._timeout:g} s (Limits.deps_timeout)")
+            raise ResourceError("deps", "failed to open", slow)
+        if not job.returned:
+            raise job.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")
+        return job.result

@@ -6,6 +6,7 @@ order, however many callers there are and whichever of them are cancelled.
 
 import logging
 from collections.abc import Callable
+from contextlib import aclosing, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import trio
@@ -17,18 +18,21 @@ from .._base.logs import log, log_trouble
 from .._jobs.instruments import combined
 from .._jobs.jobs import Jobs
 from .._jobs.site import Lifecycle, closing_error
+from .._journal.trails import Trail
 from .._rig.limits import phase_timeouts
 from .._state import records
 from .._state.wants import Stage
-from ..errors import JournalNotReadyError, SessionError
+from ..command import Cancel, Delete, InterruptAll
+from ..errors import JournalNotReadyError, LooprigError, SessionError
 from ..messages import Message
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
+from .inbox import SLOW_SECONDS, letters
 from .open_session import OpenSession
 from .opening import (
+    Deps,
     Opening,
     as_a_suspect,
-    build_deps,
     check_journal,
     note_setback,
     read_state,
@@ -45,11 +49,14 @@ if TYPE_CHECKING:
 
 @protected
 class Supervisor:
-    """Owns one session. It has a `session` once `opened` with no `open_error`, and a `report` once stopped."""
+    """Owns one session. It has a `session` once `opened` with no `open_error`, and a `report` once stopped.
+
+    It `takes_stops` from its first commit on, which is before it has opened.
+    """
 
     def __init__(self, services: Services, id: str) -> None:
         self.services, self.id = services, id
-        self.lifecycle, self.opened = Lifecycle(), trio.Event()
+        self.lifecycle, self.takes_stops, self.opened = Lifecycle(), trio.Event(), trio.Event()
         self.open_error: BaseException | None = None
         self.lease: Lease | None = None
         self.jobs: Jobs | None = None
@@ -57,11 +64,13 @@ class Supervisor:
         self.report: ShutdownReport | None = None
         self._row: SessionRow | None = None  # as it was found
         self._history: tuple[Message, ...] = ()  # what it starts from, if it is new
-        self._has_mail = False
+        self._has_mail = self.is_deleted = False
+        self._has_news = trio.Event()  # of mail or of its `deps`, while it opens
+        self._deps: Deps | None = None
         self._workspace: SessionWorkspace | None = None
         self._gave_up = False  # on opening it, for a reason of its own
         self._teardown: Teardown | None = None
-        self._holding = trio.CancelScope()
+        self._holding, self._acquiring = trio.CancelScope(), trio.CancelScope(shield=True)
 
     async def run(self, opening: Opening, on_stopped: Callable[["Supervisor"], None]) -> None:
         with trio.CancelScope(shield=True):
@@ -75,13 +84,19 @@ class Supervisor:
                 finally:
                     # Before the nursery closes, so that a straggler holds up this task and nobody else.
                     on_stopped(self)
+                    self.takes_stops.set()
                     self.opened.set()
                     self.lifecycle.stopped.set()
 
     def stop(self, reason: StopReason, grace: float = 0) -> None:
         """Begin to stop. This is the latch: it refuses new work and lists the loops. The first caller counts."""
+        self.is_deleted |= reason is StopReason.DELETED
         if not self.lifecycle.closing:
             self._holding.cancel()
+            if self.lease is None:  # one that is granted after it has stopped waiting would be held until it lapsed
+                self._acquiring.deadline = trio.current_time() + self.services.rig.limits.shutdown.lease_release
+            if self._deps is not None:
+                self._deps.cancel()
             self.lifecycle.stage = Stage.CLOSING
             if self.session is not None:
                 self._teardown = Teardown(self.session, self._release_leases, reason, grace)
@@ -90,8 +105,11 @@ class Supervisor:
         """Have the session look for mail in its inbox."""
         if self.session is not None and self.opened.is_set():
             self.session.inbox.poke()
-        else:
-            self._has_mail = True
+            return
+        self._has_mail = True
+        self._has_news.set()
+        if self.session is not None and self.takes_stops.is_set():
+            self.session.inbox.look_for_stops()
 
     def at_work(self) -> list[str]:
         """What teardown would wait for, or has left running."""
@@ -127,14 +145,19 @@ class Supervisor:
         services, probe = self.services, self.services.world.probe
         await services.pacing.take_turn()
         existed = await check_journal(services, self.id, opening)
-        self.lease = await services.leases.acquire(self.id, self._fault)
+        with self._acquiring:
+            self.lease = await services.leases.acquire(self.id, self._fault)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        assert self.lease is not None
         self._row = await row_under_lease(services, self.lease, opening, existed)
         if self._row is None and opening.history:  # a fork's has been through the hooks already
             self._history = (
                 opening.history if opening.fork else await screen_history(services, self.id, jobs, opening.history)
             )
         async with as_a_suspect(services, self._row, self.lease):
-            deps = await build_deps(services, self.id, jobs)
+            self._deps = Deps(services, self.id, jobs, lambda: self._has_news.set())
+            if not await self._is_stopped_first(self._deps):
+                await self._deps.get()
             if services.rig.workspace is not None:
                 from .workspace import SessionWorkspace
 
@@ -145,39 +168,68 @@ class Supervisor:
             state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
             if self._workspace is not None:
                 await self._workspace.look_for_a_move(state)
-        await trio.lowlevel.checkpoint_if_cancelled()
+            await trio.lowlevel.checkpoint_if_cancelled()
         instrument = combined(services.instruments)
         if probe:
             watcher = probe.instrument(self)
             instrument = combined([watcher, instrument]) if instrument else watcher
-        session = OpenSession(
-            services, self.lease, state, self.lifecycle, jobs, deps, self._workspace, instrument, self.stop
-        )
+        incarnation = state.incarnation if state.seq else services.world.new_token()
+        trail = Trail(self.id, incarnation, state.seq, self._row.summary.details if self._row else b"")
+        writer = services.leases.writer(self.lease, services.rig.limits, trail)
+        session = OpenSession(services, writer, state, self.lifecycle, jobs, self._workspace, instrument, self.stop)
         session.hub.subscriptions[SnapshotKeeper(session, self.lease, snapshot_at)] = None
         services.on_open(self.id, session.hub)
         return session
 
+    async def _is_stopped_first(self, deps: Deps) -> bool:
+        """Wait for `deps`, unless they are slow and a Stop comes. The session then opens far enough to apply it."""
+        self._has_mail |= self._row is not None and self._row.has_mail
+        searched = 0
+        while not deps.ended.is_set():
+            if not self._has_mail:
+                self._has_news = trio.Event()
+                await self._has_news.wait()
+                continue
+            self._has_mail = False
+            with trio.move_on_after(SLOW_SECONDS):
+                await deps.ended.wait()
+                break
+            with suppress(LooprigError):  # the next poll finds the mail again
+                async with aclosing(letters(self.services.journals, self.id, searched)) as inbox:
+                    async for letter in inbox:
+                        if isinstance(letter.command, InterruptAll | Cancel | Delete):
+                            return True
+                        searched = letter.mail.position
+        return False
+
     async def _begin(self, session: OpenSession, opening: Opening) -> None:
         """Store the first commit, apply the inbox, and only then let the loops go on."""
         assert self.lease is not None
+        assert self._deps is not None
         env, state, hub, loops = session.env, session.state, session.hub, session.loops
         if env.instrument is not None:
             env.instrument.session_opened(self.id)
         if state.seq and not state.stopped:
             log_trouble("takeover", self.id, "taken over from an owner that did not stop in order")
-        for event in records.opened(state, env.rig, self.lease, self._history, opening.fork):
+        for event in records.opened(
+            state, env.rig, self.lease, hub.writer.trail.incarnation, self._history, opening.fork
+        ):
             hub.publish(event)
         self._history = ()
         await hub.wait_stored()
+        self.takes_stops.set()
+        with nullcontext() if self._deps.ended.is_set() else session.inbox.held_up(0):
+            env.deps = await self._deps.get()
         if session.workspace is not None:
             await session.workspace.begin()
         if not opening.resume:
             await loops.interrupt(state.busy)
-        if self._row is not None and self._row.has_mail:  # before any work starts, and before any wait expires
-            await session.inbox.drain()
-            await session.inbox.clear()
+        now = env.world.now()  # before the inbox is read, so that no wait expires whose answer came in time
+        if self._row is not None:
+            await self.services.journals.ride_out(session.inbox.drain)
         self.lifecycle.stage = max(self.lifecycle.stage, Stage.RUNNING)
-        await loops.resume()
+        await loops.resume(now)
+        await session.inbox.clear()
 
     async def _wait_until_unused(self, session: OpenSession) -> None:
         """Return after `idle_timeout` with no use. It samples, since a timer that every event moved would cost more."""
@@ -198,6 +250,8 @@ class Supervisor:
     async def _tear_down(self, jobs: Jobs) -> None:
         if self._teardown is not None:
             self.report = await self._teardown.run()
+            if self.is_deleted or (self.session and self.session.hub.ended):
+                self.services.leases.trails.forget(self.id)
             if self.report.errors or self.report.stragglers:
                 log.log(
                     logging.ERROR if self.report.errors else logging.WARNING,
@@ -221,8 +275,17 @@ class Supervisor:
         try:
             if self._workspace is not None:
                 self._workspace.release()
+            if self.is_deleted:
+                await self._delete(self.lease)
         finally:
             await self.services.leases.release(self.lease)
+
+    async def _delete(self, lease: Lease) -> None:
+        """Remove the session. If that fails, the command is still in its inbox, and its sender still waits."""
+        journals = self.services.journals
+        # The first commit counts, and the store goes on with a large session's other pieces by itself.
+        with trio.move_on_after(self.services.rig.limits.shutdown.lease_release / 2), suppress(LooprigError):
+            await journals.bounded(journals.store.delete(lease))
 
     def _fault(self, error: Exception) -> None:
         if self.session is not None:

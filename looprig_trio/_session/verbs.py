@@ -22,8 +22,8 @@ from .reply import End, Reply, reply_of
 class Ticket:
     """An input that is stored, and will be answered. `submit` makes one."""
 
-    def __init__(self, issuer: "Verbs", id: str, position: int | None = None) -> None:
-        self._issuer, self._id, self._position = issuer, id, position
+    def __init__(self, issuer: "Verbs", id: str, place: Any = None) -> None:
+        self._issuer, self._id, self._place = issuer, id, place
 
     @property
     def id(self) -> str:
@@ -46,7 +46,7 @@ class Ticket:
         stops first, where a ref's goes on waiting.
         """
         await trio.lowlevel.checkpoint()
-        return reply_of(await self._issuer._end_of(self.id, self._position), self._issuer._rig)
+        return reply_of(await self._issuer._end_of(self.id, self._place), self._issuer._rig)
 
     async def cancel(self) -> None:
         """Withdraw the input, or interrupt its turn. Cancelling this ends the wait, and takes nothing back.
@@ -178,8 +178,8 @@ class Verbs(ABC):
         """Send an input, and wake only at its end. Returns the id of the input that counts, and that end."""
 
     @abstractmethod
-    async def _end_of(self, input_id: str, position: int | None) -> End | None:
-        """Wait for the end of an input. `position` is that of its record, if it is known."""
+    async def _end_of(self, input_id: str, place: Any) -> End | None:
+        """Wait for the end of an input. `place` is what `_send` said of its record, if the ticket came from there."""
 
     @abstractmethod
     async def _withdraw(self, command: Submit) -> None:

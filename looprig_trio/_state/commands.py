@@ -14,11 +14,12 @@ from ..messages import AssistantMessage, ToolCall, ToolResult, Usage
 class Sent:
     """When a command was sent: at this `position` of the journal, and this Unix `time` if it is known.
 
-    A command that comes with one may have been applied before, or be late.
+    A command that comes with one may have been applied before, or be late, or be for another `incarnation`.
     """
 
     position: int
     time: float | None = None
+    incarnation: str | None = None
 
 
 @attrs.define

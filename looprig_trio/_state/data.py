@@ -217,15 +217,17 @@ class State:
 
     A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
     of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.
+    `commands` has the position of the latest that were applied from the inbox, by id.
     """
 
     seq: int = 0
     fence: int = 0
     epoch: int = 0
+    holder: str = ""
+    incarnation: str = ""
     input_hooks: bool = False
     tool_hooks: bool = False
     size_limits: tuple[tuple[str, int], ...] = ()
-    inbox_position: int = 0
     last_interrupt: int = 0
     last_compaction: int = 0
     last_failure: str | None = None
@@ -239,6 +241,7 @@ class State:
     follow_ups: dict[str, int] = attrs.Factory(dict)
     answers: dict[str, str] = attrs.Factory(dict)
     completions: dict[str, str] = attrs.Factory(dict)
+    commands: dict[str, int] = attrs.Factory(dict)
     keys: dict[str, str] = attrs.Factory(dict)
     turns: dict[str, Turn] = attrs.Factory(dict)
     delegations: dict[str, Delegation] = attrs.Factory(dict)

@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[[State, Any], None])
 
 _FOLDS: dict[type, Callable[[State, Any], None]] = {}
 
+_COMMANDS_KEPT = 1024  # twice as many as an inbox holds
+
 _MOVED = UserMessage(
     "[The workspace has moved, and its files were restored from the last checkpoint. Changes made since then are lost,"
     " and so are ignored files and .git. Check the files before you rely on them.]"
@@ -104,7 +106,7 @@ def _fence(state: State, event: ev.LeaseFence) -> None:
     if not state.stopped:
         crashes.count(state)
     crashes.forget_who_ran_alone(state)
-    state.stopped, state.fence, state.epoch = False, event.seq, event.epoch
+    state.stopped, state.fence, state.epoch, state.holder = False, event.seq, event.epoch, event.holder
     state.input_hooks, state.tool_hooks, state.size_limits = event.input_hooks, event.tool_hooks, event.size_limits
     for turn in state.running_turns():
         for call in turn.calls.values():
@@ -120,12 +122,14 @@ def _resumed_alone(state: State, event: ev.ResumedAlone) -> None:
 
 @_folds
 def _command_applied(state: State, event: ev.CommandApplied) -> None:
-    state.inbox_position = event.position
+    state.commands[event.command_id] = event.seq
+    if len(state.commands) > _COMMANDS_KEPT:
+        del state.commands[next(iter(state.commands))]
 
 
 @_folds
 def _session_started(state: State, event: ev.SessionStarted) -> None:
-    state.first_loop = event.loop
+    state.first_loop, state.incarnation = event.loop, event.incarnation
 
 
 @_folds

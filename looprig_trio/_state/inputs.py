@@ -127,6 +127,14 @@ def interruptible(state: State, loop_ids: Iterable[str], sent_at: int) -> dict[s
     return {loop_id: input_ids for loop_id, input_ids in owed.items() if input_ids}
 
 
+def queued_by(state: State, sent: Sent) -> list[ev.InputAccepted]:
+    """The inputs that were queued when a command was sent, and the delayed ones that were due by then."""
+    due = (id for ids in state.alarms.values() for id in ids if (state.waits[id].due or 0) <= (sent.time or 0))
+    ids = [*(id for busy in state.busy for id in state.loops[busy].queue), *due]
+    accepted = (state.inputs[id].accepted for id in ids if id in state.inputs)
+    return [each for each in accepted if each.seq <= sent.position]
+
+
 def _was_under_way(state: State, root: Input, seq: int) -> bool:
     """Whether an input's turn had begun by a position of the journal, or was queued by a tool of one that had."""
     while root.turn_id is None or state.turns[root.turn_id].began > seq:

@@ -42,7 +42,9 @@ def definition_of(rig: Rig, state: State, loop: LoopState) -> Loop | ForeignLoop
     return None
 
 
-def opened(state: State, rig: Rig, lease: Lease, history: tuple[Message, ...], fork: ForkPoint | None) -> Events:
+def opened(
+    state: State, rig: Rig, lease: Lease, incarnation: str, history: tuple[Message, ...], fork: ForkPoint | None
+) -> Events:
     """An owner's first commit. It has the first loop and an imported history too, so no session is half created."""
     id = first_loop_id(rig, state)
     fence = ev.LeaseFence(
@@ -52,7 +54,11 @@ def opened(state: State, rig: Rig, lease: Lease, history: tuple[Message, ...], f
         tool_hooks=bool(hooks_for(rig, "around_tool")),
         size_limits=size_limits(rig.limits),
     )
-    events = [fence, *([] if state.seq else [ev.SessionStarted(loop=id)]), *loop_started(state, id, id)]
+    events = [
+        fence,
+        *([] if state.seq else [ev.SessionStarted(loop=id, incarnation=incarnation)]),
+        *loop_started(state, id, id),
+    ]
     if history:
         events.append(ev.HistoryImported(loop=id, loop_id=id, messages=history))
     if fork is not None:
@@ -73,8 +79,8 @@ def loop_started(state: State, name: str, id: str, call_id: str | None = None, p
     )
 
 
-def applied(mail: Mail, outcome_json: str) -> ev.CommandApplied:
-    return ev.CommandApplied(command_id=mail.id, position=mail.position, outcome_json=outcome_json)
+def applied(mail: Mail, outcome_json: str, *, ahead: bool) -> ev.CommandApplied:
+    return ev.CommandApplied(command_id=mail.id, position=mail.position, outcome_json=outcome_json, ahead=ahead)
 
 
 def run_started(

@@ -15,8 +15,9 @@ from .data import State
 class SummaryDetails:
     """The part of a summary that every commit replaces. Waits are stored apart, each as an `OpenWait`.
 
-    `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch` is that
-    of the last owner that opened it, and `size_limits` are that owner's. The other fields are `SessionStatus`'s.
+    `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch`, `holder`
+    and `size_limits` are those of the last owner that opened it, and `incarnation` is `SessionStarted`'s. The other
+    fields are `SessionStatus`'s.
     """
 
     state: SessionState
@@ -29,6 +30,8 @@ class SummaryDetails:
     input_hooks: bool = False
     tool_hooks: bool = False
     size_limits: tuple[tuple[str, int], ...] = ()
+    holder: str = ""
+    incarnation: str = ""
 
 
 @attrs.frozen
@@ -40,8 +43,9 @@ class OpenWait:
 
 
 def summary_of(state: State) -> SummaryDetails:
-    owner = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits
-    return SummaryDetails(*activity_of(state), state.usage, state.last_failure, *owner)
+    whose = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits, state.holder, state.incarnation
+    fields = *activity_of(state), state.usage, state.last_failure, *whose
+    return SummaryDetails(*fields)
 
 
 def open_wait(state: State, id: str) -> OpenWait | None:

@@ -66,6 +66,7 @@ class Audit:
         self._deferred: set[str] = set()
         self._received: set[str] = set()  # the calls that `complete` gave a result
         self._applied = 0  # the position in the inbox of the last command
+        self._commands: set[str] = set()
         self._turns: dict[str, str] = {}  # by loop
         self._gates: set[str] = set()
 
@@ -99,7 +100,12 @@ class Audit:
                 self._queued.add(id)
             case ev.InputCancelled(input_id=id) if id in self._delayed:
                 self._delayed.remove(id)
+            case ev.CommandApplied(command_id=id) if id in self._commands:
+                raise BrokenInvariantError(IN_ORDER, f"command {id} is applied twice")
+            case ev.CommandApplied(ahead=True):  # a Stop, which does not wait for the user's code
+                self._commands.add(event.command_id)
             case ev.CommandApplied(position=position):
+                self._commands.add(event.command_id)
                 require(position > self._applied, IN_ORDER, f"command {position} comes after {self._applied}")
                 self._applied = position
             case ev.InputCancelled(input_id=id):

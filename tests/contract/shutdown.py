@@ -159,6 +159,15 @@ row("StopReason.runtime_closed", stopped, lambda _: trio.sleep(1))
 row("StopReason.idle", stopped, lambda _: trio.sleep(9), idle_timeout=1)
 row("StopReason.fault", stopped, lambda session: session.ask("go"), Refusing("InputAccepted"))
 
+
+@provokes("StopReason.deleted")
+async def _():
+    async with lr.open_runtime(lr.Rig(lr.Loop("main", model=Script())), store=lr.MemoryStore()) as runtime:
+        session = await runtime.session("s")
+        await runtime.ref("s").delete()
+    return session.shutdown_report
+
+
 SIGNALLED = """
 import signal, trio, looprig_trio as lr
 from looprig_trio.testing import FunctionModel

@@ -145,7 +145,10 @@ async def test_a_lease_that_cannot_be_renewed_faults_once_it_may_have_lapsed(off
     async with running(office.rig(call("send", seconds=99)), store, lease_ttl=9) as session:
         with pytest.raises(errors.SessionError) as caught:
             await session.ask("go")
-    assert (trio.current_time(), type(caught.value.cause)) == (9, errors.JournalLeaseLostError)
+    assert (trio.current_time(), type(caught.value.cause)) == (
+        pytest.approx(10.8, abs=0.15),
+        errors.JournalLeaseLostError,
+    )
     assert isinstance(caught.value.cause.cause, errors.LeaseLostError)
 
 

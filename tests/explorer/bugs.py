@@ -202,6 +202,8 @@ BUGS = [
         """        try:
             if self._workspace is not None:
                 self._workspace.release()
+            if self.is_deleted:
+                await self._delete(self.lease)
         finally:
             await self.services.leases.release(self.lease)
 """,

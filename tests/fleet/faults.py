@@ -35,9 +35,8 @@ class Faults:
                 await trio.sleep_until(at)
                 await self._fleet.run.some_passes(self._random.choice([0, 1, 3, 10, 30, 100]))
                 if processes := [each for each in self._fleet.processes if each.exited > trio.current_time()]:
-                    nursery.start_soon(
-                        self._strike, self._random.choice(options.faults), self._random.choice(processes)
-                    )
+                    kind, process = self._random.choice(options.faults), self._random.choice(processes)
+                    nursery.start_soon(self._strike, kind, process)
         await trio.sleep_until(max([end, *(fault.ended for fault in self._notes.faults)]))
 
     async def _strike(self, kind, process):

@@ -251,10 +251,9 @@ class Judge:
 
     def rule_blame(self):
         """a session is blamed only for a crash"""
-        for call in self._calls:
+        for call in () if self._notes.faults or any(each.was_killed for each in self._processes) else self._calls:
             if call.verb == "status" and call.returned and "died" in (call.value.open_error or ""):
-                if not self._notes.faults and not any(each.was_killed for each in self._processes):
-                    yield call.session, f"its status says: {call.value.open_error}"
+                yield call.session, f"its status says: {call.value.open_error}"
 
     # Progress
 

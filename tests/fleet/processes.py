@@ -28,7 +28,7 @@ class Machine(World):
 
 
 class Process:
-    """It has a `client`, which on a replica is a runtime, while it takes requests. It `left` or was killed at a time."""
+    """It has a `client`, which on a replica is a runtime, while it takes requests. It has `left` once it takes none."""
 
     client = left = None
     exited = float("inf")

@@ -49,7 +49,7 @@ class Hub:
         on_fault: Callable[[], None],
         instrument: Instrument | None,
     ) -> None:
-        self._writer, self._state, self._on_fault, self._instrument = writer, state, on_fault, instrument
+        self.writer, self._state, self._on_fault, self._instrument = writer, state, on_fault, instrument
         self.stored = self._restored_at = state.seq
         self.summary, self.waits, self.gates = summary_of(state), dict(state.waits), dict(state.gates)
         self._now = writer.journals.world.now
@@ -129,7 +129,7 @@ class Hub:
         if not self.closed:
             self.fault = fault
             problem = f"it has faulted with {type(fault).__name__}, and stores nothing more here"
-            log_trouble("fault", self._writer.lease.session_id, problem, logging.ERROR)
+            log_trouble("fault", self.writer.lease.session_id, problem, logging.ERROR)
             self.close()
             self._on_fault()
 
@@ -164,12 +164,12 @@ class Hub:
         if 0 < self._restored_at == self.stored:
             # An owner's first commit also mends entries that are damaged, or that an older format did not have.
             every = {id: OpenWait(wait, self.gates.get(id)) for id, wait in self.waits.items()} | waits
-            changes = await self._writer.changes_to(encode_waits(every))
+            changes = await self.writer.changes_to(encode_waits(every))
         else:
             changes = encode_waits({id: new for id, new in waits.items() if new or id in self.waits}) if waits else {}
         began = trio.current_time()
         try:
-            await self._writer.append(events, encode_summary(summary, changes))
+            await self.writer.append(events, encode_summary(summary, changes))
         except LooprigError as error:
             self.fail(self._blame(events, error))
         if self.closed:
@@ -189,7 +189,7 @@ class Hub:
             subscription.offer_durable(events)
 
     def _tell_observers(self, events: Sequence[DurableEvent], began: float) -> None:
-        id, state = self._writer.lease.session_id, self._state
+        id, state = self.writer.lease.session_id, self._state
         for event in events:
             if type(event) is ev.TurnFailed:
                 log_trouble("turn_failed", id, f"turn {event.turn_id} of {event.loop!r} failed: {event.reason}")
