@@ -17,7 +17,7 @@ import trio
 from trio.lowlevel import in_trio_task
 
 from .. import errors
-from . import _guest
+from . import _guest, _interrupts
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ class TrioCall:
     def __init__(self, fn: Callable[[], Awaitable[Any]]) -> None:
         if (guest := _guest.current()) is None or not guest.users:
             raise closed()
+        _guest.guard()
         self._guest, self._scope = guest, trio.CancelScope()
         self.changed = asyncio.Event()
         self.done = False
@@ -51,10 +52,11 @@ class TrioCall:
         trio.lowlevel.spawn_system_task(self._run, fn, name="call from asyncio", context=contextvars.copy_context())
 
     def cancel(self) -> None:
+        _guest.guard()
         self._scope.cancel()
 
     def wake(self) -> None:
-        self.changed.set()
+        _interrupts.set_event(self.changed)
         self._guest.linger()
 
     async def wait(self, until: Callable[[], object] = bool) -> None:
@@ -127,6 +129,7 @@ class HostCall:
 
     def wake(self) -> None:
         if self._waiter is not None:
+            _guest.guard()
             waiter, self._waiter = self._waiter, None
             trio.lowlevel.reschedule(waiter)
 
@@ -195,6 +198,7 @@ class HostCall:
     def _end(self, value: Any, error: BaseException | None) -> None:
         if self.done:
             return
+        _guest.guard()
         self.done, self.value, self.error = True, value, error
         if self._group is not None:
             self._group.discard(self)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,6 +9,8 @@ from contextlib import asynccontextmanager
 
 import outcome
 import trio
+
+from . import _interrupts
 
 _SLICE_SECONDS = 0.001  # how long a busy Trio may keep the loop from its other work
 _LINGERING_PASSES = 3
@@ -32,21 +33,26 @@ class Guest(trio.abc.Clock):
         self.outcome: outcome.Outcome[None] = outcome.Value(None)
         self._context = contextvars.Context()
         self._next_pass: Callable[[], object] | None = None
+        self._request: asyncio.Handle | None = None
         self._in_slice = self._idle = False
         self._lingering = 0
 
     def start(self) -> None:
-        handler = signal.getsignal(signal.SIGINT)
+        _interrupts.guard()  # first, or Trio would put its own handler in place of Python's default
         trio.lowlevel.start_guest_run(
             self.unused.wait,
-            run_sync_soon_threadsafe=self.loop.call_soon_threadsafe,
+            run_sync_soon_threadsafe=self._schedule_from_thread,
             run_sync_soon_not_threadsafe=self._schedule,
             done_callback=self._end,
             host_uses_signal_set_wakeup_fd=True,
             clock=self,
         )
-        if signal.getsignal(signal.SIGINT) is not handler:  # Ctrl-C is the host's to handle
-            signal.signal(signal.SIGINT, handler)
+
+    def run_soon(self) -> None:
+        """Have the loop run Trio's next pass, if there is one. This replaces an earlier request."""
+        if self._request is not None:
+            self._request.cancel()
+        self._request = self.loop.call_soon(self._run_slice, context=self._context)
 
     def linger(self) -> None:
         """Have an idle Trio poll for a few more passes of the loop, since asyncio is likely to call back at once.
@@ -71,10 +77,17 @@ class Guest(trio.abc.Clock):
     def _schedule(self, next_pass: Callable[[], object]) -> None:
         self._next_pass = next_pass
         if not self._in_slice:
-            self.loop.call_soon(self._run_slice, context=self._context)
+            self.run_soon()
+
+    def _schedule_from_thread(self, next_pass: Callable[[], object]) -> None:
+        self._next_pass = next_pass
+        self.loop.call_soon_threadsafe(self._run_slice, context=self._context)
 
     def _run_slice(self) -> None:
         """Run several passes of Trio's scheduler within one of asyncio's."""
+        if _thread.guest is not self:  # a spare callback, after the end
+            return
+        _interrupts.guard()
         self._in_slice, self._idle = True, False
         until = time.monotonic() + _SLICE_SECONDS
         try:
@@ -84,16 +97,23 @@ class Guest(trio.abc.Clock):
         finally:
             self._in_slice = False
             if self._next_pass is not None:
-                self._schedule(self._next_pass)
+                self.run_soon()
+            _interrupts.uncover_default()
 
     def _end(self, result: outcome.Outcome[None]) -> None:
         _thread.guest, self.outcome = None, result
-        self.ended.set()
+        _interrupts.set_event(self.ended)
 
 
 def current() -> Guest | None:
     """This thread's guest run of Trio, if it has one. One with no `users` is ending, and takes no new task."""
     return _thread.guest
+
+
+def guard() -> None:
+    """Keep Ctrl-C out until Trio has next run. Asyncio's side calls this before it changes anything of Trio's."""
+    if (guest := _thread.guest) is not None and _interrupts.guard():
+        guest.run_soon()  # while there was no guard, Ctrl-C may have cost the loop this callback
 
 
 async def despite_cancellation(wait: Callable[[], Awaitable[object]]) -> asyncio.CancelledError | None:
@@ -124,10 +144,12 @@ async def running() -> AsyncIterator[Guest]:
     try:
         yield guest
     finally:
+        guard()
         guest.users -= 1
         if not guest.users:
             guest.unused.set()
             cancelled = await despite_cancellation(guest.ended.wait)
+            _interrupts.unguard()  # only now, since this task's own wake-up could have been lost
             guest.outcome.unwrap()
             if cancelled is not None:
                 raise cancelled

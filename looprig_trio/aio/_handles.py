@@ -15,6 +15,7 @@ from trio.lowlevel import in_trio_task
 
 from .. import Rig, Usage, errors
 from ..protocols import Emit
+from . import _guest
 from ._calls import HostCall, TrioCall, current_call, needs_trio, on_host, on_trio, resource_on_host
 
 _EVENTS_READ_AHEAD = 256
@@ -81,6 +82,7 @@ async def _run_in_thread(handle: Handle, fn: Callable[[], Any]) -> Any:
 
 
 def _start_task(handle: Handle, fn: Callable[[], Awaitable[object]], **options: Any) -> None:
+    _guest.guard()
     handle._inner.start_task(fn if in_trio_task() or needs_trio(fn) else partial(on_host, fn), **options)
 
 
@@ -205,6 +207,7 @@ class Events:
 
     async def __anext__(self) -> Any:
         if self._open and not self._events:
+            _guest.guard()
             self._room.unpark()
             await self._reader.wait(until=lambda: self._events and self._open)
         if not self._open:

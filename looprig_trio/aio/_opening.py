@@ -136,6 +136,7 @@ class _Holder:
 
     async def leave(self, error: BaseException | None) -> None:
         self._is_inside, self._error = False, error
+        _guest.guard()
         self._leaving.set()
         cancelled = await _guest.despite_cancellation(self._call.wait)
         if self._interrupted and self._user is not None:
