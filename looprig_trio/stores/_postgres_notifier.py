@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from ._listeners import Listeners
-from ._postgres_pool import Connection, Server
+from ._postgres_pool import RECHECK_SECONDS, Connection, Server
 from ._postgres_seal import Seal
 from ._postgres_tables import SECRET
 
@@ -19,7 +19,7 @@ _UNSENT = 4096
 _BATCH = 256
 _LISTEN_WAIT = 1.0
 _RECONNECT_WAIT = 0.5
-_QUIET_MILLISECONDS = 30_000
+_QUIET_SECONDS = 30
 _PUBLISH = "SELECT pg_notify(channel, payload) FROM unnest(%s::text[], %s::text[]) AS sent(channel, payload)"
 
 
@@ -87,8 +87,9 @@ class Notifier:
         poll = select.poll()
         poll.register(db.fileno(), select.POLLIN)
         poll.register(self._woken, select.POLLIN)
+        quiet = RECHECK_SECONDS if self._server.follows_primary else _QUIET_SECONDS
         self._is_down = False
-        while not self._closed.is_set():
+        while not self._closed.is_set() and not self._server.has_left(db):
             waiting = self._take_changes()
             # Behind a pooler, LISTEN would stay on a connection that other clients get.
             for channel in () if db.is_pooled else self._wanted ^ listened:
@@ -102,7 +103,7 @@ class Notifier:
                 listened ^= {channel}
             self._set_soon(waiting)
             self._send(db, seal)
-            ready = dict(poll.poll(0 if self._unsent else _QUIET_MILLISECONDS))
+            ready = dict(poll.poll(0 if self._unsent else quiet * 1000))
             if self._woken in ready:
                 os.read(self._woken, 2**16)
             elif not ready and not self._unsent:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import os
 import re
 import select
 import threading
@@ -20,6 +22,9 @@ from ._workers import Call, Workers
 with needs_extra("postgres"):
     import psycopg
 
+RECHECK_SECONDS = 1.0
+"""For how long a host that could write is taken to be the primary still."""
+
 _STATEMENT_WAIT = 3.5
 _SLOWEST_BYTES_A_SECOND = 2 * 2**20
 _RECONNECT_WAIT = 0.1
@@ -31,21 +36,24 @@ _SETTINGS = """
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 # A failure to connect has no SQLSTATE. One that this misses is reported too, after the usual wait.
 _WRONG_LOGIN = re.compile("authentication failed|no password supplied|does not exist|pg_hba.conf")
+_REFUSED_AS_READ_ONLY = "session is read-only"  # libpq's words for a host that took the login, and cannot write
+_READ_ONLY = "25006"
 _ADVICE = {
-    "25006": "it is read-only; connect to the primary",
+    _READ_ONLY: "it is read-only; connect to the primary",
     "3F000": "create the schema that search_path names",
     "42501": "grant this user the rights to read and change the rows of the looprig_ tables",
     "53100": "free some disk space on the server",
     "55P03": "another client holds a lock on its tables; end that client's transaction",
 }
 _CONFLICTS = ("55P03", "40P01", "40001")
-_PASSING = ("25006", "53200", "53300")  # a standby that is not promoted yet; out of memory, or of connections
+_PASSING = (_READ_ONLY, "53200", "53300")  # a standby that is not promoted yet; out of memory, or of connections
 _MAY_NOT_MIGRATE = "this user may not make or change its tables; run `looprig migrate` as one who may"
 _UNREACHABLE = "check that the server is up and can be reached"
+_NO_PRIMARY = "none of its hosts can write; check that the primary is up and can be reached"
 
 
 class Server:
-    """A PostgreSQL server to connect to. `address` names it, with no password."""
+    """A PostgreSQL server to connect to: one host, or the primary of several. `address` names it, with no password."""
 
     name = "the PostgreSQL store"
 
@@ -53,10 +61,15 @@ class Server:
         self._params: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
         self.address = f"{host}{port and ':'}{port}/{database}"
+        self.follows_primary = _wanted_session(self._params) == "read-write"
+        if self.follows_primary:
+            self._params["target_session_attrs"] = "read-write"
+        self._demoted_at = -math.inf  # when a connection last found that its host had turned read-only
 
     def connect(self, is_closed: Callable[[], bool]) -> "Connection":
+        began = time.monotonic()
         db = Connection.connect(autocommit=True, **self._params)
-        db.is_closed = is_closed
+        db.is_closed, db.checked_at = is_closed, began
         try:
             # A pooler makes up the process id that it gives its clients.
             db.is_pooled = db.execute("SELECT pg_backend_pid()").fetchall() != [(db.info.backend_pid,)]
@@ -69,6 +82,22 @@ class Server:
             raise
         return db
 
+    def has_left(self, db: "Connection") -> bool:
+        """Return whether the primary may no longer be where this connection leads, so that it has to be replaced.
+
+        A demoted host can keep its connections, and would give old rows and no notifications without any error.
+        """
+        if not self.follows_primary:
+            return False
+        if db.checked_at <= self._demoted_at:
+            return True
+        if (now := time.monotonic()) - db.checked_at >= RECHECK_SECONDS:
+            if db.execute("SHOW transaction_read_only", prepare=False).fetchall() == [("on",)]:
+                self._demoted_at = time.monotonic()
+                return True
+            db.checked_at = now
+        return False
+
     def error(self, advice: str, error: Exception, *, uncertain: bool = False, passing: bool = False) -> StoreError:
         kind = f"SQLSTATE {state}" if (state := _sqlstate(error)) else type(error).__name__
         detail = Detail(self.address, error)  # not psycopg's error itself, which keeps the connection's parameters
@@ -80,9 +109,25 @@ class Server:
         if _is_cut_off(error):
             return TryAgain(self.error(_UNREACHABLE, error, uncertain=writing, passing=True))
         advice = _ADVICE.get(state, "it refused the request; see the server's log")
+        if state == _READ_ONLY and self.follows_primary:
+            self._demoted_at = time.monotonic()  # so that no reader misses what is next written on the new primary
+            return TryAgain(self.error(_NO_PRIMARY, error, passing=True))
         if state in _CONFLICTS:
             return TryAgain(self.error(advice, error, passing=True))
         return self.error(advice, error, passing=state in _PASSING)
+
+
+def _wanted_session(params: Mapping[str, Any]) -> str:
+    """Return the `target_session_attrs` that the user chose, or else `read-write` if there are several hosts."""
+
+    def setting(key: str, variable: str) -> str:
+        return str(params.get(key, os.environ.get(variable, "")))
+
+    if chosen := setting("target_session_attrs", "PGTARGETSESSIONATTRS"):
+        return chosen
+    if setting("service", "PGSERVICE"):  # its file may hold the user's choice, and only libpq reads that
+        return ""
+    return "read-write" if "," in setting("host", "PGHOST") + setting("hostaddr", "PGHOSTADDR") else ""
 
 
 def _parse(url: str) -> dict[str, Any]:
@@ -104,6 +149,8 @@ class Connection(psycopg.Connection[Any]):
     is_closed: Callable[[], bool]
     is_pooled: bool
     """Whether it goes through a pooler. A statement must then leave nothing behind on the server's connection."""
+    checked_at: float
+    """When its host was last known to be of the kind that is wanted."""
     allowance = _STATEMENT_WAIT
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
@@ -185,16 +232,19 @@ class _Worker:
             raise
 
     def _connect(self) -> bool:
-        if self._db is not None and not self._db.is_stale():
-            return True
+        with contextlib.suppress(psycopg.Error, OSError):
+            if self._db is not None and not self._db.is_stale() and not self._server.has_left(self._db):
+                return True
         self._disconnect()
         try:
             self._db = self._server.connect(self._queue.closed.is_set)
         except Exception as error:
-            if _WRONG_LOGIN.search(str(error)):
+            # In a failover the old primary may shut everyone out, while a standby shows that the login is right.
+            if _WRONG_LOGIN.search(str(error)) and _REFUSED_AS_READ_ONLY not in str(error):
                 advice = "check the user, the password and the database in its URL"
                 self._queue.refuse(functools.partial(self._server.error, advice, error))
-            unreachable = functools.partial(self._server.error, _UNREACHABLE, error, passing=True)
+            advice = _NO_PRIMARY if self._server.follows_primary else _UNREACHABLE
+            unreachable = functools.partial(self._server.error, advice, error, passing=True)
             self._queue.refuse(unreachable, stuck_for=PATIENCE)
             self._queue.closed.wait(_RECONNECT_WAIT)
             return False
