@@ -60,11 +60,15 @@ from looprig_trio.testing import FunctionModel
 
 host, place, work = sys.argv[1:]
 
+def spin():  # not inline, where Python 3.13.0 lets a KeyboardInterrupt skip the `except`
+    while True:
+        pass
+
 async def block():
     try:
         print("ready", flush=True)
-        while work == "spin":
-            pass
+        if work == "spin":
+            spin()
         time.sleep(3600) if work == "sleep" else await asyncio.Event().wait()
     except KeyboardInterrupt:
         print("broken into", flush=True)
