@@ -74,6 +74,16 @@ class Journals:
     async def page(self, id: str, after: int, end: int) -> list[DurableEvent]:
         """Read at least one of the events after `after` and up to `end`, which must exist."""
         await trio.lowlevel.checkpoint()
+        if events := await self._events(id, after, end):
+            return events
+        row = await self.bounded(self.store.describe(id))
+        if row is None or row.tip < end:  # it was deleted under its reader, and perhaps made again
+            raise SessionNotFoundError(id)
+        if events := await self._events(id, after, end):  # they were lost in a failover, and have just been put back
+            return events
+        raise ReplayReadError(id, after + 1, "it is missing")
+
+    async def _events(self, id: str, after: int, end: int) -> list[DurableEvent]:
         try:
             rows = await self.bounded(self.store.read(id, after, min(PAGE, end - after)))
         except LooprigError as error:
@@ -87,11 +97,6 @@ class Journals:
                 fields = codec.unseal(await self.blob(id, fields["blob"], seq), id, seq)
                 return [*events, codec.to_event(fields, id, seq)]
             events.append(codec.to_event(fields, id, seq))
-        if not events:
-            row = await self.bounded(self.store.describe(id))
-            if row is None or row.tip < end:  # it was deleted under its reader, and perhaps made again
-                raise SessionNotFoundError(id)
-            raise ReplayReadError(id, after + 1, "it is missing")
         return events
 
     async def blob(self, id: str, digest: str, seq: int) -> bytes:

@@ -82,13 +82,15 @@ class Delivery:
         await journals.ride_out(attempt, repeatable=True)
         self.in_doubt = True
 
-    def explain(self, error: Exception) -> None:
-        """See that the error which ends the call does not pass for a refusal, if the command may take effect."""
-        if not self.in_doubt:
-            return
-        trouble = find(error, StoreError)
-        if isinstance(error, InboxFullError) or (trouble and isinstance(error, _STORE_TROUBLE)):
-            problem = f"the command may still take effect, and its outcome is not known: {error}"
-            raise StoreError(problem, error, uncertain=True, passing=trouble.passing if trouble else True) from error
-        if not isinstance(error, LooprigError):  # such as one of `deps`
-            error.add_note("The command may still take effect, once the session opens.")
+
+def explain_doubt(error: Exception) -> None:
+    """Keep an error from passing for a refusal, when it ends the call of a command that may take effect all the same.
+
+    The store's trouble is raised again as an `uncertain` `StoreError`, and an error of the user's own gets a note.
+    """
+    trouble = find(error, StoreError)
+    if isinstance(error, InboxFullError) or (trouble and isinstance(error, _STORE_TROUBLE)):
+        problem = f"the command may still take effect, and its outcome is not known: {error}"
+        raise StoreError(problem, error, uncertain=True, passing=trouble.passing if trouble else True) from error
+    if not isinstance(error, LooprigError):
+        error.add_note("The command may still take effect, once the session opens.")

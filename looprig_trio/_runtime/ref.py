@@ -32,7 +32,7 @@ from ..errors import (
 from ..event import CommandApplied, DurableEvent, Event, LeaseFence, SessionStopped
 from ..messages import Message
 from ..protocols import SessionRow
-from .delivery import Delivery, Place
+from .delivery import Delivery, Place, explain_doubt
 from .router import Router
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.5
@@ -124,7 +124,8 @@ class SessionRef(Verbs):
             with suppress(SessionNotFoundError):
                 await self._delete_or_have_deleted(reader, row, delivery)
         except Exception as error:
-            delivery.explain(error)
+            if delivery.in_doubt:
+                explain_doubt(error)
             raise
         if supervisor is not None and supervisor.is_deleted:
             await supervisor.lifecycle.stopped.wait()
@@ -200,7 +201,11 @@ class SessionRef(Verbs):
         (id, position), incarnation, session = await router.send(
             self._id, command, Until.ANSWERED, unscreened=unscreened
         )
-        return id, await router.end_of(self._id, id, Place(incarnation, position), session)
+        try:
+            return id, await router.end_of(self._id, id, Place(incarnation, position), session)
+        except Exception as error:
+            explain_doubt(error)
+            raise
 
     async def _end_of(self, input_id: str, place: Place | None) -> End | None:
         return await self._router.end_of(self._id, input_id, place)

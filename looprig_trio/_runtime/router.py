@@ -42,7 +42,7 @@ from ..errors import (
 )
 from ..event import CommandApplied, DurableEvent, SessionStopped
 from ..protocols import SessionRow
-from .delivery import Delivery, Place
+from .delivery import Delivery, Place, explain_doubt
 from .feeds import Feed
 from .sessions import Sessions
 from .watcher import StoreWatcher
@@ -136,7 +136,8 @@ class Router:
                 except LooprigError as error:
                     self._outlive(delivery, error)
         except Exception as error:
-            delivery.explain(error)
+            if delivery.in_doubt:
+                explain_doubt(error)
             raise
 
     async def end_of(

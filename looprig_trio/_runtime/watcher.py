@@ -197,13 +197,15 @@ class StoreWatcher:
         return _BUSY_POLL_SECONDS if is_busy else _POLL_SECONDS
 
     async def _poll(self) -> None:
-        reminded = trio.current_time()
+        reminded, mail = trio.current_time(), dict[str, int]()
         while True:
             await self._journals.world.next_round(self._poll_period())
             with suppress(LooprigError):  # those who wait for the store report its trouble
                 if self._reactions is not None and self._leases.holds_any:
-                    for id in await self._journals.bounded(self._store.find_mail(self._holder)):
+                    earlier, mail = mail, await self._journals.bounded(self._store.find_mail(self._holder))
+                    if mail.items() - earlier.items():  # mail that only waits, as for a hook, is no reason to hurry
                         self._had_mail_at = trio.current_time()
+                    for id in mail:
                         self._reactions.on_mail(id)
                 await self._poll_tips()
             if trio.current_time() >= reminded + _REMIND_SECONDS:

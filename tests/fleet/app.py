@@ -39,6 +39,7 @@ class App:
     """One process's model, tools, hooks and `deps`."""
 
     slow_deps = slow_hooks = -1  # until when
+    openings = 0
 
     def __init__(self, process, fleet):
         self._process, self._notes, self._random, self._options = process, fleet.notes, fleet.random, fleet.options
@@ -62,6 +63,7 @@ class App:
         )
 
     async def deps(self, id):
+        self.openings += 1
         await self._dawdle(self.slow_deps, "deps", id, 20)
 
     async def on_input(self, message, ctx):
@@ -89,8 +91,9 @@ class App:
         self._note_results(request.messages)
         is_new = last.role == "user" and parse(last.text)
         if is_new:
-            self._notes.inputs[asked[-1][1]].seen.append(trio.current_time())
-            self._notes.tell(f"{self._process}: the model of {self._notes.inputs[is_new[1]].session} sees {is_new}")
+            input = self._notes.inputs[is_new[1]]
+            input.seen.append(trio.current_time())
+            self._notes.tell(f"{self._process}: the model of {input.session} sees {input.text}")
         await trio.sleep(self._random.choice([0, 0.1, 1, 3]))
         return self._act(request.loop, *is_new) if is_new else f"done: {last.text}"
 
@@ -105,7 +108,9 @@ class App:
             input = self._notes.inputs.get(numbers.get(result.call_id)) if result.role == "tool" else None
             if input and not any((each.status, each.text) == (result.status, result.text) for each in input.results):
                 input.results.append(Result(str(result.status), result.text, trio.current_time()))
-                self._notes.tell(f"{self._process}: the model of {input.session} is told {result.text:.60}")
+                self._notes.tell(
+                    f"{self._process}: the model of {input.session} gets for {input.text}: {result.text:.60}"
+                )
 
     def _act(self, loop, task, number):
         match task:

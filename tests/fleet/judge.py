@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 from fleet.app import QUEUED_INPUTS
 from fleet.notes import LEASE_TTL, MOST_SKEW
@@ -20,6 +21,8 @@ _IN_TIME = 2 * MOST_SKEW + 0.5  # seconds before a due time, by which a command 
 _STOP_SECONDS = 3
 _TAKEOVER_SECONDS = 1.2 * LEASE_TTL + 2
 _SHUTDOWN_BOUND = 24 + 1
+_EVENTS, _HISTORIES = ("subscribe", "follow", "read_events"), ("history", "last history", "fork")
+_IMPATIENT = "status", "fork", "verify", "read_events", "compact"  # these do not wait out an outage
 _ONLY_ONCE = "pay", "refund", "export", "delegate", "background"
 
 
@@ -48,21 +51,33 @@ class Judge:
                 for session, detail in rule(self):
                     yield rule.__doc__, session, detail
 
-    def _any(self, session, verbs, began, ended):
-        """Whether one of those commands may have taken effect in that time. One in doubt may do so much later."""
+    def _any(self, session, verb, began, ended):
+        """Whether such a command may have taken effect in that time. One in doubt may still do so much later."""
+        is_late = verb != "interrupt"  # which is only for what was there when it was sent
         return any(
-            call.began <= ended and (began <= call.ended or not call.returned)
-            for call in self._notes.calls_to(session, *verbs)
+            call.began <= ended and (began <= call.ended or (is_late and not call.returned))
+            for call in self._notes.calls_to(session, verb)
         )
 
-    def _was_stopped(self, input, until=math.inf):
-        asks = [call for call in input.calls if call.verb == "ask" and not was_accepted(call)]  # they cancel it
-        cancels = [call for call in self._notes.calls_to(input.session, "cancel") if call.number == input.number]
-        steered = self._options.steering and self._notes.calls_to(input.session, "cancel", "ask")  # turns are shared
-        return asks or cancels or steered or self._any(input.session, ["interrupt", "delete"], _sent(input), until)
+    def _was_cancelled(self, input):
+        """By its ticket, or by an `ask` that was cancelled. A steering input shares its turn, and so its fate."""
+        calls = self._notes.calls_to(input.session, "cancel", "ask")
+        return any(
+            (call.number == input.number or self._options.steering)
+            and (call.verb == "cancel" or not was_accepted(call))
+            for call in calls
+        )
 
-    def _was_deleted(self, input):
-        return self._any(input.session, ["delete"], _sent(input), math.inf)
+    def _was_deleted(self, input, until=math.inf):
+        return self._any(input.session, "delete", _sent(input), until)
+
+    def _was_stopped(self, input, until):
+        interrupted = self._any(input.session, "interrupt", _sent(input), until)
+        return interrupted or self._was_cancelled(input) or self._was_deleted(input, until)
+
+    def _may_be_twice(self, input):
+        """Whether it was repeated while its session was deleted, and its key with it."""
+        return len(input.calls) > 1 and self._was_deleted(input, input.calls[-1].ended)
 
     def _calls_about(self, input, *verbs):
         return [call for call in self._notes.calls_to(input.session, *verbs) if call.number == input.number]
@@ -78,28 +93,29 @@ class Judge:
     def rule_once(self):
         """nothing happens twice"""
         for input in self._inputs:
-            if len(input.calls) > 1 and self._was_deleted(input):
-                continue  # its key went with the session
+            if self._may_be_twice(input):
+                continue
             if input.task in _ONLY_ONCE and len(input.runs) > 1:
                 yield input.session, f"the tool of {input.text} ran {len(input.runs)} times"
             if len({run.call_id for run in input.runs}) > 1 or len(input.results) > 1:
                 yield input.session, f"{input.text} had two calls, or two results"
         for call in self._calls:
-            if call.verb in ("history", "last history", "fork") and len(call.value or ()) > len({*(call.value or ())}):
+            if call.verb in _HISTORIES and len(call.value or ()) > len({*(call.value or ())}):
                 yield call.session, f"{call} has {call.value}"
 
     def rule_acknowledged(self):
         """what was acknowledged happens"""
         for input in self._inputs:
-            if not any(map(was_accepted, input.calls)) or self._was_stopped(input):
+            if not any(map(was_accepted, input.calls)) or self._may_be_twice(input):
                 continue
             [last] = self._notes.calls_to(input.session, "last history")
-            if input.number not in (last.value or ()):
+            if input.number not in (last.value or ()) and not (self._was_cancelled(input) or self._was_deleted(input)):
                 yield input.session, f"{input.text} is not in the history"
             for call in self._calls_about(input, "ask", "reply"):
-                if isinstance(call.error, errors.TurnInterruptedError):
+                if isinstance(call.error, errors.TurnInterruptedError) and not self._was_stopped(input, call.ended):
                     yield input.session, f"{input.text} was interrupted, and nobody had asked for that"
-                if call.returned and input.task in ("chat", "flaky") and call.value != f"done: #{input.number}":
+                others = re.findall(r"^done: #(\d+)", call.value or "")  # a child's report may have joined its turn
+                if others not in ([], [str(input.number)]) and not self._options.steering:
                     yield input.session, f"{call} got {call.value!r}"
             approved = any(call.returned for call in self._calls_about(input, "approve"))
             if approved and any(result.status == "denied" for result in input.results):
@@ -114,10 +130,10 @@ class Judge:
             if input.seen and input.seen[0] < _sent(input) + input.delay - 2 * MOST_SKEW:
                 yield input.session, f"{input.text} was seen too early"
         for call in self._calls:
-            numbers = call.value or () if call.verb in ("history", "last history", "fork") else ()
+            numbers = call.value or () if call.verb in _HISTORIES else ()
             plain = [input for input in map(self._notes.inputs.get, numbers) if not (input.delay or input.steer)]
             for first, second in itertools.combinations(plain, 2):
-                if _acknowledged(second) < _sent(first):
+                if _acknowledged(second) < _sent(first) and not self._may_be_twice(second):
                     yield call.session, f"{first.text} comes before {second.text}, which was stored earlier"
 
     def rule_refused(self):
@@ -152,7 +168,7 @@ class Judge:
                     "cancel": input.number == stop.number and input.task != "background",
                     "delete": _acknowledged(input) < stop.began,
                 }[stop.verb]
-                if input.session != stop.session or not is_meant or (len(input.calls) > 1 and self._was_deleted(input)):
+                if input.session != stop.session or not is_meant or self._may_be_twice(input):
                     continue
                 # A call whose start was stored can still run on an owner that has lost its lease.
                 for run in input.runs:
@@ -162,10 +178,10 @@ class Judge:
     def rule_one_session(self):
         """a reader gets the events of one session, in order"""
         for call in self._calls:
-            if not call.returned or call.verb not in ("subscribe", "follow", "history", "last history", "fork"):
+            if not call.returned or call.verb not in _EVENTS + _HISTORIES:
                 continue
             numbers = call.value
-            if call.verb in ("subscribe", "follow"):
+            if call.verb in _EVENTS:
                 positions, numbers = [seq for seq, _ in call.value], [number for _, number in call.value if number]
                 if positions != list(range(1, len(positions) + 1)):
                     yield call.session, f"{call} got the positions {positions}"
@@ -175,13 +191,19 @@ class Judge:
                 if old and (call.began > delete.ended or any(_sent(input) > delete.ended for input in inputs)):
                     yield call.session, f"{call} got {numbers}, and #{old[0].number} had been deleted"
 
+    def rule_sound(self):
+        """what is stored is sound"""
+        for call in self._calls:
+            if call.verb == "verify" and call.returned and not call.value.ok:
+                yield call.session, f"{call} finds {call.value.problems}"
+
     # No needless harm
 
     def _may_lose(self, input, until):
         """Whether something happened that may cost a tool's result."""
         run, notes = input.runs[0] if input.runs else None, self._notes
         process, began = (run.process, run.began) if run else (None, input.seen[0])
-        if notes.was_cut_off(process, began, until) or self._any(input.session, ["shutdown"], began, until):
+        if notes.was_cut_off(process, began, until) or self._any(input.session, "shutdown", began, until):
             return True
         if run is None or process.was_killed or run.returned is None or self._options.hooks:
             return self._lost_a_process(began, until, process)
@@ -223,21 +245,23 @@ class Judge:
         ):
             return True  # other rules judge these
         if isinstance(error, errors.SessionNotFoundError | errors.InvalidArgumentError):
-            return self._may_be_missing(call) or (call.verb == "fork" and notes.was_troubled(call.process, *during))
+            return self._may_be_missing(call) or (call.verb in _IMPATIENT and notes.was_troubled(call.process, *during))
         if self._lost_a_process(*during, call.process) or notes.was_cut_off(call.process, *during):
             return True
         if call.verb == "shutdown":  # it reports the trouble of whichever owner
             return notes.was_troubled(None, *during)
-        return call.verb in ("status", "fork") and notes.was_troubled(call.process, *during)  # these do not wait
+        if call.verb == "compact" and isinstance(error, errors.LeaseHeldError | errors.SessionError | errors.RunError):
+            return True  # a `Session` is neither moved nor restored
+        return call.verb in _IMPATIENT and notes.was_troubled(call.process, *during)
 
     def _may_be_missing(self, call):
         inputs = [each for each in self._inputs if each.session == call.session]
         if call.verb in ("submit", "ask") and call.process.has_rig:
-            return self._any(call.session, ["delete"], call.began, call.ended)
+            return self._any(call.session, "delete", call.began, call.ended)
         if call.number is not None and call.verb not in ("submit", "ask"):
             inputs = [self._notes.inputs[call.number]]
         known = [each for each in inputs if _acknowledged(each) < call.began]
-        return all(self._any(call.session, ["delete"], _sent(each), call.ended) for each in known)
+        return all(self._any(call.session, "delete", _sent(each), call.ended) for each in known)
 
     def _may_have_been_queued(self, call):
         """The most inputs that can have been in a session's queue at some moment of a call."""

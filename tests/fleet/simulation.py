@@ -12,7 +12,7 @@ import trio
 
 from fleet import faults, users
 from fleet.judge import Judge
-from fleet.notes import Notes
+from fleet.notes import LEASE_TTL, Notes
 from fleet.processes import Process
 from fleet.store import Database
 from looprig_trio.testing._run import ScenarioRun, in_charge
@@ -21,7 +21,7 @@ LOAD_SECONDS = 90
 TO_FINISH_SECONDS = 300
 """Everything ends within this time of the last fault. The longest queue of the slowest turns takes most of it."""
 
-_QUIET_SECONDS = 10
+_QUIET_SECONDS = 20
 _CALLS_A_SECOND, _WITH_NO_NOTIFICATIONS = 10, 70  # of one process that only polls
 _CALLS_FOR_A_COMMAND = 60
 _STORY_SECONDS = 45
@@ -94,7 +94,7 @@ class Fleet:
         self.run, self.random = run, random.Random(seed)
         self.options, self.notes = Options.pick(self.random), Notes(run.story)
         self.database, self.processes = Database(), []
-        self._numbers = itertools.count(1)
+        self._numbers, self._replaced = itertools.count(1), set()
         self.broken = []  # the rule, the session and what happened
 
     def start(self, *, has_rig):
@@ -103,8 +103,8 @@ class Fleet:
         self.nursery.start_soon(process.run, name=name)
 
     async def replace(self, process, after):
-        is_replaced, process.is_replaced = getattr(process, "is_replaced", False), True
-        if not is_replaced:
+        if process not in self._replaced:  # one that is being deployed can still be killed
+            self._replaced.add(process)
             await trio.sleep(after)
             self.start(has_rig=process.has_rig)
             await trio.lowlevel.checkpoint()
@@ -147,11 +147,19 @@ class Fleet:
         return _CALLS_A_SECOND if self.options.notifications else _WITH_NO_NOTIFICATIONS
 
     def _cost_of_the_load(self):
-        now = trio.current_time()
+        """Beside the polls, a command takes a few calls. It, or an opening, reads its session about once at most."""
+        now, commands, links = trio.current_time(), len(self.notes.calls), [each.link for each in self.processes]
         lifetimes = sum(min(each.exited, now) - each.started for each in self.processes)
-        allowed = lifetimes * self._polls_a_second() + len(self.notes.calls) * _CALLS_FOR_A_COMMAND
-        if (calls := sum(each.link.calls for each in self.processes)) > allowed:
-            return [("cost grows as the load does", "", f"{len(self.notes.calls)} commands took {calls} store calls")]
+        calls, read = sum(link.calls for link in links), sum(link.bytes_read.total() for link in links)
+        readings = commands + sum(each.app.openings for each in self.processes)
+        session_size = sum(link.bytes_written for link in links) / len(users.SESSIONS)
+        if (
+            calls > lifetimes * self._polls_a_second() + commands * _CALLS_FOR_A_COMMAND
+            or read > readings * session_size
+        ):
+            return [
+                ("cost grows as the load does", "", f"{commands} commands made {calls} calls, and read {read} bytes")
+            ]
         return []
 
     async def _cost_of_quiet(self):
@@ -163,11 +171,11 @@ class Fleet:
         for each in living:
             self.nursery.start_soon(each.call, "reply", session, lambda rt: rt.ref(session).ticket(ticket.id).reply())
         await trio.sleep(5)
-        before = [(each.link.calls, each.link.bytes_read) for each in living]
-        await trio.sleep(_QUIET_SECONDS * 2)
+        before = [(each.link.calls, each.link.bytes_read[session]) for each in living]
+        await trio.sleep(_QUIET_SECONDS)
         for each, (calls, size) in zip(living, before, strict=True):
-            calls, size = each.link.calls - calls, each.link.bytes_read - size
-            if calls > 2 * _QUIET_SECONDS * self._polls_a_second() or size > len(text) / 2:
+            calls, size = each.link.calls - calls, each.link.bytes_read[session] - size
+            if calls > _QUIET_SECONDS * self._polls_a_second() or size > len(text) / 2:
                 return [("cost stays flat in quiet", session, f"{each} made {calls} calls, and read {size} bytes")]
         return []
 
@@ -198,15 +206,14 @@ def simulate(seed, *, whole_story=False):
 
 
 def _cut_story(story, notes, session, detail):
-    """Keep the faults and the one session, around the calls that the verdict names."""
-    numbers = {int(number) for number in re.findall(r"#(\d+)", detail)}
-    calls = [call for call in notes.calls if str(call) in detail or call.number in numbers]
-    if named := [call for call in calls if str(call) in detail and call.number is None and not call.returned]:
-        calls = named
+    """Keep the faults, and what happened to the one session, its owners and the inputs that the verdict names."""
+    numbers = set(re.findall(r"#(\d+)", detail))
+    calls = [call for call in notes.calls if str(call) in detail or str(call.number) in numbers]
     began = min((call.began for call in calls), default=0)
-    ended = max((min(call.ended, call.began + 2 * _STORY_SECONDS) for call in calls), default=math.inf)
+    ended = max((min(call.ended, call.began + _STORY_SECONDS) for call in calls), default=math.inf)
 
     def is_wanted(at, text):
-        return began - _STORY_SECONDS / 2 <= at <= ended + 5 and (text.startswith("fault") or session in text)
+        is_ours = session in text and numbers.issuperset(re.findall(r"#(\d+)", text)[:1])
+        return began - LEASE_TTL <= at <= ended + LEASE_TTL and (text.startswith("fault") or is_ours)
 
     story.keep(is_wanted)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
@@ -50,12 +51,9 @@ class Database(lr.MemoryStore):
                 changed[id] = new.holder()
         return changed
 
-    def size(self):
-        return sum(sum(map(len, [*each.records, *each.blobs.values()])) for each in self._journals.values())
-
 
 class Link:
-    """A `Store` that passes calls on to the database. `calls` and `bytes_read` are what it has cost.
+    """A `Store` that passes calls on to the database. It counts its calls, and the bytes read of each session.
 
     Each fault lasts until the time in the attribute of its name.
     """
@@ -66,7 +64,7 @@ class Link:
         self._process, self._database, self._random = process, fleet.database, fleet.random
         self._notes, self._server = fleet.notes, fleet.nursery
         self._unanswered = {}  # leases that were granted, by session
-        self.calls = self.bytes_read = 0
+        self.calls, self.bytes_written, self.bytes_read = 0, 0, Counter()
         for name in vars(Store):
             if not name.startswith("_") and not hasattr(self, name):
                 setattr(self, name, partial(self._call, name))
@@ -132,12 +130,14 @@ class Link:
             return error
         if method == "acquire":
             self._unanswered[result.session_id] = result
+        elif method in ("append", "put_blobs"):
+            self.bytes_written += sum(map(len, arguments[2] if method == "append" else arguments[1].values()))
         elif method == "read":
-            self.bytes_read += sum(len(record) for _, record in result)
+            self.bytes_read[arguments[0]] += sum(len(record) for _, record in result)
         elif method == "read_inbox":
-            self.bytes_read += sum(len(mail.data) for mail in result)
+            self.bytes_read[arguments[0]] += sum(len(mail.data) for mail in result)
         elif method == "get_blob":
-            self.bytes_read += len(result or b"")
+            self.bytes_read[arguments[0]] += len(result or b"")
         return result
 
 

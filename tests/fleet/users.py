@@ -6,7 +6,7 @@ import trio
 
 import looprig_trio as lr
 from fleet.app import TASKS, WAIT_SECONDS, parse
-from fleet.judge import is_refusal
+from fleet.judge import is_refusal, was_accepted
 from looprig_trio.errors import (
     InvalidArgumentError,
     LooprigError,
@@ -21,7 +21,20 @@ _USERS_OF_EACH = 2
 _TRIES = 4
 _ENDINGS = TurnFailedError, TurnInterruptedError, SessionNotFoundError, InvalidArgumentError
 
-VERBS = {"input": 20, "interrupt": 2, "shutdown": 1, "delete": 1, "fork": 1, "subscribe": 2, "follow": 1, "history": 1}
+VERBS = {
+    "input": 20,
+    "interrupt": 2,
+    "shutdown": 1,
+    "delete": 1,
+    "fork": 1,
+    "compact": 1,
+    "subscribe": 2,
+    "follow": 1,
+    "read_events": 1,
+    "history": 1,
+    "status": 2,
+    "verify": 1,
+}
 """How often each is used."""
 
 
@@ -49,7 +62,7 @@ class Users:
     async def _repeat(self, *arguments, **options):
         """Repeat a command while its fate is in doubt, as a careful caller does. Returns the calls."""
         calls = [await self._call(*arguments, **options)]
-        while len(calls) < _TRIES and not (calls[-1].returned or is_refusal(calls[-1].error)):
+        while len(calls) < _TRIES and not (was_accepted(calls[-1]) or is_refusal(calls[-1].error)):
             await trio.sleep(self._random.random())
             calls.append(await self._call(*arguments, **options))
         return calls
@@ -115,7 +128,7 @@ class Users:
         while gate is None and not is_over.is_set():
             await trio.sleep(1)
             if input.seen:
-                call = await self._call("status", session, lambda client: client.ref(session).status(), quietly=True)
+                call = await self._status(session)
                 gates = call.value.gates if call.returned else ()
                 gate = next((each for each in gates if each.arguments["number"] == input.number), None)
         if gate is not None:
@@ -156,6 +169,24 @@ class Users:
     async def _history(self, session):
         await self._call("history", session, partial(history, session))
 
+    async def _status(self, session):
+        return await self._call("status", session, lambda client: client.ref(session).status(), quietly=True)
+
+    async def _verify(self, session):
+        await self._call("verify", session, lambda client: client.verify(session), quietly=True)
+
+    async def _read_events(self, session):
+        async def read(client):
+            return [_position_and_input(event) for event in await client.read_events(session)]
+
+        await self._call("read_events", session, read, quietly=True)
+
+    async def _compact(self, session):
+        async def compact(runtime):
+            return await (await runtime.session(session, create=False)).compact()
+
+        await self._call("compact", session, compact, needs_rig=True)
+
     async def _fork(self, session):
         async def fork(runtime):
             return await history((await runtime.fork(session)).id, runtime)
@@ -180,8 +211,7 @@ class Users:
                     async with stream(client) as events:
                         async for event in events:
                             if isinstance(event, lr.event.DurableEvent):
-                                is_input = isinstance(event, lr.event.InputAccepted) and parse(event.message.text)
-                                seen.append((event.seq, is_input[1] if is_input else None))
+                                seen.append(_position_and_input(event))
                             if self._random.random() < 0.01:
                                 await trio.sleep(8)
                 except SessionNotFoundError:
@@ -196,6 +226,11 @@ class Users:
             call = await self._call("last history", session, partial(history, session))
             if not isinstance(call.error, LooprigError | None):
                 raise call.error
+
+
+def _position_and_input(event):
+    found = isinstance(event, lr.event.InputAccepted) and parse(event.message.text)
+    return event.seq, found[1] if found else None
 
 
 async def history(session, client):
