@@ -64,6 +64,7 @@ class App:
 
     async def deps(self, id):
         self.openings += 1
+        await trio.sleep(self._options.deps_seconds)
         await self._dawdle(self.slow_deps, "deps", id, 20)
 
     async def on_input(self, message, ctx):

@@ -275,8 +275,11 @@ class Judge:
 
     def rule_blame(self):
         """a session is blamed only for a crash"""
-        for call in () if self._notes.faults or any(each.was_killed for each in self._processes) else self._calls:
-            if call.verb == "status" and call.returned and "died" in (call.value.open_error or ""):
+        kills = [each.exited for each in self._processes if each.was_killed]
+        first_trouble = min([math.inf, *kills, *(each.began for each in self._notes.faults)])
+        for call in self._calls:
+            is_blamed = call.verb == "status" and call.returned and "died" in (call.value.open_error or "")
+            if is_blamed and call.ended < first_trouble:
                 yield call.session, f"its status says: {call.value.open_error}"
 
     # Progress

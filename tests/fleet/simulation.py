@@ -22,7 +22,7 @@ TO_FINISH_SECONDS = 300
 """Everything ends within this time of the last fault. The longest queue of the slowest turns takes most of it."""
 
 _QUIET_SECONDS = 20
-_CALLS_A_SECOND, _WITH_NO_NOTIFICATIONS = 10, 70  # of one process that only polls
+_CALLS_A_SECOND, _WITH_NO_NOTIFICATIONS = 12, 70  # of one process that only polls
 _CALLS_FOR_A_COMMAND = 60
 _STORY_SECONDS = 45
 
@@ -38,13 +38,15 @@ class Options:
     hooks: bool
     steering: bool
     compact: int | None
+    deps_seconds: float
+    waits_for_replies: bool  # which keeps their sessions open
     grace: float
     idle_timeout: float | None
     recover_every: float
 
     @classmethod
     def pick(cls, chance):
-        share = chance.choice([0.15, 0.3, 0.6, 1])
+        share = chance.choice([0, 0.15, 0.3, 0.6, 1])
         return cls(
             faults=[kind for kind in faults.KINDS if chance.random() < share] or [chance.choice(faults.KINDS)],
             verbs=[verb for verb in users.VERBS if verb == "input" or chance.random() < 0.6],
@@ -53,6 +55,8 @@ class Options:
             hooks=chance.random() < 0.5,
             steering=chance.random() < 0.15,
             compact=chance.choice([None, 300]),
+            deps_seconds=chance.choice([0, 0, 5]),
+            waits_for_replies=chance.random() < 0.7,
             grace=chance.choice([0, 5, 25]),
             idle_timeout=chance.choice([None, 2, 8]),
             recover_every=chance.choice([1, 5]),

@@ -70,7 +70,10 @@ class Users:
     async def _input(self, session):
         random = self._random
         [task] = random.choices(list(TASKS), list(TASKS.values()))
-        verb, key = random.choice(["submit", "submit", "submit", "ask"]), random.random() < 0.6
+        verb, key = (
+            "ask" if self._options.waits_for_replies and random.random() < 0.3 else "submit",
+            random.random() < 0.6,
+        )
         delay = random.choice([0, 0, 0, 5, 20]) if verb == "submit" else 0
         steer = self._options.steering and task == "chat" and not delay and random.random() < 0.5
         input = self._notes.new_input(session, task, delay=delay, steer=steer)
@@ -104,7 +107,7 @@ class Users:
             return type(await client.read_outcome(session, id, wait=10_000)).__name__
 
         async def wait():
-            request = self._random.choice([reply, reply, read_outcome])
+            request = reply if self._options.waits_for_replies and self._random.random() < 0.7 else read_outcome
             while True:
                 call = await self._call(request.__name__, session, request, number)
                 if call.returned or isinstance(call.error, _ENDINGS):
