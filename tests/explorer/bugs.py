@@ -38,11 +38,11 @@ BUGS = [
     Bug(
         "one deadline is shared by all phases",
         KERNEL,
-        """        for step in steps:
+        """    for step in steps:
 """,
-        """        deadline = trio.current_time() + sum(step.timeout for step in steps)
-        for step in steps:
-            step = attrs.evolve(step, timeout=max(deadline - trio.current_time(), 0))
+        """    deadline = trio.current_time() + sum(step.timeout for step in steps)
+    for step in steps:
+        step = attrs.evolve(step, timeout=max(deadline - trio.current_time(), 0))
 """,
         WEDGED,
         "each phase has a deadline of its own",
@@ -132,11 +132,11 @@ BUGS = [
     Bug(
         "a step that fails ends the teardown",
         KERNEL,
-        """    return outcomes
+        """    await trio.lowlevel.cancel_shielded_checkpoint()
 """,
-        """            if outcomes[-1].timed_out or outcomes[-1].error:
-                break
-    return outcomes
+        """        if outcomes[-1].timed_out or outcomes[-1].error:
+            break
+    await trio.lowlevel.cancel_shielded_checkpoint()
 """,
         WEDGED,
         "teardown runs once, in order",
