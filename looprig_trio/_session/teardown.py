@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import attrs
 import trio
 
 from looprig_actors import ActorExitedError, PendingReply, Step, StepOutcome, tear_down
@@ -53,16 +54,23 @@ class Teardown:
         self._steps: list[StepReport] = []
         self._awaited: dict[str, tuple[Awaited, ...]] = {}
         self._stragglers: dict[str, None] = {}
+        self._is_turned_away = False
         self._jobs.ended = []
         self._add(StepReport(name="latch", duration=0.0))
 
     async def run(self) -> ShutdownReport:
         bound = sum(self._timeouts.values())
-        # Waiting for a place at the store spends only what the earlier phases have left of the bound.
+        # Until then, the last two phases still fit into the bound with their whole deadlines.
         latest = trio.current_time() + bound - self._timeouts[Phase.HUB_STOP] - self._timeouts[Phase.LEASE_RELEASE]
         await self._pacing.take_turn()
-        await self._stop_work()
-        await self._pacing.at_the_store(self._stop_journal, no_later_than=latest)
+        await self._stop_work(latest)
+        if self._pacing.take_free_place() or await self._queue_for_the_store(latest):
+            try:
+                await self._stop_journal(latest)
+            finally:
+                self._pacing.leave()
+        else:
+            await self._abandon_journal()
         self._jobs.ended = None
         report = ShutdownReport(
             session_id=self._env.session_id,
@@ -75,28 +83,52 @@ class Teardown:
             self._env.instrument.session_stopped(self._env.session_id, report)
         return report
 
-    async def _stop_work(self) -> None:
+    async def _stop_work(self, latest: float) -> None:
         steps = [
             Step("close_hustles", self._session.lanes.close, 0),
             self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops)),
-            self._phase(Phase.LOOP_DRAIN, self._drain_loops),
+            self._phase(Phase.LOOP_DRAIN, self._drain_loops, inline=True),
             self._phase(Phase.HUSTLE_DRAIN, lambda: self._join(Phase.HUSTLE_DRAIN)),
             self._phase(Phase.COLLAB_BROKER, self._stop_broker),
             self._phase(Phase.CHECKPOINT_DRAIN, self._drain_checkpoints),
             self._phase(Phase.SESSION_RESOURCES, self._close_resources),
         ]
-        await tear_down(steps, self._jobs.nursery, on_outcome=self._record)
+        await tear_down(steps, self._jobs.nursery, on_outcome=self._record, excuse_pauses_until=latest)
 
-    async def _stop_journal(self) -> None:
+    async def _queue_for_the_store(self, latest: float) -> bool:
+        """Wait for a place, so that deadlines measure the store and not the queue. After `latest`, `hub_stop` pays."""
+        last_call = latest + self._timeouts[Phase.HUB_STOP]
+        if not await self._pacing.queue_for_a_place(latest, last_call):
+            return False
+        self._timeouts[Phase.HUB_STOP] = min(self._timeouts[Phase.HUB_STOP], max(last_call - trio.current_time(), 0))
+        return True
+
+    async def _stop_journal(self, latest: float) -> None:
         steps = [
-            self._phase(Phase.HUB_STOP, self._stop_hub),
+            self._phase(Phase.HUB_STOP, self._stop_hub, inline=True),
             self._phase(Phase.LEASE_RELEASE, self._release_leases),
             Step("cancel_scope", self._cancel_everything, 0),
         ]
-        await tear_down(steps, self._jobs.nursery, on_outcome=self._record)
+        await tear_down(steps, self._jobs.nursery, on_outcome=self._record, excuse_pauses_until=latest)
 
-    def _phase(self, phase: Phase, run: Callable[[], Awaitable[None] | None]) -> Step:
-        return Step(phase, run, self._timeouts[phase])
+    async def _abandon_journal(self) -> None:
+        """Take the last steps with no write, for a session that got no place. Its two phases count as timed out."""
+        self._is_turned_away = True
+        steps = [
+            self._phase(Phase.HUB_STOP, lambda: None),
+            self._phase(Phase.LEASE_RELEASE, self._let_lease_lapse),
+            Step("cancel_scope", self._cancel_everything, 0),
+        ]
+        await self._pacing.take_turn()
+        await tear_down(
+            steps,
+            self._jobs.nursery,
+            on_outcome=lambda outcome: self._record(attrs.evolve(outcome, timed_out=outcome.step.timeout > 0)),
+        )
+
+    def _phase(self, phase: Phase, run: Callable[[], Awaitable[None] | None], *, inline: bool = False) -> Step:
+        """A phase that every stop waits in is `inline` if it runs no store or user code, and its deadline is long."""
+        return Step(phase, run, self._timeouts[phase], inline=inline)
 
     def _join(self, phase: Phase) -> Awaitable[None] | None:
         return self._jobs.join(phase) if self._jobs.of(phase) else None
@@ -119,9 +151,12 @@ class Teardown:
                 if (error := await ack.wait()) is not None:
                     self._session.failures.note(Phase.LOOP_DRAIN, error)
 
-        async with trio.open_nursery() as nursery:  # side by side, so that a wedged loop hides no other's failure
-            for ack in self._acks:
-                nursery.start_soon(trio.lowlevel.enable_ki_protection(hear), ack)
+        if len(self._acks) == 1:
+            await hear(self._acks[0])
+        else:
+            async with trio.open_nursery() as nursery:  # side by side, so that a wedged loop hides no other's failure
+                for ack in self._acks:
+                    nursery.start_soon(trio.lowlevel.enable_ki_protection(hear), ack)
         await self._jobs.join(Phase.LOOP_DRAIN)  # those of interrupted turns may still use resources
 
     def _stop_broker(self) -> Awaitable[None] | None:
@@ -155,6 +190,12 @@ class Teardown:
         if hub.fault is not None:
             raise hub.fault
 
+    async def _let_lease_lapse(self) -> None:
+        """Free the workspace and end the renewals. A store drops a call that is cancelled already."""
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await self._release_leases()
+
     def _cancel_everything(self) -> None:
         self._session.lanes.cancel()
         self._jobs.cancel()
@@ -170,13 +211,15 @@ class Teardown:
         if outcome.timed_out:
             errors.append(ShutdownCleanupTimeoutError(Phase(step.name), step.timeout, left))
         in_threads = self._env.threads.left_by(self._jobs) if step.name == Phase.LOOP_DRAIN else []
-        left += self._name(in_threads, "thread of ")
-        if outcome.duration >= _NOTICEABLE or in_threads:
+        if in_threads:
+            left += self._name(in_threads, "thread of ")
+        if in_threads or (outcome.duration >= _NOTICEABLE and (self._jobs.running or self._jobs.ended)):
             self._note_awaited(outcome, in_threads)
         if step.name == Phase.LOOP_DRAIN:  # from here on no result is stored, even one that a thread still brings
             self._jobs.cancel(Phase.LOOP_DRAIN)
             for loop in self._loops:
-                loop.ref.cancel()
+                if not loop.ref.exited:
+                    loop.ref.cancel()
         elif step.name == Phase.HUB_STOP:
             self._session.hub.close()
         self._add(
@@ -211,6 +254,8 @@ class Teardown:
         if phase == Phase.LOOP_SEND:
             untold = [actor.loop for actor in self._loops if actor.loop.turn_id and not actor.told.is_set()]
             return [f"loop {(loop.name if loop.parent_id is None else loop.id)!r}" for loop in untold]
+        if self._is_turned_away:
+            return ["the sessions ahead of it at the store"]
         return self._name(self._jobs.of(Phase(phase))) or ["a write to the store"]
 
     def _name(self, jobs: list[Job[Any]], prefix: str = "") -> list[str]:
