@@ -1,13 +1,15 @@
-"""What it costs to reach a session that another process owns, on a throwaway PostgreSQL server. Prints a line of JSON.
+"""What it costs to reach, hold and stop sessions on a throwaway PostgreSQL server. Prints a line of JSON.
 
 python benchmarks/replicas.py remote [--size 200]    that many asks here and there, and a fifth as many interrupts
 python benchmarks/replicas.py idle [--size 10000]    the queries of a runtime with one idle session, and with that many
+python benchmarks/replicas.py stop [--size 10000]    leaving a runtime with that many; --busy is the share in mid-turn
 """
 
 import argparse
 import json
 import multiprocessing
 import statistics
+import time
 from contextlib import suppress
 
 import trio
@@ -19,6 +21,7 @@ from workloads import ANSWER, QUESTION, check, now
 import looprig_trio as lr
 
 THINK_FOR_EVER = "Think for ever."
+WORK_FOR_EVER = "Work for ever."
 LEASE_TTL = 15
 WATCH_SECONDS = LEASE_TTL * 2 / 3  # two rounds of renewals, wherever it begins
 
@@ -94,8 +97,6 @@ async def watch_idle(url, db, size):
         await for_each(range(size), lambda number: runtime.session(f"s{number}"))
         many = await queries_a_second(db)
         check("the first session is live", first.shutdown_report, None)
-        # A few at a time: stopping all at once is another workload, which growth.py measures.
-        await for_each(range(size), lambda number: runtime.ref(f"s{number}").shutdown())
     return {"one": one, "many": many}
 
 
@@ -105,10 +106,60 @@ def idle(size=10_000):
         return trio.run(watch_idle, server.url("postgres"), db, size)
 
 
+class Stuck:
+    """A model and a tool that go on until they are cancelled, if the input asks for that."""
+
+    under_way = 0
+
+    async def respond(self, request, emit):
+        if request.messages[-1].text == THINK_FOR_EVER:
+            await self.work()
+        return lr.ModelResponse(lr.ToolCall("work") if request.messages[-1].text == WORK_FOR_EVER else ANSWER)
+
+    async def work(self) -> None:
+        self.under_way += 1
+        await trio.sleep_forever()
+
+
+async def time_stop(url, db, size, busy):
+    stuck, sessions, began = Stuck(), [], None
+
+    async def use(number):
+        sessions.append(session := await runtime.session(f"s{number}"))
+        if int((number + 1) * busy) > int(number * busy):
+            await session.submit(THINK_FOR_EVER if int(number * busy) % 2 else WORK_FOR_EVER)
+        else:
+            check("the answer", (await session.ask(QUESTION)).text, ANSWER)
+
+    try:
+        rig = lr.Rig(lr.Loop("helper", model=stuck, tools=[lr.tool(stuck.work)]))
+        async with lr.open_runtime(rig, store=url) as runtime:
+            await for_each(range(size), use)
+            with trio.fail_after(60):
+                while stuck.under_way < int(size * busy):  # noqa: ASYNC110
+                    await trio.sleep(0.1)
+            check("sessions that stopped early", sum(each.shutdown_report is not None for each in sessions), 0)
+            began, cpu = now(), time.process_time()
+    except lr.errors.SessionError:
+        if began is None:
+            raise
+    figures = {"seconds": now() - began, "cpu": time.process_time() - cpu, "bound": sessions[0].shutdown_bound}
+    [(held,)] = db.execute("SELECT count(holder) FROM looprig_sessions")
+    return figures | {"unclean": sum(bool(each.shutdown_report.errors) for each in sessions), "held": held}
+
+
+def stop(size=10_000, busy=0.5):
+    with throwaway_postgres() as server, server.connect() as db:
+        return trio.run(time_stop, server.url("postgres"), db, size, busy)
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=["remote", "idle"])
+    workloads = {each.__name__: each for each in (remote, idle, stop)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("workload", choices=workloads)
     parser.add_argument("--size", type=int)
-    options = parser.parse_args()
-    workload = remote if options.workload == "remote" else idle
-    print(json.dumps(workload(options.size) if options.size else workload()))
+    parser.add_argument("--busy", type=float)
+    options = vars(parser.parse_args())
+    print(json.dumps(workloads[options.pop("workload")](**options)))

@@ -106,6 +106,15 @@ def idle_queries(bench):
     yield Line([title, f"{one:.1f}, then {many:.1f} a second", verdict("none added", level)])
 
 
+def stop(bench):
+    size = bench.size(10_000, 100)
+    figures = bench.by_turns({OURS: bench.command("replicas.py", "stop", "--size", size)}, 1)[OURS]
+    seconds, bound, unclean, held = (figures[name] for name in ("seconds", "bound", "unclean", "held"))
+    measured = f"{duration(seconds)}, {unclean:,.0f} with errors, {held:,.0f} leases left held"
+    target = verdict(f"all cleanly, within {bound:g} s", seconds <= bound and not unclean and not held)
+    yield Line([f"Stopping {size:,} live sessions, half in mid-turn", measured, target])
+
+
 def printed_by(script):
     for text in output_of(sys.executable, HERE / script).splitlines():
         yield Line([f"`{script}`", " ".join(text.split())])
@@ -140,7 +149,9 @@ SECTIONS = [
     Section("growth", ["", "Measured", "Target"], {"length": length, "restore": restore, "idle": idle, "churn": churn}),
     Section("http", races.HTTP_HEADER, {"http": races.http}, ("openai-agents", "openai")),
     Section(
-        "postgres", ["", "Measured", "Target"], {"workers": postgres, "remote": remote, "idle-queries": idle_queries}
+        "postgres",
+        ["", "Measured", "Target"],
+        {"workers": postgres, "remote": remote, "idle-queries": idle_queries, "stop": stop},
     ),
     Section(
         "tools",

@@ -48,6 +48,13 @@ def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     assert not figures.get("unclean")
 
 
+@pytest.mark.usefixtures("postgres_server")  # which skips where none is installed
+def test_a_stop_on_postgres_is_clean_and_leaves_no_lease():
+    figures = json.loads(run("replicas.py", "stop", "--size", "20"))
+    assert (figures["unclean"], figures["held"]) == (0, 0)
+    assert figures["seconds"] > 0
+
+
 def test_a_turn_enters_no_more_frames_than_it_may():
     """A count, which the script judges, and no time."""
     assert json.loads(run("frames.py")).keys() == {"session", "ref"}
