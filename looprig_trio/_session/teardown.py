@@ -127,7 +127,7 @@ class Teardown:
         )
 
     def _phase(self, phase: Phase, run: Callable[[], Awaitable[None] | None], *, inline: bool = False) -> Step:
-        """A phase that every stop waits in is `inline` if it runs no store or user code, and its deadline is long."""
+        """`inline` saves a task. It suits a phase that runs no store or user code, and has time to outlast a pause."""
         return Step(phase, run, self._timeouts[phase], inline=inline)
 
     def _join(self, phase: Phase) -> Awaitable[None] | None:
