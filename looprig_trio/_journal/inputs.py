@@ -18,17 +18,24 @@ _FAR = 4096
 class Progress:
     """Follows one input through the events from its own record on."""
 
-    def __init__(self, input_id: str, position: int) -> None:
-        self.input_id, self._position, self.seen = input_id, position, position - 1
+    def __init__(self, session_id: str, input_id: str, position: int) -> None:
+        self._session_id, self.input_id, self.seen = session_id, input_id, position - 1
         self.end: Ending | ev.InputCancelled | None = None
         self.is_final = False  # a failure is not, while it can be retried
         self._turn_id: str | None = None
+        self._seen_at: float | None = None
 
     def take(self, event: ev.DurableEvent) -> bool:
-        """Take the next event. Returns whether the input now has an end."""
-        self.seen = event.seq
+        """Take the next event, or the last one again. Returns whether the input now has an end.
+
+        Raises `StoreError` if this is not the journal that had the input, as when the store has lost it and gone on.
+        """
+        is_first, is_repeat = self._seen_at is None, event.seq == self.seen
+        if getattr(event, "input_id", None) != self.input_id if is_first else is_repeat and event.at != self._seen_at:
+            raise records_lost(self._session_id, passing=False)
+        self.seen, self._seen_at = event.seq, event.at
         match event:
-            case _ if self.is_final:
+            case _ if self.is_final or is_repeat:
                 pass
             case ev.TurnStarted(turn_id=self.input_id) | ev.TurnFoldedInto(input_id=self.input_id):
                 self._turn_id = event.turn_id
@@ -44,12 +51,14 @@ class Progress:
                 self.end, self.is_final = event, True
         return self.end is not None
 
-    async def read(self, journals: Journals, session_id: str, tip: int) -> None:
-        while self.seen < tip and not self.is_final:
-            for event in await journals.page(session_id, self.seen, min(tip, self.seen + _SMALL_PAGE)):
-                if event.seq == self._position and getattr(event, "input_id", None) != self.input_id:
-                    raise records_lost(session_id, passing=False)
-                self.take(event)
+
+async def read_progress(journals: Journals, session_id: str, input_id: str, position: int, tip: int) -> Progress:
+    """Follow the input whose record is at `position` as far as `tip`, or to an end that is final."""
+    progress = Progress(session_id, input_id, position)
+    while progress.seen < tip and not progress.is_final:
+        for event in await journals.page(session_id, progress.seen, min(tip, progress.seen + _SMALL_PAGE)):
+            progress.take(event)
+    return progress
 
 
 @attrs.define

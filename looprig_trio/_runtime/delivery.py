@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .._base.kinds import RejectReason, SessionErrorKind
 from .._journal.journals import Journals
 from .._journal.mail import SessionCommand, Stop, encode_command
+from .._journal.reader import records_lost
 from .._state.commands import Sent
 from ..errors import (
     BlobUnavailableError,
@@ -22,6 +23,7 @@ from ..errors import (
 )
 
 _FAULTS_IN_A_ROW = 2  # fewer than the crashes that would fail a turn which is running in that session
+_MOST_LOSSES = 3
 _STORE_TROUBLE = StoreError, ReplayReadError, BlobUnavailableError
 _GONE = (SessionErrorKind.SESSION_CLOSING, SessionErrorKind.EVENT_CHANNEL_CLOSED, SessionErrorKind.SESSION_FAULTED)
 
@@ -38,7 +40,7 @@ class Delivery:
 
     sent: Sent | None = None
     in_doubt = False
-    _faults = 0
+    _faults = _losses = 0
     _command_id: str | None = None
 
     def goes_to(self, id: str, incarnation: str | None, position: int) -> Sent | None:
@@ -60,6 +62,12 @@ class Delivery:
         self._faults += error.kind is SessionErrorKind.SESSION_FAULTED and not find(error, JournalLeaseLostError)
         if self._faults >= _FAULTS_IN_A_ROW:
             raise error
+
+    def was_lost(self, id: str) -> None:
+        """Note that the command is neither in the inbox nor applied. It is then posted again, but not for ever."""
+        self._losses += 1
+        if self._losses > _MOST_LOSSES:
+            raise records_lost(id, passing=False)
 
     async def post(self, journals: Journals, id: str, command: SessionCommand) -> str:
         """Put the command into a session's inbox, under the same id each time, and return that."""

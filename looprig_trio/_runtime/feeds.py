@@ -115,7 +115,7 @@ class Feed:
         pause = _FIRST_PAUSE
         try:
             if self.stored:
-                [self.last] = await self.read(self.stored - 1, self.stored)
+                [self.last] = self._recent = await self.read(self.stored - 1, self.stored)
             while not self.closed:
                 if self._news:
                     self.row = None

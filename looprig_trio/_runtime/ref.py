@@ -171,9 +171,8 @@ class SessionRef(Verbs):
         async def see_to_it(row: SessionRow) -> None:
             if row.holder is None:
                 raise NoOwnerError(self.id)
-            if (
-                command_id is not None and not row.has_mail
-            ):  # it is neither applied nor waiting, so the store has lost it
+            if command_id is not None and not row.has_mail:
+                delivery.was_lost(self.id)
                 await router.post(self.id, Shutdown(grace), delivery)
 
         with suppress(NoOwnerError):

@@ -16,7 +16,7 @@ import trio
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._jobs.site import Until
-from .._journal.inputs import Positions, Progress
+from .._journal.inputs import Positions, read_progress
 from .._journal.journals import Journals
 from .._journal.mail import SessionCommand, Stop, decode_outcome
 from .._journal.reader import Reader
@@ -172,15 +172,15 @@ class Router:
             reader = Reader(self.journals, id, incarnation)
             row = await reader.row()
             position = position or await reader.read(partial(self._positions.find, id, input_id, row.tip))
-            incarnation, progress = reader.incarnation, Progress(input_id, position)
-            await reader.read(partial(progress.read, self.journals, id, max(row.tip, position)))
+            incarnation, tip = reader.incarnation, max(row.tip, position)
+            progress = await reader.read(partial(read_progress, self.journals, id, input_id, position, tip))
             takes_over = progress.end is None and read_until is None
             if takes_over and self._is_ripe(row) and (session := await self.take(id)):
                 continue
             if progress.end is None and trio.current_time() < deadline:
                 with trio.move_on_at(deadline):
                     async with self.watcher.feed(reader, progress.seen) as feed:
-                        await feed.wait_for(progress.seen, progress.take, self._resume if takes_over else None)
+                        await feed.wait_for(progress.seen - 1, progress.take, self._resume if takes_over else None)
             return None if progress.end is None else End(progress.end)
 
     async def post(self, id: str, command: SessionCommand, delivery: Delivery) -> str:
@@ -245,7 +245,8 @@ class Router:
             return isinstance(event, CommandApplied) and event.command_id == command_id
 
         async def see_to_it(row: SessionRow) -> None:
-            if not row.has_mail:  # it is neither applied nor waiting, so the store has lost it
+            if not row.has_mail:
+                delivery.was_lost(id)
                 await self.post(id, command, delivery)
             if row.holder is None and self.sessions is None:
                 raise NoOwnerError(id)

@@ -19,7 +19,7 @@ from .._jobs.context import LoopScope
 from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
 from .._jobs.site import Environment, Lifecycle, Site, Until
-from .._journal.inputs import Progress
+from .._journal.inputs import read_progress
 from .._journal.mail import SessionCommand
 from .._journal.reader import Reader
 from .._journal.transcript import read_history
@@ -107,9 +107,10 @@ class OpenSession:
             if not hub.has_ended(input_id):
                 return None
         if (event := state.end_of(input_id)) is None:
-            progress = Progress(input_id, state.archived[input_id])
-            await self.reader.read(partial(progress.read, self.services.journals, self.id, hub.stored))
-            event = progress.end
+            journals, position = self.services.journals, state.archived[input_id]
+            event = (
+                await self.reader.read(partial(read_progress, journals, self.id, input_id, position, hub.stored))
+            ).end
         return None if event is None else End(event, self.loops.causes.get(getattr(event, "turn_id", "")))
 
     async def history(self) -> list[Message]:

@@ -201,8 +201,8 @@ class _Worker:
 
     def commit(self, calls: list[Call[Writes]]) -> None:
         commit_group(calls, self._apply, functools.partial(self._server.explain, writing=True), _is_separable)
-        for call in calls:  # a renewal is for many sessions, and must not wait for one
-            if call.job[0].kind != "renew" and call.result == [Verdict("busy")]:
+        for call in calls:
+            if call.result == [Verdict("busy")]:
                 call.result = TryAgain(StoreError(locked(self._server.name, call.job[0].session_id), passing=True))
 
     def answer(self, calls: list[Call[Query]]) -> None:

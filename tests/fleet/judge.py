@@ -257,7 +257,9 @@ class Judge:
     def _may_be_missing(self, call):
         inputs = [each for each in self._inputs if each.session == call.session]
         if call.verb in ("submit", "ask") and call.process.has_rig:
-            return self._any(call.session, "delete", call.began, call.ended)
+            # An owner that has lost its lease takes the input for the old session, and cannot tell what became of it.
+            was_cut_off = self._notes.was_cut_off(call.process, call.began - LEASE_TTL, call.ended)
+            return self._any(call.session, "delete", call.began - LEASE_TTL * was_cut_off, call.ended)
         if call.number is not None and call.verb not in ("submit", "ask"):
             inputs = [self._notes.inputs[call.number]]
         known = [each for each in inputs if _acknowledged(each) < call.began]
