@@ -69,6 +69,7 @@ nav:
   - Design:
       - architecture.md
       - kernel.md
+      - The fleet simulator: simulator.md
       - performance.md
       - CONTRIBUTING.md
 

@@ -93,7 +93,14 @@ def model(session: nox.Session) -> None:
 
 
 @nox.session
+def simulate(session: nox.Session) -> None:
+    """A fleet of replicas under 20,000 faults, in a few minutes. `-- --help` lists the options."""
+    install(session, "test")
+    session.run("python", "tests/simulate.py", *session.posargs)
+
+
+@nox.session
 def planted_bugs(session: nox.Session) -> None:
-    """Plant bugs in a copy of the source, one at a time. The explorer and the model have to catch each."""
+    """Plant bugs in a copy of the source, one at a time. The explorer, the model or the simulator has to catch each."""
     install(session, "test")
     session.run("python", "tests/planted_bugs.py", *session.posargs)

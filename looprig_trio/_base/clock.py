@@ -11,7 +11,7 @@ source: trio.lowlevel.RunVar[Callable[[], float] | None] = trio.lowlevel.RunVar(
 
 def wall_time() -> float:
     """The time of day, as `time.time()`. It follows a `MockClock` or the explorer, so that a test can skip a day."""
-    return wall_clock()()
+    return (source.get() or wall_clock())()
 
 
 def wall_clock() -> Callable[[], float]:

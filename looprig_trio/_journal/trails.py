@@ -26,7 +26,10 @@ KEPT_BYTES = 32 * 2**20  # for all of a runtime's sessions
 
 
 class Commit(NamedTuple):
-    """One append. The position and the summary's details that it `follows` name the journal that it belongs to."""
+    """One append. The position and the summary's details that it `follows` name the journal that it belongs to.
+
+    `at` is a Unix time.
+    """
 
     follows: tuple[int, bytes]
     records: Sequence[bytes]
@@ -62,28 +65,25 @@ class Trails:
         self.by_id: dict[str, Trail] = {}
         self.any_kept = trio.Event()
 
-    def add(
-        self, trail: Trail, records: Sequence[bytes], blobs: Mapping[str, bytes], summary: Summary, size: int
-    ) -> None:
-        size += len(summary.details)
-        if self.by_id.get(trail.id, trail) is not trail:
+    def add(self, trail: Trail, commit: Commit) -> None:
+        if not self.by_id:
+            self.any_kept.set()
+        elif self.by_id.get(trail.id, trail) is not trail:
             self.forget(trail.id)
         self.by_id.pop(trail.id, None)
         self.by_id[trail.id] = trail
-        trail.commits.append(Commit((trail.tip, trail.details), records, blobs, summary, size, trio.current_time()))
-        trail.tip, trail.details, trail.was_put_back = trail.tip + len(records), summary.details, False
-        self._size += size
+        trail.commits.append(commit)
+        trail.tip, trail.details, trail.was_put_back = trail.tip + len(commit.records), commit.summary.details, False
+        self._size += commit.size
         while self._size > KEPT_BYTES:
             self._drop_oldest(next(iter(self.by_id.values())))
-        if len(self.by_id) == 1:
-            self.any_kept.set()
 
     def forget(self, id: str) -> None:
         while id in self.by_id:
             self._drop_oldest(self.by_id[id])
 
     def drop_old(self) -> None:
-        cutoff = trio.current_time() - KEPT_SECONDS
+        cutoff = self._journals.world.now() - KEPT_SECONDS
         for trail in list(self.by_id.values()):
             while trail.commits and trail.commits[0].at < cutoff:
                 self._drop_oldest(trail)

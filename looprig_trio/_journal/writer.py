@@ -27,7 +27,7 @@ from ..stores._deadline import Deadline
 from ..stores._retries import Retries, is_passing
 from . import codec
 from .journals import Journals
-from .trails import Trail, Trails
+from .trails import Commit, Trail, Trails
 
 _LARGE_BYTES = 128 * 2**10
 _Call = Callable[[], Awaitable[object]]
@@ -73,7 +73,8 @@ class Writer:
             write = partial(self.journals.store.append, self.lease, expected, records, summary)
             if (failure := await self._attempt(write)) is not None:
                 await self._settle(failure, partial(self._write_again, write, blobs), expected, records[0])
-            self.trails.add(self.trail, records, blobs, summary, size)
+            follows, size = (expected, self.trail.details), size + len(summary.details)
+            self.trails.add(self.trail, Commit(follows, records, blobs, summary, size, events[-1].at))
         except LeaseLostError as lost:
             raise JournalLeaseLostError(lost) from lost
         finally:

@@ -5,6 +5,7 @@ the hub, and the hub writes under the lease. A step that overruns is reported an
 fresh deadline. So one wedged tool costs its own phase, and never the last record or the lease.
 """
 
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -93,7 +94,7 @@ class Teardown:
             self._phase(Phase.CHECKPOINT_DRAIN, self._drain_checkpoints),
             self._phase(Phase.SESSION_RESOURCES, self._close_resources),
         ]
-        await tear_down(steps, self._jobs.nursery, on_outcome=self._record, excuse_pauses_until=latest)
+        await self._take(steps, latest)
 
     async def _queue_for_the_store(self, latest: float) -> bool:
         """Wait for a place, so that deadlines measure the store and not the queue. After `latest`, `hub_stop` pays."""
@@ -109,7 +110,11 @@ class Teardown:
             self._phase(Phase.LEASE_RELEASE, self._release_leases),
             Step("cancel_scope", self._cancel_everything, 0),
         ]
-        await tear_down(steps, self._jobs.nursery, on_outcome=self._record, excuse_pauses_until=latest)
+        await self._take(steps, latest)
+
+    def _take(self, steps: list[Step], latest: float) -> Awaitable[object]:
+        until = latest if self._env.world.can_pause else -math.inf
+        return tear_down(steps, self._jobs.nursery, on_outcome=self._record, excuse_pauses_until=until)
 
     async def _abandon_journal(self) -> None:
         """Take the last steps with no write, for a session that got no place. Its two phases count as timed out."""

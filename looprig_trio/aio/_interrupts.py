@@ -28,7 +28,9 @@ class _Guard:
         self._is_reminder = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        loop = asyncio._get_running_loop()
+        loop = None
+        with suppress(RuntimeError):
+            loop = asyncio.get_running_loop()
         if self._is_reminder:
             self._is_reminder = False
             if loop is None or (frame and frame.f_globals.get("__name__", "").partition(".")[0] not in _MACHINERY):

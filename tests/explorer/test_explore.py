@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -229,7 +230,8 @@ def test_a_story_tells_calls_apart_and_shows_gates_and_what_a_write_held():
 
     story = str(failure(scenario, max_deadlines=0))
     assert "write 2 (InputAccepted, TurnStarted) is slow" in story
-    assert """tool 'buy' #2 starts with {"seat": 2}""" in story
+    assert sorted(re.findall(r"""tool 'buy'(?: #2)? starts with {"seat": (\d)}""", story)) == ["1", "2"]
+    assert "tool 'buy' #2 starts with" in story
     assert "tool 'buy' #2 goes on from the pause 'read'" in story
     assert "a call to 'gated' waits at a gate" in story
 

@@ -173,6 +173,8 @@ class HustleRun:
         try:
             with trio.move_on_after(timeout, shield=True):
                 await job.start().wait()
+                if not job.began:  # teardown's last step has cancelled it before its first line
+                    await (job := self._job("finalizer of hustle", finalize)).start().wait()
             if self._work.site.closing and not job.finished:
                 await job.wait()  # now it is a straggler, which teardown names and then cancels
         finally:
