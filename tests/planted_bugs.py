@@ -1,4 +1,6 @@
-"""Plant each bug of explorer/bugs.py in a copy of the source, and fail unless the explorer or the model catches it.
+"""Plant bugs in a copy of the source, one at a time, and fail unless each is caught.
+
+Those of explorer/bugs.py are for the explorer or the model, and those of fleet/bugs.py for the simulator.
 
 Arguments pick the bugs whose names contain one of them.
 """
@@ -12,12 +14,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from explorer.bugs import BUGS
+from fleet.bugs import BUGS as FLEET_BUGS
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ["looprig_trio", "actors/looprig_actors", "tests/explorer"]
-FILES = ["pyproject.toml", "tests/support.py"]
+PACKAGES = ["looprig_trio", "actors/looprig_actors", "tests/explorer", "tests/fleet"]
+FILES = ["pyproject.toml", "tests/support.py", "tests/simulate.py"]
 TESTS = [f"tests/explorer/test_{name}.py" for name in ("scenarios", "model", "wedged")]
-TIMEOUT = 600
+TIMEOUT, FLEET_TIMEOUT = 600, 1800
 
 # The runtime makes results and reports of exceptions, so a patch that has gone stale could pass for a caught bug.
 # Hence the planted file is traced, and the errors that such a patch raises are written down.
@@ -58,6 +61,23 @@ def make_copy(copy):
     (copy / "tests/conftest.py").write_text(CONFTEST)
 
 
+def run_in(copy, command, timeout, **variables):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("LOOPRIG_MODEL_", "PYTEST_"))}
+    env |= variables | {"PYTHONPATH": os.pathsep.join([str(copy), str(copy / "actors")])}
+    try:
+        return subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise NoVerdictError(f"the tests did not end in {timeout} s") from None
+
+
+def first_broken_promise(copy, symptom):
+    """The first seed of the simulator that shows the symptom and what it says, or `None`."""
+    done = run_in(copy, [sys.executable, "-B", "tests/simulate.py", "--find", symptom], FLEET_TIMEOUT)
+    if done.returncode and not done.stdout.startswith("seed "):
+        raise NoVerdictError(f"the simulator exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return tuple(done.stdout.split(": ", 1)) if done.returncode else None
+
+
 def first_failure(copy, *options, planted=""):
     """The name of the first test to fail and its message, or `None`."""
     report, stale = copy / "report.xml", copy / "stale.txt"
@@ -66,16 +86,7 @@ def first_failure(copy, *options, planted=""):
     # No bytecode: it is matched by size and whole seconds, and so could outlive a bug.
     # No timeout of pytest's: it would look like a failure.
     command = [sys.executable, "-B", "-m", "pytest", "-xq", "--timeout=0", f"--junitxml={report}", *options, *TESTS]
-    env = {
-        **{name: value for name, value in os.environ.items() if not name.startswith(("LOOPRIG_MODEL_", "PYTEST_"))},
-        "PYTHONPATH": os.pathsep.join([str(copy), str(copy / "actors")]),
-        "LOOPRIG_MODEL_PHASES": "generate",
-        "PLANTED": str(planted),
-    }
-    try:
-        done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True, timeout=TIMEOUT)
-    except subprocess.TimeoutExpired:
-        raise NoVerdictError(f"the tests did not end in {TIMEOUT} s") from None
+    done = run_in(copy, command, TIMEOUT, LOOPRIG_MODEL_PHASES="generate", PLANTED=str(planted))
     if stale.exists():
         raise NoVerdictError(f"the patch is broken, at {stale.read_text()}")
     if done.returncode == 0:
@@ -92,8 +103,11 @@ def judge(copy, bug):
     source = path.read_text("utf-8")
     path.write_text(bug.plant(source), "utf-8")
     try:
-        failure = first_failure(copy, "-k", bug.test, planted=path)
-        failure = failure or first_failure(copy, "-k", f"not {bug.test}", planted=path)
+        if bug in FLEET_BUGS:
+            failure = first_broken_promise(copy, bug.symptom)
+        else:
+            failure = first_failure(copy, "-k", bug.test, planted=path)
+            failure = failure or first_failure(copy, "-k", f"not {bug.test}", planted=path)
     except NoVerdictError as error:
         return "NO VERDICT", str(error)
     finally:
@@ -108,7 +122,7 @@ def judge(copy, bug):
 
 
 def main(words):
-    bugs = [bug for bug in BUGS if not words or any(word in bug.name for word in words)]
+    bugs = [bug for bug in BUGS + FLEET_BUGS if not words or any(word in bug.name for word in words)]
     if not bugs:
         return f"No bug's name contains any of {words}."
     caught = 0

@@ -1,7 +1,8 @@
 """Simulate a fleet under faults, one seed after another, and fail if any breaks a promise.
 
-python tests/simulate.py [--faults 20000] [--first 0]    until that many faults have been injected
+python tests/simulate.py [--faults 20000] [--first 0]    until at least that many faults have been injected
 python tests/simulate.py --seed 7 [--whole-story]        one seed
+python tests/simulate.py --find TEXT [--seeds 400]       until a seed breaks a promise in words that have that text
 """
 
 import argparse
@@ -34,13 +35,26 @@ def many(first, faults):
     return bool(failed)
 
 
+def find(text, seeds):
+    with multiprocessing.Pool(maxtasksperchild=50) as pool:
+        for outcome in pool.imap(simulate, seeds):
+            if found := [f"{rule}: {detail}" for rule, _, detail in outcome.broken if text in f"{rule}: {detail}"]:
+                print(f"seed {outcome.seed}: {found[0]}")
+                return True
+    return False
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--whole-story", action="store_true")
+    parser.add_argument("--find")
+    parser.add_argument("--seeds", type=int, default=400)
     options = parser.parse_args()
+    if options.find is not None:
+        return find(options.find, range(options.first, options.first + options.seeds))
     if options.seed is None:
         return many(options.first, options.faults)
     outcome = simulate(options.seed, whole_story=options.whole_story)

@@ -6,11 +6,14 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 import trio
 
 from .clock import is_virtual, wall_clock
+
+RoundKind: TypeAlias = Literal["renewal", "poll", "idle"]
+"""Routine work: renewing leases, a look at the store, or a look at whether a session is still in use."""
 
 
 def random_id() -> str:
@@ -50,12 +53,12 @@ class World:
         self.random = random.Random()
         self.process = f"{socket.gethostname()}:{os.getpid()}"
 
-    def until_next_round(self, seconds: float, *, renews: bool = False) -> AbstractContextManager[trio.CancelScope]:
-        """A timeout between two rounds of work that recurs for ever, such as a poll, or one that `renews` leases."""
+    def until_next_round(self, seconds: float, kind: RoundKind = "poll") -> AbstractContextManager[trio.CancelScope]:
+        """A timeout between two rounds of work that recurs for ever, such as a poll."""
         return trio.move_on_after(seconds)
 
-    async def next_round(self, seconds: float, *, renews: bool = False) -> None:
-        with self.until_next_round(seconds, renews=renews):
+    async def next_round(self, seconds: float, kind: RoundKind = "poll") -> None:
+        with self.until_next_round(seconds, kind):
             await trio.sleep_forever()
 
 

@@ -30,8 +30,9 @@ class Progress:
 
         Raises `StoreError` if this is not the journal that had the input, as when the store has lost it and gone on.
         """
-        is_first, is_repeat = self._seen_at is None, event.seq == self.seen
-        if getattr(event, "input_id", None) != self.input_id if is_first else is_repeat and event.at != self._seen_at:
+        is_repeat = event.seq == self.seen
+        is_another_input = self._seen_at is None and getattr(event, "input_id", None) != self.input_id
+        if is_another_input or (is_repeat and event.at != self._seen_at):
             raise records_lost(self._session_id, passing=False)
         self.seen, self._seen_at = event.seq, event.at
         match event:

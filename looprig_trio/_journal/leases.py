@@ -1,6 +1,7 @@
 """A runtime's writer leases, renewed together by one task that no tool can hold up."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -9,7 +10,7 @@ import trio
 
 from .._base.logs import log
 from .._rig.limits import Limits
-from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError
+from ..errors import JournalLeaseLostError, LeaseLostError, LooprigError, StoreError
 from ..errors._base import log_text
 from ..protocols._store import Lease
 from ..stores._database import PartlyRenewedError
@@ -19,6 +20,7 @@ from .trails import Trail, Trails
 from .writer import Writer
 
 _LARGE_WRITES_AT_ONCE = 32
+_PAST_LEASES_KEPT = 10_000
 RENEWALS_PER_TTL = 6
 # Trouble can begin just as a renewal is due. So a lease lasts for one period, then `ttl`, and then one more try.
 _TERM_PER_TTL, _TRIES_PER_TTL = 1.2, 60
@@ -43,14 +45,22 @@ class Leases:
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
         self._is_behind = False  # whether the latest renewal failed for any lease
+        self._past: dict[Lease, None] = {}  # the latest that it has held, oldest first
         self._unreleased: dict[str, Lease] = {}  # given up while the store could not be told
 
     async def acquire(self, session_id: str, on_lost: Callable[[Exception], None]) -> Lease:
         if (old := self._unreleased.get(session_id)) is not None:
             await self._bounded(self.release(old))
-        asked = trio.current_time()
-        lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
-        self._held[lease] = _Held(asked, on_lost)
+        while True:
+            asked = trio.current_time()
+            lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
+            if lease not in self._past:
+                break
+            # Epochs begin again after a deletion. If a failover undid that, this lease would open the old journal.
+            await self._bounded(self.release(lease))
+        self._held[lease], self._past[lease] = _Held(asked, on_lost), None
+        if len(self._past) > _PAST_LEASES_KEPT:
+            del self._past[next(iter(self._past))]
         return lease
 
     @property
@@ -80,7 +90,7 @@ class Leases:
         while True:
             pause = min(self._ttl / _TRIES_PER_TTL, LONGEST_PAUSE)
             pause = pause if self._is_behind else max(began + period - trio.current_time(), pause)
-            await self._journals.world.next_round(pause, renews=True)
+            await self._journals.world.next_round(pause, "renewal")
             began = trio.current_time()
             await self._renew(
                 [lease for lease, held in self._held.items() if not self._is_behind or held.renewed <= began - period]
@@ -94,7 +104,7 @@ class Leases:
         failure: LooprigError | None = None
         skipped: set[Lease] = set()
         try:
-            lost = set(await self._bounded(self._store.renew(leases, self._term)) if leases else ())
+            lost = set(await self._bounded(self._ask_to_renew(leases)) if leases else ())
         except PartlyRenewedError as error:
             failure, lost, skipped = error, set(error.lost), set(error.skipped)
         except LooprigError as error:
@@ -111,6 +121,14 @@ class Leases:
                 trio.current_time() >= self._held[lease].renewed + self._term
             ):  # it may be another's, so tools must stop
                 self._lose(lease, failure)
+
+    async def _ask_to_renew(self, leases: list[Lease]) -> Sequence[Lease]:
+        """Renew, but give up in time for one more try. A call that was made in an outage may never be answered."""
+        now, spare = trio.current_time(), self._ttl + self._ttl / RENEWALS_PER_TTL
+        last_tries = (at for lease in leases if (at := self._held[lease].renewed + spare) > now)
+        with trio.move_on_at(min(last_tries, default=math.inf)):
+            return await self._store.renew(leases, self._term)
+        raise StoreError("the store has not answered, and a lease is about to lapse", passing=True)
 
     def _lose(self, lease: Lease, cause: Exception | None) -> None:
         self._held.pop(lease).on_lost(JournalLeaseLostError(LeaseLostError(lease.session_id, lease.epoch, cause)))

@@ -22,7 +22,7 @@ from .mail import encode_command
 from .status import incarnation_of
 
 KEPT_SECONDS = 300
-KEPT_BYTES = 32 * 2**20  # for all of a runtime's sessions
+KEPT_BYTES = 32 * 2**20  # for all of a runtime's sessions, of which one may have half
 
 
 class Commit(NamedTuple):
@@ -51,6 +51,7 @@ class Trail:
     tip: int
     details: bytes
     commits: deque[Commit] = attrs.Factory(deque)
+    size: int = 0
     was_put_back: bool = False
 
     def is_ahead_of(self, row: SessionRow) -> bool:
@@ -74,7 +75,9 @@ class Trails:
         self.by_id[trail.id] = trail
         trail.commits.append(commit)
         trail.tip, trail.details, trail.was_put_back = trail.tip + len(commit.records), commit.summary.details, False
-        self._size += commit.size
+        self._size, trail.size = self._size + commit.size, trail.size + commit.size
+        while trail.size > KEPT_BYTES // 2:
+            self._drop_oldest(trail)
         while self._size > KEPT_BYTES:
             self._drop_oldest(next(iter(self.by_id.values())))
 
@@ -91,7 +94,8 @@ class Trails:
             self.any_kept = trio.Event()
 
     def _drop_oldest(self, trail: Trail) -> None:
-        self._size -= trail.commits.popleft().size
+        size = trail.commits.popleft().size
+        self._size, trail.size = self._size - size, trail.size - size
         if not trail.commits:
             del self.by_id[trail.id]
 

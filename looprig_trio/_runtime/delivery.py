@@ -21,6 +21,7 @@ from ..errors import (
     TurnRejectedError,
     find,
 )
+from ..protocols import SessionRow
 
 _FAULTS_IN_A_ROW = 2  # fewer than the crashes that would fail a turn which is running in that session
 _MOST_LOSSES = 3
@@ -89,6 +90,11 @@ class Delivery:
 
         await journals.ride_out(attempt, repeatable=True)
         self.in_doubt = True
+
+
+def is_neglected(row: SessionRow) -> bool:
+    """Whether a command that has not been applied needs its sender: it has no owner to read it, or is not there."""
+    return row.holder is None or not row.has_mail
 
 
 def explain_doubt(error: Exception) -> None:

@@ -7,7 +7,7 @@ grown, and each delta. Any of those may be lost, so a feed that hears nothing fo
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import trio
 
@@ -23,7 +23,13 @@ _RECENT = 32
 _SOON, _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
 
 News: TypeAlias = Sequence[DurableEvent] | LiveEvent
-WhenQuiet: TypeAlias = Callable[[SessionRow], Awaitable[None]]
+
+
+class Chore(NamedTuple):
+    """What a waiter has to `do` whenever a look at the store finds no news, and a row for which that `is_needed`."""
+
+    is_needed: Callable[[SessionRow], bool]
+    do: Callable[[SessionRow], Awaitable[object]]
 
 
 @protected
@@ -36,6 +42,7 @@ class Feed:
         self.ended = self.closed = False
         self.subscriptions: dict[Listener, None] = {}
         self.users = 0
+        self._chores: list[Chore] = []
         self.row: SessionRow | None = None
         self.last: DurableEvent | None = None
         self._error: Exception | None = None
@@ -48,7 +55,7 @@ class Feed:
 
     def hear(self, position: int, what: News = (), incarnation: str | None = None) -> bool:
         """Take news of the journal. Returns whether the backlog is filling up."""
-        if self.reader.incarnation is None:
+        if self.reader.incarnation is None and position:  # at 0, the session may never come to be
             self.reader.incarnation = incarnation
         if incarnation not in (self.reader.incarnation, None):  # one of the two sessions is gone
             self.doubt()
@@ -86,26 +93,29 @@ class Feed:
             return self._recent[after + 1 - self._recent[0].seq :]
         return await self.reader.page(after, end)
 
-    async def next_after(self, after: int, when_quiet: WhenQuiet | None = None) -> Sequence[DurableEvent]:
-        """Wait for some of the events above `after`. `when_quiet` is given each look at the store that finds none."""
+    async def next_after(self, after: int, chore: Chore | None = None) -> Sequence[DurableEvent]:
+        """Wait for some of the events above `after`."""
         while after >= self.stored:
             changed = self._changed
             if self.closed:
                 raise self.why_closed()
-            if when_quiet is not None and self.row is not None:
-                await when_quiet(self.row)
+            if chore is not None and self.row is not None and chore.is_needed(self.row):
+                await chore.do(self.row)
             await changed.wait()
         return await self.read(after, self.stored)
 
-    async def wait_for(
-        self, after: int, wanted: Callable[[DurableEvent], bool], when_quiet: WhenQuiet | None
-    ) -> DurableEvent:
+    async def wait_for(self, after: int, wanted: Callable[[DurableEvent], bool], chore: Chore | None) -> DurableEvent:
         """Wait for the first wanted event above `after`."""
-        while True:
-            for event in await self.next_after(after, when_quiet):
-                if wanted(event):
-                    return event
-                after = event.seq
+        self._chores += [chore] if chore else []
+        try:
+            while True:
+                for event in await self.next_after(after, chore):
+                    if wanted(event):
+                        return event
+                    after = event.seq
+        finally:
+            if chore:
+                self._chores.remove(chore)
 
     async def run(self, when_quiet: Callable[["Feed"], None]) -> None:
         with self._running:
@@ -152,7 +162,8 @@ class Feed:
         await self._take(row.tip, ())
         if row.tip == self.stored and not self._news:
             self.row = row
-            self._tell()
+            if any(chore.is_needed(row) for chore in self._chores):
+                self._tell()
 
     async def _take(self, position: int, what: News) -> None:
         if not isinstance(what, LiveEvent) and what and what[0].seq == self.stored + 1:

@@ -32,7 +32,8 @@ from ..errors import (
 from ..event import CommandApplied, DurableEvent, Event, LeaseFence, SessionStopped
 from ..messages import Message
 from ..protocols import SessionRow
-from .delivery import Delivery, Place, explain_doubt
+from .delivery import Delivery, Place, explain_doubt, is_neglected
+from .feeds import Chore
 from .router import Router
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.5
@@ -180,7 +181,7 @@ class SessionRef(Verbs):
                 last, *_ = await feed.read(tip - 1, tip)
                 if not isinstance(last, SessionStopped):  # otherwise its owner is just letting go, or a new one opening
                     command_id = await router.post(self.id, Shutdown(grace), delivery)
-                end = await feed.wait_for(tip, is_over, see_to_it)
+                end = await feed.wait_for(tip, is_over, Chore(is_neglected, see_to_it))
             if isinstance(end, LeaseFence):
                 return await self.shutdown(grace=grace) if isinstance(last, SessionStopped) else None
             with trio.move_on_after(self._checks.limits.shutdown.lease_release), suppress(SessionNotFoundError):

@@ -32,18 +32,20 @@ from .._state.sizes import too_large, within
 from ..command import Answer, Complete, InterruptAll, Retry, Submit
 from ..errors import (
     GuardError,
+    InboxFullError,
     JournalLeaseLostError,
     LeaseHeldError,
     LooprigError,
     NoOwnerError,
+    ReplayDecodeError,
     SessionError,
     SessionNotFoundError,
     find,
 )
 from ..event import CommandApplied, DurableEvent, SessionStopped
 from ..protocols import SessionRow
-from .delivery import Delivery, Place, explain_doubt
-from .feeds import Feed
+from .delivery import Delivery, Place, explain_doubt, is_neglected
+from .feeds import Chore, Feed
 from .sessions import Sessions
 from .watcher import StoreWatcher
 
@@ -129,6 +131,11 @@ class Router:
                         if creates and not delivery.in_doubt:  # it was deleted just now
                             continue
                         raise
+                    except (InboxFullError, ReplayDecodeError):
+                        # Opening it empties its inbox, and mends a summary that is damaged.
+                        if not delivery.in_doubt and await self.take(id):
+                            continue
+                        raise
                 incarnation = session.state.incarnation
                 again = delivery.goes_to(id, incarnation, session.hub.stored)
                 try:
@@ -167,6 +174,8 @@ class Router:
                     if read_until is None:
                         self._outlive(delivery := delivery or Delivery(), error)
                         await session.lifecycle.stopped.wait()
+                    accepted = session.state.position_of(input_id) or 0
+                    position = accepted if accepted <= session.hub.stored else 0
                     incarnation, session = session.state.incarnation, None
                     continue
             reader = Reader(self.journals, id, incarnation)
@@ -178,9 +187,10 @@ class Router:
             if takes_over and self._is_ripe(row) and (session := await self.take(id)):
                 continue
             if progress.end is None and trio.current_time() < deadline:
+                resume = Chore(self._is_ripe, lambda row: self.take(row.id))
                 with trio.move_on_at(deadline):
                     async with self.watcher.feed(reader, progress.seen) as feed:
-                        await feed.wait_for(progress.seen - 1, progress.take, self._resume if takes_over else None)
+                        await feed.wait_for(progress.seen - 1, progress.take, resume if takes_over else None)
             return None if progress.end is None else End(progress.end)
 
     async def post(self, id: str, command: SessionCommand, delivery: Delivery) -> str:
@@ -209,10 +219,6 @@ class Router:
         assert self.sessions is not None
         delivery.outlives(error)
         self.sessions.check_open()
-
-    async def _resume(self, row: SessionRow) -> None:
-        if self._is_ripe(row):
-            await self.take(row.id)
 
     async def _reach(self, id: str, *, creates: bool) -> OpenSession | None:
         """Take a session, or else wait until it has an inbox: one that is just being created has an owner first."""
@@ -257,7 +263,7 @@ class Router:
             command_id = await self.post(id, command, delivery)  # only now, so that its outcome cannot be missed
             feed.look_again()
             await see_to_it(attrs.evolve(row, has_mail=True))
-            applied = await feed.wait_for(row.tip, is_ours, see_to_it)
+            applied = await feed.wait_for(row.tip, is_ours, Chore(is_neglected, see_to_it))
         assert isinstance(applied, CommandApplied)
         return decode_outcome(applied.outcome_json), reader.incarnation
 

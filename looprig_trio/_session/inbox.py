@@ -7,9 +7,8 @@ is posted again after its record is known by its id, and skipped.
 A command that stops work does not wait while the user's code holds up the others: it is applied ahead of its turn.
 """
 
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from typing import NamedTuple
 
 import trio
 
@@ -19,42 +18,15 @@ from .._base.kinds import StopReason
 from .._base.logs import log
 from .._jobs.jobs import Job, Jobs
 from .._jobs.site import Until
-from .._journal.journals import Journals
-from .._journal.mail import SessionCommand, Stop, decode_command, encode_outcome
+from .._journal.mail import Stop, encode_outcome
 from .._state import records
-from .._state.commands import Sent
 from ..command import Cancel, Delete, InterruptAll, Shutdown
 from ..errors import LooprigError, ReplayDecodeError
 from ..errors._base import log_text
-from ..protocols import Mail
 from ..stores._retries import is_passing
 from .intake import Intake
+from .letters import SLOW_SECONDS, Letter, Stops, letters
 from .loops import Loops
-
-SLOW_SECONDS = 0.1
-"""How long the user's code may hold up a Stop."""
-
-_PAGE = 32
-
-
-class Letter(NamedTuple):
-    """A command from the inbox, or the error that says why it cannot be read."""
-
-    mail: Mail
-    command: SessionCommand | ReplayDecodeError
-    sent: Sent
-
-
-async def letters(journals: Journals, id: str, after: int) -> AsyncGenerator[Letter, None]:
-    """What is in an inbox above a position, until a read finds no more."""
-    while page := await journals.bounded(journals.store.read_inbox(id, after, _PAGE)):
-        for mail in page:
-            try:
-                letter = Letter(mail, *decode_command(mail, id))
-            except ReplayDecodeError as error:
-                letter = Letter(mail, error, Sent(0))
-            yield letter
-        after = page[-1].position
 
 
 @protected
@@ -65,7 +37,8 @@ class InboxReader:
     _overtaking: Job[None] | None = None
     _next_round: trio.Event | None = None  # there is one while another look at the inbox is owed
     _applied_at = 0  # the position in the journal of the latest `CommandApplied`
-    _done_through = _searched_through = 0  # positions in the inbox
+    _done_through = 0  # a position in the inbox
+    _stops: Stops | None = None
     _is_held_up = _owes_a_search = False
 
     def __init__(
@@ -115,19 +88,23 @@ class InboxReader:
                     return
                 if isinstance(letter.command, Stop):
                     await self._apply_stop(letter, ahead=False)
-                elif self._is_due(letter):
+                elif letter.is_due(self._state):
                     with self.held_up(SLOW_SECONDS):
                         await self._apply(letter, ahead=False)
-                if letter.mail.id in self._state.commands or not self._lifecycle.closing:
-                    self._done_through = letter.mail.position
+                if letter.id in self._state.commands or not self._lifecycle.closing:
+                    self._done_through = letter.position
 
     async def clear(self) -> None:
         """Remove what the journal says is applied. If that fails, the mail is found again, and skipped."""
-        through, self._done_through, self._searched_through = self._done_through, 0, 0
+        through, self._done_through = self._done_through, 0
         if through:
-            with suppress(LooprigError):
-                await self._hub.wait_stored(self._applied_at)
-                await self._journals.bounded(self._journals.store.clear_inbox(self._lease, through))
+            await self._clear(through)
+
+    async def _clear(self, through: int) -> None:
+        self._stops = None
+        with suppress(LooprigError):
+            await self._hub.wait_stored(self._applied_at)
+            await self._journals.bounded(self._journals.store.clear_inbox(self._lease, through))
 
     async def _serve(self) -> None:
         while self._next_round is not None and not self._lifecycle.closing:
@@ -147,25 +124,18 @@ class InboxReader:
     async def _overtake(self) -> None:
         while self._owes_a_search and not self._hub.closed:
             self._owes_a_search = False
+            stops = self._stops = self._stops or Stops(self._journals, self._lease.session_id)
             with suppress(LooprigError):  # the next poll finds the mail again
-                async with aclosing(letters(self._journals, self._lease.session_id, self._searched_through)) as inbox:
-                    async for letter in inbox:
-                        command = letter.command
-                        # The input that a cancellation is for may lie before it.
-                        is_early = isinstance(command, Cancel) and self._state.position_of(command.input_id) is None
-                        if isinstance(command, Stop) and not is_early:
-                            await self._apply_stop(letter, ahead=True)
-                        self._searched_through = letter.mail.position
-
-    def _is_due(self, letter: Letter) -> bool:
-        """Whether a command has yet to be applied, and is not for an earlier session of this id."""
-        is_ours = letter.sent.incarnation in (self._state.incarnation, None)
-        return is_ours and letter.mail.id not in self._state.commands
+                await stops.search()
+                for letter in stops.ready(self._state):
+                    await self._apply_stop(letter, ahead=True)
+                if through := stops.applied_through(self._state):  # or the session would stay due for nothing
+                    await self._clear(through)
 
     async def _apply_stop(self, letter: Letter, *, ahead: bool) -> None:
         command = letter.command
         async with self._one_stop_at_a_time:
-            if not self._is_due(letter):
+            if not letter.is_due(self._state):
                 return
             if isinstance(command, Delete):  # it stays until the session is gone, for whoever owns that next
                 self._stop(StopReason.DELETED, 0)
@@ -175,8 +145,7 @@ class InboxReader:
                 self._record(letter, None, ahead=ahead)
                 if letter.sent.position >= self._state.fence:  # otherwise it was meant for an earlier owner
                     if not ahead:
-                        self._done_through = letter.mail.position
-                        await self.clear()  # or the session would be due as soon as it had stopped
+                        await self._clear(letter.position)  # or the session would be due as soon as it had stopped
                     self._stop(StopReason.SHUTDOWN, command.grace)
 
     async def _apply(self, letter: Letter, *, ahead: bool) -> None:
@@ -192,4 +161,5 @@ class InboxReader:
         self._record(letter, outcome, ahead=ahead)
 
     def _record(self, letter: Letter, outcome: object, *, ahead: bool) -> None:
-        self._applied_at = self._hub.publish(records.applied(letter.mail, encode_outcome(outcome), ahead=ahead)).seq
+        applied = records.applied(letter.id, letter.position, encode_outcome(outcome), ahead=ahead)
+        self._applied_at = self._hub.publish(applied).seq

@@ -54,11 +54,11 @@ class Intake:
     ) -> Any:
         """Take a command to its loop. Returns its outcome, which is a JSON value, or raises its refusal."""
         loops, state = self._loops, self._state
-        if isinstance(command, Cancel) and loops.lifecycle.closing and self._hub.has_ended(command.input_id):
+        if loops.lifecycle.closing and not even_closing:
+            if not (isinstance(command, Cancel) and self._hub.has_ended(command.input_id)):
+                raise loops.why_closing()
             await trio.lowlevel.checkpoint()
             return None  # there is nothing to stop, so that is no error
-        if not even_closing:
-            loops.check_open()
         match command:
             case Submit():
                 if state.input_hooks and not command.screened and state.position_of(command.input_id) is None:

@@ -192,6 +192,10 @@ class Deps:
                 jobs, "resource", "deps", Phase.SESSION_RESOURCES, build, end, timeout=self._timeout
             ).start()
 
+    @property
+    def failed(self) -> bool:
+        return self._job is not None and bool(self._job.error or self._job.overran)
+
     def cancel(self) -> None:
         if self._job is not None:
             self._job.cancel()

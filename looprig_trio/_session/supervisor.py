@@ -6,7 +6,7 @@ order, however many callers there are and whichever of them are cancelled.
 
 import logging
 from collections.abc import Callable
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import trio
@@ -21,13 +21,14 @@ from .._jobs.site import Lifecycle, closing_error
 from .._journal.trails import Trail
 from .._rig.limits import phase_timeouts
 from .._state import records
+from .._state.data import State
 from .._state.wants import Stage
-from ..command import Cancel, Delete, InterruptAll
+from ..command import Shutdown
 from ..errors import JournalNotReadyError, LooprigError, SessionError
 from ..messages import Message
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
-from .inbox import SLOW_SECONDS, letters
+from .letters import SLOW_SECONDS, Stops
 from .open_session import OpenSession
 from .opening import (
     Deps,
@@ -156,8 +157,7 @@ class Supervisor:
             )
         async with as_a_suspect(services, self._row, self.lease):
             self._deps = Deps(services, self.id, jobs, lambda: self._has_news.set())
-            if not await self._is_stopped_first(self._deps):
-                await self._deps.get()
+            early = await self._wait_for_deps(self._deps, tip := self._row.tip if self._row else 0)
             if services.rig.workspace is not None:
                 from .workspace import SessionWorkspace
 
@@ -165,7 +165,7 @@ class Supervisor:
                 self._workspace = workspace = kind(services.rig.workspace, services.journals, self.lease)
                 await workspace.open()
             # Last, so that a session which keeps failing to open does not cost a replay each time.
-            state, snapshot_at = await read_state(services, self.id, self._row.tip if self._row else 0)
+            state, snapshot_at = early or await read_state(services, self.id, tip)
             if self._workspace is not None:
                 await self._workspace.look_for_a_move(state)
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -181,10 +181,10 @@ class Supervisor:
         services.on_open(self.id, session.hub)
         return session
 
-    async def _is_stopped_first(self, deps: Deps) -> bool:
-        """Wait for `deps`, unless they are slow and a Stop comes. The session then opens far enough to apply it."""
+    async def _wait_for_deps(self, deps: Deps, tip: int) -> tuple[State, int] | None:
+        """Wait for `deps`. If they are slow and a Stop comes, return at once what `read_state` gives, to apply it."""
         self._has_mail |= self._row is not None and self._row.has_mail
-        searched = 0
+        stops, restored = Stops(self.services.journals, self.id), None
         while not deps.ended.is_set():
             if not self._has_mail:
                 self._has_news = trio.Event()
@@ -195,12 +195,13 @@ class Supervisor:
                 await deps.ended.wait()
                 break
             with suppress(LooprigError):  # the next poll finds the mail again
-                async with aclosing(letters(self.services.journals, self.id, searched)) as inbox:
-                    async for letter in inbox:
-                        if isinstance(letter.command, InterruptAll | Cancel | Delete):
-                            return True
-                        searched = letter.mail.position
-        return False
+                await stops.search()
+                restored = restored or (await read_state(self.services, self.id, tip) if stops.found else None)
+                # A `Shutdown` that is here already is meant for an earlier owner.
+                if restored and any(not isinstance(each.command, Shutdown) for each in stops.ready(restored[0])):
+                    return restored
+        await deps.get()
+        return None
 
     async def _begin(self, session: OpenSession, opening: Opening) -> None:
         """Store the first commit, apply the inbox, and only then let the loops go on."""
@@ -240,7 +241,7 @@ class Supervisor:
         callers.touch()
         seq = state.seq
         while True:
-            await self.services.world.next_round(timeout / 4)
+            await self.services.world.next_round(timeout / 4, "idle")
             if session.hub.summary.due == 0 or session.lanes.busy or seq != state.seq or callers.waiting:
                 seq = state.seq
                 callers.touch()
@@ -259,15 +260,20 @@ class Supervisor:
                     self.report,
                     extra={"session_id": self.id, "event": "shutdown"},
                 )
+            if self._deps is not None and self._deps.failed:  # after the session had opened far enough for a Stop
+                await self._note_setback()
             return
         jobs.cancel()  # nothing was written
         if self._workspace is not None:
             self._workspace.release()
-        if self._row is not None and self._gave_up and self.open_error is not None:
-            await note_setback(self.services, self._row, self.open_error)
+        await self._note_setback()
         if self.lease is not None:
             timeout = phase_timeouts(self.services.rig.limits)[Phase.LEASE_RELEASE]
             await self.services.leases.give_up(self.lease, timeout)
+
+    async def _note_setback(self) -> None:
+        if self._row is not None and self._gave_up and self.open_error is not None:
+            await note_setback(self.services, self._row, self.open_error)
 
     async def _release_leases(self) -> None:
         """Release both leases, the workspace's first: whoever takes the journal's next needs the directory too."""

@@ -54,6 +54,7 @@ class SessionWorkspace:
         self._boundary: Work | None = None  # the latest checkpoint between two turns
         self._rewind: Work | None = None
         self._between_turns = True
+        self._has_begun = False
         self._to_put_back: WorkspaceCheckpointed | None = None
 
     async def open(self) -> None:
@@ -95,6 +96,7 @@ class SessionWorkspace:
             await self._result(self._enqueue("rewind", f"to {last.seq}", put_back))
         elif (started := self._state.rewinding) is not None:
             await self._result(self._enqueue("rewind", f"to {started.checkpoint}", partial(self._resume, started)))
+        self._has_begun = True
 
     def release(self) -> None:
         self._lease.release()
@@ -118,7 +120,8 @@ class SessionWorkspace:
 
     def turn_ended(self) -> None:
         self._between_turns = True
-        if self._state.checkpoints:  # otherwise the turn got no further than `ready`
+        # With no checkpoint, the turn got no further than `ready`. Before `begin`, the files may not be back yet.
+        if self._state.checkpoints and self._has_begun:
             self._boundary = self._request("after_turn")
 
     def stopping(self) -> None:

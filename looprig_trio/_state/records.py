@@ -6,7 +6,7 @@ from .. import event as ev
 from .._base.kinds import Lane, RunReasonCode, RunStage, StopReason
 from .._rig.definitions import ForeignLoop, Loop, Rig, find_loop, hooks_for
 from ..messages import Message, Usage
-from ..protocols import Lease, Mail
+from ..protocols import Lease
 from .data import Events, LoopState, State
 from .sizes import size_limits
 
@@ -79,8 +79,8 @@ def loop_started(state: State, name: str, id: str, call_id: str | None = None, p
     )
 
 
-def applied(mail: Mail, outcome_json: str, *, ahead: bool) -> ev.CommandApplied:
-    return ev.CommandApplied(command_id=mail.id, position=mail.position, outcome_json=outcome_json, ahead=ahead)
+def applied(id: str, position: int, outcome_json: str, *, ahead: bool) -> ev.CommandApplied:
+    return ev.CommandApplied(command_id=id, position=position, outcome_json=outcome_json, ahead=ahead)
 
 
 def run_started(

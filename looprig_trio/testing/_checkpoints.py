@@ -81,15 +81,15 @@ class CheckpointRun(ScenarioRun):
         self._patience = _PATIENCE
         self._independence = Independence(self.invariants)
 
-    def start_clock(self) -> None:
-        _internals.watch_deadlines(self._timer_set, self._timer_gone)
-
     def task_spawned(self, task: Task) -> None:
         if (place := _users_call(running_frames())) is not None:
             self._started_at[task] = place
 
     def _timer_set(self, scope: trio.CancelScope, deadline: float) -> None:
-        task = trio.lowlevel.current_task()
+        if (task := trio.lowlevel.current_task()) in self.rounds.at_work:
+            self.rounds.deadlines[scope] = deadline
+            return
+        self._deadlines[scope] = deadline
         place = _users_call(running_frames(skip=1))  # without the frame that tells us
         if place is None and task in self._started_at and not any(map(in_our_code, running_frames(skip=1))):
             place = self._started_at[task]  # as in start_soon(trio.sleep, 1)
@@ -97,6 +97,7 @@ class CheckpointRun(ScenarioRun):
         self._timers[scope] = _Timer(deadline, task, place, is_sleep, self._held_up)
 
     def _timer_gone(self, scope: trio.CancelScope) -> None:
+        super()._timer_gone(scope)
         self._timers.pop(scope, None)
 
     def kill(self, tasks: Iterable[Task]) -> None:
@@ -127,7 +128,7 @@ class CheckpointRun(ScenarioRun):
     def _is_a_choice(self, task: Task) -> bool:
         if (job := job_to_begin(task)) is not None:
             return job.kind != "timer"
-        if task in self.rounds.tasks or (task not in self._started_at and not is_in_users_code(task)):
+        if task in self.rounds.at_work or (task not in self._started_at and not is_in_users_code(task)):
             return False
         frames = frames_of(task)
         names = [frame.f_code.co_name for frame in frames]

@@ -40,11 +40,13 @@ class Invariants:
         self.doubles: dict[str, Any] = {}
 
     def moments(self) -> Iterator[float]:
-        """The times at which the run's stores change with no write: a session becomes due, or an outage ends."""
+        """The times at which the run's stores change with no write, as when a session becomes due."""
         for store in self._stores.values():
             yield getattr(store, "_away_until", None) or 0
             for journal in store._journals.values():
                 yield (journal.summary.due or 0) - UNIX_TIME_AT_START
+                if journal.lease and (journal.lease not in self.owners or self.owners[journal.lease].released):
+                    yield journal.expires  # nobody renews it
                 yield (journal.setback.retry_at if journal.setback else 0) - UNIX_TIME_AT_START
 
     def workspace_type(self) -> Any:
@@ -176,11 +178,14 @@ class _WatchedStore:
         return lease
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> Sequence[Lease]:
+        unrenewed = leases
         try:
-            return await self._store.renew(leases, ttl)
-        except Exception:
-            self._invariants.rounds.something_changed()  # each failure brings the loss of the leases nearer
-            raise
+            return (unrenewed := await self._store.renew(leases, ttl))
+        finally:
+            for lease in leases:
+                self._invariants.owners[lease].unrenewed = lease in unrenewed
+            if unrenewed:  # each failure brings the loss of the leases nearer
+                self._invariants.rounds.something_changed()
 
     async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
         owner, task = self._invariants.owners[lease], trio.lowlevel.current_task()

@@ -68,7 +68,7 @@ class Ownership:
     schedule: dict[str, float]
     report: ShutdownReport | None = None
     root: Path | None = None  # of the workspace, while it holds that
-    released = store_failed = swept = False
+    released = store_failed = unrenewed = swept = False
 
     def __init__(self, audit: Audit, lease: Lease) -> None:
         self.audit, self.lease = audit, lease
@@ -109,7 +109,7 @@ class Ownership:
     def releases(self) -> None:
         self.released = True
         require(self.root is None, ORDER, "the writer lease is released before the workspace")
-        if self.session is not None and not self.store_failed and not self.in_store:
+        if self.session is not None and not (self.store_failed or self.unrenewed or self.in_store):
             stopped = any(isinstance(event, ev.SessionStopped) for event in self.events[-1:])
             require(stopped, STOPPED_LAST, "the lease is released, and SessionStopped is not stored")
 

@@ -15,32 +15,36 @@ from typing import NamedTuple
 import trio
 from trio.lowlevel import Task
 
-from .._base.world import Probe, World
+from .._base.world import Probe, RoundKind, World
 
-# More than it takes an idle session to be parked, or a lease that nobody renews to lapse.
-_ROUNDS_UNTIL_QUIET = 8
+_ROUNDS_UNTIL_QUIET = 7  # more than it takes an idle session to be parked
+_SKIPS_END_EARLY = 1  # seconds, in which a slow store can renew the leases
 
 
 class _Round(NamedTuple):
     due: float
-    renews: bool
+    kind: RoundKind
     task: Task
 
 
 class Rounds:
-    """The timers of a run's routine work. `tasks` are those that do it, and `made` counts their rounds."""
+    """The timers of a run's routine work. `made` counts the rounds.
+
+    `at_work` are the tasks that are in one, and `deadlines` those that they have set there, as for a slow store.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[trio.CancelScope, _Round] = {}
         self._in_vain: Counter[Task] = Counter()  # each task's rounds since anything changed
-        self.tasks: set[Task] = set()
+        self.at_work: set[Task] = set()
+        self.deadlines: dict[trio.CancelScope, float] = {}
         self.made = 0
 
     @contextmanager
-    def timer(self, seconds: float, *, renews: bool) -> Iterator[trio.CancelScope]:
-        self.tasks.add(task := trio.lowlevel.current_task())
+    def timer(self, seconds: float, kind: RoundKind) -> Iterator[trio.CancelScope]:
+        self.at_work.discard(task := trio.lowlevel.current_task())
         with trio.CancelScope() as scope:
-            self._waiting[scope] = _Round(trio.current_time() + seconds, renews, task)
+            self._waiting[scope] = _Round(trio.current_time() + seconds, kind, task)
             try:
                 yield scope
             finally:
@@ -57,22 +61,30 @@ class Rounds:
 
         `moments` gives the times at which a store changes by itself, as when a parked session becomes due.
         """
-        if not (rounds := [each for each in self._waiting.values() if each.due < end]):
-            return None
-        if all(each.due > now for each in rounds):
-            moment = min((each for each in moments() if each > now), default=math.inf)
-            useful = (each.due for each in rounds if self._in_vain[each.task] < _ROUNDS_UNTIL_QUIET)
-            if (now := min(moment, *useful, math.nextafter(end, 0) if end < math.inf else end)) == math.inf:
+        if not any(each.due <= now and each.due < end for each in self._waiting.values()):
+            if (later := self._next_stop(now, end, moments)) >= end:
                 return None
-            if now == moment:
-                self.something_changed()
+            now = later
         # After a skip, leases have lapsed that would not have. So they are renewed before anybody looks.
-        if due := [scope for scope, each in self._waiting.items() if each.due <= now]:
-            scope = min(due, key=lambda scope: (not self._waiting[scope].renews, self._waiting[scope].due))
-            self._in_vain[self._waiting.pop(scope).task] += 1
+        if due := [(scope, each) for scope, each in self._waiting.items() if each.due <= now]:
+            scope, next_up = min(due, key=lambda pair: (pair[1].kind != "renewal", pair[1].due))
+            del self._waiting[scope]
+            self._in_vain[next_up.task] += 1
             self.made += 1
+            if next_up.kind != "idle":  # which calls no store, and whose task may go on to a teardown
+                self.at_work.add(next_up.task)
             scope.cancel()
         return now
+
+    def _next_stop(self, now: float, end: float, moments: Callable[[], Iterable[float]]) -> float:
+        soonest = min((each.due for each in self._waiting.values()), default=math.inf)
+        if self.deadlines or soonest >= end:  # nothing is skipped while a round is under way
+            return min([soonest, *self.deadlines.values()])
+        moment = min((each for each in moments() if each > now), default=math.inf)
+        useful = (each.due for each in self._waiting.values() if self._in_vain[each.task] < _ROUNDS_UNTIL_QUIET)
+        if (stop := min(moment, *useful, max(end - _SKIPS_END_EARLY, soonest))) == moment < math.inf:
+            self.something_changed()
+        return stop
 
 
 class ExploredWorld(World):
@@ -87,5 +99,5 @@ class ExploredWorld(World):
         self.new_token = map("{:08x}".format, itertools.count(1)).__next__
         self.random, self.process = random.Random(0), "explored"
 
-    def until_next_round(self, seconds: float, *, renews: bool = False) -> AbstractContextManager[trio.CancelScope]:
-        return self._rounds.timer(seconds, renews=renews)
+    def until_next_round(self, seconds: float, kind: RoundKind = "poll") -> AbstractContextManager[trio.CancelScope]:
+        return self._rounds.timer(seconds, kind)

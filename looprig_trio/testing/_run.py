@@ -96,6 +96,7 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         self._dead: dict[Task, bool] = {}  # the killed tasks, and whether each is ready to run
         self._frozen: dict[Task, bool] = {}  # likewise
         self._heading: _Heading | None = None
+        self._deadlines: dict[trio.CancelScope, float] = {}  # all but those of routine work
         self._next_deadline = math.inf
         self.marked: set[str] = set()  # the jobs that came to a pause
         self._now = 0.0
@@ -181,7 +182,8 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         return taken
 
     async def pause(self, label: str) -> None:
-        task = trio.lowlevel.current_task()
+        if (task := trio.lowlevel.current_task()) in self.rounds.at_work:
+            return await trio.lowlevel.checkpoint()
         self._paused[task] = label
         place = users_place(running_frames())
         if place is not None:
@@ -197,9 +199,18 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}{at(place)}")
             raise
         self.story.tell(f"{name_of(task)} goes on from the pause {label!r}{at(place)}")
+        return None
 
     def start_clock(self) -> None:
-        pass
+        _internals.watch_deadlines(self._timer_set, self._timer_gone)
+
+    def _timer_set(self, scope: trio.CancelScope, deadline: float) -> None:
+        is_routine = trio.lowlevel.current_task() in self.rounds.at_work
+        (self.rounds.deadlines if is_routine else self._deadlines)[scope] = deadline
+
+    def _timer_gone(self, scope: trio.CancelScope) -> None:
+        self._deadlines.pop(scope, None)
+        self.rounds.deadlines.pop(scope, None)
 
     def current_time(self) -> float:
         return self._now
@@ -218,6 +229,8 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         elif self.rounds.made >= _MAX_ROUNDS:
             self.fail("livelock", f"livelock: only the runtime's routine work goes on:{self._who_waits()}")
         else:
+            if self.rounds.deadlines:
+                deadline = min(self._deadlines.values(), default=math.inf)
             self._busy, self._next_deadline = 0, deadline
             if self._heading is not None and self._heading.wanted():
                 self._go_on(self._heading)

@@ -39,12 +39,12 @@ class Story:
         """Drop the lines whose time and text are not `wanted`."""
         self._lines = [line for line in self._lines if wanted(*line[:2])]
 
-    def lines(self) -> list[str]:
+    def lines(self, *, whole: bool = False) -> list[str]:
         lines = []
         for number, ((at, text, items), repeats) in enumerate(groupby(self._lines), 1):
             times = len(list(repeats))
-            line = f"{number:>3}. {at:>6.5g} s  {text} {', '.join(items)}".rstrip()
+            line = f"{number:>3}. {f'{at:.5g}' if at < 1e5 else round(at):>6} s  {text} {', '.join(items)}".rstrip()
             lines.append(printable(line + f" ({times} times)" * (times > 1)))
-        if len(lines) > _MOST_LINES:
+        if len(lines) > _MOST_LINES and not whole:
             lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["     ..."]
         return lines

@@ -18,7 +18,7 @@ class UnmarkedRun(ScenarioRun):
 
     def _hold_back(self, batch: list[Task]) -> None:
         for task in filter(is_in_users_code, batch):
-            if (job := str(job_of(task))) in self._awaited:
+            if (job := str(job_of(task))) in self._awaited or task in self.rounds.at_work:
                 continue
             frames = frames_of(task)
             awaited = awaited_by_user(frames)

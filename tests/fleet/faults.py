@@ -2,7 +2,7 @@
 
 import trio
 
-from fleet.notes import LEASE_TTL, MOST_SKEW
+from fleet.notes import LEASE_TTL, MOST_SKEW, STORE_TIMEOUT
 
 KINDS = (
     "kill",
@@ -19,7 +19,7 @@ KINDS = (
     "lost commits",
 )
 _COUNTED_ONE_BY_ONE = "lost answers", "lost notifications"
-_TO_NOTICE = LEASE_TTL / 2  # the time that an owner gets to find that its commits are lost
+_TO_NOTICE = LEASE_TTL  # the time that an owner gets to find that its commits are lost
 
 
 class Faults:
@@ -37,7 +37,7 @@ class Faults:
                 if processes := [each for each in self._fleet.processes if each.exited > trio.current_time()]:
                     kind, process = self._random.choice(options.faults), self._random.choice(processes)
                     nursery.start_soon(self._strike, kind, process)
-        await trio.sleep_until(max([end, *(fault.ended for fault in self._notes.faults)]))
+        await trio.sleep_until(max([end, *(fault.ended + fault.aftermath for fault in self._notes.faults)]))
 
     async def _strike(self, kind, process):
         # Most are a little shorter than the lease, which is the longest that must do no harm.
@@ -81,9 +81,9 @@ class Faults:
         self._frozen.remove(process)
 
     def _cut_off(self, process, seconds):
-        """Calls fail at once, or hang until the end and fail then."""
-        self._notes.fault("outage", process, seconds)
-        how = self._random.choice(["away", "silent"])
+        """Calls fail at once, or hang and fail at the end, or are never answered."""
+        how = self._random.choice(["away", "away", "silent", "black_hole"])
+        self._notes.fault("outage", process, seconds, aftermath=STORE_TIMEOUT * (how == "black_hole"))
         for each in self._fleet.processes if process is None else [process]:
             _extend(each.link, how, trio.current_time() + seconds)
 

@@ -6,7 +6,7 @@ from collections import Counter
 import attrs
 import trio
 
-LEASE_TTL = 15
+LEASE_TTL, STORE_TIMEOUT = 15, 5
 MOST_SKEW = 1  # seconds by which a machine's clock may be off, either way
 _BREATHER = 1  # two faults that are no further apart count as one
 
@@ -74,12 +74,16 @@ class Result:
 
 @attrs.define(eq=False)
 class Fault:
-    """A time in which `process`, or everybody, could not count on the store or could not run."""
+    """A time in which `process`, or everybody, could not count on the store or could not run.
+
+    A call that was made in it may go on hanging for its `aftermath`.
+    """
 
     kind: str
     process: object
     began: float
     ended: float
+    aftermath: float = 0
 
 
 class Notes:
@@ -97,29 +101,23 @@ class Notes:
         self.inputs[number] = Input(number, session, task, **options)
         return self.inputs[number]
 
-    def fault(self, kind, process, seconds):
+    def fault(self, kind, process, seconds, *, aftermath=0):
         now = trio.current_time()
-        self.faults.append(Fault(kind, process, now, now + seconds))
+        self.faults.append(Fault(kind, process, now, now + seconds, aftermath))
 
     def calls_to(self, session, *verbs):
         return [call for call in self.calls if call.session == session and call.verb in verbs]
 
-    def troubles(self, process):
-        """The stretches of time in which faults followed each other on a process, or on any if that is `None`."""
-        stretches = []
+    def was_troubled(self, process, began, ended, *, for_at_least=0):
+        """Whether a stretch of faults that followed each other fell into that time: on a process, or on any."""
+        start = end = felt_until = -math.inf
         for fault in sorted(self.faults, key=lambda fault: fault.began):
             if process is None or fault.process in (process, None):
-                if stretches and fault.began <= stretches[-1][1] + _BREATHER:
-                    stretches[-1][1] = max(stretches[-1][1], fault.ended)
-                else:
-                    stretches.append([fault.began, fault.ended])
-        return stretches
-
-    def was_troubled(self, process, began, ended, *, for_at_least=0):
-        return any(
-            start <= ended and began <= end + _BREATHER and end - start >= for_at_least
-            for start, end in self.troubles(process)
-        )
+                start = fault.began if fault.began > felt_until else start
+                end, felt_until = max(end, fault.ended), max(felt_until, fault.ended + fault.aftermath + _BREATHER)
+                if start <= ended and began <= felt_until and end - start >= for_at_least:
+                    return True
+        return False
 
     def was_cut_off(self, process, began, ended):
         """Whether a process met trouble that lasted as long as a lease, which is more than it has to ride out."""

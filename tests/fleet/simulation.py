@@ -70,6 +70,9 @@ class FleetRun(ScenarioRun):
         super().__init__(chooser=None, seed=seed, max_deadlines=0, strict=True)
         self._countdowns = {}
 
+    def start_clock(self):
+        pass  # its processes have worlds of their own, whose rounds are plain sleeps
+
     def _move_on(self, deadline):
         if deadline == math.inf:
             self._deadlock()
@@ -205,7 +208,7 @@ def simulate(seed, *, whole_story=False):
         _cut_story(run.story, fleet.notes, session, detail)
     again = f"To see it again: uv run nox -s simulate -- --seed {seed}"
     verdict = f"Seed {seed} breaks the promise {rule!r}: {detail}" if rule else f"Seed {seed} keeps every promise."
-    lines = [verdict, str(fleet.options), *(run.story.lines() if rule or whole_story else ()), again]
+    lines = [verdict, str(fleet.options), *(run.story.lines(whole=whole_story) if rule or whole_story else ()), again]
     return Outcome(seed, fleet.notes.injected, len(fleet.notes.calls), broken, "\n".join(lines))
 
 

@@ -58,7 +58,7 @@ class Link:
     Each fault lasts until the time in the attribute of its name.
     """
 
-    away = silent = slow = loses_answers = loses_notifications = -math.inf
+    away = silent = black_hole = slow = loses_answers = loses_notifications = -math.inf
 
     def __init__(self, process, fleet):
         self._process, self._database, self._random = process, fleet.database, fleet.random
@@ -86,6 +86,8 @@ class Link:
         else:
             await trio.sleep(self._random.uniform(0.0002, 0.004))
         now, is_write = trio.current_time(), method not in _READS | _POLLS
+        if now < self.black_hole:
+            await trio.sleep_forever()
         if now < max(self.away, self.silent):
             await trio.sleep_until(self.silent)
             raise StoreError("the store is away", passing=True)
@@ -145,7 +147,7 @@ class NotifyingLink(Link):
     """A link with `Notifications`, as to PostgreSQL."""
 
     def publish(self, channel, payload):
-        if trio.current_time() >= max(self.away, self.silent):
+        if trio.current_time() >= max(self.away, self.silent, self.black_hole):
             self._database.publish(channel, payload)
 
     def listen(self, channel):
@@ -156,7 +158,7 @@ class NotifyingLink(Link):
         if now < self.loses_notifications and self._random.random() < 0.7:
             self._notes.injected["lost notification"] += 1
             return False
-        return now >= max(self.away, self.silent)
+        return now >= max(self.away, self.silent, self.black_hole)
 
 
 class _Listening:

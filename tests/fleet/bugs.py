@@ -1,0 +1,95 @@
+"""The bugs that tests/planted_bugs.py plants for the simulator. Each takes back one mend."""
+
+from explorer.bugs import Bug
+
+
+def bug(name, path, old, new, symptom):
+    return Bug(name, f"looprig_trio/{path}", old, new, "", symptom)
+
+
+BUGS = [
+    bug(
+        "a lease lasts only lease_ttl from its last renewal",
+        "_journal/leases.py",
+        "ttl * _TERM_PER_TTL",
+        "ttl * 2 / 3",
+        "no result is lost to a fault shorter than the lease",
+    ),
+    bug(
+        "a command that is posted again is applied again",
+        "_session/letters.py",
+        "self.id not in state.commands",
+        "(self.id not in state.commands or not isinstance(self.command, Stop))",
+        "ran after TurnRejectedError",
+    ),
+    bug(
+        "a command in doubt passes for refused",
+        "_runtime/delivery.py",
+        "raise StoreError(problem, error, uncertain=True,",
+        "raise StoreError(problem, error, uncertain=False,",
+        "ran after StoreError",
+    ),
+    bug(
+        "mail that comes while a session opens is read after its waits expire",
+        "_session/supervisor.py",
+        "        if self._row is not None:\n            await self.services",
+        "        if self._row is not None and self._row.has_mail:\n            await self.services",
+        "a command that came in time counts",
+    ),
+    bug(
+        "an answer waits for its session to open",
+        "_runtime/router.py",
+        "isinstance(command, Submit | Retry)",
+        "not isinstance(command, Stop)",
+        "a command that came in time counts",
+    ),
+    bug(
+        "a Stop waits its turn",
+        "_session/letters.py",
+        "if letter.is_due(state)]",
+        "if False]",
+        "a Stop never waits",
+    ),
+    bug(
+        "lost commits are not put back",
+        "_journal/trails.py",
+        "return row.tip < self.tip and",
+        "return False and",
+        "nothing happens twice",
+    ),
+    bug(
+        "a command that the store has lost is not posted again",
+        "_runtime/router.py",
+        "            if not row.has_mail:",
+        "            if False:",
+        "has not ended",
+    ),
+    bug(
+        "a session cannot be told from the next of its id",
+        "_session/supervisor.py",
+        "if state.seq else services.world.new_token()",
+        'if state.seq else "same"',
+        "a reader gets the events of one session",
+    ),
+    bug(
+        "a reader does not wait out an outage",
+        "_journal/reader.py",
+        "await self.journals.ride_out(partial(self.read_now, read))",
+        "await self.read_now(read)",
+        "no call fails for a fault shorter than the lease",
+    ),
+    bug(
+        "an orderly stop counts as a death",
+        "_session/opening.py",
+        "not lease.follows_release and ",
+        "",
+        "a session is blamed only for a crash",
+    ),
+    bug(
+        "a quiet waiter reads the last record at each look",
+        "_runtime/feeds.py",
+        "if (row.tip, row.updated_at) != (self.stored, self._compared_at):",
+        "if True:",
+        "cost stays flat in quiet",
+    ),
+]
