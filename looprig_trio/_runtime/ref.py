@@ -34,9 +34,7 @@ from ..messages import Message
 from ..protocols import SessionRow
 from .delivery import Delivery, Place, explain_doubt, is_neglected
 from .feeds import Chore
-from .router import Router
-
-_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.5
+from .router import FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS, Router
 
 
 @protected
@@ -133,7 +131,7 @@ class SessionRef(Verbs):
 
     async def _delete_or_have_deleted(self, reader: Reader, row: SessionRow, delivery: Delivery) -> None:
         """Return, or raise `SessionNotFoundError`, once the session is gone."""
-        pause, is_posted = _FIRST_POLL_SECONDS, False
+        pause, is_posted = FIRST_POLL_SECONDS, False
         while True:
             if row.holder is None:
                 with suppress(LeaseHeldError):
@@ -143,7 +141,7 @@ class SessionRef(Verbs):
                 await self._router.post(self.id, Delete(), delivery)
                 is_posted = True
             await trio.sleep(pause)
-            row, pause = await reader.row(), min(2 * pause, _LONGEST_POLL_SECONDS)
+            row, pause = await reader.row(), min(2 * pause, LONGEST_POLL_SECONDS)
 
     def _reader(self) -> Reader:
         return Reader(self._router.journals, self.id)
@@ -186,7 +184,7 @@ class SessionRef(Verbs):
                 return await self.shutdown(grace=grace) if isinstance(last, SessionStopped) else None
             with trio.move_on_after(self._checks.limits.shutdown.lease_release), suppress(SessionNotFoundError):
                 while (row := await reader.row()).holder == found.holder and row.tip == end.seq:  # noqa: ASYNC110
-                    await trio.sleep(_FIRST_POLL_SECONDS)
+                    await trio.sleep(FIRST_POLL_SECONDS)
             if failures := [step.error for step in getattr(end, "steps", ()) if step.error]:
                 detail = f"session {self.id!r} did not stop cleanly: {'; '.join(failures)}"
                 raise SessionError(SessionErrorKind.CONTEXT_DONE, detail)

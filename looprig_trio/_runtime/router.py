@@ -49,7 +49,7 @@ from .feeds import Chore, Feed
 from .sessions import Sessions
 from .watcher import StoreWatcher
 
-_CREATION_POLL_SECONDS = 0.02
+FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 0.5
 _CREATE = Opening(create=True, resume=True)
 
 
@@ -223,11 +223,13 @@ class Router:
     async def _reach(self, id: str, *, creates: bool) -> OpenSession | None:
         """Take a session, or else wait until it has an inbox: one that is just being created has an owner first."""
         await trio.lowlevel.checkpoint_if_cancelled()
+        pause = FIRST_POLL_SECONDS
         while (session := await self.take(id, create=creates)) is None and creates:
             with suppress(SessionNotFoundError):
                 await Reader(self.journals, id).row()
                 break
-            await trio.sleep(_CREATION_POLL_SECONDS)
+            await trio.sleep(pause)
+            pause = min(2 * pause, LONGEST_POLL_SECONDS)  # its creator may be in a slow `deps`, or dead
         return session
 
     async def _by_mail(

@@ -86,6 +86,13 @@ BUGS = [
         "a session is blamed only for a crash",
     ),
     bug(
+        "callers poll quickly for as long as a session is being created",
+        "_runtime/router.py",
+        "min(2 * pause, LONGEST_POLL_SECONDS)",
+        "pause",
+        "cost grows as the load does",
+    ),
+    bug(
         "a quiet waiter reads the last record at each look",
         "_runtime/feeds.py",
         "if (row.tip, row.updated_at) != (self.stored, self._compared_at):",
