@@ -45,20 +45,20 @@ class Leases:
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
         self._is_behind = False  # whether the latest renewal failed for any lease
-        self._past: dict[Lease, None] = {}  # the latest that it has held, oldest first
+        self._past: dict[str, Lease] = {}  # the last that it has had on each session, oldest first
         self._unreleased: dict[str, Lease] = {}  # given up while the store could not be told
 
     async def acquire(self, session_id: str, on_lost: Callable[[Exception], None]) -> Lease:
         if (old := self._unreleased.get(session_id)) is not None:
             await self._bounded(self.release(old))
-        while True:
-            asked = trio.current_time()
-            lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
-            if lease not in self._past:
-                break
+        asked = trio.current_time()
+        lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
+        if lease == self._past.get(session_id):
             # Epochs begin again after a deletion. If a failover undid that, this lease would open the old journal.
             await self._bounded(self.release(lease))
-        self._held[lease], self._past[lease] = _Held(asked, on_lost), None
+            lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
+        self._past.pop(session_id, None)
+        self._held[lease], self._past[session_id] = _Held(asked, on_lost), lease
         if len(self._past) > _PAST_LEASES_KEPT:
             del self._past[next(iter(self._past))]
         return lease
@@ -117,10 +117,8 @@ class Leases:
                 self._lose(lease, None)
             elif failure is None or lease not in skipped:
                 self._held[lease].renewed = asked
-            elif (
-                trio.current_time() >= self._held[lease].renewed + self._term
-            ):  # it may be another's, so tools must stop
-                self._lose(lease, failure)
+            elif trio.current_time() >= self._held[lease].renewed + self._term:
+                self._lose(lease, failure)  # it may be another's by now, so its tools must stop
 
     async def _ask_to_renew(self, leases: list[Lease]) -> Sequence[Lease]:
         """Renew, but give up in time for one more try. A call that was made in an outage may never be answered."""

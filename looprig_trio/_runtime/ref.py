@@ -9,7 +9,6 @@ import trio
 
 from .._actors.hub.subscription import Subscription
 from .._base.interrupts import protected
-from .._base.kinds import SessionErrorKind
 from .._jobs.site import Until
 from .._journal.mail import SessionCommand
 from .._journal.reader import Reader
@@ -20,21 +19,17 @@ from .._session.checks import check_count
 from .._session.handle import Session
 from .._session.reply import End
 from .._session.verbs import Ticket, Verbs
-from ..command import Cancel, Delete, Shutdown, Submit
+from ..command import Cancel, Submit
 from ..errors import (
     InvalidArgumentError,
-    LeaseHeldError,
     LooprigError,
-    NoOwnerError,
-    SessionError,
     SessionNotFoundError,
 )
-from ..event import CommandApplied, DurableEvent, Event, LeaseFence, SessionStopped
+from ..event import Event
 from ..messages import Message
-from ..protocols import SessionRow
-from .delivery import Delivery, Place, explain_doubt, is_neglected
-from .feeds import Chore
-from .router import FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS, Router
+from .delivery import Delivery, Place, explain_doubt
+from .ending import delete_anywhere, shut_down_elsewhere
+from .router import Router
 
 
 @protected
@@ -106,8 +101,8 @@ class SessionRef(Verbs):
             if supervisor.open_error is None:
                 return await Session(supervisor).shutdown(grace=grace)
         await trio.lowlevel.checkpoint()
-        row = await (reader := self._reader()).row()
-        return None if row.holder is None else await self._shut_down_elsewhere(reader, row, grace)
+        is_done = await shut_down_elsewhere(router, self._reader(), grace)
+        return None if is_done else await self.shutdown(grace=grace)
 
     async def delete(self) -> None:
         """Remove it as `Runtime.delete_session` does. If it has an owner, that stops it first.
@@ -115,33 +110,7 @@ class SessionRef(Verbs):
         After a cancellation it may still be removed. Whoever waits for it gets `SessionNotFoundError`.
         """
         await trio.lowlevel.checkpoint()
-        row = await (reader := self._reader()).row()
-        delivery, sessions = Delivery(), self._router.sessions
-        delivery.goes_to(self.id, reader.incarnation, row.tip)
-        supervisor = sessions.live.get(self.id) if sessions else None
-        try:
-            with suppress(SessionNotFoundError):
-                await self._delete_or_have_deleted(reader, row, delivery)
-        except Exception as error:
-            if delivery.in_doubt:
-                explain_doubt(error)
-            raise
-        if supervisor is not None and supervisor.is_deleted:
-            await supervisor.lifecycle.stopped.wait()
-
-    async def _delete_or_have_deleted(self, reader: Reader, row: SessionRow, delivery: Delivery) -> None:
-        """Return, or raise `SessionNotFoundError`, once the session is gone."""
-        pause, is_posted = FIRST_POLL_SECONDS, False
-        while True:
-            if row.holder is None:
-                with suppress(LeaseHeldError):
-                    await delivery.write(reader.journals, partial(self._delete, reader))
-                    return
-            elif not (is_posted and row.has_mail):
-                await self._router.post(self.id, Delete(), delivery)
-                is_posted = True
-            await trio.sleep(pause)
-            row, pause = await reader.row(), min(2 * pause, LONGEST_POLL_SECONDS)
+        await delete_anywhere(self._router, self._reader(), self._delete)
 
     def _reader(self) -> Reader:
         return Reader(self._router.journals, self.id)
@@ -155,40 +124,6 @@ class SessionRef(Verbs):
             capacity = self._checks.limits.subscriber_buffer
             async with Subscription(feed, tip if after is None else after, capacity, feed.read) as events:
                 yield events
-
-    async def _shut_down_elsewhere(self, reader: Reader, found: SessionRow, grace: float) -> None:
-        router, tip, delivery = self._router, found.tip, Delivery()
-        delivery.goes_to(self.id, reader.incarnation, tip)
-        command_id: str | None = None  # while it waits in the inbox
-
-        def is_over(event: DurableEvent) -> bool:
-            nonlocal command_id
-            if isinstance(event, CommandApplied) and event.command_id == command_id:
-                command_id = None
-            return isinstance(event, SessionStopped | LeaseFence)
-
-        async def see_to_it(row: SessionRow) -> None:
-            if row.holder is None:
-                raise NoOwnerError(self.id)
-            if command_id is not None and not row.has_mail:
-                delivery.was_lost(self.id)
-                await router.post(self.id, Shutdown(grace), delivery)
-
-        with suppress(NoOwnerError):
-            async with router.watcher.feed(reader, tip) as feed:
-                last, *_ = await feed.read(tip - 1, tip)
-                if not isinstance(last, SessionStopped):  # otherwise its owner is just letting go, or a new one opening
-                    command_id = await router.post(self.id, Shutdown(grace), delivery)
-                end = await feed.wait_for(tip, is_over, Chore(is_neglected, see_to_it))
-            if isinstance(end, LeaseFence):
-                return await self.shutdown(grace=grace) if isinstance(last, SessionStopped) else None
-            with trio.move_on_after(self._checks.limits.shutdown.lease_release), suppress(SessionNotFoundError):
-                while (row := await reader.row()).holder == found.holder and row.tip == end.seq:  # noqa: ASYNC110
-                    await trio.sleep(FIRST_POLL_SECONDS)
-            if failures := [step.error for step in getattr(end, "steps", ()) if step.error]:
-                detail = f"session {self.id!r} did not stop cleanly: {'; '.join(failures)}"
-                raise SessionError(SessionErrorKind.CONTEXT_DONE, detail)
-        return None
 
     async def _send(self, command: SessionCommand, unscreened: bool = False) -> Any:
         outcome, incarnation, _ = await self._router.send(self._id, command, unscreened=unscreened)

@@ -24,8 +24,9 @@ from .._journal.status import details_of, status_of
 from .._rig.definitions import hooks_for
 from .._rig.limits import Limits
 from .._session.checks import Checks
+from .._session.deps import Deps
 from .._session.open_session import OpenSession
-from .._session.opening import RESTORE, Deps, Opening
+from .._session.opening import RESTORE, Opening
 from .._session.reply import End
 from .._session.screening import Screener, has_typed_text, screen_submit
 from .._state.sizes import too_large, within

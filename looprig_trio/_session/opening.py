@@ -1,19 +1,16 @@
 """All that can refuse a session. It comes before the first write, so a refusal leaves the journal as it was."""
 
-import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import attrs
 import trio
 
 from .._base.kinds import SessionErrorKind
-from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
 from .._base.text import printable
 from .._jobs.hooks import InputContext, screen_input
-from .._jobs.jobs import Job, Jobs
+from .._jobs.jobs import Jobs
 from .._jobs.suspects import PATIENCE_SECONDS
 from .._journal.replay import restore
 from .._journal.status import last_epoch
@@ -29,7 +26,6 @@ from ..errors import (
     NewerFormatError,
     ReplayDecodeError,
     ReplayReadError,
-    ResourceError,
     SessionError,
     SessionNotFoundError,
 )
@@ -166,51 +162,3 @@ async def screen_history(services: Services, id: str, jobs: Jobs, history: tuple
     return tuple(
         [await screen_input(rig, jobs, each, ctx) if isinstance(each, UserMessage) else each for each in history]
     )
-
-
-class Deps:
-    """A session's `deps`, while a job builds them: under a deadline, or it would hold its lease for ever."""
-
-    _job: Job[Any] | None = None
-
-    def __init__(self, services: Services, id: str, jobs: Jobs, on_end: Callable[[], object] = bool) -> None:
-        self._timeout, self.ended = services.rig.limits.deps_timeout, trio.Event()
-
-        async def build() -> Any:
-            made = make(id)
-            return await made if inspect.isawaitable(made) else made
-
-        def end(_: object) -> None:
-            self.ended.set()
-            on_end()
-
-        if services.deps is None:
-            self.ended.set()
-        else:
-            make = services.deps
-            self._job = Job(
-                jobs, "resource", "deps", Phase.SESSION_RESOURCES, build, end, timeout=self._timeout
-            ).start()
-
-    @property
-    def failed(self) -> bool:
-        return self._job is not None and bool(self._job.error or self._job.overran)
-
-    def cancel(self) -> None:
-        if self._job is not None:
-            self._job.cancel()
-
-    async def get(self) -> Any:
-        """Wait for them, or raise why there are none. Cancelling this cancels the job."""
-        if (job := self._job) is None:
-            return None
-        try:
-            await self.ended.wait()
-        finally:
-            job.cancel()
-        if job.overran:
-            slow = trio.TooSlowError(f"it took more than {self._timeout:g} s (Limits.deps_timeout)")
-            raise ResourceError("deps", "failed to open", slow)
-        if not job.returned:
-            raise job.error or SessionError(SessionErrorKind.SESSION_CLOSING, "Ctrl-C landed in deps")
-        return job.result

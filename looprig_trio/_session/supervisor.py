@@ -21,17 +21,14 @@ from .._jobs.site import Lifecycle, closing_error
 from .._journal.trails import Trail
 from .._rig.limits import phase_timeouts
 from .._state import records
-from .._state.data import State
 from .._state.wants import Stage
-from ..command import Shutdown
 from ..errors import JournalNotReadyError, LooprigError, SessionError
 from ..messages import Message
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
-from .letters import SLOW_SECONDS, Stops
+from .deps import Deps
 from .open_session import OpenSession
 from .opening import (
-    Deps,
     Opening,
     as_a_suspect,
     check_journal,
@@ -66,7 +63,6 @@ class Supervisor:
         self._row: SessionRow | None = None  # as it was found
         self._history: tuple[Message, ...] = ()  # what it starts from, if it is new
         self._has_mail = self.is_deleted = False
-        self._has_news = trio.Event()  # of mail or of its `deps`, while it opens
         self._deps: Deps | None = None
         self._workspace: SessionWorkspace | None = None
         self._gave_up = False  # on opening it, for a reason of its own
@@ -108,9 +104,10 @@ class Supervisor:
             self.session.inbox.poke()
             return
         self._has_mail = True
-        self._has_news.set()
         if self.session is not None and self.takes_stops.is_set():
             self.session.inbox.look_for_stops()
+        elif self._deps is not None:
+            self._deps.poke()
 
     def at_work(self) -> list[str]:
         """What teardown would wait for, or has left running."""
@@ -156,8 +153,10 @@ class Supervisor:
                 opening.history if opening.fork else await screen_history(services, self.id, jobs, opening.history)
             )
         async with as_a_suspect(services, self._row, self.lease):
-            self._deps = Deps(services, self.id, jobs, lambda: self._has_news.set())
-            early = await self._wait_for_deps(self._deps, tip := self._row.tip if self._row else 0)
+            self._deps, tip = Deps(services, self.id, jobs), self._row.tip if self._row else 0
+            if self._has_mail or (self._row and self._row.has_mail):
+                self._deps.poke()
+            early = await self._deps.wait_unless_stopped(tip)
             if services.rig.workspace is not None:
                 from .workspace import SessionWorkspace
 
@@ -181,28 +180,6 @@ class Supervisor:
         services.on_open(self.id, session.hub)
         return session
 
-    async def _wait_for_deps(self, deps: Deps, tip: int) -> tuple[State, int] | None:
-        """Wait for `deps`. If they are slow and a Stop comes, return at once what `read_state` gives, to apply it."""
-        self._has_mail |= self._row is not None and self._row.has_mail
-        stops, restored = Stops(self.services.journals, self.id), None
-        while not deps.ended.is_set():
-            if not self._has_mail:
-                self._has_news = trio.Event()
-                await self._has_news.wait()
-                continue
-            self._has_mail = False
-            with trio.move_on_after(SLOW_SECONDS):
-                await deps.ended.wait()
-                break
-            with suppress(LooprigError):  # the next poll finds the mail again
-                await stops.search()
-                restored = restored or (await read_state(self.services, self.id, tip) if stops.found else None)
-                # A `Shutdown` that is here already is meant for an earlier owner.
-                if restored and any(not isinstance(each.command, Shutdown) for each in stops.ready(restored[0])):
-                    return restored
-        await deps.get()
-        return None
-
     async def _begin(self, session: OpenSession, opening: Opening) -> None:
         """Store the first commit, apply the inbox, and only then let the loops go on."""
         assert self.lease is not None
@@ -212,9 +189,8 @@ class Supervisor:
             env.instrument.session_opened(self.id)
         if state.seq and not state.stopped:
             log_trouble("takeover", self.id, "taken over from an owner that did not stop in order")
-        for event in records.opened(
-            state, env.rig, self.lease, hub.writer.trail.incarnation, self._history, opening.fork
-        ):
+        incarnation = hub.writer.trail.incarnation
+        for event in records.opened(state, env.rig, self.lease, incarnation, self._history, opening.fork):
             hub.publish(event)
         self._history = ()
         await hub.wait_stored()
@@ -290,7 +266,7 @@ class Supervisor:
         """Remove the session. If that fails, the command is still in its inbox, and its sender still waits."""
         journals = self.services.journals
         # The first commit counts, and the store goes on with a large session's other pieces by itself.
-        with trio.move_on_after(self.services.rig.limits.shutdown.lease_release / 2), suppress(LooprigError):
+        with trio.move_on_after(self.services.rig.limits.shutdown.lease_release * 0.8), suppress(LooprigError):
             await journals.bounded(journals.store.delete(lease))
 
     def _fault(self, error: Exception) -> None:

@@ -337,7 +337,7 @@ def test_a_step_costs_in_proportion_to_its_calls(kind):
 
 
 @pytest.mark.parametrize(
-    "broken", ["_session.inbox.decode_command", "_session.snapshots.snapshot_lines", "_actors.loop.actor.Expire"]
+    "broken", ["_session.letters.decode_command", "_session.snapshots.snapshot_lines", "_actors.loop.actor.Expire"]
 )
 async def test_a_bug_in_one_of_the_runtimes_own_jobs_faults_its_session(broken, monkeypatch, caplog, autojump_clock):
     monkeypatch.setattr(f"looprig_trio.{broken}", lambda *_: 1 / 0)

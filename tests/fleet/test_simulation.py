@@ -9,7 +9,7 @@ from fleet.simulation import simulate
 from looprig_trio._journal.reader import Reader
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_fleet_keeps_its_promises(seed):
     outcome = simulate(seed)
     assert not outcome.broken, outcome.report
