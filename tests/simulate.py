@@ -2,7 +2,7 @@
 
 python tests/simulate.py [--faults 20000] [--first 0]    until at least that many faults have been injected
 python tests/simulate.py --seed 7 [--whole-story]        one seed
-python tests/simulate.py --find TEXT [--seeds 400]       until a seed breaks a promise in words that have that text
+python tests/simulate.py --find TEXT [--seeds 999]       until a seed breaks a promise in words that have that text
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main():
     parser.add_argument("--seed", type=int)
     parser.add_argument("--whole-story", action="store_true")
     parser.add_argument("--find")
-    parser.add_argument("--seeds", type=int, default=400)
+    parser.add_argument("--seeds", type=int, default=999)
     options = parser.parse_args()
     if options.find is not None:
         return find(options.find, range(options.first, options.first + options.seeds))

@@ -345,7 +345,7 @@ async def test_a_bug_in_one_of_the_runtimes_own_jobs_faults_its_session(broken, 
     async with running(lr.Loop("m", model=Script()), store) as session, lr.connect(store) as client:
         for _ in range(20):
             await session.ask("hello")
-        if "inbox" in broken:
+        if "letters" in broken:
             with pytest.raises(errors.NoOwnerError):
                 await client.ref("s").submit("by mail")
         else:
