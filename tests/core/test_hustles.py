@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import traceback
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import trio
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import looprig_trio as lr
 from looprig_trio import errors, event
-from looprig_trio.testing import FunctionModel
+from looprig_trio.testing import FaultyStore, FunctionModel
 from looprig_trio.tools import Request, Requirement
 from support import Script, call, journal, names, running
 
@@ -407,3 +408,26 @@ def test_any_program_keeps_the_exactly_once_rules_and_the_capacity(operations, s
         assert max(peak.values(), default=0) <= 2
 
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+@pytest.mark.parametrize("passes", range(6))
+async def test_a_run_that_outlasts_its_phase_is_finalized_whenever_teardown_ends(passes, autojump_clock):
+    class Store(FaultyStore):
+        async def release(self, lease):
+            for _ in range(passes):
+                await trio.lowlevel.checkpoint()
+            self._journals["s"].lease = None
+
+    async def run():
+        with suppress(errors.LooprigError):
+            await session.run_hustle("side", "input", finalize=finalized.append)
+
+    hustle, finalized = lr.Hustle("side", model=Script(), instructions=""), []
+    rig = lr.Rig(lr.Loop("a", model=Script()), hustles=[hustle], limits=lr.Limits(lane_running=1))
+    async with running(rig, Store(script={2: "slow"}, delay=4.5)) as session, trio.open_nursery() as nursery:
+        for _ in range(2):
+            nursery.start_soon(run)
+        await trio.sleep(0.1)
+        with pytest.raises(errors.SessionError, match="hustle_drain"):
+            await session.shutdown()
+    assert len(finalized) == 2

@@ -90,7 +90,7 @@ BUGS = [
         "_runtime/router.py",
         "min(2 * pause, LONGEST_POLL_SECONDS)",
         "pause",
-        "cost grows as the load does",
+        "commands asked for",
     ),
     bug(
         "a quiet waiter reads the last record at each look",

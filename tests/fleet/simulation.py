@@ -23,7 +23,7 @@ TO_FINISH_SECONDS = 300
 
 _QUIET_SECONDS = 20
 _CALLS_A_SECOND, _WITH_NO_NOTIFICATIONS = 12, 70  # of one process that only polls
-_CALLS_FOR_A_COMMAND = 60
+_CALLS_FOR_A_COMMAND, _LEASES_FOR_A_COMMAND = 60, 5
 _STORY_SECONDS = 45
 
 
@@ -157,7 +157,7 @@ class Fleet:
         """Beside the polls, a command takes a few calls. It, or an opening, reads its session about once at most."""
         now, commands, links = trio.current_time(), len(self.notes.calls), [each.link for each in self.processes]
         lifetimes = sum(min(each.exited, now) - each.started for each in self.processes)
-        calls, read = sum(link.calls for link in links), sum(link.bytes_read.total() for link in links)
+        calls, read = sum(link.calls.total() for link in links), sum(link.bytes_read.total() for link in links)
         readings = commands + sum(each.app.openings for each in self.processes)
         session_size = sum(link.bytes_written for link in links) / len(users.SESSIONS)
         if (
@@ -167,6 +167,8 @@ class Fleet:
             return [
                 ("cost grows as the load does", "", f"{commands} commands made {calls} calls, and read {read} bytes")
             ]
+        if (asked := sum(link.calls["acquire"] for link in links)) > commands * _LEASES_FOR_A_COMMAND:
+            return [("cost grows as the load does", "", f"{commands} commands asked for {asked} leases")]
         return []
 
     async def _cost_of_quiet(self):
@@ -178,10 +180,10 @@ class Fleet:
         for each in living:
             self.nursery.start_soon(each.call, "reply", session, lambda rt: rt.ref(session).ticket(ticket.id).reply())
         await trio.sleep(5)
-        before = [(each.link.calls, each.link.bytes_read[session]) for each in living]
+        before = [(each.link.calls.total(), each.link.bytes_read[session]) for each in living]
         await trio.sleep(_QUIET_SECONDS)
         for each, (calls, size) in zip(living, before, strict=True):
-            calls, size = each.link.calls - calls, each.link.bytes_read[session] - size
+            calls, size = each.link.calls.total() - calls, each.link.bytes_read[session] - size
             if calls > _QUIET_SECONDS * self._polls_a_second() or size > len(text) / 2:
                 return [("cost stays flat in quiet", session, f"{each} made {calls} calls, and read {size} bytes")]
         return []

@@ -53,7 +53,7 @@ class Database(lr.MemoryStore):
 
 
 class Link:
-    """A `Store` that passes calls on to the database. It counts its calls, and the bytes read of each session.
+    """A `Store` that passes calls on to the database. It counts its calls by method, and the bytes read by session.
 
     Each fault lasts until the time in the attribute of its name.
     """
@@ -64,7 +64,7 @@ class Link:
         self._process, self._database, self._random = process, fleet.database, fleet.random
         self._notes, self._server = fleet.notes, fleet.nursery
         self._unanswered = {}  # leases that were granted, by session
-        self.calls, self.bytes_written, self.bytes_read = 0, 0, Counter()
+        self.calls, self.bytes_written, self.bytes_read = Counter(), 0, Counter()
         for name in vars(Store):
             if not name.startswith("_") and not hasattr(self, name):
                 setattr(self, name, partial(self._call, name))
@@ -80,7 +80,7 @@ class Link:
         return lease
 
     async def _call(self, method, *arguments, **options):
-        self.calls += 1
+        self.calls[method] += 1
         if method in _POLLS:  # most calls are these, and a sleep would double the time that a run takes
             await trio.lowlevel.checkpoint()
         else:

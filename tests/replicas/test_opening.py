@@ -10,7 +10,7 @@ from looprig_trio import errors, event
 from looprig_trio.testing import FaultyStore
 from support import Script, call, journal, names, until
 
-from .helpers import Office, outcome, slow
+from .helpers import Link, Office, outcome, slow
 
 
 class SlowHooks:
@@ -292,3 +292,12 @@ async def test_a_stop_before_deps_costs_a_moved_workspace_no_files(tmp_path):
     async with lr.open_runtime(rig("there"), store=store) as runtime:
         await runtime.session("s")
     assert (tmp_path / "there/work.txt").read_text() == "work"
+
+
+async def test_a_caller_that_waits_for_a_session_to_be_created_polls_less_and_less(autojump_clock):
+    office, link = Office(), Link(store := lr.MemoryStore())
+    async with office.open(store, deps=slow(30)) as creator, office.open(link) as other, trio.open_nursery() as nursery:
+        nursery.start_soon(creator.session, "s")
+        await trio.sleep(0.1)
+        assert (await other.ref("s").ask("hello")).text == "hello"
+    assert link.calls.count("acquire") < 70
