@@ -35,13 +35,14 @@ class _Held:
 class Leases:
     """Takes, renews and releases the leases of one runtime, whose name in the store is `holder`.
 
-    They outlast any outage or freeze that is shorter than `ttl`.
+    They outlast any outage or freeze that is shorter than `ttl`. None can be another's before `live_until`.
     """
 
     def __init__(self, journals: Journals, ttl: float) -> None:
         self._journals, self._store, self._bounded, self._ttl = journals, journals.store, journals.bounded, ttl
         self.holder = f"{journals.world.process}:{journals.world.new_token()[-8:]}"
         self.trails, self._term = Trails(journals), ttl * _TERM_PER_TTL
+        self.live_until = math.inf
         self._held: dict[Lease, _Held] = {}
         self._large_writes = trio.CapacityLimiter(_LARGE_WRITES_AT_ONCE)
         self._is_behind = False  # whether the latest renewal failed for any lease
@@ -57,6 +58,7 @@ class Leases:
             # Epochs begin again after a deletion. If a failover undid that, this lease would open the old journal.
             await self._bounded(self.release(lease))
             lease = await self._bounded(self._store.acquire(session_id, self.holder, self._term))
+        self.live_until = min(self.live_until if self._held else math.inf, asked + self._term)
         self._past.pop(session_id, None)
         self._held[lease], self._past[session_id] = _Held(asked, on_lost), lease
         if len(self._past) > _PAST_LEASES_KEPT:
@@ -119,6 +121,7 @@ class Leases:
                 self._held[lease].renewed = asked
             elif trio.current_time() >= self._held[lease].renewed + self._term:
                 self._lose(lease, failure)  # it may be another's by now, so its tools must stop
+        self.live_until = min((held.renewed for held in self._held.values()), default=math.inf) + self._term
 
     async def _ask_to_renew(self, leases: list[Lease]) -> Sequence[Lease]:
         """Renew, but give up in time for one more try. A call that was made in an outage may never be answered."""

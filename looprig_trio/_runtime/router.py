@@ -77,13 +77,12 @@ class Router:
         self._now, self._positions = journals.world.now, Positions(journals)
 
     def here(self, id: str) -> OpenSession | None:
-        """The session, if it is open in this runtime."""
+        """The session, if it is open in this runtime, and cannot have moved on under another owner."""
         supervisor = self.sessions.live.get(id) if self.sessions else None
-        return (
-            supervisor.session
-            if supervisor and supervisor.opened.is_set() and not supervisor.lifecycle.closing
-            else None
-        )
+        if supervisor is None or not supervisor.opened.is_set() or supervisor.lifecycle.closing:
+            return None
+        # After a long freeze or outage it may have. It would refuse the tickets and gates that it does not know.
+        return supervisor.session if trio.current_time() < supervisor.services.leases.live_until else None
 
     async def take(self, id: str, *, create: bool = False, to_stop: bool = False) -> OpenSession | None:
         """The session, opened here if need be, or `None` if somebody else has it.
@@ -94,7 +93,8 @@ class Router:
             return None
         opening = partial(self.sessions.supervisor, id, _CREATE if create else RESTORE, to_stop=to_stop)
         try:
-            return self.here(id) or (await self.journals.ride_out(opening)).session
+            session = self.here(id) or (await self.journals.ride_out(opening)).session
+            return session if trio.current_time() < self.sessions.services.leases.live_until else None
         except LooprigError as error:
             self.sessions.check_open()
             # While it opened, somebody shut it down, or this runtime was frozen and lost it again.

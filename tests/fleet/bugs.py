@@ -93,6 +93,13 @@ BUGS = [
         "commands asked for",
     ),
     bug(
+        "an owner whose lease has lapsed answers from memory",
+        "_runtime/router.py",
+        "supervisor.session if trio.current_time() < supervisor.services.leases.live_until else None",
+        "supervisor.session",
+        "has no ticket",
+    ),
+    bug(
         "a quiet waiter reads the last record at each look",
         "_runtime/feeds.py",
         "if (row.tip, row.updated_at) != (self.stored, self._compared_at):",

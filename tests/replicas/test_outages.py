@@ -194,3 +194,23 @@ async def test_the_living_share_a_dead_replicas_sessions(autojump_clock):
     assert None not in holders
     assert len(shares) == 3
     assert min(shares) >= 100
+
+
+@pytest.mark.parametrize("command", ["interrupt", "answer", "cancel", "history"])
+async def test_an_owner_that_may_have_lost_its_lease_does_not_answer_from_memory(command, autojump_clock):
+    class Unrenewed(Link):
+        async def renew(self, leases, ttl):
+            await trio.sleep_forever()
+
+    office, store, got = Office(store_timeout=1000), lr.MemoryStore(), []
+    with suppress(errors.SessionError):  # for the lease that it has lost
+        async with office.replicas(Unrenewed(store), store) as (stale, owner):
+            await stale.session("s")
+            await trio.sleep(19)
+            ticket = await owner.ref("s").submit("refund")
+            await trio.sleep(1)
+            [gate], ref = (await owner.status("s")).gates, stale.ref("s")
+            commands = {"answer": lambda: ref.answer(gate.id, "deny"), "cancel": ref.ticket(ticket.id).cancel}
+            got.append(await outcome((commands.get(command) or getattr(ref, command))()))
+    [value] = got
+    assert len(value) == 2 if command == "history" else value == {"interrupt": True, "answer": "deny"}.get(command)
