@@ -289,7 +289,12 @@ class Judge:
     def rule_stop_is_quick(self):
         """a Stop never waits behind the user's code"""
         for call in self._calls:
-            if call.verb in ("interrupt", "cancel") and call.ended - call.began > _STOP_SECONDS:
+            # One that is refused has nothing to stop, and a stopping owner leaves refusals to the next.
+            if (
+                call.verb in ("interrupt", "cancel")
+                and not is_refusal(call.error)
+                and call.ended - call.began > _STOP_SECONDS
+            ):
                 since = call.began - _TAKEOVER_SECONDS
                 was_killed = any(each.was_killed and since <= each.exited <= call.ended for each in self._processes)
                 if not was_killed and not self._notes.was_troubled(None, since, call.ended):

@@ -167,7 +167,9 @@ class Fleet:
             return [
                 ("cost grows as the load does", "", f"{commands} commands made {calls} calls, and read {read} bytes")
             ]
-        if (asked := sum(link.calls["acquire"] for link in links)) > commands * _LEASES_FOR_A_COMMAND:
+        # A caller who waits for somebody else to create a session asks for its lease twice a second.
+        waited = sum(min(call.ended, now) - call.began for call in self.notes.calls if call.verb in ("submit", "ask"))
+        if (asked := sum(link.calls["acquire"] for link in links)) > commands * _LEASES_FOR_A_COMMAND + 2 * waited:
             return [("cost grows as the load does", "", f"{commands} commands asked for {asked} leases")]
         return []
 
