@@ -319,7 +319,7 @@ class Soak:
         status = process.exitcode
         record(self.directory, kind="worker", label="", worker=process.pid, killed=bool(kill_after), status=status)
         if status and self.server:
-            time.sleep(SHORT_LEASE)  # on SQLite, a dead process's leases are free at once
+            time.sleep(1.2 * SHORT_LEASE)  # on SQLite, a dead process's leases are free at once
         return status
 
     def _disturb(self, seconds):

@@ -30,6 +30,7 @@ from .journals import Journals
 from .trails import Commit, Trail, Trails
 
 _LARGE_BYTES = 128 * 2**10
+_SHORTEST_FAILOVER = 0.5  # seconds
 _Call = Callable[[], Awaitable[object]]
 
 
@@ -60,7 +61,7 @@ class Writer:
         """Store all of `events` or none, or raise an error that says which is known."""
         records: list[bytes] = []
         blobs: dict[str, bytes] = {}
-        expected, size, is_large = events[0].seq - 1, 0, False
+        expected, size, is_large, blobs_since = events[0].seq - 1, 0, False, 0.0
         try:
             for event in events:
                 record = codec.seal(codec.to_fields(event))
@@ -69,12 +70,18 @@ class Writer:
                     is_large = True
                 if len(record) > self.limits.inline_record_bytes:
                     record = await self._offload(record, event.seq, blobs)
+                    blobs_since = trio.current_time() if len(blobs) == 1 else blobs_since
                 records.append(record)
             write = partial(self.journals.store.append, self.lease, expected, records, summary)
             if (failure := await self._attempt(write)) is not None:
                 await self._settle(failure, partial(self._write_again, write, blobs), expected, records[0])
             follows, size = (expected, self.trail.details), size + len(summary.details)
             self.trails.add(self.trail, Commit(follows, records, blobs, summary, size, events[-1].at))
+            if blobs and trio.current_time() > blobs_since + _SHORTEST_FAILOVER:
+                # A failover that no call noticed may have lost the blobs alone, and left records that point nowhere.
+                for record in list(blobs.values()):
+                    with suppress(RecordTooLargeError):  # the commit stands
+                        await self._offload(record, expected + 1, blobs)
         except LeaseLostError as lost:
             raise JournalLeaseLostError(lost) from lost
         finally:

@@ -59,6 +59,24 @@ async def test_an_owner_puts_back_what_was_lost_and_repeats_nothing(lags_after, 
     assert (office.ran, office.asked, store.fails_before) == (["mail"], ["mail", "next"], None)
 
 
+async def test_a_blob_that_is_lost_between_its_own_commit_and_its_records_is_put_back(autojump_clock):
+    class Unnoticed(Lagging):
+        async def append(self, *args):
+            if self._journals["s"].blobs and not failed_over:
+                failed_over.append(True)
+                self.fail_over()
+                await trio.sleep(1)
+            await super().append(*args)
+
+    office, store, failed_over = Office(), Unnoticed(), []
+    async with office.open(store) as runtime:
+        await runtime.session("s")
+        store.lag()
+        await runtime.ref("s").ask(long := "long " * 300)
+        await assert_whole(runtime, [long])
+    assert failed_over
+
+
 async def test_an_owner_with_nothing_to_write_notices_too(autojump_clock, caplog):
     office, store = Office(), Lagging()
     async with office.replicas(store, store) as (owner, other):
