@@ -40,17 +40,18 @@ async def keep_journals_whole(sessions: Sessions, every: float) -> None:
 async def _mend(sessions: Sessions, trail: Trail) -> None:
     """Put a session's commits back, or open it, which does so too. After a failure, the next round tries again."""
     services, supervisor = sessions.services, sessions.live.get(trail.id)
-    trails = services.leases.trails
+    trails, hub = services.leases.trails, supervisor.session.hub if supervisor and supervisor.session else None
+    hub = hub if hub and hub.writer.trail is trail else None
     with suppress(LooprigError):
         try:
             if supervisor is None:
                 if not trail.is_ahead_of(await services.journals.row(trail.id)):
                     raise SessionNotFoundError(trail.id)
                 sessions.start(trail.id, RESTORE)
-            elif (session := supervisor.session) and session.hub.writer.trail is trail:
-                is_whole = await trails.put_back(trail, session.hub.writer.lease)
-                if not is_whole:
-                    session.hub.fail(records_lost(trail.id, passing=False))
+            if hub is None or await trails.put_back(trail, hub.writer.lease):
+                return
         except SessionNotFoundError:  # it cannot be told from a session that was deleted, which must not come back
             if trails.by_id.get(trail.id) is trail:
                 trails.forget(trail.id)
+        if hub is not None:  # or it would keep a lease on a journal that it cannot write, and others could not either
+            hub.fail(records_lost(trail.id, passing=False))

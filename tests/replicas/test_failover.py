@@ -138,6 +138,17 @@ async def test_a_session_that_is_lost_whole_is_not_run_again_and_its_caller_is_t
     assert office.ran == ["mail"]
 
 
+async def test_an_idle_owner_lets_go_of_a_session_whose_records_are_all_lost(autojump_clock):
+    office, store = Office(), Lagging()
+    with suppress(errors.SessionError):
+        async with office.open(store, deps=lambda _: store.lag()) as owner, office.open(store) as other:
+            await owner.ref("s").ask("lost")
+            store.fail_over()
+            with trio.fail_after(10):
+                await other.ref("s").ask("new")
+    assert office.asked == ["lost", "new"]
+
+
 async def test_a_session_that_was_deleted_is_not_put_back(autojump_clock):
     office, link = Office(), Link(store := lr.MemoryStore())
     with suppress(errors.SessionError):
