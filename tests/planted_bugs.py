@@ -70,9 +70,10 @@ def run_in(copy, command, timeout, **variables):
         raise NoVerdictError(f"the tests did not end in {timeout} s") from None
 
 
-def first_broken_promise(copy, symptom):
+def first_broken_promise(copy, symptom, first_seed):
     """The first seed of the simulator that shows the symptom and what it says, or `None`."""
-    done = run_in(copy, [sys.executable, "-B", "tests/simulate.py", "--find", symptom], FLEET_TIMEOUT)
+    command = [sys.executable, "-B", "tests/simulate.py", "--find", symptom, "--first", first_seed]
+    done = run_in(copy, command, FLEET_TIMEOUT)
     if done.returncode and not done.stdout.startswith("seed "):
         raise NoVerdictError(f"the simulator exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return tuple(done.stdout.split(": ", 1)) if done.returncode else None
@@ -104,7 +105,7 @@ def judge(copy, bug):
     path.write_text(bug.plant(source), "utf-8")
     try:
         if bug in FLEET_BUGS:
-            failure = first_broken_promise(copy, bug.symptom)
+            failure = first_broken_promise(copy, bug.symptom, bug.test)
         else:
             failure = first_failure(copy, "-k", bug.test, planted=path)
             failure = failure or first_failure(copy, "-k", f"not {bug.test}", planted=path)

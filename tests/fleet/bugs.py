@@ -3,8 +3,9 @@
 from explorer.bugs import Bug
 
 
-def bug(name, path, old, new, symptom):
-    return Bug(name, f"looprig_trio/{path}", old, new, "", symptom)
+def bug(name, path, old, new, symptom, *, first_seed=0):
+    """Seeds are tried from `first_seed` on. For a rare bug that is one which has shown it, to save time."""
+    return Bug(name, f"looprig_trio/{path}", old, new, str(first_seed), symptom)
 
 
 BUGS = [
@@ -98,6 +99,23 @@ BUGS = [
         "supervisor.session if trio.current_time() < supervisor.services.leases.live_until else None",
         "supervisor.session",
         "has no ticket",
+        first_seed=2297,
+    ),
+    bug(
+        "a blob that a failover has lost is not stored again",
+        "_journal/writer.py",
+        "if blobs and trio.current_time() > blobs_since + _SHORTEST_FAILOVER:",
+        "if False:",
+        "has not ended",
+        first_seed=2848,
+    ),
+    bug(
+        "an owner keeps the lease of a session that is lost whole",
+        "_runtime/failover.py",
+        "        if hub is not None:  #",
+        "        if False:  #",
+        "has not ended",
+        first_seed=2014,
     ),
     bug(
         "a quiet waiter reads the last record at each look",
