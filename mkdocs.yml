@@ -27,6 +27,7 @@ nav:
       - Building an agent:
           - sessions.md
           - tools.md
+          - workflows.md
           - models.md
           - mcp.md
           - hooks.md

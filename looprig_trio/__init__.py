@@ -7,7 +7,7 @@ from . import command, errors, event
 from ._base.kinds import SessionState
 from ._journal.status import SessionStatus
 from ._journal.verify import Verification
-from ._rig.definitions import ForeignLoop, Hustle, Loop, Rig, Workspace
+from ._rig.definitions import ForeignLoop, Hustle, Loop, Rig, Workflow, Workspace
 from ._rig.function import tool
 from ._rig.limits import Limits, ShutdownTimeouts
 from ._runtime.client import Client, connect
@@ -15,7 +15,6 @@ from ._runtime.hosting import open_runtime
 from ._runtime.ref import SessionRef
 from ._runtime.runtime import Runtime
 from ._session.handle import Session
-from ._session.reply import Reply
 from ._session.verbs import Ticket
 from .errors import ToolError
 from .messages import (
@@ -31,10 +30,12 @@ from .messages import (
     UserMessage,
 )
 from .protocols import Deferred, Model, ModelRequest, ModelResponse, ToolContext
+from .protocols._reply import Approval, Reply
 from .protocols._report import ShutdownReport
 from .stores import MemoryStore
 
 __all__ = [
+    "Approval",
     "AssistantMessage",
     "Client",
     "Deferred",
@@ -68,6 +69,7 @@ __all__ = [
     "Usage",
     "UserMessage",
     "Verification",
+    "Workflow",
     "Workspace",
     "command",
     "connect",

@@ -18,8 +18,11 @@ __all__ = [
     "Interrupt",
     "InterruptAll",
     "Retry",
+    "Schedule",
+    "SetValues",
     "Shutdown",
     "Submit",
+    "Unschedule",
 ]
 
 
@@ -95,7 +98,7 @@ class Answer:
 class Complete:
     """Give a deferred call its result. `digest` is that of the result as it was given, before any hook or limit.
 
-    It is `screened` once hooks have seen it, which follows a `Claim` that came in time.
+    A step's value is JSON text. It is `screened` once hooks have seen it, which follows a `Claim` that came in time.
     """
 
     result: ToolResult
@@ -113,6 +116,32 @@ class Claim:
     id: str
     seconds: float
     digest: str | None = None
+
+
+@attrs.frozen
+class SetValues:
+    """Change the session's values: each key to its JSON text, or to `None` to remove it. A repeat has the same `id`."""
+
+    id: str
+    changes: tuple[tuple[str, str | None], ...]
+
+
+@attrs.frozen
+class Schedule:
+    """Give the first loop `message` at each time of `cron` in the zone `tz`. Hooks make it `screened`."""
+
+    name: str
+    message: UserMessage
+    cron: str
+    tz: str
+    screened: bool = False
+
+
+@attrs.frozen
+class Unschedule:
+    """Remove a schedule, if there is one of this name."""
+
+    name: str
 
 
 @attrs.frozen

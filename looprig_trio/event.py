@@ -16,6 +16,8 @@ from ._base.kinds import (
     RunReasonCode,
     RunStage,
     SessionErrorKind,
+    StepKind,
+    StepStatus,
     StopReason,
     TurnFailureReason,
     WaitKind,
@@ -31,6 +33,7 @@ __all__ = [
     "DurableEvent",
     "Event",
     "Forked",
+    "FunctionWaiting",
     "GateOpened",
     "GateResolved",
     "HandedOff",
@@ -42,6 +45,7 @@ __all__ = [
     "InputCancelled",
     "InputDropped",
     "InputDue",
+    "InputRequeued",
     "Lane",
     "LeaseFence",
     "LiveEvent",
@@ -54,8 +58,18 @@ __all__ = [
     "ResultReceived",
     "ResumedAlone",
     "RewindStarted",
+    "ScheduleFired",
+    "ScheduleRemoved",
+    "ScheduleSet",
     "SessionStarted",
     "SessionStopped",
+    "StepEnded",
+    "StepEvent",
+    "StepKind",
+    "StepResultKept",
+    "StepStarted",
+    "StepStatus",
+    "StepWithdrawn",
     "StopReason",
     "TeardownStep",
     "TokenDelta",
@@ -74,9 +88,11 @@ __all__ = [
     "TurnRejected",
     "TurnRetried",
     "TurnStarted",
+    "ValuesSet",
     "Wait",
     "WaitClaimed",
     "WaitKind",
+    "WorkflowStarted",
     "WorkspaceCheckpointed",
     "WorkspaceRestored",
 ]
@@ -149,9 +165,9 @@ class Gate:
 class Wait:
     """Something that a session waits for, and that needs no process meanwhile.
 
-    `id` is that of the gate, the delayed input, or the call that is deferred or waits for a child.
-    `since` and `due` are Unix times;
-    with no `due` it waits for ever. If a `WaitClaimed` has put it off, `late_after` is the time that it first had.
+    `id` is that of the gate, the delayed input, the step, or the call that is deferred or waits for a child. A schedule
+    and the waits of a durable function have a `name`. `since` and `due` are Unix times; with no `due` it waits for
+    ever. If a `WaitClaimed` has put it off, `late_after` is the time that it first had.
     """
 
     id: str
@@ -160,6 +176,7 @@ class Wait:
     since: float
     due: float | None = None
     late_after: float | None = None
+    name: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -347,6 +364,53 @@ class InputDue(LoopEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class InputRequeued(LoopEvent):
+    """An input that had ended is in the queue again: a workflow's that is retried, or that of one of its children."""
+
+    input_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ScheduleSet(LoopEvent):
+    """The loop is to get `message` at each time of `cron` in the zone `tz`. The first is `due`, a Unix time."""
+
+    name: str
+    message: UserMessage
+    cron: str
+    tz: str
+    due: float
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ScheduleFired(LoopEvent):
+    """A schedule's time came, and the next is `due`. There is no `input_id` if its last input was still queued."""
+
+    name: str
+    due: float
+    input_id: str | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ScheduleRemoved(LoopEvent):
+    """A schedule gives no more inputs."""
+
+    name: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ValuesSet(DurableEvent):
+    """Some of the session's values changed. `changes` has each key with its JSON text, or `None` if it was removed.
+
+    It was the work of the call `call_id` in the turn `turn_id`, or of the command `command_id`.
+    """
+
+    changes: tuple[tuple[str, str | None], ...]
+    turn_id: str | None = None
+    call_id: str | None = None
+    command_id: str | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class InputDropped(LoopEvent):
     """The input's turn had failed at the model, and was cancelled. The model now sees a note in its place."""
 
@@ -445,18 +509,20 @@ class PromptSent(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallStarted(TurnEvent):
-    """A call is about to run. From here on it may have had its effect."""
+    """A call is about to run. From here on it may have had its effect. It is `durable` if its tool is."""
 
     call_id: str
     tool: str
+    durable: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallRestarted(TurnEvent):
-    """An idempotent call that an earlier owner started runs again."""
+    """An idempotent or `durable` call that an earlier owner started runs again."""
 
     call_id: str
     tool: str
+    durable: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -510,6 +576,70 @@ class ToolCallCompleted(TurnEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class WorkflowStarted(TurnEvent):
+    """A workflow's function is about to run from its first line, for the first time or again, as the call `call_id`."""
+
+    call_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class FunctionWaiting(TurnEvent):
+    """Every task of a durable function is in a wait, so it needs no process until one of those ends."""
+
+    call_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class StepEvent(TurnEvent):
+    """An event of the step or wait `name`, in the durable function that runs as the call `call_id`."""
+
+    call_id: str
+    step_id: str
+    name: str
+    kind: StepKind
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class StepStarted(StepEvent):
+    """A step is about to run, or a wait has begun and ends by the Unix time `due`. Each further try has one too.
+
+    An approval's gate and a child's input have the step's id, and records of their own.
+    """
+
+    idempotent: bool = False
+    due: float | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class StepEnded(StepEvent):
+    """A step or a wait ended, with `value_json` or `error`. A child's answer is in its own `TurnDone`.
+
+    It has a `digest` if it came from `complete`.
+    """
+
+    status: StepStatus
+    value_json: str = "null"
+    error: str = ""
+    digest: str | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class StepWithdrawn(StepEvent):
+    """The function has cancelled a step or a wait, or has ended without it. A step still gets its `StepEnded`."""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class StepResultKept(LoopEvent):
+    """`complete` gave a value or an `error` for later: to a wait yet to begin, or to settle an unknown step."""
+
+    turn_id: str
+    step_id: str
+    digest: str
+    value_json: str = "null"
+    error: str | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class DelegationRequested(TurnEvent):
     """The intent to give `child_id` an input. Its admission is the `InputAccepted` whose id is `call_id`."""
 
@@ -554,20 +684,25 @@ class GateResolved(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnDone(TurnEvent):
-    """The turn's answer. `usage` includes that of its children and hustles."""
+    """The turn's answer. `usage` includes its children and hustles. A workflow's `is_json` unless it gave a string."""
 
     text: str
     usage: Usage = Usage()
     truncated: bool = False
+    is_json: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnFailed(TurnEvent):
-    """The turn ended with no answer. `refused`: the provider would not take the request, and will not later."""
+    """The turn ended with no answer. `refused`: the provider would not take the request, and will not later.
+
+    `step_ids` are the steps, waits and children whose errors ended a workflow.
+    """
 
     reason: TurnFailureReason
     detail: str
     refused: bool = False
+    step_ids: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -44,6 +44,8 @@ class TurnFailureReason(StrEnum):
     LOOP_UNDEFINED = auto()
     INTERNAL = auto()
     GUARD = auto()
+    INVALID_INPUT = auto()
+    WORKFLOW_ERROR = auto()
 
 
 class CommitCancelReason(StrEnum):
@@ -79,7 +81,7 @@ class StopReason(StrEnum):
 class SessionState(StrEnum):
     """What a session is doing.
 
-    One that is parked at a gate, or at a deferred call, stays in that state after it has stopped.
+    One that is parked at a gate, or at any other wait of a call, stays in that state after it has stopped.
     """
 
     IDLE = auto()
@@ -97,6 +99,29 @@ class WaitKind(StrEnum):
     DELAYED_INPUT = auto()
     DEFERRED_RESULT = auto()
     CHILD = auto()
+    SLEEP = auto()
+    SCHEDULE = auto()
+
+
+class StepKind(StrEnum):
+    """What a name in a durable function stands for: the method of `ToolContext` that it was given to."""
+
+    STEP = auto()
+    SLEEP = auto()
+    APPROVAL = auto()
+    RECEIVE = auto()
+    ASK = auto()
+
+
+class StepStatus(StrEnum):
+    """How a step or a wait ended. After `retrying` and `not_started`, the step is started again."""
+
+    OK = auto()
+    FAILED = auto()
+    UNKNOWN = auto()
+    TIMED_OUT = auto()
+    RETRYING = auto()
+    NOT_STARTED = auto()
 
 
 class ToolStatus(StrEnum):

@@ -1,18 +1,28 @@
 """The runtime's side of `LoopContext` and `ToolContext`."""
 
-import hashlib
 import json
-from collections.abc import Awaitable, Callable, Generator, Hashable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
 from .._base.interrupts import protected
+from .._base.step_ids import step_id
+from .._base.values import Values
 from .._rig.limits import Limits
+from .._rig.stored import changes_of
+from .._state.commands import WriteValues
+from .._state.values import digest_of_write
+from ..errors import InvalidStepError
 from ..event import ToolProgress
 from ..protocols._access import Grant
+from ..protocols._reply import Approval, Reply
+from .durable.checks import check_name, submitted_id
+from .durable.run import DurableRun
 from .jobs import current_job
 from .site import Site
 
@@ -46,6 +56,10 @@ class LoopScope:
         return None if turn is None or turn.context_json is None else json.loads(turn.context_json)
 
     @property
+    def values(self) -> Mapping[str, Any]:
+        return Values(self.site.state.values)
+
+    @property
     def workspace(self) -> Path | None:
         workspace = self.site.env.workspace
         return None if workspace is None else workspace.root
@@ -66,7 +80,9 @@ class CallScope(LoopScope):
     grants: tuple[Grant, ...] = ()
     answer: str | None = None
     ran = False  # whether the tool itself was called, and not only its hooks
+    durable: DurableRun | None = None
     _submitted = 0
+    _writes: Counter[str] | None = None
 
     def __init__(self, site: Site, call_id: str, tool: str) -> None:
         self.site, self.call_id, self._tool = site, call_id, tool
@@ -95,11 +111,23 @@ class CallScope(LoopScope):
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
         return await self.site.session.run_hustle(name, input, self.site.turn_id, self.call_id, **options)
 
-    async def submit(self, input: Any, *, delay: float = 0) -> Any:
-        self._submitted += 1
-        # The same when the call runs again. Hashed, or ids would grow with each link in a chain of such inputs.
-        input_id = hashlib.sha256(f"{self.call_id} submits {self._submitted}".encode()).hexdigest()[:24]
+    async def submit(self, input: Any, *, delay: float = 0, name: str | None = None) -> Any:
+        if self.durable is not None:
+            await self.durable.name_submit(name)
+        self._submitted += name is None
+        input_id = submitted_id(self.call_id, name or self._submitted)  # the same when the call runs again
         return await self.site.session.submit_from_tool(self.site, input_id, input, delay)
+
+    async def set_values(self, /, **values: Any) -> None:
+        site, changes, made = self.site, changes_of(values), None
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not (self.in_hustle or (self.durable and self.durable.is_in_a_step())):  # no rerun comes to those again
+            if self.durable is not None:
+                await self.durable.check_running()
+            made = self._writes = self._writes or Counter()
+            made.update(map(digest_of_write, changes))
+        site.session.loops.decide(site.loop.id, WriteValues(site.turn_id or "", self.call_id, changes, made))
+        await site.session.hub.wait_stored()
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         job = current_job.get()
@@ -107,3 +135,45 @@ class CallScope(LoopScope):
         # A test's clock jumps while a thread works, which would use up `prepare_timeout` at once.
         with job.off_the_clock() if self.site.env.world.is_virtual and not self.ran else nullcontext():
             return await self.site.env.threads.run(job, fn)
+
+    def run_durably(self, function: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        self.durable = DurableRun(self.site, self.call_id)
+        return self.durable.call(function)
+
+    def _run(self, method: str) -> DurableRun:
+        if self.durable is None:
+            raise InvalidStepError(f"ctx.{method} works only in a durable function: a Workflow, or @tool(durable=True)")
+        return self.durable
+
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        idempotent: bool = False,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        run = self._run("step")
+        if not callable(fn):
+            raise InvalidStepError(f"ctx.step takes a function and then its arguments; got a {type(fn).__name__}")
+        return await run.step(name, partial(fn, *args), idempotent, retries, timeout)
+
+    def step_id(self, name: str) -> str:
+        self._run("step_id")
+        check_name(name)
+        return step_id(self.call_id, name)
+
+    async def sleep(self, name: str, seconds: float) -> None:
+        await self._run("sleep").sleep(name, seconds)
+
+    async def approval(
+        self, name: str, summary: str, *, arguments: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> Approval:
+        return await self._run("approval").approval(name, summary, arguments, timeout)
+
+    async def receive(self, name: str, *, timeout: float | None = None) -> Any:
+        return await self._run("receive").receive(name, timeout)
+
+    async def ask(self, name: str, agent: str, input: Any) -> Reply:
+        return await self._run("ask").ask(name, agent, input)

@@ -11,7 +11,8 @@ from typing import Any
 
 from .._base.kinds import SessionErrorKind as Kind
 from .._base.kinds import TurnFailureReason
-from .._rig.definitions import ForeignLoop, Loop
+from .._base.text import write_json
+from .._rig.definitions import AnyLoop, Rig, Workflow, input_schema
 from .._rig.function import tool
 from .._state.commands import Delegate, HandOff
 from .._state.data import LoopState
@@ -131,23 +132,34 @@ async def hand_off(agent: str, ctx: ToolContext) -> str:
     return f"The conversation is now with {agent}, who carries on from here."
 
 
-def builtin_tools(loop: Loop | ForeignLoop) -> Sequence[Tool]:
-    return _builtin_tools(loop.delegates, getattr(loop, "handoffs", ()))
+def builtin_tools(rig: Rig, loop: AnyLoop) -> Sequence[Tool]:
+    about = ""
+    for other in rig.loops if loop.delegates else ():
+        if isinstance(other, Workflow) and other.name in loop.delegates:
+            about += _introduction(other)
+    return _builtin_tools(loop.delegates, getattr(loop, "handoffs", ()), about)
+
+
+def _introduction(workflow: Workflow) -> str:
+    schema = input_schema(workflow)
+    takes = "" if schema is None else f" Its task must be JSON text with this schema: {write_json(schema)}"
+    return f"\n\n{workflow.name}: {workflow.description}{takes}" if workflow.description or takes else ""
 
 
 @cache
-def _builtin_tools(delegates: tuple[str, ...], handoffs: tuple[str, ...]) -> Sequence[Tool]:
+def _builtin_tools(delegates: tuple[str, ...], handoffs: tuple[str, ...], about: str) -> Sequence[Tool]:
     tools = []
     if delegates:
-        tools.append(_builtin(start_agent, delegates))
+        tools.append(_builtin(start_agent, delegates, about))
         tools += [_builtin(message_agent), _builtin(list_agents), _builtin(stop_agent)]
     if handoffs:
         tools.append(_builtin(hand_off, handoffs))
     return tools
 
 
-def _builtin(function: Callable[..., Any], agents: Sequence[str] = ()) -> Tool:
+def _builtin(function: Callable[..., Any], agents: Sequence[str] = (), about: str = "") -> Tool:
     made = tool(function)
     if agents:
         made.schema["properties"]["agent"]["enum"] = list(agents)
-    return BuiltinTool(name=made.name, description=made.description, schema=made.schema, run=made.run, idempotent=True)
+    description = made.description + about
+    return BuiltinTool(name=made.name, description=description, schema=made.schema, run=made.run, idempotent=True)

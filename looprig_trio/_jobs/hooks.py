@@ -3,7 +3,7 @@
 import inspect
 import json
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ class InputContext:
     session_id: str
     loop: str
     _context_json: str | None
+    values: Mapping[str, Any]
     deps: Any = None
 
     @property

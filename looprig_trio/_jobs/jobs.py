@@ -87,7 +87,7 @@ class Job(Generic[T]):
     result: T
     error: BaseException | None = None
     overran: Exception | None = None
-    began = returned = finished = False
+    began = returned = finished = has_had_a_thread = False
     ended_at = 0.0
     _finish: trio.Event | None = None
     _clocks: tuple[Clock, ...] = ()
@@ -128,6 +128,10 @@ class Job(Generic[T]):
         self._scope.cancel()
         if not self.finished and self not in self.jobs.running:
             self._end()
+
+    def cancel_own_task(self) -> None:
+        """Cancel the task and nothing else, where a subclass's `cancel` reaches the jobs that this one has started."""
+        Job.cancel(self)
 
     @property
     def cancelled(self) -> bool:

@@ -10,7 +10,7 @@ import trio
 
 from .._base.kinds import SessionErrorKind
 from .._base.world import World
-from .._rig.definitions import ForeignLoop, Loop, Rig
+from .._rig.definitions import AnyLoop, Rig
 from .._rig.limits import Limits
 from .._state.commands import Command, Sent
 from .._state.data import LoopState, State
@@ -78,6 +78,7 @@ class Loops(Protocol):
     def find(self, name: str | None) -> LoopState: ...
     def start(self, name: str, loop_id: str, call_id: str, parent_id: str) -> LoopState: ...
     def post(self, loop_id: str, command: Command) -> None: ...
+    def decide(self, loop_id: str, command: Command) -> Any: ...
     async def send(self, loop_id: str, command: Command, until: Until, sent: Sent | None = None) -> Any: ...
     async def interrupt(self, loop_ids: Iterable[str]) -> bool: ...
 
@@ -85,7 +86,10 @@ class Loops(Protocol):
 class Events(Protocol):
     """How a job waits for the store, and shows subscribers what is not stored."""
 
+    stored: int
+
     def show(self, event: LiveEvent) -> bool: ...
+    def when_stored(self, act: Callable[[], object]) -> None: ...
     def has_ended(self, input_id: str) -> bool: ...
     async def wait_stored(self, seq: int | None = None) -> None: ...
     async def until(self, ready: Callable[[], object]) -> None: ...
@@ -123,7 +127,7 @@ class Site(NamedTuple):
         return self.session.loops.lifecycle.closing
 
     @property
-    def definition(self) -> Loop | ForeignLoop | None:
+    def definition(self) -> AnyLoop | None:
         return definition_of(self.env.rig, self.state, self.loop)
 
 

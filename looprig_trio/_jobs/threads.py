@@ -39,6 +39,7 @@ class Threads:
 
     async def run(self, job: Job[Any], fn: Callable[[], T]) -> T:
         if self._inline:
+            job.has_had_a_thread = True
             return fn()
         with job.off_the_clock():
             await self._slots.acquire()
@@ -48,6 +49,7 @@ class Threads:
             if len(self.abandoned) >= self._limit:
                 raise ToolError(f"Not run: {len(self.abandoned)} earlier calls are still stuck in threads.")
             with wait:
+                job.has_had_a_thread = True
                 limiter: Any = thread
                 # In a list, since Trio refuses a coroutine, which a plain wrapper around an async function returns.
                 [result] = await trio.to_thread.run_sync(lambda: [fn()], abandon_on_cancel=True, limiter=limiter)

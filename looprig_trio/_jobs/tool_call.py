@@ -124,11 +124,13 @@ async def _observed(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | 
 
 async def _run(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Deferred:
     ctx.ran, site, timeout = True, ctx.site, tool.timeout
+    run = partial(tool.run, call.arguments, ctx)
+    run = partial(ctx.run_durably, run) if tool.durable else run
     if timeout is None or (job := current_job.get()) is None:
-        value = await tool.run(call.arguments, ctx)
+        value = await run()
     else:
         with job.deadline(timeout, trio.TooSlowError(f"it timed out after {timeout:g} s.")):
-            value = await tool.run(call.arguments, ctx)
+            value = await run()
     if site.run_id is not None:
         if isinstance(value, Deferred):
             raise ToolError("a hustle cannot wait for a deferred result")

@@ -23,6 +23,7 @@ class Progress:
         self.end: Ending | ev.InputCancelled | None = None
         self.is_final = False  # a failure is not, while it can be retried
         self._turn_id: str | None = None
+        self._is_workflow = False  # whose turn can be retried after later ones
         self._seen_at: float | None = None
 
     def take(self, event: ev.DurableEvent) -> bool:
@@ -40,9 +41,11 @@ class Progress:
                 pass
             case ev.TurnStarted(turn_id=self.input_id) | ev.TurnFoldedInto(input_id=self.input_id):
                 self._turn_id = event.turn_id
+            case ev.WorkflowStarted(turn_id=self._turn_id):
+                self._is_workflow = True
             case ev.TurnStarted() if self.end is not None and self.end.loop_id == event.loop_id:
-                self.is_final = True
-            case ev.TurnRetried(turn_id=self._turn_id):
+                self.is_final = not self._is_workflow
+            case ev.TurnRetried(turn_id=self._turn_id) | ev.InputRequeued(input_id=self.input_id):
                 self.end = None
             case ev.TurnFailed(turn_id=self._turn_id):
                 self.end = event

@@ -6,14 +6,27 @@ from typing import Any, TypeAlias, get_args
 
 from .. import errors
 from .._state.commands import Sent
-from ..command import Answer, Cancel, Claim, Complete, Delete, InterruptAll, Retry, Shutdown, Submit
+from ..command import (
+    Answer,
+    Cancel,
+    Claim,
+    Complete,
+    Delete,
+    InterruptAll,
+    Retry,
+    Schedule,
+    SetValues,
+    Shutdown,
+    Submit,
+    Unschedule,
+)
 from ..errors import LooprigError, ReplayDecodeError
 from ..errors._base import rebuild
 from ..protocols import Mail
 from . import codec
 
 Stop: TypeAlias = InterruptAll | Cancel | Shutdown | Delete
-SessionCommand: TypeAlias = Submit | Retry | Answer | Complete | Claim | Stop
+SessionCommand: TypeAlias = Submit | Retry | Answer | Complete | Claim | SetValues | Schedule | Unschedule | Stop
 
 _KINDS = {kind.__name__: kind for kind in get_args(SessionCommand)}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import msgspec
@@ -10,12 +10,13 @@ import trio
 
 from .._base.kinds import SessionState
 from .._base.logs import log
-from .._state.summary import OpenWait, SummaryDetails
+from .._base.values import NO_VALUES, Values
+from .._state.summary import OpenWait, SummaryDetails, Value
 from ..errors import NewerFormatError, ReplayDecodeError
 from ..event import Gate, Wait
 from ..messages import Usage
 from ..protocols._store import Entry, SessionRow, Summary
-from ..stores._entries import GATE, WAIT, wait_key
+from ..stores._entries import GATE, VALUE, WAIT, wait_key
 from . import codec
 from .journals import Journals
 
@@ -28,9 +29,10 @@ class SessionStatus:
 
     `unfinished` says that restoring it would carry on with some work, or wait for something.
 
-    `waits` are its gates, delayed inputs, deferred calls and children, oldest first. `waiting_for` says in words what
-    holds it up, such as "the model of 'main'", and `waiting_since` from when. `last_failure` is why its last turn
-    failed, if it did. `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
+    `values` are those that `set_values` has given it. `waits` are its gates, delayed inputs, deferred calls, children,
+    schedules and durable functions' waits, oldest first. `waiting_for` says in words what holds it up, such as "the
+    model of 'main'", and `waiting_since` from when. `last_failure` is why its last turn failed, if it did.
+    `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
     `has_mail` says that commands wait in its inbox. `input_hooks` says that its last owner's rig had an `on_input`, and
     `tool_hooks` an `around_tool`.
 
@@ -55,6 +57,7 @@ class SessionStatus:
     input_hooks: bool = False
     tool_hooks: bool = False
     unreadable: str | None = None
+    values: Mapping[str, Any] = attrs.field(default=NO_VALUES, hash=False)
 
 
 def encode_summary(details: SummaryDetails, changes: Mapping[str, Entry | None]) -> Summary:
@@ -68,6 +71,20 @@ def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None
         wait_key(id): Entry(codec.seal(codec.to_fields(each)), GATE if each.gate else None) if each else None
         for id, each in waits.items()
     }
+
+
+def encode_values(values: Mapping[str, str | None]) -> dict[str, Entry | None]:
+    """Return the changes to a session's entries that store these values, and remove those that are `None`."""
+    return {
+        VALUE + key: None if text is None else Entry(codec.seal(codec.to_fields(Value(key, text))))
+        for key, text in values.items()
+    }
+
+
+def values_of(row: SessionRow) -> dict[str, str]:
+    """Decode the values among a row's entries, to their JSON texts. Raises as `details_of` does."""
+    values = (_decode(row, entry.data, Value) for key, entry in row.entries.items() if key.startswith(VALUE))
+    return {each.key: each.text for each in values}
 
 
 def details_of(row: SessionRow) -> SummaryDetails:
@@ -121,7 +138,7 @@ def listed_status(row: SessionRow) -> SessionStatus:
 
 
 def status_of(row: SessionRow, details: SummaryDetails | None = None) -> SessionStatus:
-    """Decode a row's status. It has no waits or gates if the row was read without its entries."""
+    """Decode a row's status. It has no waits, gates or values if the row was read without its entries."""
     details, waits = details or details_of(row), waits_of(row)
     is_parked = details.state in (SessionState.WAITING_ON_GATE, SessionState.WAITING_ON_RESULT)
     return SessionStatus(
@@ -142,4 +159,5 @@ def status_of(row: SessionRow, details: SummaryDetails | None = None) -> Session
         has_mail=row.has_mail,
         input_hooks=details.input_hooks,
         tool_hooks=details.tool_hooks,
+        values=Values(values_of(row)),
     )

@@ -46,7 +46,8 @@ class _Reading:
             self._before_turn[loop.id] = self._now(loop)
 
     def _now(self, loop: LoopState) -> ForkPoint:
-        return ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, self.state.usage)
+        values = tuple(self.state.values.items())
+        return ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, self.state.usage, values=values)
 
     @property
     def loop(self) -> LoopState:
@@ -104,4 +105,6 @@ async def read_for_fork(
         messages.append(message)
     withdrawn = tuple(position for position in reading.withdrawn() if point.upto <= position < point.length)
     answering = point.answering if find_loop(rig, point.answering) else ""
+    if reading.mark is None:  # a running turn is left out, but not a tenant that was set meanwhile
+        point = attrs.evolve(point, values=tuple(reading.state.values.items()))
     return tuple(messages), attrs.evolve(point, source=source, before=before, answering=answering, withdrawn=withdrawn)

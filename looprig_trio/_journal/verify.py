@@ -12,7 +12,7 @@ from ..protocols import SessionRow
 from . import codec
 from .journals import Journals
 from .replay import fold_stored, read_snapshot
-from .status import encode_waits, status_of, waits_of
+from .status import encode_values, encode_waits, status_of, values_of, waits_of
 
 _MOST_PROBLEMS = 20
 _FIRST_FORMAT_WITH_CHILD_WAITS = 3
@@ -147,7 +147,9 @@ class _Check:
             ids = [id for id in ids if state.waits[id].kind is not WaitKind.CHILD]
             agrees |= row.summary.due == 0  # its writer could take a session that only waits for one with work to do
         waits = {id: open_wait(state, id) for id in ids}
-        tags = [{key: each and each.tag for key, each in them.items()} for them in (row.entries, encode_waits(waits))]
+        entries = encode_waits(waits) | encode_values(state.values)
+        tags = [{key: each and each.tag for key, each in them.items()} for them in (row.entries, entries)]
+        agrees &= values_of(row) == state.values
         return agrees and tags[0] == tags[1] and {each.wait.id: each for each in waits_of(row)} == waits
 
     def _note(self, seq: int, error: LooprigError) -> None:

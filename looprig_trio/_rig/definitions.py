@@ -12,10 +12,12 @@ import attrs
 
 from .._base.kinds import Access, Lane
 from ..errors import DefinitionError
-from ..protocols import Engine, Model, Tool, Toolset
+from ..messages import UserMessage
+from ..protocols import Engine, Model, Tool, ToolContext, Toolset
 from ..protocols._access import Requirement
 from .limits import KIB, MIB, Limits, count, seconds
 from .schema import Shape
+from .stored import hint_of, is_async, shape_for, value_of
 
 DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
 
@@ -164,6 +166,35 @@ class ForeignLoop:
         need(isinstance(self.engine, str) and self.engine, "engine", "must be a key of Rig.engines")
 
 
+@attrs.frozen(eq=False)
+class Workflow:
+    """A loop with no model: each input runs the durable function `fn(input, ctx)` as one turn.
+
+    `input` is the text, or is read from JSON by its annotation; as a `UserMessage` it has the attachments too. What
+    `fn` returns is the reply's `output`. `delegates` names the loops that `ctx.ask` may start, and `description` is
+    shown to the models that may start this one.
+    """
+
+    name: str
+    fn: Callable[[Any, ToolContext], Awaitable[Any]]
+    delegates: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_delegates)
+    description: str = attrs.field(default="", kw_only=True)
+    _input: Any = attrs.field(default=None, init=False, repr=False)
+    _shape: Shape | None = attrs.field(default=None, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name)
+        fits = callable(self.fn) and is_async(self.fn) and _takes(self.fn, 2)
+        need(fits, "fn", f"must be an async function of (input, ctx); got {self.fn!r:.200}")
+        need(isinstance(self.description, str), "description", "must be text")
+        hint = hint_of(self.fn, parameter=0)
+        object.__setattr__(self, "_input", hint if hint in (str, UserMessage) else shape_for(hint) or str)
+        object.__setattr__(self, "_shape", shape_for(hint_of(self.fn)))
+
+
+AnyLoop: TypeAlias = Loop | ForeignLoop | Workflow
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Hustle:
     """A bounded side call to a model, outside every conversation.
@@ -198,6 +229,7 @@ class Hustle:
             if not isinstance(tool, Tool):
                 raise DefinitionError("tools", _not_a_tool(tool))
             need(not tool.approval, "tools", f"{tool.name!r} needs approval, and a hustle opens no gate")
+            need(not tool.durable, "tools", f"{tool.name!r} is durable, and a hustle stores no steps")
         _check_unique("tools", [tool.name for tool in self.tools])
         if self.output is not None:
             object.__setattr__(self, "_shape", Shape(self.output, "output"))
@@ -232,7 +264,7 @@ class Rig:
     `hooks` are objects with any of the methods of `protocols.Hooks`. The first is outermost.
     """
 
-    loops: tuple[Loop | ForeignLoop, ...]
+    loops: tuple[AnyLoop, ...]
     hustles: tuple[Hustle, ...]
     limits: Limits
     access: Policy | None
@@ -242,7 +274,7 @@ class Rig:
 
     def __init__(
         self,
-        *loops: Loop | ForeignLoop,
+        *loops: AnyLoop,
         hustles: Iterable[Hustle] = (),
         limits: Limits = Limits(),  # noqa: B008 (frozen)
         access: Policy | None = None,
@@ -254,8 +286,8 @@ class Rig:
         for hook in hooks:
             _check_hook(hook)
         need(loops, "loops", "a rig needs at least one loop")
-        loops_fit = all(isinstance(loop, Loop | ForeignLoop) for loop in loops)
-        need(loops_fit, "loops", "must be Loops or ForeignLoops, each an argument of its own: Rig(first, second)")
+        loops_fit = all(isinstance(loop, AnyLoop) for loop in loops)
+        need(loops_fit, "loops", "must be Loops, Workflows or ForeignLoops, each an argument: Rig(first, second)")
         need(all(isinstance(hustle, Hustle) for hustle in hustles), "hustles", "must be Hustles")
         need(isinstance(limits, Limits), "limits", f"must be a Limits; got {limits!r}")
         need(isinstance(workspace, Workspace | None), "workspace", f"must be a Workspace; got {workspace!r}")
@@ -283,7 +315,7 @@ class Rig:
         self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks)
 
 
-def find_loop(rig: Rig, name: str) -> Loop | ForeignLoop | None:
+def find_loop(rig: Rig, name: str) -> AnyLoop | None:
     return next((loop for loop in rig.loops if loop.name == name), None)
 
 
@@ -291,6 +323,18 @@ def hooks_for(rig: Rig, method: str) -> list[Callable[..., Any]]:
     return [found for hook in rig.hooks if (found := getattr(hook, method, None)) is not None]
 
 
-def shape_of(definition: Loop | Hustle) -> Shape | None:
-    """The shape that the answers of a loop or a hustle have to fit, if it has an `output` type."""
+def shape_of(definition: Loop | Workflow | Hustle) -> Shape | None:
+    """The shape that the answers of a loop or a hustle have to fit, if it has a type for them."""
     return definition._shape
+
+
+def input_of(workflow: Workflow, message: UserMessage) -> Any:
+    """What a workflow's function gets for a message. `ValueError` says where that does not fit its annotation."""
+    if workflow._input is UserMessage:
+        return message
+    return message.text if workflow._input is str else value_of(message.text, workflow._input)
+
+
+def input_schema(workflow: Workflow) -> dict[str, Any] | None:
+    """The schema of a workflow's input, unless that is text."""
+    return workflow._input.schema if isinstance(workflow._input, Shape) else None

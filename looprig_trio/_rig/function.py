@@ -18,6 +18,7 @@ from .hints import metadata_of, resolve, signature_of
 from .limits import check_seconds
 from .parameters import BadArgumentsError, Parameters
 from .settled import SettledValues
+from .stored import is_async
 
 __all__ = ["BadArgumentsError", "FunctionTool", "tool"]
 
@@ -62,7 +63,7 @@ class _Function:
         body = self.source if inspect.isroutine(self.source) else type(self.source).__call__
         generates = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
         need(not generates, field, "must return its result; use ctx.progress() in place of yield")
-        self._is_async = inspect.iscoroutinefunction(body)
+        self._is_async = is_async(fn)
         self._owner = self.source if inspect.isclass(self.source) else body
         self._signature = signature_of(fn)
         self._fixed = fn.keywords if isinstance(fn, partial) else {}  # these are not the model's to choose
@@ -182,6 +183,7 @@ def tool(
     approval: bool = False,
     prepare: Callable[..., Request | Awaitable[Request]] | None = None,
     sequential: bool = False,
+    durable: bool = False,
     timeout: float | None = None,
     strict: bool = False,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
@@ -194,6 +196,7 @@ def tool(
     approval: bool = False,
     prepare: Callable[..., Request | Awaitable[Request]] | None = None,
     sequential: bool = False,
+    durable: bool = False,
     timeout: float | None = None,
     strict: bool = False,
 ) -> Any:
@@ -204,6 +207,7 @@ def tool(
     - `prepare`: takes any of the tool's parameters, by name, and returns a `tools.Request`. It may be
       async; a plain one runs on the Trio thread, so it must not block.
     - `sequential`: a call runs with no other call of its step beside it.
+    - `durable`: an async function that runs again after a restore, and remembers its steps; see `ToolContext.step`.
     - `timeout`: after this many seconds the call is cancelled, and its result is `unknown`.
     - `strict`: arguments are not coerced, so `"3"` is no `int` and `null` does not stand for a default.
 
@@ -215,6 +219,7 @@ def tool(
 
     def decorate(fn: Callable[..., Any], prepare: Callable[..., Any] | None = prepare) -> FunctionTool[..., Any]:
         function = _Function(fn, "tool")
+        need(not durable or is_async(fn), "durable", "needs an async function")
         tool_name = name or getattr(function.source, "__name__", type(fn).__name__)
         check_tool_name(tool_name)
         docstring = inspect.getdoc(function.source) or ""
@@ -241,6 +246,7 @@ def tool(
             idempotent=idempotent,
             approval=approval,
             sequential=sequential,
+            durable=durable,
             timeout=timeout,
         )
 

@@ -73,6 +73,12 @@ class Limits:
     hook_timeout: float = seconds(60.0)
     gate_timeout: float | None = seconds(None)
 
+    durable_steps: int = count(100_000)
+    step_result_bytes: int = count(MIB, least=64)
+    session_values: int = count(100)
+    value_bytes: int = count(64 * KIB)
+    schedules: int = count(100)
+
     delegation_depth: int = count(3)
     busy_children: int = count(64)
     follow_ups: int = count(100, least=0)

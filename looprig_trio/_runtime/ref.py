@@ -9,6 +9,7 @@ import trio
 
 from .._actors.hub.subscription import Subscription
 from .._base.interrupts import protected
+from .._jobs.reply import End
 from .._jobs.site import Until
 from .._journal.mail import SessionCommand
 from .._journal.reader import Reader
@@ -17,7 +18,6 @@ from .._journal.transcript import read_history
 from .._rig.limits import check_seconds
 from .._session.checks import check_count
 from .._session.handle import Session
-from .._session.reply import End
 from .._session.verbs import Ticket, Verbs
 from ..command import Cancel, Submit
 from ..errors import (
@@ -37,7 +37,7 @@ class SessionRef(Verbs):
     """A session, whoever owns it and however often it restarts. `Runtime.ref` makes one, and it never goes stale.
 
     Its methods have the arguments, results and errors of `Session`'s, but never raise `LeaseHeldError`. Beside those:
-    `SessionNotFoundError`, which `submit` and `ask`, since they create it, raise only if it is deleted meanwhile;
+    `SessionNotFoundError`, though `submit`, `ask`, `set_values` and `schedule` create a session that does not exist;
     `InboxFullError`, which says to try again; `SessionError` once this runtime is closing; and `StoreError` after an
     outage as long as a lease, `uncertain` if the command may still take effect. An error that has come through the
     inbox has no `cause`.

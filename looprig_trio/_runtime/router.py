@@ -15,22 +15,22 @@ import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
+from .._jobs.reply import End
 from .._jobs.site import Until
 from .._journal.inputs import Positions, read_progress
 from .._journal.journals import Journals
 from .._journal.mail import SessionCommand, Stop, decode_outcome
 from .._journal.reader import Reader
-from .._journal.status import details_of, status_of
+from .._journal.status import details_of, status_of, values_of
 from .._rig.definitions import hooks_for
 from .._rig.limits import Limits
 from .._session.checks import Checks
 from .._session.deps import Deps
 from .._session.open_session import OpenSession
 from .._session.opening import RESTORE, Opening
-from .._session.reply import End
 from .._session.screening import Screener, has_typed_text, screen_submit
 from .._state.sizes import too_large, within
-from ..command import Answer, Complete, InterruptAll, Retry, Submit
+from ..command import Answer, Complete, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
 from ..errors import (
     GuardError,
     InboxFullError,
@@ -52,12 +52,13 @@ from .watcher import StoreWatcher
 
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 0.5
 _CREATE = Opening(create=True, resume=True)
+_Creating = Submit | SetValues | Schedule
 
 
 def _check_hooks(command: SessionCommand, row: SessionRow) -> None:
     """Refuse what the hooks of the session's last owner have to see, before it goes into the inbox."""
     owner = details_of(row)
-    is_typed = isinstance(command, Submit) or (isinstance(command, Answer) and has_typed_text(command))
+    is_typed = isinstance(command, Submit | Schedule) or (isinstance(command, Answer) and has_typed_text(command))
     hooks = "input" if owner.input_hooks and is_typed else None
     if owner.tool_hooks and isinstance(command, Complete):
         hooks = "tool"
@@ -114,16 +115,17 @@ class Router:
                 holder = None if self.here(id) else (await Reader(self.journals, id).row()).holder
             if holder is None:
                 raise refusal
-        if self._screens_input and self.sessions is not None and isinstance(command, Submit):
-            command = await screen_submit(id, self.sessions.services.rig, self.sessions.services.jobs, command)
+        if self._screens_input and self.sessions is not None and isinstance(command, Submit | Schedule):
+            services, values = self.sessions.services, await self._values(id)
+            command = await screen_submit(id, services.rig, services.jobs, command, values)
         delivery = Delivery()
         try:
             while True:
                 # Opening takes time, after which work starts and waits expire. A command that stops work or ends a
                 # wait goes into the inbox first, which is applied before either.
-                creates = isinstance(command, Submit) and self.sessions is not None and not delivery.in_doubt
+                creates = isinstance(command, _Creating) and self.sessions is not None and not delivery.in_doubt
                 session = self.here(id)
-                if session is None and isinstance(command, Submit | Retry):
+                if session is None and isinstance(command, _Creating | Retry | Unschedule):
                     session = await self._reach(id, creates=creates)
                 if session is None:
                     try:
@@ -270,6 +272,14 @@ class Router:
         assert isinstance(applied, CommandApplied)
         return decode_outcome(applied.outcome_json), reader.incarnation
 
+    async def _values(self, id: str) -> dict[str, str]:
+        """A session's values, for hooks that run outside it."""
+        if (session := self.here(id)) is not None:
+            return session.hub.values
+        with suppress(SessionNotFoundError):
+            return values_of(await self.journals.ride_out(partial(self.journals.row, id, entries=True)))
+        return {}
+
     def _screener(self, id: str, sessions: Sessions) -> Screener:
         services = sessions.services
 
@@ -280,4 +290,4 @@ class Router:
             session = self.here(id)
             return session.env.deps if session else await Deps(services, id, services.jobs).get()
 
-        return Screener(id, services.rig, services.jobs, claim, get_deps)
+        return Screener(id, services.rig, services.jobs, claim, get_deps, partial(self._values, id))

@@ -7,18 +7,22 @@ from typing import Any
 import attrs
 
 from .._base.kinds import Decision, GateErrorKind, SessionErrorKind
+from .._base.step_ids import is_step_id
 from .._base.text import dump_json
 from .._base.world import World
 from .._jobs.results import parts_of
 from .._journal import codec
 from .._rig.limits import Limits
+from .._rig.stored import changes_of, json_of, message_of
 from .._state import results
-from ..command import Answer, Complete, Submit
+from .._state.schedules import next_time
+from ..command import Answer, Complete, Schedule, SetValues, Submit, Unschedule
 from ..errors import GateError, InputTooLargeError, InvalidArgumentError, SessionError
-from ..messages import Content, Document, Image, ToolResult, UserMessage
+from ..messages import Document, Image, ToolResult
 from ..protocols import Deferred, Instrument
 
 _LONGEST_DELAY = 1e10  # three centuries
+_LONGEST_CRON = 1000
 
 
 def digest_of(result: ToolResult) -> str:
@@ -48,15 +52,13 @@ class Checks:
             raise SessionError(failure, "no id could be made", error) from error
         return text
 
-    def submit(
-        self, input: Content | UserMessage, key: str | None, context: Any, steer: bool, loop: str | None, delay: float
-    ) -> Submit:
+    def submit(self, input: Any, key: str | None, context: Any, steer: bool, loop: str | None, delay: float) -> Submit:
         self._check_parts(input)
         try:
-            message = input if type(input) is UserMessage else UserMessage(input)  # type: ignore[arg-type]
+            message = message_of(input)
             context_json = None if context is None else dump_json(context)
         except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"input is text or parts, and context is JSON: {error}") from None
+            raise InvalidArgumentError(f"input is text, parts or a record, and context is JSON: {error}") from None
         if key is not None and not isinstance(key, str):
             raise InvalidArgumentError(f"key must be text; got {key!r}")
         if not (type(delay) in (int, float) and 0 <= delay < _LONGEST_DELAY):
@@ -72,9 +74,34 @@ class Checks:
             trace=None if self.instrument is None else self.instrument.trace_context(),
         )
 
+    def set_values(self, values: Mapping[str, Any]) -> SetValues:
+        return SetValues(self.world.new_token(), changes_of(values))
+
+    def schedule(self, name: str, input: Any, cron: str, tz: str) -> Schedule:
+        self.unschedule(name)
+        if not (isinstance(cron, str) and isinstance(tz, str) and len(cron) + len(tz) <= _LONGEST_CRON):
+            raise InvalidArgumentError(
+                f"cron and tz are text, such as '0 9 * * MON' and 'UTC'; got {(cron, tz)!r:.200}"
+            )
+        next_time(cron, tz, self.world.now())
+        self._check_parts(input)
+        try:
+            return Schedule(name, message_of(input), cron, tz)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"input is text, parts or a record: {error}") from None
+
+    def unschedule(self, name: str) -> Unschedule:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 100):
+            raise InvalidArgumentError(f"a schedule's name is 1 to 100 printable characters; got {name!r:.150}")
+        return Unschedule(name)
+
     def _check_parts(self, parts: object) -> None:
         """Refuse too many parts before they are built, since each costs far more than its few bytes."""
-        if not isinstance(parts, str | bytes) and isinstance(parts, Sized) and len(parts) > self.limits.input_parts:
+        if (
+            not isinstance(parts, str | bytes | dict)
+            and isinstance(parts, Sized)
+            and len(parts) > self.limits.input_parts
+        ):
             raise InputTooLargeError(len(parts), self.limits.input_parts, "parts")
 
     def answer(
@@ -108,7 +135,12 @@ class Checks:
             raise InvalidArgumentError(f"complete() takes the id of a call; got a {type(call_id).__name__}")
         if isinstance(result, Deferred) or (error is not None and (result is not None or not isinstance(error, str))):
             raise InvalidArgumentError("complete() takes a result, or error= with text, and not both")
-        if isinstance(result, list | tuple) and result and isinstance(result[0], Image | Document):
+        if is_step_id(call_id):
+            try:
+                result = json_of(result)
+            except ValueError as problem:
+                raise InvalidArgumentError(f"a step takes a JSON value: {problem}") from None
+        elif isinstance(result, list | tuple) and result and isinstance(result[0], Image | Document):
             self._check_parts(result)
         # Whole, so that its digest is the same from every sender. The owner cuts it to size.
         given = ToolResult(call_id, parts_of(result)) if error is None else results.error(call_id, error)

@@ -1,6 +1,6 @@
 """What a user holds of a session."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,6 +10,7 @@ from .._actors.hub.subscription import Subscription
 from .._actors.lane.lanes import do_nothing
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
+from .._base.values import Values
 from .._jobs.jobs import current_job
 from .._rig.limits import check_seconds, shutdown_bound
 from ..errors import CallerCancelledError, SessionError, SessionStoppedError, ShutdownReentryError, WorkspaceError
@@ -49,6 +50,11 @@ class Session(LocalVerbs):
     def usage(self) -> Usage:
         """The tokens that all its loops and hustles have used since it was created."""
         return self._hub.summary.usage
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """Its values, as far as is stored."""
+        return Values(self._hub.values)
 
     @property
     def idle(self) -> bool:

@@ -15,6 +15,7 @@ from .._actors.loop.step import load_tools
 from .._base.interrupts import protected
 from .._base.kinds import GateErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.step_ids import call_of, is_step_id
 from .._jobs import results
 from .._jobs.access import check_against_schema, screen
 from .._jobs.approved import Approved
@@ -29,7 +30,7 @@ from .._state.edits import edited
 from .._state.inputs import key_conflict, queued_by
 from .._state.sizes import fit, within
 from .._state.waits import answer
-from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Submit
+from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
 from ..errors import GateError, LooprigError, ToolError
 from ..event import Gate, InputAccepted, Requirement
 from .checks import digest_of
@@ -38,6 +39,7 @@ from .screening import Screener, screen_submit
 from .services import Services
 
 T = TypeVar("T")
+C = TypeVar("C", Submit, Schedule)
 
 
 @protected
@@ -62,11 +64,15 @@ class Intake:
         match command:
             case Submit():
                 if state.input_hooks and not command.screened and state.position_of(command.input_id) is None:
-                    jobs, env, command = self._services.jobs, self._env, within(command, self._env.limits)
-                    command = await self._until_closed(partial(screen_submit, env.session_id, env.rig, jobs, command))
+                    command = await self._screened(command)
                 if command.key in state.keys and state.keys[command.key] in state.archived:
                     return await self._repeat_of_archived(command, state.keys[command.key])
                 return await loops.send(loops.find(command.loop or None).id, command, until, sent)
+            case Schedule():
+                command = await self._screened(command) if state.input_hooks and not command.screened else command
+                return await loops.send(loops.find(None).id, command, until, self._dated(sent))
+            case SetValues() | Unschedule():
+                return await loops.send(loops.find(None).id, command, until, sent)
             case InterruptAll():
                 for each in queued_by(state, sent) if command.queued and sent else ():
                     await loops.send(each.loop_id, Cancel(each.input_id), Until.DECIDED)
@@ -78,15 +84,22 @@ class Intake:
                 loop_id = state.inputs[id].accepted.loop_id if id in state.inputs else loops.first_id
                 return await loops.send(loop_id, command, until, sent)
             case Answer() | Complete() | Claim():
-                return await self._to_a_wait(
-                    command, until, sent if sent and sent.time else Sent(0, self._env.world.now())
-                )
+                return await self._to_a_wait(command, until, self._dated(sent))
         raise AssertionError("a shutdown or a deletion goes to the supervisor")
 
     def close(self) -> None:
         """Cancel the commands that user code is still checking. They have had no effect, so nobody has to wait."""
         for scope in self._waits_for_jobs:
             scope.cancel()
+
+    def _dated(self, sent: Sent | None) -> Sent:
+        return sent if sent and sent.time else Sent(0, self._env.world.now())
+
+    async def _screened(self, command: C) -> C:
+        env, jobs, command = self._env, self._services.jobs, within(command, self._env.limits)
+        return await self._until_closed(
+            lambda: screen_submit(env.session_id, env.rig, jobs, command, self._state.values)
+        )
 
     async def _until_closed(self, user_code: Callable[[], Awaitable[T]]) -> T:
         self._loops.check_open()
@@ -121,13 +134,17 @@ class Intake:
         async def get_deps() -> Any:
             return env.deps
 
+        async def get_values() -> dict[str, str]:
+            return state.values
+
         if env.rig.hooks:
             claim = partial(self._to_a_wait, until=until, sent=sent)
-            screener = Screener(env.session_id, env.rig, env.jobs, claim, get_deps)
+            screener = Screener(env.session_id, env.rig, env.jobs, claim, get_deps, get_values)
             command = await self._until_closed(partial(screener.screened, within(command, env.limits)))
         if isinstance(command, Complete):
             return await self._loops.send(self._loop_of(command.result.call_id), command, until, sent)
-        if command.arguments_json is not None and (gate := state.gates.get(command.gate_id)) is not None:
+        gate = None if is_step_id(command.gate_id) else state.gates.get(command.gate_id)  # an approval has no tool
+        if command.arguments_json is not None and gate is not None:
             # Rules are pure, so asking one changes nothing. The loop decides again, and its word counts.
             _, outcome = answer(state, command, sent, env.limits)
             if not isinstance(outcome, LooprigError):
@@ -138,7 +155,8 @@ class Intake:
         """The loop that has this gate or call. Any loop can refuse one that is not open."""
         if id in self._state.waits:
             return self._state.waits[id].loop_id
-        return found[0].id if (found := self._state.find_call(id)) else self._loops.first_id
+        found = self._state.find_call(call_of(id) if is_step_id(id) else id)
+        return found[0].id if found else self._loops.first_id
 
     async def _screen_edit(self, gate: Gate, arguments_json: str) -> tuple[Requirement, ...]:
         """Screen edited arguments as if the model had asked for them, so that an edit cannot get past a deny."""

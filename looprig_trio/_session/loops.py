@@ -100,6 +100,24 @@ class Loops:
         """Send a command, and do not wait."""
         self._deliver(loop_id, Request(command))
 
+    def decide(self, loop_id: str, command: Command) -> Any:
+        """Have a loop decide a job's command in the caller's own task. Returns the outcome, or raises the refusal.
+
+        Nothing can then come between a step's end and its record, or between that and the next step's start.
+        """
+        if loop_id not in self.state.loops:
+            raise forgotten_child()
+        request, seq = Request(command, decided=trio.Event()), self.state.seq
+        try:
+            (self._actors.get(loop_id) or self._new_actor(loop_id)).take(request)
+        except Exception as error:  # its state cannot be trusted, and the job that called must not hide that
+            self._hub.fail(LoopTerminatedError(loop_id, error))
+        if self.state.seq > seq:
+            self._deliver(loop_id, None)
+        if isinstance(request.outcome, LooprigError):
+            raise request.outcome
+        return request.outcome
+
     async def interrupt(
         self, loop_ids: Iterable[str], sent_at: int | None = None, *, even_closing: bool = False
     ) -> bool:
@@ -133,8 +151,10 @@ class Loops:
     def published(self, loop_id: str, event: ev.DurableEvent, cause: BaseException | None) -> None:
         """Wake whoever else has to know of a loop's event."""
         loops = self.state.loops
-        if isinstance(event, ev.GateResolved | ev.InputCancelled) and event.loop_id != loop_id:
+        if isinstance(event, ev.LoopEvent) and event.loop_id != loop_id:
             self._deliver(event.loop_id, None)
+        if isinstance(event, ev.StepWithdrawn) and event.step_id in self.state.delegations:
+            self._deliver(self.state.delegations[event.step_id].child_id, None)
         if isinstance(event, ev.InputAccepted | ev.InputCancelled | Ending) and (parent_id := loops[loop_id].parent_id):
             self._deliver(parent_id, None)
         if isinstance(event, ev.Compacted):
@@ -159,13 +179,16 @@ class Loops:
         if not acknowledges:  # otherwise its answer to `Stop` carries the error
             self._on_crash(crash, self.state.loops[crash.loop_id].parent_id is not None)
 
+    def _new_actor(self, loop_id: str) -> LoopActor:
+        site = Site(self._env, self._session, self.state.loops[loop_id], None)
+        return LoopActor(site, self._hub, self, self._crashes.get(loop_id))
+
     def _deliver(self, loop_id: str, request: Request | None, *, priority: bool = False) -> None:
         actor = self._actors.get(loop_id)
         if actor is not None and not actor.ref.exited:
             actor.ref.post(request, priority=priority)
         elif loop_id in self.state.loops:
-            site = Site(self._env, self._session, self.state.loops[loop_id], None)
-            actor = LoopActor(site, self._hub, self, self._crashes.get(loop_id))
+            actor = self._new_actor(loop_id)
             if not self.lifecycle.closing:  # no task starts after the latch, or teardown would not know of it
                 self._actors[loop_id] = actor
                 actor.start().post(request, priority=priority)

@@ -17,6 +17,7 @@ from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.kinds import StopReason
 from .._jobs.context import LoopScope
 from .._jobs.jobs import Jobs
+from .._jobs.reply import End
 from .._jobs.resources import Resources
 from .._jobs.site import Environment, Lifecycle, Site, Until
 from .._journal.inputs import read_progress
@@ -36,7 +37,6 @@ from .failures import Failures
 from .inbox import InboxReader
 from .intake import Intake
 from .loops import Loops
-from .reply import End
 from .screening import screen_submit
 from .services import Services
 from .verbs import Ticket, Verbs
@@ -138,7 +138,8 @@ class OpenSession:
         if self.lifecycle.closing and all(actor.loop is not site.loop for actor in self.loops.live_actors()):
             raise self.loops.why_closing()  # but not a straggler, which no phase of teardown waits for
         if self.state.input_hooks and self.state.position_of(input_id) is None:
-            command = await screen_submit(self.id, self.env.rig, self.env.jobs, within(command, self.env.limits))
+            env, command = self.env, within(command, self.env.limits)
+            command = await screen_submit(self.id, env.rig, env.jobs, command, self.state.values)
         await self.loops.send(loop.id, command, Until.STORED)
         return Ticket(LocalVerbs(self), input_id)
 

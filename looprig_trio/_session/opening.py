@@ -9,6 +9,7 @@ import trio
 from .._base.kinds import SessionErrorKind
 from .._base.logs import log
 from .._base.text import printable
+from .._base.values import NO_VALUES
 from .._jobs.hooks import InputContext, screen_input
 from .._jobs.jobs import Jobs
 from .._jobs.suspects import PATIENCE_SECONDS
@@ -158,7 +159,7 @@ async def _note(services: Services, id: str, setback: Setback | None) -> None:
 async def screen_history(services: Services, id: str, jobs: Jobs, history: tuple[Message, ...]) -> tuple[Message, ...]:
     """An imported conversation, with each of the user's messages as the rig's input hooks leave it."""
     rig = services.rig
-    ctx = InputContext(id, rig.loops[0].name, None)
+    ctx = InputContext(id, rig.loops[0].name, None, NO_VALUES)
     return tuple(
         [await screen_input(rig, jobs, each, ctx) if isinstance(each, UserMessage) else each for each in history]
     )

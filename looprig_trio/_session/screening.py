@@ -4,30 +4,34 @@ The runtime that sends the command does this, so that the inbox never holds what
 a command that nobody has screened. Hooks take time, so an answer or a result first claims its wait, against expiry.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.text import parse_json
+from .._base.values import Values
 from .._jobs import hooks
 from .._jobs.jobs import Jobs
 from .._jobs.site import closing_error
 from .._jobs.tool_call import refused, through_hooks
 from .._rig.definitions import Rig, hooks_for
 from .._state.sizes import fit
-from ..command import Answer, Claim, Complete, Submit
+from ..command import Answer, Claim, Complete, Schedule, Submit
 from ..errors import GuardError
 from ..messages import ToolCall, ToolResult, UserMessage
+
+C = TypeVar("C", bound=Submit | Schedule)
 
 _TEXTS_IN_AN_ANSWER = 3
 _DELIVERY_SECONDS = 15  # for a claim's outcome to reach the sender, and the command to come back
 
 
-async def screen_submit(session_id: str, rig: Rig, jobs: Jobs, command: Submit) -> Submit:
-    ctx = hooks.InputContext(session_id, command.loop or rig.loops[0].name, command.context_json)
+async def screen_submit(session_id: str, rig: Rig, jobs: Jobs, command: C, values: Mapping[str, str]) -> C:
+    loop, context_json = (command.loop, command.context_json) if isinstance(command, Submit) else ("", None)
+    ctx = hooks.InputContext(session_id, loop or rig.loops[0].name, context_json, Values(values))
     message = await hooks.screen_input(rig, jobs, command.message, ctx)
     return attrs.evolve(command, message=message, screened=True)
 
@@ -45,6 +49,7 @@ class Screener:
     jobs: Jobs
     claim: Callable[[Claim], Awaitable[dict[str, Any] | None]]
     get_deps: Callable[[], Awaitable[Any]]
+    get_values: Callable[[], Awaitable[Mapping[str, str]]]
 
     async def screened(self, command: Answer | Complete) -> Answer | Complete:
         """The command as the hooks leave it."""
@@ -60,7 +65,7 @@ class Screener:
         seconds = _TEXTS_IN_AN_ANSWER * len(hooks_for(self.rig, "on_input")) * limits.hook_timeout
         facts = await self.claim(Claim(answer.gate_id, seconds + _DELIVERY_SECONDS))
         assert facts is not None  # the claim of an unknown gate is refused
-        ctx = hooks.InputContext(self.session_id, facts["loop"], facts["context_json"])
+        ctx = hooks.InputContext(self.session_id, facts["loop"], facts["context_json"], Values(await self.get_values()))
 
         async def screen(text: str | None) -> str | None:
             return text and (await hooks.screen_input(self.rig, self.jobs, UserMessage(text), ctx)).text
@@ -79,8 +84,9 @@ class Screener:
         if (facts := await self.claim(Claim(id, seconds + _DELIVERY_SECONDS, command.digest))) is None:
             return Complete(ToolResult(id, ()), command.digest, screened=True)  # a repeat, known by its digest alone
         call, deps = ToolCall(**facts["call"]), await self.get_deps()
+        values = Values(await self.get_values())
         ctx = hooks.ResultContext(
-            self.session_id, facts["loop"], facts["context_json"], deps, call_id=id, limits=limits
+            self.session_id, facts["loop"], facts["context_json"], values, deps, call_id=id, limits=limits
         )
 
         async def run() -> ToolResult:

@@ -8,14 +8,14 @@ import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import Decision
+from .._jobs.reply import End, reply_of
 from .._journal.mail import SessionCommand
 from .._rig.definitions import Rig
 from ..command import Cancel, InterruptAll, Retry, Submit
 from ..errors import TurnFailedError
 from ..event import TurnFailed
-from ..messages import Content, UserMessage
+from ..protocols._reply import Reply
 from .checks import Checks
-from .reply import End, Reply, reply_of
 
 
 @protected
@@ -59,8 +59,10 @@ class Ticket:
     async def retry(self) -> None:
         """Continue a failed turn from its last step, with fresh limits. `reply()` then waits for it again.
 
-        Raises `RetryError` if it did not fail, if the loop has begun another turn since, or if it is a child's whose
-        parent no longer waits for it. After a cancellation the turn may or may not go on.
+        A workflow's runs again only the steps and children whose errors ended it, and no step that is unknown.
+
+        Raises `RetryError` if it did not fail, if a conversation has begun another turn since, or if it is a child's
+        whose parent no longer waits for it. After a cancellation the turn may or may not go on.
         """
         await self._issuer._send(Retry(self.id))
 
@@ -79,7 +81,7 @@ class Verbs(ABC):
 
     async def submit(
         self,
-        input: Content | UserMessage,
+        input: Any,
         *,
         key: str | None = None,
         context: Any = None,
@@ -90,19 +92,22 @@ class Verbs(ABC):
     ) -> Ticket:
         """Give a loop some input, and return once that is stored.
 
+        The input is text, parts or a `UserMessage`. A dict, or an instance of a dataclass, attrs or pydantic class, is
+        sent as its JSON text.
+
         The same `key` gives the same ticket, for good. `context` is JSON for tools. `steer` folds the input
         into the running turn at its next step. `loop` names the loop; the default is the first. With
         `delay`, the input joins the queue after that many seconds, in whichever runtime then has the session.
 
         Raises `TurnRejectedError` if it is refused, and `InvalidArgumentError` or a subclass if it is too large, is
-        not text and parts, or has the key of another input; `GuardError` if a hook refuses it.
+        none of those, or has the key of another input; `GuardError` if a hook refuses it.
         A cancelled call may have stored it.
         """
         return Ticket(self, *await self._send(self._checks.submit(input, key, context, steer, loop, delay), unscreened))
 
     async def ask(
         self,
-        input: Content | UserMessage,
+        input: Any,
         *,
         key: str | None = None,
         context: Any = None,
@@ -159,8 +164,32 @@ class Verbs(ABC):
 
         The first wins. Repeating it is fine. Raises `CompletionError` for another result, and for a call that has
         not started or has ended. One that comes while the tool still runs counts if the tool defers or is lost.
+
+        With the id of a step, it gives a `ctx.receive` its JSON value, or settles a step whose outcome is unknown: with
+        its result if it happened, and with `error` if it did not.
         """
         await self._send(self._checks.complete(call_id, result, error), unscreened)
+
+    async def set_values(self, /, **values: Any) -> None:
+        """Change the session's values, which are JSON. `None` removes a key, and the last write wins.
+
+        Raises `InvalidArgumentError` for what is not JSON, or is over a limit. A cancelled call may have stored them.
+        """
+        await self._send(self._checks.set_values(values))
+
+    async def schedule(self, name: str, input: Any, *, cron: str, tz: str = "UTC", unscreened: bool = False) -> None:
+        """Submit `input` to the first loop at each time of the `cron` line, in the time zone `tz`.
+
+        An identical schedule changes nothing, and another of this name replaces it. Times that were missed give one
+        input, and a time is skipped while the last input is still queued. Input hooks see the input once, now.
+
+        Raises `InvalidArgumentError` for a bad line or zone, and otherwise as `submit` does.
+        """
+        await self._send(self._checks.schedule(name, input, cron, tz), unscreened)
+
+    async def unschedule(self, name: str) -> bool:
+        """Remove a schedule, and say whether there was one. An input that it has queued stays."""
+        return bool(await self._send(self._checks.unschedule(name)))
 
     async def interrupt(self) -> bool:
         """Stop for good every turn that is running now, and say whether there was one.

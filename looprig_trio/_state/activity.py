@@ -1,15 +1,15 @@
 """What a session is doing, in the few words that its status has."""
 
-from .._base.kinds import SessionState, WaitKind
+from .._base.kinds import SessionState, StepKind, WaitKind
 from .crashes import model_of
-from .data import State, Turn
+from .data import Function, State, Turn
 
 
 def only_waits(turn: Turn) -> bool:
     """Whether the planner wants nothing for a turn until one of its waits ends."""
     if not turn.calls:  # a foreign loop's calls are its own, and only their gates are known
         return turn.open_waits > 0
-    return (turn.blocked or not turn.line) and turn.running.keys() <= turn.children.keys()
+    return (turn.blocked or not turn.line) and turn.running.keys() <= turn.waiting.keys()
 
 
 def activity_of(state: State) -> tuple[SessionState, float | None, str | None, float | None]:
@@ -35,12 +35,20 @@ def _waiting_for(state: State, turns: list[Turn]) -> tuple[str | None, float | N
         if not (turn.calls or turn.open_waits):
             work.append((turn.since, model_of(state.loops[turn.loop_id])))
         for id, tool in turn.running.items():
-            if id not in state.delegations:
-                work.append((turn.since, f"tool {tool!r}"))
+            if id not in state.delegations and id not in turn.waiting:
+                function, what = turn.calls[id].function, "workflow" if turn.is_workflow else "tool"
+                work.append((function and _step_at_work(function)) or (turn.since, f"{what} {tool!r}"))
                 break
     if work:
         return min(work)[::-1]
     for wait in state.waits.values():
-        if wait.kind is not WaitKind.CHILD:
-            return wait.kind.replace("_", " "), wait.since
+        if wait.kind is not WaitKind.CHILD and (wait.kind is not WaitKind.SCHEDULE or not turns):
+            return wait.kind.replace("_", " ") + (f" {wait.name!r}" if wait.name else ""), wait.since
     return None, None
+
+
+def _step_at_work(function: Function) -> tuple[float, str] | None:
+    for id, kind in function.open.items():
+        if kind is StepKind.STEP and (start := function.steps[id].start):
+            return start.at, f"step {start.name!r}"
+    return None

@@ -5,16 +5,31 @@ The fold does it, so a snapshot and a replay forget the same things. What is for
 
 from collections.abc import Collection
 
+from .. import event as ev
 from ..messages import ToolCall
-from .data import LoopState, State
+from .data import LoopState, State, Turn
+
+_FAILED_WORKFLOWS_KEPT = 1000  # of each loop, for a retry
 
 
-def finished_children(state: State, loop: LoopState, upto: int, summary: str) -> tuple[str, ...]:
+def compacted(state: State, loop: LoopState, upto: int, summary: str) -> ev.Compacted:
+    forgotten = _finished_children(state, loop, upto, summary)
+    return ev.Compacted(**loop.tags(), upto=upto, summary=summary, forgotten=forgotten)
+
+
+def _retriable_workflows(state: State, loop: LoopState) -> list[Turn]:
+    failed = [turn for turn in state.turns.values() if turn.set_aside and turn.loop_id == loop.id]
+    return failed[-_FAILED_WORKFLOWS_KEPT:]
+
+
+def _finished_children(state: State, loop: LoopState, upto: int, summary: str) -> tuple[str, ...]:
     """The idle children, with their descendants, whose ids a loop's model no longer sees once it has this summary."""
     seen = [*loop.transcript[upto - loop.compacted :], *(state.inputs[id].accepted.message for id in loop.queue)]
     calls = [part.arguments_json for message in seen for part in message.content if isinstance(part, ToolCall)]
     text, turn = "\n".join([summary, *calls, *(message.text for message in seen)]), state.running_turn(loop)
     owed = [*state.starting, *loop.reports.values(), *(turn.calls if turn else ())]
+    durable = [*(turn.calls.values() if turn else ()), *(each.set_aside for each in _retriable_workflows(state, loop))]
+    owed += [id for call in durable if call and call.function for id in call.function.steps]  # a rerun reads the answer
     in_use = {state.delegations[id].child_id for id in owed if id in state.delegations}
     in_use.update(state.busy, state.alarms, (run.loop_id or "" for run in state.runs.values()))
     families = (state.family(id) for id in loop.children if id not in text)
@@ -44,6 +59,7 @@ def forget_finished(state: State, loop: LoopState, children: Collection[str]) ->
 
 def _roots_in_use(state: State, loop: LoopState) -> set[str]:
     in_use = [run.turn_id for run in state.runs.values()] + [loop.last_turn_id]  # which may be retried
+    in_use += [turn.id for turn in _retriable_workflows(state, loop)]
     for other in map(state.loops.__getitem__, state.busy):
         in_use += other.reports.values()
     for id, input in state.inputs.items():

@@ -3,7 +3,7 @@
     in line -> screened -> at a gate -> in line and screened again -> running -> result, or deferred
 
 A call's start is stored before it runs. So one with no start has had no effect, and one with a start and no result may
-have had any. That is `unknown`, and runs again only if its tool is idempotent.
+have had any. That is `unknown`, and runs again only if its tool is idempotent, or durable and so knows what it did.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from .._rig.limits import Limits
 from ..messages import ToolCall, ToolResult
 from ..protocols import Tool
 from ..protocols._access import identity
-from . import results, waits
+from . import results, step_ends, waits
 from .commands import CallCutOff, CallDeferred, CallEnded, CallRan, CallRefused, CallScreened, OpenGate
 from .data import Call, Events, LoopState, State, Turn, Verdict
 from .turns import completed
@@ -50,13 +50,13 @@ def advance(
     may_start = may_go
     for id, name in islice(turn.line.items(), _LOOK_AHEAD):
         call, tool = turn.calls[id], tools.get(name)
-        if call.started and (call.early or not (tool and tool.idempotent)):
-            events.append(completed(loop, call, results.unknown(id, _CUT_OFF)))
+        if call.started and not (tool and _may_run_again(call, tool)):
+            events += completed(state, loop, call, results.unknown(id, _CUT_OFF))
         elif tool is None:
             problem = f"There is no tool named {name[:100]!r}. There are: {', '.join(tools)}"
-            events += _refuse(loop, call, results.error(id, problem), limits)
+            events += _refuse(state, loop, call, results.error(id, problem), limits)
         elif call.answer and call.answer.decision is Decision.DENY:
-            events += _refuse(loop, call, results.denied(id, call.answer.reason or "a person said no."), limits)
+            events += _refuse(state, loop, call, results.denied(id, call.answer.reason or "a person said no."), limits)
         # Again after an approval: the policy, the request or the values may have changed.
         elif id not in facts.cleared and (call.shown or needs_screening(tool)):
             if may_go:
@@ -65,37 +65,52 @@ def advance(
         elif not (may_start := may_start and _has_room(turn, tool, starting, tools, limits)):
             continue
         elif (why := malformed(call.request)) is not None:
-            events += _refuse(loop, call, results.error(id, why), limits)
+            events += _refuse(state, loop, call, results.error(id, why), limits)
         else:
             starting.append(tool)
             kind = ev.ToolCallRestarted if call.started else ev.ToolCallStarted
-            events.append(kind(**loop.turn_tags(), call_id=id, tool=name))
-    is_stuck = turn.line and may_go and not (events or to_screen) and turn.running.keys() <= turn.children.keys()
+            events.append(kind(**loop.turn_tags(), call_id=id, tool=name, durable=tool.durable))
+    is_stuck = turn.line and may_go and not (events or to_screen) and turn.running.keys() <= turn.waiting.keys()
     if is_stuck and not turn.blocked:  # the journal does not know which tools are sequential, so it has to be told
         id, name = next(iter(turn.line.items()))
         events.append(ev.ToolCallBlocked(**loop.turn_tags(), call_id=id, tool=name))
     return events, to_screen
 
 
+def _may_run_again(call: Call, tool: Tool) -> bool:
+    """Whether a call that was cut off may. A deploy may have made its tool durable, or no longer so."""
+    if call.function is not None:
+        return tool.durable
+    return tool.idempotent and call.early is None
+
+
+def only_waits(state: State, loop: LoopState, call_id: str) -> Events:
+    """Record that a durable call needs no process, unless that is known."""
+    turn = state.running_turn(loop)
+    is_news = turn is not None and call_id in turn.running and call_id not in turn.waiting
+    return [ev.FunctionWaiting(**loop.turn_tags(), call_id=call_id)] if is_news else []
+
+
 def _drop_waits_without_a_tool(state: State, turn: Turn, tools: Mapping[str, Tool]) -> Events:
     """End the waits of calls whose tool a deploy has removed. One at a gate returns to the line, and is refused."""
     events: Events = []
     for id, call in turn.calls.items():
-        if call.request.name not in tools and id in turn.children:
-            events.append(completed(state.loops[turn.loop_id], call, results.unknown(id, _CUT_OFF)))
+        if call.request.name not in tools and id in turn.waiting:
+            events += completed(state, state.loops[turn.loop_id], call, results.unknown(id, _CUT_OFF))
         elif call.request.name not in tools:
             events += waits.resolve(state, call.gate_id or "", None)
     return events
 
 
 def _has_room(turn: Turn, tool: Tool, starting: list[Tool], tools: Mapping[str, Tool], limits: Limits) -> bool:
-    if not (turn.running or turn.children or starting):
+    if not (turn.running or turn.waiting or starting):
         return True
     # A sequential call runs alone, so if there is one, it is the first.
-    first = tools[next(iter(turn.running.values()))] if turn.running else starting[0] if starting else tool
+    begun = turn.running or turn.waiting
+    first = tools[next(iter(begun.values()))] if begun else starting[0]
     if tool.sequential or first.sequential:
         return False
-    taken = len(turn.running) + len(starting) - len(turn.running.keys() & turn.children.keys())
+    taken = len(turn.running) + len(starting) - len(turn.running.keys() & turn.waiting.keys())
     return taken < limits.parallel_tool_calls or isinstance(tool, BuiltinTool)
 
 
@@ -113,20 +128,21 @@ def screened(state: State, turn: Turn, report: CallScreened) -> Verdict:
     return waits.open_gate(state, gate, question=report.question)[0], False
 
 
-def ended(loop: LoopState, turn: Turn, report: CallEnded, facts: Facts, limits: Limits) -> Events:
+def ended(state: State, loop: LoopState, turn: Turn, report: CallEnded, facts: Facts, limits: Limits) -> Events:
     """Record how a call's job ended."""
     id = report.result.call_id if isinstance(report, CallRan | CallRefused) else report.call_id
     call = turn.calls[id]
     tool = call.request.name
     match report:
         case CallRan(result=result) if result.status is not ToolStatus.DENIED:
-            return [completed(loop, call, result)]
+            return completed(state, loop, call, result)
         case CallRan(result=result) | CallRefused(result=result):
-            return _refuse(loop, call, result, limits)
+            return _refuse(state, loop, call, result, limits)
         case CallDeferred() if call.early is not None:
-            return [completed(loop, call, call.early)]
+            return completed(state, loop, call, call.early)
         case CallDeferred():
-            return [ev.ToolCallDeferred(**loop.turn_tags(), call_id=id, tool=tool, expires_at=report.expires_at)]
+            deferred = ev.ToolCallDeferred(**loop.turn_tags(), call_id=id, tool=tool, expires_at=report.expires_at)
+            return [*(step_ends.close(state, call.function) if call.function else ()), deferred]
         case CallCutOff(began=False) if not call.repeat:  # cancelled between its record and its first line
             return [ev.ToolCallUnstarted(**loop.turn_tags(), call_id=id, tool=tool)]
         case CallCutOff() if facts.ending or facts.stage is Stage.CLOSING:
@@ -134,13 +150,12 @@ def ended(loop: LoopState, turn: Turn, report: CallEnded, facts: Facts, limits: 
             # turn, or the next owner, settles the call.
             return []
         case CallCutOff():
-            return [completed(loop, call, report.error or results.unknown(id, "it was cut off."))]
+            return completed(state, loop, call, report.error or results.unknown(id, "it was cut off."))
 
 
-def _refuse(loop: LoopState, call: Call, result: ToolResult, limits: Limits) -> Events:
+def _refuse(state: State, loop: LoopState, call: Call, result: ToolResult, limits: Limits) -> Events:
     text = clip(result.text, limits.tool_result_bytes)
     if call.repeat:  # refusing the repeat says nothing of the first run
-        return [
-            completed(loop, call, results.unknown(result.call_id, f"it was cut off, and cannot be run again. {text}"))
-        ]
-    return [completed(loop, call, ToolResult(result.call_id, text, status=result.status))]
+        why = f"it was cut off, and cannot be run again. {text}"
+        return completed(state, loop, call, results.unknown(result.call_id, why))
+    return completed(state, loop, call, ToolResult(result.call_id, text, status=result.status))

@@ -1,13 +1,14 @@
 """What a loop is told by its own jobs and timers. Like those in `looprig_trio.command`, they are plain values."""
 
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import attrs
 
-from .._base.kinds import TurnFailureReason
-from ..command import Answer, Cancel, Complete, Interrupt, Retry, Submit
+from .._base.kinds import StepKind, StepStatus, TurnFailureReason
+from ..command import Answer, Cancel, Complete, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
 from ..event import Requirement
-from ..messages import AssistantMessage, ToolCall, ToolResult, Usage
+from ..messages import AssistantMessage, ToolCall, ToolResult, Usage, UserMessage
 
 
 @attrs.frozen
@@ -160,7 +161,70 @@ class Compact:
     summary: str
 
 
+@attrs.define
+class BeginStep:
+    """A durable function has come to a step or a wait. With `reopens`, it is let go on with one that is withdrawn.
+
+    An approval has a `summary` and `arguments_json`. A `child` is a definition, an id for it, and its input.
+    """
+
+    step_id: str
+    name: str
+    kind: StepKind
+    idempotent: bool = False
+    due: float | None = None
+    summary: str = ""
+    arguments_json: str = "{}"
+    child: tuple[str, str, UserMessage] | None = None
+    reopens: bool = False
+
+
+@attrs.define
+class EndStep:
+    step_id: str
+    status: StepStatus
+    value_json: str = "null"
+    error: str = ""
+
+
+@attrs.frozen
+class WithdrawStep:
+    step_id: str
+
+
+@attrs.frozen
+class OnlyWaits:
+    """Every task of a durable function is in one of its waits."""
+
+    call_id: str
+
+
+@attrs.frozen
+class WorkflowReturned:
+    text: str
+    is_json: bool
+
+
+@attrs.frozen
+class WorkflowFailed:
+    reason: TurnFailureReason
+    detail: str
+    step_ids: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class WriteValues:
+    """A call changes the session's values. `made` counts this run's writes, these included, if a rerun repeats them."""
+
+    turn_id: str
+    call_id: str
+    changes: tuple[tuple[str, str | None], ...]
+    made: Mapping[str, int] | None
+
+
 CallEnded: TypeAlias = CallRan | CallRefused | CallDeferred | CallCutOff
 _Reports: TypeAlias = Replied | ReplyCutOff | CallScreened | CallEnded | Admitted | Expire
-_FromJobs: TypeAlias = OpenGate | CloseGate | Delegate | HandOff | SendPrompt | Compact
-Command: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete | PutOff | _Reports | _FromJobs
+_FromJobs: TypeAlias = OpenGate | CloseGate | Delegate | HandOff | SendPrompt | Compact | WriteValues
+_FromFunctions: TypeAlias = BeginStep | EndStep | WithdrawStep | OnlyWaits | WorkflowReturned | WorkflowFailed
+_FromUsers: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete | SetValues | Schedule | Unschedule
+Command: TypeAlias = _FromUsers | PutOff | _Reports | _FromJobs | _FromFunctions

@@ -33,6 +33,7 @@ def _user_code(state: State, turn: Turn, *, started: bool = False) -> list[tuple
         and (call.started or not started)
         and call.wait_id not in state.waits
         and id not in state.delegations
+        and id not in turn.waiting
     ]
 
 
@@ -83,5 +84,6 @@ def verdict(state: State, turn: Turn, limits: Limits) -> str | None:
         times = counts.get(name, 0)
         is_enough = counts.get(same_call, 0) >= limit or times >= 2 * limit - 1
         if is_enough and (name in root.to_blame or limit == 1):
-            return f"the process crashed {times} times during {f'the tool {name!r}' if turn.calls else name}"
+            what = f"the {'workflow' if turn.is_workflow else 'tool'} {name!r}" if turn.calls else name
+            return f"the process crashed {times} times during {what}"
     return None

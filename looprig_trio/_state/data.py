@@ -8,7 +8,8 @@ from typing import Any, TypeAlias, TypedDict, overload
 import attrs
 
 from .. import event as ev
-from .._base.kinds import Decision
+from .._base.kinds import Decision, StepKind
+from .._base.step_ids import call_of, is_step_id
 from ..messages import Message, ToolCall, ToolResult, Usage, UserMessage
 
 Ending: TypeAlias = ev.TurnDone | ev.TurnFailed | ev.TurnInterrupted
@@ -91,12 +92,53 @@ class Delegation:
 
 
 @attrs.define
+class Step:
+    """A step or a wait of a durable function, as of its latest `start`. That is `None` if it turned out not to run.
+
+    Its outcome is `end`, which stands at `position` among the function's. `failures` counts the tries that are retried.
+    `withdrawn` is the position in the journal at which that happened; after a retry of the turn it `may_reopen`.
+    """
+
+    name: str
+    kind: StepKind
+    start: ev.StepStarted | None = None
+    end: ev.StepEnded | None = None
+    position: int = 0
+    failures: int = 0
+    withdrawn: int = 0
+    may_reopen: bool = False
+
+
+@attrs.define
+class Function:
+    """What a call of a durable function has done, by the ids of its steps and waits.
+
+    `open` has those that have started and not ended, and `ended` the others, in the order of their outcomes. `kept` has
+    the results from outside that no step has taken yet.
+    """
+
+    steps: dict[str, Step] = attrs.Factory(dict)
+    open: dict[str, StepKind] = attrs.Factory(dict)
+    ended: list[str] = attrs.Factory(list)
+    kept: dict[str, ev.StepResultKept] = attrs.Factory(dict)
+
+
+@attrs.define
+class Schedule:
+    """A schedule as it was set, and the id of the last input that it gave. Its wait has the next time."""
+
+    set: ev.ScheduleSet
+    last_input: str | None = None
+
+
+@attrs.define
 class Call:
     """A tool call of the current step. It is a `repeat` if an earlier owner started it.
 
     `answer` closed its latest gate, and `approved` holds the identities of the requirements that a person has allowed.
     `shown` is the gate whose values it has to run with. `request` is `edited` if a person approved other arguments.
     `early` is a result that came while the tool ran, and `claimed` has the digests of those that are with the hooks.
+    A durable call has a `function`. `writes` counts the session's values that it has set, by digest.
     """
 
     request: ToolCall
@@ -111,6 +153,8 @@ class Call:
     early: ToolResult | None = None
     shown: ev.GateOpened | None = None
     claimed: tuple[str, ...] = ()
+    function: Function | None = None
+    writes: dict[str, int] | None = None
 
     @property
     def wait_id(self) -> str | None:
@@ -124,7 +168,8 @@ class Turn:
 
     `calls` are those of the current step, until all have a result. So that nobody has to search them, three indexes go
     from a call's id to its tool's name, in order: `line` has those that have yet to start, `running` those that this
-    owner has started, and `children` those that wait for a child. The line is `blocked` if only children hold it up.
+    owner has started, and `waiting` those that only wait, for a child or in a durable function. The line is `blocked`
+    if only those hold it up. A turn that `is_workflow` has one call, which is `set_aside` while it may be retried.
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
@@ -140,7 +185,7 @@ class Turn:
     calls: dict[str, Call] = attrs.Factory(dict)
     line: dict[str, str] = attrs.Factory(dict)
     running: dict[str, str] = attrs.Factory(dict)
-    children: dict[str, str] = attrs.Factory(dict)
+    waiting: dict[str, str] = attrs.Factory(dict)
     blocked: bool = False
     open_calls: int = 0
     open_waits: int = 0
@@ -155,6 +200,8 @@ class Turn:
     retried: bool = False
     dropped: bool = False
     note: UserMessage | None = None
+    is_workflow: bool = False
+    set_aside: Call | None = None
 
 
 @attrs.define
@@ -213,11 +260,11 @@ class State:
     `busy` lists the loops with unfinished work. `starting` goes from each delegation whose child has no input yet to
     that child. `alarms` has, by loop, the ids of the waits that have a due time, the earliest first. `follow_ups`
     counts, by chain, the further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken
-    or rewound to.
+    or rewound to. `values` has JSON texts, and is replaced at each change, so that a reader may keep it.
 
     A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
     of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.
-    `commands` has the position of the latest that were applied from the inbox, by id.
+    `commands` has the position of the latest that were applied from the inbox or that set values, by id.
     """
 
     seq: int = 0
@@ -251,6 +298,8 @@ class State:
     gates: dict[str, ev.Gate] = attrs.Factory(dict)
     decided: dict[str, ev.GateResolved] = attrs.Factory(dict)
     always: list[tuple[str, str]] = attrs.Factory(list)
+    values: dict[str, str] = attrs.Factory(dict)
+    schedules: dict[str, Schedule] = attrs.Factory(dict)
     runs: dict[str, ev.HustleStarted] = attrs.Factory(dict)
     blocking_runs: int = 0
     checkpoints: dict[int, ev.WorkspaceCheckpointed] = attrs.Factory(dict)
@@ -286,6 +335,14 @@ class State:
         found = (turn for turn in self.running_turns() if call_id in turn.calls)
         return next(((self.loops[turn.loop_id], turn.calls[call_id]) for turn in found), None)
 
+    def find_function(self, step_id: str) -> tuple[Turn, Call, Function] | None:
+        """The durable call that a step's id belongs to, while that has no result or may be retried."""
+        call_id = call_of(step_id)
+        if (turn := self.turns.get(call_id.rpartition("-")[0])) is None:  # a call's id is its turn's and a number
+            return None
+        call = turn.calls.get(call_id, turn.set_aside)
+        return (turn, call, call.function) if call and call.function and call.request.id == call_id else None
+
     def root_of(self, input_id: str) -> Input:
         return self.inputs[self.inputs[input_id].root_id]
 
@@ -308,6 +365,8 @@ class State:
     def is_orphaned(self, input_id: str) -> bool:
         """Whether a child's input is for a turn that no longer wants the answer."""
         origin = self.delegations.get(input_id)
+        if origin is not None and is_step_id(input_id):
+            return input_id not in self.waits
         if origin is None or (end := self.turns[origin.turn_id].end) is None:
             return False
         return origin.wait or isinstance(end, ev.TurnInterrupted)

@@ -1,26 +1,26 @@
-"""How each event changes the state. A `KeyError` or a failed assertion means that it contradicts those before it."""
+"""How each event changes the state. A `KeyError` or a failed assertion means that it contradicts those before it.
 
-import bisect
+The events of durable functions are in `fold_steps`.
+"""
+
 import hashlib
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
 
 import attrs
 
 from .. import event as ev
 from .._base.kinds import Decision, Lane, ToolStatus, WaitKind
+from .._base.step_ids import call_of, is_step_id
 from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
-from . import archive, crashes
-from .data import Call, Delegation, Ending, Input, LoopState, State, Turn, fingerprint
+from . import archive, crashes, fold_steps
+from .changes import FOLDS, dequeue, end_wait, folds, open_wait, remember_command, stop_alarm, take_out, update_busy
+from .data import Call, Delegation, Ending, Function, Input, LoopState, Schedule, State, Turn, fingerprint
 from .edits import edited
+from .schedules import wait_id
+from .values import digest_of_write
 
-F = TypeVar("F", bound=Callable[[State, Any], None])
-
-_FOLDS: dict[type, Callable[[State, Any], None]] = {}
-
-_COMMANDS_KEPT = 1024  # twice as many as an inbox holds
-
+_GO_ON = UserMessage("[You were interrupted. Give your whole answer again.]")
 _MOVED = UserMessage(
     "[The workspace has moved, and its files were restored from the last checkpoint. Changes made since then are lost,"
     " and so are ignored files and .git. Check the files before you rely on them.]"
@@ -28,24 +28,9 @@ _MOVED = UserMessage(
 
 
 def fold(state: State, event: ev.DurableEvent) -> None:
-    if (change := _FOLDS.get(type(event))) is not None:
+    if (change := FOLDS.get(type(event))) is not None:
         change(state, event)
     state.seq = event.seq
-
-
-def _folds(fn: F) -> F:
-    """Register a function for the types that its `event` parameter names."""
-    kinds = fn.__annotations__["event"]
-    _FOLDS.update(dict.fromkeys(getattr(kinds, "__args__", [kinds]), fn))
-    return fn
-
-
-def _update_busy(state: State, loop: LoopState) -> None:
-    if loop.turn_id or loop.queue or loop.reports:
-        if loop.id not in state.busy:
-            state.busy.append(loop.id)
-    elif loop.id in state.busy:
-        state.busy.remove(loop.id)
 
 
 def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
@@ -60,48 +45,17 @@ def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
         turn.usage += usage
 
 
-def _open_wait(state: State, wait: ev.Wait) -> None:
-    state.waits[wait.id] = wait
-    if wait.due is not None:
-        bisect.insort(state.alarms.setdefault(wait.loop_id, []), wait.id, key=lambda id: state.waits[id].due or 0)
-
-
 def _wait_for_child(state: State, id: str, since: float) -> None:
     """Open the wait of the call that gave a child this input, if that call waits for the answer."""
     if (delegation := state.delegations.get(id)) is not None and delegation.wait:
         asker = state.turns[delegation.turn_id]
         if id in asker.calls and asker.calls[id].result is None:
             asker.line.pop(id, None)  # format 2 has no record of a restart, which would have taken it out
-            asker.children[id] = asker.calls[id].request.name
-            _open_wait(state, ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=since))
+            asker.waiting[id] = asker.calls[id].request.name
+            open_wait(state, ev.Wait(id=id, kind=WaitKind.CHILD, loop_id=asker.loop_id, since=since))
 
 
-def _end_wait(state: State, id: str) -> None:
-    wait = state.waits.pop(id)
-    _stop_alarm(state, wait)
-    if wait.kind is WaitKind.CHILD:
-        turn = state.turns[state.delegations[id].turn_id]
-        tool, turn.blocked = turn.children.pop(id), False
-        if id not in turn.running:  # its job went with an earlier owner, and has to run again to fetch the answer
-            turn.line = {id: tool} | turn.line
-
-
-def _stop_alarm(state: State, wait: ev.Wait) -> None:
-    if wait.due is not None:
-        state.alarms[wait.loop_id].remove(wait.id)
-        if not state.alarms[wait.loop_id]:
-            del state.alarms[wait.loop_id]
-
-
-def _take_out(turn: Turn, call_id: str) -> Call:
-    """Take a call out of the line, or out of those that run."""
-    turn.line.pop(call_id, None)
-    turn.running.pop(call_id, None)
-    turn.blocked = False
-    return turn.calls[call_id]
-
-
-@_folds
+@folds
 def _fence(state: State, event: ev.LeaseFence) -> None:
     if not state.stopped:
         crashes.count(state)
@@ -111,33 +65,59 @@ def _fence(state: State, event: ev.LeaseFence) -> None:
     for turn in state.running_turns():
         for call in turn.calls.values():
             call.repeat = call.started
-        unfinished = (turn.line | turn.running).keys() - turn.children.keys()
+        unfinished = (turn.line | turn.running).keys() - turn.waiting.keys()
         turn.line, turn.running = {id: call.request.name for id, call in turn.calls.items() if id in unfinished}, {}
 
 
-@_folds
+@folds
 def _resumed_alone(state: State, event: ev.ResumedAlone) -> None:
     state.root_of(event.turn_id).ran_alone = crashes.about_to_run(state, state.turns[event.turn_id])
 
 
-@_folds
+@folds
 def _command_applied(state: State, event: ev.CommandApplied) -> None:
-    state.commands[event.command_id] = event.seq
-    if len(state.commands) > _COMMANDS_KEPT:
-        del state.commands[next(iter(state.commands))]
+    remember_command(state, event.command_id, event.seq)
 
 
-@_folds
+@folds
+def _values_set(state: State, event: ev.ValuesSet) -> None:
+    state.values = {key: text for key, text in (state.values | dict(event.changes)).items() if text is not None}
+    if event.command_id is not None:
+        remember_command(state, event.command_id, event.seq)
+    if event.turn_id is not None and event.call_id is not None:
+        call = state.turns[event.turn_id].calls[event.call_id]
+        writes = call.writes = call.writes or {}
+        for digest in map(digest_of_write, event.changes):
+            writes[digest] = writes.get(digest, 0) + 1
+
+
+@folds
+def _schedule_changed(state: State, event: ev.ScheduleSet | ev.ScheduleFired | ev.ScheduleRemoved) -> None:
+    id, name = wait_id(event.name), event.name
+    if id in state.waits:
+        end_wait(state, id)
+    if isinstance(event, ev.ScheduleRemoved):
+        del state.schedules[name]
+        return
+    if isinstance(event, ev.ScheduleSet):
+        state.schedules.setdefault(name, Schedule(event)).set = event
+    elif event.input_id is not None:
+        state.schedules[name].last_input = event.input_id
+    kind = WaitKind.SCHEDULE
+    open_wait(state, ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.due, name=name))
+
+
+@folds
 def _session_started(state: State, event: ev.SessionStarted) -> None:
     state.first_loop, state.incarnation = event.loop, event.incarnation
 
 
-@_folds
+@folds
 def _session_stopped(state: State, event: ev.SessionStopped) -> None:
     state.stopped = True
 
 
-@_folds
+@folds
 def _loop_started(state: State, event: ev.LoopStarted) -> None:
     loop = state.loops[event.loop_id] = LoopState(event.loop_id, event.loop, event.parent_id, event.parent_call)
     if event.parent_id is not None:
@@ -146,12 +126,12 @@ def _loop_started(state: State, event: ev.LoopStarted) -> None:
         loop.depth = parent.depth + 1
 
 
-@_folds
+@folds
 def _history_imported(state: State, event: ev.HistoryImported) -> None:
     state.loops[event.loop_id].transcript += event.messages
 
 
-@_folds
+@folds
 def _forked(state: State, event: ev.Forked) -> None:
     loop = state.loops[event.loop_id]
     state.usage, loop.name = event.usage, event.answering or loop.name
@@ -159,7 +139,7 @@ def _forked(state: State, event: ev.Forked) -> None:
     _withdraw(loop, event.withdrawn)
 
 
-@_folds
+@folds
 def _input_accepted(state: State, event: ev.InputAccepted) -> None:
     id, loop = event.input_id, state.loops[event.loop_id]
     # A child's work, and the turn that its report starts, are counted to the input that led to the delegation.
@@ -181,29 +161,39 @@ def _input_accepted(state: State, event: ev.InputAccepted) -> None:
         state.keys[event.key] = id
     if event.due is None:
         loop.queue.append(id)
-        _update_busy(state, loop)
+        update_busy(state, loop)
     else:
-        _open_wait(state, ev.Wait(id=id, kind=WaitKind.DELAYED_INPUT, loop_id=loop.id, since=event.at, due=event.due))
+        open_wait(state, ev.Wait(id=id, kind=WaitKind.DELAYED_INPUT, loop_id=loop.id, since=event.at, due=event.due))
 
 
-@_folds
+@folds
 def _input_due(state: State, event: ev.InputDue) -> None:
     loop = state.loops[event.loop_id]
-    _end_wait(state, event.input_id)
+    end_wait(state, event.input_id)
     loop.queue.append(event.input_id)
-    _update_busy(state, loop)
+    update_busy(state, loop)
 
 
-@_folds
+@folds
+def _input_requeued(state: State, event: ev.InputRequeued) -> None:
+    loop, input = state.loops[event.loop_id], state.inputs[event.input_id]
+    input.turn_id = input.withdrawn = None
+    if (turn := state.turns.get(event.input_id)) is not None:
+        turn.retried, turn.began = True, event.seq
+    loop.queue.append(event.input_id)
+    update_busy(state, loop)
+
+
+@folds
 def _wait_claimed(state: State, event: ev.WaitClaimed) -> None:
     wait = state.waits[event.wait_id]
-    _stop_alarm(state, wait)
-    _open_wait(state, attrs.evolve(wait, due=event.until, late_after=wait.late_after or wait.due))
-    if event.digest is not None and (found := state.find_call(wait.id)):
+    stop_alarm(state, wait)
+    open_wait(state, attrs.evolve(wait, due=event.until, late_after=wait.late_after or wait.due))
+    if event.digest is not None and (found := state.find_call(call_of(wait.id) if is_step_id(wait.id) else wait.id)):
         found[1].claimed += (event.digest,)
 
 
-@_folds
+@folds
 def _input_dropped(state: State, event: ev.InputDropped) -> None:
     loop, turn = state.loops[event.loop_id], state.turns[state.inputs[event.input_id].turn_id or ""]
     turn.dropped = True
@@ -234,29 +224,23 @@ def _count_follow_up(state: State, asker: Input) -> None:
         state.follow_ups[asker.chain_id] = state.follow_ups.get(asker.chain_id, 0) + 1
 
 
-def _dequeue(state: State, loop: LoopState, input_id: str) -> Input:
-    assert input_id in loop.queue
-    loop.queue.remove(input_id)
-    return state.inputs[input_id]
-
-
-@_folds
+@folds
 def _input_rejected(state: State, event: ev.TurnRejected) -> None:
     state.starting.pop(event.input_id, None)
 
 
-@_folds
+@folds
 def _input_cancelled(state: State, event: ev.InputCancelled) -> None:
     loop = state.loops[event.loop_id]
     if (wait := state.waits.get(event.input_id)) is not None:
-        _end_wait(state, wait.id)
+        end_wait(state, wait.id)
     if wait is None or wait.kind is WaitKind.CHILD:
-        _dequeue(state, loop, event.input_id)
+        dequeue(state, loop, event.input_id)
     state.inputs[event.input_id].withdrawn = event
-    _update_busy(state, loop)
+    update_busy(state, loop)
 
 
-@_folds
+@folds
 def _turn_started(state: State, event: ev.TurnStarted) -> None:
     id, loop = event.turn_id, state.loops[event.loop_id]
     turn = state.turns[id] = Turn(id, loop.id, [], state.inputs[id].context_json, event.seq, event.at)
@@ -264,7 +248,7 @@ def _turn_started(state: State, event: ev.TurnStarted) -> None:
     _take_input(state, turn, id)
 
 
-@_folds
+@folds
 def _turn_folded_into(state: State, event: ev.TurnFoldedInto) -> None:
     turn = state.turns[event.turn_id]
     _take_input(state, turn, event.input_id)
@@ -279,27 +263,34 @@ def steering_context(input: Input) -> str | None:
 
 def _take_input(state: State, turn: Turn, input_id: str) -> None:
     loop = state.loops[turn.loop_id]
-    input = _dequeue(state, loop, input_id)
+    input = dequeue(state, loop, input_id)
     input.turn_id, input.position = turn.id, loop.length
     turn.input_ids.append(input_id)
     loop.transcript.append(input.accepted.message)
 
 
-@_folds
+@folds
 def _turn_retried(state: State, event: ev.TurnRetried) -> None:
     turn, loop, root = state.turns[event.turn_id], state.loops[event.loop_id], state.root_of(event.turn_id)
-    loop.turn_id, turn.end, turn.prompt_sent, turn.retried = turn.id, None, False, True
+    if state.inputs[turn.id].turn_id is None:  # it was requeued
+        dequeue(state, loop, turn.id).turn_id = turn.id
+    if turn.is_workflow:
+        fold_steps.take_up_again(turn)
+    elif loop.transcript and loop.transcript[-1].role == "assistant" and isinstance(turn.end, ev.TurnInterrupted):
+        loop.transcript.append(_GO_ON)
+    loop.turn_id = loop.last_turn_id = turn.id
+    turn.end, turn.prompt_sent, turn.retried = None, False, True
     turn.began, turn.since, root.crashes, root.to_blame = event.seq, event.at, None, ()
     turn.steps = turn.rejected_outputs = root.tokens = 0
     state.follow_ups.pop(root.chain_id, None)
     if (parent := state.loops.get(loop.parent_id or "")) is not None:  # it will hear of the turn's next end
         parent.reports = {id: about for id, about in parent.reports.items() if about not in turn.input_ids}
-        _update_busy(state, parent)
+        update_busy(state, parent)
         _wait_for_child(state, turn.id, event.at)  # format 2 let a child be retried while its parent waited
-    _update_busy(state, loop)
+    update_busy(state, loop)
 
 
-@_folds
+@folds
 def _model_replied(state: State, event: ev.ModelReplied) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     turn.steps, turn.since = turn.steps + 1, event.at
@@ -315,66 +306,70 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
     turn.calls_made += len(turn.calls)
 
 
-@_folds
+@folds
 def _output_rejected(state: State, event: ev.OutputRejected) -> None:
     turn = state.turns[event.turn_id]
     turn.rejected_outputs += 1
     state.loops[event.loop_id].transcript.append(event.message)
 
 
-@_folds
+@folds
 def _prompt_sent(state: State, event: ev.PromptSent) -> None:
     state.turns[event.turn_id].prompt_sent = True
     state.loops[event.loop_id].session_ref = event.session_ref
 
 
-@_folds
+@folds
 def _call_started(state: State, event: ev.ToolCallStarted | ev.ToolCallRestarted) -> None:
     turn = state.turns[event.turn_id]
-    _take_out(turn, event.call_id).started = True
+    call = take_out(turn, event.call_id)
+    call.started = True
+    if event.durable and call.function is None:
+        call.function = Function()
     turn.running[event.call_id] = event.tool
 
 
-@_folds
+@folds
 def _call_unstarted(state: State, event: ev.ToolCallUnstarted) -> None:
     turn = state.turns[event.turn_id]
-    _take_out(turn, event.call_id).started = False
+    take_out(turn, event.call_id).started = False
     turn.line[event.call_id] = event.tool  # the next owner's fence puts the line in order
 
 
-@_folds
+@folds
 def _call_blocked(state: State, event: ev.ToolCallBlocked) -> None:
     state.turns[event.turn_id].blocked = True
 
 
-@_folds
+@folds
 def _call_deferred(state: State, event: ev.ToolCallDeferred) -> None:
     id, kind = event.call_id, WaitKind.DEFERRED_RESULT
     turn = state.turns[event.turn_id]
-    _take_out(turn, id).deferred = True
+    call = take_out(turn, id)
+    call.deferred, call.function = True, None
     turn.open_waits += 1
-    _open_wait(state, ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.expires_at))
+    open_wait(state, ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.expires_at))
 
 
-@_folds
+@folds
 def _result_received(state: State, event: ev.ResultReceived) -> None:
     state.turns[event.turn_id].calls[event.call_id].early = event.early
     state.completions[event.call_id] = event.digest
 
 
-@_folds
+@folds
 def _handed_off(state: State, event: ev.HandedOff) -> None:
     state.turns[event.turn_id].handoff = event
 
 
-@_folds
+@folds
 def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     if (id := event.call_id) in state.waits:
-        _end_wait(state, id)
-    call = _take_out(turn, id)
+        end_wait(state, id)
+    call = take_out(turn, id)
     assert call.result is None
-    call.result = event.result
+    call.result, call.function = event.result, None
     turn.open_calls -= 1
     turn.open_waits -= call.deferred
     state.starting.pop(id, None)
@@ -389,7 +384,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
             loop.name, turn.handoff = turn.handoff.to, None
 
 
-@_folds
+@folds
 def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
     turn = state.turns[event.turn_id]
     state.delegations[event.call_id] = Delegation(turn.id, event.child_id, event.wait, turn.context_json)
@@ -398,24 +393,25 @@ def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
         _count_follow_up(state, state.inputs[turn.id])
 
 
-@_folds
+@folds
 def _gate_opened(state: State, event: ev.GateOpened) -> None:
     gate = state.gates[event.gate.id] = event.gate
     turn = state.turns[event.turn_id]
     turn.open_waits += 1
     kind = WaitKind.QUESTION if gate.question else WaitKind.GATE
-    _open_wait(state, ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=gate.expires_at))
+    due, name = gate.expires_at, gate.call.name if is_step_id(gate.id) else None
+    open_wait(state, ev.Wait(id=gate.id, kind=kind, loop_id=event.loop_id, since=event.at, due=due, name=name))
     if gate.call.id in turn.calls:  # a foreign loop's calls are its own
-        call = _take_out(turn, gate.call.id)  # or one question would hold up all the work behind it
+        call = take_out(turn, gate.call.id)  # or one question would hold up all the work behind it
         call.gate_id = gate.id
         # An older gate may have the arguments as they were written, which says nothing of the values.
         call.shown = event if event.whole or gate.call != call.request else None
 
 
-@_folds
+@folds
 def _gate_resolved(state: State, event: ev.GateResolved) -> None:
     gate, turn = state.gates.pop(event.gate_id), state.turns[event.turn_id]
-    _end_wait(state, gate.id)
+    end_wait(state, gate.id)
     turn.open_waits -= 1
     state.decided[gate.id] = event
     state.answers[gate.id] = fingerprint(event.decision, event.arguments_json, event.text if gate.question else None)
@@ -430,10 +426,12 @@ def _gate_resolved(state: State, event: ev.GateResolved) -> None:
             call.edited = True
 
 
-@_folds
+@folds
 def _turn_ended(state: State, event: Ending) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     assert loop.turn_id == turn.id
+    if turn.is_workflow:
+        fold_steps.end_workflow(turn, loop, event)
     assert not turn.calls
     turn.end, turn.ends_at, loop.turn_id = event, loop.length, None
     if isinstance(event, ev.TurnInterrupted):
@@ -444,11 +442,11 @@ def _turn_ended(state: State, event: Ending) -> None:
         state.starting = {id: child for id, child in state.starting.items() if state.delegations[id].turn_id != turn.id}
     if loop.parent_id is not None:
         for id in filter(state.waits.__contains__, turn.input_ids):
-            _end_wait(state, id)
+            end_wait(state, id)
         # An interrupted child sends no report: that would start a turn which nobody asked for.
         if not isinstance(event, ev.TurnInterrupted):
             _owe_report(state, turn, state.loops[loop.parent_id], event.seq)
-    _update_busy(state, loop)
+    update_busy(state, loop)
 
 
 def _owe_report(state: State, turn: Turn, parent: LoopState, seq: int) -> None:
@@ -456,11 +454,11 @@ def _owe_report(state: State, turn: Turn, parent: LoopState, seq: int) -> None:
         if id in state.delegations and not state.delegations[id].wait and not state.is_orphaned(id):
             # Hashed, or ids would grow with each link in a chain of delegations and reports.
             parent.reports[hashlib.sha256(f"{id} {seq}".encode()).hexdigest()[:24]] = id
-            _update_busy(state, parent)
+            update_busy(state, parent)
             return
 
 
-@_folds
+@folds
 def _compacted(state: State, event: ev.Compacted) -> None:
     loop = state.loops[event.loop_id]
     _summarise(loop, event.upto, event.summary)
@@ -475,30 +473,30 @@ def _summarise(loop: LoopState, upto: int, summary: str) -> None:
     loop.summary, loop.compacted, loop.context_tokens = summary, upto, 0
 
 
-@_folds
+@folds
 def _hustle_started(state: State, event: ev.HustleStarted) -> None:
     state.runs[event.run_id] = event
     state.blocking_runs += event.lane is Lane.BLOCKING
 
 
-@_folds
+@folds
 def _hustle_ended(state: State, event: ev.HustleCompleted | ev.HustleFailed) -> None:
     started = state.runs.pop(event.run_id)
     state.blocking_runs -= started.lane is Lane.BLOCKING
     _charge(state, started.turn_id, event.usage)
 
 
-@_folds
+@folds
 def _checkpointed(state: State, event: ev.WorkspaceCheckpointed) -> None:
     state.checkpoints[event.seq], state.files_at = event, event.seq
 
 
-@_folds
+@folds
 def _rewind_started(state: State, event: ev.RewindStarted) -> None:
     state.rewinding, state.files_at = event, event.checkpoint
 
 
-@_folds
+@folds
 def _workspace_restored(state: State, event: ev.WorkspaceRestored) -> None:
     started, state.rewinding = state.rewinding, None
     for loop in state.loops.values() if started and started.moved else ():

@@ -84,16 +84,18 @@ def is_out_of_follow_ups(state: State, turn_id: str, limits: Limits) -> bool:
 
 
 def retry(state: State, loop: LoopState, input_id: str, sent: Sent | None) -> Verdict:
-    """Let a failed turn go on. Only the last one can, since the transcript continues from where it failed."""
-    turn = state.turns.get(state.inputs[input_id].turn_id or "") if input_id in state.inputs else None
+    """Let a failed turn go on. Of a conversation's, only the last can, since the transcript continues from there."""
+    turn = state.turns.get(state.inputs[input_id].turn_id or input_id) if input_id in state.inputs else None
     if turn and sent and turn.retried and turn.began > sent.position:
         return [], None  # a repeat must not also retry the failure that its first application led to
-    if input_id not in state.archived and not (turn and isinstance(turn.end, ev.TurnFailed)):
+    if input_id not in state.archived and not isinstance(state.end_of(input_id), ev.TurnFailed):
         return [], RetryError("only a turn that has failed can be retried")
-    if turn is None or loop.last_turn_id != turn.id or turn.dropped:
+    if turn is None or not (turn.is_workflow or loop.last_turn_id == turn.id) or turn.dropped:
         return [], RetryError("the conversation has moved on since that turn; submit a new input")
     if any(state.is_orphaned(id) or (id in state.delegations and state.delegations[id].wait) for id in turn.input_ids):
         return [], RetryError("it is a child's turn, and its parent no longer waits for it; ask the parent again")
+    if loop.turn_id is not None:  # a workflow that has gone on to a later input
+        return [ev.InputRequeued(**loop.tags(), input_id=turn.id)], None
     return [ev.TurnRetried(**loop.tags(), turn_id=turn.id)], None
 
 

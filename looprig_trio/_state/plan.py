@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 from .. import event as ev
 from .._base.kinds import TurnFailureReason as Failure
-from .._rig.definitions import ForeignLoop
+from .._rig.definitions import ForeignLoop, Loop, Workflow
 from .._rig.limits import Limits
-from . import calls, crashes, turns
+from . import archive, calls, crashes, turns
 from .data import Events, LoopState, State, Turn
 from .wants import Facts, JobKind, Wants
+
+_WORKFLOW_MESSAGES_KEPT = 128
 
 
 def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Events, Wants | None]:
@@ -24,8 +26,12 @@ def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Even
     # Cancellation flows down. As a rule over the state, that holds across a crash too.
     if loop.parent_id is not None and (orphans := list(filter(state.is_orphaned, state.unfinished(loop)))):
         return turns.interrupt(state, loop, orphans, facts, limits), None
+    # No model reads a workflow's past, so it needs no summary, and one on a schedule would grow for ever.
+    if turn is None and type(facts.definition) is Workflow and len(loop.transcript) >= _WORKFLOW_MESSAGES_KEPT:
+        return [archive.compacted(state, loop, loop.length, loop.summary)], None
     if turn is None and loop.queue:
-        return [ev.TurnStarted(**loop.tags(), turn_id=loop.queue[0])], None
+        kind = ev.TurnRetried if loop.queue[0] in state.turns else ev.TurnStarted
+        return [kind(**loop.tags(), turn_id=loop.queue[0])], None
     events, jobs = _next_in_turn(state, loop, turn, facts, limits) if turn else ([], ())
     timer = state.waits[state.alarms[loop_id][0]].due if loop_id in state.alarms else None
     return events, Wants(jobs, turn.running if turn else {}, timer)
@@ -37,10 +43,14 @@ def _next_in_turn(
     has_crashed = bool(state.root_of(turn.id).crashes)
     if (failure := _reason_to_fail(state, turn, facts, limits, has_crashed)) is not None:
         return turns.fail(state, turn, *failure), ()
-    if turn.calls and facts.tools is None:  # it was restored in mid-step
+    is_workflow = isinstance(facts.definition, Workflow)
+    if turn.calls and facts.tools is None and not is_workflow:  # it was restored in mid-step
         return [], [(JobKind.LOAD_TOOLS, turn.id)]
     jobs = [(JobKind.RUN_ALONE, turn.id)] if has_crashed and crashes.must_run_alone(state, turn, limits) else []
     may_go = facts.admitted or not jobs
+    if is_workflow:
+        starts = may_go and (turn.line or not turn.calls)
+        return [ev.WorkflowStarted(**loop.turn_tags(), call_id=f"{turn.id}-1")] if starts else [], jobs
     if turn.calls:
         events, to_screen = calls.advance(state, turn, facts, limits, may_go=may_go)
         return events, jobs + to_screen
@@ -57,13 +67,15 @@ def _reason_to_fail(
         return Failure.INTERNAL, facts.crash
     if facts.asking:
         return None
-    if facts.definition is None or (turn.calls and isinstance(facts.definition, ForeignLoop)):
+    made_for = Workflow if turn.is_workflow else Loop if turn.calls else object
+    is_workflow = isinstance(facts.definition, Workflow)
+    if facts.definition is None or not isinstance(facts.definition, made_for) or (is_workflow and turn.calls_made):
         return Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {state.loops[turn.loop_id].name!r}"
     if turn.prompt_sent:
         return Failure.PROMPT_LOST, "the session stopped while the agent had the prompt, so it is not resent"
     if has_crashed and (why := crashes.verdict(state, turn, limits)) is not None:
         return Failure.CRASH_LIMIT, why
-    if turn.calls:
+    if turn.calls or is_workflow:
         return None
     if turn.steps >= limits.steps_per_turn:
         return Failure.STEP_LIMIT, f"no answer in {turn.steps} steps (Limits.steps_per_turn)"

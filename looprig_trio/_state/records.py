@@ -4,7 +4,7 @@ import attrs
 
 from .. import event as ev
 from .._base.kinds import Lane, RunReasonCode, RunStage, StopReason
-from .._rig.definitions import ForeignLoop, Loop, Rig, find_loop, hooks_for
+from .._rig.definitions import AnyLoop, Rig, find_loop, hooks_for
 from ..messages import Message, Usage
 from ..protocols import Lease
 from .data import Events, LoopState, State
@@ -13,7 +13,7 @@ from .sizes import size_limits
 
 @attrs.frozen
 class ForkPoint:
-    """How a loop stood between two turns. The fields are those of `Forked`, and the `length` of its transcript."""
+    """How a loop stood between two turns. The fields are `Forked`'s, its `length`, and the session's `values`."""
 
     length: int
     upto: int
@@ -23,6 +23,7 @@ class ForkPoint:
     source: str = ""
     before: str | None = None
     withdrawn: tuple[int, ...] = ()
+    values: tuple[tuple[str, str], ...] = ()
 
 
 def first_loop_id(rig: Rig | None, state: State) -> str:
@@ -33,7 +34,7 @@ def first_loop_id(rig: Rig | None, state: State) -> str:
     return rig.loops[0].name
 
 
-def definition_of(rig: Rig, state: State, loop: LoopState) -> Loop | ForeignLoop | None:
+def definition_of(rig: Rig, state: State, loop: LoopState) -> AnyLoop | None:
     """The rig's definition of a loop. If it has lost the one that a conversation was handed to, that goes back."""
     first_id = first_loop_id(rig, state)
     for name in loop.name, loop.id:
@@ -62,8 +63,9 @@ def opened(
     if history:
         events.append(ev.HistoryImported(loop=id, loop_id=id, messages=history))
     if fork is not None:
-        fields = attrs.asdict(fork, recurse=False, filter=attrs.filters.exclude("length"))
+        fields = attrs.asdict(fork, recurse=False, filter=attrs.filters.exclude("length", "values"))
         events.append(ev.Forked(loop=id, loop_id=id, **fields))
+        events += [ev.ValuesSet(changes=fork.values)] if fork.values else []
     # Runs that a crash cut off are not repeated, and their finalizers are gone.
     lost = RunStage.INFERENCE, RunReasonCode.CANCELED
     return events + [run_ended(run.run_id, run.name, Usage(), 0.0, lost) for run in state.runs.values()]

@@ -4,9 +4,11 @@ from typing import TypeVar
 
 import attrs
 
+from .._base.kinds import ToolStatus
+from .._base.step_ids import is_step_id
 from .._base.text import clip, size_of
 from .._rig.limits import Limits
-from ..command import Answer, Complete, Submit
+from ..command import Answer, Complete, Schedule, Submit
 from ..errors import InputTooLargeError
 from ..messages import Document, Image, Text, ToolResult
 
@@ -17,22 +19,31 @@ _DEFAULTS = Limits()
 
 def size_limits(limits: Limits) -> tuple[tuple[str, int], ...]:
     """Those limits that a sender has to know, and that are not the default."""
-    names = "input_bytes", "input_parts", "tool_result_bytes"
+    names = "input_bytes", "input_parts", "tool_result_bytes", "step_result_bytes"
     return tuple((name, getattr(limits, name)) for name in names if getattr(limits, name) != getattr(_DEFAULTS, name))
 
 
 def too_large(command: object, limits: Limits) -> InputTooLargeError | None:
-    """The refusal of an input or an answer that is over its limit."""
+    """The refusal of an input, an answer or a step's value that is over its limit."""
     size = 0
-    if isinstance(command, Submit):
+    if isinstance(command, Submit | Schedule):
         if len(parts := command.message.content) > limits.input_parts:
             return InputTooLargeError(len(parts), limits.input_parts, "parts")
-        size = size_of(command.message.text) + size_of(f"{command.context_json or ''}{command.key or ''}")
+        extra = f"{command.context_json or ''}{command.key or ''}" if isinstance(command, Submit) else ""
+        size = size_of(command.message.text) + size_of(extra)
         for part in parts:
             size += len(part.data) if isinstance(part, Image | Document) else 0
+    elif isinstance(command, Complete) and _is_value(command.result):
+        size, limit = size_of(command.result.text), limits.step_result_bytes
+        return InputTooLargeError(size, limit, of="step_result") if size > limit else None
     elif isinstance(command, Answer):
         size = sum(size_of(text or "") for text in (command.by, command.reason, command.text, command.arguments_json))
     return InputTooLargeError(size, limits.input_bytes) if size > limits.input_bytes else None
+
+
+def _is_value(result: ToolResult) -> bool:
+    """Whether a result is a step's value. That is JSON, which cannot be cut."""
+    return is_step_id(result.call_id) and result.status is ToolStatus.OK
 
 
 def within(command: C, limits: Limits) -> C:
@@ -48,6 +59,6 @@ def fit(result: ToolResult, limits: Limits) -> ToolResult:
     if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
         what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
         text, attachments = f"{text}\n[{size:,} bytes of {what} left out: too large]", []
-    elif size_of(text) <= limits.tool_result_bytes:
+    elif size_of(text) <= limits.tool_result_bytes or _is_value(result):
         return result
     return ToolResult(result.call_id, [Text(clip(text, limits.tool_result_bytes)), *attachments], status=result.status)

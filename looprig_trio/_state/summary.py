@@ -9,6 +9,7 @@ from .._base.kinds import SessionState
 from ..messages import Usage
 from .activity import activity_of
 from .data import State
+from .schedules import wait_id
 
 
 @attrs.define  # one is made for each commit, and a frozen class takes three times as long to make
@@ -42,6 +43,14 @@ class OpenWait:
     gate: ev.Gate | None = None
 
 
+@attrs.frozen
+class Value:
+    """One of the session's values as it is stored, with its JSON `text`."""
+
+    key: str
+    text: str
+
+
 def summary_of(state: State) -> SummaryDetails:
     whose = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits, state.holder, state.incarnation
     fields = *activity_of(state), state.usage, state.last_failure, *whose
@@ -59,6 +68,10 @@ def waits_touched(state: State, event: ev.DurableEvent) -> Sequence[str]:
             return [id]
         case ev.InputAccepted() | ev.InputDue() | ev.InputCancelled():
             return [event.input_id]
+        case ev.StepEvent():
+            return [event.step_id]
+        case ev.ScheduleSet() | ev.ScheduleFired() | ev.ScheduleRemoved():
+            return [wait_id(event.name)]
         case ev.ToolCallDeferred() | ev.ToolCallCompleted():
             return [event.call_id]
         case ev.TurnDone() | ev.TurnFailed() | ev.TurnInterrupted():

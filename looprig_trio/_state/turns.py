@@ -1,17 +1,19 @@
 """The rules for a turn: what it takes in, what a model's reply does to it, and how it ends."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 
 from .. import event as ev
-from .._base.kinds import ToolStatus
+from .._base.kinds import StepStatus, ToolStatus
 from .._base.kinds import TurnFailureReason as Failure
+from .._base.step_ids import is_step_id
 from .._base.text import clip, dump_json
 from .._rig.limits import Limits
 from ..messages import AssistantMessage, Part, ToolCall, ToolResult, UserMessage
-from . import results
-from .commands import Replied, ReplyCutOff
+from . import results, step_ends
+from .commands import Replied, ReplyCutOff, WorkflowReturned
 from .data import Call, Ending, Events, LoopState, State, Turn
 from .fold import steering_context
 from .wants import Facts
@@ -122,9 +124,17 @@ def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
     return own
 
 
-def fail(state: State, turn: Turn, reason: Failure, detail: str, *, refused: bool = False) -> Events:
+def finish_workflow(state: State, turn: Turn, report: WorkflowReturned) -> Events:
     tags = state.loops[turn.loop_id].turn_tags()
-    return end(state, turn, ev.TurnFailed(**tags, reason=reason, detail=detail, refused=refused))
+    return end(state, turn, ev.TurnDone(**tags, text=report.text, usage=turn.usage, is_json=report.is_json))
+
+
+def fail(state: State, turn: Turn, reason: Failure, detail: str, **more: Any) -> Events:
+    for call in turn.calls.values() if turn.is_workflow else ():
+        if call.function and (told := step_ends.account(call.function)):
+            detail = f"{detail.removesuffix('.')}.{told}"
+    tags = state.loops[turn.loop_id].turn_tags()
+    return end(state, turn, ev.TurnFailed(**tags, reason=reason, detail=detail, **more))
 
 
 def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits) -> Events:
@@ -146,7 +156,8 @@ def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Fa
             events += [report, ev.InputCancelled(**loop.tags(), input_id=report.input_id)]
     for id in named:
         if (input := state.inputs.get(id)) is not None and input.turn_id is None and input.withdrawn is None:
-            events.append(ev.InputCancelled(**state.loops[input.accepted.loop_id].tags(), input_id=id))
+            cancelled = ev.InputCancelled(**state.loops[input.accepted.loop_id].tags(), input_id=id)
+            events += [*_to_the_asker(state, id, cancelled), cancelled]
     return events
 
 
@@ -155,21 +166,37 @@ def end(state: State, turn: Turn, ending: Ending) -> Events:
     tags = state.loops[turn.loop_id].turn_tags()
     why = "the turn was interrupted." if isinstance(ending, ev.TurnInterrupted) else "the turn failed."
     events: Events = [
-        ev.GateResolved(**tags, gate_id=gate.id) for gate in state.gates.values() if gate.loop_id == turn.loop_id
+        ev.GateResolved(**tags, gate_id=gate.id)
+        for gate in state.gates.values()
+        if gate.loop_id == turn.loop_id and not is_step_id(gate.id)  # an approval's closes with its function
     ]
     for call_id, call in turn.calls.items():
-        if call.result is None:
+        if turn.is_workflow and call.function:  # the turn's end is its result
+            events += step_ends.close(state, call.function)
+        elif call.result is None:
             result = results.unknown(call_id, why) if call.started else results.not_started(call_id, why)
-            events.append(completed(state.loops[turn.loop_id], call, result))
+            events += completed(state, state.loops[turn.loop_id], call, result)
+    if turn.id in state.waits:
+        events += _to_the_asker(state, turn.id, ending)
     events.append(ending)
     return events
 
 
-def completed(loop: LoopState, call: Call, result: ToolResult) -> ev.ToolCallCompleted:
-    """The record of a call's result. Every result goes through here."""
+def _to_the_asker(state: State, input_id: str, end: Ending | ev.InputCancelled) -> Events:
+    """End the `ctx.ask` that waits for a child's input, if one does."""
+    if not (is_step_id(input_id) and input_id in state.waits):
+        return []
+    return [step_ends.ended(state, input_id, StepStatus.OK if isinstance(end, ev.TurnDone) else StepStatus.FAILED)]
+
+
+def completed(state: State, loop: LoopState, call: Call, result: ToolResult) -> Events:
+    """The record of a call's result, after those of the steps that it leaves open. Every result goes through here."""
+    events: Events = []
     if call.early is not None and result.status is ToolStatus.UNKNOWN:
         result = call.early  # the tool is lost, but somebody has told us how it went
+    if call.function is not None:
+        events, result = step_ends.close(state, call.function), step_ends.result_of(call.function, result)
     if call.edited:
         note = f"[A person changed this call's arguments to {clip(call.request.arguments_json, 4096)}]\n"
         result = ToolResult(result.call_id, [note, *result.content], status=result.status)
-    return ev.ToolCallCompleted(**loop.turn_tags(), tool=call.request.name, result=result)
+    return [*events, ev.ToolCallCompleted(**loop.turn_tags(), tool=call.request.name, result=result)]

@@ -1,20 +1,24 @@
-"""The rules by which waits begin and end: gates, deferred results and delayed inputs.
+"""The rules by which waits begin and end: gates, deferred results, and whatever has a due time.
 
 The first answer or result wins, and a repeat is harmless, so a sender who has lost the outcome can send it again.
 """
 
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
+import attrs
+
 from .. import event as ev
-from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, WaitKind
+from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, StepStatus, WaitKind
+from .._base.step_ids import is_step_id
 from .._rig.limits import Limits
 from ..command import Answer, Complete
 from ..errors import CompletionError, GateError
 from ..messages import ToolCall
-from . import results, sizes
+from . import results, schedules, sizes, step_ends, steps
 from .commands import OpenGate, PutOff, Sent
-from .data import Events, State, Verdict, fingerprint, is_covered
+from .data import Call, Events, LoopState, State, Verdict, fingerprint, is_covered
 from .turns import completed
 
 
@@ -40,24 +44,40 @@ def open_gate(state: State, command: OpenGate, *, question: bool = False) -> Ver
 def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any) -> Events:
     if (gate := state.gates.get(gate_id)) is None:
         return []
-    return [ev.GateResolved(**state.loops[gate.loop_id].turn_tags(), gate_id=gate_id, decision=decision, **answer)]
+    resolved = ev.GateResolved(**state.loops[gate.loop_id].turn_tags(), gate_id=gate_id, decision=decision, **answer)
+    return [resolved, step_ends.answered(state, gate, resolved)] if is_step_id(gate_id) else [resolved]
 
 
 def expire(state: State, loop_id: str, by: float) -> Events:
     """End the waits of a loop that were due `by` a time, the earliest first."""
-    due = takewhile(lambda wait: (wait.due or 0) <= by, map(state.waits.__getitem__, state.alarms.get(loop_id, ())))
-    return [event for wait in due for event in _expiry(state, wait)]
+    return [event for wait in _due(state, loop_id, by) for event in _expiry(state, wait, by)]
 
 
-def _expiry(state: State, wait: ev.Wait) -> Events:
+def _due(state: State, loop_id: str, by: float) -> Iterator[ev.Wait]:
+    return takewhile(lambda wait: (wait.due or 0) <= by, map(state.waits.__getitem__, state.alarms.get(loop_id, ())))
+
+
+def _expiry(state: State, wait: ev.Wait, now: float) -> Events:
     """End a wait at its due time. This is the one place that knows what that means for each kind."""
     loop = state.loops[wait.loop_id]
     if wait.id in state.gates:
         return resolve(state, wait.id, Decision.DENY, by="timeout", reason="nobody answered in time.")
     if wait.kind is WaitKind.DELAYED_INPUT:
         return [ev.InputDue(**loop.tags(), input_id=wait.id)]
+    if wait.kind is WaitKind.SCHEDULE:
+        return schedules.fire(state, wait.name or "", now)
+    if is_step_id(wait.id):
+        return [step_ends.ended(state, wait.id, StepStatus.OK if wait.kind is WaitKind.SLEEP else StepStatus.TIMED_OUT)]
     call = state.turns[loop.turn_id or ""].calls[wait.id]
-    return [completed(loop, call, results.unknown(wait.id, "its result did not come in time."))]
+    return completed(state, loop, call, results.unknown(wait.id, "its result did not come in time."))
+
+
+def _rivals_due(state: State, id: str, sent: Sent | None) -> Events:
+    """End the other waits of a step's function that were due when a command for it was sent: they have won the race."""
+    if not is_step_id(id) or id not in state.waits or sent is None:
+        return []
+    rivals = (wait for wait in _due(state, state.waits[id].loop_id, sent.time or 0) if wait.id != id)
+    return [event for wait in rivals if is_step_id(wait.id) for event in _expiry(state, wait, sent.time or 0)]
 
 
 def _if_late(state: State, id: str, sent: Sent | None) -> Events | None:
@@ -65,7 +85,9 @@ def _if_late(state: State, id: str, sent: Sent | None) -> Events | None:
     wait = state.waits.get(id)
     if wait is None or wait.due is None or sent is None or (sent.time or 0) <= (wait.late_after or wait.due):
         return None
-    return [] if wait.late_after else _expiry(state, wait)  # it stays open for another command, which came in time
+    if wait.late_after:
+        return []  # it stays open for another command, which came in time
+    return _rivals_due(state, id, Sent(0, wait.due)) + _expiry(state, wait, wait.due)
 
 
 def answer(state: State, answer: Answer, sent: Sent | None, limits: Limits) -> Verdict:
@@ -89,7 +111,8 @@ def answer(state: State, answer: Answer, sent: Sent | None, limits: Limits) -> V
     if decision is Decision.APPROVE_ALWAYS:
         covers = tuple((rule.kind, rule.match) for needed in gate.requirements for rule in needed.candidates)
     edit = {"arguments_json": answer.arguments_json, "requirements": answer.requirements}
-    events = resolve(state, id, decision, by=answer.by, reason=answer.reason, text=text, covers=covers, **edit)
+    events = _rivals_due(state, id, sent)
+    events += resolve(state, id, decision, by=answer.by, reason=answer.reason, text=text, covers=covers, **edit)
     # Nobody should be asked again what they have just answered for good. But a question needs its text.
     always = [*state.always, *covers]
     for other in state.gates.values() if covers else ():
@@ -123,10 +146,14 @@ def _expired(id: str) -> GateError:
 
 
 def complete(state: State, command: Complete, sent: Sent | None, limits: Limits) -> Verdict:
-    """Give a call the result that has come from outside."""
+    """Give a call or a step the result that has come from outside."""
     id = command.result.call_id
-    if (verdict := _unless_open(state, id, command.digest, None if command.screened else sent)) is not None:
+    if (verdict := _unless_open(state, id, command.digest, None if command.screened else sent, limits)) is not None:
         return verdict
+    if is_step_id(id):
+        if (refusal := sizes.too_large(command, limits)) is not None:
+            return [], refusal
+        return _rivals_due(state, id, sent) + steps.complete(state, command.result, command.digest, limits), None
     found = state.find_call(id)
     assert found is not None
     loop, call = found
@@ -135,17 +162,24 @@ def complete(state: State, command: Complete, sent: Sent | None, limits: Limits)
         return [ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest, early=result)], None
     return [
         ev.ResultReceived(**loop.turn_tags(), call_id=id, digest=command.digest),
-        completed(loop, call, result),
+        *completed(state, loop, call, result),
     ], None
 
 
-def _unless_open(state: State, id: str, digest: str, sent: Sent | None) -> Verdict | None:
+def _unless_open(state: State, id: str, digest: str, sent: Sent | None, limits: Limits) -> Verdict | None:
     """The verdict on a result that is a repeat, or that its call cannot take."""
     if (earlier := state.completions.get(id)) is not None:
         other = CompletionError(CompletionErrorKind.ALREADY_COMPLETED, id, "has been given another result")
         return [], None if earlier == digest else other
-    _, call = state.find_call(id) or (None, None)
-    if call is None or not call.started or call.result is not None or id in state.delegations:
+    if is_step_id(id):
+        if (refusal := steps.why_not_open(state, id, limits)) is not None:
+            return [], refusal
+        found = state.find_function(id)
+        assert found is not None
+        call = found[1]
+    elif (of_a_tool := state.find_call(id)) and _takes_a_result(state, *of_a_tool):
+        call = of_a_tool[1]
+    else:
         return [], CompletionError(CompletionErrorKind.NOT_OPEN, id, "is unknown, has not started, or has ended")
     # One that is claimed came in time, though its first sender was stopped.
     if digest not in call.claimed and (late := _if_late(state, id, sent)) is not None:
@@ -153,14 +187,19 @@ def _unless_open(state: State, id: str, digest: str, sent: Sent | None) -> Verdi
     return None
 
 
-def put_off(state: State, command: PutOff, sent: Sent | None) -> Verdict:
+def _takes_a_result(state: State, loop: LoopState, call: Call) -> bool:
+    is_a_tools = call.request.id not in state.delegations and not state.turns[loop.turn_id or ""].is_workflow
+    return is_a_tools and call.started and call.result is None
+
+
+def put_off(state: State, command: PutOff, sent: Sent | None, limits: Limits) -> Verdict:
     """Keep a wait open while hooks look at its answer or result.
 
     The outcome is what the hooks are told of the wait, or `None` for a result that the session has already.
     """
     id, wait = command.wait_id, state.waits.get(command.wait_id)
     if command.digest is not None:
-        if (verdict := _unless_open(state, id, command.digest, sent)) is not None:
+        if (verdict := _unless_open(state, id, command.digest, sent, limits)) is not None:
             return verdict
     elif id not in state.gates and id not in state.answers:
         return [], _unknown_gate(id)
@@ -179,6 +218,9 @@ def _for_hooks(state: State, id: str) -> dict[str, Any]:
         loop, turn_id, call = resolved.loop, resolved.turn_id, ToolCall("", resolved.arguments_json)
     elif (gate := state.gates.get(id)) is not None:
         loop, turn_id, call = gate.loop, state.loops[gate.loop_id].turn_id, gate.call
+    elif is_step_id(id) and (durable := state.find_function(id)) is not None:  # as a result of its function's call
+        loop, turn_id = state.loops[durable[0].loop_id].name, durable[0].id
+        call = attrs.evolve(durable[1].request, id=id)
     elif (found := state.find_call(id)) is not None:
         loop, turn_id, call = found[0].name, found[0].turn_id, found[1].request
     turn, call = state.turns.get(turn_id or ""), call or ToolCall("")

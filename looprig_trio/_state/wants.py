@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import attrs
 
-from .._rig.definitions import ForeignLoop, Loop
+from .._rig.definitions import AnyLoop
 from ..protocols import Tool
 
 
@@ -29,7 +29,7 @@ class Facts:
     """What a loop's actor knows and the journal does not. A restore begins with none of it, and finds it out again."""
 
     stage: Stage = Stage.RUNNING
-    definition: Loop | ForeignLoop | None = None  # the rig may no longer have one
+    definition: AnyLoop | None = None  # the rig may no longer have one
     tools: Mapping[str, Tool] | None = None  # those of the current step, once they are known
     restored: bool = False  # they may differ from those that the step began with, and no plan has looked yet
     cleared: Container[str] = ()  # the calls whose screening has let them run

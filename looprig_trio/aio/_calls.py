@@ -37,6 +37,11 @@ def needs_trio(fn: object) -> bool:
     return getattr(fn.func if isinstance(fn, partial) else fn, "runs_on_trio", False) is True
 
 
+def is_plain(fn: Any) -> bool:
+    fn = fn.func if isinstance(fn, partial) else fn
+    return not inspect.iscoroutinefunction(fn if inspect.isroutine(fn) else type(fn).__call__)
+
+
 class TrioCall:
     """A Trio task that asyncio code can wait for. `changed` is set when it ends, and by `wake`."""
 

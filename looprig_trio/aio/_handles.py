@@ -16,7 +16,8 @@ from trio.lowlevel import in_trio_task
 from .. import Rig, Usage, errors
 from ..protocols import Emit
 from . import _guest
-from ._calls import HostCall, TrioCall, current_call, needs_trio, on_host, on_trio, resource_on_host
+from ._calls import HostCall, TrioCall, current_call, is_plain, needs_trio, on_host, on_trio, resource_on_host
+from ._durable import as_caller
 
 _EVENTS_READ_AHEAD = 256
 _DELTAS_PER_CROSSING = 128
@@ -81,6 +82,31 @@ async def _run_in_thread(handle: Handle, fn: Callable[[], Any]) -> Any:
     return on_host(lambda: result) if inspect.isawaitable(result) and in_trio_task() else result
 
 
+async def _step(handle: Handle, name: str, fn: Any, *args: Any, **options: Any) -> Any:
+    if callable(fn) and not (in_trio_task() or needs_trio(fn)):
+        fn = _hosted_step(fn)
+    return await as_caller(partial(_cross, handle, "step", name, fn, *args, **options))
+
+
+def _hosted_step(fn: Callable[..., Any]) -> Any:
+    async def on_asyncio(*args: Any) -> Any:
+        return await on_host(fn, *args)
+
+    def in_a_thread(*args: Any) -> Any:  # a lambda may return a coroutine
+        return on_host(lambda: result) if inspect.isawaitable(result := fn(*args)) else result
+
+    hosted: Any = in_a_thread if is_plain(fn) else on_asyncio
+    hosted.__wrapped__ = fn  # the runtime reads its return type
+    return hosted
+
+
+def _wait(name: str) -> Callable[..., Awaitable[Any]]:
+    async def wait(handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        return await as_caller(partial(_cross, handle, name, *args, **kwargs))
+
+    return wait
+
+
 def _start_task(handle: Handle, fn: Callable[[], Awaitable[object]], **options: Any) -> None:
     _guest.guard()
     handle._inner.start_task(fn if in_trio_task() or needs_trio(fn) else partial(on_host, fn), **options)
@@ -113,6 +139,7 @@ _BY_HAND: dict[str, object] = {
     "start_task": _start_task,
     "progress": _progress,
 }
+_OF_A_CALL = {"step": _step, **{name: _wait(name) for name in ("sleep", "approval", "receive", "ask")}}
 
 
 def _passed_on(name: str, member: object) -> object:
@@ -136,6 +163,7 @@ def _public_members(kind: type) -> dict[str, object]:
 @functools.cache
 def _handle_class(kind: type) -> type[Handle]:
     members = {name: _passed_on(name, member) for name, member in _public_members(kind).items()}
+    members |= _OF_A_CALL if "step" in members else {}
     return type(kind.__name__, (Handle, kind), members | {"__module__": __package__, "__doc__": kind.__doc__})
 
 

@@ -8,10 +8,11 @@ from functools import partial, wraps
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
-from .. import Loop, Model, ModelRequest, ModelResponse, Rig
+from .. import Loop, Model, ModelRequest, ModelResponse, Rig, Workflow
 from ..models import Fallback
 from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
-from ._calls import HeldOnHost, HostCall, needs_trio, on_host, on_trio
+from ._calls import HeldOnHost, HostCall, is_plain, needs_trio, on_host, on_trio
+from ._durable import run_durably
 from ._handles import PostedEmit, handle_of, original_rigs
 
 T = TypeVar("T")
@@ -50,20 +51,15 @@ def _with_ctx(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
     return call
 
 
-def _is_plain(fn: Any) -> bool:
-    fn = fn.func if isinstance(fn, partial) else fn
-    return not inspect.iscoroutinefunction(fn if inspect.isroutine(fn) else type(fn).__call__)
-
-
 def _tool(tool: Tool) -> Tool:
     body = getattr(tool.run, "looprig_function", tool.run)  # the `run` that `@tool` makes names the user's function
     changes: dict[str, object] = {}
     if tool.prepare is not None and not needs_trio(tool.prepare):
         changes["prepare"] = _with_ctx(tool.prepare)
-    if body is not tool.run and _is_plain(body):  # it goes to a thread, and needs no task on the way
+    if body is not tool.run and is_plain(body):  # it goes to a thread, and needs no task on the way
         changes["run"] = lambda arguments, ctx: on_trio(tool.run, arguments, handle_of(ctx))
     elif not needs_trio(body):
-        changes["run"] = _with_ctx(tool.run)
+        changes["run"] = _with_ctx(partial(run_durably, tool.run) if tool.durable else tool.run)
     return _replaced(tool, **changes) if changes else tool
 
 
@@ -159,16 +155,18 @@ def _hook(hook: object) -> object:
     return SimpleNamespace(**{name: _hook_method(method) for name, method in methods.items() if method is not None})
 
 
+def _loop(loop: T, seen: dict[int, Model]) -> T:
+    if isinstance(loop, Loop):
+        instructions = hosted(loop.instructions)
+        return _replaced(loop, model=_model(loop.model, seen), tools=_tools(loop.tools), instructions=instructions)
+    if isinstance(loop, Workflow) and not needs_trio(loop.fn):
+        return _replaced(loop, fn=_with_ctx(partial(run_durably, loop.fn)))
+    return loop
+
+
 def hosted_rig(rig: Rig) -> Rig:
     seen: dict[int, Model] = {}
-    loops = [
-        _replaced(
-            loop, model=_model(loop.model, seen), tools=_tools(loop.tools), instructions=hosted(loop.instructions)
-        )
-        if isinstance(loop, Loop)
-        else loop
-        for loop in rig.loops
-    ]
+    loops = [_loop(loop, seen) for loop in rig.loops]
     hustles = [
         _replaced(each, model="loop" if each.model == "loop" else _model(each.model, seen), tools=_tools(each.tools))
         for each in rig.hustles

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -38,20 +39,22 @@ def rebuild(kind: type[E], args: tuple[Any, ...], cause: BaseException | None) -
 
 def find(error: BaseException | None, kind: type[E]) -> E | None:
     """The first `kind` in the tree of `error`: itself, its cause, its members, then its cleanup failures."""
+    return next((each for each in tree_of(error) if isinstance(each, kind)), None)
+
+
+def tree_of(error: BaseException | None) -> Iterator[BaseException]:
     pending, seen = [error], set()
     while pending:
         error = pending.pop()
         if error is None or id(error) in seen:
             continue
-        if isinstance(error, kind):
-            return error
+        yield error
         seen.add(id(error))
         if isinstance(error, LooprigError):
             pending += reversed(error._secondary())
         if isinstance(error, BaseExceptionGroup):
             pending += reversed(error.exceptions)
         pending.append(error.__cause__)
-    return None
 
 
 def first_error(error: BaseException) -> BaseException:
@@ -109,10 +112,9 @@ class InvalidArgumentError(LooprigError, ValueError):
 class InputTooLargeError(InvalidArgumentError):
     """An input is too large: its `size`, in bytes or in parts, is over `limit`."""
 
-    def __init__(self, size: int, limit: int, unit: str = "bytes") -> None:
-        super().__init__(
-            f"the input is {size:,} {unit} and the limit is {limit:,}; send less, or raise Limits.input_{unit}"
-        )
+    def __init__(self, size: int, limit: int, unit: str = "bytes", of: str = "input") -> None:
+        problem = f"the {of.replace('_', ' ')} is {size:,} {unit} and the limit is {limit:,}"
+        super().__init__(f"{problem}; send less, or raise Limits.{of}_{unit}")
         self.size, self.limit = size, limit
 
 
@@ -152,7 +154,31 @@ class ToolError(LooprigError):
 
 
 class OutcomeUnknownError(ToolError):
-    """A tool cannot tell whether its effect happened. Raise it in the tool to give the call the status `unknown`."""
+    """Nobody can tell whether an effect happened. Raise it in a tool or a step to give that the status `unknown`.
+
+    `ctx.step` raises it for a step that was cut off, timed out or raised this, and gives it `step` and `step_id`.
+    """
+
+    step: str | None = None
+    step_id: str | None = None
+
+
+class StepError(ToolError):
+    """The step or wait named `step` has failed, and a rerun is told so again. `step_id` is its id."""
+
+    step: str
+    step_id: str
+
+
+class WaitTimeoutError(ToolError, TimeoutError):
+    """No value came in time for the `ctx.receive` named `step`, whose id is `step_id`."""
+
+    step: str
+    step_id: str
+
+
+class InvalidStepError(ToolError, InvalidArgumentError):
+    """A durable function's code is at fault, as when it uses a name twice. No step was run, and none is run again."""
 
 
 _MALFORMED = {

@@ -16,7 +16,7 @@ _REJECTIONS = {
     RejectReason.QUEUE_FULL: "the loop's queue is full; wait for a reply, or raise Limits.queued_inputs",
     RejectReason.SHUTTING_DOWN: "the session is shutting down; restore it and submit again",
     RejectReason.INTERNAL: "the runtime could not take it just now; submit it again",
-    RejectReason.FOLLOW_UP_LIMIT: "one input has led to as many more as Limits.follow_ups allows",
+    RejectReason.FOLLOW_UP_LIMIT: "one input has led to as many more as Limits.follow_ups allows; see schedule()",
 }
 
 

@@ -5,13 +5,15 @@ Only protocols, and the values that pass through them. Nothing here does I/O.
 
 from ._foreign import Engine, ForeignTurn
 from ._hooks import CallModel, HookContext, Hooks
-from ._instrument import Instrument, ModelAttempt, ToolAttempt, TurnInfo
+from ._instrument import Instrument, ModelAttempt, StepAttempt, ToolAttempt, TurnInfo
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
+from ._reply import Approval
 from ._report import StepReport
 from ._store import Entry, Lease, Mail, Notifications, SessionRow, Setback, Store, Summary
 from ._tool import Deferred, LoopContext, Tool, ToolContext, Toolset
 
 __all__ = [
+    "Approval",
     "CallModel",
     "Deferred",
     "Emit",
@@ -32,6 +34,7 @@ __all__ = [
     "Notifications",
     "SessionRow",
     "Setback",
+    "StepAttempt",
     "StepReport",
     "Store",
     "Summary",

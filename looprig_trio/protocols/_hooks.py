@@ -1,6 +1,6 @@
 """Code that stands between a session and its input, its models and its tools."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
 from ..messages import ToolCall, ToolResult, UserMessage
@@ -25,6 +25,10 @@ class HookContext(Protocol):
     @property
     def context(self) -> Any:
         """The JSON value submitted with the input."""
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """The session's values, to read."""
 
 
 class CallModel(Protocol):

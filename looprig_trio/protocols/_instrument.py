@@ -51,6 +51,18 @@ class ToolAttempt:
     call: ToolCall
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class StepAttempt:
+    """One run of the step `name`, in the durable function that runs as the call `call_id` of the turn `turn_id`."""
+
+    session_id: str
+    turn_id: str
+    call_id: str
+    step_id: str
+    name: str
+    idempotent: bool
+
+
 class Instrument:
     """An observer of a runtime, for traces and metrics. Subclass it, and override what you want to hear of.
 
@@ -88,6 +100,12 @@ class Instrument:
 
     def tool_call_ended(self, attempt: ToolAttempt, outcome: ToolResult | Deferred | BaseException) -> None:
         """Called when a tool has returned, raised or been cancelled."""
+
+    def step_call_started(self, attempt: StepAttempt) -> None:
+        """Called just before the function that was given to `ctx.step` runs."""
+
+    def step_call_ended(self, attempt: StepAttempt, error: BaseException | None) -> None:
+        """Called when that function has returned, raised or been cancelled."""
 
     def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
         """Called when a step of teardown is over, in time or not."""

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
 import attrs
 
 from ..errors import InvalidArgumentError
-from ..messages import Content, UserMessage
 from ._access import Grant, Request
+from ._reply import Approval, Reply
 
 T = TypeVar("T")
 
@@ -34,6 +34,10 @@ class LoopContext(Protocol):
         """What `open_runtime(deps=...)` built for this session."""
 
     @property
+    def values(self) -> Mapping[str, Any]:
+        """The session's values as they are now, to read. The model does not see them."""
+
+    @property
     def workspace(self) -> Path | None:
         """The session's directory, if the rig has a workspace."""
 
@@ -44,7 +48,9 @@ class LoopContext(Protocol):
 class ToolContext(LoopContext, Protocol):
     """What a tool can reach of its call and its session.
 
-    A tool gets one through a parameter of this type, which the model does not see.
+    A tool gets one through a parameter of this type, which the model does not see. The methods from `step` on are for
+    a durable function: a `Workflow`, or a tool with `durable=True`. They raise `InvalidStepError` anywhere else, inside
+    a step, and for a name that is used twice in one run. One that the function cancels is stored as withdrawn.
     """
 
     @property
@@ -69,15 +75,78 @@ class ToolContext(LoopContext, Protocol):
     async def run_hustle(self, name: str, input: Any, **options: Any) -> Any:
         """Run the hustle `name`, as `Session.run_hustle` does, and count its tokens to this turn."""
 
-    async def submit(self, input: Content | UserMessage, *, delay: float = 0) -> Any:
+    async def submit(self, input: Any, *, delay: float = 0, name: str | None = None) -> Any:
         """Give this session another input, now or after `delay` seconds, and return its `Ticket`.
 
-        It has this turn's `context`. A call that runs again after a restore does not submit it twice. Raises
-        `TurnRejectedError` if it is refused.
+        It has this turn's `context`. A call that runs again after a restore does not submit it twice: it knows the
+        input by its `name`, which a durable function has to give, or else by its number. Raises `TurnRejectedError` if
+        it is refused.
         """
+
+    async def set_values(self, /, **values: Any) -> None:
+        """Change the session's values, as `Session.set_values` does. A rerun skips the writes that it has made."""
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         """Run blocking code as a plain-function tool is run: capped, and named if it is left behind."""
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        *args: Any,
+        idempotent: bool = False,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        *args: Any,
+        idempotent: bool = False,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> T: ...
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        idempotent: bool = False,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """Call `fn(*args)`, in a thread if it is a plain function, and store its result. A rerun gets that result.
+
+        The value is what JSON and the return annotation of `fn` make of it. Raises `StepError` if `fn` raised, and
+        `OutcomeUnknownError` if it was cut off or took over `timeout` seconds. Only an `idempotent` step ever runs
+        twice: after it was cut off, and for `retries` more tries after an error or a timeout.
+        """
+
+    def step_id(self, name: str) -> str:
+        """The id of a step or a wait, the same on every run: an idempotency key, and the address for `complete`."""
+
+    async def sleep(self, name: str, seconds: float) -> None:
+        """Wait until `seconds` after the first run came here, with no need of a process meanwhile."""
+
+    async def approval(
+        self, name: str, summary: str, *, arguments: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> Approval:
+        """Open a gate, and wait for its answer. It is denied after `timeout` seconds, or `Limits.gate_timeout`."""
+
+    async def receive(self, name: str, *, timeout: float | None = None) -> Any:
+        """Wait for the JSON value of `complete(ctx.step_id(name), value)`, which may have come already.
+
+        Raises `StepError` for `complete(..., error=...)`, and `WaitTimeoutError` after `timeout` seconds.
+        """
+
+    async def ask(self, name: str, agent: str, input: Any) -> Reply:
+        """Start a child of the loop `agent`, which `delegates` has to name, and wait for its reply.
+
+        Raises `TurnFailedError` or `TurnInterruptedError` as a ticket does, and `StepError` if a limit forbids a child.
+        """
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -100,6 +169,7 @@ class Tool:
     approval: bool = False
     question: bool = False
     sequential: bool = False
+    durable: bool = False
     timeout: float | None = None
 
 

@@ -1,18 +1,39 @@
-"""How code that is written for Trio can be awaited from the asyncio loop on which `looprig_trio.aio` runs Trio."""
+"""What the runtime needs of `looprig_trio.aio`, which runs Trio on an asyncio loop."""
 
 import functools
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Awaitable, Callable, Container, Coroutine
+from contextvars import ContextVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import trio
 
-__all__ = ["carrier", "runs_on_trio"]
+__all__ = ["FunctionTasks", "carrier", "function_tasks", "runs_on_trio"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 carrier = trio.lowlevel.RunVar[Callable[..., Awaitable[Any]] | None]("carrier", default=None)
 """Set where Trio is the guest of another loop. There, `await carrier(fn, *args, **kwargs)` runs `fn` in a Trio task."""
+
+
+class FunctionTasks(Protocol):
+    """The tasks of one run of a durable function, as its event loop knows them. The methods are called on Trio."""
+
+    def caller(self) -> object:
+        """The task that has made the current call of a `ctx` method."""
+
+    def are_all_in(self, waiting: Container[object]) -> bool:
+        """Whether each task is one of `waiting`, or only waits for other such tasks to end."""
+
+    async def settle(self) -> None:
+        """Give the tasks enough turns to act on an outcome, such as by cancelling the losers of a race."""
+
+    def are_abandoned(self) -> bool:
+        """Whether they have been cancelled by a program that is ending, and not by the function."""
+
+
+function_tasks: ContextVar[FunctionTasks | None] = ContextVar("looprig_trio.function_tasks", default=None)
+"""Set in a durable function that runs on another loop than Trio."""
 
 
 def runs_on_trio(fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:

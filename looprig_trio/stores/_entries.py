@@ -4,6 +4,8 @@ import hashlib
 
 WAIT = "wait "
 """What the key of a wait's entry starts with."""
+VALUE = "value "
+"""What the key of a value's entry starts with."""
 GATE = "gate"
 """The tag of a wait that has a gate."""
 

@@ -12,10 +12,10 @@ from .._rig.definitions import Rig, takes_one_argument
 from .._runtime.hosting import open_runtime
 from .._runtime.runtime import Runtime
 from .._session.handle import Session
-from .._session.reply import Reply
 from ..errors import GateError, InvalidArgumentError, LooprigError, SessionError, SessionStoppedError
 from ..event import Gate
 from ..messages import Content, UserMessage
+from ..protocols._reply import Reply
 from ..protocols._store import Lease, Summary
 from . import _internals
 from ._checkpoints import CRASH, CheckpointRun

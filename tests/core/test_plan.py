@@ -65,7 +65,7 @@ def settle(state, loop_id="main", **facts):
         extend(state, events)
     turn = state.running_turn(state.loops[loop_id])
     if turn is not None and facts.tools is not None:  # the summary, which has no facts, agrees on whether it is parked
-        assert only_waits(turn) == (not wants.jobs and wants.calls.keys() <= turn.children.keys())
+        assert only_waits(turn) == (not wants.jobs and wants.calls.keys() <= turn.waiting.keys())
     wanted = [kind.name.lower() for kind, _ in wants.jobs] + [f"run:{id}" for id in wants.calls]
     return gist(*published), " ".join([*wanted, f"timer:{wants.timer:g}"] if wants.timer else wanted)
 

@@ -15,9 +15,9 @@ from looprig_actors import Mailbox, spawn
 
 from ... import event as ev
 from ..._base.interrupts import protected
-from ..._base.kinds import SessionErrorKind, ToolStatus
+from ..._base.kinds import RejectReason, SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
-from ..._journal.status import encode_summary, encode_waits
+from ..._journal.status import encode_summary, encode_values, encode_waits
 from ..._journal.writer import Writer
 from ..._state.data import State
 from ..._state.fold import fold
@@ -37,8 +37,8 @@ _Batch: TypeAlias = tuple[list[DurableEvent], list[Callable[[], object]], dict[s
 class Hub:
     """The actor through which all of a session's events reach its journal and its subscribers.
 
-    `stored` is the last position that the store has taken. `summary`, `waits`, `gates` and `idle` are as of then.
-    It has `ended` once `SessionStopped` is stored, and is `closed` once it will store nothing more.
+    `stored` is the last position that the store has taken. `summary`, `waits`, `gates`, `values` and `idle` are as of
+    then. It has `ended` once `SessionStopped` is stored, and is `closed` once it will store nothing more.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Hub:
         self.summary, self.waits, self.gates = summary_of(state), dict(state.waits), dict(state.gates)
         self._now = writer.journals.world.now
         self.fault: Exception | None = None
-        self.idle = state.idle
+        self.idle, self.values = state.idle, state.values
         self.ended = self.closed = False
         self.subscriptions: dict[Listener, None] = {}
         self._final: SummaryDetails | None = None
@@ -161,12 +161,17 @@ class Hub:
     async def _store(self, events: Sequence[DurableEvent], waits: dict[str, OpenWait | None]) -> None:
         # Taken before the write: by its end the state will have moved on, past what this batch holds.
         summary, idle = self._final or summary_of(self._state), self._state.idle
+        values: dict[str, str | None] = {}
+        for event in events:
+            if type(event) is ev.ValuesSet:
+                values.update(event.changes)
         if 0 < self._restored_at == self.stored:
             # An owner's first commit also mends entries that are damaged, or that an older format did not have.
             every = {id: OpenWait(wait, self.gates.get(id)) for id, wait in self.waits.items()} | waits
-            changes = await self.writer.changes_to(encode_waits(every))
+            changes = await self.writer.changes_to(encode_waits(every) | encode_values(self.values | values))
         else:
             changes = encode_waits({id: new for id, new in waits.items() if new or id in self.waits}) if waits else {}
+            changes |= encode_values(values) if values else {}
         began = trio.current_time()
         try:
             await self.writer.append(events, encode_summary(summary, changes))
@@ -175,6 +180,8 @@ class Hub:
         if self.closed:
             return
         self.stored, self.summary, self.idle = events[-1].seq, summary, idle
+        if values:
+            self.values = {key: text for key, text in (self.values | values).items() if text is not None}
         for id, new in waits.items():
             if new is None:
                 self.waits.pop(id, None)
@@ -195,6 +202,10 @@ class Hub:
                 log_trouble("turn_failed", id, f"turn {event.turn_id} of {event.loop!r} failed: {event.reason}")
             elif type(event) is ev.ToolCallCompleted and event.result.status is ToolStatus.UNKNOWN:
                 log_trouble("unknown_result", id, f"the outcome of call {event.call_id} to {event.tool!r} is unknown")
+            elif type(event) is ev.StepEnded and event.status is ev.StepStatus.UNKNOWN:
+                log_trouble("unknown_result", id, f"the outcome of step {event.step_id} is unknown")
+            elif type(event) is ev.TurnRejected and event.reason is RejectReason.FOLLOW_UP_LIMIT:
+                log_trouble("follow_up_limit", id, f"a chain of inputs to {event.loop!r} has met Limits.follow_ups")
         if self._instrument is not None:
             self._instrument.committed(id, events, trio.current_time() - began)
             queued = sum(len(state.loops[loop_id].queue) for loop_id in state.busy)

@@ -18,17 +18,18 @@ from ..._jobs.context import CallScope
 from ..._jobs.jobs import Job
 from ..._jobs.site import Site
 from ..._jobs.suspects import Suspects
-from ..._rig.definitions import Loop
+from ..._rig.definitions import Loop, Workflow
 from ..._state.commands import Command, Expire, Sent
 from ..._state.data import Call, Ending
 from ..._state.plan import plan
 from ..._state.rules import decide
-from ..._state.wants import BuiltinTool, Facts, JobKind, Stage, Wants
+from ..._state.wants import Facts, JobKind, Stage, Wants
 from ...errors import LoopTerminatedError, SessionError
 from ...messages import ToolCall
 from ...protocols import Tool, TurnInfo
-from .jobs import CallJob, ScreenJob, StepJob, SuspectJob, TurnJob
+from .jobs import CallJob, FunctionJob, ScreenJob, StepJob, SuspectJob, TurnJob
 from .step import fixed_tools
+from .workflow import WorkflowJob
 
 E = TypeVar("E", bound=ev.DurableEvent)
 
@@ -95,12 +96,12 @@ class LoopActor:
         self.loop, self._site, self._hub, self._directory, self._crash = site.loop, site, hub, directory, crash
         self._state, self._limits, self._lifecycle = site.state, site.env.limits, site.session.loops.lifecycle
         self._jobs: dict[tuple[JobKind, str], TurnJob[Any]] = {}
-        self._calls: dict[str, CallJob] = {}
+        self._calls: dict[str, FunctionJob[Any]] = {}
         self._contexts: dict[str, CallScope] = {}  # a call has one, from its first screening until it runs
         self._cleared: dict[str, ToolCall] = {}  # as their screening left them, which may have written values out
         self._timer: tuple[float, Job[None]] | None = None
         self._name, definition = self.loop.name, site.definition
-        tools = fixed_tools(definition) if isinstance(definition, Loop) else None
+        tools = fixed_tools(site.env.rig, definition) if isinstance(definition, Loop) else None
         self._facts = Facts(definition=definition, tools=tools, restored=True, cleared=self._cleared)
         self._observed: str | None = None  # the turn that instruments have been told of
         self._stop: Stop | None = None
@@ -220,9 +221,14 @@ class LoopActor:
                 self._jobs.pop(want).cancel()
         if len(self._calls) < len(wants.calls):
             for id in reversed(list(takewhile(lambda id: id not in self._calls, reversed(wants.calls)))):
-                call, tool, ctx = self._call(id)
-                del self._contexts[id]
-                job = self._calls[id] = CallJob(tool, self._cleared.pop(id, call.request), ctx, self.ref.post)
+                if isinstance(workflow := self._facts.definition, Workflow):
+                    job = self._calls[id] = WorkflowJob(
+                        workflow, CallScope(self._here(), id, self._name), self.ref.post
+                    )
+                else:
+                    call, tool, ctx = self._call(id)
+                    del self._contexts[id]
+                    job = self._calls[id] = CallJob(tool, self._cleared.pop(id, call.request), ctx, self.ref.post)
                 self._hub.when_stored(job.start)
         if wants.timer != (self._timer and self._timer[0]):
             self._set_timer(wants.timer)
@@ -246,7 +252,7 @@ class LoopActor:
         return self._site
 
     def _job_ended(self, job: TurnJob[Any]) -> None:
-        jobs: dict[Any, Any] = self._calls if isinstance(job, CallJob) else self._jobs
+        jobs: dict[Any, Any] = self._calls if isinstance(job, FunctionJob) else self._jobs
         if jobs.get(job.key) is not job:
             return  # the job of an interrupted turn may report long after the next turn has begun
         del jobs[job.key]
@@ -294,18 +300,21 @@ class LoopActor:
     def _stop_work(self, stop: Stop) -> None:
         """Cancel the model at once, since asking it again is harmless. Tools get the grace."""
 
-        def cancel_calls(*, even_running: bool = True) -> None:
+        def cancel_calls() -> None:
             for job in self._calls.values():
-                if even_running or not job.began or isinstance(job.tool, BuiltinTool):
-                    job.cancel(wait_for_threads=True)
+                job.cancel(wait_for_threads=True)
 
+        job: TurnJob[Any]
         self._stop = stop
         if not any(isinstance(job, StepJob) and job.is_foreign for job in self._jobs.values()):
             self.told.set()
         for job in self._jobs.values():
             job.cancel()
-        cancel_calls(even_running=not stop.grace)
-        if stop.grace and self._calls:
+        if not stop.grace:
+            cancel_calls()
+        elif self._calls:
+            for job in self._calls.values():
+                job.begin_grace()
             self._site.env.jobs.timer(stop.grace, cancel_calls).start()
 
     def _fail_everything(self, crash: LoopTerminatedError) -> None:

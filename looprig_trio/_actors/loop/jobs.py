@@ -17,13 +17,13 @@ from ..._jobs.results import failure, unprepared
 from ..._jobs.site import Site
 from ..._jobs.suspects import PATIENCE_SECONDS, Suspects
 from ..._jobs.tool_call import call_tool, refused
-from ..._rig.definitions import ForeignLoop
+from ..._rig.definitions import ForeignLoop, Loop
 from ..._state import commands as tell
 from ..._state import results
 from ..._state.calls import malformed
 from ..._state.commands import Command
 from ..._state.data import Call
-from ..._state.wants import Facts, JobKind, Stage
+from ..._state.wants import BuiltinTool, Facts, JobKind, Stage
 from ...errors import GuardError, ModelError, SessionError, ToolError
 from ...errors._base import foreign_cause, safe_text
 from ...messages import AssistantMessage, ToolCall, ToolResult
@@ -55,7 +55,7 @@ class StepJob(TurnJob[Stepped]):
         self.key, self._asks = (kind, id), kind is JobKind.ASK_MODEL
         self.is_foreign = isinstance(definition, ForeignLoop)
         work: Callable[[], Awaitable[Stepped]]
-        assert definition is not None
+        assert isinstance(definition, Loop | ForeignLoop)
         if isinstance(definition, ForeignLoop):
             self._stream: Stream = (prompt := Prompt(site, definition, told))
             name, work = "foreign loop", prompt.run
@@ -119,18 +119,44 @@ class ScreenJob(TurnJob[Screening]):
         return tell.CallScreened(shown, found.gated, summary, expires_at, self._tool.question, found.moved)
 
 
-class CallJob(TurnJob[ToolResult | Deferred]):
+class FunctionJob(TurnJob[T]):
+    """Runs one of a turn's calls: a tool, or a workflow's function. Cancelling it cancels its steps too."""
+
+    _ctx: CallScope
+
+    def cancel(self, *, wait_for_threads: bool = False) -> None:
+        super().cancel(wait_for_threads=wait_for_threads)
+        if self._ctx.durable is not None:
+            self._ctx.durable.stop(wait_for_threads=wait_for_threads)
+
+    def begin_grace(self) -> None:
+        """Stop all that gains nothing from a shutdown's grace. Of a durable function, only running steps do."""
+        if self._ctx.durable is not None:
+            self._ctx.durable.stop(spare_steps=True)
+        if not self.began or self._can_start_afresh():
+            self.cancel_own_task()
+
+    def _can_start_afresh(self) -> bool:
+        return self._ctx.durable is not None and self._ctx.durable.was_stopped
+
+
+class CallJob(FunctionJob[ToolResult | Deferred]):
     """Runs a call, through the rig's hooks."""
 
     def __init__(self, tool: Tool, call: ToolCall, ctx: CallScope, report_to: ReportTo) -> None:
-        self.key, self.tool, self._ctx, work = call.id, tool, ctx, partial(call_tool, tool, call, ctx)
+        self.key, self._tool, self._ctx, work = call.id, tool, ctx, partial(call_tool, tool, call, ctx)
         super().__init__(ctx.site.env.jobs, "tool", tool.name, Phase.LOOP_DRAIN, work, report_to, id=call.id)
+
+    def _can_start_afresh(self) -> bool:
+        return isinstance(self._tool, BuiltinTool) or super()._can_start_afresh()
 
     def report(self, facts: Facts) -> Command | None:
         if isinstance(self.overran, GuardError) and not self._ctx.ran:
             return tell.CallRefused(refused(self._ctx, self.overran))
         if self.overran:
             return tell.CallRan(results.unknown(self.id, str(self.overran)))
+        if self._ctx.durable is not None and self._ctx.durable.was_stopped:
+            return tell.CallCutOff(self.id, began=True)
         if self.returned and isinstance(self.result, Deferred):
             return tell.CallDeferred(
                 self.id, self.result.timeout and self._ctx.site.env.world.now() + self.result.timeout

@@ -11,7 +11,7 @@ from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
 from ..._jobs.model_call import ModelCall
 from ..._jobs.site import Site
-from ..._rig.definitions import Loop, check_tool_name, shape_of
+from ..._rig.definitions import Loop, Rig, check_tool_name, shape_of
 from ..._state.commands import Replied
 from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
@@ -67,9 +67,9 @@ class Stream(ModelCall):
         return Replied(message, usage, duration, context_tokens, model or self.model, misfit)
 
 
-def fixed_tools(loop: Loop) -> dict[str, Tool] | None:
+def fixed_tools(rig: Rig, loop: Loop) -> dict[str, Tool] | None:
     """The loop's tools, unless it has a toolset, which is user code and has to be asked in a job."""
-    tools = {tool.name: tool for tool in (*loop.tools, *builtin_tools(loop)) if isinstance(tool, Tool)}
+    tools = {tool.name: tool for tool in (*loop.tools, *builtin_tools(rig, loop)) if isinstance(tool, Tool)}
     return tools if all(isinstance(tool, Tool) for tool in loop.tools) else None
 
 
@@ -79,7 +79,7 @@ async def restore_tools(site: Site, loop: Loop) -> Stepped:
 
 async def load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
-    for source in *loop.tools, *builtin_tools(loop):
+    for source in *loop.tools, *builtin_tools(site.env.rig, loop):
         found: Sequence[Tool]
         if isinstance(source, Tool):
             found = [source]

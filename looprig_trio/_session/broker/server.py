@@ -34,7 +34,7 @@ class Caller:
 
     def tools(self) -> Sequence[Tool]:
         definition = self.site.definition
-        return builtin_tools(definition) if definition else ()
+        return builtin_tools(self.site.env.rig, definition) if definition else ()
 
     async def call(self, tool: Tool, arguments: dict[str, Any], size: int) -> tuple[str, bool]:
         """Run a call. Returns the text for the agent's model, and whether that tells of a failure."""

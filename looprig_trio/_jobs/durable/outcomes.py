@@ -1,0 +1,174 @@
+"""Handing a durable function its outcomes one at a time, in the order in which they are stored.
+
+Each run does so, the first too, and lets the function act on one outcome before it gets the next. So a race has the
+same winner on every run, whichever task the scheduler starts first.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import trio
+
+from ..._base.interrupts import protected
+from ..._state.data import Function
+from ...errors import SessionError
+from ...protocols.bridge import FunctionTasks
+from ..jobs import Job
+from ..site import Site
+
+_FEW_TASKS = 64  # so few are looked over at once. More have to be quiet for a while, or the cost would be quadratic
+_PAUSE_PER_TASK, _LONGEST_PAUSE = 0.0002, 5
+
+
+class _Waiter(NamedTuple):
+    task: object
+    released: trio.Event
+
+
+@protected
+class Outcomes:
+    """The tasks of one run that wait for outcomes. It calls `on_rest` when all of the function's tasks do.
+
+    `running` is the run's own record of the steps that are under way, and `job` is the function's.
+    """
+
+    _pump: Job[None] | None = None
+
+    def __init__(
+        self, site: Site, job: Job[Any], function: Function, running: dict[str, Any], on_rest: Callable[[], object]
+    ) -> None:
+        self._site, self._job, self._function, self._running, self._on_rest = site, job, function, running, on_rest
+        self._waiters: dict[str, _Waiter] = {}
+        self._resting: set[object] = set()
+        self._ready: list[tuple[float, str]] = []  # a heap of the waiters that can be released, by position
+        self._inherited = self._seen = len(function.ended)
+        self._next = 0  # the position of the first outcome that the function has yet to get
+        self._given: set[str] = set()
+        self._last_receiver: object = None
+        self._nap = trio.CancelScope()
+
+    async def wait(self, id: str, tasks: FunctionTasks) -> None:
+        """Return when the function is to have this step's outcome, or may reopen it if it is withdrawn."""
+        step, task = self._function.steps[id], tasks.caller()
+        if self._is_next(id) and self._last_receiver in (task, None):
+            self._give(id, task)  # at once, so that one step's end and the next one's start share a commit
+            return
+        waiter = self._waiters[id] = _Waiter(task, trio.Event())
+        if step.may_reopen:  # last, since one of the stored outcomes may have the function cancel it again
+            heapq.heappush(self._ready, (math.inf, id))
+        elif step.end is not None and not step.withdrawn:
+            heapq.heappush(self._ready, (step.position, id))
+        try:
+            with self.resting(tasks):
+                await waiter.released.wait()
+        finally:
+            self._waiters.pop(id, None)
+
+    @contextmanager
+    def resting(self, tasks: FunctionTasks) -> Iterator[None]:
+        """Count the caller as one that only waits, unless it has a deadline of its own, which parking would lose."""
+        self._tasks, task = tasks, tasks.caller()
+        if trio.current_effective_deadline() == math.inf:
+            self._resting.add(task)
+        if self._pump is None:
+            self._pump = self._site.env.jobs.internal("timer", "", None, self._serve).start()
+        if len(self._waiters) <= _FEW_TASKS:
+            self._look()  # now, so that the wait and the parking share a commit
+        self.changed()
+        try:
+            yield
+        finally:
+            self._resting.discard(task)
+            self.changed()
+
+    def changed(self) -> None:
+        self._nap.cancel()
+
+    def close(self) -> None:
+        """Stop handing out outcomes, and wake any task that has outlived the function."""
+        if self._pump is not None:
+            self._pump.cancel()
+        for waiter in self._waiters.values():
+            waiter.released.set()
+
+    def _is_next(self, id: str) -> bool:
+        ended, steps = self._function.ended, self._function.steps
+        while self._next < len(ended):
+            step = steps[first := ended[self._next]]
+            if step.end and step.position == self._next and not step.withdrawn and first not in self._given:
+                return first == id and not self._ready
+            self._next += 1
+        return False
+
+    def _give(self, id: str, task: object) -> None:
+        step, self._last_receiver = self._function.steps[id], task
+        if not step.withdrawn:
+            self._given.add(id)
+            if step.position >= self._inherited:  # what it has not asked for by now, a deploy has dropped
+                self._next = max(self._next, self._inherited)
+
+    def _first_ready(self) -> str | None:
+        ended, steps = self._function.ended, self._function.steps
+        for id in ended[self._seen :]:
+            if id in self._waiters and not steps[id].withdrawn:
+                heapq.heappush(self._ready, (steps[id].position, id))
+        self._seen = len(ended)
+        while self._ready:
+            position, id = self._ready[0]
+            if id in self._waiters and (position == math.inf or (steps[id].end and steps[id].position == position)):
+                return id
+            heapq.heappop(self._ready)
+        return None
+
+    async def _serve(self) -> None:
+        hub = self._site.session.hub
+        with suppress(SessionError):  # the session has stopped
+            while True:
+                if self._first_ready() is None:
+                    await self._wait_for_news()
+                    continue
+                await self._tasks.settle()
+                if (id := self._first_ready()) is None:
+                    continue
+                if (end := self._function.steps[id].end) is not None and end.seq > hub.stored:
+                    await hub.wait_stored(end.seq)
+                    continue
+                heapq.heappop(self._ready)
+                waiter = self._waiters.pop(id)
+                self._resting.discard(waiter.task)
+                self._give(id, waiter.task)
+                waiter.released.set()
+
+    async def _wait_for_news(self) -> None:
+        """Wait for an outcome or a change. A task may end without a word, so meanwhile look at them now and then."""
+        hub, world = self._site.session.hub, self._site.env.world
+        only_waits, pause = self._waiters and not self._running, _PAUSE_PER_TASK * max(len(self._waiters), _FEW_TASKS)
+
+        def has_news(seen: int = self._seen) -> bool:
+            return len(self._function.ended) > seen
+
+        self._nap = trio.CancelScope()
+        with self._nap, self._job.off_the_clock() if only_waits else nullcontext():
+            is_at_rest = not (only_waits and self._resting)
+            if not is_at_rest and len(self._waiters) <= _FEW_TASKS:
+                await self._tasks.settle()
+                is_at_rest = self._look()
+            while not (is_at_rest or has_news()):
+                with world.until_next_round(pause):
+                    await hub.until(has_news)
+                is_at_rest, pause = self._look(), min(2 * pause, _LONGEST_PAUSE)
+            await hub.until(has_news)
+
+    def _look(self) -> bool:
+        """Act if every task only waits, and return whether they do."""
+        if self._running or self._first_ready() or not self._tasks.are_all_in(self._resting):
+            return False
+        if any(id in self._function.open and not self._function.steps[id].withdrawn for id in self._waiters):
+            self._on_rest()
+        else:  # all are withdrawn, and nothing is left that could cancel them again, as after a deploy
+            self._ready += sorted((math.inf, id) for id in self._waiters)
+            self.changed()
+        return True

@@ -1,0 +1,84 @@
+"""The records by which the steps and waits of a durable function end, whichever rule ends them."""
+
+from typing import Any
+
+from .. import event as ev
+from .._base.kinds import Decision, StepKind, StepStatus, ToolStatus
+from .._base.text import clip, dump_json, parse_json
+from ..messages import ToolResult
+from . import results
+from .data import Events, Function, State, Step, TurnTags
+
+CUT_OFF = "it was cut off"
+_LISTED_BYTES = 2000
+
+
+class StepTags(TurnTags):
+    call_id: str
+    step_id: str
+    name: str
+    kind: StepKind
+
+
+def tags(state: State, id: str, step: Step | None = None) -> StepTags:
+    found = state.find_function(id)
+    assert found is not None
+    turn, call, function = found
+    step = step or function.steps[id]
+    where = state.loops[turn.loop_id].turn_tags()
+    return {**where, "call_id": call.request.id, "step_id": id, "name": step.name, "kind": step.kind}
+
+
+def ended(state: State, id: str, status: StepStatus, **outcome: Any) -> ev.StepEnded:
+    return ev.StepEnded(**tags(state, id), status=status, **outcome)
+
+
+def answered(state: State, gate: ev.Gate, answer: ev.GateResolved) -> ev.StepEnded:
+    """The end of an approval. Its value has the fields of an `Approval`."""
+    arguments = parse_json(answer.arguments_json or gate.call.arguments_json)
+    value = {"approved": answer.decision is not Decision.DENY, "by": answer.by, "reason": answer.reason}
+    return ended(
+        state, gate.id, StepStatus.OK, value_json=dump_json(value | {"text": answer.text, "arguments": arguments})
+    )
+
+
+def withdrawn(state: State, id: str) -> Events:
+    """Withdraw a step or a wait. A child then finds that it is an orphan, and stops."""
+    event = ev.StepWithdrawn(**tags(state, id))
+    gate = [ev.GateResolved(**state.loops[event.loop_id].turn_tags(), gate_id=id)] if id in state.gates else []
+    return [*gate, event]
+
+
+def close(state: State, function: Function) -> Events:
+    """Withdraw all that a function has open as it ends."""
+    events: Events = []
+    for id, kind in function.open.items():
+        events += [] if function.steps[id].withdrawn else withdrawn(state, id)
+        if kind is StepKind.STEP:
+            events.append(ended(state, id, StepStatus.UNKNOWN, error=CUT_OFF))
+    return events
+
+
+def account(function: Function) -> str:
+    """Which steps and children a function that did not finish has left done, and which in doubt."""
+    done, unknown = [], []
+    for id, step in function.steps.items():
+        status = step.end.status if step.end else StepStatus.UNKNOWN if id in function.open else None
+        if status is StepStatus.OK and step.kind in (StepKind.STEP, StepKind.ASK):
+            done.append(repr(step.name))
+        elif status is StepStatus.UNKNOWN and step.kind is StepKind.STEP:
+            unknown.append(repr(step.name))
+    lists = ("Steps that were done", done), ("Steps whose outcome is unknown", unknown)
+    return "".join(f" {what}: {clip(', '.join(names), _LISTED_BYTES)}." for what, names in lists if names)
+
+
+def result_of(function: Function, result: ToolResult) -> ToolResult:
+    """What the model is told of a durable call. One that failed halfway must not pass for one that had no effect."""
+    if result.status is ToolStatus.OK:
+        return result
+    steps = function.steps.values()
+    has_acted = any(step.kind is StepKind.STEP and step.start and not step.start.idempotent for step in steps)
+    if has_acted and result.status is not ToolStatus.UNKNOWN:
+        result = results.unknown(result.call_id, f"it failed partway. {result.text}")
+    told = account(function)
+    return ToolResult(result.call_id, [*result.content, told], status=result.status) if told else result
