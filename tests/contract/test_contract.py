@@ -13,7 +13,7 @@ import trio.testing
 import looprig_trio as lr
 from looprig_trio import errors, messages, protocols, stores, tools
 
-from . import conversations, hustles, journal, sessions, shutdown  # noqa: F401 (they fill the table)
+from . import conversations, hustles, journal, sessions, shutdown, workflows  # noqa: F401 (they fill the table)
 from .table import CASES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "errors.md").read_text(encoding="utf-8")
@@ -38,7 +38,11 @@ def documented():
 def fields(value):
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
-    own = set(dir(value)) - set(dir(ExceptionGroup)) - {"cause"} if isinstance(value, errors.LooprigError) else ()
+    own = (
+        set(dir(value)) - {*dir(ExceptionGroup), *dir(OSError), "cause"}
+        if isinstance(value, errors.LooprigError)
+        else ()
+    )
     return {name: getattr(value, name) for name in sorted(own) if not name.startswith("_")}
 
 

@@ -35,6 +35,7 @@ async def check_each(kind, target, arguments):
     """A method is tried as it would be polled: when it has nothing to wait for."""
     for name in sorted(async_methods(kind), key=lambda name: name in ("shutdown", "delete", "delete_session")):
         method = partial(getattr(target, name), *arguments.get(name, ()))
+        method = partial(method, cron="0 0 1 1 *") if name == "schedule" else method
         with trio.CancelScope() as cancelled:
             cancelled.cancel()
             await method()
@@ -50,7 +51,9 @@ async def test_every_public_async_method_is_a_checkpoint(tmp_path):
     async def probe(ctx: lr.ToolContext) -> lr.Deferred:
         ids["call"] = ctx.call_id
         arguments = {"resource": ("r", nothing), "run_hustle": ("h", "x"), "run_in_thread": (int,), "submit": ("x",)}
-        await check_each(lr.ToolContext, ctx, arguments)
+        durable = {"step", "sleep", "approval", "receive", "ask"}  # tests/durable has them
+        others = {name: getattr(lr.ToolContext, name) for name in async_methods(lr.ToolContext) - durable}
+        await check_each(type("ToolContext", (), others), ctx, arguments)
         ids["checked"] = True
         return lr.Deferred()
 
@@ -87,6 +90,8 @@ async def test_every_public_async_method_is_a_checkpoint(tmp_path):
             **dict.fromkeys(["ask", "submit"], ("x",)),
             "answer": (gate_id, "approve"),
             "complete": (ids["call"], "x"),
+            "schedule": ("job", "x"),
+            "unschedule": ("job",),
             "resource": ("r", nothing),
             "run_hustle": ("h", "x"),
         }

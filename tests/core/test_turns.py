@@ -303,7 +303,7 @@ async def test_tools_get_deps_and_context_but_no_callers_variables(autojump_cloc
     ("arguments", "error"),
     [
         ({"input": 42}, errors.InvalidArgumentError),
-        ({"input": {"text": "x"}}, errors.InvalidArgumentError),
+        ({"input": {"text": object()}}, errors.InvalidArgumentError),
         ({"input": "x", "context": float("nan")}, errors.InvalidArgumentError),
         ({"input": "x", "context": object()}, errors.InvalidArgumentError),
         ({"input": "x", "key": 1}, errors.InvalidArgumentError),

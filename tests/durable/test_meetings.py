@@ -339,7 +339,8 @@ async def test_children_count_against_the_turns_tokens_and_steps_against_no_mode
 
     spender = agent(lambda _: lr.ModelResponse("ok", usage=lr.Usage(10, 0)))
     async with ref_to(flow(fn, spender, limits=lr.Limits(tokens_per_turn=60, steps_per_turn=1)), memory) as ref:
-        assert "token_limit" in str(await failure(ticket := await ref.submit("go")))
+        ticket = await ref.submit("go")
+        assert "token_limit" in str(await failure(ticket))
         await ticket.retry()
         assert (await ticket.reply()).usage.total_tokens == 100
 

@@ -168,7 +168,8 @@ async def test_a_step_that_a_siblings_failure_cut_off_is_unknown(memory, ran, au
             nursery.start_soon(ctx.step, "bad", ran.step("bad", OSError(), takes=1))
 
     async with ref_to(flow(fn), memory) as ref:
-        assert "unknown: 'pay'" in str(await failure(ticket := await ref.submit("go")))
+        ticket = await ref.submit("go")
+        assert "unknown: 'pay'" in str(await failure(ticket))
         await ticket.retry()
         await ref.complete(errors.find(await failure(ticket), errors.OutcomeUnknownError).step_id, "pay")
         await ticket.retry()
@@ -209,7 +210,8 @@ async def test_children_go_on_from_where_they_were_and_repeat_nothing(memory, ra
 
     rig = flow(fn, lr.Loop("agent", model=Model(), tools=[charge]), lr.Workflow("inner", inner))
     async with ref_to(rig, memory) as ref:
-        assert "model_error" in str(await failure(ticket := await ref.submit("go")))
+        ticket = await ref.submit("go")
+        assert "model_error" in str(await failure(ticket))
         await trio.sleep(1)
         assert (await ref.status()).state == "idle"
     async with ref_to(rig, memory) as ref:

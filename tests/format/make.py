@@ -336,8 +336,57 @@ async def team(path):
     return path
 
 
+async def claims(home, path):
+    """More of version 3: "claims", a workflow with a schedule. One turn has failed, and one is killed in a payment."""
+    tries = []
+
+    async def flaky() -> dict[str, int]:
+        tries.append(1)
+        if len(tries) in (1, 3):
+            raise lr.ToolError("the bank is closed")
+        return {"cents": 5}
+
+    async def hang_up():
+        raise errors.OutcomeUnknownError("the bank hung up")
+
+    async def claim(input, ctx):
+        if input == "retried":
+            return await ctx.step("check", flaky)
+        if input == "unknown":
+            return await ctx.step("pay", hang_up)
+        await ctx.step("quote", flaky, idempotent=True, retries=1)
+        await ctx.set_values(stage="approval")
+        await ctx.ask("read", "clerk", "Read it.")
+        await ctx.approval("adjuster", "Pay?", arguments={"cents": 5})
+        with trio.move_on_after(0.05):
+            await ctx.receive("objection")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ctx.sleep, "reminder", FAR_OFF)
+            return await ctx.step("pay", trio.sleep_forever)
+
+    loops = lr.Workflow("claim", claim, delegates=["clerk"]), lr.Loop("clerk", model=Model())
+    async with lr.open_runtime(lr.Rig(*loops), store=path) as runtime:
+        session = await runtime.session("claims")
+        retried, unknown = [await session.submit(text, key=text) for text in ("retried", "unknown")]
+        await session.complete((await runtime.read_outcome("claims", unknown.id, wait=60)).step_ids[0], "paid")
+        await retried.retry()
+        await retried.reply()
+        await session.set_values(tenant="acme")
+        async with session.subscribe() as events:
+            await session.submit("killed", key="killed")
+            await until(session.gates)
+            await session.schedule("often", "tick", cron="* * * * * *")
+            await wait_for(events, lr.event.ScheduleFired, 2)
+            await session.unschedule("often")
+            await session.schedule("leap", "tick", cron="0 0 29 2 *", tz="Europe/Berlin")
+            await unknown.retry()
+            await session.answer(session.gates()[0].id, "approve", by="ada")
+            await wait_for(events, lr.event.StepStarted, 3)
+        return as_after_a_kill(path, home / "claims.db")
+
+
 async def everything(home):
-    return await team(await moved(home, await desk(home, await story(home))))
+    return await claims(home, await team(await moved(home, await desk(home, await story(home)))))
 
 
 def legible(blob):

@@ -8,7 +8,7 @@ from support import Script, running
 
 from .helpers import assert_every_field_is_read_back, assert_no_damage, events_in, loaded, records_in
 
-IDS = "parked", "story", "desk", "fork", "suspect", "moved", "team", "team fork"
+IDS = "parked", "story", "desk", "fork", "suspect", "moved", "team", "team fork", "claims"
 
 
 @pytest.fixture
@@ -46,3 +46,25 @@ async def test_its_files_are_put_back_and_its_gate_runs_with_the_default_that_it
     *_, result, note = model.requests[0].messages
     assert (result.text, "restored" in note.text) == ("shipped 1", True)
     assert (tmp_path / "files" / "notes.txt").read_text() == "first"
+
+
+async def test_its_workflow_keeps_its_steps_its_values_and_its_schedule(v3):
+    async def must_not_run():
+        raise AssertionError
+
+    async def claim(input, ctx):
+        if input == "killed":
+            quote = await ctx.step("quote", must_not_run, idempotent=True)
+            await ctx.set_values(stage="approval")
+            with pytest.raises(lr.errors.OutcomeUnknownError):
+                await ctx.step("pay", must_not_run)
+            return quote, (await ctx.ask("read", "clerk", "")).text, (await ctx.approval("adjuster", "")).by
+        return await ctx.step("pay", must_not_run) if input == "unknown" else None
+
+    async with lr.open_runtime(lr.Rig(lr.Workflow("claim", claim)), store=v3) as runtime:
+        ref = runtime.ref("claims")
+        await ref.set_values(stage="on hold")
+        assert (await ref.ask("killed", key="killed")).output == [{"cents": 5}, "done", "ada"]
+        assert (await ref.ask("unknown", key="unknown")).output == "paid"
+        status = await ref.status()
+    assert (status.values, [each.name for each in status.waits]) == ({"tenant": "acme", "stage": "on hold"}, ["leap"])
