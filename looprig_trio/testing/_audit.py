@@ -1,5 +1,6 @@
 """The rules of a journal, checked on what a store holds. It shares nothing with the runtime's own fold."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -8,29 +9,11 @@ import attrs
 from .. import event as ev
 from .._base.kinds import SessionState, ToolStatus
 from .._journal import codec
-from ..protocols import ModelRequest
-from ..stores._entries import wait_key
+from ..protocols import ModelRequest, StepAttempt
+from ..stores._entries import VALUE, wait_key
 from ..stores._memory import _Journal
-
-
-class BrokenInvariantError(Exception):
-    def __init__(self, rule: str, detail: str) -> None:
-        super().__init__(f"the runtime broke its rule {rule!r}: {detail}")
-        self.rule = rule
-
-
-def require(condition: object, rule: str, detail: str) -> None:
-    if not condition:
-        raise BrokenInvariantError(rule, detail)
-
-
-ONE_RESULT = "each call has one result"
-RUNS_ONCE = "no tool runs twice"
-STORED_FIRST = "nothing is acted on before it is stored"
-ANSWERED = "every accepted input is answered or resumable"
-STOPPED_LAST = "SessionStopped is last"
-IN_ORDER = "the inbox is applied once, in order"
-FINALIZED = "each hustle ends once, and is finalized once"
+from ._audit_steps import StepAudit
+from ._rules import ANSWERED, FINALIZED, IN_ORDER, ONE_RESULT, RUNS_ONCE, STOPPED_LAST, STORED_FIRST, VALUES, require
 
 
 @lru_cache(maxsize=512)
@@ -59,6 +42,7 @@ class Audit:
         self._calls: dict[str, str] = {}  # those with no result, and their turns
         self._tools: dict[str, str] = {}  # by call
         self._started: set[str] = set()
+        self._durable: set[str] = set()  # the calls that started as such, and so remember their steps
         self._answered: set[str] = set()
         self._accepted: set[str] = set()
         self._queued: set[str] = set()
@@ -69,6 +53,10 @@ class Audit:
         self._commands: set[str] = set()
         self._turns: dict[str, str] = {}  # by loop
         self._gates: set[str] = set()
+        self._steps = StepAudit(self._inherited)
+        self._schedules: set[str] = set()  # by the ids of their waits
+        self._due: dict[str, float | None] = {}  # by the id of a step or a schedule, open or not
+        self._values: dict[str, str | None] = {}
 
     def catch_up(self, until: int | None = None) -> None:
         for record in self.stored.records[len(self.events) : until]:
@@ -85,6 +73,20 @@ class Audit:
                 self._read_call(event)
             else:
                 self._read_other(event)
+            self._read_entries(event)
+            self._steps.read(event)
+
+    def _read_entries(self, event: ev.DurableEvent) -> None:
+        match event:
+            case ev.ScheduleSet() | ev.ScheduleFired():
+                self._schedules.add(id := f"schedule {event.name!r}")
+                self._due[id] = event.due
+            case ev.ScheduleRemoved():
+                self._schedules.discard(f"schedule {event.name!r}")
+            case ev.StepStarted(step_id=id, due=due) | ev.WaitClaimed(wait_id=id, until=due):
+                self._due[id] = due
+            case ev.ValuesSet():
+                self._values.update(event.changes)
 
     def _read_other(self, event: ev.DurableEvent) -> None:
         match event:
@@ -100,14 +102,16 @@ class Audit:
                 self._queued.add(id)
             case ev.InputCancelled(input_id=id) if id in self._delayed:
                 self._delayed.remove(id)
-            case ev.CommandApplied(command_id=id) if id in self._commands:
-                raise BrokenInvariantError(IN_ORDER, f"command {id} is applied twice")
-            case ev.CommandApplied(ahead=True):  # a Stop, which does not wait for the user's code
-                self._commands.add(event.command_id)
-            case ev.CommandApplied(position=position):
-                self._commands.add(event.command_id)
-                require(position > self._applied, IN_ORDER, f"command {position} comes after {self._applied}")
-                self._applied = position
+            case ev.InputRequeued(input_id=id):
+                has_ended = id in self._accepted and id not in self._queued and id not in self._turns.values()
+                require(has_ended, ANSWERED, f"input {id} is queued again, and has not ended")
+                self._queued.add(id)
+            case ev.CommandApplied(command_id=id, position=position):
+                require(id not in self._commands, IN_ORDER, f"command {id} is applied twice")
+                self._commands.add(id)
+                if not event.ahead:  # as a Stop is, which does not wait for the user's code
+                    require(position > self._applied, IN_ORDER, f"command {position} comes after {self._applied}")
+                    self._applied = position
             case ev.InputCancelled(input_id=id):
                 self._take(id)
             case ev.HustleStarted(run_id=id):
@@ -128,6 +132,8 @@ class Audit:
         require(self._turns.get(event.loop_id) == turn, ANSWERED, f"{name} comes outside its turn, {turn}")
         if isinstance(event, ev.TurnStarted):
             self._take(turn)
+        elif isinstance(event, ev.TurnRetried):
+            self._queued.discard(turn)
         elif isinstance(event, ev.TurnFoldedInto):
             self._take(event.input_id)
         elif isinstance(event, ev.GateOpened):
@@ -156,6 +162,7 @@ class Audit:
         require(id in self._calls, ONE_RESULT, f"{type(event).__name__} comes for {call}, which is not open")
         if isinstance(event, ev.ToolCallStarted):
             self._started.add(id)
+            (self._durable.add if event.durable else self._durable.discard)(id)
             return
         self._started.discard(id)
         status = event.result.status if isinstance(event, ev.ToolCallCompleted) else ToolStatus.NOT_STARTED
@@ -175,8 +182,13 @@ class Audit:
         require(call_id not in self._answered, RUNS_ONCE, f"{call} runs after its result was stored")
         require(call_id in self._started, STORED_FIRST, f"{call} runs, and the journal does not say that it started")
         require(call_id not in self._deferred, RUNS_ONCE, f"{call} runs after it was deferred")
-        require(idempotent or call_id not in self.ran, RUNS_ONCE, f"{call} runs again, and is not idempotent")
+        may_repeat = idempotent or call_id in self._durable
+        require(may_repeat or call_id not in self.ran, RUNS_ONCE, f"{call} runs again, and is not idempotent")
         self.ran.add(call_id)
+
+    def step_runs(self, attempt: StepAttempt) -> None:
+        self.catch_up()
+        self._steps.step_runs(attempt)
 
     def model_is_asked(self, request: ModelRequest) -> None:
         self.catch_up()
@@ -211,8 +223,13 @@ class Audit:
     def check_resumable(self) -> None:
         """Require that the summary and its entries show all unfinished work, as `recover` and `status` go by them."""
         summary, entries = self.stored.summary, set(self.stored.entries)
+        values = {VALUE + key for key, text in self._values.items() if text is not None}
+        stored = {key for key in entries if key.startswith(VALUE)}
+        require(values == stored, VALUES, f"they are {sorted(values)}, and {sorted(stored)} are stored")
+        entries -= stored
+        named = self._steps.waits | self._schedules
         waits, calls = (
-            {wait_key(id) for id in ids} for ids in (self._gates | self._delayed | self._deferred, self._calls)
+            {wait_key(id) for id in ids} for ids in (self._gates | self._delayed | self._deferred | named, self._calls)
         )
         # Any other open call may be waiting for a child.
         require(
@@ -221,9 +238,15 @@ class Audit:
             f"the waits are {sorted(waits)}, and {sorted(entries)} are stored",
         )
         require(not self._delayed or summary.due is not None, ANSWERED, "an input is delayed, and nothing is due")
+        is_due_by = math.inf if summary.due is None else summary.due
+        for id in sorted(named):
+            require(is_due_by <= (self._due[id] or math.inf), ANSWERED, f"the wait {id} ends before anything is due")
+        calls_at_work = self._steps.not_parked
+        require(not calls_at_work or is_due_by == 0, ANSWERED, f"{calls_at_work} are not parked, and are not due")
         if unfinished := sorted([*self._queued, *self._turns.values()]):
             findable = summary.due is not None or (self._gates and summary.state == SessionState.WAITING_ON_GATE)
-            findable = findable or (self._deferred and summary.state == SessionState.WAITING_ON_RESULT)
+            awaits_a_result = self._deferred or self._steps.waits
+            findable = findable or (awaits_a_result and summary.state == SessionState.WAITING_ON_RESULT)
             require(findable, ANSWERED, f"{unfinished} are unfinished, and the store says there is nothing to do")
 
 

@@ -12,13 +12,14 @@ from .._jobs.jobs import current_job
 from .._rig.definitions import hooks_for
 from .._session.supervisor import Supervisor
 from ..errors import SessionError
-from ..protocols import Instrument, ModelAttempt, Store, ToolAttempt
+from ..protocols import Instrument, ModelAttempt, StepAttempt, Store, ToolAttempt
 from ..protocols._report import ShutdownReport, StepReport
 from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
-from ._audit import FINALIZED, Audit, require
+from ._audit import Audit
 from ._ownership import ORDER, Judging, Ownership, schedule_of
 from ._rounds import Rounds
+from ._rules import FINALIZED, require
 from ._story import UNIX_TIME_AT_START, Story
 from ._tasks import at, definition_of, label
 
@@ -161,6 +162,12 @@ class _Watcher(Instrument):
         with self._judging:
             require("loop_drain" not in self._owner.steps, ORDER, f"{tool.name!r} starts after loop_drain")
             self._owner.audit.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
+
+    def step_call_started(self, attempt: StepAttempt) -> None:
+        if not self._story.over:
+            with self._judging:
+                require("loop_drain" not in self._owner.steps, ORDER, f"step {attempt.name!r} starts after loop_drain")
+                self._owner.audit.step_runs(attempt)
 
 
 class _WatchedStore:

@@ -20,7 +20,9 @@ from .._state.fold import fold
 from ..errors import CallerCancelledError, SessionError, ShutdownCleanupTimeoutError, ShutdownErrorSet
 from ..protocols._report import ShutdownReport
 from ..protocols._store import Lease
-from ._audit import FINALIZED, STOPPED_LAST, Audit, BrokenInvariantError, difference, require
+from ._audit import Audit, difference
+from ._audit_steps import check_nothing_is_withdrawn
+from ._rules import FINALIZED, STOPPED_LAST, BrokenInvariantError, require
 from ._tasks import family, name_of
 
 _ROUNDING = 1e-6
@@ -32,7 +34,7 @@ _SNAPSHOT = "a snapshot holds the state that the journal does"
 _NO_TASK = "no task is left but named stragglers"
 
 _WAITS_FOR = {
-    "loop_drain": ("tool", "model of loop", "tools of loop", "foreign loop"),
+    "loop_drain": ("tool", "workflow", "step", "model of loop", "tools of loop", "foreign loop"),
     "hustle_drain": ("hustle", "finalizer of hustle"),
     "collab_broker": ("broker", "broker connection of loop"),
     "checkpoint_drain": ("checkpoint", "rewind"),
@@ -68,6 +70,7 @@ class Ownership:
     schedule: dict[str, float]
     report: ShutdownReport | None = None
     root: Path | None = None  # of the workspace, while it holds that
+    latched_at = 0  # the number of the last event that was decided before teardown
     released = store_failed = unrenewed = swept = False
 
     def __init__(self, audit: Audit, lease: Lease) -> None:
@@ -117,6 +120,8 @@ class Ownership:
         due = next((name for name in self.schedule if name not in self.steps), "nothing")
         require(step == due, ORDER, f"{step} came where {due} was due")
         self.steps[step] = trio.current_time()
+        if step == "latch" and self.session is not None and self.session.session is not None:
+            self.latched_at = self.session.session.state.seq
         if step in _WAITS_FOR:
             jobs = (task.context.get(current_job) for task in self.nursery.child_tasks)
             self.outlived[step] = [job.name for job in jobs if job and job.kind in _WAITS_FOR[step]]
@@ -139,6 +144,7 @@ class Ownership:
             stopped = any(isinstance(event, ev.SessionStopped) for event in self.events[-1:])
             require(stopped, STOPPED_LAST, "teardown is called clean, and SessionStopped is not stored")
             require(not self._open_hustles(), FINALIZED, "teardown is called clean, and a run has no end")
+            check_nothing_is_withdrawn(event for event in self.events if event.seq > self.latched_at)
         self._compare_with_replay()
 
     def _open_hustles(self) -> bool:
