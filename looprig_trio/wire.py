@@ -4,6 +4,7 @@ The names are the journal's, but no field is left out: a reader in another langu
 """
 
 import base64
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -33,6 +34,8 @@ def _converter() -> Any:
 
     converter = cattrs.Converter(use_alias=True, unstruct_collection_overrides={tuple: list})
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
+    # A session's values are JSON already, and may be nested deeper than cattrs can walk.
+    converter.register_unstructure_hook_func(lambda hint: hint == Mapping[str, Any], dict)
     for union in Part, Message:
         tag_members(converter, union)
     fields_of = converter.get_unstructure_hook(Gate)

@@ -10,7 +10,7 @@ import click
 
 from ..errors import LeaseHeldError, LooprigError, StoreError, find
 from ._chat import chat
-from ._commands import answer, complete, interrupt, send
+from ._commands import answer, complete, interrupt, schedule, send, unschedule, values
 from ._delete import delete
 from ._migrate import migrate
 from ._sessions import sessions, show, tail
@@ -24,7 +24,10 @@ _URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.I
 
 
 @click.group(
-    commands=[chat, serve, sessions, show, tail, verify, timeline, answer, complete, interrupt, send, delete, migrate],
+    commands=[
+        *(chat, serve, sessions, show, tail, verify, timeline, delete, migrate),
+        *(answer, complete, interrupt, send, values, schedule, unschedule),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="looprig-trio")

@@ -1,4 +1,4 @@
-"""`answer`, `complete`, `interrupt` and `send`: commands to a session's owner, by way of the store's inbox."""
+"""`send`, `answer` and the other commands that go to a session's owner, by way of the store's inbox."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -9,10 +9,12 @@ import trio
 
 from .. import Client, SessionRef
 from ..errors import NoOwnerError
-from ..event import DurableEvent, GateOpened, ToolCallStarted, WaitKind
+from ..event import DurableEvent, GateOpened, ToolCallStarted, WaitKind, WorkflowStarted
 from ._reading import each_event, with_client
 from ._shared import store_option
 from ._words import printable
+
+_STEP = ".step"  # a step's id is its call's id, a dot, its name, and this
 
 timeout_option = click.option(
     "--timeout",
@@ -34,6 +36,13 @@ def _json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"it is not JSON: {error}") from None
+
+
+def _step_value(text: str) -> Any:
+    try:
+        return _json(text)
+    except click.BadParameter as error:
+        raise click.UsageError(f"""a step's RESULT is JSON, such as 12 or '"some text"'; {error.message}""") from None
 
 
 @click.command()
@@ -65,11 +74,17 @@ def answer(id: str, gate: str, decision: str, store: str, timeout: float, **deta
 @unscreened_option
 @timeout_option
 def complete(id: str, call: str, result: str, store: str, failed: bool, unscreened: bool, timeout: float) -> None:
-    """Give a deferred call its result."""
+    """Give a deferred call or a ctx.receive its result, or settle an unknown step.
+
+    If CALL is a step's id, RESULT is JSON. An unknown step that did not happen is settled with --error.
+    """
+    is_step = call.endswith(_STEP)
+    value = None if failed else _step_value(result) if is_step else result
 
     async def command(ref: SessionRef) -> str:
-        await ref.complete(call, None if failed else result, error=result if failed else None, unscreened=unscreened)
-        return "Completed."
+        is_for_later = is_step and all(wait.id != call for wait in (await ref.status()).waits)
+        await ref.complete(call, value, error=result if failed else None, unscreened=unscreened)
+        return "Kept for when the function comes to that step, or is retried." if is_for_later else "Completed."
 
     _deliver(store, id, timeout, command, about=("call", call))
 
@@ -102,6 +117,68 @@ def send(id: str, text: str, store: str, timeout: float, **options: Any) -> None
 
     async def command(ref: SessionRef) -> str:
         return f"Sent as input {(await ref.submit(text, **options)).id}."
+
+    _deliver(store, id, timeout, command)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("changes", metavar="[JSON]", required=False)
+@store_option
+@timeout_option
+def values(id: str, changes: str | None, store: str, timeout: float) -> None:
+    """Print a session's values, or set those of a JSON object. A null removes its key."""
+
+    async def read(client: Client) -> None:
+        click.echo(json.dumps(dict((await client.status(id)).values)))
+
+    if changes is None:
+        with_client(store, read)
+        return
+    if not isinstance(given := _json(changes), dict):
+        raise click.UsageError("""JSON must be an object, such as '{"stage": "paid"}'""")
+
+    async def command(ref: SessionRef) -> str:
+        await ref.set_values(**given)
+        return "Set."
+
+    _deliver(store, id, timeout, command)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("name")
+@click.argument("text")
+@store_option
+@click.option("--cron", required=True, metavar="LINE", help="The times, such as '0 9 * * MON'.")
+@click.option("--tz", default="UTC", show_default=True, metavar="ZONE", help="Their zone, such as Europe/Berlin.")
+@unscreened_option
+@timeout_option
+def schedule(id: str, name: str, text: str, store: str, timeout: float, **options: Any) -> None:
+    """Give a session some input at each time of a cron line."""
+    if not text:
+        raise click.UsageError("TEXT is empty")
+
+    async def command(ref: SessionRef) -> str:
+        await ref.schedule(name, text, **options)
+        return "Scheduled."
+
+    _deliver(store, id, timeout, command)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("name")
+@store_option
+@timeout_option
+def unschedule(id: str, name: str, store: str, timeout: float) -> None:
+    """Remove a schedule."""
+
+    async def command(ref: SessionRef) -> str:
+        status = await ref.status()
+        # With no owner to say so, a mistyped name would wait in the inbox.
+        may_exist = status.has_mail or any((wait.kind, wait.name) == (WaitKind.SCHEDULE, name) for wait in status.waits)
+        return "Removed." if may_exist and await ref.unschedule(name) else f"There is no schedule {name!r}."
 
     _deliver(store, id, timeout, command)
 
@@ -146,9 +223,11 @@ async def _check_known(client: Client, id: str, kind: str, wanted: str) -> None:
     def note(event: DurableEvent) -> None:
         if kind == "gate" and isinstance(event, GateOpened):
             known.add(event.gate.id)
-        elif kind == "call" and isinstance(event, ToolCallStarted):
+        elif kind == "call" and isinstance(event, ToolCallStarted | WorkflowStarted):
             known.add(event.call_id)
 
     await each_event(client, id, 0, status.last_seq, note)
-    if wanted not in known:
+    # A value may come before its wait has begun, so of a step's id only the call can be checked.
+    is_a_steps = kind == "call" and wanted.endswith(_STEP)
+    if (wanted.removesuffix(_STEP).rpartition(".")[0] if is_a_steps else wanted) not in known:
         raise click.ClickException(f"session {id!r} has no {kind} {wanted!r}; looprig show lists what it waits for")

@@ -66,6 +66,37 @@ def question(gate: ev.Gate) -> str:
     return str(gate.arguments.get("question", gate.call.arguments_json))
 
 
+def is_approval(gate: ev.Gate) -> bool:
+    """Whether a gate is a `ctx.approval`, and not a tool call's."""
+    return gate.id == gate.call.id
+
+
+def asked(gate: ev.Gate) -> str:
+    """What a gate would allow."""
+    if not is_approval(gate):
+        return f"{gate.tool} {gate.call.arguments_json}"
+    return f"approval {gate.tool!r}: {gate.summary}" + (f" {gate.call.arguments_json}" if gate.arguments else "")
+
+
+def when(at: float) -> str:
+    return utc(at)[:-4]
+
+
+def _step(event: ev.StepEvent) -> str:
+    """A step or a wait in words. It has its id wherever a person may have to complete it."""
+    what = f"{event.kind} {event.name!r}"
+    match event:
+        case ev.StepStarted():
+            what += f" waits for a value, as {event.step_id}" if event.kind is ev.StepKind.RECEIVE else ""
+            return what + ("" if event.due is None else f" until {when(event.due)} UTC")
+        case ev.StepEnded(status=ev.StepStatus.UNKNOWN):
+            return f"{what} unknown, as {event.step_id}: {event.error}"
+        case ev.StepEnded():
+            said = event.error or ("" if event.value_json == "null" else event.value_json)
+            return f"{what} {event.status.replace('_', ' ')}" + (f": {said}" if said else "")
+    return f"{what} withdrawn"
+
+
 def gist(event: ev.DurableEvent) -> str:
     """What an event says beyond its name. Not yet safe to print."""
     match event:
@@ -88,7 +119,7 @@ def gist(event: ev.DurableEvent) -> str:
             return content(event.message)
         case ev.TurnRejected():
             return event.reason
-        case ev.InputCancelled() | ev.TurnFoldedInto() | ev.InputDue() | ev.InputDropped():
+        case ev.InputCancelled() | ev.TurnFoldedInto() | ev.InputDue() | ev.InputDropped() | ev.InputRequeued():
             return f"input {event.input_id}"
         case ev.Compacted():
             return f"{count(event.upto, 'message')}: {event.summary}"
@@ -100,12 +131,25 @@ def gist(event: ev.DurableEvent) -> str:
             return event.outcome_json
         case ev.ToolCallCompleted():
             return f"{event.tool} {event.result.status}: {content(event.result)}"
+        case ev.StepEvent():
+            return _step(event)
+        case ev.StepResultKept():
+            return f"{event.step_id}: " + (event.value_json if event.error is None else f"error: {event.error}")
+        case ev.ValuesSet():
+            return ", ".join(f"{key} removed" if text is None else f"{key}={text}" for key, text in event.changes)
+        case ev.ScheduleSet():
+            return f"{event.name!r} at {event.cron!r} in {event.tz}: {content(event.message)}"
+        case ev.ScheduleFired():
+            outcome = f"gave input {event.input_id}" if event.input_id else "skipped, as its last input is still queued"
+            return f"{event.name!r} {outcome}; next at {when(event.due)} UTC"
+        case ev.ScheduleRemoved():
+            return repr(event.name)
         case ev.DelegationRequested():
             return f"to {event.child_id}{'' if event.wait else ', in the background'}"
         case ev.DelegationRefused():
             return event.kind
         case ev.GateOpened():
-            return f"{event.gate.id}: {event.gate.tool} {event.gate.call.arguments_json}"
+            return f"{event.gate.id}: {asked(event.gate)}"
         case ev.GateResolved():
             said = event.text or event.arguments_json or event.reason
             return (

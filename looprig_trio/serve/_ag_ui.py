@@ -48,7 +48,7 @@ class _AgUiRun:
         self._service, self._runtime, self._input = service, service.runtime, input
         self._ref = service.runtime.ref(input.thread_id)
         self._ids: dict[str, Any] = {"thread_id": input.thread_id, "run_id": input.run_id}
-        self._translator = Translator(input.messages)
+        self._translator = Translator(input.messages, service.workflows)
         self._turns: list[str] = []  # the turns that the run shows; it ends with the last of them
         self._gates: tuple[ev.Gate, ...] = ()  # those that were open when it began
 
@@ -136,7 +136,7 @@ class _AgUiRun:
         async for event in events:
             if isinstance(event, ev.TurnEvent | ev.LiveEvent) and event.turn_id in self._turns:
                 await self._send(self._translator.translate(event))
-            if (last := self._end_at(event)) is not None:
+            if (last := self._end_at(event)) is not None and not await self._was_retried(event, tip):
                 return last
             may_wait = may_wait or isinstance(event, ev.GateOpened)
             if may_wait and isinstance(event, ev.DurableEvent) and event.seq >= tip:
@@ -157,10 +157,17 @@ class _AgUiRun:
                 return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedCancelledOutcome())
         return None
 
+    async def _was_retried(self, end: ev.Event, tip: int) -> bool:
+        """Whether a run that reads its turn again has come to a failure which is no longer that turn's end."""
+        if not isinstance(end, ev.TurnFailed) or end.seq >= tip:
+            return False
+        return await self._runtime.read_outcome(self._ref.id, end.turn_id) != end
+
     def _finished(self, gates: tuple[ev.Gate, ...]) -> ag.BaseEvent:
         if not gates:
             return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedSuccessOutcome())
-        interrupts = [interrupt_of(gate) for gate in gates]
+        shows_calls = self._runtime.rig.loops[0].name not in self._service.workflows
+        interrupts = [interrupt_of(gate, shows_calls=shows_calls) for gate in gates]
         return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedInterruptOutcome(interrupts=interrupts))
 
     def _unanswered(self) -> Problem:

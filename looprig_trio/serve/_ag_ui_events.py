@@ -1,11 +1,12 @@
 """A turn's events as AG-UI's. Ids follow from the journal, so a turn that is read again has the same ones."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import UTC, datetime
 
 from ag_ui import core as ag
 
 from .. import event as ev
+from ..messages import AssistantMessage
 from ..wire import to_json
 
 _APPROVAL = {
@@ -16,13 +17,15 @@ _APPROVAL = {
 _ANSWER = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 
 
-def interrupt_of(gate: ev.Gate) -> ag.Interrupt:
+def interrupt_of(gate: ev.Gate, *, shows_calls: bool) -> ag.Interrupt:
+    """A gate as an interrupt. It names no call if it is a `ctx.approval`, or if the client is shown no calls."""
+    is_a_calls = shows_calls and gate.call.id != gate.id
     question = gate.arguments.get("question") if gate.question else None
     return ag.Interrupt(
         id=gate.id,
-        reason="input_required" if gate.question else "tool_call",
+        reason="input_required" if gate.question else "tool_call" if is_a_calls else "confirmation",
         message=str(question or gate.summary or f"Allow {gate.tool}?"),
-        tool_call_id=gate.call.id,
+        tool_call_id=gate.call.id if is_a_calls else None,
         response_schema=_ANSWER if gate.question else _APPROVAL,
         expires_at=None if gate.expires_at is None else datetime.fromtimestamp(gate.expires_at, UTC).isoformat(),
         metadata={"gate": to_json(gate)},
@@ -35,7 +38,8 @@ class Translator:
     It tracks the messages that the client has, so that none is sent twice and a wrong one can be taken back.
     """
 
-    def __init__(self, messages: Sequence[ag.Message]) -> None:
+    def __init__(self, messages: Sequence[ag.Message], workflows: Container[str]) -> None:
+        self._workflows = workflows
         self._shown = {message.id: message for message in messages}
         self._id = ""  # of the model's next reply
         self._streamed: list[str] = []
@@ -49,7 +53,10 @@ class Translator:
             case ev.ModelRetrying() | ev.TurnFailed() | ev.TurnInterrupted():  # what has streamed was not stored
                 return self._take_back()
             case ev.ModelReplied():
-                events = self._reply(event)
+                events = self._reply(event.message)
+            case ev.TurnDone() if event.is_json or event.loop in self._workflows:  # no model has said it
+                self._id = f"{event.turn_id}-{event.seq}"
+                return self._reply(AssistantMessage(event.text))
             case ev.ToolCallCompleted():
                 events = [*self.close(), *self._result(event)]
             case ev.TurnStarted():
@@ -88,11 +95,11 @@ class Translator:
             events.append(ag.MessagesSnapshotEvent(messages=list(self._shown.values())))
         return events
 
-    def _reply(self, event: ev.ModelReplied) -> list[ag.BaseEvent]:
-        text, id, shown = event.message.text, self._id, self._shown.get(self._id)
+    def _reply(self, message: AssistantMessage) -> list[ag.BaseEvent]:
+        text, id, shown = message.text, self._id, self._shown.get(self._id)
         calls = [
             ag.ToolCall(id=call.id, function=ag.FunctionCall(name=call.name, arguments=call.arguments_json))
-            for call in event.message.tool_calls
+            for call in message.tool_calls
         ]
         had = ((shown.content or ""), len(shown.tool_calls or ())) if isinstance(shown, ag.AssistantMessage) else None
         if had == (text, len(calls)):

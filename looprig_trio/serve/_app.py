@@ -35,6 +35,10 @@ _ROUTES = [
     ("GET", "/sessions/{id:path}/status", _routes.status),
     ("GET", "/sessions/{id:path}/history", _routes.history),
     ("GET", "/sessions/{id:path}/timeline", _routes.timeline),
+    ("POST", "/sessions/{id:path}/values", _routes.set_values),
+    # A schedule's name is in the body: in the path, one such as "inputs" would make it another session's route.
+    ("POST", "/sessions/{id:path}/schedule", _routes.schedule),
+    ("POST", "/sessions/{id:path}/unschedule", _routes.unschedule),
     ("POST", "/sessions/{id:path}/interrupt", _routes.interrupt),
     ("POST", "/sessions/{id:path}/shutdown", _routes.shut_down),
     ("POST", "/sessions/{id:path}/fork", _routes.fork),

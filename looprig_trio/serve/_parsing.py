@@ -26,7 +26,7 @@ _JSON_NAMES: dict[type | UnionType, str] = {
     bool: "true or false",
     dict: "a JSON object",
     int | float: "a number",
-    str | list: "text, or a list of parts",
+    str | list | dict: "text, a list of parts, or a JSON object",
 }
 
 _Kinds = Mapping[str, type | UnionType]
@@ -100,6 +100,23 @@ def _fields(where: str, value: object, required: _Kinds, optional: _Kinds) -> di
         if value.get(name) is None:
             raise InvalidArgumentError(f"{where} needs the field {name!r}")
     return {name: item for name, item in value.items() if item is not None}
+
+
+async def read_result(request: Request, limit: int) -> dict[str, Any]:
+    """Read the arguments of `complete`. A `result` of null is a value, unless it stands beside an error."""
+    body = await read_json(request, limit)
+    fields = _fields("the body", body, {}, {"result": object, "error": str})
+    if len(fields) > 1 or not (fields or (isinstance(body, dict) and "result" in body)):
+        raise InvalidArgumentError("the body needs the field 'result' or the field 'error', and not both")
+    check_storable("result", fields.get("result"))
+    return fields
+
+
+def input_of(input: str | list[Any] | dict[str, Any], most_parts: int) -> UserMessage | dict[str, Any]:
+    if not isinstance(input, dict):
+        return message_of(input, most_parts)
+    check_storable("input", input)
+    return input
 
 
 def message_of(input: str | list[Any], most_parts: int) -> UserMessage:

@@ -1,5 +1,6 @@
 """What each route does. docs/http.md is their contract."""
 
+import json
 import math
 import secrets
 import time
@@ -16,7 +17,7 @@ from ..event import DurableEvent, SessionStopped, TurnDone, TurnFailed
 from ..timeline import CONTENT_SECURITY_POLICY, render
 from ..wire import to_json
 from ._answers import Problem, for_clients, json_response, problem_for
-from ._parsing import check_new_id, check_storable, message_of, read_body, seconds, whole_number
+from ._parsing import check_new_id, check_storable, input_of, read_body, read_result, seconds, whole_number
 from ._service import Service
 from ._stream import EventStream, send_events
 
@@ -95,15 +96,15 @@ async def submit(service: Service, request: Request) -> Response:
     id, key = request.path_params["id"], request.headers.get("idempotency-key")
     check_new_id(id)
     optional = {"context": object, "steer": bool, "loop": str, "delay": int | float}
-    options = await read_body(request, service.max_body, {"input": str | list}, optional)
-    message = message_of(options.pop("input"), service.limits.input_parts)
+    options = await read_body(request, service.max_body, {"input": str | list | dict}, optional)
+    input = input_of(options.pop("input"), service.limits.input_parts)
     check_storable("context", options.get("context"))
     if key == "":
         raise InvalidArgumentError("Idempotency-Key is empty")
     # The session would refuse it too, but only after it had been created.
     if "loop" in options and options["loop"] not in (loop.name for loop in service.runtime.rig.loops):
         raise Problem(404, "loop_not_found", f"the rig has no loop named {options['loop']!r:.250}")
-    ticket = await _ref(service, request).submit(message, key=key, **options)
+    ticket = await _ref(service, request).submit(input, key=key, **options)
     location = _location(request, id, "inputs", ticket.id, "reply")
     return json_response({"session_id": id, "input_id": ticket.id}, 202, location)
 
@@ -142,11 +143,13 @@ def _outcome_json(service: Service, request: Request, end: DurableEvent | None) 
     ids = {"session_id": request.path_params["id"], "input_id": request.path_params["input_id"]}
     if isinstance(end, TurnDone):
         answer = {"text": end.text, "usage": to_json(end.usage), "truncated": end.truncated}
+        if end.is_json or end.loop in service.workflows:
+            answer["output"] = json.loads(end.text) if end.is_json else end.text
         if len(service.runtime.rig.loops) > 1:
             answer["loop"] = end.loop
         return {**ids, "state": "done", **answer}
     if isinstance(end, TurnFailed):
-        return {**ids, "state": "failed", "reason": end.reason, "detail": end.detail}
+        return {**ids, "state": "failed", "reason": end.reason, "detail": end.detail, "step_ids": end.step_ids}
     return {**ids, "state": "pending" if end is None else "interrupted"}
 
 
@@ -162,12 +165,31 @@ async def answer(service: Service, request: Request) -> Response:
 
 
 async def complete(service: Service, request: Request) -> Response:
-    fields = await read_body(request, service.max_body, {}, {"result": object, "error": str})
-    if len(fields) != 1:
-        raise InvalidArgumentError("the body needs the field 'result' or the field 'error', and not both")
-    check_storable("result", fields.get("result"))
+    fields = await read_result(request, service.max_body)
     await _ref(service, request).complete(request.path_params["call_id"], **fields)
     return json_response({"call_id": request.path_params["call_id"]})
+
+
+async def set_values(service: Service, request: Request) -> Response:
+    check_new_id(id := request.path_params["id"])
+    values = (await read_body(request, service.max_body, {"values": dict}, {}))["values"]
+    check_storable("values", values)
+    await _ref(service, request).set_values(**values)
+    return json_response({"session_id": id})  # not the values: `authorize` may let a client write and not read
+
+
+async def schedule(service: Service, request: Request) -> Response:
+    check_new_id(id := request.path_params["id"])
+    required = {"name": str, "input": str | list | dict, "cron": str}
+    fields = await read_body(request, service.max_body, required, {"tz": str})
+    fields["input"] = input_of(fields["input"], service.limits.input_parts)
+    await _ref(service, request).schedule(**fields)
+    return json_response({"session_id": id, "name": fields["name"]})
+
+
+async def unschedule(service: Service, request: Request) -> Response:
+    fields = await read_body(request, service.max_body, {"name": str}, {})
+    return json_response({"removed": await _ref(service, request).unschedule(fields["name"])})
 
 
 async def fork(service: Service, request: Request) -> Response:

@@ -7,7 +7,7 @@ from functools import partial
 import trio
 from trio_util import AsyncValue, move_on_when
 
-from .. import Runtime
+from .. import Runtime, Workflow
 from ..aio import runs_on_trio
 from ..errors import SessionError, SessionErrorKind
 from ._access import Access
@@ -40,6 +40,7 @@ class Service:
     ) -> None:
         self.runtime, self.access, self.limits = runtime, access, runtime.rig.limits
         self.keep_alive, self.client_timeout, self.max_body = keep_alive, client_timeout, max_body
+        self.workflows = {loop.name for loop in runtime.rig.loops if isinstance(loop, Workflow)}
         self.requests = AsyncValue(0)
         self.whole_reads = trio.CapacityLimiter(_WHOLE_READS_AT_ONCE)
         self._running, self.closed = trio.Event(), trio.Event()

@@ -44,16 +44,21 @@ def answers(events, answer):
     return [{"interruptId": interrupt["id"], **answer} for interrupt in events[-1]["outcome"]["interrupts"]]
 
 
-async def test_the_protocols_own_client_has_a_whole_conversation():
+async def own_client(http, script, *arguments):
+    """What a script that uses the protocol's own client prints."""
     probe = ["node", "-e", "require.resolve('@ag-ui/client')"]
     if not shutil.which("node") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("needs node, with the npm package @ag-ui/client on NODE_PATH")
-    async with serving(desk.rig) as http:
-        command = ["node", Path(__file__).with_name("ag_ui_client.cjs"), f"{http.base_url}/sessions/s/ag-ui", TOKEN]
-        done = await trio.run_process(command, capture_stdout=True, capture_stderr=True, check=False)
-        history = await http.runtime.ref("s").history()
+    command = ["node", Path(__file__).with_name(script), f"{http.base_url}/sessions/s/ag-ui", TOKEN, *arguments]
+    done = await trio.run_process(command, capture_stdout=True, capture_stderr=True, check=False)
     assert (done.returncode, done.stderr.decode()) == (0, "")
-    seen = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+async def test_the_protocols_own_client_has_a_whole_conversation():
+    async with serving(desk.rig) as http:
+        seen = await own_client(http, "ag_ui_client.cjs")
+        history = await http.runtime.ref("s").history()
     paused = ["interrupt", "success"]
     assert seen["endings"] == ["success", "success", *paused, *paused, "success", "guard", "model_error"]
     shown = [(message["role"], message.get("content") or "") for message in seen["messages"]]

@@ -7,7 +7,7 @@ import click
 
 from ... import Runtime, Session
 from ... import event as ev
-from ...messages import Message
+from ...messages import AssistantMessage, Message
 from .._words import count, printable, tokens, utc
 
 _COMMAND = re.compile(r"/([a-z]+)(?: +(.*))?", re.DOTALL)
@@ -79,13 +79,18 @@ async def run(runtime: Runtime, session: Session, first_loop: str, name: str, wo
 
 
 async def recent_messages(runtime: Runtime, id: str, loop_id: str, upto: int) -> list[Message]:
-    """What the user and the model said, oldest first."""
+    """What the user and the model or the workflow said, oldest first."""
     messages: list[Message] = []
+    workflows = set()
     for event in await _recent_events(runtime, id, loop_id, upto):
         if isinstance(event, ev.HistoryImported):
             messages += event.messages
         elif isinstance(event, ev.ModelReplied) or (isinstance(event, ev.InputAccepted) and not event.reports_on):
             messages.append(event.message)
+        elif isinstance(event, ev.WorkflowStarted):
+            workflows.add(event.turn_id)
+        elif isinstance(event, ev.TurnDone) and event.turn_id in workflows:
+            messages.append(AssistantMessage(event.text))
     return [message for message in messages if message.role != "tool" and message.text]
 
 

@@ -19,7 +19,7 @@ from ... import MemoryStore, Rig, Runtime, Session, open_runtime
 from ...errors import GateError, GuardError, LooprigError, SessionNotFoundError
 from ...event import DurableEvent, Event, Gate
 from .._terminal import log_safely
-from .._words import prose
+from .._words import is_approval, prose
 from . import commands
 from .keyboard import Pipe, Terminal, Withdrawn
 from .screen import Screen
@@ -43,6 +43,7 @@ async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[
             with suppress(SessionNotFoundError):
                 seen = (await runtime.status(id)).last_seq  # before the restore, which starts work at once
         session = await runtime.session(id)
+        screen.stored_as = None if store is None else session.id
         if store is None:
             screen.note("Nothing is kept: pass --store for that.")
         elif seen:
@@ -125,6 +126,7 @@ class _Conversation:
             self._seen = (await self._runtime.status(source)).last_seq
             return
         self._seen = 0
+        self._screen.stored_as = self._screen.stored_as and self.session.id
         self._screen.note(f"Now in session {self.session.id}, a fork of {source}.", width=500)
         if fork.before is not None and isinstance(self._keyboard, Terminal):
             self._keyboard.draft = Document(prose(fork.before.message.text))
@@ -157,15 +159,16 @@ class _Conversation:
             self._screen.note(str(refusal), "red", width=2000)  # the gate is still open, and is asked again
 
     async def _decide(self, gate: Gate) -> tuple[str, str | None]:
+        always = "" if is_approval(gate) else "[a]lways, "  # an approval saves no rule
         while True:
-            word, _, reason = (await self._read(gate, "Allow it? [y]es, [a]lways, [n]o [reason]: ")).partition(" ")
+            word, _, reason = (await self._read(gate, f"Allow it? [y]es, {always}[n]o [reason]: ")).partition(" ")
             decision = _DECISIONS.get(word.lower().rstrip(",:."))
             if decision == "deny" or (decision and not reason):  # "a new idea" is not "always"
                 return decision, reason.strip() or None
             if isinstance(self._keyboard, Pipe):
                 raise click.ClickException(f"a gate takes y, a or n, and the next line starts with {word[:40]!r}")
             if word:
-                self._screen.note("Answer y or a alone, or n, with a reason if you like.", "red")
+                self._screen.note(f"Answer y{always and ' or a'} alone, or n, with a reason if you like.", "red")
 
     async def _read(self, gate: Gate, prompt: str) -> str:
         """Read the user's answer to a gate, and deal with any slash commands typed before it.

@@ -2,14 +2,17 @@
 
 import difflib
 import json
+import shlex
 import sys
 from collections.abc import Iterator
+from urllib.parse import quote
 
 import click
 
 from ... import event as ev
+from ...errors import TurnFailureReason
 from ...messages import Message, ToolStatus
-from .._words import brief, content, gist, printable, prose, question, short_id, tokens
+from .._words import asked, brief, content, gist, is_approval, printable, prose, question, short_id, tokens
 from .replies import MarkdownReplies, PlainReplies
 
 _RECAP_CHARACTERS = 1500
@@ -24,6 +27,8 @@ class Screen:
         self.replies = MarkdownReplies() if interactive and sys.stdout.isatty() else PlainReplies()
         self._offset = 0
         self.failed = False
+        self.stored_as: str | None = None  # the session's id, unless nothing is kept
+        self._unknown: set[str] = set()
 
     def show(self, event: ev.Event) -> None:
         if not isinstance(event, ev.LoopEvent | ev.LiveEvent):
@@ -60,10 +65,12 @@ class Screen:
                 self.note(f"{who}← {gist(event)}", "yellow")
             case ev.ToolCallDeferred():
                 self.note(f"{who}{event.tool} waits for the result of call {event.call_id} from outside", "yellow")
+            case ev.StepEvent():
+                self._show_step(who, event)
             case ev.HandedOff():
                 self.note(f"{who}{event.loop} hands off to {event.to}", "cyan")
             case ev.TurnDone() if is_first:
-                self._finish_reply(event.text)
+                self._finish_reply(event.text, is_json=event.is_json)
                 if event.truncated:
                     self.note("the provider cut the reply short", "yellow")
                 if event.usage.total_tokens:
@@ -72,16 +79,48 @@ class Screen:
                 self._finish_reply("")
                 self.failed = True
                 self.note(f"the turn failed: {gist(event)}", "red", width=2000)
+                if event.reason is TurnFailureReason.WORKFLOW_ERROR:
+                    for line in self._ways_to_retry(event):
+                        self.note(line, "yellow", width=2000)
             case ev.TurnInterrupted() if is_first:
                 self._finish_reply("")
                 self.failed = True
                 self.note("interrupted", "yellow")
+
+    def _show_step(self, who: str, event: ev.StepEvent) -> None:
+        status = event.status if isinstance(event, ev.StepEnded) else None
+        if status is ev.StepStatus.UNKNOWN:
+            self._unknown.add(event.step_id)
+        elif status is not None:
+            self._unknown.discard(event.step_id)
+        if isinstance(event, ev.StepStarted):
+            self.note(f"{who}→ {gist(event)}", "cyan", width=2000)
+        elif event.kind is ev.StepKind.APPROVAL and isinstance(event, ev.StepEnded):
+            answer = json.loads(event.value_json)
+            by = f" by {answer['by']}" if answer["by"] else ""
+            self.note(f"{who}← approval {event.name!r} {'approved' if answer['approved'] else 'denied'}{by}")
+        else:
+            self.note(f"{who}← {gist(event)}", None if status is ev.StepStatus.OK else "yellow")
+
+    def _ways_to_retry(self, failure: ev.TurnFailed) -> Iterator[str]:
+        yield "Sending the input again would repeat the steps that were done. A retry does not."
+        if (id := self.stored_as) is None:
+            yield "To be able to retry, pass --store."
+            return
+        for step_id in filter(self._unknown.__contains__, failure.step_ids):
+            command = shlex.join(["looprig", "complete", id, step_id])
+            yield f"First settle the unknown step: {command} JSON if it happened, or with --error WHY if it did not."
+        route = f"/sessions/{quote(id, safe='')}/inputs/{quote(failure.turn_id, safe='')}/retry"
+        yield f"To retry: POST {route} to looprig serve, or runtime.ref({id!r}).ticket({failure.turn_id!r}).retry()"
 
     def show_gate(self, gate: ev.Gate) -> None:
         """Print what a gate asks. It is never shortened: a person has to see all that they approve."""
         self.replies.pause()
         if gate.question:
             click.secho(f"{printable(short_id(gate))} asks: {prose(question(gate))}", fg="yellow", err=True)
+            return
+        if is_approval(gate):
+            click.secho(printable(f"{short_id(gate)} asks for {asked(gate)}"), fg="yellow", err=True)
             return
         arguments, diff = (self._interactive and _as_an_edit(gate)) or (gate.call.arguments_json, [])
         click.secho(printable(f"{short_id(gate)} wants to call {gate.tool} {arguments}"), fg="yellow", err=True)
@@ -108,9 +147,10 @@ class Screen:
         self.replies.pause()
         click.secho(brief(text, width), fg=colour, dim=colour is None, err=True)
 
-    def _finish_reply(self, text: str) -> None:
+    def _finish_reply(self, text: str, *, is_json: bool = False) -> None:
         self._offset = 0
-        self.replies.finish(text)
+        self.replies.pause()
+        (PlainReplies() if is_json else self.replies).finish(text)  # Markdown would eat backslashes and asterisks
 
 
 def _as_an_edit(gate: ev.Gate) -> tuple[str, list[str]] | None:
