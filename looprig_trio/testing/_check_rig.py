@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 
 import trio
 
+from .._base.kinds import StepKind, TurnFailureReason, WaitKind
+from .._base.step_ids import is_step_id
 from .._rig.definitions import Rig, takes_one_argument
 from .._runtime.hosting import open_runtime
 from .._runtime.runtime import Runtime
 from .._session.handle import Session
-from ..errors import GateError, InvalidArgumentError, LooprigError, SessionError, SessionStoppedError
-from ..event import Gate
-from ..messages import Content, UserMessage
+from ..errors import GateError, InvalidArgumentError, LooprigError, SessionError, SessionStoppedError, TurnFailedError
+from ..event import Gate, StepStarted, Wait
 from ..protocols._reply import Reply
 from ..protocols._store import Lease, Summary
 from . import _internals
@@ -32,18 +33,20 @@ Deps: TypeAlias = Callable[[str], Awaitable[Any] | Any] | None
 _SESSION = "session"
 _SHUTDOWN, _INTERRUPT = "the runtime is shut down", "the session is interrupted"
 _DECISIONS = Option("the gate is approved"), Option("the gate is denied")
+_NO_ANSWER = Option("nobody answers in time")
 _MOST_LATER_TURNS = 3  # an agent may always set itself another reminder
+_PATIENCE = 86_400  # seconds with nothing stored, after which a function is taken to need a value from outside
 
 
 def check_rig(
     make: Make,
-    *inputs: Content | UserMessage,
+    *inputs: Any,
     deps: Deps = None,
     max_runs: int = 2000,
     seed: int = 0,
     replay: str | None = None,
 ) -> Exploration:
-    """Give a rig some inputs, and shut it down, interrupt it or crash it at every point, inside its tools too.
+    """Give a rig some inputs, and shut it down, interrupt it or crash it at every point, in its tools and steps too.
 
     `make()` is called for each run, and gives `(rig, verify)`. The inputs are asked one after another, each gate is
     approved or denied, and the runtime is restarted until the work is over. Then `verify()` is called. One that
@@ -89,9 +92,7 @@ class _Store(FaultyStore):
 class _Trial:
     """One run: a process, at most one fault, and a second process if the fault ended the first."""
 
-    def __init__(
-        self, rig: Rig, inputs: tuple[Content | UserMessage, ...], deps: Deps, locks: _internals.Locks
-    ) -> None:
+    def __init__(self, rig: Rig, inputs: tuple[Any, ...], deps: Deps, locks: _internals.Locks) -> None:
         run = current_run.get()
         assert isinstance(run, CheckpointRun)
         self._run, self._rig, self._inputs, self._deps, self._locks = run, rig, inputs, deps, locks
@@ -100,6 +101,7 @@ class _Trial:
         self._work = trio.CancelScope()
         self._ended = trio.Event()
         self._restart = False
+        self._unanswered_until: str | None = None  # the end of the wait with this id
 
     async def play(self, verify: Callable[..., object]) -> None:
         async with trio.open_nursery() as processes:
@@ -113,8 +115,13 @@ class _Trial:
                 processes.start_soon(self._process, name="the application")
                 await self._ended.wait()
             await self._verify(verify)
+            self._run.partial |= self._has_awaited_a_value()  # what the function does with one was not tried
             self._run.invariants.finish()
             self._run.end()  # only now may the dead be unwound
+
+    def _has_awaited_a_value(self) -> bool:
+        events = (event for owner in self._run.invariants.owners.values() for event in owner.events)
+        return any(isinstance(event, StepStarted) and event.kind is StepKind.RECEIVE for event in events)
 
     async def _verify(self, verify: Callable[..., object]) -> None:
         try:
@@ -162,6 +169,8 @@ class _Trial:
                 except (SessionError, SessionStoppedError, InvalidArgumentError):
                     raise
                 except LooprigError as error:
+                    if isinstance(error, TurnFailedError) and error.reason is TurnFailureReason.INVALID_INPUT:
+                        self._run.raised(f"input {number + 1} gave", error)  # or it would pass with nothing run
                     self._outcomes.append(error)
             await self._later_work(session)
             self._run.faults.pop(_INTERRUPT, None)
@@ -182,22 +191,50 @@ class _Trial:
         """Answers each gate, and ends a turn that waits for a result from outside, since none will come."""
         while True:
             commit = self._store.next_commit
-            if gates := session.gates():
-                await self._answer(session, gates[0])
-            elif await self._due() is None and (await runtime.status(_SESSION)).waits and not commit.is_set():
-                await self._run.pause("no result comes from outside")
-                if not commit.is_set():
-                    await session.interrupt()
+            is_parked, waits = await self._due() != 0, await self._waits(runtime)
+            if commit.is_set() or any(wait.id == self._unanswered_until for wait in waits):
+                pass
+            elif gates := session.gates():
+                await self._answer(runtime, session, gates[0])
+            elif any(wait.due is not None for wait in waits):
+                if is_parked and _timed(waits):  # nothing else could move, so no fault would come in this wait
+                    await self._run.pause("the function waits")
+            elif waits and is_parked:
+                await self._give_up(session, commit)
+            elif any(wait.name and wait.kind is WaitKind.DEFERRED_RESULT for wait in waits):
+                with trio.move_on_after(_PATIENCE):  # another of its tasks may be at work, or only wait for this one
+                    await commit.wait()
+                    continue
+                await self._give_up(session, commit)
             await commit.wait()
+
+    async def _give_up(self, session: Session, commit: trio.Event) -> None:
+        await self._run.pause("no result comes from outside")
+        if not commit.is_set():
+            await session.interrupt()
 
     async def _due(self) -> float | None:
         row = await self._store.describe(_SESSION)
         return None if row is None else row.summary.due
 
-    async def _answer(self, session: Session, gate: Gate) -> None:
+    async def _waits(self, runtime: Runtime) -> Sequence[Wait]:
+        return (await runtime.status(_SESSION)).waits if self._store._journals[_SESSION].entries else ()
+
+    async def _answer(self, runtime: Runtime, session: Session, gate: Gate) -> None:
         await self._run.pause(f"the gate of {gate.tool!r}")
-        if gate in session.gates():
-            denied = self._run.choose(_DECISIONS)
-            self._run.story.tell(f"the call to {gate.tool!r} is {'denied' if denied else 'approved'}")
+        timed = _timed(await self._waits(runtime))
+        if gate not in session.gates():
+            return
+        what = repr(gate.tool) if is_step_id(gate.id) else f"the call to {gate.tool!r}"
+        decision = self._run.choose((*_DECISIONS, _NO_ANSWER) if timed else _DECISIONS)
+        self._run.story.tell(f"{what} is {('approved', 'denied', 'left unanswered')[decision]}")
+        if decision == len(_DECISIONS):
+            self._unanswered_until = min(timed, key=lambda wait: wait.due or 0).id
+        else:
             with suppress(GateError):  # an interrupt may be on its way
-                await session.answer(gate.id, "deny" if denied else "approve", text="yes" if gate.question else None)
+                await session.answer(gate.id, "deny" if decision else "approve", text="yes" if gate.question else None)
+
+
+def _timed(waits: Sequence[Wait]) -> list[Wait]:
+    """Those waits of durable functions that end by themselves."""
+    return [wait for wait in waits if is_step_id(wait.id) and wait.due is not None]

@@ -15,6 +15,7 @@ from .._runtime.hosting import open_runtime
 from . import _internals
 from ._independence import Independence
 from ._run import DEADLINE, Chooser, Option, ScenarioRun
+from ._settling import owed_a_turn
 from ._tasks import (
     Place,
     at,
@@ -69,6 +70,7 @@ class CheckpointRun(ScenarioRun):
         super().__init__(chooser, seed, max_deadlines=0, strict=True)
         self.faults: dict[str, Callable[[], None]] = {}
         self._held: dict[Task, int] = {}  # the tasks that are held back, and since which step
+        self._behind: dict[Task, set[Task]] = {}  # the runtime's tasks that go on once these held ones have
         self._chosen: Task | None = None
         self._crash_after: Task | None = None
         self._started_at: dict[Task, Place] = {}  # the tasks that the user's code started
@@ -102,17 +104,18 @@ class CheckpointRun(ScenarioRun):
 
     def kill(self, tasks: Iterable[Task]) -> None:
         super().kill(tasks)
-        for task in self._held.keys() & self._dead.keys():
-            self._dead[task] = True
-            del self._held[task]
+        for waiting in self._held, self._behind:
+            for task in waiting.keys() & self._dead.keys():
+                self._dead[task] = True
+                del waiting[task]
         self._timers = {scope: timer for scope, timer in self._timers.items() if timer.task not in self._dead}
 
     def _hold_back(self, batch: list[Task]) -> None:
         if self.story.over:
-            for task in self._held:
+            for task in [*self._held, *self._behind]:
                 _internals.abandon_runnable(task)
                 batch.append(task)
-            self._held = {}
+            self._held, self._behind = {}, {}
             return
         runnable, batch[:] = batch.copy(), []
         for task in runnable:
@@ -124,6 +127,17 @@ class CheckpointRun(ScenarioRun):
             del self._held[self._chosen]
             batch.append(self._chosen)
         self._chosen = None
+        if self._held or self._behind:
+            self._keep_in_step(batch)
+
+    def _keep_in_step(self, batch: list[Task]) -> None:
+        self._behind |= {task: owed for task in batch if (owed := owed_a_turn(task, self._held))}
+        batch[:] = [task for task in batch if task not in self._behind]
+        for task, owed in list(self._behind.items()):
+            owed.intersection_update(self._held)
+            if not owed:
+                del self._behind[task]
+                batch.append(task)
 
     def _is_a_choice(self, task: Task) -> bool:
         if (job := job_to_begin(task)) is not None:
@@ -274,7 +288,7 @@ class CheckpointRun(ScenarioRun):
             self._unpause(task)
         elif (job := job_to_begin(task)) is None:
             self.story.tell(f"{name_of(task)} {self._next_step(task)}")
-        elif job.kind not in ("tool", "model of loop"):  # whose calls are told as they start
+        elif job.kind not in ("tool", "step", "model of loop"):  # whose calls are told as they start
             self.story.tell(f"{name_of(task)} begins")
 
     def _next_step(self, task: Task) -> str:

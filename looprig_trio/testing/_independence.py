@@ -98,6 +98,8 @@ def _reach_of_call(owner: Ownership, name: str, tasks: list[Task]) -> Reach | No
     from_a_toolset = not all(isinstance(source, Tool) for source in sources)
     if from_a_toolset or not tools or any(tool.prepare is not None for tool in tools):
         return None
+    if any(tool.durable for tool in tools):  # the order in which its steps are stored decides what a rerun does
+        return None
     functions = [_function_of(tool) for tool in tools]
     if None in functions:
         return None

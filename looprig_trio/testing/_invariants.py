@@ -8,6 +8,7 @@ from typing import Any, cast
 import trio
 
 from .. import event as ev
+from .._base.step_ids import is_step_id
 from .._jobs.jobs import current_job
 from .._rig.definitions import hooks_for
 from .._session.supervisor import Supervisor
@@ -21,7 +22,7 @@ from ._ownership import ORDER, Judging, Ownership, schedule_of
 from ._rounds import Rounds
 from ._rules import FINALIZED, require
 from ._story import UNIX_TIME_AT_START, Story
-from ._tasks import at, definition_of, label
+from ._tasks import Place, at, definition_of, label, place_of_step
 
 
 class Invariants:
@@ -115,23 +116,49 @@ class Invariants:
 
 
 class _Watcher(Instrument):
-    """Tells the story of one session under one owner, and judges it. `calls` counts each tool's runs."""
+    """Tells the story of one session under one owner, and judges it. `calls` counts the runs of each name."""
 
     def __init__(self, owner: Ownership, story: Story, judging: Judging, calls: dict[str, int]) -> None:
         self._owner, self._story, self._judging, self._calls = owner, story, judging, calls
-        self._names: dict[str, str] = {}  # by the call's id
+        self._names: dict[str, str] = {}  # by the id of the call or the step
+        self._places: dict[str, Place | None] = {}  # by the step's id
 
     def session_opened(self, session_id: str) -> None:
         self._story.tell(f"session {session_id!r} {'is restored' if self._owner.first else 'opens'}")
 
     def committed(self, session_id: str, events: Sequence[ev.DurableEvent], duration: float) -> None:
         for event in events:
-            if isinstance(event, ev.GateOpened):
+            if isinstance(event, ev.StepEvent):
+                self._tell_of_step(event)
+            elif isinstance(event, ev.ScheduleFired):
+                self._story.tell(f"the time of the schedule {event.name!r} comes")
+            elif isinstance(event, ev.GateOpened) and not is_step_id(event.gate.id):
                 self._story.tell(f"a call to {event.gate.tool!r} waits at a gate")
             elif isinstance(event, ev.ToolCallCompleted | ev.ToolCallDeferred):
                 name = self._names.get(event.call_id, f"tool {event.tool!r}")
                 how = "is deferred" if isinstance(event, ev.ToolCallDeferred) else f"ends as {event.result.status}"
                 self._story.tell(f"the call to {name} {how}")
+
+    def _tell_of_step(self, event: ev.StepEvent) -> None:
+        name = self._names.get(event.step_id, f"{event.kind} {event.name!r}")
+        if isinstance(event, ev.StepStarted):
+            self._names.pop(event.step_id, None)
+            place = place_of_step(self._owner.nursery.child_tasks, event.call_id, event.name)
+            if event.kind is ev.StepKind.STEP:  # which is told when it runs
+                self._places[event.step_id] = place
+            else:
+                self._story.tell(f"{name} begins{at(place)}")
+        else:
+            self._story.tell(
+                f"{name} {f'ends as {event.status}' if isinstance(event, ev.StepEnded) else 'is withdrawn'}"
+            )
+
+    def _label(self, id: str, name: str) -> str:
+        """Name a run of a tool or a step, and the task that it is in."""
+        nth = self._calls[name] = self._calls.get(name, 0) + 1
+        self._names[id] = name + f" #{nth}" * (nth > 1)
+        label.set(self._names[id])
+        return self._names[id]
 
     def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
         self._story.tell_item(f"teardown of {session_id!r}:", step.name)
@@ -154,9 +181,7 @@ class _Watcher(Instrument):
         job, tool, call = current_job.get(), attempt.tool, attempt.call
         if self._story.over or job is None or job.kind != "tool":  # those of hustles and foreign agents have no record
             return
-        nth = self._calls[tool.name] = self._calls.get(tool.name, 0) + 1
-        name = self._names[call.id] = f"tool {tool.name!r}" + f" #{nth}" * (nth > 1)
-        label.set(name)
+        name = self._label(call.id, f"tool {tool.name!r}")
         arguments = f" with {call.arguments_json:.80}" * (call.arguments_json != "{}")
         self._story.tell(f"{name} starts{arguments}{at(definition_of(getattr(tool, 'function', tool.run)))}")
         with self._judging:
@@ -165,6 +190,8 @@ class _Watcher(Instrument):
 
     def step_call_started(self, attempt: StepAttempt) -> None:
         if not self._story.over:
+            name = self._label(attempt.step_id, f"step {attempt.name!r}")
+            self._story.tell(f"{name} starts{at(self._places.pop(attempt.step_id, None))}")
             with self._judging:
                 require("loop_drain" not in self._owner.steps, ORDER, f"step {attempt.name!r} starts after loop_drain")
                 self._owner.audit.step_runs(attempt)

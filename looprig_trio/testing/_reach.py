@@ -55,7 +55,7 @@ _CHANGING_METHODS = {
     if not any(hasattr(fixed, name) for fixed in (tuple, frozenset, bytes, types.MappingProxyType))
 }
 _CHANGING_OPERATIONS = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "IN_PLACE"}
-_INTO_THE_SESSION = {"resource", "progress", "run_hustle", "run_in_thread", "workspace", "submit"}  # of a `ctx`
+_INTO_THE_SESSION = {"resource", "progress", "run_hustle", "run_in_thread", "workspace", "submit", "set_values"}
 
 
 class Reach(NamedTuple):

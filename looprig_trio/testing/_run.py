@@ -17,7 +17,7 @@ from trio.lowlevel import Task
 from .._base import clock
 from .._base.world import new_world
 from .._jobs.jobs import current_job, sole_error
-from ..errors import LooprigError, find
+from ..errors import InvalidStepError, LooprigError, find
 from ..errors._base import describe
 from . import _internals
 from ._invariants import Invariants
@@ -353,7 +353,7 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         """
         if (failed := find(error, AssertionError)) is not None:
             self.fail(*_raised(what, failed))
-        elif isinstance(error, Exception) and not isinstance(error, LooprigError | OnPurposeError):
+        elif _looks_like_a_bug(error):
             if self._strict:
                 self.fail(*_raised(what, error))
             else:
@@ -406,6 +406,13 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _looks_like_a_bug(error: BaseException) -> bool:
+    if isinstance(error, ExceptionGroup) and not isinstance(error, LooprigError):  # as when two steps fail together
+        return any(map(_looks_like_a_bug, error.exceptions))
+    is_deliberate = isinstance(error, LooprigError | OnPurposeError) and not isinstance(error, InvalidStepError)
+    return isinstance(error, Exception) and not is_deliberate
 
 
 def _raised(what: str, error: BaseException) -> Failure:

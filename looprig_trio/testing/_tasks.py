@@ -18,7 +18,7 @@ _NOT_THE_USERS = _OURS | {"trio", "trio_util", "outcome"} | sys.stdlib_module_na
 _MOST_LISTED = 30
 
 label: ContextVar[str] = ContextVar("label")
-"""The name of the running call in a story, which tells it from earlier calls of the same tool."""
+"""The name of the running call or step in a story, which tells it from earlier ones of the same name."""
 
 
 class Place(NamedTuple):
@@ -41,8 +41,8 @@ def family(task: Task) -> Iterator[Task]:
 
 
 def job_of(task: Task) -> Job[Any] | None:
-    """The job that a task is, or was started by. A job sets `current_job` only in its first step."""
-    return task.context.get(current_job) or job_to_begin(task)
+    """The job that a task is, or was started by. Until a job's first step, `current_job` is unset or its starter's."""
+    return job_to_begin(task) or task.context.get(current_job)
 
 
 def job_to_begin(task: Task) -> Job[Any] | None:
@@ -59,7 +59,7 @@ def name_of(task: Task) -> str:
     job = job_of(task)
     if job is None:
         return own
-    name = task.context.get(label) or (str(job) if job.name else job.kind)
+    name = (task.context.get(label) if job.began else None) or (str(job) if job.name else job.kind)
     return name if task.name == repr(job) else f"{own} (from {name})"
 
 
@@ -143,6 +143,16 @@ def awaited_by_user(frames: list[FrameType]) -> list[FrameType]:
         if in_users_code(frame):
             return frames[:depth][::-1]
     return []
+
+
+def place_of_step(jobs: Iterable[Task], call_id: str, name: str) -> Place | None:
+    """The line at which the durable function of a call awaits its step or wait `name`."""
+    for root in jobs:
+        if (job := root.context.get(current_job)) is not None and job.id == call_id:
+            for frames in map(frames_of, family(root)):
+                if any(method.f_locals.get("name") == name for method in awaited_by_user(frames)[:1]):
+                    return users_place(frames)
+    return None
 
 
 def _whereabouts(task: Task) -> str:

@@ -26,6 +26,8 @@ ACTOR = "looprig_trio/_actors/loop/actor.py"
 LOOPS = "looprig_trio/_session/loops.py"
 CALLS = "looprig_trio/_state/calls.py"
 HUSTLE = "looprig_trio/_actors/lane/run.py"
+DURABLE = "looprig_trio/_jobs/durable/run.py"
+STEPS = "looprig_trio/_state/steps.py"
 
 WEDGED = "test_each_combination_of_wedged_phases_and_callers"
 CALLERS = "test_every_order_of_two_callers_and_a_cancellation"
@@ -33,6 +35,8 @@ TURN = "test_a_turn_outlives_any_fault_and_a_shutdown"
 RESOURCES = "test_resources_close_last_first_after_the_tools_and_whatever_the_others_do"
 FINALIZER = "test_a_hustle_is_finalized_once_and_keeps_its_own_error"
 MODEL = "test_after_each_operation_the_session_is_as_the_reference_says"
+WORKFLOW = "test_the_steps_of_a_workflow_outlive_any_crash"
+WAITS = "test_a_workflow_that_is_shut_down_anywhere_can_be_found"
 
 BUGS = [
     Bug(
@@ -241,8 +245,8 @@ BUGS = [
     Bug(
         "a restore repeats a tool that is not idempotent",
         CALLS,
-        "if call.started and (call.early or not (tool and tool.idempotent)):",
-        "if call.started and (call.early or not tool):",
+        "return tool.idempotent and call.early is None",
+        "return call.early is None",
         TURN,
         "no tool runs twice",
     ),
@@ -322,5 +326,58 @@ BUGS = [
         "pass",
         MODEL,
         "unlike the reference after",
+    ),
+    Bug(
+        "a step runs before its start is stored",
+        DURABLE,
+        "site.session.hub.when_stored(lambda: job.cancel() if self._is_stopping() else job.start())",
+        "job.start()",
+        WORKFLOW,
+        "nothing is acted on before it is stored",
+    ),
+    Bug(
+        "a restore repeats a step that is not idempotent",
+        STEPS,
+        "if step.start.idempotent and command.idempotent:",
+        "if step.end is None or command.idempotent:",
+        WORKFLOW,
+        "no step runs twice",
+    ),
+    Bug(
+        "a retry repeats an unknown step that nobody has settled",
+        STEPS,
+        "(step.end and step.end.status is StepStatus.FAILED)",
+        "step.end",
+        "test_a_retry_repeats_only_a_step_that_did_not_happen",
+        "no step runs twice",
+    ),
+    Bug(
+        "a shutdown withdraws the waits of a workflow",
+        DURABLE,
+        """            if not self._is_stopping():
+                self._decide(WithdrawStep(id))
+            raise
+""",
+        """            self._decide(WithdrawStep(id))
+            raise
+""",
+        WAITS,
+        "parking and shutdown withdraw nothing",
+    ),
+    Bug(
+        "the end of a workflow's turn leaves its steps open",
+        "looprig_trio/_state/turns.py",
+        "events += step_ends.close(state, call.function)",
+        "pass",
+        WORKFLOW,
+        "a function leaves no step or wait open",
+    ),
+    Bug(
+        "a workflow stays parked when one of its waits has ended",
+        "looprig_trio/_state/fold_steps.py",
+        "wake(turn, event.call_id)",
+        "pass",
+        WAITS,
+        "are not parked, and are not due",
     ),
 ]

@@ -1,4 +1,4 @@
-"""Turns, gates, hustles, children and workspaces, raced by shutdowns, interruptions and a faulty store."""
+"""Turns, gates, hustles, children, workspaces and workflows, raced by shutdowns, interruptions and a faulty store."""
 
 import itertools
 from contextlib import asynccontextmanager, suppress
@@ -15,6 +15,7 @@ from support import call, journal, results, running
 from .parts import causes, quietly
 
 SAMPLE = 150
+DAY = 86_400
 
 
 def calling(*calls):
@@ -389,3 +390,188 @@ def test_one_session_at_a_time_has_the_workspace():
                 assert stopped
 
     assert explore(scenario, max_deadlines=0).exhausted
+
+
+def effect(ran, name, *failures):
+    """A step's function, which raises each of `failures` in turn before it succeeds."""
+
+    async def run() -> str:
+        ran.append(name)
+        await pause(name)
+        if ran.count(name) <= len(failures):
+            raise failures[ran.count(name) - 1]
+        return name
+
+    return run
+
+
+@pytest.mark.parametrize("meddler", [shutdown, interrupt])
+def test_the_steps_of_a_workflow_outlive_any_crash(meddler):
+    answers = set()
+
+    async def scenario():
+        ran = []
+
+        async def pay(input: str, ctx: lr.ToolContext) -> str:
+            await ctx.step("quote", effect(ran, "quote"), idempotent=True)
+            await ctx.set_values(stage="paying", quoted=None)
+            try:
+                return await ctx.step("pay", effect(ran, "pay"))
+            except errors.OutcomeUnknownError:
+                return "unknown"
+
+        store = FaultyStore(faults=["crash"])
+        answers.add(await answer_through_faults(lr.Rig(lr.Workflow("flow", pay)), store, meddler))
+        assert ran.count("pay") <= 1
+
+    assert explore(scenario, max_deadlines=0, strict=True).exhausted
+    assert answers - {"interrupted"} == {"pay", "unknown"}
+
+
+def test_a_parked_workflow_is_found_when_its_wait_ends():
+    async def scenario():
+        store, ran = FaultyStore(faults=["ambiguous", "lost", "crash"]), []
+
+        async def remind(input: str, ctx: lr.ToolContext) -> None:
+            await ctx.sleep("night", DAY)
+            await ctx.step("ring", effect(ran, "ring"), idempotent=True)
+
+        async def life():
+            async with lr.open_runtime(rig, store=store, recover_every=600, idle_timeout=60) as runtime:
+                await runtime.ref("s").submit("go", key="k")
+                await trio.sleep(DAY + 3600)
+
+        rig = lr.Rig(lr.Workflow("flow", remind))
+        await store.survive(life)
+        await store.survive(life)
+        assert ran, "the workflow never woke"
+
+    explore(scenario, max_runs=8, max_deadlines=0, strict=True)
+
+
+def test_a_workflow_that_is_shut_down_anywhere_can_be_found():
+    async def scenario():
+        async def work(input: str, ctx: lr.ToolContext) -> None:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ctx.receive, "webhook")
+                await ctx.sleep("nap", 1)
+                await pause("between")
+                await ctx.approval("manager", "Go on?", timeout=DAY)
+
+        async with running(lr.Workflow("flow", work)) as session:
+            await session.submit("go")
+            await pause("shutdown")
+
+    assert explore(scenario, strict=True).exhausted
+
+
+def test_a_race_has_one_winner_through_any_fault():
+    answers = set()
+
+    async def scenario():
+        ran = []
+
+        async def decide(input: str, ctx: lr.ToolContext) -> str:
+            winners = []
+
+            async def run(name, branch):
+                await branch()
+                winners.append(name)
+                nursery.cancel_scope.cancel()
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(run, "child", partial(ctx.ask, "ask", "clerk", "Look it up."))
+                nursery.start_soon(run, "step", partial(ctx.step, "look", effect(ran, "look"), idempotent=True))
+                nursery.start_soon(run, "person", partial(ctx.approval, "manager", "Go on?"))
+            return await ctx.step(f"after-{winners[0]}", effect(ran, winners[0]), idempotent=True)
+
+        async def answer(session):
+            for gate in session.gates():
+                with suppress(errors.GateError):
+                    await session.answer(gate.id, "approve")
+
+        async def look_up(request):
+            await pause("clerk")
+            return "found"
+
+        rig = lr.Rig(lr.Workflow("flow", decide, delegates=["clerk"]), lr.Loop("clerk", model=FunctionModel(look_up)))
+        store = FaultyStore()
+
+        async def life():
+            async with running(rig, store) as session, trio.open_nursery() as nursery:
+                nursery.start_soon(at_some_moment, answer, session)
+                return (await session.ask("go", key="k")).text
+
+        answers.add(winner := await store.survive(life))
+        assert set(ran) - {"look"} == {winner}, "a rerun took another branch"
+
+    explore(scenario, max_runs=30, max_deadlines=0, strict=True)
+    assert answers == {"child", "step", "person"}
+
+
+def test_grace_lets_a_step_finish_and_no_other_start():
+    answers = set()
+
+    async def scenario():
+        ran = []
+
+        @lr.tool(durable=True)
+        async def move(ctx: lr.ToolContext) -> None:
+            await ctx.step("debit", effect(ran, "debit"))
+            await ctx.step("credit", effect(ran, "credit"))
+
+        async def shutdown_with_grace(session):
+            await session.shutdown(grace=10)
+
+        rig = lr.Rig(lr.Loop("a", model=calling(call("move")), tools=[move]))
+        answers.add(answer := await answer_through_faults(rig, FaultyStore(faults=["slow"]), shutdown_with_grace))
+        assert ran == ["debit", "credit"] or (answer == "unknown" and len(set(ran)) == len(ran))
+
+    explore(scenario, max_runs=30, max_deadlines=1, strict=True)
+    assert "ok" in answers
+
+
+@pytest.mark.parametrize("failure", [errors.ToolError("declined"), errors.OutcomeUnknownError("it hung up")], ids=str)
+def test_a_retry_repeats_only_a_step_that_did_not_happen(failure):
+    async def scenario():
+        ran, store = [], FaultyStore(faults=["lost", "crash"])
+
+        async def order(input: str, ctx: lr.ToolContext) -> str:
+            await ctx.step("reserve", effect(ran, "reserve", errors.ToolError("busy")), idempotent=True, retries=1)
+            return await ctx.step("charge", effect(ran, "charge", failure))
+
+        async def life():
+            async with lr.open_runtime(lr.Rig(lr.Workflow("flow", order)), store=store) as runtime:
+                ticket = await (session := await runtime.session("s")).submit("go", key="k")
+                for is_settled in False, True, True, True:
+                    try:
+                        return await ticket.reply()
+                    except errors.TurnFailedError as error:
+                        if is_settled and "is unknown" in str(error):
+                            [step_id] = (await runtime.read_outcome("s", ticket.id)).step_ids
+                            await session.complete(step_id, error="not charged")
+                    await ticket.retry()
+                return await ticket.reply()
+
+        assert (await store.survive(life)).text == "charge"
+        assert "reserve" not in ran[ran.index("charge") :]
+
+    assert explore(scenario, max_deadlines=0, strict=True).exhausted
+
+
+def test_a_schedule_gives_each_time_once_through_any_fault():
+    async def scenario():
+        store, hours = FaultyStore(faults=["ambiguous", "lost", "crash"]), {}
+
+        async def tick(input: str, ctx: lr.ToolContext) -> None:
+            hours[ctx.call_id] = await ctx.step("hour", lambda: trio.current_time() // 60, idempotent=True)
+
+        async def life():
+            async with running(lr.Workflow("flow", tick), store) as session:
+                await session.schedule("hourly", "go", cron="0 * * * *")
+                await trio.sleep_until(2 * 3600)
+
+        await store.survive(life)
+        assert len(set(hours.values())) == len(hours) >= 1
+
+    assert explore(scenario, max_deadlines=0, strict=True).exhausted
