@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -11,7 +12,7 @@ import pytest
 import trio
 
 import looprig_trio as lr
-from looprig_trio.testing import check_rig
+from looprig_trio.testing import FunctionModel, check_rig
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RUNS = 50
@@ -177,3 +178,26 @@ def test_fastapi_service(example):
         return module.make_rig(), verify
 
     check_rig(make, "Please refund order 7", deps=lambda _: Pool(), max_runs=RUNS)
+
+
+def test_claims_office(example):
+    module, effects = example("claims_office"), []
+
+    class World:
+        async def note(self, line):
+            await trio.lowlevel.checkpoint()
+            effects.append(line.split()[0])
+
+        async def transfer(self, cents):
+            await self.note("transfer")
+            return "TX-1"
+
+    def verify():
+        assert effects.count("transfer") <= effects.count("reserve") <= 1
+
+    def make():
+        effects.clear()
+        reader = lr.Loop("reader", model=FunctionModel(lambda _: '{"cents": 2500}'), output=module.Invoice)
+        return lr.Rig(lr.Workflow("claim", partial(module.claim, release=2), delegates=["reader"]), reader), verify
+
+    check_rig(make, module.Claim("Ada", ["tiles", "glass"]), deps=lambda _: World(), max_runs=20)
