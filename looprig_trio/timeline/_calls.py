@@ -15,6 +15,7 @@ class CallsView:
         self.bars: dict[str, Bar] = {}
         self.unfinished: dict[str, Bar] = {}
         self.open_gates: dict[str, Bar] = {}
+        self.resting: set[str] = set()  # the durable calls that only wait, and so need no process
         self._requests: dict[str, Entry] = {}
         self._gates_of: dict[str, list[Bar]] = {}
 
@@ -22,15 +23,28 @@ class CallsView:
         """Put a model's call in the transcript. The entry belongs to the model's reply until the call has a bar."""
         self._requests[call.id] = self._chart.say(reply, "call", f"calls {call.name}", call.arguments_json)
 
+    def at_work(self) -> list[Bar]:
+        return [bar for id, bar in self.unfinished.items() if bar.kind != "wait" and id not in self.resting]
+
+    def waiting(self) -> list[Bar]:
+        calls = (bar for id, bar in self.unfinished.items() if bar.kind == "wait" or id in self.resting)
+        return [*self.open_gates.values(), *calls]
+
     def add(self, event: ev.TurnEvent, turn: Bar) -> bool:
         """Draw an event of a tool call or a gate. Returns whether it was one."""
         match event:
             case ev.ToolCallStarted():
                 bar = self.unfinished[event.call_id] = self._begin(event.call_id, event.tool, turn)
-                bar.payer = turn
+                bar.kind, bar.payer = "durable" if event.durable else "tool", turn
             case ev.ToolCallRestarted() if event.call_id in self.unfinished:
-                self.unfinished[event.call_id].facts["Run again"] = moment(event.at)
-                self._chart.cite(self.unfinished[event.call_id])
+                bar = self.unfinished[event.call_id]
+                bar.facts["Run again"], bar.ended = moment(event.at), True
+                self.resting.discard(event.call_id)
+                self._chart.cite(bar)
+            case ev.FunctionWaiting():
+                self.resting.add(event.call_id)
+            case ev.ToolCallBlocked():
+                self._chart.mark(turn.row, f"{event.tool} waits for the calls before it")
             case ev.ToolCallUnstarted():
                 self._chart.close(self.unfinished.pop(event.call_id), "not started")
             case ev.ToolCallDeferred():
@@ -84,7 +98,7 @@ class CallsView:
         self._chart.say(bar, "result", f"{event.tool}: {status}", body(event.result), bad=bad)
         if not bar.gaps:
             self._chart.close(bar, status, bad=bad)
-        elif status == "unknown":  # the restore wrote this result, and did not see the call end
+        elif status == "unknown" and not bar.ended:  # the restore wrote this result, and did not see the call end
             self._chart.close(bar, f"unknown, {before}", bad=True).end_gap(self._chart.now)
             bar.ended = False
         else:
@@ -97,19 +111,25 @@ class CallsView:
         else:
             label = f"allow {gate.tool}?"
             text = "\n".join(filter(None, [gate.summary, *(needed.description for needed in gate.requirements)]))
-        bar = self.open_gates[gate.id] = self._chart.begin(turn.row, "gate", label)
-        bar.note(Gate=gate.id, Arguments=gate.call.arguments_json)
-        bar.note(Expires=None if gate.expires_at is None else moment(gate.expires_at))
+        bar = self._chart.begin(turn.row, "gate", label)
         bar.links.append(("In turn", turn.id))
-        self._chart.say(bar, "gate", "asks" if gate.question else label, text)
+        self.show_gate(bar, gate, "asks" if gate.question else label, text)
         if (call := self.unfinished.get(gate.call.id)) is not None:
             call.link("Gate", bar, "Call")
         else:
             self._gates_of.setdefault(gate.call.id, []).append(bar)
 
+    def show_gate(self, bar: Bar, gate: ev.Gate, heading: str, text: str) -> None:
+        self.open_gates[gate.id] = bar
+        bar.note(Gate=gate.id, Arguments=gate.call.arguments_json)
+        bar.note(Expires=None if gate.expires_at is None else moment(gate.expires_at))
+        self._chart.cite(bar)
+        self._chart.say(bar, "gate", heading, text)
+
     def _close_gate(self, event: ev.GateResolved) -> None:
-        status = "answered" if event.text is not None else _DECIDED.get(event.decision, "closed with no answer")
         bar, said = self.open_gates.pop(event.gate_id), event.text or event.reason or ""
+        is_answer = event.text is not None and "Step" not in bar.facts  # an approval takes text with either decision
+        status = "answered" if is_answer else _DECIDED.get(event.decision, "closed with no answer")
         if event.arguments_json is not None:
             status, said = f"{status} with other arguments", f"{event.arguments_json}\n{said}".rstrip()
             bar.facts[_CHANGED] = event.arguments_json

@@ -11,6 +11,7 @@ from ..messages import Usage
 OPEN = math.inf
 """The end of whatever the journal leaves unfinished."""
 
+NOTICED_SECONDS = 0.05  # any less is the time that a write takes
 _LABEL_CHARACTERS = 120
 
 
@@ -20,6 +21,7 @@ class Row:
     kind: str
     parent: "Row | None" = None
     usage: Usage = Usage()
+    is_workflow: bool = False
 
     def hand_to(self, agent: str) -> None:
         if agent not in self.name.split(" → "):

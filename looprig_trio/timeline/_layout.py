@@ -10,7 +10,7 @@ import attrs
 from .. import SessionStatus
 from ._chart import OPEN, Bar, Chart, Row
 
-_WORK = "model", "tool", "hustle", "teardown"
+_WORK = "model", "tool", "step", "hustle", "teardown"
 _SHORTEST_FOLD = 0.25
 _ROOM_FOR_OPEN_ENDS = 0.15  # of the chart's width
 

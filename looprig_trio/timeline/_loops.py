@@ -4,8 +4,10 @@ import attrs
 
 from .. import event as ev
 from ..messages import AssistantMessage, ToolResult
+from . import _marks
 from ._calls import CallsView
-from ._chart import Bar, Chart, Row
+from ._chart import NOTICED_SECONDS, Bar, Chart, Row
+from ._steps import StepsView
 from ._words import body, moment, reasoning
 
 _MODEL_FAILURES = "model_error", "empty_response"
@@ -14,7 +16,10 @@ _UNRECORDED = "Only a model's reply is stored. This is the time for which the tu
 
 @attrs.define(eq=False)
 class _Turn:
-    """A running turn. With no `open_calls`, `since` is when it began to wait for its model."""
+    """A running turn. With no `open_calls`, `since` is when it began to wait for its model.
+
+    A workflow's function is a call that stays open, so its turn never does.
+    """
 
     id: str
     bar: Bar
@@ -26,11 +31,14 @@ class LoopsView:
     def __init__(self, chart: Chart) -> None:
         self._chart = chart
         self.calls = CallsView(chart)
+        self.steps = StepsView(chart, self.calls)
         self.turns: dict[str, Bar] = {}
         self._running: dict[str, _Turn] = {}  # by loop
         self._inputs: dict[str, ev.InputAccepted] = {}
         self._waiting: dict[str, Bar] = {}  # by input
         self._delays: dict[str, Bar] = {}  # the bars of delays that have come due, by input
+        self._fired: dict[str, tuple[str, Bar]] = {}  # a schedule's name and mark, by input
+        self._functions: dict[str, Bar] = {}  # the turns of workflows, by their function's call
 
     def add(self, event: ev.LoopEvent) -> bool:
         """Draw an event of a loop. Returns whether it was one that this class knows."""
@@ -54,6 +62,15 @@ class LoopsView:
                 self._accept(row, event)
             case ev.InputDue():
                 self._come_due(row, event.input_id)
+            case ev.InputRequeued():
+                self._waiting[event.input_id] = chart.begin(row, "queued", "queued again")
+                self._waiting[event.input_id].note(Input=event.input_id)
+            case ev.ScheduleSet() | ev.ScheduleFired() | ev.ScheduleRemoved():
+                mark = _marks.schedule(chart, row, event)
+                if isinstance(event, ev.ScheduleFired) and event.input_id is not None:
+                    self._fired[event.input_id] = event.name, mark
+            case ev.StepResultKept():
+                self.steps.keep(row, event)
             case ev.InputDropped():
                 dropped = chart.mark(row, "this input is no longer sent to the model", self._text_of(event.input_id))
                 dropped.note(Input=event.input_id)
@@ -61,6 +78,8 @@ class LoopsView:
                 self._never_sent(event.input_id, "withdrawn")
             case ev.TurnRejected():
                 chart.mark(row, "input rejected", event.reason, bad=True)
+            case ev.Compacted() if row.is_workflow:
+                chart.mark(row, "finished turns were forgotten", "They stay in the journal.")
             case ev.Compacted():
                 chart.mark(row, f"the first {event.upto:,} messages were summarised", event.summary)
             case ev.TurnStarted() | ev.TurnRetried():
@@ -80,6 +99,15 @@ class LoopsView:
                 bar.lose_sight(known_until, status)
         return cut
 
+    def stopping(self, call_id: str, name: str, since: float, until: float) -> Bar | None:
+        """Draw a workflow's function for as long as a teardown waited for it. Otherwise its turn stands for it."""
+        if (turn := self._functions.get(call_id)) is None:
+            return None
+        bar = self._chart.begin(turn.row, "durable", name, since)
+        bar.end, bar.status = until, "stopping"
+        bar.links.append(("In turn", turn.id))
+        return bar
+
     def process_began(self) -> None:
         for turn in self._running.values():
             turn.since = None if turn.open_calls else self._chart.now
@@ -92,9 +120,8 @@ class LoopsView:
         now = self._chart.now
         for turn in self._running.values():
             turn.bar.lose_sight(now, "unfinished")
-        for bar in *self.calls.open_gates.values(), *self.calls.unfinished.values():
-            if bar.kind != "tool":
-                bar.lose_sight(now, "still waiting")
+        for bar in *self.calls.waiting(), *self.steps.open_waits():
+            bar.lose_sight(now, "still waiting")
         for input_id, bar in self._waiting.items():
             bar.lose_sight(now, "still waiting")
             self._say_input(bar, input_id, f", {bar.label} and not sent yet")
@@ -118,6 +145,7 @@ class LoopsView:
         bar.note(Input=event.input_id, Key=event.key, Context=event.context_json)
         bar.note(Due=None if event.due is None else moment(event.due))
         self._waiting[event.input_id] = bar
+        self.steps.quote(event.input_id, body(event.message))
 
     def _come_due(self, row: Row, input_id: str) -> None:
         delayed = self._chart.close(self._waiting[input_id], "")
@@ -134,9 +162,12 @@ class LoopsView:
     def _take(self, input_id: str, bar: Bar, remark: str = "") -> None:
         """Draw an input's entry into the conversation, at `bar`, and end its wait."""
         waited = self._waiting.pop(input_id)
-        if waited.id == bar.id - 1 and waited.events[0][0] == self._chart.event.seq - 1:  # it never had to wait
+        is_next = waited.id == bar.id - 1 and waited.events[0][0] == self._chart.event.seq - 1
+        # The records of a fan-out are interleaved, though each new child is free to begin.
+        is_new_child = self.steps.bar(input_id) is not None and bar.start - waited.start < NOTICED_SECONDS
+        if is_next or is_new_child:  # it never had to wait
             bar.events[:0], bar.id = waited.events, waited.id
-            self._chart.bars[-2:] = [bar]
+            self._chart.bars[waited.id] = self._chart.bars.pop()
         else:
             self._chart.close(waited, "").link("Became", bar, "Waited")
         if (delayed := self._delays.pop(input_id, None)) is not None:
@@ -146,7 +177,11 @@ class LoopsView:
 
     def _say_input(self, bar: Bar, input_id: str, remark: str) -> None:
         accepted, sender = self._inputs[input_id], "user"
-        if (call := self.calls.bars.get(input_id)) is not None:  # a child's input has the id of the call that sent it
+        if bar.kind == "queued" and input_id in self.turns:  # the input was sent, and this is about its retry
+            self._chart.say(bar, "note", f"a retry{remark}")
+            return
+        # A child's input has the id of the call or the ask that sent it.
+        if (call := self.calls.bars.get(input_id) or self.steps.bar(input_id)) is not None:
             call.link("Started", bar, "Started by")
             bar.payer, sender = call, f"task from {call.row.name}"
         elif (call := self.calls.bars.get(accepted.reports_on or "")) is not None:
@@ -154,7 +189,11 @@ class LoopsView:
             sender = "report from a child"
         elif (turn := self.turns.get(accepted.from_turn or "")) is not None:
             turn.link("Submitted", bar, "Submitted by")
-            sender = "input from a tool"
+            sender = "input from a workflow" if turn.row.is_workflow else "input from a tool"
+        elif input_id in self._fired:
+            name, mark = self._fired[input_id]
+            mark.link("Submitted", bar, "Submitted by")
+            sender = f"input from the schedule {name}"
         self._chart.say(bar, "user", sender + remark, body(accepted.message))
 
     def _begin(self, row: Row, event: ev.TurnStarted | ev.TurnRetried) -> None:
@@ -165,9 +204,16 @@ class LoopsView:
             failed = self.turns[event.turn_id]
             bar.link("Retry of", failed, "Retried as")
             bar.payer, bar.facts = failed.payer, failed.facts.copy()
+            if (waited := self._waiting.pop(event.turn_id, None)) is not None:
+                self._chart.close(waited, "").link("Became", bar, "Waited")
+            if (ask := self.steps.bar(event.turn_id)) is not None:
+                ask.link("Started", bar, "Started by")
+                bar.payer = ask
             self._chart.say(bar, "note", "the turn was retried")
         self.turns[event.turn_id] = bar
-        self._running[event.loop_id] = _Turn(event.turn_id, bar, self._chart.now)
+        turn = self._running[event.loop_id] = _Turn(event.turn_id, bar, self._chart.now)
+        if "Workflow" in bar.facts:  # a retry, whose function may have to wait to run alone
+            turn.since, turn.open_calls = None, 1
 
     def _in_turn(self, turn: _Turn, event: ev.TurnEvent) -> bool:
         chart, row = self._chart, turn.bar.row
@@ -183,6 +229,8 @@ class LoopsView:
                 chart.mark(row, "resumed alone", "The turn was running at several crashes.")
             case ev.PromptSent():
                 turn.bar.facts["Agent's session"] = event.session_ref
+            case ev.WorkflowStarted():
+                self._run_workflow(turn, event)
             case ev.ModelReplied():
                 self._replied(turn, event)
             case ev.OutputRejected():
@@ -195,8 +243,16 @@ class LoopsView:
             case ev.TurnDone() | ev.TurnFailed() | ev.TurnInterrupted():
                 self._end(self._running.pop(event.loop_id), event)
             case _:
-                return self.calls.add(event, turn.bar)
+                return self.steps.add(event, turn.bar) or self.calls.add(event, turn.bar)
         return True
+
+    def _run_workflow(self, turn: _Turn, event: ev.WorkflowStarted) -> None:
+        if self._functions.get(event.call_id) is turn.bar:
+            self._chart.say(turn.bar, "note", "the workflow runs again from its first line")
+        self._functions[event.call_id], turn.bar.row.is_workflow = turn.bar, True
+        turn.since, turn.open_calls = None, 1
+        turn.bar.note(Workflow=event.loop)
+        self._chart.cite(turn.bar)
 
     def _replied(self, turn: _Turn, event: ev.ModelReplied) -> None:
         chart, message, model, spent = self._chart, event.message, event.model, event.usage.total_tokens
@@ -229,10 +285,18 @@ class LoopsView:
         match event:
             case ev.TurnDone():
                 chart.close(turn.bar, "done")
+                self.steps.quote(turn.id, event.text)
+                if "Workflow" in turn.bar.facts:  # an agent's answer is its model's last reply
+                    chart.say(
+                        turn.bar, "result" if event.is_json else "assistant", f"{event.loop} returned", event.text
+                    )
                 return
             case ev.TurnFailed():
                 failure, at_the_model = f"{event.reason}: {event.detail}", event.reason in _MODEL_FAILURES
                 chart.say(chart.close(turn.bar, "failed", bad=True), "note", "the turn failed", failure, bad=True)
+                self.steps.quote(turn.id, failure)
+                for step in filter(None, map(self.steps.bar, event.step_ids)):
+                    turn.bar.link("Failed at", step, "Failed turn")
             case ev.TurnInterrupted():
                 at_the_model = event.discarded_reply
                 chart.say(chart.close(turn.bar, "interrupted"), "note", "the turn was interrupted")

@@ -4,11 +4,11 @@ from typing import Any
 
 from .. import SessionStatus
 from .. import event as ev
-from ._chart import OPEN, Bar, Chart, Row
+from . import _marks
+from ._chart import NOTICED_SECONDS, OPEN, Bar, Chart, Row
 from ._loops import LoopsView
 from ._words import fields, moment
 
-_NOTICED_SECONDS = 0.05  # any less is the time that a write takes
 _MOST_JOBS_LISTED = 64  # by one step of a teardown
 _CRASH = (
     "The process recorded no SessionStopped: it was killed, or lost its lease or its store. "
@@ -55,6 +55,9 @@ class SessionView:
                 chart.mark(chart.session, f"rewinding the files to checkpoint {event.checkpoint}{why}")
             case ev.WorkspaceRestored():
                 chart.mark(chart.session, f"rewound the files to checkpoint {event.checkpoint}")
+            case ev.ValuesSet():
+                call = self._loops.calls.bars.get(event.call_id or "")
+                _marks.values_set(chart, event, call or self._loops.turns.get(event.turn_id or ""))
             case ev.SessionStarted() | ev.CommandApplied() | ev.WaitClaimed():
                 pass
             case _:
@@ -77,7 +80,7 @@ class SessionView:
             chart.headline = f"dead since {last}"
             self._crash()
             for bar in self._out_of_sight:
-                bar.bad |= bar.kind == "tool"  # it may have had its effect, and no restore has said so yet
+                bar.bad |= bar.kind in ("tool", "step")  # it may have had its effect, and no restore has said so yet
         self._loops.finish()
 
     def _set_clock(self, event: ev.DurableEvent) -> None:
@@ -95,7 +98,7 @@ class SessionView:
         now = event.at - chart.origin + self._clock_offset
         self._clock_offset += max(chart.now - now, 0)
         chart.now = max(chart.now, now)
-        if behind > _NOTICED_SECONDS:
+        if behind > NOTICED_SECONDS:
             chart.mark(chart.session, f"the clock went back {behind:,.2f} s", "Times across this point are too short.")
 
     def _begin_process(self, event: ev.LeaseFence) -> None:
@@ -115,7 +118,7 @@ class SessionView:
         """End the owner's bar at `known_until`, and mark whatever was at work as out of sight from then on."""
         if self._process is not None:
             self._process.end = known_until
-        calls = [bar for bar in self._loops.calls.unfinished.values() if bar.kind == "tool"]
+        calls = [*self._loops.calls.at_work(), *self._loops.steps.process_ended(status)]
         self._process, self._out_of_sight = None, [*calls, *self._unfinished_hustles.values()]
         for bar in self._out_of_sight:
             bar.lose_sight(known_until, status)
@@ -164,19 +167,23 @@ class SessionView:
 
     def _awaited(self, job: ev.Awaited, step: str, since: float, teardown: Bar) -> dict[str, Any]:
         """Note on a job's own bar what the teardown saw of it. Returns its line in the teardown's waterfall."""
+        loops, seen_until = self._loops, min(since + job.duration, self.chart.now)
         # By kind as well: a child's turn, whose model may be the job, has the id of the call that started it.
         if job.kind == "tool":
-            bar = self._loops.calls.bars.get(job.id)
+            bar = loops.calls.bars.get(job.id)
+        elif job.kind == "step":
+            bar = loops.steps.bar(job.id) if job.finished else loops.steps.straggler(job.id)
+        elif job.kind == "workflow":
+            bar = loops.stopping(job.id, job.name, since, seen_until)
         else:
             bar = self._hustles.get(job.id) or self._cut_models.get(job.id)
         if bar is not None:
             bar.link(f"Held up {step}", teardown, "Waited for" if job.finished else "Left running")
-            seen_until = min(since + job.duration, self.chart.now)
             if bar.end == OPEN:
                 bar.gaps[-1] = max(seen_until, bar.gaps[-1][0]), OPEN
                 bar.status = bar.status if job.finished else "left running"
             elif not job.finished:  # it had its result, at a timeout or an interruption, and went on all the same
-                bar.lose_sight(seen_until, f"{bar.status}, left running")
+                bar.lose_sight(seen_until, ", ".join(filter(None, [bar.status, "left running"])))
                 self._out_of_sight.append(bar)
             bar.bad |= not job.finished
         line = {"name": f"{job.kind} {job.name!r}", "duration": job.duration, "finished": job.finished}
@@ -200,7 +207,7 @@ class SessionView:
         if bar.gaps:  # the restore wrote this event, and did not see the run end
             chart.cite(bar)
             return
-        if (queued := chart.now - event.duration - bar.start) > _NOTICED_SECONDS:
+        if (queued := chart.now - event.duration - bar.start) > NOTICED_SECONDS:
             waited = chart.begin(bar.row, "queued", f"{event.name} queued", bar.start)
             waited.link("Became", bar, "Waited")
             waited.end = bar.start = bar.start + queued

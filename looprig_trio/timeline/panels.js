@@ -48,7 +48,7 @@ function showDetails(bar) {
   for (const [name, value] of Object.entries(known)) if (value) facts.append(term(name, value));
   for (const [relation, id] of bar.links.slice(0, LINKS_SHOWN)) {
     const other = data.bars[id], words = `${kindOf(other)} in ${other.row.name}: ${caption(other)}`;
-    facts.append(linkTerm(relation, words, () => reveal(other), relation === "In turn" ? "" : cost(other) && `\n${cost(other)}`));
+    facts.append(linkTerm(relation, words, () => reveal(other), relation.startsWith("In ") ? "" : cost(other) && `\n${cost(other)}`));
   }
   if (bar.links.length > LINKS_SHOWN) facts.append(term("", `and ${number(bar.links.length - LINKS_SHOWN)} more`));
   const entry = entryNear(bar);
@@ -130,7 +130,7 @@ function showTeardown(index) {
   };
   byId("stops").selectedIndex = index;
   byId("waterfall").replaceChildren(...steps.map((step) => {
-    const [line, track] = [element("div", step.error ? "step bad" : "step"), element("div", "track")];
+    const [line, track] = [element("div", step.error ? "phase bad" : "phase"), element("div", "track")];
     if (step.timeout !== null) track.append(span("allowed", step.start, step.timeout));
     track.append(span("took", step.start, step.duration));
     line.append(element("code", "", step.name), track, element("span", "", duration(step.duration)));
@@ -173,6 +173,7 @@ function summarise() {
     tally(distinct("Input", ofKind("turn")), "turn"),
     tally(ofKind("model").length, "model call"),
     tally(distinct("Call", bars), "tool call"),
+    ...(ofKind("step").length ? [tally(distinct("Step", ofKind("step")), "step")] : []),
     term("tokens in", compact(data.usage.input_tokens)),
     term("tokens out", compact(data.usage.output_tokens)),
     failures((bar) => bar.kind === "turn" && bar.bad, "failed turn", "failed turns"),

@@ -3,7 +3,9 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const KINDS = {
   wait: "waiting call", model: "model call", tool: "tool call", life: "process", mark: "event", queued: "waiting input",
+  durable: "durable call",
 };
+const NAMED_WAITS = ["sleep", "receive", "ask"];
 
 // What would hide or reorder the text around it is shown as an escape. Joiners stay: scripts and emoji need them.
 const UNSEEN = /[^\P{Cc}\n\t]|[\p{Bidi_Control}\p{Cs}\u200b\u2028\u2029\u2060\ufeff\u{e0000}-\u{e007f}]/gu;
@@ -49,7 +51,8 @@ function elapsed(time, step) {
 }
 
 const kindOf = (bar) => (bar.kind === "queued" && bar.row.kind === "lane" ? "waiting hustle" : KINDS[bar.kind] ?? bar.kind);
-const caption = (bar) => (["", "ok", "done"].includes(bar.status) ? bar.label : `${bar.label} · ${bar.status}`);
+const nameOf = (bar) => (NAMED_WAITS.includes(bar.kind) ? `${bar.kind} ${bar.label}` : bar.label);
+const caption = (bar) => (["", "ok", "done"].includes(bar.status) ? nameOf(bar) : `${nameOf(bar)} · ${bar.status}`);
 
 function took(bar) {
   const whole = duration(bar.end - bar.start);

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 import looprig_trio as lr
 from cli import release, rigs
 from cli.browser import FIREFOX, chromium, firefox
+from durable.kit import DAY, agent, flow, ref_to
 from looprig_trio.testing import FunctionModel
 
 RED = "rgb(214, 41, 62)"
@@ -59,14 +60,14 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
     expect(page.locator(".bar.tool[title^='run_tests · cut off by a crash']")).to_have_count(1)
     expect(page.locator(".bar.tool.bad[title^='upload · left running']")).to_have_count(1)
 
-    wedged = page.locator(".step.bad")
+    wedged = page.locator(".phase.bad")
     expect(wedged.locator("code")).to_have_text("loop_drain")
     expect(wedged).to_contain_text("waiting for tool 'upload'")
     expect(wedged.locator(".job")).to_contain_text("tool 'upload' still running after")
     expect(wedged.locator(".took")).to_have_css("background-color", RED)
-    drain, later = wedged.locator(".took").bounding_box(), page.locator(".step .took").last.bounding_box()
+    drain, later = wedged.locator(".took").bounding_box(), page.locator(".phase .took").last.bounding_box()
     assert later["x"] >= drain["x"] + drain["width"] - 1
-    resources = page.locator(".step", has_text="session_resources")
+    resources = page.locator(".phase", has_text="session_resources")
     expect(wedged.locator(".deadline")).to_have_text("of 300 ms")
     expect(resources.locator(".deadline")).to_have_text("of 3.5 s")
     expect(resources.locator(".job")).to_contain_text("resource 'registry' ended after")
@@ -74,7 +75,7 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
     assert short["width"] / long["width"] == pytest.approx(0.3 / 3.5, rel=0.02)
     assert (short["x"], long["x"]) == (drain["x"], later["x"])
     assert drain["width"] >= short["width"] - 1
-    expect(page.locator(".step", has_text="latch").locator(".allowed")).to_have_count(0)
+    expect(page.locator(".phase", has_text="latch").locator(".allowed")).to_have_count(0)
 
     page.click(".bar.gate")
     for words in "approved", "on-call", '{"version": "2.4.0"}':
@@ -123,7 +124,7 @@ def test_in_firefox(looprig, released, tmp_path):
     assert looprig("timeline", release.SESSION, "--store", released, "-o", html).status == 0
     with firefox(tmp_path / "profile") as browser:
         browser.send("Navigate", url=html.as_uri())
-        assert "waiting for tool 'upload'" in browser.text(".step.bad")
+        assert "waiting for tool 'upload'" in browser.text(".phase.bad")
         browser.click(".bar.gate")
         assert "on-call" in browser.text("#details")
         assert "allow upload?" in browser.text(".entry.selected")
@@ -310,3 +311,51 @@ def test_ten_thousand_events(open_page, monkeypatch):
     page.uncheck("#fold")
     expect(page.locator("#axis .fold")).to_have_count(0)
     expect(page.locator("#axis")).to_contain_text("8d 0:00:00")
+
+
+MARKUP = "</script><img src=x onerror=alert(1)>"
+
+
+async def long_workflow(store):
+    async def refuse():
+        raise lr.ToolError(MARKUP)
+
+    async def claim(input, ctx):
+        async with trio.open_nursery() as nursery:
+            for number in range(20):
+                nursery.start_soon(ctx.ask, f"photo-{number}", "agent", f"Check photo {number}.")
+        for number in range(1000):
+            await ctx.step(f"row-{number}", trio.sleep, 0.1)
+        await ctx.set_values(stage=MARKUP)
+        await ctx.sleep("patience", DAY)
+        await ctx.step(MARKUP, refuse)
+
+    async with ref_to(flow(claim, agent(lambda request: f"Done: {request.messages[0].text}")), store) as ref:
+        with suppress(lr.errors.TurnFailedError):
+            await ref.ask("go")
+
+
+def test_a_workflow(open_page, monkeypatch):
+    store = lr.MemoryStore()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1.8e9)
+        trio.run(long_workflow, store, clock=trio.testing.MockClock(autojump_threshold=0))
+    monkeypatch.setattr("looprig_trio.stores._open._resolve", lambda *_: store)
+    page = open_page("in memory")
+    details = page.locator("#details")
+    expect(page.locator("#totals div", has_text="steps").locator("dd")).to_have_text("1,001")
+    expect(page.locator(".bar.sleep")).to_have_text("sleep patience")
+    expect(page.locator(".bar.queued")).to_have_count(0)
+    assert page.locator(".bar").count() < 500
+
+    page.fill("#find", "failed step")
+    page.press("#find", "Enter")
+    expect(details.locator("h2 bdi")).to_have_text(MARKUP)
+    expect(details.locator("pre")).to_have_text(MARKUP)
+    assert page.locator("img").count() == 0
+
+    page.fill("#find", "ask photo-19")
+    page.press("#find", "Enter")
+    expect(details).to_contain_text("Done: Check photo 19.")
+    details.get_by_role("button", name="turn in agent").click()
+    expect(page.locator(".entry.selected")).to_contain_text("task from flow")

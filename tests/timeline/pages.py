@@ -4,6 +4,8 @@ import json
 import re
 from types import SimpleNamespace
 
+import attrs
+
 import looprig_trio as lr
 from looprig_trio import timeline
 
@@ -28,3 +30,26 @@ class Page:
 async def draw(store, id="s"):
     async with lr.connect(store) as client:
         return Page(await timeline.render(client, id))
+
+
+@attrs.frozen
+class Copy:
+    """A source with events of the test's choosing."""
+
+    events: list
+    holder: str | None = None
+
+    async def status(self, id):
+        facts = {"unfinished": True, "gates": (), "usage": lr.Usage(), "updated_at": 0, "holder": self.holder}
+        return lr.SessionStatus(id=id, state=lr.SessionState.RUNNING, last_seq=len(self.events), **facts)
+
+    async def read_events(self, id, after=0, limit=1000):
+        return [attrs.evolve(each, seq=seq) for seq, each in enumerate(self.events, 1)][after : after + limit]
+
+    async def draw(self):
+        return Page(await timeline.render(self, "s"))
+
+
+async def events_of(store):
+    async with lr.connect(store) as client:
+        return await client.read_events("s", limit=10**6)

@@ -13,14 +13,7 @@ from format.helpers import loaded
 from looprig_trio import event as ev
 from looprig_trio import timeline
 from support import Script, call, running, until
-from timeline.pages import Page, draw
-
-
-@pytest.fixture
-def store(monkeypatch, autojump_clock):
-    """In memory, with no real time passing: the runtime adds the virtual time."""
-    monkeypatch.setattr(time, "time", lambda: 1.8e9)
-    return lr.MemoryStore()
+from timeline.pages import Copy, Page, draw, events_of
 
 
 @lr.tool
@@ -45,29 +38,6 @@ async def stop_after_a_second(rig, store):
         await trio.sleep(1)
         with suppress(lr.errors.SessionError):
             await session.shutdown()
-
-
-@attrs.frozen
-class Copy:
-    """A source with events of the test's choosing."""
-
-    events: list
-    holder: str | None = None
-
-    async def status(self, id):
-        facts = {"unfinished": True, "gates": (), "usage": lr.Usage(), "updated_at": 0, "holder": self.holder}
-        return lr.SessionStatus(id=id, state=lr.SessionState.RUNNING, last_seq=len(self.events), **facts)
-
-    async def read_events(self, id, after=0, limit=1000):
-        return [attrs.evolve(each, seq=seq) for seq, each in enumerate(self.events, 1)][after : after + limit]
-
-    async def draw(self):
-        return Page(await timeline.render(self, "s"))
-
-
-async def events_of(store):
-    async with lr.connect(store) as client:
-        return await client.read_events("s")
 
 
 async def test_the_straggler_alone_is_blamed_and_a_slow_call_is_named(store, autojump_clock):
