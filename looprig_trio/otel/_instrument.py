@@ -6,69 +6,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 from opentelemetry import context, metrics, trace
-from opentelemetry.trace import Span, SpanContext, SpanKind, StatusCode
+from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .. import AssistantMessage, Deferred, ModelResponse, ShutdownReport, ToolResult, Usage, errors, event
-from ..protocols import Instrument, ModelAttempt, StepReport, ToolAttempt, TurnInfo
+from .. import AssistantMessage, Deferred, ModelResponse, ShutdownReport, ToolResult, Usage, event
+from ..protocols import Instrument, ModelAttempt, StepAttempt, StepReport, ToolAttempt, TurnInfo
 from . import _content
 from ._metrics import Metrics
+from ._spans import Operation, SessionSpans
+from ._steps import StepSpans
 
 _SCHEMA = "https://opentelemetry.io/schemas/1.41.0"
-_PARENTS_KEPT = 256  # for each session: a child in the background may start after its parent has ended
 _W3C = TraceContextTextMapPropagator()
 _PROVIDERS = {"looprig_trio.models.openai": "openai", "looprig_trio.models.anthropic": "anthropic"}
-
-
-@attrs.define
-class _Operation:
-    """An open span. Its `labels` are those of its attributes that a metric may have."""
-
-    span: Span
-    labels: dict[str, str]
-    duration: metrics.Histogram
-    began: float = attrs.Factory(time.monotonic)
-    token: Any = None
-
-    def end(self, error_type: str | None = None, description: str | None = None, **labels: str) -> None:
-        self.labels |= {f"looprig.{name}": value for name, value in labels.items()}
-        if error_type is not None:
-            self.labels["error.type"] = error_type
-            self.span.set_status(StatusCode.ERROR, description)
-        self.span.set_attributes(self.labels)
-        self.duration.record(time.monotonic() - self.began, self.labels)
-        if self.token is not None:
-            context.detach(self.token)
-        self.span.end()
-
-
-@attrs.define
-class _Session:
-    """The open spans of one session, and what it has added to the gauges.
-
-    `owners` passes 1 only when runtimes share the instrument, and one takes the session from another.
-    """
-
-    owners: int = 0
-    agents: dict[str, _Operation] = attrs.Factory(dict)  # turns and hustles' runs
-    parents: dict[str, SpanContext] = attrs.Factory(dict)  # those, and tool calls
-    queued: int = 0
-    waits: Counter[str] = attrs.Factory(Counter)
-    teardown: Span | None = None
-
-    def remember(self, id: str, span: Span) -> None:
-        self.parents[id] = span.get_span_context()
-        if len(self.parents) > _PARENTS_KEPT:
-            del self.parents[next(iter(self.parents))]
-
-    def inside(self, *ids: str | None) -> context.Context | None:
-        """A context whose span is that of the first known turn, run or call among `ids`; `None` if none is known."""
-        for id in filter(None, ids):
-            if parent := self.agents[id].span.get_span_context() if id in self.agents else self.parents.get(id):
-                return trace.set_span_in_context(trace.NonRecordingSpan(parent), context.Context())
-        return None
 
 
 class OpenTelemetry(Instrument):
@@ -88,11 +39,12 @@ class OpenTelemetry(Instrument):
         self._tracer = trace.get_tracer("looprig_trio", tracer_provider=tracer_provider, schema_url=_SCHEMA)
         self._metrics = Metrics(metrics.get_meter("looprig_trio", meter_provider=meter_provider, schema_url=_SCHEMA))
         self._content = content
-        self._sessions: dict[str, _Session] = {}
-        self._calls: dict[ModelAttempt | ToolAttempt, _Operation] = {}
+        self._steps = StepSpans(self._tracer, self._metrics, content)
+        self._sessions: dict[str, SessionSpans] = {}
+        self._calls: dict[ModelAttempt | ToolAttempt, Operation] = {}
 
     def session_opened(self, session_id: str) -> None:
-        session = self._sessions.setdefault(session_id, _Session())
+        session = self._sessions.setdefault(session_id, SessionSpans())
         self._suspend(session)
         session.owners += 1
         self._metrics.sessions.add(1)
@@ -108,12 +60,17 @@ class OpenTelemetry(Instrument):
         session = self._session(turn.session_id)
         if turn.turn_id in session.agents:
             return
+        asker = turn.parent_call or ""
+        if asker.endswith(".step") and asker not in session.steps and asker not in session.waiting_since:
+            session.early_children[asker] = turn  # its `ctx.ask` has yet to be stored
+            return
         parent = session.inside(turn.parent_call, turn.parent_turn_id)
         if parent is None and turn.trace:
             traceparent, _, tracestate = turn.trace.partition(" ")
             parent = _W3C.extract({"traceparent": traceparent, "tracestate": tracestate}, context.Context())
         attributes = {"gen_ai.agent.id": turn.loop_id, "looprig.turn.id": turn.turn_id}
         self._begin_agent(turn.session_id, turn.turn_id, turn.loop, parent, attributes, self._metrics.turns)
+        self._steps.turn_started(session, turn)
 
     def committed(self, session_id: str, events: Sequence[event.DurableEvent], duration: float) -> None:
         self._metrics.commits.record(duration)
@@ -129,6 +86,17 @@ class OpenTelemetry(Instrument):
                     self._end_agent(session, each.run_id, each)
                 case event.ToolCallCompleted() if each.result.status == "unknown":
                     self._metrics.unknown.add(1, {"gen_ai.tool.name": each.tool})
+                case event.WorkflowStarted() if turn := session.agents.get(each.turn_id):
+                    # Only now is it known that the turn is no agent's.
+                    turn.labels |= {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": each.loop}
+                    turn.span.update_name(f"invoke_workflow {each.loop}")
+                case event.FunctionWaiting():
+                    session.resting.add(each.call_id)
+                case event.StepEvent():
+                    session.resting.discard(each.call_id)
+                    self._steps.committed(session_id, session, each)
+                    if (child := session.early_children.pop(each.step_id, None)) is not None:
+                        self.turn_started(child)
 
     def load_changed(self, session_id: str, queued: int, waits: Sequence[event.Wait]) -> None:
         session, counted = self._session(session_id), Counter(str(wait.kind) for wait in waits)
@@ -136,6 +104,7 @@ class OpenTelemetry(Instrument):
         for kind in counted | session.waits:
             self._metrics.waits.add(counted[kind] - session.waits[kind], {"looprig.wait.kind": kind})
         session.queued, session.waits = queued, counted
+        session.waiting_since = {wait.id: wait.since for wait in waits}
 
     def model_call_started(self, attempt: ModelAttempt) -> None:
         labels, request = _model_labels(attempt.model), attempt.request
@@ -152,9 +121,9 @@ class OpenTelemetry(Instrument):
                 span.set_attribute("gen_ai.system_instructions", _content.instructions(request.instructions))
 
     def model_call_ended(self, attempt: ModelAttempt, outcome: ModelResponse | BaseException) -> None:
-        call = self._calls.pop(attempt)
+        call = self._leave(attempt)
         if isinstance(outcome, BaseException):
-            self._end_with_error(call, outcome)
+            call.note_error(outcome, content=self._content).end()
             return
         if outcome.model:
             call.labels["gen_ai.response.model"] = outcome.model
@@ -176,15 +145,25 @@ class OpenTelemetry(Instrument):
         self._session(attempt.session_id).remember(call.id, span)
 
     def tool_call_ended(self, attempt: ToolAttempt, outcome: ToolResult | Deferred | BaseException) -> None:
-        call = self._calls.pop(attempt)
+        call, session = self._leave(attempt), self._sessions.get(attempt.session_id)
+        only_waited = session is not None and attempt.call.id in session.resting
         if isinstance(outcome, BaseException):
-            self._end_with_error(call, outcome)
+            if only_waited and not isinstance(outcome, Exception):  # parking cancels it, and that is no failure
+                call.end(outcome="suspended")
+            else:
+                call.note_error(outcome, content=self._content).end()
         elif isinstance(outcome, Deferred):
             call.end(outcome="deferred")
         else:
             if self._content:
                 call.span.set_attribute("gen_ai.tool.call.result", _content.clipped(outcome.text))
             call.end(None if outcome.status == "ok" else str(outcome.status))
+
+    def step_call_started(self, attempt: StepAttempt) -> None:
+        self._steps.try_started(self._session(attempt.session_id), attempt)
+
+    def step_call_ended(self, attempt: StepAttempt, error: BaseException | None) -> None:
+        self._steps.try_ended(self._sessions.get(attempt.session_id), attempt, error)
 
     def teardown_step_ended(self, session_id: str, step: StepReport) -> None:
         session, now = self._session(session_id), time.time_ns()
@@ -215,11 +194,12 @@ class OpenTelemetry(Instrument):
             self.load_changed(session_id, 0, ())
             del self._sessions[session_id]
 
-    def _session(self, id: str) -> _Session:
-        return self._sessions.get(id) or self._sessions.setdefault(id, _Session())
+    def _session(self, id: str) -> SessionSpans:
+        return self._sessions.get(id) or self._sessions.setdefault(id, SessionSpans())
 
-    def _suspend(self, session: _Session) -> None:
+    def _suspend(self, session: SessionSpans) -> None:
         """End the session's open turns and runs as suspended. A restored turn gets a new span, in the same trace."""
+        self._steps.suspend(session)
         while session.agents:
             session.agents.popitem()[1].end(outcome="suspended")
 
@@ -236,9 +216,9 @@ class OpenTelemetry(Instrument):
         attributes = attributes | labels | {"gen_ai.conversation.id": session_id}
         # Never the current context, which is that of whoever opened the runtime.
         span = self._tracer.start_span(f"invoke_agent {name}", parent or context.Context(), attributes=attributes)
-        self._session(session_id).agents[id] = _Operation(span, labels, duration)
+        self._session(session_id).agents[id] = Operation(span, labels, duration)
 
-    def _end_agent(self, session: _Session, id: str, end: event.DurableEvent) -> None:
+    def _end_agent(self, session: SessionSpans, id: str, end: event.DurableEvent) -> None:
         if (agent := session.agents.pop(id, None)) is None:
             return
         session.remember(id, agent.span)
@@ -260,10 +240,7 @@ class OpenTelemetry(Instrument):
         attributes: dict[str, Any],
         duration: metrics.Histogram,
     ) -> Span:
-        """Start the span of a model or tool call.
-
-        It becomes the current one of the call's task, so that the user's spans are its children.
-        """
+        """Start the span of a model or tool call, as the current one of the call's task."""
         labels = labels | {"gen_ai.operation.name": operation}
         span = self._tracer.start_span(
             f"{operation} {subject}".strip(),
@@ -271,15 +248,14 @@ class OpenTelemetry(Instrument):
             SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
             attributes | labels | {"gen_ai.conversation.id": attempt.session_id},
         )
-        self._calls[attempt] = _Operation(span, labels, duration, token=context.attach(trace.set_span_in_context(span)))
+        self._calls[attempt] = Operation(span, labels, duration)
+        self._calls[attempt].enter()
         return span
 
-    def _end_with_error(self, call: _Operation, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        if isinstance(error, errors.ModelError) and error.status is not None:
-            call.span.set_attribute("http.response.status_code", error.status)
-        call.end(type(error).__qualname__, _content.clipped(errors.describe(error)) if self._content else None)
+    def _leave(self, attempt: ModelAttempt | ToolAttempt) -> Operation:
+        call = self._calls.pop(attempt)
+        call.leave()
+        return call
 
     def _note_answer(self, span: Span, usage: Usage, answer: AssistantMessage | None) -> None:
         if usage.total_tokens:

@@ -2,19 +2,22 @@
 
 import asyncio
 import json
+from contextlib import suppress
+from functools import partial
 
 import pytest
 import trio
 from opentelemetry.context import Context
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
 import looprig_trio as lr
+from durable.kit import DAY, Effects, flow, race, ref_to
 from looprig_trio.errors import ModelError
 from looprig_trio.models import Fallback
 from looprig_trio.otel import OpenTelemetry
@@ -23,11 +26,23 @@ from provider_server import Says, provider_server
 from support import Script, call, running, until
 
 
+class OpenSpans(SpanProcessor):
+    count = 0
+
+    def on_start(self, span, parent_context=None):
+        self.count += 1
+
+    def on_end(self, span):
+        self.count -= 1
+
+
 class Telemetry:
     def __init__(self):
         self._exporter, self._reader = InMemorySpanExporter(), InMemoryMetricReader()
         self._traces = TracerProvider(shutdown_on_exit=False)
         self._traces.add_span_processor(SimpleSpanProcessor(self._exporter))
+        self.open = OpenSpans()
+        self._traces.add_span_processor(self.open)
         self._meters = MeterProvider([self._reader], shutdown_on_exit=False)
         self.span = self._traces.get_tracer("test").start_as_current_span
 
@@ -45,6 +60,9 @@ class Telemetry:
 
         return [path(span) for span in self.spans(name)]
 
+    def outcomes(self, name):
+        return [span.attributes["looprig.outcome"] for span in self.spans(name)]
+
     def points(self):
         [resource] = self._reader.get_metrics_data().resource_metrics
         return {metric.name: metric.data.data_points for scope in resource.scope_metrics for metric in scope.metrics}
@@ -55,7 +73,8 @@ class Telemetry:
 
 @pytest.fixture
 def telemetry(caplog):
-    yield Telemetry()
+    yield (telemetry := Telemetry())
+    assert telemetry.open.count == 0
     complaints = [each for each in caplog.get_records("call") if "instrument" in each.msg or "opentel" in each.name]
     assert not complaints
 
@@ -238,3 +257,132 @@ def test_the_current_span_crosses_to_asyncio_and_back(telemetry):
         f"{n} > invoke_agent a > execute_tool look > query" for n in ("one", "two")
     }
     assert set(telemetry.paths("post")) == {f"{n} > invoke_agent a > chat > post" for n in ("one", "two")}
+
+
+async def test_a_workflow_has_a_span_for_each_try_and_wait_and_none_for_a_replay(telemetry, autojump_clock):
+    async def query():
+        with telemetry.span("query"):
+            if not telemetry.spans("query"):
+                raise lr.ToolError("busy")
+
+    async def claim(input, ctx):
+        await ctx.step("look", query, idempotent=True, retries=1)
+        await ctx.ask("read", "reader", "the letter")
+        await race(partial(ctx.approval, "adjuster", "Pay?"), partial(ctx.sleep, "patience", 3 * DAY))
+        await ctx.step("pay", trio.sleep, 0)
+
+    store, rig = lr.MemoryStore(), flow(claim, lr.Loop("reader", model=Script()))
+    async with ref_to(rig, store, **telemetry.options()) as ref:
+        with telemetry.span("request"):
+            ticket = await ref.submit("go")
+        await trio.sleep(10)
+        open_waits = {
+            point.attributes["looprig.wait.kind"]: point.value for point in telemetry.points()["looprig.waits.open"]
+        }
+        assert (open_waits["gate"], open_waits["sleep"]) == (1, 1)
+    await trio.sleep(DAY)
+    async with ref_to(rig, store, **telemetry.options()) as ref:
+        await ref.answer((await ref.status()).gates[0].id, "approve")
+        await ref.ticket(ticket.id).reply()
+
+    workflow = "request > invoke_workflow flow"
+    assert telemetry.paths("query") == [f"{workflow} > step look > query"] * 2
+    assert telemetry.paths("chat") == [f"{workflow} > ask read > invoke_agent reader > chat"]
+    assert telemetry.paths("approval") == [f"{workflow} > approval adjuster"] * 2
+    assert telemetry.outcomes("invoke_workflow") == ["suspended", "done"]
+    assert telemetry.outcomes("step") == ["retrying", "ok", "ok"]
+    assert telemetry.outcomes("ask") == ["ok"]
+    assert telemetry.outcomes("approval") == ["suspended", "ok"]
+    assert telemetry.outcomes("sleep") == ["suspended", "withdrawn"]
+    waited, turn = telemetry.spans("approval")[1], telemetry.spans("invoke_workflow")[1]
+    assert (waited.end_time - waited.start_time) / 1e9 == pytest.approx(DAY, abs=60)
+    assert {
+        "gen_ai.operation.name": "invoke_workflow",
+        "gen_ai.workflow.name": "flow",
+    }.items() <= turn.attributes.items()
+    assert telemetry.total("looprig.waits.open") == 0
+    assert "look" not in repr([point.attributes for point in telemetry.points()["looprig.step.duration"]])
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_the_text_of_steps_is_recorded_only_on_request(content, telemetry):
+    ran = Effects()
+
+    async def secretive(input, ctx):
+        await ctx.step("a", ran.step("a", "secret result"))
+        with suppress(lr.errors.StepError):
+            await ctx.step("b", ran.step("b", lr.ToolError("secret error")))
+        await ctx.receive("c")
+
+    async with running(flow(secretive), **telemetry.options(content=content)) as session:
+        ticket = await session.submit("go")
+        await until(lambda: telemetry.spans("step b"))
+        await session.complete(f"{ticket.id}-1.c.step", error="secret refusal")
+        with pytest.raises(lr.errors.TurnFailedError):
+            await ticket.reply()
+    assert telemetry.outcomes("receive") == ["failed"]
+    for name, what in ("step a", "result"), ("step b", "error"), ("receive c", "refusal"):
+        assert (f"secret {what}" in telemetry.spans(name)[0].to_json()) == content
+    assert ("secret" in "".join(span.to_json() for span in telemetry.spans())) == content
+
+
+async def test_steps_that_outlast_their_outcome_or_their_session(telemetry, autojump_clock):
+    async def stubborn(seconds):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(seconds)
+
+    async def stuck(input, ctx):
+        with suppress(lr.errors.OutcomeUnknownError):
+            await ctx.step("late", stubborn, 2, timeout=1)
+        await ctx.step("stuck", stubborn, 100)
+
+    async with running(flow(stuck), **telemetry.options()) as session:
+        await session.submit("go")
+        await trio.sleep(3)
+        with suppress(lr.errors.SessionError):
+            await session.shutdown()
+        await trio.sleep(100)
+    assert telemetry.outcomes("step") == ["unknown", "suspended"]
+    assert telemetry.spans("step late")[0].status.status_code is StatusCode.ERROR
+    assert telemetry.total("looprig.step.unknown_results") == 1
+
+
+async def test_a_durable_tool_that_is_parked_has_not_failed(telemetry, autojump_clock):
+    @lr.tool(durable=True)
+    async def order(ctx: lr.ToolContext):
+        await ctx.ask("check", "child", "task")
+        await ctx.step("reserve", trio.sleep, 1)
+        await ctx.sleep("delivery", DAY)
+
+    lead = lr.Loop("a", model=Script(call("order")), tools=[order], delegates=["child"])
+    async with running(lr.Rig(lead, lr.Loop("child", model=Script())), **telemetry.options()) as session:
+        await session.submit("go")
+        await trio.sleep(2)
+    [tool] = telemetry.spans("execute_tool")
+    assert (tool.attributes["looprig.outcome"], tool.status.status_code) == ("suspended", StatusCode.UNSET)
+    assert telemetry.paths("step") == ["invoke_agent a > execute_tool order > step reserve"]
+    assert telemetry.paths("invoke_agent child") == [
+        "invoke_agent a > execute_tool order > ask check > invoke_agent child"
+    ]
+
+
+@pytest.mark.parametrize("library", ["trio", "asyncio"])
+def test_a_step_is_the_current_span_in_tasks_and_threads(library, telemetry):
+    def in_a_thread():
+        with telemetry.span("query"):
+            pass
+
+    async def in_a_task():
+        with telemetry.span("query"):
+            await (trio if library == "trio" else asyncio).sleep(0)
+
+    async def both(input, ctx):
+        await ctx.step("thread", in_a_thread)
+        await ctx.step("task", in_a_task)
+
+    async def main(open_runtime):
+        async with open_runtime(flow(both), store=lr.MemoryStore(), **telemetry.options()) as runtime:
+            await runtime.ref("s").ask("go")
+
+    trio.run(main, lr.open_runtime) if library == "trio" else asyncio.run(main(lr.aio.open_runtime))
+    assert telemetry.paths("query") == [f"invoke_workflow flow > step {name} > query" for name in ("thread", "task")]
