@@ -1,6 +1,7 @@
 """The rows in which looprig-trio runs beside version 0.1.0, its floor and its peers."""
 
 import sys
+from functools import partial
 
 from bench import output_of
 from lines import FIRST, FLOOR, OURS, Line, duration, mib, ratio, verdict
@@ -107,13 +108,35 @@ def turn_sqlite(bench):
         yield from also_beside(agno, "The same, where nothing is stored before a tool runs", values)
 
 
-def turn_postgres(bench):
-    def make_database():
-        with bench.postgres.connect() as admin:
-            admin.execute("DROP DATABASE IF EXISTS race WITH (FORCE)")
-            admin.execute("CREATE DATABASE race")
+def empty_database(bench):
+    with bench.postgres.connect() as admin:
+        admin.execute("DROP DATABASE IF EXISTS race WITH (FORCE)")
+        admin.execute("CREATE DATABASE race")
 
-    url, peers = bench.postgres.url("race"), {DBOS: ["postgres"]}
+
+def workflow(bench, database, title):
+    """Ours on Trio beside DBOS with plain functions, which is its quicker way, and then both on asyncio."""
+    ours, dbos, on_postgres = "workflows.py", SCRIPTS[DBOS], database == "postgres"
+    pairs = {"": (database, database), ", on asyncio": (f"{database}-asyncio", f"{database}-async")}
+    more = ["--size", bench.size(100, 3), *(["--url", bench.postgres.url("race")] if on_postgres else [])]
+    commands = {
+        (script, mode): bench.command(script, "workflow", "--mode", mode, *more)
+        for modes in pairs.values()
+        for script, mode in zip([ours, dbos][: 1 + bench.peers], modes, strict=False)
+    }
+    results = bench.by_turns(commands, 5, before_each=partial(empty_database, bench) if on_postgres else None)
+    for where, (our_mode, their_mode) in pairs.items():
+        took = results[ours, our_mode]["seconds"]
+        cells = [f"Ten steps, {title}{where}", duration(took), "-"]
+        if bench.peers:
+            theirs = results[dbos, their_mode]["seconds"]
+            cells[1] += f", where DBOS takes {duration(theirs)}: {ratio(theirs, took)}"
+            cells[2] = verdict("as quick as DBOS", took <= theirs)
+        yield Line(cells)
+
+
+def turn_postgres(bench):
+    url, peers, make_database = bench.postgres.url("race"), {DBOS: ["postgres"]}, partial(empty_database, bench)
     figures = race(bench, "turn", "postgres", peers, bench.size(5, 1), 3, "--url", url, before_each=make_database)
     yield beside(DBOS, "One-tool turn, PostgreSQL", figures["seconds"], 2)
 

@@ -82,6 +82,23 @@ def churn(bench):
     )
 
 
+def steps(bench):
+    size = bench.size(10_000, 200)
+    figures = bench.by_turns({OURS: bench.command("workflows.py", "growth", "--size", size)}, 1)[OURS]
+    for shape, how in ("row", "in a row"), ("fan", "side by side"):
+        for part in "run", "restore":
+            early, late = (figures[f"{name}_{shape}_{part}"] for name in ("early", "late"))
+            yield growth_line(f"The {part} of {size // 10:,} steps {how}, then {size:,}", early, late, duration, 11)
+
+
+def asleep(bench):
+    size = bench.size(2000, 50)
+    each = bench.by_turns({OURS: bench.command("workflows.py", "asleep", "--size", size)}, 1)[OURS]["objects_each"]
+    yield Line(
+        [f"{size:,} more sleeping workflows", f"{each:.1f} Python objects each", verdict("its lease alone", each < 1.5)]
+    )
+
+
 def postgres(bench):
     size = bench.size(100, 10)
     figures = bench.by_turns({OURS: bench.command("postgres_workers.py", "--size", size)}, 1)[OURS]
@@ -147,6 +164,17 @@ SECTIONS = [
     ),
     Section("old", ["", OURS, FIRST, f"{FIRST} / ours", "Target"], {"old": old_session}),
     Section("growth", ["", "Measured", "Target"], {"length": length, "restore": restore, "idle": idle, "churn": churn}),
+    Section(
+        "workflows",
+        ["", "Measured", "Target"],
+        {
+            "workflow-sqlite": lambda bench: races.workflow(bench, "sqlite", "synced SQLite"),
+            "workflow-postgres": lambda bench: races.workflow(bench, "postgres", "PostgreSQL"),
+            "steps": steps,
+            "asleep": asleep,
+        },
+        ("dbos",),
+    ),
     Section("http", races.HTTP_HEADER, {"http": races.http}, ("openai-agents", "openai")),
     Section(
         "postgres",

@@ -15,6 +15,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 QUESTION, ANSWER, DELTA = "What is 1 + 2?", "The answer is 3.", "tok "
+STEPS_PER_WORKFLOW = 10
 TURNS_PER_CONVERSATION = 20
 MESSAGES_PER_TURN = 4
 
@@ -119,6 +120,18 @@ async def turn(side, size=10):
     return {"seconds": took / size / TURNS_PER_CONVERSATION}
 
 
+async def workflow(side, size=100):
+    """`size` workflows, one after another, each of ten steps that add one to a number."""
+    for number in range(5):
+        await side.workflow(f"warm{number}")
+    script.tool_calls, began = 0, now()
+    for number in range(size):
+        check("the workflow's result", await side.workflow(f"w{number}"), STEPS_PER_WORKFLOW)
+    took = now() - began
+    check("steps run", script.tool_calls, STEPS_PER_WORKFLOW * size)
+    return {"seconds": took / size}
+
+
 async def many(side, size=1000):
     """`size` new conversations at once, of one turn each, with a model that takes 50 ms."""
     await warm_up(side)
@@ -177,7 +190,7 @@ async def http(side, size=500):
 
 def main(side_class, *more_workloads):
     """Run one workload, and print its figures as a line of JSON."""
-    workloads = {workload.__name__: workload for workload in (turn, many, stream, http, *more_workloads)}
+    workloads = {workload.__name__: workload for workload in (turn, workflow, many, stream, http, *more_workloads)}
     parser = argparse.ArgumentParser(
         epilog="\n".join(f"{name}: {workload.__doc__}" for name, workload in workloads.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -190,7 +203,7 @@ def main(side_class, *more_workloads):
     options = parser.parse_args()
     if (options.workload == "http") != (options.mode == "http"):
         parser.error("the workload http and --mode http go together")
-    if (options.mode in ("http", "postgres")) != (options.url is not None):
+    if options.mode.startswith(("http", "postgres")) != (options.url is not None):
         parser.error("--url goes with the modes http and postgres")
     profile = cProfile.Profile()
 

@@ -6,7 +6,7 @@ A command is a plain value that means the same wherever it is read: in a mailbox
 import attrs
 
 from ._base.kinds import Decision
-from .event import Requirement
+from .event import Requirement, ValueChanges
 from .messages import ToolResult, UserMessage
 
 __all__ = [
@@ -123,7 +123,7 @@ class SetValues:
     """Change the session's values: each key to its JSON text, or to `None` to remove it. A repeat has the same `id`."""
 
     id: str
-    changes: tuple[tuple[str, str | None], ...]
+    changes: ValueChanges
 
 
 @attrs.frozen

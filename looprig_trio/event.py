@@ -5,7 +5,7 @@ The set may grow, so ignore events that you do not know.
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -96,6 +96,9 @@ __all__ = [
     "WorkspaceCheckpointed",
     "WorkspaceRestored",
 ]
+
+
+ValueChanges: TypeAlias = tuple[tuple[str, str | None], ...]
 
 
 def _as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
@@ -404,7 +407,7 @@ class ValuesSet(DurableEvent):
     It was the work of the call `call_id` in the turn `turn_id`, or of the command `command_id`.
     """
 
-    changes: tuple[tuple[str, str | None], ...]
+    changes: ValueChanges
     turn_id: str | None = None
     call_id: str | None = None
     command_id: str | None = None

@@ -16,6 +16,7 @@ from processes.effects import record, recorded
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 SHARED = ["turn --size 1", "many --size 20 --mode sqlite", "stream --size 300", "ask --size 10", "http --size 10"]
 GROWTH = ["length --size 100", "restore --size 10", "idle --size 20", "churn --size 20 --mode sqlite"]
+WORKFLOWS = ["workflow --size 2 --mode sqlite-asyncio", "growth --size 20", "asleep --size 5"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -37,7 +38,8 @@ def benchmark_module(monkeypatch):
 @pytest.mark.parametrize(
     ("script", "arguments"),
     [(script, each) for script in ("ours.py", "floor.py") for each in SHARED]
-    + [("growth.py", each) for each in GROWTH],
+    + [("growth.py", each) for each in GROWTH]
+    + [("workflows.py", each) for each in WORKFLOWS],
 )
 def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     with benchmark_module("provider").provider() if arguments.startswith("http") else nullcontext() as url:

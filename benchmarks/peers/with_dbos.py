@@ -3,6 +3,8 @@
 It syncs the workflow's input, each step's output and the workflow's result. The history is a list in memory, which is
 the cheapest way to use DBOS, and restores no conversation. `sqlite` and `postgres` use plain functions, which spare it
 its thread hops. `sqlite-async` uses coroutines, as a model that takes time needs. SQLite is set to WAL first.
+
+The workload `workflow` is one workflow of ten steps, with either kind of function.
 """
 
 from on_asyncio import OnAsyncio
@@ -13,7 +15,7 @@ from collections import defaultdict
 from contextlib import closing
 
 from dbos import DBOS
-from workloads import ANSWER, QUESTION, add, check, check_synced, main, script
+from workloads import ANSWER, QUESTION, STEPS_PER_WORKFLOW, add, check, check_synced, main, script
 
 histories, workflows = defaultdict(list), defaultdict(list)
 
@@ -77,11 +79,39 @@ async def async_turn(id, text):
         history.append(await async_tool_step(reply["call"]))
 
 
+@DBOS.step()
+def increment(number):
+    script.tool_calls += 1
+    return number + 1
+
+
+@DBOS.workflow()
+def count(steps):
+    number = 0
+    for _ in range(steps):
+        number = increment(number)
+    return number
+
+
+@DBOS.step()
+async def async_increment(number):
+    script.tool_calls += 1
+    return number + 1
+
+
+@DBOS.workflow()
+async def async_count(steps):
+    number = 0
+    for _ in range(steps):
+        number = await async_increment(number)
+    return number
+
+
 class Dbos(OnAsyncio):
-    modes = ("sqlite", "sqlite-async", "postgres")
+    modes = ("sqlite", "sqlite-async", "postgres", "postgres-async")
 
     async def open(self, stack):
-        if self.mode != "postgres":
+        if self.url is None:
             with closing(sqlite3.connect(self.database)) as connection:
                 connection.execute("PRAGMA journal_mode=WAL")
         url = self.url or f"sqlite:///{self.database}"
@@ -89,13 +119,16 @@ class Dbos(OnAsyncio):
         DBOS.launch()
         stack.callback(DBOS.destroy)
         with dbos._sys_db.engine.connect() as connection:  # the setting is each connection's own
-            if self.mode == "postgres":
+            if self.url is not None:
                 check("synchronous_commit", connection.exec_driver_sql("SHOW synchronous_commit").scalar(), "on")
             else:
                 check_synced(connection.exec_driver_sql("PRAGMA synchronous").scalar())
 
     async def turn(self, id):
         return await async_turn(id, QUESTION) if self.mode == "sqlite-async" else plain_turn(id, QUESTION)
+
+    async def workflow(self, id):
+        return await async_count(STEPS_PER_WORKFLOW) if self.mode.endswith("-async") else count(STEPS_PER_WORKFLOW)
 
     async def stored(self, id):
         """A workflow holds its input, and each of its steps one more message."""

@@ -38,7 +38,9 @@ def reply_of(ended: End | None, rig: Rig | None) -> Reply:
 
 
 def _output(rig: Rig | None, end: TurnDone) -> Any:
-    definition = None if rig is None else find_loop(rig, end.loop) or rig.loops[0]  # which may have been renamed
+    definition = None if rig is None else find_loop(rig, end.loop)
+    if rig is not None and definition is None and end.parent_call is None:
+        definition = rig.loops[0]  # it has been renamed
     shape = None if definition is None or isinstance(definition, ForeignLoop) else shape_of(definition)
     try:
         if end.is_json:

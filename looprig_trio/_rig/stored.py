@@ -16,6 +16,7 @@ import msgspec
 
 from .._base.text import dump_json, parse_json
 from ..errors import DefinitionError, InvalidArgumentError
+from ..event import ValueChanges
 from ..messages import Message, Part, Text, UserMessage
 from ..protocols import Tool
 from .hints import resolve, signature_of
@@ -66,7 +67,7 @@ def message_of(input: Any) -> UserMessage:
     return UserMessage(Text(json_of(input)) if is_record else input)
 
 
-def changes_of(values: Mapping[str, Any]) -> tuple[tuple[str, str | None], ...]:
+def changes_of(values: Mapping[str, Any]) -> ValueChanges:
     """The arguments of `set_values` as they are stored."""
     changes = []
     for key, value in values.items():

@@ -139,7 +139,7 @@ class Loops:
         """End the waits that were due by `now`, and have every loop carry on. Returns once that is stored."""
         looks = {id: trio.Event() for id in (*self.state.busy, *self.state.alarms)}
         for id, decided in looks.items():
-            self._deliver(id, Request(Expire(now), decided=decided))
+            self._deliver(id, Request(Expire(now, self._env.world.now()), decided=decided))
         for decided in looks.values():
             await decided.wait()
         if self.state.seq > self._hub.stored:

@@ -19,7 +19,7 @@ def compacted(state: State, loop: LoopState, upto: int, summary: str) -> ev.Comp
 
 def _retriable_workflows(state: State, loop: LoopState) -> list[Turn]:
     failed = [turn for turn in state.turns.values() if turn.set_aside and turn.loop_id == loop.id]
-    return failed[-_FAILED_WORKFLOWS_KEPT:]
+    return failed[-_FAILED_WORKFLOWS_KEPT:] + [turn for turn in failed if turn.id in loop.queue]
 
 
 def _finished_children(state: State, loop: LoopState, upto: int, summary: str) -> tuple[str, ...]:

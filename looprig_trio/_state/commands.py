@@ -7,7 +7,7 @@ import attrs
 
 from .._base.kinds import StepKind, StepStatus, TurnFailureReason
 from ..command import Answer, Cancel, Complete, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
-from ..event import Requirement
+from ..event import Requirement, ValueChanges
 from ..messages import AssistantMessage, ToolCall, ToolResult, Usage, UserMessage
 
 
@@ -113,9 +113,10 @@ class CloseGate:
 
 @attrs.frozen
 class Expire:
-    """End the loop's waits that were due `by` this Unix time."""
+    """End the loop's waits that were due `by` a Unix time. It may be later `now`, as after reading the inbox."""
 
     by: float
+    now: float = 0
 
 
 @attrs.frozen
@@ -218,7 +219,7 @@ class WriteValues:
 
     turn_id: str
     call_id: str
-    changes: tuple[tuple[str, str | None], ...]
+    changes: ValueChanges
     made: Mapping[str, int] | None
 
 

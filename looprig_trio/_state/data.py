@@ -93,7 +93,9 @@ class Delegation:
 
 @attrs.define
 class Step:
-    """A step or a wait of a durable function, as of its latest `start`. That is `None` if it turned out not to run.
+    """A step or a wait of a durable function, as of its latest `start`.
+
+    If that turns out not to run, the `earlier` one of an idempotent step takes its place, or else `None`.
 
     Its outcome is `end`, which stands at `position` among the function's. `failures` counts the tries that are retried.
     `withdrawn` is the position in the journal at which that happened; after a retry of the turn it `may_reopen`.
@@ -102,6 +104,7 @@ class Step:
     name: str
     kind: StepKind
     start: ev.StepStarted | None = None
+    earlier: ev.StepStarted | None = None
     end: ev.StepEnded | None = None
     position: int = 0
     failures: int = 0

@@ -76,6 +76,7 @@ def _step_started(state: State, event: ev.StepStarted) -> None:
     (function, step), id = _touch(state, event), event.step_id
     if step.withdrawn:
         step.failures = 0
+    step.earlier = step.start if step.start and step.start.idempotent else None
     step.start, step.end, step.withdrawn, step.may_reopen = event, None, 0, False
     function.open[id] = event.kind
     function.kept.pop(id, None)
@@ -95,7 +96,7 @@ def _step_ended(state: State, event: ev.StepEnded) -> None:
     if event.digest is not None:
         state.completions[id] = event.digest
     if event.status is StepStatus.NOT_STARTED:
-        step.start = None
+        step.start = step.earlier
     elif event.status is StepStatus.RETRYING:
         step.failures += 1
     else:

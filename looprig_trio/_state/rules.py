@@ -69,7 +69,7 @@ def decide(
         case job.CloseGate():
             return waits.resolve(state, command.gate_id, None), None
         case job.Expire():  # shutdown neither approves nor denies
-            return [] if facts.stage is Stage.CLOSING else waits.expire(state, loop_id, command.by), None
+            return [] if facts.stage is Stage.CLOSING else waits.expire(state, loop_id, command), None
         case job.Admitted():
             is_alone = command.alone and loop.turn_id == command.turn_id
             return [ev.ResumedAlone(**loop.turn_tags())] if is_alone else [], None

@@ -1,5 +1,6 @@
 """The limits on the size of inputs, answers and results. The owner's count; a sender asks only to refuse early."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 import attrs
@@ -8,8 +9,9 @@ from .._base.kinds import ToolStatus
 from .._base.step_ids import is_step_id
 from .._base.text import clip, size_of
 from .._rig.limits import Limits
-from ..command import Answer, Complete, Schedule, Submit
+from ..command import Answer, Complete, Schedule, SetValues, Submit
 from ..errors import InputTooLargeError
+from ..event import ValueChanges
 from ..messages import Document, Image, Text, ToolResult
 
 C = TypeVar("C")
@@ -19,12 +21,12 @@ _DEFAULTS = Limits()
 
 def size_limits(limits: Limits) -> tuple[tuple[str, int], ...]:
     """Those limits that a sender has to know, and that are not the default."""
-    names = "input_bytes", "input_parts", "tool_result_bytes", "step_result_bytes"
+    names = "input_bytes", "input_parts", "tool_result_bytes", "step_result_bytes", "value_bytes", "session_values"
     return tuple((name, getattr(limits, name)) for name in names if getattr(limits, name) != getattr(_DEFAULTS, name))
 
 
 def too_large(command: object, limits: Limits) -> InputTooLargeError | None:
-    """The refusal of an input, an answer or a step's value that is over its limit."""
+    """The refusal of an input, an answer or a value that is over its limit."""
     size = 0
     if isinstance(command, Submit | Schedule):
         if len(parts := command.message.content) > limits.input_parts:
@@ -36,9 +38,20 @@ def too_large(command: object, limits: Limits) -> InputTooLargeError | None:
     elif isinstance(command, Complete) and _is_value(command.result):
         size, limit = size_of(command.result.text), limits.step_result_bytes
         return InputTooLargeError(size, limit, of="step_result") if size > limit else None
+    elif isinstance(command, SetValues):
+        return too_many_values({}, command.changes, limits)
     elif isinstance(command, Answer):
         size = sum(size_of(text or "") for text in (command.by, command.reason, command.text, command.arguments_json))
     return InputTooLargeError(size, limits.input_bytes) if size > limits.input_bytes else None
+
+
+def too_many_values(values: Mapping[str, str], changes: ValueChanges, limits: Limits) -> InputTooLargeError | None:
+    """The refusal of a write that would take a session's values over a limit."""
+    if (size := max((size_of(text or "") for _, text in changes), default=0)) > limits.value_bytes:
+        return InputTooLargeError(size, limits.value_bytes, of="value")
+    count = len(values) + sum((text is not None) - (key in values) for key, text in changes)
+    is_over = count > max(limits.session_values, len(values))
+    return InputTooLargeError(count, limits.session_values, "values", of="session") if is_over else None
 
 
 def _is_value(result: ToolResult) -> bool:

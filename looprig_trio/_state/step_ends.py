@@ -62,8 +62,8 @@ def close(state: State, function: Function) -> Events:
 def account(function: Function) -> str:
     """Which steps and children a function that did not finish has left done, and which in doubt."""
     done, unknown = [], []
-    for id, step in function.steps.items():
-        status = step.end.status if step.end else StepStatus.UNKNOWN if id in function.open else None
+    for step in function.steps.values():
+        status = step.end.status if step.end else StepStatus.UNKNOWN if step.start else None
         if status is StepStatus.OK and step.kind in (StepKind.STEP, StepKind.ASK):
             done.append(repr(step.name))
         elif status is StepStatus.UNKNOWN and step.kind is StepKind.STEP:

@@ -62,7 +62,8 @@ def changed_kind(name: str, stored: str, now: str) -> InvalidStepError:
 def _known_outcome(state: State, function: Function, step: Step, command: BeginStep) -> ev.StepEnded | None:
     """The outcome of a step that has started before, if it must not start again."""
     id, kept = command.step_id, function.kept.get(command.step_id)
-    if step.end is not None and step.end.status is StepStatus.OK:
+    final = [StepStatus.OK] if step.may_reopen else [StepStatus.OK, StepStatus.FAILED, StepStatus.TIMED_OUT]
+    if step.end is not None and step.end.status in final:  # only a retry of the turn gives a failure another try
         return attrs.evolve(step.end)
     if step.kind is not StepKind.STEP or step.start is None or (step.end and step.end.status is StepStatus.FAILED):
         return None

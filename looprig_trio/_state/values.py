@@ -1,18 +1,15 @@
 """The rules for a session's values."""
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 from .. import event as ev
-from .._base.text import size_of
 from .._rig.limits import Limits
 from ..command import SetValues
-from ..errors import InputTooLargeError, InvalidArgumentError, ToolError
+from ..errors import ToolError
 from .commands import WriteValues
 from .data import State, Verdict
-
-Changes = tuple[tuple[str, str | None], ...]
+from .sizes import too_many_values
 
 
 def digest_of_write(change: tuple[str, str | None]) -> str:
@@ -37,17 +34,7 @@ def write_values(state: State, command: WriteValues, limits: Limits) -> Verdict:
     return _change(state, tuple(new), limits, turn_id=turn.id, call_id=command.call_id)
 
 
-def _change(state: State, changes: Changes, limits: Limits, **source: Any) -> Verdict:
-    if (refusal := too_much(state.values, changes, limits)) is not None:
+def _change(state: State, changes: ev.ValueChanges, limits: Limits, **source: Any) -> Verdict:
+    if (refusal := too_many_values(state.values, changes, limits)) is not None:
         return [], refusal
     return [ev.ValuesSet(changes=changes, **source)] if changes else [], None
-
-
-def too_much(values: Mapping[str, str], changes: Changes, limits: Limits) -> InvalidArgumentError | None:
-    """The refusal of a write that would take a session's values over a limit."""
-    if (size := max((size_of(text or "") for _, text in changes), default=0)) > limits.value_bytes:
-        return InputTooLargeError(size, limits.value_bytes, of="value")
-    count = len(values) + sum((text is not None) - (key in values) for key, text in changes)
-    if count > max(limits.session_values, len(values)):
-        return InvalidArgumentError(f"a session has {limits.session_values:,} values at most (Limits.session_values)")
-    return None

@@ -17,7 +17,7 @@ from ..command import Answer, Complete
 from ..errors import CompletionError, GateError
 from ..messages import ToolCall
 from . import results, schedules, sizes, step_ends, steps
-from .commands import OpenGate, PutOff, Sent
+from .commands import Expire, OpenGate, PutOff, Sent
 from .data import Call, Events, LoopState, State, Verdict, fingerprint, is_covered
 from .turns import completed
 
@@ -48,9 +48,10 @@ def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any
     return [resolved, step_ends.answered(state, gate, resolved)] if is_step_id(gate_id) else [resolved]
 
 
-def expire(state: State, loop_id: str, by: float) -> Events:
-    """End the waits of a loop that were due `by` a time, the earliest first."""
-    return [event for wait in _due(state, loop_id, by) for event in _expiry(state, wait, by)]
+def expire(state: State, loop_id: str, command: Expire) -> Events:
+    """End the waits of a loop that are due, the earliest first."""
+    now = max(command.by, command.now)
+    return [event for wait in _due(state, loop_id, command.by) for event in _expiry(state, wait, now)]
 
 
 def _due(state: State, loop_id: str, by: float) -> Iterator[ev.Wait]:

@@ -110,10 +110,11 @@ class InvalidArgumentError(LooprigError, ValueError):
 
 
 class InputTooLargeError(InvalidArgumentError):
-    """An input is too large: its `size`, in bytes or in parts, is over `limit`."""
+    """An input or a value is too large: its `size`, in bytes or as a count, is over `limit`."""
 
     def __init__(self, size: int, limit: int, unit: str = "bytes", of: str = "input") -> None:
-        problem = f"the {of.replace('_', ' ')} is {size:,} {unit} and the limit is {limit:,}"
+        verb = "is" if unit in ("bytes", "parts") else "would have"
+        problem = f"the {of.replace('_', ' ')} {verb} {size:,} {unit} and the limit is {limit:,}"
         super().__init__(f"{problem}; send less, or raise Limits.{of}_{unit}")
         self.size, self.limit = size, limit
 

@@ -12,7 +12,7 @@ import looprig_trio as lr
 from aio.loops import on_asyncio, uses_asyncio
 from looprig_trio import aio, errors, event
 from looprig_trio.testing import FunctionModel
-from support import Script, call
+from support import Script, call, names
 
 
 @dataclasses.dataclass
@@ -241,3 +241,20 @@ async def test_a_program_that_cancels_every_task_withdraws_nothing_and_fails_no_
     async with aio.connect(store) as client:
         events = await client.read_events("s")
     assert not [each for each in events if isinstance(each, event.StepWithdrawn | event.StepEnded | event.TurnFailed)]
+
+
+@on_asyncio
+async def test_one_steps_end_and_the_next_ones_start_share_a_commit(monkeypatch):
+    monkeypatch.setattr("looprig_trio._actors.hub.hub._LINGER_SECONDS", 30)  # however busy the machine is
+
+    class Commits(list):
+        def committed(self, session_id, events, duration):
+            self.append(names(events))
+
+    async def fn(input, ctx):
+        for name in "ab":
+            await ctx.step(name, uses_asyncio)
+
+    async with aio.open_runtime(rig_of(fn), store=lr.MemoryStore(), instruments=[commits := Commits()]) as runtime:
+        await runtime.ref("s").ask("go")
+    assert commits[2:5] == [["StepStarted"], ["StepEnded", "StepStarted"], ["StepEnded", "TurnDone"]]

@@ -231,14 +231,30 @@ async def test_a_shutdown_names_the_step_that_hangs(memory, autojump_clock):
         assert trio.current_time() == 7
 
 
-async def test_a_step_whose_start_is_stored_but_that_a_shutdown_kept_from_running_runs_later(
-    memory, ran, autojump_clock
-):
-    class Slow(lr.MemoryStore):
-        async def append(self, lease, expected, records, summary):
-            await trio.sleep(2 * any(b'"StepStarted"' in record for record in records))
-            await super().append(lease, expected, records, summary)
+class Slow(lr.MemoryStore):
+    """Takes 2 s to store the start of a step."""
 
+    async def append(self, lease, expected, records, summary):
+        await trio.sleep(2 * any(b'"StepStarted"' in record for record in records))
+        await super().append(lease, expected, records, summary)
+
+
+async def test_a_try_that_never_began_does_not_hide_the_one_before(ran, autojump_clock):
+    async def fn(input, ctx, idempotent):
+        await ctx.step("pay", ran.step("pay", takes=100), idempotent=idempotent)
+
+    store = Slow()
+    async with ref_to(rig := flow(partial(fn, idempotent=True)), store) as ref:
+        ticket = await ref.submit("go")
+        await trio.sleep(3)
+    async with lr.open_runtime(rig, store=store, recover_every=60):
+        await trio.sleep(1)
+    async with ref_to(flow(partial(fn, idempotent=False)), store) as ref:
+        assert "unknown" in str(await failure(ref.ticket(ticket.id)))
+    assert (ran, of(event.StepEnded, await journal(store))[0].status) == (["pay"], "not_started")
+
+
+async def test_a_step_whose_start_is_stored_but_that_a_shutdown_kept_from_running_runs_later(ran, autojump_clock):
     async def fn(input, ctx):
         return await ctx.step("pay", ran.step("pay"))
 
@@ -312,6 +328,34 @@ async def test_a_compaction_keeps_the_children_that_a_durable_call_will_read_aga
         assert await session.compact()
     async with ref_to(rig, memory) as ref:
         assert (await ref.ticket(ticket.id).reply()).text == "read"
+
+
+async def test_a_hustle_in_a_step_is_remembered_and_counts_to_the_turn(memory, autojump_clock):
+    async def fn(input, ctx):
+        title = await ctx.step("title", ctx.run_hustle, "title", input)
+        await ctx.sleep("pause", 1000)
+        return title
+
+    model = Script(lr.ModelResponse("A title", usage=lr.Usage(3, 1)))
+    rig = flow(fn, hustles=[lr.Hustle("title", model=model, instructions="")])
+    async with ref_to(rig, memory, idle_timeout=60) as ref:
+        ticket = await ref.submit("go")
+        await trio.sleep(200)
+        reply = await ticket.reply()
+    assert (reply.text, reply.usage.total_tokens, len(model.requests)) == ("A title", 4, 1)
+
+
+async def test_a_workflow_works_in_the_sessions_workspace(store, tmp_path):
+    async def fn(input, ctx):
+        await ctx.step("write", (ctx.workspace / "notes.txt").write_text, input)
+
+    async with lr.open_runtime(flow(fn, workspace=lr.Workspace(tmp_path / "files")), store=store) as runtime:
+        session = await runtime.session("s")
+        await session.ask("first")
+        first = await session.checkpoint()
+        await session.ask("second")
+        await session.rewind(first)
+    assert (tmp_path / "files" / "notes.txt").read_text() == "first"
 
 
 async def test_a_fork_has_the_finished_turns_and_no_step(memory, ran, autojump_clock):

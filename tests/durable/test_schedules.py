@@ -60,6 +60,18 @@ async def test_times_that_were_missed_give_one_input_whatever_the_next_replica_s
     assert await inputs(memory) == [("old", 10 * HOUR), (text, 10 * HOUR + 3000)]
 
 
+async def test_times_that_pass_while_its_inbox_is_read_give_no_second_input(autojump_clock):
+    class Slow(lr.MemoryStore):
+        async def read_inbox(self, *arguments):
+            await trio.sleep(3)
+            return await super().read_inbox(*arguments)
+
+    async with ref_to(CHAT, store := Slow()) as ref:
+        await ref.schedule("often", "go", cron="*/2 * * * * *")
+        await trio.sleep(20)
+    assert [at for _, at in await inputs(store)] == [5, 9, 13, 17]
+
+
 async def test_a_time_is_skipped_while_the_last_input_is_still_queued(memory, autojump_clock):
     async def fn(input, ctx):
         await ctx.sleep("slow", 3.5 * HOUR)
@@ -107,7 +119,8 @@ async def test_the_days_on_which_clocks_change(start, cron, expected, begin_at, 
             [wait] = (await ref.status()).waits
         await trio.sleep_until(wait.due - time.time())
         async with lr.open_runtime(CHAT, store=memory) as runtime:
-            assert len(await runtime.recover()) == 1
+            [session] = await runtime.recover()
+            await session.wait_idle()
     times = [time.time() + at for _, at in await inputs(memory)]
     assert [f"{datetime.fromtimestamp(at, ZoneInfo('Europe/Berlin')):%d %H:%M%z}" for at in times] == expected
 

@@ -33,6 +33,13 @@ async def test_they_are_json_that_anybody_can_read_and_the_model_cannot(store):
         assert (await runtime.verify("s")).ok
 
 
+async def test_a_write_that_is_too_large_creates_no_session(memory):
+    async with lr.open_runtime(CHAT, store=memory) as runtime:
+        with pytest.raises(errors.InputTooLargeError):
+            await runtime.ref("s").set_values(letter="x" * 100_000)
+        assert await runtime.list_sessions() == []
+
+
 async def test_a_write_that_changes_nothing_stores_nothing(memory):
     async with ref_to(CHAT, memory) as ref:
         for _ in range(3):

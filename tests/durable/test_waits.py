@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -253,6 +254,41 @@ async def test_a_race_that_nobody_runs_is_won_by_what_came_first(sent_at, winner
         assert (await ref.ticket(ticket.id).reply()).output == winner
 
 
+async def test_a_step_that_a_deploy_adds_to_the_loser_of_a_race_does_not_run(memory, ran, autojump_clock):
+    async def fn(input, ctx, new):
+        async def loser():
+            for name in new:
+                await ctx.step(name, ran.step(name))
+            await ctx.receive("value")
+
+        async def winner():
+            for name in "ab":
+                await ctx.sleep(name, 1)
+
+        await race(loser, winner)
+        await ctx.sleep("pause", 100)
+
+    async with ref_to(flow(partial(fn, new=[])), memory) as ref:
+        ticket = await ref.submit("go")
+        await trio.sleep(10)
+    async with ref_to(flow(partial(fn, new=["remind"])), memory) as ref:
+        await ref.ticket(ticket.id).reply()
+    assert ran == []
+
+
+async def test_a_childs_stored_answer_that_no_longer_fits_is_no_failure_of_the_child(memory, autojump_clock):
+    async def fn(input, ctx):
+        with suppress(errors.TurnFailedError):
+            await ctx.ask("read", "agent", "hi")
+        await ctx.sleep("pause", 100)
+
+    async with ref_to(flow(fn, agent(lambda _: "3", output=int)), memory) as ref:
+        ticket = await ref.submit("go")
+        await trio.sleep(1)
+    async with ref_to(flow(fn, agent(lambda _: "[]", output=list[int])), memory) as ref:
+        assert "does not fit" in str(await failure(ref.ticket(ticket.id)))
+
+
 async def test_a_withdrawn_wait_opens_again_if_a_deploy_leaves_nothing_that_could_cancel_it(memory, autojump_clock):
     async def fn(input, ctx, races):
         approval = partial(ctx.approval, "gate", "?")
@@ -268,6 +304,25 @@ async def test_a_withdrawn_wait_opens_again_if_a_deploy_leaves_nothing_that_coul
         await trio.sleep(100)
         await runtime.ref("s").answer((await wait_named(runtime.ref("s"), "gate")).id, "approve")
         assert (await runtime.ref("s").ticket(ticket.id).reply()).output is True
+
+
+async def test_a_withdrawn_step_that_had_failed_does_not_run_again_without_a_retry(memory, ran, autojump_clock):
+    async def fn(input, ctx, races):
+        async def pay():
+            await ran.step("pay")()
+            scope.cancel() if races else None  # so that the function never hears of the failure
+            raise lr.ToolError("declined")
+
+        with trio.CancelScope() as scope:
+            await ctx.step("pay", pay)
+        await ctx.sleep("pause", 100)
+
+    async with ref_to(flow(partial(fn, races=True)), memory) as ref:
+        ticket = await ref.submit("go")
+        await trio.sleep(1)
+    async with ref_to(flow(partial(fn, races=False)), memory) as ref:
+        await failure(ref.ticket(ticket.id))
+    assert ran == ["pay"]
 
 
 async def test_parking_withdraws_nothing_and_lets_the_function_start_nothing(memory, ran, autojump_clock):

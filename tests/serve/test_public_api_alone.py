@@ -9,6 +9,7 @@ import looprig_trio
 
 ROOT = Path(looprig_trio.__file__).parent
 ON_TOP = ["serve", "_cli", "timeline", "aio", "otel"]
+ASYNCIOS = {"_children", "_fut_waiter", "_tasks", "_timeout_handler"}  # it has no public way to see what a task awaits
 
 
 def is_private(name):
@@ -45,7 +46,8 @@ def reaches(sources):
 def test_no_private_attribute_of_another_object_is_used(package):
     paths = [*ROOT.glob(f"{package}.py"), *ROOT.glob(f"{package}/**/*.py")]
     assert paths
-    assert list(reaches({path.name: path.read_text() for path in paths})) == []
+    found = reaches({path.name: path.read_text() for path in paths})
+    assert [each for each in found if not (package == "aio" and each.split()[1] in ASYNCIOS)] == []
 
 
 def test_the_walk_finds_each_way_in():

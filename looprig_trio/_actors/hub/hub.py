@@ -29,6 +29,8 @@ from .subscription import Listener
 
 E = TypeVar("E", bound=DurableEvent)
 
+_LINGER_SECONDS = 0.002
+
 # The events to store, what to do then, and the waits that they touch: `None` for one that is not open.
 _Batch: TypeAlias = tuple[list[DurableEvent], list[Callable[[], object]], dict[str, OpenWait | None]]
 
@@ -57,6 +59,7 @@ class Hub:
         self.idle, self.values = state.idle, state.values
         self.ended = self.closed = False
         self.subscriptions: dict[Listener, None] = {}
+        self._lingering: trio.CancelScope | None = None
         self._final: SummaryDetails | None = None
         self._batch: _Batch | None = None  # it is in the mailbox, and grows until the actor takes it
         self._waiting: dict[trio.Event, Callable[[], object]] = {}
@@ -73,11 +76,18 @@ class Hub:
         if self._final is None:
             events, _, waits = self._batch or self._post_batch()
             events.append(event)
+            if self._lingering is not None:
+                self._lingering.cancel()
             for id in waits_touched(state, event) if had_waits or state.waits else ():
                 waits[id] = open_wait(state, id)
             if type(event) is ev.SessionStopped:
                 self._final = summary_of(state)
         return event
+
+    def linger(self) -> None:
+        """Let what has been published wait a moment for the next event, so that the two share a commit."""
+        if self._batch is not None and self._lingering is None and not self.writer.journals.world.is_virtual:
+            self._lingering = trio.CancelScope(relative_deadline=_LINGER_SECONDS)
 
     def show(self, event: LiveEvent) -> bool:
         """Offer a live event to the subscribers. Returns whether one is filling up, and should get a turn to read."""
@@ -151,6 +161,10 @@ class Hub:
         # meanwhile is let the next batch gather.
         while not self.closed:
             events, acts, waits = await mailbox.receive()
+            if self._lingering is not None:
+                with self._lingering:
+                    await trio.sleep_forever()
+                self._lingering = None
             self._batch = None
             if events:
                 await self._store(events, waits)

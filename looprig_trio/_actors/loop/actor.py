@@ -288,7 +288,7 @@ class LoopActor:
             await trio.sleep(max(due - self._site.env.world.now(), 0))
             now = max(due, self._site.env.world.now())
             await self._directory.read_inbox()  # an answer that reached the inbox in time counts
-            self.ref.post(Request(Expire(now)))
+            self.ref.post(Request(Expire(now, self._site.env.world.now())))
 
         if self._timer is not None:
             self._timer[1].cancel()

@@ -21,6 +21,7 @@ from ..site import Site
 
 _FEW_TASKS = 64  # so few are looked over at once. More have to be quiet for a while, or the cost would be quadratic
 _PAUSE_PER_TASK, _LONGEST_PAUSE = 0.0002, 5
+_LAST = math.inf  # the position of what goes on only after every outcome that is awaited
 
 
 class _Waiter(NamedTuple):
@@ -45,7 +46,7 @@ class Outcomes:
         self._resting: set[object] = set()
         self._ready: list[tuple[float, str]] = []  # a heap of the waiters that can be released, by position
         self._inherited = self._seen = len(function.ended)
-        self._next = 0  # the position of the first outcome that the function has yet to get
+        self._next = 0
         self._given: set[str] = set()
         self._last_receiver: object = None
         self._nap = trio.CancelScope()
@@ -53,14 +54,22 @@ class Outcomes:
     async def wait(self, id: str, tasks: FunctionTasks) -> None:
         """Return when the function is to have this step's outcome, or may reopen it if it is withdrawn."""
         step, task = self._function.steps[id], tasks.caller()
-        if self._is_next(id) and self._last_receiver in (task, None):
+        has_outcome = step.end is not None and not step.withdrawn
+        if has_outcome and step.position == self._advance() and not self._ready and self._last_receiver in (task, None):
             self._give(id, task)  # at once, so that one step's end and the next one's start share a commit
+            self._site.session.hub.linger()
             return
-        waiter = self._waiters[id] = _Waiter(task, trio.Event())
-        if step.may_reopen:  # last, since one of the stored outcomes may have the function cancel it again
-            heapq.heappush(self._ready, (math.inf, id))
-        elif step.end is not None and not step.withdrawn:
-            heapq.heappush(self._ready, (step.position, id))
+        await self._queue(id, tasks, step.position if has_outcome else _LAST if step.may_reopen else None)
+
+    async def catch_up(self, id: str, tasks: FunctionTasks) -> None:
+        """Hold back a step that is about to start, since a stored outcome may yet have the function cancel it."""
+        if self._advance() < self._inherited:
+            await self._queue(id, tasks, _LAST)
+
+    async def _queue(self, id: str, tasks: FunctionTasks, position: float | None) -> None:
+        waiter = self._waiters[id] = _Waiter(tasks.caller(), trio.Event())
+        if position is not None:
+            heapq.heappush(self._ready, (position, id))
         try:
             with self.resting(tasks):
                 await waiter.released.wait()
@@ -94,18 +103,19 @@ class Outcomes:
         for waiter in self._waiters.values():
             waiter.released.set()
 
-    def _is_next(self, id: str) -> bool:
+    def _advance(self) -> int:
+        """The position of the first outcome that the function has yet to get."""
         ended, steps = self._function.ended, self._function.steps
         while self._next < len(ended):
             step = steps[first := ended[self._next]]
             if step.end and step.position == self._next and not step.withdrawn and first not in self._given:
-                return first == id and not self._ready
+                break
             self._next += 1
-        return False
+        return self._next
 
     def _give(self, id: str, task: object) -> None:
-        step, self._last_receiver = self._function.steps[id], task
-        if not step.withdrawn:
+        step, self._last_receiver = self._function.steps.get(id), task
+        if step is not None and step.end is not None and not step.withdrawn:
             self._given.add(id)
             if step.position >= self._inherited:  # what it has not asked for by now, a deploy has dropped
                 self._next = max(self._next, self._inherited)
@@ -118,7 +128,7 @@ class Outcomes:
         self._seen = len(ended)
         while self._ready:
             position, id = self._ready[0]
-            if id in self._waiters and (position == math.inf or (steps[id].end and steps[id].position == position)):
+            if id in self._waiters and (position == _LAST or (steps[id].end and steps[id].position == position)):
                 return id
             heapq.heappop(self._ready)
         return None
@@ -133,8 +143,8 @@ class Outcomes:
                 await self._tasks.settle()
                 if (id := self._first_ready()) is None:
                     continue
-                if (end := self._function.steps[id].end) is not None and end.seq > hub.stored:
-                    await hub.wait_stored(end.seq)
+                if (step := self._function.steps.get(id)) and step.end and step.end.seq > hub.stored:
+                    await hub.wait_stored(step.end.seq)
                     continue
                 heapq.heappop(self._ready)
                 waiter = self._waiters.pop(id)
@@ -169,6 +179,6 @@ class Outcomes:
         if any(id in self._function.open and not self._function.steps[id].withdrawn for id in self._waiters):
             self._on_rest()
         else:  # all are withdrawn, and nothing is left that could cancel them again, as after a deploy
-            self._ready += sorted((math.inf, id) for id in self._waiters)
+            self._ready += sorted((_LAST, id) for id in self._waiters)
             self.changed()
         return True

@@ -143,6 +143,8 @@ class DurableRun:
         try:
             return reply_of(End(answer), site.env.rig)
         except LooprigError as error:
+            if end.status is StepStatus.OK:  # the function must not take it for a failure, and another branch
+                raise InvalidStepError(f"{name!r} has its answer, but that does not fit its loop's type now") from error
             raise _about(end, error) from None
 
     async def name_submit(self, name: str | None) -> None:
@@ -200,6 +202,10 @@ class DurableRun:
         """Begin a step or a wait, unless an earlier run has, and return its end when that is the function's to see."""
         id, steps = command.step_id, self._function.steps
         with self._withdrawn_if_cancelled(id):
+            step = steps.get(id)
+            if step is None or (step.kind is StepKind.STEP and not (step.end or step.withdrawn)):
+                await self._outcomes.catch_up(id, self._tasks())
+                await self.check_running()
             while True:
                 begun, command.reopens = await self._begin(command), False
                 if begun is Begun.RUN and run is not None:
