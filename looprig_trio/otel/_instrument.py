@@ -69,7 +69,8 @@ class OpenTelemetry(Instrument):
             traceparent, _, tracestate = turn.trace.partition(" ")
             parent = _W3C.extract({"traceparent": traceparent, "tracestate": tracestate}, context.Context())
         attributes = {"gen_ai.agent.id": turn.loop_id, "looprig.turn.id": turn.turn_id}
-        self._begin_agent(turn.session_id, turn.turn_id, turn.loop, parent, attributes, self._metrics.turns)
+        id, name, histogram = turn.turn_id, turn.loop, self._metrics.turns
+        self._begin_agent(turn.session_id, id, name, parent, attributes, histogram, is_workflow=turn.is_workflow)
         self._steps.turn_started(session, turn)
 
     def committed(self, session_id: str, events: Sequence[event.DurableEvent], duration: float) -> None:
@@ -86,10 +87,6 @@ class OpenTelemetry(Instrument):
                     self._end_agent(session, each.run_id, each)
                 case event.ToolCallCompleted() if each.result.status == "unknown":
                     self._metrics.unknown.add(1, {"gen_ai.tool.name": each.tool})
-                case event.WorkflowStarted() if turn := session.agents.get(each.turn_id):
-                    # Only now is it known that the turn is no agent's.
-                    turn.labels |= {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": each.loop}
-                    turn.span.update_name(f"invoke_workflow {each.loop}")
                 case event.FunctionWaiting():
                     session.resting.add(each.call_id)
                 case event.StepEvent():
@@ -159,6 +156,10 @@ class OpenTelemetry(Instrument):
                 call.span.set_attribute("gen_ai.tool.call.result", _content.clipped(outcome.text))
             call.end(None if outcome.status == "ok" else str(outcome.status))
 
+    def workflow_call_started(self, turn: TurnInfo) -> None:
+        if (parent := self._session(turn.session_id).inside(turn.turn_id)) is not None:
+            context.attach(parent)  # for the rest of this task
+
     def step_call_started(self, attempt: StepAttempt) -> None:
         self._steps.try_started(self._session(attempt.session_id), attempt)
 
@@ -211,11 +212,15 @@ class OpenTelemetry(Instrument):
         parent: context.Context | None,
         attributes: dict[str, str],
         duration: metrics.Histogram,
+        *,
+        is_workflow: bool = False,
     ) -> None:
-        labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
+        operation = "invoke_workflow" if is_workflow else "invoke_agent"
+        labels = {"gen_ai.operation.name": operation, "gen_ai.agent.name": name}
+        labels |= {"gen_ai.workflow.name": name} if is_workflow else {}
         attributes = attributes | labels | {"gen_ai.conversation.id": session_id}
         # Never the current context, which is that of whoever opened the runtime.
-        span = self._tracer.start_span(f"invoke_agent {name}", parent or context.Context(), attributes=attributes)
+        span = self._tracer.start_span(f"{operation} {name}", parent or context.Context(), attributes=attributes)
         self._session(session_id).agents[id] = Operation(span, labels, duration)
 
     def _end_agent(self, session: SessionSpans, id: str, end: event.DurableEvent) -> None:

@@ -26,6 +26,7 @@ class TurnInfo:
     parent_turn_id: str | None
     parent_call: str | None
     trace: str | None
+    is_workflow: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -100,6 +101,9 @@ class Instrument:
 
     def tool_call_ended(self, attempt: ToolAttempt, outcome: ToolResult | Deferred | BaseException) -> None:
         """Called when a tool has returned, raised or been cancelled."""
+
+    def workflow_call_started(self, turn: TurnInfo) -> None:
+        """Called just before each run of a workflow's function, in a task that ends with that run."""
 
     def step_call_started(self, attempt: StepAttempt) -> None:
         """Called just before the function that was given to `ctx.step` runs."""

@@ -379,10 +379,12 @@ def test_a_step_is_the_current_span_in_tasks_and_threads(library, telemetry):
     async def both(input, ctx):
         await ctx.step("thread", in_a_thread)
         await ctx.step("task", in_a_task)
+        await in_a_task()
 
     async def main(open_runtime):
         async with open_runtime(flow(both), store=lr.MemoryStore(), **telemetry.options()) as runtime:
             await runtime.ref("s").ask("go")
 
     trio.run(main, lr.open_runtime) if library == "trio" else asyncio.run(main(lr.aio.open_runtime))
-    assert telemetry.paths("query") == [f"invoke_workflow flow > step {name} > query" for name in ("thread", "task")]
+    inside = "step thread > query", "step task > query", "query"
+    assert telemetry.paths("query") == [f"invoke_workflow flow > {path}" for path in inside]

@@ -222,9 +222,8 @@ class LoopActor:
         if len(self._calls) < len(wants.calls):
             for id in reversed(list(takewhile(lambda id: id not in self._calls, reversed(wants.calls)))):
                 if isinstance(workflow := self._facts.definition, Workflow):
-                    job = self._calls[id] = WorkflowJob(
-                        workflow, CallScope(self._here(), id, self._name), self.ref.post
-                    )
+                    ctx, turn = CallScope(self._here(), id, self._name), self._turn_info(self.loop.turn_id or "")
+                    job = self._calls[id] = WorkflowJob(workflow, turn, ctx, self.ref.post)
                 else:
                     call, tool, ctx = self._call(id)
                     del self._contexts[id]
@@ -334,6 +333,7 @@ class LoopActor:
             parent_turn_id=origin.turn_id if origin else None,
             parent_call=turn_id if origin else None,
             trace=self._state.root_of(turn_id).accepted.trace,
+            is_workflow=isinstance(self._facts.definition, Workflow),
         )
 
 

@@ -14,6 +14,7 @@ from ..._state.commands import WorkflowFailed, WorkflowReturned
 from ..._state.wants import Facts, Stage
 from ...errors import LooprigError, OutcomeUnknownError, find
 from ...errors._base import first_error, safe_text
+from ...protocols import TurnInfo
 from .jobs import FunctionJob, ReportTo
 
 _DETAIL_BYTES = 4096
@@ -22,8 +23,8 @@ _DETAIL_BYTES = 4096
 class WorkflowJob(FunctionJob[WorkflowReturned | WorkflowFailed]):
     """Reads the input, runs the function, and makes the turn's answer of its result. It passes through no hook."""
 
-    def __init__(self, workflow: Workflow, ctx: CallScope, report_to: ReportTo) -> None:
-        self.key, self._workflow, self._ctx = ctx.call_id, workflow, ctx
+    def __init__(self, workflow: Workflow, turn: TurnInfo, ctx: CallScope, report_to: ReportTo) -> None:
+        self.key, self._workflow, self._turn, self._ctx = ctx.call_id, workflow, turn, ctx
         jobs = ctx.site.env.jobs
         super().__init__(jobs, "workflow", workflow.name, Phase.LOOP_DRAIN, self._work, report_to, id=ctx.call_id)
 
@@ -37,6 +38,8 @@ class WorkflowJob(FunctionJob[WorkflowReturned | WorkflowFailed]):
         except ValueError as error:
             problem = f"the input does not fit the workflow {workflow.name!r}: {error}"
             return WorkflowFailed(Failure.INVALID_INPUT, clip(problem, _DETAIL_BYTES))
+        if site.env.instrument is not None:
+            site.env.instrument.workflow_call_started(self._turn)
         result = await ctx.run_durably(partial(workflow.fn, input, ctx))
         try:
             if (size := size_of(text := json_of(result))) > ctx.limits.input_bytes:
