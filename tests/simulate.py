@@ -3,6 +3,8 @@
 python tests/simulate.py [--faults 20000] [--first 0]    until at least that many faults have been injected
 python tests/simulate.py --seed 7 [--whole-story]        one seed
 python tests/simulate.py --find TEXT [--seeds 999]       until a seed breaks a promise in words that have that text
+
+With --durable, it runs only the seeds that have durable functions, values and schedules.
 """
 
 import argparse
@@ -13,22 +15,22 @@ import sys
 import time
 from collections import Counter
 
-from fleet.simulation import simulate
+from fleet.simulation import DURABLE_EVERY, simulate
 
 
-def many(first, faults):
-    injected, broken, seeds, commands, began = Counter(), {}, itertools.count(first), 0, time.monotonic()
+def many(seeds, faults):
+    injected, broken, runs, commands, began = Counter(), {}, 0, 0, time.monotonic()
     with multiprocessing.Pool(maxtasksperchild=50) as pool:
         while injected.total() < faults:
             for outcome in pool.map(simulate, list(itertools.islice(seeds, 10 * os.cpu_count())), chunksize=1):
                 injected += outcome.injected
-                commands += outcome.commands
+                runs, commands = runs + 1, commands + outcome.commands
                 if outcome.broken:
                     broken.setdefault(outcome.broken[0][0], []).append(outcome)
                     print(outcome.report.partition("\n")[0][:300], flush=True)
     for outcomes in broken.values():
         print("", min((each.report for each in outcomes), key=len), sep="\n")
-    runs, failed = next(seeds) - first, sum(map(len, broken.values()))
+    failed = sum(map(len, broken.values()))
     print(f"\n{runs:,} seeds, {commands:,} calls and {injected.total():,} faults in {time.monotonic() - began:.0f} s")
     print(", ".join(f"{kind}: {count:,}" for kind, count in injected.most_common()))
     print(f"{failed} seeds break a promise")
@@ -52,11 +54,13 @@ def main():
     parser.add_argument("--whole-story", action="store_true")
     parser.add_argument("--find")
     parser.add_argument("--seeds", type=int, default=999)
+    parser.add_argument("--durable", action="store_true")
     options = parser.parse_args()
+    seeds = (seed for seed in itertools.count(options.first) if not (options.durable and seed % DURABLE_EVERY))
     if options.find is not None:
-        return find(options.find, range(options.first, options.first + options.seeds))
+        return find(options.find, itertools.islice(seeds, options.seeds))
     if options.seed is None:
-        return many(options.first, options.faults)
+        return many(seeds, options.faults)
     outcome = simulate(options.seed, whole_story=options.whole_story)
     print(outcome.report)
     return bool(outcome.broken)

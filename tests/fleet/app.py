@@ -6,6 +6,7 @@ import re
 import trio
 
 import looprig_trio as lr
+from fleet import orders
 from fleet.notes import Result, Run
 from looprig_trio.errors import ModelError
 from looprig_trio.testing import FunctionModel
@@ -43,6 +44,9 @@ class App:
 
     def __init__(self, process, fleet):
         self._process, self._notes, self._random, self._options = process, fleet.notes, fleet.random, fleet.options
+        self._fleet = fleet
+        # Most of those that replace the first four have the new release, so there are rollbacks too.
+        self._is_new_release = bool(fleet.options.durable) and len(fleet.processes) >= 4 and fleet.random.random() < 0.7
 
     def rig(self):
         model, options = FunctionModel(self.respond), self._options
@@ -54,10 +58,15 @@ class App:
             lr.tool(self.remind, idempotent=True),
         ]
         both = {"model": model, "tools": tools, "delegates": ["clerk"], "compact": options.compact}
+        if options.durable:
+            both |= {"tools": [*tools, lr.tool(self.order, durable=True)], "delegates": ["clerk", "courier"]}
+        office = lr.Workflow("office", self.office, delegates=["clerk", "courier"])
         return lr.Rig(
+            *[office] * (options.durable == "workflow"),
             lr.Loop("desk", handoffs=["expert"], **both),
             lr.Loop("expert", handoffs=["desk"], **both),
             lr.Loop("clerk", model=model, tools=tools),
+            *[lr.Workflow("courier", self.courier)] * bool(options.durable),
             hooks=[self] if options.hooks else [],
             limits=lr.Limits(queued_inputs=QUEUED_INPUTS, gate_timeout=WAIT_SECONDS, inline_record_bytes=4096),
         )
@@ -79,6 +88,7 @@ class App:
         if trio.current_time() < until:
             seconds = self._random.uniform(1, most)
             self._notes.tell(f"{self._process}: {what} of {session} takes {seconds:.1f} s")
+            self._notes.dawdles.append((session, trio.current_time(), trio.current_time() + seconds))
             await trio.sleep(seconds)
 
     async def respond(self, request):
@@ -86,6 +96,11 @@ class App:
         last = request.messages[-1]
         if last.text.startswith(("Conversation:", "Earlier summary:")):
             return "So far, so good."
+        if last.text.startswith("Tick"):
+            return self._tick(last.text)
+        if last.text.startswith("Quote"):
+            await trio.sleep(self._random.choice([0, 1, 3]))
+            return f"{self._random.random():.6f}"
         if len(set(asked)) < len(asked):
             session = self._notes.inputs[asked[-1][1]].session
             self._notes.alarms.append(("an input happens once", session, f"the model is shown {asked}"))
@@ -156,3 +171,24 @@ class App:
         """Set a reminder. A rerun submits the same one."""
         await ctx.submit(f"Reminder {number}.", delay=REMINDER_SECONDS)
         return await self._run(number, ctx, 0.5)
+
+    async def order(self, number: int, ctx: lr.ToolContext) -> str:
+        """Carry out an order."""
+        run = orders.Run(self._process, self._fleet, self._notes.inputs[number], ctx)
+        return await run.follow_plan(is_new_release=self._is_new_release)
+
+    async def office(self, input: str, ctx: lr.ToolContext) -> str:
+        if input.startswith("Tick"):
+            return self._tick(input)
+        _, number = parse(input)
+        self._notes.inputs[number].seen.append(trio.current_time())
+        return await self.order(number, ctx)
+
+    async def courier(self, input: str, ctx: lr.ToolContext) -> str:
+        number, name = json.loads(input)
+        return await orders.Run(self._process, self._fleet, self._notes.inputs[number], ctx).as_courier(name)
+
+    def _tick(self, text):
+        self._notes.ticks.append((text, trio.current_time()))
+        self._notes.tell(f"{self._process}: {orders.CLOCK} sees {text!r}")
+        return "Tock."

@@ -1,4 +1,4 @@
-"""The bugs that tests/planted_bugs.py plants for the simulator. Each takes back one mend."""
+"""The bugs that tests/planted_bugs.py plants for the simulator. Most take back one mend."""
 
 from explorer.bugs import Bug
 
@@ -40,7 +40,7 @@ BUGS = [
     bug(
         "an answer waits for its session to open",
         "_runtime/router.py",
-        "isinstance(command, Submit | Retry)",
+        "isinstance(command, _Creating | Retry | Unschedule)",
         "not isinstance(command, Stop)",
         "a command that came in time counts",
     ),
@@ -123,5 +123,48 @@ BUGS = [
         "if (row.tip, row.updated_at) != (self.stored, self._compared_at):",
         "if True:",
         "cost stays flat in quiet",
+    ),
+    bug(
+        "durable: a step that was cut off runs again",
+        "_state/steps.py",
+        "if step.start.idempotent and command.idempotent:",
+        "if step.end is None or (step.start.idempotent and command.idempotent):",
+        "a step that is not idempotent runs once",
+    ),
+    bug(
+        "durable: a step runs before its start is stored",
+        "_jobs/durable/run.py",
+        "site.session.hub.when_stored(lambda: job.cancel() if self._is_stopping() else job.start())",
+        "job.start()",
+        "a step that is not idempotent runs once",
+        first_seed=3942,
+    ),
+    bug(
+        "durable: a rerun gets its outcomes in any order",
+        "_jobs/durable/outcomes.py",
+        " and step.position == self._advance() and not self._ready and self._last_receiver in (task, None):",
+        ":",
+        "each run takes the branches",
+    ),
+    bug(
+        "durable: a restore ends a sleep",
+        "_state/waits.py",
+        "lambda wait: (wait.due or 0) <= by,",
+        "lambda wait: (wait.due or 0) <= by or wait.kind is WaitKind.SLEEP,",
+        "a sleep ends neither early nor late",
+    ),
+    bug(
+        "durable: a rerun writes its values again",
+        "_state/values.py",
+        "> stored.get(digest, 0)]",
+        "> 0]",
+        "a rerun puts no old one back",
+    ),
+    bug(
+        "durable: a replica that starts makes its schedule due",
+        "_state/schedules.py",
+        "(old.message, old.loop_id) == (message, loop.id):\n        return [], None",
+        "(old.message, old.loop_id) == (message, loop.id):\n        return fire(state, name, now), None",
+        "a schedule gives at most one input",
     ),
 ]

@@ -17,9 +17,9 @@ _REFUSALS = (
     errors.GuardError,
     errors.InvalidArgumentError,
 )
-_IN_TIME = 2 * MOST_SKEW + 0.5  # seconds before a due time, by which a command is in time on every clock
+IN_TIME = 2 * MOST_SKEW + 0.5  # seconds before a due time, by which a command is in time on every clock
 _STOP_SECONDS = 3
-_TAKEOVER_SECONDS = 1.2 * LEASE_TTL + 2
+TAKEOVER_SECONDS = 1.2 * LEASE_TTL + 2
 _SHUTDOWN_BOUND = 24 + 1
 _EVENTS, _HISTORIES = ("subscribe", "follow", "read_events"), ("history", "last history", "fork")
 _IMPATIENT = "status", "fork", "verify", "read_events", "compact"  # these do not wait out an outage
@@ -46,7 +46,7 @@ class Judge:
 
     def verdicts(self):
         yield from (alarm for alarm in self._notes.alarms if alarm[1] not in self._notes.rolled_back)
-        for name, rule in vars(Judge).items():
+        for name, rule in (vars(Judge) | vars(type(self))).items():
             if name.startswith("rule_"):
                 for session, detail in rule(self):
                     yield rule.__doc__, session, detail
@@ -152,7 +152,7 @@ class Judge:
         """a command that came in time counts"""
         for input in self._inputs:
             for call in self._calls_about(input, "approve", "complete")[:1]:
-                is_late = call.began > input.due - _IN_TIME or self._notes.was_troubled(
+                is_late = call.began > input.due - IN_TIME or self._notes.was_troubled(
                     call.process, call.began, call.ended
                 )
                 is_lost = call.verb == "complete" and self._may_lose(input, call.ended)
@@ -199,9 +199,9 @@ class Judge:
 
     # No needless harm
 
-    def _may_lose(self, input, until):
-        """Whether something happened that may cost a tool's result."""
-        run, notes = input.runs[0] if input.runs else None, self._notes
+    def _may_lose(self, input, until, run=None):
+        """Whether something happened that may cost the result of a tool, or of that `run` of a step."""
+        run, notes = run or (input.runs[0] if input.runs else None), self._notes
         process, began = (run.process, run.began) if run else (None, input.seen[0])
         if notes.was_cut_off(process, began, until) or self._any(input.session, "shutdown", began, until):
             return True
@@ -213,7 +213,9 @@ class Judge:
         """no result is lost to a fault shorter than the lease"""
         for input in self._inputs:
             for result in input.results:
-                is_lost = result.status == "unknown" and "did not come in time" not in result.text
+                is_lost = (
+                    result.status == "unknown" and "did not come in time" not in result.text and not input.failures
+                )
                 if is_lost and not (self._may_lose(input, result.at) or self._was_stopped(input, result.at)):
                     yield input.session, f"the model was told of {input.text}: {result.text:.80}"
         for process in self._processes:
@@ -237,6 +239,8 @@ class Judge:
         if isinstance(error, errors.TurnRejectedError) and error.reason == "queue_full":
             return self._may_have_been_queued(call) >= QUEUED_INPUTS
         if isinstance(error, errors.TurnFailedError):
+            if error.reason == "workflow_error":
+                return bool(self._notes.inputs[call.number].failures)
             return "flaky" in str(error) or error.reason == "crash_limit"
         if isinstance(error, errors.NoOwnerError):
             return not call.process.has_rig
@@ -273,6 +277,7 @@ class Judge:
             if _sent(each) <= call.ended and not all(is_refusal(one.error) for one in each.calls):
                 count += not (each.seen and each.seen[0] < call.began)
                 count += each.task in ("remind", "background")  # which lead to inputs of their own
+                count += bool(each.plan and self._calls_about(each, "retry"))  # a workflow's retry may have to queue
         return count
 
     def rule_blame(self):
@@ -295,7 +300,7 @@ class Judge:
                 and not is_refusal(call.error)
                 and call.ended - call.began > _STOP_SECONDS
             ):
-                since = call.began - _TAKEOVER_SECONDS
+                since = call.began - TAKEOVER_SECONDS
                 was_killed = any(each.was_killed and since <= each.exited <= call.ended for each in self._processes)
                 if not was_killed and not self._notes.was_troubled(None, since, call.ended):
                     yield call.session, f"{call} took {call.ended - call.began:.1f} s"

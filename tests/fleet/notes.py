@@ -47,6 +47,13 @@ class Input:
     runs: list["Run"] = attrs.Factory(list)
     results: list["Result"] = attrs.Factory(list)
     due: float | None = None  # of its gate or its deferred call
+    plan: list[tuple[str, list["Step"]]] = attrs.Factory(list)  # of its durable function
+    added: "Step" = attrs.Factory(lambda: Step("added", "charge"))  # by a new release, before all others
+    failures: list[float] = attrs.Factory(list)  # when that function raised
+
+    @property
+    def steps(self):
+        return [self.added, *(step for _, steps in self.plan for step in steps)]
 
     @property
     def text(self):
@@ -61,6 +68,43 @@ class Run:
     call_id: str
     began: float
     returned: float | None = None
+
+
+@attrs.define(eq=False)
+class Try(Run):
+    """One run of a step. Its `call_id` is the step's id."""
+
+    result: str = ""
+    has_acted: bool = False
+    has_failed: bool = False  # and said that it had no effect
+
+
+@attrs.define(eq=False)
+class Sight:
+    """What one run of a durable function got. It is `firm` once the run has acted on it."""
+
+    outcome: object
+    at: float
+    firm: bool = False
+
+
+@attrs.define(eq=False)
+class Step:
+    """A step or a wait of a plan, over all runs."""
+
+    name: str
+    kind: str
+    seconds: float = 0  # of a sleep
+    is_in_a_race: bool = False
+    id: str | None = None
+    reached: float = math.inf  # when a run first came to it
+    tries: list[Try] = attrs.Factory(list)
+    sights: list[Sight] = attrs.Factory(list)
+    branches: list[Sight] = attrs.Factory(list)  # the order in which it, and what is beside it, came back
+    answer: str | None = None  # that a user sends to a wait, in the calls `answers`
+    answers: list[Call] = attrs.Factory(list)
+    confirmations: list[Call] = attrs.Factory(list)  # in which a user says that it happened
+    denials: list[Call] = attrs.Factory(list)  # or that it did not
 
 
 @attrs.frozen
@@ -92,6 +136,8 @@ class Notes:
         self.calls: list[Call] = []
         self.inputs: dict[int, Input] = {}
         self.faults: list[Fault] = []
+        self.ticks: list[tuple[str, float]] = []  # the inputs of schedules, and when each was seen
+        self.dawdles: list[tuple[str, float, float]] = []  # the session, and from when to when its user's code was slow
         self.injected = Counter()
         self.rolled_back: set[str] = set()  # the sessions that lost commits with no owner there to know
         self.alarms: list[tuple[str, str, str]] = []  # the rule, the session and what happened

@@ -9,6 +9,7 @@ import trio
 import looprig_trio as lr
 from fleet.app import App
 from fleet.notes import LEASE_TTL, Call
+from fleet.orders import CLOCK, TICK_SECONDS, schedule
 from fleet.store import Link, NotifyingLink
 from looprig_trio._base.world import World, new_world
 from looprig_trio.testing._tasks import family
@@ -53,6 +54,8 @@ class Process:
             async with self._open() as client, trio.open_nursery() as self._requests:
                 with self._block:
                     self.client = client
+                    if self.has_rig and self._fleet.options.durable:
+                        await self.call("schedule", CLOCK, lambda client: schedule(client, "main", TICK_SECONDS))
                     await trio.sleep_forever()
                 self._requests.cancel_scope.cancel()
         except lr.errors.SessionError as error:

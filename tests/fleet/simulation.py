@@ -13,9 +13,14 @@ import trio
 from fleet import faults, users
 from fleet.judge import Judge
 from fleet.notes import LEASE_TTL, Notes
+from fleet.order_judge import OrderJudge
+from fleet.order_users import OrderUsers
 from fleet.processes import Process
 from fleet.store import Database
 from looprig_trio.testing._run import ScenarioRun, in_charge
+
+DURABLE_EVERY = 3
+"""The seeds that are multiples of this have durable functions, values and schedules."""
 
 LOAD_SECONDS = 90
 TO_FINISH_SECONDS = 300
@@ -43,11 +48,12 @@ class Options:
     grace: float
     idle_timeout: float | None
     recover_every: float
+    durable: str | None = None  # whether the durable function is the first loop, a "workflow", or an agent's "tool"
 
     @classmethod
-    def pick(cls, chance):
+    def pick(cls, chance, seed):
         share = chance.choice([0, 0.15, 0.3, 0.6, 1])
-        return cls(
+        options = cls(
             faults=[kind for kind in faults.KINDS if chance.random() < share] or [chance.choice(faults.KINDS)],
             verbs=[verb for verb in users.VERBS if verb == "input" or chance.random() < 0.6],
             fault_rate=chance.choice([0.05, 0.15, 0.4, 1]),
@@ -61,6 +67,12 @@ class Options:
             idle_timeout=chance.choice([None, 2, 8]),
             recover_every=chance.choice([1, 5]),
         )
+        if seed % DURABLE_EVERY:
+            return options
+        durable = chance.choice(["workflow", "workflow", "tool"])
+        verbs = [verb for verb in options.verbs if verb != "compact" or durable == "tool"]
+        idle_timeout = chance.choice([options.idle_timeout, 0.3])  # so that many waits end in a rerun
+        return attrs.evolve(options, durable=durable, verbs=[*verbs, *users.DURABLE_VERBS], idle_timeout=idle_timeout)
 
 
 class FleetRun(ScenarioRun):
@@ -99,7 +111,7 @@ class Fleet:
 
     def __init__(self, run, seed):
         self.run, self.random = run, random.Random(seed)
-        self.options, self.notes = Options.pick(self.random), Notes(run.story)
+        self.options, self.notes = Options.pick(self.random, seed), Notes(run.story)
         self.database, self.processes = Database(), []
         self._numbers, self._replaced = itertools.count(1), set()
         self.broken = []  # the rule, the session and what happened
@@ -126,12 +138,13 @@ class Fleet:
         async with trio.open_nursery() as self.nursery:
             for has_rig in True, True, True, False:
                 self.start(has_rig=has_rig)
-            self.broken += await self._load() or Judge(self.notes, self.processes, self.options).verdicts()
+            judge = OrderJudge if self.options.durable else Judge
+            self.broken += await self._load() or judge(self.notes, self.processes, self.options).verdicts()
             self.broken += self._cost_of_the_load() + await self._cost_of_quiet()
             self.run.end()  # only now may the dead be unwound
 
     async def _load(self):
-        load, done = users.Users(self), trio.Event()
+        load, done = (OrderUsers if self.options.durable else users.Users)(self), trio.Event()
 
         async def work():
             await load.work_until(LOAD_SECONDS)

@@ -18,7 +18,7 @@ def test_a_fleet_keeps_its_promises(seed):
 
 def test_a_failure_tells_its_story_and_its_seed_repeats_it(monkeypatch):
     monkeypatch.setattr(Reader, "read", Reader.read_now)  # so that readers fail in any outage
-    outcome = next(outcome for outcome in map(simulate, range(20)) if outcome.broken)
+    outcome = next(outcome for outcome in map(simulate, range(1, 60, 3)) if outcome.broken)
     verdict, _, *story, advice = outcome.report.splitlines()
     assert verdict.startswith(f"Seed {outcome.seed} breaks the promise 'no call fails")
     assert any("fault: " in line for line in story)

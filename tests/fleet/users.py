@@ -37,6 +37,8 @@ VERBS = {
 }
 """How often each is used."""
 
+DURABLE_VERBS = {"set_values": 3, "schedule": 3}
+
 
 class Users:
     def __init__(self, fleet):
@@ -52,7 +54,7 @@ class Users:
         verbs = self._options.verbs
         while trio.current_time() < end:
             await trio.sleep(self._random.choice([0, 0.01, 1, 4, 10]) * self._random.random())
-            [verb] = self._random.choices(verbs, [VERBS[verb] for verb in verbs])
+            [verb] = self._random.choices(verbs, [(VERBS | DURABLE_VERBS)[verb] for verb in verbs])
             await getattr(self, f"_{verb}")(session)
 
     async def _call(self, verb, session, request, number=None, *, needs_rig=False, quietly=False):
@@ -67,9 +69,16 @@ class Users:
             calls.append(await self._call(*arguments, **options))
         return calls
 
+    def _pick_task(self):
+        return self._random.choices(list(TASKS), list(TASKS.values()))[0]
+
+    def _attend(self, input, is_over):
+        """Start those who end an input's waits."""
+        if input.task in ("refund", "export"):
+            self._nursery.start_soon(self._approve if input.task == "refund" else self._complete, input, is_over)
+
     async def _input(self, session):
-        random = self._random
-        [task] = random.choices(list(TASKS), list(TASKS.values()))
+        random, task = self._random, self._pick_task()
         verb, key = (
             "ask" if self._options.waits_for_replies and random.random() < 0.3 else "submit",
             random.random() < 0.6,
@@ -86,9 +95,7 @@ class Users:
         async def ask(client):
             return (await client.ref(session).ask(text, **options)).text
 
-        is_over = trio.Event()
-        if task in ("refund", "export"):
-            self._nursery.start_soon(self._approve if task == "refund" else self._complete, input, is_over)
+        self._attend(input, is_over := trio.Event())
         arguments = verb, session, submit if verb == "submit" else ask, input.number
         input.calls = await self._repeat(*arguments) if key else [await self._call(*arguments)]
         if verb == "submit" and input.calls[-1].returned:
@@ -117,10 +124,14 @@ class Users:
         if self._random.random() < 0.08:
             await trio.sleep(self._random.uniform(0, 5))
             await self._call("cancel", session, lambda client: client.ref(session).ticket(id).cancel(), number)
-        if isinstance((await wait()).error, TurnFailedError) and input.task == "flaky":
-            await self._call("retry", session, lambda client: client.ref(session).ticket(id).retry(), number)
-            await wait()
+        await self._mend(input, id, wait)
         is_over.set()
+
+    async def _mend(self, input, id, wait):
+        session = input.session
+        if isinstance((await wait()).error, TurnFailedError) and input.task == "flaky":
+            await self._call("retry", session, lambda client: client.ref(session).ticket(id).retry(), input.number)
+            await wait()
 
     async def _when_to_answer(self, input):
         """Often that is shortly before the wait ends, and sometimes too late."""
