@@ -5,6 +5,8 @@
     python benchmarks/kills.py replicas [--faults 400]    the same, with every command sent to a random one, which
                                                           uses a ref; three faults in four are kills
 
+With --workflows, the first two run workflows and a schedule in place of agents.
+
 It needs the `test` dependency group, and for PostgreSQL the `postgres` extra and `initdb`.
 """
 
@@ -20,7 +22,7 @@ from servers import throwaway_postgres
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from processes import replicas
+from processes import replicas, workflows
 from processes.chaos import audit, disturb_three_workers, kill_repeatedly
 
 
@@ -39,6 +41,18 @@ def on_replicas(store, directory, faults, seed):
     users = trio.run(lambda: replicas.disturb_replicas(store, directory, seed=seed, **counts))
     found = replicas.Audit(store, directory, users)
     return counts | found.counts, found.broken
+
+
+def workflows_on_sqlite(store, directory, faults, seed):
+    kill_repeatedly(store, directory, kills=faults, seed=seed, serve=workflows.serve)
+    counts, broken = workflows.audit(trio.run(workflows.finish_and_read, store, directory), directory)
+    return {"kills": faults} | counts, broken
+
+
+def workflows_on_postgres(store, directory, faults, seed):
+    disturb_three_workers(store, directory, faults=faults, seed=seed, serve=workflows.serve)
+    counts, broken = workflows.audit(trio.run(workflows.finish_and_read, store, directory), directory)
+    return {"kills": faults // 2, "freezes": faults - faults // 2} | counts, broken
 
 
 def findings(found, kills, freezes):
@@ -60,6 +74,7 @@ def findings(found, kills, freezes):
 
 
 RUNS = {"sqlite": (on_sqlite, 1000), "postgres": (on_postgres, 200), "replicas": (on_replicas, 400)}
+WORKFLOW_RUNS = {"sqlite": workflows_on_sqlite, "postgres": workflows_on_postgres}
 
 
 def main():
@@ -67,8 +82,11 @@ def main():
     parser.add_argument("run", choices=RUNS)
     parser.add_argument("--faults", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workflows", action="store_true")
     options = parser.parse_args()
     (run, faults), began = RUNS[options.run], time.monotonic()
+    if options.workflows:
+        run = WORKFLOW_RUNS.get(options.run) or parser.error("--workflows goes with sqlite or postgres")
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         store = directory / "sessions.db"

@@ -94,18 +94,19 @@ async def serve(store, directory, lease_ttl, started):
         nursery.cancel_scope.cancel()
 
 
-def work(*arguments):
+def work(serve, *arguments):
     logging.getLogger("looprig_trio").setLevel(logging.CRITICAL)  # lost leases are the point
     random.seed()
     trio.run(serve, *arguments)
 
 
 class Worker:
-    def __init__(self, store, directory, lease_ttl):
+    def __init__(self, serve, store, directory, lease_ttl):
         self._effects = directory / "effects"
         started, theirs = processes.Pipe(duplex=False)
         with started, theirs:
-            self._process = processes.Process(target=work, args=(store, directory, lease_ttl, theirs), daemon=True)
+            arguments = serve, store, directory, lease_ttl, theirs
+            self._process = processes.Process(target=work, args=arguments, daemon=True)
             self._process.start()
             assert started.poll(60), "the worker did not start"
         self._offset = self._effects.stat().st_size
@@ -135,12 +136,12 @@ class Worker:
         return self._process.exitcode
 
 
-def kill_repeatedly(store, directory, *, kills, lease_ttl=15, seed=0):
+def kill_repeatedly(store, directory, *, kills, lease_ttl=15, seed=0, serve=serve):
     """One worker at a time. Most kills come once its tools run, and one in ten while it opens and restores."""
     chance, warm_up = random.Random(seed), 0.0
     (directory / "effects").touch()
     for number in range(kills):
-        worker, began = Worker(store, directory, lease_ttl), time.monotonic()
+        worker, began = Worker(serve, store, directory, lease_ttl), time.monotonic()
         try:
             if number % 10 == 9:
                 time.sleep(chance.uniform(0, warm_up))
@@ -153,13 +154,13 @@ def kill_repeatedly(store, directory, *, kills, lease_ttl=15, seed=0):
         assert status == -signal.SIGKILL, "the worker ended by itself"
 
 
-def disturb_three_workers(store, directory, *, faults, lease_ttl=1, seed=0):
+def disturb_three_workers(store, directory, *, faults, lease_ttl=1, seed=0, serve=serve):
     """Kills and freezes alternate. A freeze lasts up to twice the lease, so about half end in a takeover."""
     chance = random.Random(seed)
     (directory / "effects").touch()
     workers = []
     try:
-        workers.extend(Worker(store, directory, lease_ttl) for _ in range(3))
+        workers.extend(Worker(serve, store, directory, lease_ttl) for _ in range(3))
         for number in range(faults):
             while True:
                 time.sleep(chance.uniform(0.1, 0.5) * lease_ttl)
@@ -174,7 +175,7 @@ def disturb_three_workers(store, directory, *, faults, lease_ttl=1, seed=0):
             victim.wait_until_at_work()
             if number % 2:
                 assert victim.kill() == -signal.SIGKILL, "a worker ended by itself"
-                workers[workers.index(victim)] = Worker(store, directory, lease_ttl)
+                workers[workers.index(victim)] = Worker(serve, store, directory, lease_ttl)
             else:
                 victim.freeze(chance.uniform(0.2, 2) * lease_ttl)
     finally:
