@@ -171,7 +171,7 @@ async def office(directory: Path) -> None:
             failed = await client.read_outcome("claim-7", ticket.id, wait=60)
             print(f"  The turn fails: {failed.detail.partition(' Check')[0]}")
             print("  Cho finds the transfer at the bank, settles the step, and retries.")
-            await ref.complete(failed.step_ids[0], "TX-1")
+            await ref.complete(failed.unknown_steps[0], "TX-1")
             await ticket.retry()
 
             await until(partial(has_happened, "webhook"))

@@ -699,13 +699,15 @@ class TurnDone(TurnEvent):
 class TurnFailed(TurnEvent):
     """The turn ended with no answer. `refused`: the provider would not take the request, and will not later.
 
-    `step_ids` are the steps, waits and children whose errors ended a workflow.
+    `step_ids` are the steps, waits and children whose errors ended a workflow. `unknown_steps` are the ids of those
+    that somebody has to settle before a retry can get further, its children's too.
     """
 
     reason: TurnFailureReason
     detail: str
     refused: bool = False
     step_ids: tuple[str, ...] = ()
+    unknown_steps: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import trio
 
@@ -16,17 +16,19 @@ from .._base.values import Values
 from .._rig.limits import Limits
 from .._rig.stored import changes_of
 from .._state.commands import WriteValues
-from .._state.values import digest_of_write
+from .._state.values import digest_of_write, new_writes
 from ..errors import InvalidStepError
 from ..event import ToolProgress
 from ..protocols._access import Grant
 from ..protocols._reply import Approval, Reply
+from .durable import methods
 from .durable.checks import check_name, submitted_id
 from .durable.run import DurableRun
 from .jobs import current_job
 from .site import Site
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 @protected
@@ -112,21 +114,29 @@ class CallScope(LoopScope):
         return await self.site.session.run_hustle(name, input, self.site.turn_id, self.call_id, **options)
 
     async def submit(self, input: Any, *, delay: float = 0, name: str | None = None) -> Any:
-        if self.durable is not None:
-            await self.durable.name_submit(name)
+        if self.durable is not None and name is None:
+            raise InvalidStepError("in a durable function, ctx.submit needs a name=, by which a rerun knows it")
+        if self.durable is not None and name is not None and not self.durable.is_in_a_step():
+            await self.durable.take_name(name, is_submit=True)
         self._submitted += name is None
         input_id = submitted_id(self.call_id, name or self._submitted)  # the same when the call runs again
         return await self.site.session.submit_from_tool(self.site, input_id, input, delay)
 
     async def set_values(self, /, **values: Any) -> None:
-        site, changes, made = self.site, changes_of(values), None
+        site, run, command = (
+            self.site,
+            self.durable,
+            WriteValues(self.site.turn_id or "", self.call_id, changes_of(values)),
+        )
         await trio.lowlevel.checkpoint_if_cancelled()
-        if not (self.in_hustle or (self.durable and self.durable.is_in_a_step())):  # no rerun comes to those again
-            if self.durable is not None:
-                await self.durable.check_running()
-            made = self._writes = self._writes or Counter()
-            made.update(map(digest_of_write, changes))
-        site.session.loops.decide(site.loop.id, WriteValues(site.turn_id or "", self.call_id, changes, made))
+        if not (self.in_hustle or (run and run.is_in_a_step())):  # no rerun comes to those again
+            made, digests = self._writes or Counter(), list(map(digest_of_write, command.changes))
+            command.made = {digest: made[digest] + 1 for digest in digests}
+            made.update(digests)
+            self._writes = made
+            if run is not None:
+                await (run.before_a_write() if new_writes(site.state, command) else run.check_running())
+        site.session.loops.decide(site.loop.id, command)
         await site.session.hub.wait_stored()
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
@@ -148,8 +158,8 @@ class CallScope(LoopScope):
     async def step(
         self,
         name: str,
-        fn: Callable[..., Any],
-        *args: Any,
+        fn: Callable[[*Arguments], Any],
+        *args: *Arguments,
         idempotent: bool = False,
         retries: int = 0,
         timeout: float | None = None,
@@ -157,7 +167,7 @@ class CallScope(LoopScope):
         run = self._run("step")
         if not callable(fn):
             raise InvalidStepError(f"ctx.step takes a function and then its arguments; got a {type(fn).__name__}")
-        return await run.step(name, partial(fn, *args), idempotent, retries, timeout)
+        return await methods.step(run, name, partial(fn, *args), idempotent, retries, timeout)
 
     def step_id(self, name: str) -> str:
         self._run("step_id")
@@ -165,15 +175,15 @@ class CallScope(LoopScope):
         return step_id(self.call_id, name)
 
     async def sleep(self, name: str, seconds: float) -> None:
-        await self._run("sleep").sleep(name, seconds)
+        await methods.sleep(self._run("sleep"), name, seconds)
 
     async def approval(
         self, name: str, summary: str, *, arguments: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> Approval:
-        return await self._run("approval").approval(name, summary, arguments, timeout)
+        return await methods.approval(self._run("approval"), name, summary, arguments, timeout)
 
     async def receive(self, name: str, *, timeout: float | None = None) -> Any:
-        return await self._run("receive").receive(name, timeout)
+        return await methods.receive(self._run("receive"), name, timeout)
 
     async def ask(self, name: str, agent: str, input: Any) -> Reply:
-        return await self._run("ask").ask(name, agent, input)
+        return await methods.ask(self._run("ask"), name, agent, input)

@@ -129,10 +129,6 @@ class Job(Generic[T]):
         if not self.finished and self not in self.jobs.running:
             self._end()
 
-    def cancel_own_task(self) -> None:
-        """Cancel the task and nothing else, where a subclass's `cancel` reaches the jobs that this one has started."""
-        Job.cancel(self)
-
     @property
     def cancelled(self) -> bool:
         return self._scope.cancel_called

@@ -12,12 +12,12 @@ import attrs
 
 from .._base.kinds import Access, Lane
 from ..errors import DefinitionError
-from ..messages import UserMessage
+from ..messages import Message, Part, UserMessage
 from ..protocols import Engine, Model, Tool, ToolContext, Toolset
 from ..protocols._access import Requirement
 from .limits import KIB, MIB, Limits, count, seconds
 from .schema import Shape
-from .stored import hint_of, is_async, shape_for, value_of
+from .stored import check_comes_back, hint_of, is_async, message_of, shape_for, value_of
 
 DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
 
@@ -188,6 +188,7 @@ class Workflow:
         need(fits, "fn", f"must be an async function of (input, ctx); got {self.fn!r:.200}")
         need(isinstance(self.description, str), "description", "must be text")
         hint = hint_of(self.fn, parameter=0)
+        need(hint is not ToolContext, "fn", "takes its input first, and then ctx")
         object.__setattr__(self, "_input", hint if hint in (str, UserMessage) else shape_for(hint) or str)
         object.__setattr__(self, "_shape", shape_for(hint_of(self.fn)))
 
@@ -338,3 +339,15 @@ def input_of(workflow: Workflow, message: UserMessage) -> Any:
 def input_schema(workflow: Workflow) -> dict[str, Any] | None:
     """The schema of a workflow's input, unless that is text."""
     return workflow._input.schema if isinstance(workflow._input, Shape) else None
+
+
+def message_for(rig: Rig | None, loop: str | None, input: Any) -> UserMessage:
+    """An input as a message to a loop. Raises `TypeError` or `ValueError` if it is none, or would arrive changed."""
+    message = message_of(input)
+    if rig is not None:
+        definition = rig.loops[0] if loop is None else find_loop(rig, loop)
+        if isinstance(definition, Workflow) and isinstance(shape := definition._input, Shape):
+            is_senders_own_class = inspect.isclass(shape.kind) and shape.kind not in type(input).__mro__
+            if not (is_senders_own_class or isinstance(input, Part | Message)):  # those are meant to change type
+                check_comes_back(input, message.text, shape)
+    return message

@@ -34,7 +34,7 @@ class Shape:
     """A type that a model's JSON has to fit."""
 
     def __init__(self, kind: Any, field: str) -> None:
-        self._reader = reader_for(kind, field)
+        self.kind, self._reader = kind, reader_for(kind, field)
         self.schema = self._reader.schema
 
     def convert(self, value: object) -> Any:

@@ -19,6 +19,7 @@ from ..errors import DefinitionError, InvalidArgumentError
 from ..event import ValueChanges
 from ..messages import Message, Part, Text, UserMessage
 from ..protocols import Tool
+from .data import fields_of
 from .hints import resolve, signature_of
 from .schema import Shape
 
@@ -51,6 +52,37 @@ def value_of(text: str, shape: Shape | None) -> Any:
     except ValueError as error:
         raise ValueError(f"it is not JSON ({error})") from None
     return value if shape is None else shape.convert(value)
+
+
+def check_comes_back(value: object, text: str, shape: Shape | None) -> None:
+    """Raise `ValueError` if a value's JSON would be read as another value of its type. One that does not fit passes.
+
+    That happens to a masked secret, to a field that is excluded or read by another name, and to the second of two
+    classes in a union that have the same fields.
+    """
+    if shape is None or not text.startswith(("{", "[")):
+        return
+    try:
+        pairs = [("$", value, value_of(text, shape))]
+    except ValueError:
+        return
+    for where, sent, read in pairs:
+        if (fields := _fields(sent)) is not None and (others := _fields(read)) is not None:
+            if not isinstance(sent, type(read)):
+                raise ValueError(f"at `{where}`, a {type(sent).__name__} would come back as a {type(read).__name__}")
+            pairs += [(f"{where}.{name}", fields.get(name), other) for name, other in others.items()]
+        elif isinstance(sent, Mapping) and isinstance(read, Mapping):
+            pairs += [(f"{where}[...]", *pair) for pair in zip(sent.values(), read.values(), strict=False)]
+        elif isinstance(sent, list | tuple) and isinstance(read, list | tuple):
+            pairs += [(f"{where}[...]", *pair) for pair in zip(sent, read, strict=False)]
+        elif (read is None or type(sent) is type(read)) and sent != read:
+            raise ValueError(f"`{where}` would come back from JSON with another value")
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if hasattr(kind := type(value), "model_fields"):
+        return {name: getattr(value, name, None) for name in kind.model_fields}
+    return None if kind in (str, int, float, bool, dict, list) else fields_of(value)
 
 
 def message_of(input: Any) -> UserMessage:

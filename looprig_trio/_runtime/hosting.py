@@ -181,7 +181,7 @@ class _Block:
             world=world,
             journals=journals,
             leases=leases,
-            checks=Checks(rig.limits, world, ids, combined(options.instruments)),
+            checks=Checks(rig.limits, world, ids, combined(options.instruments), rig),
             jobs=self._jobs,
             threads=Threads(rig.limits.tool_threads, inline=not world.has_threads),
             deps=options.deps,

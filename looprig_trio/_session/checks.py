@@ -1,6 +1,7 @@
 """From what a caller passed to a command. Whatever is refused here has stored nothing."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
@@ -12,13 +13,14 @@ from .._base.text import dump_json
 from .._base.world import World
 from .._jobs.results import parts_of
 from .._journal import codec
+from .._rig.definitions import Rig, message_for
 from .._rig.limits import Limits
-from .._rig.stored import changes_of, json_of, message_of
+from .._rig.stored import changes_of, json_of
 from .._state import results
 from .._state.schedules import next_time
 from ..command import Answer, Complete, Schedule, SetValues, Submit, Unschedule
 from ..errors import GateError, InputTooLargeError, InvalidArgumentError, SessionError
-from ..messages import Document, Image, ToolResult
+from ..messages import Document, Image, ToolResult, UserMessage
 from ..protocols import Deferred, Instrument
 
 _LONGEST_DELAY = 1e10  # three centuries
@@ -42,6 +44,7 @@ class Checks:
     world: World
     ids: Callable[[], object]
     instrument: Instrument | None = None
+    rig: Rig | None = None
 
     def new_id(self, failure: SessionErrorKind = SessionErrorKind.ID_GENERATION_FAILED) -> str:
         try:
@@ -55,7 +58,7 @@ class Checks:
     def submit(self, input: Any, key: str | None, context: Any, steer: bool, loop: str | None, delay: float) -> Submit:
         self._check_parts(input)
         try:
-            message = message_of(input)
+            message = UserMessage(input) if type(input) is str else message_for(self.rig, loop, input)
             context_json = None if context is None else dump_json(context)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"input is text, parts or a record, and context is JSON: {error}") from None
@@ -86,7 +89,7 @@ class Checks:
         next_time(cron, tz, self.world.now())
         self._check_parts(input)
         try:
-            return Schedule(name, message_of(input), cron, tz)
+            return Schedule(name, message_for(self.rig, None, input), cron, tz)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"input is text, parts or a record: {error}") from None
 
@@ -135,12 +138,14 @@ class Checks:
             raise InvalidArgumentError(f"complete() takes the id of a call; got a {type(call_id).__name__}")
         if isinstance(result, Deferred) or (error is not None and (result is not None or not isinstance(error, str))):
             raise InvalidArgumentError("complete() takes a result, or error= with text, and not both")
-        if is_step_id(call_id):
+        if is_step_id(call_id) and error is None:
             try:
-                result = json_of(result)
+                given = ToolResult(call_id, text := json_of(result))
+                # A sender may repeat an object with its keys in another order.
+                return Complete(given, digest_of(ToolResult(call_id, json.dumps(json.loads(text), sort_keys=True))))
             except ValueError as problem:
                 raise InvalidArgumentError(f"a step takes a JSON value: {problem}") from None
-        elif isinstance(result, list | tuple) and result and isinstance(result[0], Image | Document):
+        if isinstance(result, list | tuple) and result and isinstance(result[0], Image | Document):
             self._check_parts(result)
         # Whole, so that its digest is the same from every sender. The owner cuts it to size.
         given = ToolResult(call_id, parts_of(result)) if error is None else results.error(call_id, error)

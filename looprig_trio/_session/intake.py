@@ -13,7 +13,7 @@ import trio
 from .._actors.hub.hub import Hub
 from .._actors.loop.step import load_tools
 from .._base.interrupts import protected
-from .._base.kinds import GateErrorKind
+from .._base.kinds import CompletionErrorKind, GateErrorKind, ToolStatus
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.step_ids import call_of, is_step_id
 from .._jobs import results
@@ -31,7 +31,7 @@ from .._state.inputs import key_conflict, queued_by
 from .._state.sizes import fit, within
 from .._state.waits import answer
 from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
-from ..errors import GateError, LooprigError, ToolError
+from ..errors import CompletionError, GateError, LooprigError, ToolError
 from ..event import Gate, InputAccepted, Requirement
 from .checks import digest_of
 from .loops import Loops
@@ -131,6 +131,9 @@ class Intake:
             is_repeat = earlier == digest_of(fit(command.result, env.limits))  # format 2 took it of the clipped result
             command = attrs.evolve(command, digest=earlier) if is_repeat else command
 
+        if isinstance(command, Complete) and command.result.status is not ToolStatus.OK:
+            self._check_has_ended(command.result.call_id)
+
         async def get_deps() -> Any:
             return env.deps
 
@@ -150,6 +153,12 @@ class Intake:
             if not isinstance(outcome, LooprigError):
                 command = attrs.evolve(command, requirements=await self._screen_edit(gate, command.arguments_json))
         return await self._loops.send(self._loop_of(command.gate_id), command, until, sent)
+
+    def _check_has_ended(self, id: str) -> None:
+        """Refuse the word that a step did not happen while it still may, in a thread or past its cancellation."""
+        jobs = (*self._env.jobs.running, *self._env.threads.abandoned.values()) if is_step_id(id) else ()
+        if id not in self._state.completions and any(job.kind == "step" and job.id == id for job in jobs):
+            raise CompletionError(CompletionErrorKind.NOT_OPEN, id, "is still running; look again once it has ended")
 
     def _loop_of(self, id: str) -> str:
         """The loop that has this gate or call. Any loop can refuse one that is not open."""

@@ -213,14 +213,14 @@ class WorkflowFailed:
     step_ids: tuple[str, ...] = ()
 
 
-@attrs.frozen
+@attrs.define
 class WriteValues:
     """A call changes the session's values. `made` counts this run's writes, these included, if a rerun repeats them."""
 
     turn_id: str
     call_id: str
     changes: ValueChanges
-    made: Mapping[str, int] | None
+    made: Mapping[str, int] | None = None
 
 
 CallEnded: TypeAlias = CallRan | CallRefused | CallDeferred | CallCutOff

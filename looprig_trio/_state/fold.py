@@ -431,7 +431,7 @@ def _turn_ended(state: State, event: Ending) -> None:
     turn, loop = state.turns[event.turn_id], state.loops[event.loop_id]
     assert loop.turn_id == turn.id
     if turn.is_workflow:
-        fold_steps.end_workflow(turn, loop, event)
+        fold_steps.end_workflow(state, turn, loop, event)
     assert not turn.calls
     turn.end, turn.ends_at, loop.turn_id = event, loop.length, None
     if isinstance(event, ev.TurnInterrupted):

@@ -20,7 +20,7 @@ def _workflow_started(state: State, event: ev.WorkflowStarted) -> None:
     turn.running[id] = take_out(turn, id).request.name
 
 
-def end_workflow(turn: Turn, loop: LoopState, end: Ending) -> None:
+def end_workflow(state: State, turn: Turn, loop: LoopState, end: Ending) -> None:
     """Take the function's call off its turn. It is kept if a user may retry the turn, or a parent that is retried."""
     [call] = turn.calls.values()
     turn.calls, turn.line, turn.running, turn.waiting = {}, {}, {}, {}
@@ -28,6 +28,9 @@ def end_workflow(turn: Turn, loop: LoopState, end: Ending) -> None:
         loop.transcript += [AssistantMessage(end.text)] if end.text else []
     elif isinstance(end, ev.TurnFailed) or is_step_id(turn.id):
         turn.set_aside = call
+    for id in end.step_ids if isinstance(end, ev.TurnFailed) else ():
+        if call.function and (given := call.function.steps[id].end) and given.status is StepStatus.OK:
+            state.completions.pop(id, None)  # it was settled with a value that does not fit
 
 
 def take_up_again(turn: Turn) -> None:

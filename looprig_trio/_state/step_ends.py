@@ -1,5 +1,6 @@
 """The records by which the steps and waits of a durable function end, whichever rule ends them."""
 
+from collections.abc import Container
 from typing import Any
 
 from .. import event as ev
@@ -57,6 +58,31 @@ def close(state: State, function: Function) -> Events:
         if kind is StepKind.STEP:
             events.append(ended(state, id, StepStatus.UNKNOWN, error=CUT_OFF))
     return events
+
+
+def is_unsettled(function: Function, id: str) -> bool:
+    """Whether a step may have acted, must not run again, and has no word from outside."""
+    step = function.steps[id]
+    is_unknown = step.end is None or step.end.status is StepStatus.UNKNOWN
+    return (
+        step.kind is StepKind.STEP
+        and is_unknown
+        and id not in function.kept
+        and bool(step.start and not step.start.idempotent)
+    )
+
+
+def unsettled(state: State, function: Function, fatal: Container[str]) -> list[str]:
+    """The steps that a retry would find unknown: among the `fatal` ones, those cut off, and those of such children."""
+    ids = []
+    for id, step in function.steps.items():
+        if not (id in fatal or id in function.open or step.withdrawn):
+            continue
+        ids += [id] if is_unsettled(function, id) else []
+        if step.kind is StepKind.ASK and (child := state.turns.get(id)) is not None and child.is_workflow:
+            for call in [child.set_aside] if child.set_aside else child.calls.values():
+                ids += unsettled(state, call.function or Function(), getattr(child.end, "step_ids", ()))
+    return ids
 
 
 def account(function: Function) -> str:

@@ -63,7 +63,7 @@ def _known_outcome(state: State, function: Function, step: Step, command: BeginS
     """The outcome of a step that has started before, if it must not start again."""
     id, kept = command.step_id, function.kept.get(command.step_id)
     final = [StepStatus.OK] if step.may_reopen else [StepStatus.OK, StepStatus.FAILED, StepStatus.TIMED_OUT]
-    if step.end is not None and step.end.status in final:  # only a retry of the turn gives a failure another try
+    if step.end and step.end.status in final and not kept:  # only a retry of the turn gives a failure another try
         return attrs.evolve(step.end)
     if step.kind is not StepKind.STEP or step.start is None or (step.end and step.end.status is StepStatus.FAILED):
         return None
@@ -144,7 +144,8 @@ def why_not_open(state: State, id: str, limits: Limits) -> CompletionError | Non
         if (step := function.steps.get(id)) is None:
             is_open, problem = len(function.kept) < limits.durable_steps, "is one too many (Limits.durable_steps)"
         elif step.kind is StepKind.STEP:
-            is_unknown = step.end is not None and step.end.status is StepStatus.UNKNOWN
+            is_fatal = id in getattr(found[0].end, "step_ids", ())  # if it is `ok`, it was settled with a misfit
+            is_unknown = step.end is not None and step.end.status in [StepStatus.UNKNOWN, *[StepStatus.OK] * is_fatal]
             is_open, problem = is_unknown or _was_cut_off(state, function, id), "is a step whose outcome is not unknown"
         else:  # a wait that a failure has withdrawn opens again with the retry
             may_open = id in function.open or (not step.end and (step.may_reopen or found[0].end is not None))

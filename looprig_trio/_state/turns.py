@@ -14,7 +14,7 @@ from .._rig.limits import Limits
 from ..messages import AssistantMessage, Part, ToolCall, ToolResult, UserMessage
 from . import results, step_ends
 from .commands import Replied, ReplyCutOff, WorkflowReturned
-from .data import Call, Ending, Events, LoopState, State, Turn
+from .data import Call, Ending, Events, Function, LoopState, State, Turn
 from .fold import steering_context
 from .wants import Facts
 
@@ -131,8 +131,10 @@ def finish_workflow(state: State, turn: Turn, report: WorkflowReturned) -> Event
 
 def fail(state: State, turn: Turn, reason: Failure, detail: str, **more: Any) -> Events:
     for call in turn.calls.values() if turn.is_workflow else ():
-        if call.function and (told := step_ends.account(call.function)):
+        function = call.function or Function()
+        if told := step_ends.account(function):
             detail = f"{detail.removesuffix('.')}.{told}"
+        more["unknown_steps"] = tuple(step_ends.unsettled(state, function, set(more.get("step_ids", ()))))
     tags = state.loops[turn.loop_id].turn_tags()
     return end(state, turn, ev.TurnFailed(**tags, reason=reason, detail=detail, **more))
 

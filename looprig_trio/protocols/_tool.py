@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, overload, runtime_checkable
+from typing import Any, Protocol, TypeVar, TypeVarTuple, overload, runtime_checkable
 
 import attrs
 
@@ -12,6 +12,7 @@ from ._access import Grant, Request
 from ._reply import Approval, Reply
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class LoopContext(Protocol):
@@ -93,8 +94,8 @@ class ToolContext(LoopContext, Protocol):
     async def step(
         self,
         name: str,
-        fn: Callable[..., Awaitable[T]],
-        *args: Any,
+        fn: Callable[[*Arguments], Awaitable[T]],
+        *args: *Arguments,
         idempotent: bool = False,
         retries: int = 0,
         timeout: float | None = None,
@@ -103,8 +104,8 @@ class ToolContext(LoopContext, Protocol):
     async def step(
         self,
         name: str,
-        fn: Callable[..., T],
-        *args: Any,
+        fn: Callable[[*Arguments], T],
+        *args: *Arguments,
         idempotent: bool = False,
         retries: int = 0,
         timeout: float | None = None,
@@ -112,8 +113,8 @@ class ToolContext(LoopContext, Protocol):
     async def step(
         self,
         name: str,
-        fn: Callable[..., Any],
-        *args: Any,
+        fn: Callable[[*Arguments], Any],
+        *args: *Arguments,
         idempotent: bool = False,
         retries: int = 0,
         timeout: float | None = None,

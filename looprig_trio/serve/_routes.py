@@ -149,7 +149,8 @@ def _outcome_json(service: Service, request: Request, end: DurableEvent | None) 
             answer["loop"] = end.loop
         return {**ids, "state": "done", **answer}
     if isinstance(end, TurnFailed):
-        return {**ids, "state": "failed", "reason": end.reason, "detail": end.detail, "step_ids": end.step_ids}
+        steps = {"step_ids": end.step_ids, "unknown_steps": end.unknown_steps}
+        return {**ids, "state": "failed", "reason": end.reason, "detail": end.detail, **steps}
     return {**ids, "state": "pending" if end is None else "interrupted"}
 
 

@@ -1,5 +1,6 @@
 """What a retry of a failed workflow runs again, and settling a step that is unknown."""
 
+import threading
 from contextlib import suppress
 from functools import partial
 
@@ -161,21 +162,71 @@ async def test_what_the_failure_cancelled_goes_on_and_the_loser_of_a_race_does_n
     assert sorted(ran) == ["alert", "bad", "bad", "look", "look"]
 
 
-async def test_a_step_that_a_siblings_failure_cut_off_is_unknown(memory, ran, autojump_clock):
+async def unknown_steps(store):
+    return of(event.TurnFailed, await journal(store))[-1].unknown_steps
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_step_that_a_siblings_failure_cut_off_is_listed_to_be_settled(nested, memory, ran, autojump_clock):
     async def fn(input, ctx):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ctx.step, "pay", ran.step("pay", takes=10))
             nursery.start_soon(ctx.step, "bad", ran.step("bad", OSError(), takes=1))
 
-    async with ref_to(flow(fn), memory) as ref:
+    async def parent(input, ctx):
+        await ctx.ask("child", "inner", input)
+
+    async with ref_to(flow(parent, lr.Workflow("inner", fn)) if nested else flow(fn), memory) as ref:
         ticket = await ref.submit("go")
         assert "unknown: 'pay'" in str(await failure(ticket))
+        [id] = await unknown_steps(memory)
+        await ticket.retry()  # too early, so it starts nothing
+        await failure(ticket)
+        assert (await unknown_steps(memory), sorted(ran)) == ((id,), ["bad", "pay"])
+        await ref.complete(id, "pay")
         await ticket.retry()
-        await ref.complete(errors.find(await failure(ticket), errors.OutcomeUnknownError).step_id, "pay")
+        await ticket.reply()
+    assert sorted(ran) == ["bad", "bad", "pay"]
+
+
+async def test_a_step_that_was_settled_with_a_value_that_does_not_fit_can_be_settled_again(memory, ran, autojump_clock):
+    async def pay() -> dict[str, int]:
+        ran.append("pay")
+        raise errors.OutcomeUnknownError("?")
+
+    async def fn(input, ctx):
+        return await ctx.step("pay", pay)
+
+    async with ref_to(flow(fn), memory) as ref:
+        await failure(ticket := await ref.submit("go"))
+        [id] = await unknown_steps(memory)
+        await ref.complete(id, "receipt 4711")
+        for _ in range(2):
+            await ticket.retry()
+            assert "Settle it again" in str(await failure(ticket))
+        await ref.complete(id, {"cents": 5, "fee": 1})
+        await ref.complete(id, {"fee": 1, "cents": 5})
         await ticket.retry()
-        with suppress(errors.TurnFailedError):
-            await ticket.reply()
-    assert ran.count("pay") == 1
+        assert ((await ticket.reply()).output, ran) == ({"cents": 5, "fee": 1}, ["pay"])
+
+
+async def test_nobody_can_say_that_a_step_did_not_happen_while_its_thread_runs(memory):
+    release = threading.Event()
+
+    async def fn(input, ctx):
+        await ctx.step("pay", release.wait, 30, timeout=0.05)
+
+    async with ref_to(flow(fn), memory) as ref:
+        assert "thread may still be running" in str(await failure(await ref.submit("go")))
+        [id] = await unknown_steps(memory)
+        with pytest.raises(errors.CompletionError, match="still running"):
+            await ref.complete(id, error="not found")
+        release.set()
+        with trio.fail_after(30):
+            while True:
+                with suppress(errors.CompletionError):
+                    return await ref.complete(id, error="not found")
+                await trio.sleep(0.01)
 
 
 async def test_children_go_on_from_where_they_were_and_repeat_nothing(memory, ran, autojump_clock):

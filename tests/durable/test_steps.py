@@ -276,6 +276,59 @@ async def test_a_result_that_cannot_be_stored_says_that_the_step_happened_and_ca
         assert ((await ticket.reply()).output, ran) == ("paid", ["pay"])
 
 
+class Paid(pydantic.BaseModel):
+    id: str
+
+
+class Declined(pydantic.BaseModel):
+    id: str
+
+
+class Account(pydantic.BaseModel):
+    iban: pydantic.SecretStr | None = None
+    cents: int = pydantic.Field(0, validation_alias="amountCents")
+    note: str = pydantic.Field("", exclude=True)
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "named"),
+    [
+        (list[Paid | Declined], [Paid(id="1"), Declined(id="1")], "Declined would come back as a Paid"),
+        (Account, Account(iban="hunter2"), "iban"),
+        (Account, Account(note="hunter2"), "note"),
+        (dict[str, Account], {"a": Account(amountCents=5)}, "cents"),
+    ],
+)
+async def test_a_value_that_json_would_change_is_refused(hint, value, named, memory, autojump_clock):
+    async def give():
+        return value
+
+    async def take(input, ctx):
+        await ctx.step("give", give)
+
+    async def run(input, ctx):
+        await ctx.step("give", give)
+
+    give.__annotations__, take.__annotations__ = {"return": hint}, {"input": hint}
+    async with ref_to(flow(run, lr.Workflow("take", take)), memory) as ref:
+        said = str(await failure(await ref.submit("go")))
+        assert ("did happen" in said, named in said, "hunter2" in said) == (True, True, False)
+        if not isinstance(value, list):
+            with pytest.raises(errors.InvalidArgumentError, match=named):
+                await ref.submit(value, loop="take")
+
+
+@pytest.mark.parametrize(
+    "input", [Declined(id="1"), {"id": "1"}, lr.Text('{"id": "1"}'), lr.UserMessage('{"id": "1"}')]
+)
+async def test_an_input_of_any_form_is_read_as_the_workflows_type(input, memory):
+    async def take(input: Paid, ctx):
+        return repr(input)
+
+    async with ref_to(flow(take), memory) as ref:
+        assert (await (await ref.submit(input)).reply()).output == "Paid(id='1')"
+
+
 async def test_a_stored_result_that_no_longer_fits_is_an_error_and_never_a_rerun(memory, ran, autojump_clock):
     def rig(hint):
         async def pay():
@@ -390,6 +443,7 @@ async def test_a_steps_id_is_safe_in_a_url_and_differs_between_turns_and_names(m
     [
         (lambda: lr.Workflow("w", lambda input, ctx: 1), "async function"),
         (lambda: lr.Workflow("w", nothing), r"\(input, ctx\)"),
+        (lambda: lr.Workflow("w", swapped), "input first"),
         (lambda: lr.tool(durable=True, name="t")(lambda: 1), "async function"),
         (lambda: lr.Rig(lr.Workflow("w", nothing_of_two, delegates=["x"])), "no loop"),
         (lambda: lr.Hustle("h", model="loop", instructions="", tools=[lr.tool(durable=True)(nothing)]), "durable"),
@@ -401,4 +455,8 @@ def test_a_bad_definition_is_refused(define, said):
 
 
 async def nothing_of_two(input, ctx):
+    pass
+
+
+async def swapped(ctx: lr.ToolContext, input: str):
     pass

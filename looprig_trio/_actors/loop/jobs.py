@@ -134,7 +134,7 @@ class FunctionJob(TurnJob[T]):
         if self._ctx.durable is not None:
             self._ctx.durable.stop(spare_steps=True)
         if not self.began or self._can_start_afresh():
-            self.cancel_own_task()
+            super().cancel()
 
     def _can_start_afresh(self) -> bool:
         return self._ctx.durable is not None and self._ctx.durable.was_stopped

@@ -7,9 +7,9 @@ from ..._base.kinds import TurnFailureReason as Failure
 from ..._base.logs import log
 from ..._base.text import clip, size_of
 from ..._jobs.context import CallScope
-from ..._jobs.durable.run import failed_steps
+from ..._jobs.durable.methods import failed_steps
 from ..._rig.definitions import Workflow, input_of, shape_of
-from ..._rig.stored import json_of, value_of
+from ..._rig.stored import check_comes_back, json_of, value_of
 from ..._state.commands import WorkflowFailed, WorkflowReturned
 from ..._state.wants import Facts, Stage
 from ...errors import LooprigError, OutcomeUnknownError, find
@@ -33,8 +33,9 @@ class WorkflowJob(FunctionJob[WorkflowReturned | WorkflowFailed]):
         if site.env.workspace is not None:
             await site.env.workspace.ready()
             await site.env.workspace.settled()
+        message = site.state.inputs[self._turn.turn_id].accepted.message
         try:
-            input = input_of(workflow, site.state.inputs[site.turn_id or ""].accepted.message)
+            input = input_of(workflow, message)
         except ValueError as error:
             problem = f"the input does not fit the workflow {workflow.name!r}: {error}"
             return WorkflowFailed(Failure.INVALID_INPUT, clip(problem, _DETAIL_BYTES))
@@ -45,6 +46,7 @@ class WorkflowJob(FunctionJob[WorkflowReturned | WorkflowFailed]):
             if (size := size_of(text := json_of(result))) > ctx.limits.input_bytes:
                 raise ValueError(f"it is {size:,} bytes, and Limits.input_bytes is {ctx.limits.input_bytes:,}")
             value_of(text, shape_of(workflow))  # now, while a retry after a deploy can still mend it
+            check_comes_back(result, text, shape_of(workflow))
         except ValueError as error:
             problem = f"the workflow {workflow.name!r} ran to its end, but its result cannot be its answer: {error}"
             return WorkflowFailed(Failure.INVALID_OUTPUT, clip(problem, _DETAIL_BYTES))

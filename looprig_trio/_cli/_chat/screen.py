@@ -28,7 +28,6 @@ class Screen:
         self._offset = 0
         self.failed = False
         self.stored_as: str | None = None  # the session's id, unless nothing is kept
-        self._unknown: set[str] = set()
 
     def show(self, event: ev.Event) -> None:
         if not isinstance(event, ev.LoopEvent | ev.LiveEvent):
@@ -89,10 +88,6 @@ class Screen:
 
     def _show_step(self, who: str, event: ev.StepEvent) -> None:
         status = event.status if isinstance(event, ev.StepEnded) else None
-        if status is ev.StepStatus.UNKNOWN:
-            self._unknown.add(event.step_id)
-        elif status is not None:
-            self._unknown.discard(event.step_id)
         if isinstance(event, ev.StepStarted):
             self.note(f"{who}→ {gist(event)}", "cyan", width=2000)
         elif event.kind is ev.StepKind.APPROVAL and isinstance(event, ev.StepEnded):
@@ -107,7 +102,7 @@ class Screen:
         if (id := self.stored_as) is None:
             yield "To be able to retry, pass --store."
             return
-        for step_id in filter(self._unknown.__contains__, failure.step_ids):
+        for step_id in failure.unknown_steps:
             command = shlex.join(["looprig", "complete", id, step_id])
             yield f"First settle the unknown step: {command} JSON if it happened, or with --error WHY if it did not."
         route = f"/sessions/{quote(id, safe='')}/inputs/{quote(failure.turn_id, safe='')}/retry"

@@ -14,6 +14,7 @@ import trio
 
 from ..._base.interrupts import protected
 from ..._state.data import Function
+from ..._state.step_ends import is_unsettled
 from ...errors import SessionError
 from ...protocols.bridge import FunctionTasks
 from ..jobs import Job
@@ -22,6 +23,7 @@ from ..site import Site
 _FEW_TASKS = 64  # so few are looked over at once. More have to be quiet for a while, or the cost would be quadratic
 _PAUSE_PER_TASK, _LONGEST_PAUSE = 0.0002, 5
 _LAST = math.inf  # the position of what goes on only after every outcome that is awaited
+_UNSETTLED = 2**62  # before that, so that a retry which is bound to fail starts nothing
 
 
 class _Waiter(NamedTuple):
@@ -47,6 +49,7 @@ class Outcomes:
         self._ready: list[tuple[float, str]] = []  # a heap of the waiters that can be released, by position
         self._inherited = self._seen = len(function.ended)
         self._next = 0
+        self._reached = 0  # the last of the inherited positions that the function has had
         self._given: set[str] = set()
         self._last_receiver: object = None
         self._nap = trio.CancelScope()
@@ -59,7 +62,8 @@ class Outcomes:
             self._give(id, task)  # at once, so that one step's end and the next one's start share a commit
             self._site.session.hub.linger()
             return
-        await self._queue(id, tasks, step.position if has_outcome else _LAST if step.may_reopen else None)
+        reopens_at = _UNSETTLED if is_unsettled(self._function, id) else _LAST
+        await self._queue(id, tasks, step.position if has_outcome else reopens_at if step.may_reopen else None)
 
     async def catch_up(self, id: str, tasks: FunctionTasks) -> None:
         """Hold back a step that is about to start, since a stored outcome may yet have the function cancel it."""
@@ -117,8 +121,10 @@ class Outcomes:
         step, self._last_receiver = self._function.steps.get(id), task
         if step is not None and step.end is not None and not step.withdrawn:
             self._given.add(id)
-            if step.position >= self._inherited:  # what it has not asked for by now, a deploy has dropped
-                self._next = max(self._next, self._inherited)
+            if step.position < self._inherited:
+                self._reached = max(self._reached, step.position)
+            else:  # what it has passed by now, a deploy has dropped
+                self._next = max(self._next, self._reached)
 
     def _first_ready(self) -> str | None:
         ended, steps = self._function.ended, self._function.steps
@@ -128,7 +134,7 @@ class Outcomes:
         self._seen = len(ended)
         while self._ready:
             position, id = self._ready[0]
-            if id in self._waiters and (position == _LAST or (steps[id].end and steps[id].position == position)):
+            if id in self._waiters and (position >= _UNSETTLED or (steps[id].end and steps[id].position == position)):
                 return id
             heapq.heappop(self._ready)
         return None

@@ -4,7 +4,7 @@ import contextvars
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -12,17 +12,27 @@ from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.kinds import StepStatus
 from ..._base.logs import log
 from ..._base.text import clip, size_of
-from ..._rig.stored import is_async, json_of
+from ..._rig.schema import Shape
+from ..._rig.stored import check_comes_back, is_async, json_of
 from ..._state.commands import EndStep
+from ..._state.data import Step
 from ..._state.step_ends import CUT_OFF
 from ...errors import OutcomeUnknownError, ToolError
 from ...errors._base import safe_text
-from ...event import StepStarted
 from ...protocols import StepAttempt
 from ..jobs import Job
 from ..site import Environment
 
 _ERROR_BYTES = 4096
+
+
+class StepWork(NamedTuple):
+    """What was given to `ctx.step`, with the `shape` of the function's return type."""
+
+    call: partial[Any]
+    shape: Shape | None
+    retries: int
+    timeout: float | None
 
 
 class StepCall(Job[Any]):
@@ -31,21 +41,13 @@ class StepCall(Job[Any]):
     `started` is the record of this try, and `reported` is set at its end.
     """
 
-    def __init__(
-        self,
-        env: Environment,
-        attempt: StepAttempt,
-        call: partial[Any],
-        timeout: float | None,
-        started: StepStarted | None,
-        *,
-        may_retry: bool,
-    ) -> None:
-        self.started, self._may_retry = started, may_retry
+    def __init__(self, env: Environment, attempt: StepAttempt, work: StepWork, step: Step) -> None:
+        call, self._shape, retries, timeout = work
+        self.started, self._may_retry = step.start, step.failures < retries
         self._env, self._attempt, self._context, self.reported = env, attempt, contextvars.copy_context(), trio.Event()
         self._needs_a_thread = not is_async(call)
-        work, name, id = partial(self._observed, call), attempt.name, attempt.step_id
-        super().__init__(env.jobs, "step", name, Phase.LOOP_DRAIN, work, self._tell, id=id, timeout=timeout)
+        run, name, id = partial(self._observed, call), attempt.name, attempt.step_id
+        super().__init__(env.jobs, "step", name, Phase.LOOP_DRAIN, run, self._tell, id=id, timeout=timeout)
 
     @property
     def may_have_run(self) -> bool:
@@ -81,6 +83,7 @@ class StepCall(Job[Any]):
             return EndStep(self.id, StepStatus.NOT_STARTED)
         if self.overran:
             status, why = StepStatus.UNKNOWN, f"it timed out after {self._timeout:g} s"
+            why += ", and its thread may still be running" if self._needs_a_thread else ""
         elif self.cancelled or _is_a_cancellation(self.error):
             # An exception while it is being cancelled is likely to come of that, and says nothing about the effect.
             return EndStep(self.id, StepStatus.UNKNOWN, error=CUT_OFF)
@@ -97,6 +100,7 @@ class StepCall(Job[Any]):
         limit = self._env.limits.step_result_bytes
         try:
             if (size := size_of(text := json_of(self.result))) <= limit:
+                check_comes_back(self.result, text, self._shape)
                 return EndStep(self.id, StepStatus.OK, text)
             why = f"it is {size:,} bytes, and Limits.step_result_bytes is {limit:,}"
         except Exception as error:

@@ -1,17 +1,36 @@
 """The tasks of a durable function that runs on Trio. `aio` has the same for asyncio."""
 
-from collections.abc import Container
+from collections.abc import Container, Coroutine
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import trio
+from trio.lowlevel import Task
 
 _PASSES_TO_SETTLE = 10
 
 
 class TrioTasks:
-    """The `FunctionTasks` of the function that runs in the current task."""
+    """The `FunctionTasks` of the function that runs in the current task, until `close`.
+
+    It has the tasks that the function starts begin in that order, as asyncio's do. Trio leaves that to chance, so a
+    rerun would let other tasks past a limiter than the first run did, and come to another winner.
+    """
 
     def __init__(self) -> None:
         self._root = trio.lowlevel.current_task()
+        self._last_has_begun = trio.Event()
+        self._last_has_begun.set()
+        self._owners = _watcher().owners
+        self._owners[self._root] = self
+
+    def close(self) -> None:
+        self._owners.pop(self._root, None)
+
+    def adopt(self, task: Task) -> None:
+        """Put a new task behind those that the function has started before it."""
+        self._owners[task], earlier, self._last_has_begun = self, self._last_has_begun, trio.Event()
+        task.coro = _begin_after(earlier, self._last_has_begun, task.coro)  # type: ignore[assignment]
 
     def caller(self) -> object:
         return trio.lowlevel.current_task()
@@ -29,7 +48,36 @@ class TrioTasks:
 
     async def settle(self) -> None:
         for _ in range(_PASSES_TO_SETTLE):
-            await trio.lowlevel.checkpoint()
+            await self._last_has_begun.wait()
 
     def are_abandoned(self) -> bool:
         return False
+
+
+async def _begin_after(earlier: trio.Event, has_begun: trio.Event, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    if not earlier.is_set():
+        with trio.CancelScope(shield=True):  # a task that is cancelled still runs to its first checkpoint
+            await earlier.wait()
+    has_begun.set()
+    return await coroutine
+
+
+class _Watcher(trio.abc.Instrument):
+    """Tells each durable function of the tasks that are started in its nurseries."""
+
+    def __init__(self) -> None:
+        self.owners: WeakKeyDictionary[Task, TrioTasks] = WeakKeyDictionary()
+
+    def task_spawned(self, task: Task) -> None:
+        if task.parent_nursery is not None and (owner := self.owners.get(task.parent_nursery.parent_task)) is not None:
+            owner.adopt(task)
+
+
+_watchers: trio.lowlevel.RunVar[_Watcher | None] = trio.lowlevel.RunVar("looprig_trio.durable", default=None)
+
+
+def _watcher() -> _Watcher:
+    if (watcher := _watchers.get()) is None:
+        _watchers.set(watcher := _Watcher())
+        trio.lowlevel.add_instrument(watcher)
+    return watcher
