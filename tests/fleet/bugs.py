@@ -137,12 +137,12 @@ BUGS = [
         "site.session.hub.when_stored(lambda: job.cancel() if self._is_stopping() else job.start())",
         "job.start()",
         "a step that is not idempotent runs once",
-        first_seed=3942,
+        first_seed=8457,
     ),
     bug(
         "durable: a rerun gets its outcomes in any order",
         "_jobs/durable/outcomes.py",
-        " and step.position == self._advance() and not self._ready and self._last_receiver in (task, None):",
+        " and step.position == self._advance() and is_alone:",
         ":",
         "each run takes the branches",
     ),
@@ -156,8 +156,8 @@ BUGS = [
     bug(
         "durable: a rerun writes its values again",
         "_state/values.py",
-        "> stored.get(digest, 0)]",
-        "> 0]",
+        "> stored.get(digest, 0))",
+        "> 0)",
         "a rerun puts no old one back",
     ),
     bug(

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from fleet.judge import IN_TIME, TAKEOVER_SECONDS, Judge, is_refusal
 from fleet.notes import MOST_SKEW
-from fleet.orders import CLOCK, PATIENCE, TICK_SECONDS
+from fleet.orders import CLOCK, PATIENCE, STEP_TIMEOUT, TICK_SECONDS
 from looprig_trio import event as ev
 from looprig_trio.testing._story import UNIX_TIME_AT_START
 
@@ -178,6 +178,14 @@ class OrderJudge(Judge):
                 is_late = self._is_late(input.session, step.reached, due, woke) and not input.failures
                 if woke < due - 2 * MOST_SKEW or is_late:
                     yield input.session, f"{what} was due at {due:.1f} s, and ended at {woke:.1f} s"
+
+    def rule_step_timeout(self):
+        """a step is cancelled at its timeout, unless its process cannot run"""
+        for input, step, what in self._steps():
+            for each in step.tries:
+                is_over = each.returned is not None and each.returned > each.began + STEP_TIMEOUT
+                if is_over and not self._notes.was_troubled(each.process, each.began, each.returned):
+                    yield input.session, f"{what} returned after {each.returned - each.began:.1f} s"
 
     def rule_ticks(self):
         """a schedule goes on giving inputs"""

@@ -10,7 +10,7 @@ from looprig_trio import errors
 PATIENCE = 8  # seconds that a wait lasts
 CLOCK = "clock"  # the session that has the schedules
 TICK_SECONDS = 10
-_TIMEOUT = 3
+STEP_TIMEOUT = 3
 _OF_STEPS = errors.StepError, errors.OutcomeUnknownError, errors.TurnFailedError
 
 PARTS = {
@@ -128,13 +128,13 @@ class Run:
         this.has_acted = not mishap or self._random.random() < 0.5
         if mishap == "loses touch":
             raise errors.OutcomeUnknownError("no answer")
-        await trio.sleep(2 * _TIMEOUT if mishap else self._random.choice([0, 0, 1.5]))
-        this.returned = trio.current_time()
+        await trio.sleep(2 * STEP_TIMEOUT if mishap else self._random.choice([0, 0, 1.5]))
+        this.has_acted, this.returned = True, trio.current_time()  # after a freeze, even one that hangs can come here
         return this.result
 
     async def _charge(self, step):
         mishaps = [None] * 15 + ["fails", "loses touch", "hangs"]
-        return await self._ctx.step(step.name, self._work, step, [*self._sights], mishaps, timeout=_TIMEOUT)
+        return await self._ctx.step(step.name, self._work, step, [*self._sights], mishaps, timeout=STEP_TIMEOUT)
 
     async def _attempt(self, step):
         try:
@@ -145,7 +145,7 @@ class Run:
             return "failed"
 
     async def _fetch(self, step):
-        mishaps, options = [None] * 6 + ["fails", "hangs"], {"idempotent": True, "retries": 2, "timeout": _TIMEOUT}
+        mishaps, options = [None] * 6 + ["fails", "hangs"], {"idempotent": True, "retries": 2, "timeout": STEP_TIMEOUT}
         try:
             return await self._ctx.step(step.name, self._work, step, [*self._sights], mishaps, **options)
         except _OF_STEPS:
