@@ -16,7 +16,7 @@ from .._base.values import Values
 from .._rig.limits import Limits
 from .._rig.stored import changes_of
 from .._state.commands import WriteValues
-from .._state.values import digest_of_write, new_writes
+from .._state.values import digest_of_write
 from ..errors import InvalidStepError
 from ..event import ToolProgress
 from ..protocols._access import Grant
@@ -114,30 +114,34 @@ class CallScope(LoopScope):
         return await self.site.session.run_hustle(name, input, self.site.turn_id, self.call_id, **options)
 
     async def submit(self, input: Any, *, delay: float = 0, name: str | None = None) -> Any:
+        run = self._run_that_calls()
         if self.durable is not None and name is None:
             raise InvalidStepError("in a durable function, ctx.submit needs a name=, by which a rerun knows it")
-        if self.durable is not None and name is not None and not self.durable.is_in_a_step():
-            await self.durable.take_name(name, is_submit=True)
+        if run is not None and name is not None:
+            await run.take_name(name, is_submit=True)
         self._submitted += name is None
         input_id = submitted_id(self.call_id, name or self._submitted)  # the same when the call runs again
-        return await self.site.session.submit_from_tool(self.site, input_id, input, delay)
+        async with run.writing() if run else nullcontext():
+            return await self.site.session.submit_from_tool(self.site, input_id, input, delay)
 
     async def set_values(self, /, **values: Any) -> None:
-        site, run, command = (
-            self.site,
-            self.durable,
-            WriteValues(self.site.turn_id or "", self.call_id, changes_of(values)),
-        )
+        site, run = self.site, self._run_that_calls()
+        command = WriteValues(site.turn_id or "", self.call_id, changes_of(values))
         await trio.lowlevel.checkpoint_if_cancelled()
-        if not (self.in_hustle or (run and run.is_in_a_step())):  # no rerun comes to those again
+        if run is not None:
+            await run.check_running()
+        if run is self.durable and not self.in_hustle:  # no rerun comes to a step's or a hustle's write again
             made, digests = self._writes or Counter(), list(map(digest_of_write, command.changes))
             command.made = {digest: made[digest] + 1 for digest in digests}
             made.update(digests)
             self._writes = made
-            if run is not None:
-                await (run.before_a_write() if new_writes(site.state, command) else run.check_running())
-        site.session.loops.decide(site.loop.id, command)
-        await site.session.hub.wait_stored()
+        async with run.writing() if run else nullcontext():
+            site.session.loops.decide(site.loop.id, command)
+            await site.session.hub.wait_stored()
+
+    def _run_that_calls(self) -> DurableRun | None:
+        """The run, if the caller is its function and not one of its steps."""
+        return None if self.durable is None or self.durable.is_in_a_step() else self.durable
 
     async def run_in_thread(self, fn: Callable[[], T]) -> T:
         job = current_job.get()

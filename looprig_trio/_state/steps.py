@@ -17,7 +17,7 @@ from ..messages import ToolCall, ToolResult
 from . import records, step_ends
 from .children import delegate
 from .commands import BeginStep, Delegate, EndStep
-from .data import Events, Function, LoopState, State, Step, Verdict
+from .data import Events, Function, LoopState, State, Step, Turn, Verdict
 
 
 class Begun(StrEnum):
@@ -113,11 +113,17 @@ def _ask(
     agent, child_id, message = command.child
     events, refusal = delegate(state, loop, Delegate(started.turn_id, id, child_id, wait=True, is_new=True), limits)
     if isinstance(refusal, SessionError):
-        if refusal.kind is SessionErrorKind.LOOP_QUOTA_EXCEEDED and StepKind.ASK in function.open.values():
+        if refusal.kind is SessionErrorKind.LOOP_QUOTA_EXCEEDED and _has_busy_children(state, function):
             return [], Begun.TRY_LATER
         return [started, *events, ev.StepEnded(**tags, status=StepStatus.FAILED, error=str(refusal))], Begun.WAIT
     accepted = ev.InputAccepted(loop=agent, loop_id=child_id, parent_call=id, input_id=id, message=message)
     return [started, *events, *records.loop_started(state, agent, child_id, id, loop.id), accepted], Begun.WAIT
+
+
+def _has_busy_children(state: State, function: Function) -> bool:
+    """Those that it has withdrawn count too, until they have stopped."""
+    asked = (state.loops[id].parent_call for id in state.busy)
+    return StepKind.ASK in function.open.values() or any(id in function.steps for id in asked)
 
 
 def end(state: State, command: EndStep) -> Events:
@@ -147,12 +153,20 @@ def why_not_open(state: State, id: str, limits: Limits) -> CompletionError | Non
             is_fatal = id in getattr(found[0].end, "step_ids", ())  # if it is `ok`, it was settled with a misfit
             is_unknown = step.end is not None and step.end.status in [StepStatus.UNKNOWN, *[StepStatus.OK] * is_fatal]
             is_open, problem = is_unknown or _was_cut_off(state, function, id), "is a step whose outcome is not unknown"
-        else:  # a wait that a failure has withdrawn opens again with the retry
-            may_open = id in function.open or (not step.end and (step.may_reopen or found[0].end is not None))
+        else:
+            may_open = id in function.open or _opens_with_a_retry(state, found[0], id, step)
             is_open, problem = step.kind is StepKind.RECEIVE and may_open, "is no ctx.receive that waits for a value"
         if is_open:
             return None
     return CompletionError(CompletionErrorKind.NOT_OPEN, id, problem)
+
+
+def _opens_with_a_retry(state: State, turn: Turn, id: str, step: Step) -> bool:
+    """Whether a failure has withdrawn a wait, or the wait has failed its turn and the retry is on its way."""
+    if step.end is None:
+        return step.may_reopen or turn.end is not None
+    is_requeued = state.inputs[turn.id].turn_id is None and id in getattr(turn.end, "step_ids", ())
+    return step.end.status is not StepStatus.OK and (step.may_reopen or is_requeued)
 
 
 def _was_cut_off(state: State, function: Function, id: str) -> bool:

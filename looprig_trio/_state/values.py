@@ -23,21 +23,15 @@ def set_values(state: State, command: SetValues, limits: Limits) -> Verdict:
 
 
 def write_values(state: State, command: WriteValues, limits: Limits) -> Verdict:
-    """Take a call's write, unless the call is over."""
+    """Take a call's write, less each key and value that an earlier run has written as often as this one has."""
     if command.made is None:
         return _change(state, command.changes, limits)
-    if (new := new_writes(state, command)) is None:
-        return [], ToolError("Not set: the call is over.")
-    return _change(state, new, limits, turn_id=command.turn_id, call_id=command.call_id)
-
-
-def new_writes(state: State, command: WriteValues) -> ev.ValueChanges | None:
-    """A call's changes, less each key and value that an earlier run has written as often as this one has."""
     turn = state.turns.get(command.turn_id)
     if turn is None or (call := turn.calls.get(command.call_id)) is None or call.result is not None:
-        return None
-    made, stored = command.made or {}, call.writes or {}
-    return tuple(each for each in command.changes if made[digest := digest_of_write(each)] > stored.get(digest, 0))
+        return [], ToolError("Not set: the call is over.")
+    made, stored = command.made, call.writes or {}
+    new = tuple(each for each in command.changes if made[digest := digest_of_write(each)] > stored.get(digest, 0))
+    return _change(state, new, limits, turn_id=command.turn_id, call_id=command.call_id)
 
 
 def _change(state: State, changes: ev.ValueChanges, limits: Limits, **source: Any) -> Verdict:

@@ -100,11 +100,11 @@ def _hosted_step(fn: Callable[..., Any]) -> Any:
     return hosted
 
 
-def _wait(name: str) -> Callable[..., Awaitable[Any]]:
-    async def wait(handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
-        return await as_caller(partial(_cross, handle, name, *args, **kwargs))
+def _as_caller(name: str) -> Callable[..., Awaitable[Any]]:
+    async def method(handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        return for_asyncio(await as_caller(partial(_cross, handle, name, *args, **kwargs)))
 
-    return wait
+    return method
 
 
 def _start_task(handle: Handle, fn: Callable[[], Awaitable[object]], **options: Any) -> None:
@@ -139,7 +139,8 @@ _BY_HAND: dict[str, object] = {
     "start_task": _start_task,
     "progress": _progress,
 }
-_OF_A_CALL = {"step": _step, **{name: _wait(name) for name in ("sleep", "approval", "receive", "ask")}}
+_OF_A_CALL = {name: _as_caller(name) for name in ("sleep", "approval", "receive", "ask", "set_values", "submit")}
+_OF_A_CALL["step"] = _step
 
 
 def _passed_on(name: str, member: object) -> object:

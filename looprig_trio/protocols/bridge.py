@@ -19,11 +19,14 @@ carrier = trio.lowlevel.RunVar[Callable[..., Awaitable[Any]] | None]("carrier", 
 class FunctionTasks(Protocol):
     """The tasks of one run of a durable function, as its event loop knows them. The methods are called on Trio."""
 
-    def caller(self) -> object:
-        """The task that has made the current call of a `ctx` method."""
+    def caller(self) -> int:
+        """The number of the task that has called the current `ctx` method. The numbers have one order on every run."""
 
-    def are_all_in(self, waiting: Container[object]) -> bool:
-        """Whether each task is one of `waiting`, or only waits for other such tasks to end."""
+    def are_all_in(self, waiting: Container[int]) -> bool:
+        """Whether each task is one of `waiting`, or only waits for other such tasks to end, with no deadline."""
+
+    def others_can_run(self) -> bool:
+        """Whether the caller would overtake a task that is ready to run, if it went on at once."""
 
     async def settle(self) -> None:
         """Give the tasks enough turns to act on an outcome, such as by cancelling the losers of a race."""

@@ -3,7 +3,9 @@
 import asyncio
 import dataclasses
 import threading
-from contextlib import suppress
+import time
+from collections import deque
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
 import pytest
@@ -84,13 +86,40 @@ async def in_a_task_that_is_awaited_later(first, second):
     await tasks[0]
 
 
+async def in_a_gather_that_is_awaited_later(first, second):
+    later = asyncio.gather(second)
+    await first
+    await later
+
+
+async def in_nested_collections(first, second):
+    tasks = deque([{"work": ("name", asyncio.create_task(second))}])
+    await first
+    await tasks[0]["work"][1]
+
+
+async def in_a_context_manager(first, second):
+    @asynccontextmanager
+    async def in_the_background():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(second)
+            yield
+
+    async with in_the_background():
+        await first
+
+
+HELD_OUT_OF_SIGHT = [in_a_gather_that_is_awaited_later, in_nested_collections, in_a_context_manager]
+
+
 async def in_wait(*awaitables):
     await asyncio.wait(map(asyncio.create_task, awaitables))
 
 
 @on_asyncio
 @pytest.mark.parametrize(
-    "both", [asyncio.gather, in_a_group, beside_the_body, in_a_task_that_is_awaited_later, in_wait]
+    "both",
+    [asyncio.gather, in_a_group, beside_the_body, in_a_task_that_is_awaited_later, in_wait, *HELD_OUT_OF_SIGHT],
 )
 async def test_a_session_parks_only_once_every_task_waits(both):
     worked = asyncio.Event()
@@ -118,13 +147,37 @@ async def under_timeout(awaitable):
         await awaitable
 
 
+async def on_a_stack(awaitable):
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(asyncio.timeout(0.15))
+        await awaitable
+
+
+async def in_a_generator(awaitable):
+    async def values():
+        async with asyncio.timeout(0.15):
+            value = await awaitable
+        yield value
+
+    await anext(values())
+
+
+async def beside_a_thread(awaitable):
+    thread, task = asyncio.get_running_loop().run_in_executor(None, time.sleep, 0.15), asyncio.create_task(awaitable)
+    await asyncio.wait([thread, task], return_when=asyncio.FIRST_COMPLETED)
+    task.cancel()
+
+
 async def under_wait(awaitable):
     await asyncio.wait([task := asyncio.create_task(awaitable)], timeout=0.15)
     task.cancel()
 
 
 @on_asyncio
-@pytest.mark.parametrize("limited", [under_timeout, partial(asyncio.wait_for, timeout=0.15), under_wait])
+@pytest.mark.parametrize(
+    "limited",
+    [under_timeout, partial(asyncio.wait_for, timeout=0.15), under_wait, on_a_stack, in_a_generator, beside_a_thread],
+)
 async def test_a_wait_under_a_deadline_is_not_parked_and_is_withdrawn_by_it(limited):
     async def fn(input, ctx):
         with suppress(TimeoutError):
@@ -258,3 +311,26 @@ async def test_one_steps_end_and_the_next_ones_start_share_a_commit(monkeypatch)
     async with aio.open_runtime(rig_of(fn), store=lr.MemoryStore(), instruments=[commits := Commits()]) as runtime:
         await runtime.ref("s").ask("go")
     assert commits[2:5] == [["StepStarted"], ["StepEnded", "StepStarted"], ["StepEnded", "TurnDone"]]
+
+
+@on_asyncio
+async def test_tasks_that_write_come_to_a_lock_in_the_same_order():
+    orders, store = [], lr.MemoryStore()
+
+    async def fn(input, ctx):
+        order = []
+
+        async def write(number):
+            await ctx.set_values(**{str(number): True})
+            order.append(number)
+
+        await asyncio.gather(*map(write, range(8)))
+        orders.append(order)
+        await ctx.receive("never")
+
+    for _ in range(3):
+        async with aio.open_runtime(rig_of(fn), store=store) as runtime:
+            await runtime.ref("s").submit("go")
+            await status_once(runtime.ref("s"), is_parked)
+            await runtime.ref("s").interrupt()
+    assert orders == [list(range(8))] * 3

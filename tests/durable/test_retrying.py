@@ -318,3 +318,21 @@ async def test_a_long_past_is_forgotten_but_not_the_turns_that_failed(memory, ra
         assert (await ref.ticket(ticket.id).reply()).text == "read 0"
         assert (await ref.ask("1", key="1")).output == "read 1"
         assert (len(await ref.history()), len(ran), (await runtime.verify("s")).ok) == (280, 141, True)
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+async def test_a_value_is_kept_for_a_wait_that_a_retry_will_open_again(is_queued, memory, autojump_clock):
+    async def fn(input, ctx):
+        await trio.sleep(2)
+        return None if input == "other" else await ctx.receive("value", timeout=5)
+
+    async with ref_to(flow(fn), memory) as ref:
+        ticket = await ref.submit("go")
+        step_id = (await failure(ticket)).cause.step_id
+        with pytest.raises(errors.CompletionError):
+            await ref.complete(step_id, "late")
+        if is_queued:
+            await ref.submit("other")
+        await ticket.retry()
+        await ref.complete(step_id, 7)
+        assert (await ticket.reply()).output == 7

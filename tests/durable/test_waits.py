@@ -419,3 +419,18 @@ async def test_many_waits_side_by_side_park_and_all_come_back(count, memory, aut
         await trio.sleep(200)
         assert ((status := await ref.status()).holder, len(status.waits)) == (None, count)
         assert (await ticket.reply()).text == "all"
+
+
+async def test_a_child_that_was_just_withdrawn_does_not_use_up_the_quota(memory, autojump_clock):
+    async def kid(input, ctx):
+        await ctx.sleep("think", 100)
+        return input
+
+    async def fn(input, ctx):
+        with trio.move_on_after(1):
+            await ctx.ask("slow", "kid", "first")
+        return (await ctx.ask("fallback", "kid", "second")).text
+
+    rig = lr.Rig(lr.Workflow("w", fn, delegates=["kid"]), lr.Workflow("kid", kid), limits=lr.Limits(busy_children=1))
+    async with ref_to(rig, memory) as ref:
+        assert (await ref.ask("go")).output == "second"

@@ -170,9 +170,9 @@ def test_a_rerun_has_the_winner_of_the_first_run_unless_the_function_dawdles(daw
         store, winners, decided = lr.MemoryStore(), [], trio.Event()
 
         async def branch(ctx, name):
-            await ctx.sleep(name, 1)
+            await ctx.sleep(name, {"a": 1, "b": 2}[name])
             if dawdles:
-                await trio.sleep(1)
+                await trio.sleep({"a": 2, "b": 1.5}[name])
 
         async def race(input: str, ctx: lr.ToolContext) -> None:
             winners.append(await first_of(a=partial(branch, ctx, "a"), b=partial(branch, ctx, "b")))

@@ -1,13 +1,14 @@
 """Handing a durable function its outcomes one at a time, in the order in which they are stored.
 
 Each run does so, the first too, and lets the function act on one outcome before it gets the next. So a race has the
-same winner on every run, whichever task the scheduler starts first.
+same winner on every run.
 """
 
 import heapq
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import trio
@@ -22,12 +23,13 @@ from ..site import Site
 
 _FEW_TASKS = 64  # so few are looked over at once. More have to be quiet for a while, or the cost would be quadratic
 _PAUSE_PER_TASK, _LONGEST_PAUSE = 0.0002, 5
+_FIRST = -1  # the position of a task that has made a write
 _LAST = math.inf  # the position of what goes on only after every outcome that is awaited
 _UNSETTLED = 2**62  # before that, so that a retry which is bound to fail starts nothing
 
 
 class _Waiter(NamedTuple):
-    task: object
+    task: int
     released: trio.Event
 
 
@@ -39,26 +41,30 @@ class Outcomes:
     """
 
     _pump: Job[None] | None = None
+    _is_closed = False
 
     def __init__(
         self, site: Site, job: Job[Any], function: Function, running: dict[str, Any], on_rest: Callable[[], object]
     ) -> None:
         self._site, self._job, self._function, self._running, self._on_rest = site, job, function, running, on_rest
         self._waiters: dict[str, _Waiter] = {}
-        self._resting: set[object] = set()
+        self._resting: set[int] = set()
         self._ready: list[tuple[float, str]] = []  # a heap of the waiters that can be released, by position
         self._inherited = self._seen = len(function.ended)
         self._next = 0
         self._reached = 0  # the last of the inherited positions that the function has had
         self._given: set[str] = set()
-        self._last_receiver: object = None
+        self._last_receiver: int | None = None
+        self._writes = 0  # those that are under way
+        self._write_numbers = itertools.count()
         self._nap = trio.CancelScope()
 
     async def wait(self, id: str, tasks: FunctionTasks) -> None:
         """Return when the function is to have this step's outcome, or may reopen it if it is withdrawn."""
         step, task = self._function.steps[id], tasks.caller()
         has_outcome = step.end is not None and not step.withdrawn
-        if has_outcome and step.position == self._advance() and not self._ready and self._last_receiver in (task, None):
+        is_alone = self._last_receiver in (task, None) and not (self._ready or self._writes or tasks.others_can_run())
+        if has_outcome and step.position == self._advance() and is_alone:
             self._give(id, task)  # at once, so that one step's end and the next one's start share a commit
             self._site.session.hub.linger()
             return
@@ -69,6 +75,18 @@ class Outcomes:
         """Hold back a step that is about to start, since a stored outcome may yet have the function cancel it."""
         if self._advance() < self._inherited:
             await self._queue(id, tasks, _LAST)
+
+    @asynccontextmanager
+    async def writing(self, tasks: FunctionTasks) -> AsyncIterator[None]:
+        """Around a write, which takes a while on the first run and no time on a rerun. No outcome may overtake it."""
+        self._writes, number = self._writes + 1, next(self._write_numbers)
+        try:
+            yield
+        finally:
+            self._writes -= 1
+            self.changed()
+        if not self._is_closed:
+            await self._queue(f"write {tasks.caller():020} {number}", tasks, _FIRST)  # these sort as their tasks do
 
     async def _queue(self, id: str, tasks: FunctionTasks, position: float | None) -> None:
         waiter = self._waiters[id] = _Waiter(tasks.caller(), trio.Event())
@@ -102,6 +120,7 @@ class Outcomes:
 
     def close(self) -> None:
         """Stop handing out outcomes, and wake any task that has outlived the function."""
+        self._is_closed = True
         if self._pump is not None:
             self._pump.cancel()
         for waiter in self._waiters.values():
@@ -117,7 +136,7 @@ class Outcomes:
             self._next += 1
         return self._next
 
-    def _give(self, id: str, task: object) -> None:
+    def _give(self, id: str, task: int) -> None:
         step, self._last_receiver = self._function.steps.get(id), task
         if step is not None and step.end is not None and not step.withdrawn:
             self._given.add(id)
@@ -132,9 +151,10 @@ class Outcomes:
             if id in self._waiters and not steps[id].withdrawn:
                 heapq.heappush(self._ready, (steps[id].position, id))
         self._seen = len(ended)
-        while self._ready:
+        while self._ready and not self._writes:
             position, id = self._ready[0]
-            if id in self._waiters and (position >= _UNSETTLED or (steps[id].end and steps[id].position == position)):
+            is_an_outcome = _FIRST < position < _UNSETTLED
+            if id in self._waiters and (not is_an_outcome or (steps[id].end and steps[id].position == position)):
                 return id
             heapq.heappop(self._ready)
         return None

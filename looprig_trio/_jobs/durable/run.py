@@ -1,7 +1,7 @@
 """One run of a durable function, from its first line until it ends or is stopped."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, TypeVar
 
 import trio
@@ -51,10 +51,9 @@ class DurableRun:
     async def call(self, function: Callable[[], Awaitable[T]]) -> T:
         try:
             with self._scope:
-                return await function()
+                return await self._trio_tasks.run(function)
             raise self._why_stopped()
         finally:
-            self._trio_tasks.close()
             self.was_stopped |= self._job.cancelled
             self._is_over = True
             self._outcomes.close()
@@ -80,10 +79,8 @@ class DurableRun:
             await trio.lowlevel.checkpoint()
             raise self._why_stopped()
 
-    async def before_a_write(self) -> None:
-        """Hold back a write that no earlier run has made, as a new step is held back."""
-        await self._outcomes.catch_up(f"write {id(self._tasks().caller())}", self._tasks())
-        await self.check_running()
+    def writing(self) -> AbstractAsyncContextManager[None]:
+        return self._outcomes.writing(self._tasks())
 
     def _why_stopped(self) -> LooprigError:
         return closing_error() if self.site.closing else InvalidStepError("the function has been stopped")
@@ -119,8 +116,6 @@ class DurableRun:
             raise changed_kind(name, "submit", "step or wait")
         if is_submit and id in self._function.steps:
             raise changed_kind(name, self._function.steps[id].kind, "submit")
-        if is_submit and not was_submitted:
-            await self.before_a_write()
         return id
 
     async def outcome(self, command: BeginStep, work: StepWork | None = None) -> StepEnded:
