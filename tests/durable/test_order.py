@@ -247,3 +247,35 @@ async def test_a_deadline_that_is_set_later_is_not_lost_to_parking(memory, autoj
         return "gave up"
 
     assert await reruns(fn, memory) == "gave up"
+
+
+@pytest.mark.parametrize("slow_to_stop", [0, 1])
+async def test_a_loser_that_is_slow_to_stop_lets_no_outcome_overtake_its_race(slow_to_stop, memory, autojump_clock):
+    orders = set()
+
+    async def loser():
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(slow_to_stop)
+
+    async def fn(input, ctx):
+        order = []
+
+        async def race():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ctx.step, "loser", loser)
+                await ctx.sleep("winner", 1)
+                nursery.cancel_scope.cancel()
+            order.append("race")
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(race)
+            await ctx.sleep("next", 1 + slow_to_stop / 2)
+            order.append("next")
+        orders.add(tuple(order))
+        await pauses(ctx)
+
+    await reruns(fn, memory)
+    assert len(orders) == 1

@@ -355,11 +355,10 @@ BUGS = [
         "a shutdown withdraws the waits of a workflow",
         DURABLE,
         """            if not self._is_stopping():
-                self._decide(WithdrawStep(id))
-            raise
+                self._decide(WithdrawStep(command.step_id))
 """,
-        """            self._decide(WithdrawStep(id))
-            raise
+        """            self._decide(WithdrawStep(command.step_id))
+            if not self._is_stopping():
 """,
         WAITS,
         "parking and shutdown withdraw nothing",

@@ -7,8 +7,8 @@ same winner on every run.
 import heapq
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import trio
@@ -23,7 +23,7 @@ from ..site import Site
 
 _FEW_TASKS = 64  # so few are looked over at once. More have to be quiet for a while, or the cost would be quadratic
 _PAUSE_PER_TASK, _LONGEST_PAUSE = 0.0002, 5
-_FIRST = -1  # the position of a task that has made a write
+_FIRST = -1  # the position of a task that takes its turn
 _LAST = math.inf  # the position of what goes on only after every outcome that is awaited
 _UNSETTLED = 2**62  # before that, so that a retry which is bound to fail starts nothing
 
@@ -55,15 +55,15 @@ class Outcomes:
         self._reached = 0  # the last of the inherited positions that the function has had
         self._given: set[str] = set()
         self._last_receiver: int | None = None
-        self._writes = 0  # those that are under way
-        self._write_numbers = itertools.count()
+        self._holds = 0
+        self._turns = itertools.count()
         self._nap = trio.CancelScope()
 
     async def wait(self, id: str, tasks: FunctionTasks) -> None:
         """Return when the function is to have this step's outcome, or may reopen it if it is withdrawn."""
         step, task = self._function.steps[id], tasks.caller()
         has_outcome = step.end is not None and not step.withdrawn
-        is_alone = self._last_receiver in (task, None) and not (self._ready or self._writes or tasks.others_can_run())
+        is_alone = self._last_receiver in (task, None) and not (self._ready or self._holds or tasks.others_can_run())
         if has_outcome and step.position == self._advance() and is_alone:
             self._give(id, task)  # at once, so that one step's end and the next one's start share a commit
             self._site.session.hub.linger()
@@ -76,17 +76,20 @@ class Outcomes:
         if self._advance() < self._inherited:
             await self._queue(id, tasks, _LAST)
 
-    @asynccontextmanager
-    async def writing(self, tasks: FunctionTasks) -> AsyncIterator[None]:
-        """Around a write, which takes a while on the first run and no time on a rerun. No outcome may overtake it."""
-        self._writes, number = self._writes + 1, next(self._write_numbers)
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Hand out nothing during what takes a while on the first run, and no time on a rerun. Then `take_turn`."""
+        self._holds += 1
         try:
             yield
         finally:
-            self._writes -= 1
+            self._holds -= 1
             self.changed()
+
+    async def take_turn(self, tasks: FunctionTasks) -> None:
+        """Go on once the other tasks are blocked, and before any further outcome. The oldest task is the first."""
         if not self._is_closed:
-            await self._queue(f"write {tasks.caller():020} {number}", tasks, _FIRST)  # these sort as their tasks do
+            await self._queue(f"turn {tasks.caller():020} {next(self._turns)}", tasks, _FIRST)
 
     async def _queue(self, id: str, tasks: FunctionTasks, position: float | None) -> None:
         waiter = self._waiters[id] = _Waiter(tasks.caller(), trio.Event())
@@ -151,7 +154,7 @@ class Outcomes:
             if id in self._waiters and not steps[id].withdrawn:
                 heapq.heappush(self._ready, (steps[id].position, id))
         self._seen = len(ended)
-        while self._ready and not self._writes:
+        while self._ready and not self._holds:
             position, id = self._ready[0]
             is_an_outcome = _FIRST < position < _UNSETTLED
             if id in self._waiters and (not is_an_outcome or (steps[id].end and steps[id].position == position)):

@@ -1,7 +1,7 @@
 """One run of a durable function, from its first line until it ends or is stopped."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import trio
@@ -79,8 +79,12 @@ class DurableRun:
             await trio.lowlevel.checkpoint()
             raise self._why_stopped()
 
-    def writing(self) -> AbstractAsyncContextManager[None]:
-        return self._outcomes.writing(self._tasks())
+    @asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Around a write of the function's, so that no outcome overtakes it."""
+        with self._outcomes.held():
+            yield
+        await self._outcomes.take_turn(self._tasks())
 
     def _why_stopped(self) -> LooprigError:
         return closing_error() if self.site.closing else InvalidStepError("the function has been stopped")
@@ -120,27 +124,37 @@ class DurableRun:
 
     async def outcome(self, command: BeginStep, work: StepWork | None = None) -> StepEnded:
         """Begin a step or a wait, unless an earlier run has, and return its end when that is the function's to see."""
+        try:
+            return await self._outcome(command, work)
+        except trio.Cancelled:
+            if not self._is_stopping():
+                self._decide(WithdrawStep(command.step_id))
+                if work is not None:  # a step that ran has been slow to stop, and on a rerun it is not
+                    with trio.move_on_after(self.site.env.limits.cancel_timeout, shield=True):
+                        await self._outcomes.take_turn(self._tasks())
+            raise
+
+    async def _outcome(self, command: BeginStep, work: StepWork | None) -> StepEnded:
         id, steps = command.step_id, self._function.steps
-        with self._withdrawn_if_cancelled(id):
-            step = steps.get(id)
-            if step is None or (step.kind is StepKind.STEP and not (step.end or step.withdrawn)):
-                await self._outcomes.catch_up(id, self._tasks())
-                await self.check_running()
-            while True:
-                begun, command.reopens = await self._begin(command), False
-                if begun is Begun.RUN and work is not None:
-                    await self._try(command, work)
-                    if steps[id].end is None:  # it is to be tried again
-                        await self.check_running()
-                        continue
-                elif steps[id].end is not None:
-                    await trio.lowlevel.checkpoint()
-                await self._outcomes.wait(id, self._tasks())
-                if self._is_stopping():
+        step = steps.get(id)
+        if step is None or (step.kind is StepKind.STEP and not (step.end or step.withdrawn)):
+            await self._outcomes.catch_up(id, self._tasks())
+            await self.check_running()
+        while True:
+            begun, command.reopens = await self._begin(command), False
+            if begun is Begun.RUN and work is not None:
+                await self._try(command, work)
+                if steps[id].end is None:  # it is to be tried again
                     await self.check_running()
-                if not steps[id].withdrawn and (end := steps[id].end) is not None:
-                    return end
-                command.reopens = True
+                    continue
+            elif steps[id].end is not None:
+                await trio.lowlevel.checkpoint()
+            await self._outcomes.wait(id, self._tasks())
+            if self._is_stopping():
+                await self.check_running()
+            if not steps[id].withdrawn and (end := steps[id].end) is not None:
+                return end
+            command.reopens = True
 
     async def _begin(self, command: BeginStep) -> Begun:
         if command.child is None:
@@ -154,15 +168,6 @@ class DurableRun:
                     await self.site.session.hub.wait_stored(self.site.state.seq + 1)
         await self.check_running()
         return Begun(begun)
-
-    @contextmanager
-    def _withdrawn_if_cancelled(self, id: str) -> Iterator[None]:
-        try:
-            yield
-        except trio.Cancelled:
-            if not self._is_stopping():
-                self._decide(WithdrawStep(id))
-            raise
 
     async def _try(self, command: BeginStep, work: StepWork) -> None:
         """Run one try of a step once its start is stored, and record its end."""
@@ -187,7 +192,8 @@ class DurableRun:
             if not site.closing:  # or else it may have grace
                 job.cancel()
             # What the function holds stays open under the step. In teardown, `loop_drain` bounds the wait.
-            with trio.move_on_after(float("inf") if site.closing else env.limits.cancel_timeout, shield=True):
+            seconds = float("inf") if site.closing else env.limits.cancel_timeout
+            with self._outcomes.held(), trio.move_on_after(seconds, shield=True):
                 await job.reported.wait()
             raise
         finally:
