@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import trio
 
+import looprig_trio as lr
 from durable.kit import flow, ref_to
 from looprig_trio import errors
 
@@ -279,3 +280,30 @@ async def test_a_loser_that_is_slow_to_stop_lets_no_outcome_overtake_its_race(sl
 
     await reruns(fn, memory)
     assert len(orders) == 1
+
+
+async def test_the_rest_of_trio_works_in_a_function(memory):
+    async def inner(input, ctx):
+        await each_under(trio.Lock(), lambda number, _: ctx.step(str(number), checkpoints, 2), 5)
+        return "inner"
+
+    async def start(task_status):
+        task_status.started("started")
+        await trio.sleep_forever()
+
+    def in_a_thread():
+        trio.from_thread.run(checkpoints, 2)
+        return "thread"
+
+    async def fn(input, ctx):
+        async with trio.open_nursery() as nursery, ref_to(flow(inner), lr.MemoryStore()) as ref:
+            nursery.start_soon(checkpoints, 1000)
+            results = [await nursery.start(start), await trio.to_thread.run_sync(in_a_thread)]
+            results.append((await ref.ask("go")).output)
+            await ctx.sleep("nap", 0)
+            await ref.shutdown()
+            nursery.cancel_scope.cancel()
+        return results
+
+    async with ref_to(flow(fn), memory) as ref:
+        assert (await ref.ask("go")).output == ["started", "thread", "inner"]

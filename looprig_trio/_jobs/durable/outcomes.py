@@ -163,23 +163,32 @@ class Outcomes:
         return None
 
     async def _serve(self) -> None:
+        try:
+            with suppress(SessionError):  # the session has stopped
+                await self._hand_out()
+        finally:  # a turn is awaited under a shield, which must not hold up teardown
+            self._is_closed = True
+            for position, id in self._ready:
+                if position == _FIRST and id in self._waiters:
+                    self._waiters[id].released.set()
+
+    async def _hand_out(self) -> None:
         hub = self._site.session.hub
-        with suppress(SessionError):  # the session has stopped
-            while True:
-                if self._first_ready() is None:
-                    await self._wait_for_news()
-                    continue
-                await self._tasks.settle()
-                if (id := self._first_ready()) is None:
-                    continue
-                if (step := self._function.steps.get(id)) and step.end and step.end.seq > hub.stored:
-                    await hub.wait_stored(step.end.seq)
-                    continue
-                heapq.heappop(self._ready)
-                waiter = self._waiters.pop(id)
-                self._resting.discard(waiter.task)
-                self._give(id, waiter.task)
-                waiter.released.set()
+        while True:
+            if self._first_ready() is None:
+                await self._wait_for_news()
+                continue
+            await self._tasks.settle()
+            if (id := self._first_ready()) is None:
+                continue
+            if (step := self._function.steps.get(id)) and step.end and step.end.seq > hub.stored:
+                await hub.wait_stored(step.end.seq)
+                continue
+            heapq.heappop(self._ready)
+            waiter = self._waiters.pop(id)
+            self._resting.discard(waiter.task)
+            self._give(id, waiter.task)
+            waiter.released.set()
 
     async def _wait_for_news(self) -> None:
         """Wait for an outcome or a change. A task may end without a word, so meanwhile look at them now and then."""

@@ -59,6 +59,7 @@ class Scheduler:
         self._moment += 1
         self.current = heapq.heappop(self._woken)[2] if self._woken else None
         if self.current is not None and self.current.is_asleep:
+            self.current.is_asleep = False
             trio.lowlevel.reschedule(self.current.task)
 
 
@@ -134,7 +135,7 @@ class _Watcher(trio.abc.Instrument):
 
     def task_scheduled(self, task: Task) -> None:
         if ordered := self.tasks.get(task):
-            ordered.is_asleep = False
+            ordered.is_asleep = False  # it must not be woken twice
             ordered.scheduler.wake(ordered)
 
 
