@@ -94,6 +94,7 @@ class Faults:
         changed, lag = self._fleet.database.promote(standby), trio.current_time() - began
         self._notes.tell(f"fault: a standby that is {lag:.1f} s behind is promoted")
         self._notes.rolled_back |= {id for id, holder in changed.items() if holder is None}
+        self._notes.shortened += [(id, began + lag, began + lag + _TO_NOTICE) for id in changed]
         self._cut_off(None, self._random.uniform(0.1, 3))
         self._notes.faults[-1].began = began  # the renewals since then are lost too
         await trio.sleep(_TO_NOTICE)

@@ -170,6 +170,8 @@ class Judge:
                 }[stop.verb]
                 if input.session != stop.session or not is_meant or self._may_be_twice(input):
                     continue
+                if self._notes.found_nothing_in_a_short_journal(stop):
+                    continue
                 # A call whose start was stored can still run on an owner that has lost its lease.
                 for run in input.runs:
                     if run.began > stop.ended and not self._notes.was_cut_off(run.process, stop.began - 30, run.began):

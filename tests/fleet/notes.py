@@ -140,6 +140,7 @@ class Notes:
         self.dawdles: list[tuple[str, float, float]] = []  # the session, and from when to when its user's code was slow
         self.injected = Counter()
         self.rolled_back: set[str] = set()  # the sessions that lost commits with no owner there to know
+        self.shortened = []  # a session, and from when to when its journal may have lacked commits
         self.alarms: list[tuple[str, str, str]] = []  # the rule, the session and what happened
 
     def new_input(self, session, task, **options):
@@ -164,6 +165,11 @@ class Notes:
                 if start <= ended and began <= felt_until and end - start >= for_at_least:
                     return True
         return False
+
+    def found_nothing_in_a_short_journal(self, stop):
+        """Whether an interrupt was aimed by a journal that had lost commits, and so said that it stopped nothing."""
+        is_short = any(id == stop.session and stop.overlaps(began, ended) for id, began, ended in self.shortened)
+        return stop.verb == "interrupt" and stop.value is False and is_short
 
     def was_cut_off(self, process, began, ended):
         """Whether a process met trouble that lasted as long as a lease, which is more than it has to ride out."""

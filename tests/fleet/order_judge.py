@@ -100,6 +100,7 @@ class OrderJudge(Judge):
             for stop, each in itertools.product(stops, step.tries):
                 is_excused = self._notes.was_cut_off(each.process, stop.began - 30, each.began)
                 is_excused |= stop.verb != "delete" and bool(self._calls_about(input, "retry"))
+                is_excused |= self._notes.found_nothing_in_a_short_journal(stop)
                 if stop.returned and each.began > stop.ended and not is_excused:
                     yield input.session, f"{what} began after {stop} had returned"
 
