@@ -105,6 +105,9 @@ class Faults:
             stops = self._notes.calls_to(id, "shutdown", "delete")
             if owner is None or owner.left or len(others) > 1 or any(each.overlaps(began, now) for each in stops):
                 self._notes.rolled_back.add(id)
+            failed_stops = [at for each, at in self._fleet.run.unstored_stops if each == id and began <= at]
+            if failed_stops and self._fleet.options.idle_timeout:  # its owner was letting go of it
+                self._notes.rolled_back.add(id)
         self._lags = False
 
 

@@ -24,7 +24,10 @@ DURABLE_EVERY = 3
 
 LOAD_SECONDS = 90
 TO_FINISH_SECONDS = 300
-"""Everything ends within this time of the last fault. The longest queue of the slowest turns takes most of it."""
+"""Everything ends within this time of the last fault. The longest queue of the slowest turns takes most of it.
+
+Durable functions are slower, and get twice that.
+"""
 
 _QUIET_SECONDS = 20
 _CALLS_A_SECOND, _WITH_NO_NOTIFICATIONS = 12, 70  # of one process that only polls
@@ -81,6 +84,7 @@ class FleetRun(ScenarioRun):
     def __init__(self, seed):
         super().__init__(chooser=None, seed=seed, max_deadlines=0, strict=True)
         self._countdowns = {}
+        self.unstored_stops = []  # a session whose stop the store did not take, and when
 
     def start_clock(self):
         pass  # its processes have worlds of their own, whose rounds are plain sleeps
@@ -103,6 +107,8 @@ class FleetRun(ScenarioRun):
     def on_log(self, record):
         if record.getMessage().startswith(("the runtime's own job", "actor ")):
             self.raised(f"{record.getMessage()}:", record.exc_info[1])
+        if found := re.match(r"Session '(.+)' stopped with FAILURES in hub_stop$", record.getMessage(), re.MULTILINE):
+            self.unstored_stops.append((found[1], trio.current_time()))
         self.story.tell(f"logged: {record.getMessage().splitlines()[0]:.200}")
 
 
@@ -157,7 +163,7 @@ class Fleet:
         await faults.Faults(self).strike_until(LOAD_SECONDS)
         self.notes.tell("fault: no more")
         calm.set()
-        with trio.move_on_after(TO_FINISH_SECONDS):
+        with trio.move_on_after(TO_FINISH_SECONDS * (2 if self.options.durable else 1)):
             await done.wait()
             return []
         call = next(call for call in self.notes.calls if call.ended == math.inf or call is self.notes.calls[-1])
