@@ -36,6 +36,7 @@ BUGS = [
         "        if self._row is not None:\n            await self.services",
         "        if self._row is not None and self._row.has_mail:\n            await self.services",
         "a command that came in time counts",
+        first_seed=303,
     ),
     bug(
         "an answer waits for its session to open",
