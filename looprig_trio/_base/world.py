@@ -38,12 +38,12 @@ class World:
     """The surroundings of one runtime or client. This class is the real ones, and a test may give it a subclass.
 
     `now` gives the Unix time. `new_id` names what users see, such as inputs, and `new_token` what they do not.
-    `process` says where the runtime is. With no threads, blocking functions run inline. If it `can_pause`, time may
-    pass while no task runs, as during a garbage collection.
+    `process` says where the runtime is. If it `can_pause`, time may pass while no task runs, as during a garbage
+    collection.
     """
 
     probe: Probe | None = None
-    has_threads = can_pause = True
+    can_pause = True
 
     def __init__(self) -> None:
         self.now: Callable[[], float] = wall_clock()

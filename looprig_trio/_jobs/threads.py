@@ -30,17 +30,14 @@ class _Thread:
 
 @protected
 class Threads:
-    """A runtime's threads: `limit` at work, and about as many again left behind. If `inline`, it starts none."""
+    """A runtime's threads: `limit` at work, and about as many again left behind."""
 
-    def __init__(self, limit: int, *, inline: bool) -> None:
+    def __init__(self, limit: int) -> None:
         self._slots = trio.Semaphore(limit)
-        self._limit, self._inline = limit, inline
+        self._limit = limit
         self.abandoned: dict[_Thread, Job[Any]] = {}
 
     async def run(self, job: Job[Any], fn: Callable[[], T]) -> T:
-        if self._inline:
-            job.has_had_a_thread = True
-            return fn()
         with job.off_the_clock():
             await self._slots.acquire()
         thread = _Thread(self)

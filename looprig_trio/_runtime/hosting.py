@@ -183,7 +183,7 @@ class _Block:
             leases=leases,
             checks=Checks(rig.limits, world, ids, combined(options.instruments), rig),
             jobs=self._jobs,
-            threads=Threads(rig.limits.tool_threads, inline=not world.has_threads),
+            threads=Threads(rig.limits.tool_threads),
             deps=options.deps,
             instruments=options.instruments,
             idle_timeout=options.idle_timeout,

@@ -71,17 +71,16 @@ class AsyncioTasks:
         return True
 
     async def settle(self) -> None:
-        await on_host(_spin)
+        await on_host(self.spin)
         for _ in range(_TRIO_PASSES_TO_SETTLE):
             await trio.lowlevel.checkpoint()
 
+    async def spin(self) -> None:
+        for _ in range(_LOOP_PASSES_TO_SETTLE):
+            await asyncio.sleep(0)
+
     def are_abandoned(self) -> bool:
         return not self.is_over and (self.witness.done() or bool(self.witness.cancelling()))
-
-
-async def _spin() -> None:
-    for _ in range(_LOOP_PASSES_TO_SETTLE):
-        await asyncio.sleep(0)
 
 
 def _coroutines(task: asyncio.Task[Any]) -> Iterator[Any]:

@@ -54,6 +54,10 @@ class Guest(trio.abc.Clock):
             self._request.cancel()
         self._request = self.loop.call_soon(self._run_slice, context=self._context)
 
+    def guard(self) -> None:
+        if _interrupts.guard():
+            self.run_soon()  # while there was no guard, Ctrl-C may have cost the loop this callback
+
     def linger(self) -> None:
         """Have an idle Trio poll for a few more passes of the loop, since asyncio is likely to call back at once.
 
@@ -112,8 +116,13 @@ def current() -> Guest | None:
 
 def guard() -> None:
     """Keep Ctrl-C out until Trio has next run. Asyncio's side calls this before it changes anything of Trio's."""
-    if (guest := _thread.guest) is not None and _interrupts.guard():
-        guest.run_soon()  # while there was no guard, Ctrl-C may have cost the loop this callback
+    if (guest := _thread.guest) is not None:
+        guest.guard()
+
+
+def take_the_place_of_a_guest(guest: Guest | None) -> None:
+    """For the explorer, in which Trio already runs, and steps the asyncio loop."""
+    _thread.guest = guest
 
 
 async def despite_cancellation(wait: Callable[[], Awaitable[object]]) -> asyncio.CancelledError | None:

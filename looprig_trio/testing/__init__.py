@@ -5,11 +5,11 @@ It owns the explorer and the test doubles. It gives runtimes their world, and no
 
 from ._check_rig import check_rig
 from ._conformance import check_store
-from ._explore import Exploration, ExplorationError, check, explore
+from ._explore import Exploration, ExplorationError, check, explore, pause
 from ._faults import FaultyStore, Misbehaviour
 from ._model import FunctionModel
+from ._outside import outside
 from ._recorded import recorded_model
-from ._run import pause
 
 __all__ = [
     "Exploration",
@@ -21,6 +21,7 @@ __all__ = [
     "check_rig",
     "check_store",
     "explore",
+    "outside",
     "pause",
     "recorded_model",
 ]

@@ -1,47 +1,50 @@
 """`check_rig`: a scenario that any rig can be put through. It plays the application, its users and bad luck."""
 
-import inspect
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias
 
+import attrs
 import trio
 
-from .._base.kinds import StepKind, TurnFailureReason, WaitKind
-from .._base.step_ids import is_step_id
-from .._rig.definitions import Rig, takes_one_argument
-from .._runtime.hosting import open_runtime
+from .._base.kinds import TurnFailureReason
+from .._rig.definitions import Rig, need, takes_one_argument
 from .._runtime.runtime import Runtime
-from .._session.handle import Session
-from ..errors import GateError, InvalidArgumentError, LooprigError, SessionError, SessionStoppedError, TurnFailedError
-from ..event import Gate, StepStarted, Wait
+from ..aio._rig import hosted, hosted_rig
+from ..errors import (
+    InvalidArgumentError,
+    LooprigError,
+    SessionError,
+    SessionStoppedError,
+    StoreError,
+    TurnFailedError,
+)
 from ..protocols._reply import Reply
-from ..protocols._store import Lease, Summary
-from . import _internals
-from ._checkpoints import CRASH, CheckpointRun
-from ._explore import Exploration, check_as
-from ._faults import FaultyStore
-from ._run import Option, current_run
-from ._tasks import family
+from ..protocols.bridge import runs_on_trio
+from ._attendant import Attendant, due_time
+from ._choices import ChoosingRun, Options
+from ._explore import Exploration, Explorer, check_arguments
+from ._patching import here
+from ._replicas import SESSION, Replicas, call_users
 
 __tracebackhide__ = True  # pytest leaves this module's frames out
 
-Make: TypeAlias = Callable[[], tuple[Rig, Callable[..., object]]]
+Made: TypeAlias = tuple[Rig, Callable[..., object]]
+Make: TypeAlias = Callable[[], Made | Awaitable[Made]]
 Deps: TypeAlias = Callable[[str], Awaitable[Any] | Any] | None
 
-_SESSION = "session"
-_SHUTDOWN, _INTERRUPT = "the runtime is shut down", "the session is interrupted"
-_DECISIONS = Option("the gate is approved"), Option("the gate is denied")
-_NO_ANSWER = Option("nobody answers in time")
 _MOST_LATER_TURNS = 3  # an agent may always set itself another reminder
-_PATIENCE = 86_400  # seconds with nothing stored, after which a function is taken to need a value from outside
+_SECONDS_FOR_THE_OUTSIDE = 86_400
 
 
 def check_rig(
     make: Make,
     *inputs: Any,
     deps: Deps = None,
+    asyncio: bool = False,
+    max_faults: int = 1,
+    replicas: int = 1,
+    on_restart: Callable[[], object] | None = None,
+    results: Mapping[str, Any] | None = None,
     max_runs: int = 2000,
     seed: int = 0,
     replay: str | None = None,
@@ -50,83 +53,125 @@ def check_rig(
 
     `make()` is called for each run, and gives `(rig, verify)`. The inputs are asked one after another, each gate is
     approved or denied, and the runtime is restarted until the work is over. Then `verify()` is called. One that
-    takes an argument gets a list with each input's `Reply` or error. `deps` is as for `open_runtime`, and the other
-    options are as for `check`.
+    takes an argument gets a list with each input's `Reply` or error.
 
-    Raises `ExplorationError` if `verify` raises, if a teardown is not clean, and wherever `check` would.
+    - `deps`: as for `open_runtime`.
+    - `asyncio`: your code is asyncio's, as under `lr.aio`.
+    - `max_faults`: how many can come in one run. The passing of a tool's or a step's `timeout` is one too.
+    - `replicas`: with several, a command lands on any, and a fault can also freeze one or take the store away.
+    - `on_restart`: called whenever a process starts again, to empty what it would have lost.
+    - `results`: the value for each tool that defers and each `ctx.receive`, by name. The default is `"ok"`. Each also
+      gets an error, and nothing.
+
+    The other options are as for `check`. Raises `ExplorationError` if `verify` raises, if a teardown is not clean,
+    and wherever `check` would.
     """
     if not callable(make):
         raise InvalidArgumentError(f"make must be a function that returns (rig, verify); got {make!r}")
     if not inputs:
         raise InvalidArgumentError('check_rig needs an input to give the rig, as in check_rig(make, "Hello.")')
-    locks = _internals.Locks()
+    check_arguments("check_rig", make, max_faults=max_faults, replicas=replicas, max_runs=max_runs, seed=seed)
+    need(on_restart is None or callable(on_restart), "on_restart", "must be a function")
+    need(results is None or isinstance(results, Mapping), "results", "must map names to values")
+    unused = dict.fromkeys(results or ())
 
+    @runs_on_trio
     async def scenario() -> None:
-        locks.forget()
-        made = make()
+        run = here.run
+        assert run is not None
+        run.varies = False
+        made = await call_users(run, make)
         if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], Rig) and callable(made[1])):
             raise InvalidArgumentError(f"make() must return (rig, verify); got {made!r:.200}")
-        await _Trial(made[0], inputs, deps, locks).play(made[1])
+        options = {"rig": hosted_rig(made[0]), "deps": hosted(deps)} if asyncio else {"rig": made[0], "deps": deps}
+        async with trio.open_nursery() as nursery:
+            processes = Replicas(run, nursery, replicas, on_restart, **options)
+            await _Trial(run, processes, Attendant(run, processes, results or {}, unused)).play(inputs, made[1])
 
     arguments = [getattr(make, "__name__", "make"), *map(repr, inputs)]
     if not arguments[0].isidentifier() or sum(map(len, arguments)) > 200:
         arguments = ["make", "*inputs"]
-    arguments += [] if deps is None else ["deps=deps"]
-    with locks.watching():
-        return check_as(f"check_rig({', '.join(arguments)}", scenario, max_runs, seed, replay)
-
-
-class _Store(FaultyStore):
-    """The store of a `check_rig` run. Its only fault is `crash()`, and it sets `next_commit` on each append."""
-
-    def __init__(self) -> None:
-        super().__init__(script={})
-        self.next_commit = trio.Event()
-
-    async def append(self, lease: Lease, expected: int, records: Sequence[bytes], summary: Summary) -> None:
-        await super().append(lease, expected, records, summary)
-        self.next_commit.set()
-        self.next_commit = trio.Event()
+    arguments += [f"{name}={name}" for name, value in (("deps", deps), ("on_restart", on_restart)) if value]
+    arguments += ["results=results"] * bool(results) + ["asyncio=True"] * bool(asyncio)
+    arguments += [
+        f"{name}={value}" for name, value in (("max_faults", max_faults), ("replicas", replicas)) if value != 1
+    ]
+    options = Options(seed, every_await=True, max_faults=max_faults, asyncio=bool(asyncio))
+    result = Explorer(scenario, options, f"check_rig({', '.join(arguments)}").run(max_runs, replay)
+    missed = tuple(f"results[{name!r}], since nothing of that name waited for a value" for name in unused)
+    return attrs.evolve(result, not_tried=result.not_tried + missed, exhausted=result.exhausted and not missed)
 
 
 class _Trial:
-    """One run: a process, at most one fault, and a second process if the fault ended the first."""
+    """One run: the inputs, the work that they leave behind, the last teardown, and the verdict."""
 
-    def __init__(self, rig: Rig, inputs: tuple[Any, ...], deps: Deps, locks: _internals.Locks) -> None:
-        run = current_run.get()
-        assert isinstance(run, CheckpointRun)
-        self._run, self._rig, self._inputs, self._deps, self._locks = run, rig, inputs, deps, locks
-        self._store = _Store()
-        self._outcomes: list[Reply | LooprigError] = []
-        self._work = trio.CancelScope()
-        self._ended = trio.Event()
-        self._restart = False
-        self._unanswered_until: str | None = None  # the end of the wait with this id
+    def __init__(self, run: ChoosingRun, replicas: Replicas, attendant: Attendant) -> None:
+        self._run, self._replicas, self._attendant = run, replicas, attendant
+        self._interrupts = 0  # that are on their way
 
-    async def play(self, verify: Callable[..., object]) -> None:
-        async with trio.open_nursery() as processes:
-            self._run.faults = {_SHUTDOWN: self._shut_down, CRASH: partial(self._crash, processes)}
-            processes.start_soon(self._process, name="the application")
-            await self._ended.wait()
-            self._run.faults = {}
-            if self._restart:
-                self._run.story.tell("the process starts again")
-                self._work, self._ended = trio.CancelScope(), trio.Event()
-                processes.start_soon(self._process, name="the application")
-                await self._ended.wait()
-            await self._verify(verify)
-            self._run.partial |= self._has_awaited_a_value()  # what the function does with one was not tried
-            self._run.invariants.finish()
-            self._run.end()  # only now may the dead be unwound
+    async def play(self, inputs: tuple[Any, ...], verify: Callable[..., object]) -> None:
+        run, replicas = self._run, self._replicas
+        run.varies, run.faults, run.crash_of = True, self._faults, replicas.crash_of
+        replicas.start_soon(self._attendant.attend, "the user")
+        await run.until(lambda: replicas.serving())
+        outcomes = [await self._ask(number, input) for number, input in enumerate(inputs, 1)]
+        while not replicas.are_stopped:
+            await replicas.send(self._later_work)
+            await run.until(lambda: not self._interrupts)
+            await replicas.stop()
+        if run.outside_calls:
+            with trio.move_on_after(_SECONDS_FOR_THE_OUTSIDE) as waiting:
+                await run.until(lambda: not run.outside_calls)
+            if waiting.cancelled_caught:
+                run.could_not_try("the end of a call to outside() that took over a day")
+        run.varies = False
+        await self._verify(verify, outcomes)
+        run.last_look()
+        run.invariants.finish()
+        run.end()  # only now may the dead be unwound
 
-    def _has_awaited_a_value(self) -> bool:
-        events = (event for owner in self._run.invariants.owners.values() for event in owner.events)
-        return any(isinstance(event, StepStarted) and event.kind is StepKind.RECEIVE for event in events)
+    def _faults(self) -> dict[str, Callable[[], None]]:
+        faults = self._replicas.faults()
+        if self._replicas.serving() and self._replicas.store.has_the_session:
+            faults["the session is interrupted"] = self._interrupt
+        return faults
 
-    async def _verify(self, verify: Callable[..., object]) -> None:
+    def _interrupt(self) -> None:
+        async def interrupt() -> None:
+            await self._replicas.send(lambda runtime: runtime.ref(SESSION).interrupt(), "the interrupt")
+            self._interrupts -= 1
+
+        self._interrupts += 1
+        self._replicas.start_soon(interrupt, "the user")
+
+    async def _ask(self, number: int, input: Any) -> Reply | LooprigError:
+        name = f"input {number}"
         try:
-            verdict = verify(self._outcomes) if takes_one_argument(verify) else verify()
-            verdict = await verdict if inspect.isawaitable(verdict) else verdict
+            return await self._replicas.send(lambda runtime: runtime.ref(SESSION).ask(input, key=name), name)
+        except (SessionError, SessionStoppedError, StoreError, InvalidArgumentError) as error:
+            self._run.raised("the runtime raised", error)
+            return error
+        except LooprigError as error:
+            if isinstance(error, TurnFailedError) and error.reason is TurnFailureReason.INVALID_INPUT:
+                self._run.raised(f"{name} gave", error)  # or it would pass with nothing run
+            return error
+
+    async def _later_work(self, runtime: Runtime) -> None:
+        """Wait for what the inputs have left behind: children in the background, and input that is due later."""
+        store, session = self._replicas.store, await runtime.session(SESSION)
+        await session.wait_idle()
+        for _ in range(_MOST_LATER_TURNS):
+            news = store.news
+            if due_time(store) is None:
+                return
+            await news.wait()
+            await session.wait_idle()
+        if due_time(store) is not None:
+            self._run.could_not_try(f"input that is due after {_MOST_LATER_TURNS} more turns")
+
+    async def _verify(self, verify: Callable[..., object], outcomes: list[Reply | LooprigError]) -> None:
+        try:
+            verdict = await call_users(self._run, verify, *[outcomes] * takes_one_argument(verify))
         except (KeyboardInterrupt, trio.Cancelled):
             raise
         except BaseException as error:  # pytest.fail() raises no Exception
@@ -134,107 +179,3 @@ class _Trial:
         else:
             if verdict is False:
                 self._run.fail("verify", "verify() returned False")
-
-    def _shut_down(self) -> None:
-        self._restart = True
-        self._work.cancel()
-
-    def _crash(self, processes: trio.Nursery) -> None:
-        self._restart = True
-        self._run.kill([task for process in processes.child_tasks for task in family(process)])
-        self._locks.reset()
-        self._store.crash()
-        self._run.invariants.crashed()
-        self._ended.set()
-
-    async def _process(self) -> None:
-        try:
-            async with open_runtime(self._rig, store=self._store, deps=self._deps, grace=0) as runtime:
-                with self._work:
-                    await self._serve(runtime, await runtime.session(_SESSION))
-                for fault in _SHUTDOWN, _INTERRUPT:
-                    self._run.faults.pop(fault, None)
-        except Exception as error:
-            self._run.raised("the runtime raised", error)
-        self._ended.set()
-
-    async def _serve(self, runtime: Runtime, session: Session) -> None:
-        async with trio.open_nursery() as nursery:
-            if self._run.faults:
-                self._run.faults[_INTERRUPT] = partial(nursery.start_soon, session.interrupt)
-            nursery.start_soon(self._attend, runtime, session, name="the user")
-            while (number := len(self._outcomes)) < len(self._inputs):
-                try:
-                    self._outcomes.append(await session.ask(self._inputs[number], key=f"input {number + 1}"))
-                except (SessionError, SessionStoppedError, InvalidArgumentError):
-                    raise
-                except LooprigError as error:
-                    if isinstance(error, TurnFailedError) and error.reason is TurnFailureReason.INVALID_INPUT:
-                        self._run.raised(f"input {number + 1} gave", error)  # or it would pass with nothing run
-                    self._outcomes.append(error)
-            await self._later_work(session)
-            self._run.faults.pop(_INTERRUPT, None)
-            nursery.cancel_scope.cancel()
-
-    async def _later_work(self, session: Session) -> None:
-        """Wait for what the inputs have left behind: children in the background, and input that is due later."""
-        await session.wait_idle()
-        for _ in range(_MOST_LATER_TURNS):
-            commit = self._store.next_commit
-            if await self._due() is None:
-                return
-            await commit.wait()
-            await session.wait_idle()
-        self._run.partial |= await self._due() is not None
-
-    async def _attend(self, runtime: Runtime, session: Session) -> None:
-        """Answers each gate, and ends a turn that waits for a result from outside, since none will come."""
-        while True:
-            commit = self._store.next_commit
-            is_parked, waits = await self._due() != 0, await self._waits(runtime)
-            if commit.is_set() or any(wait.id == self._unanswered_until for wait in waits):
-                pass
-            elif gates := session.gates():
-                await self._answer(runtime, session, gates[0])
-            elif any(wait.due is not None for wait in waits):
-                if is_parked and _timed(waits):  # nothing else could move, so no fault would come in this wait
-                    await self._run.pause("the function waits")
-            elif waits and is_parked:
-                await self._give_up(session, commit)
-            elif any(wait.name and wait.kind is WaitKind.DEFERRED_RESULT for wait in waits):
-                with trio.move_on_after(_PATIENCE):  # another of its tasks may be at work, or only wait for this one
-                    await commit.wait()
-                    continue
-                await self._give_up(session, commit)
-            await commit.wait()
-
-    async def _give_up(self, session: Session, commit: trio.Event) -> None:
-        await self._run.pause("no result comes from outside")
-        if not commit.is_set():
-            await session.interrupt()
-
-    async def _due(self) -> float | None:
-        row = await self._store.describe(_SESSION)
-        return None if row is None else row.summary.due
-
-    async def _waits(self, runtime: Runtime) -> Sequence[Wait]:
-        return (await runtime.status(_SESSION)).waits if self._store._journals[_SESSION].entries else ()
-
-    async def _answer(self, runtime: Runtime, session: Session, gate: Gate) -> None:
-        await self._run.pause(f"the gate of {gate.tool!r}")
-        timed = _timed(await self._waits(runtime))
-        if gate not in session.gates():
-            return
-        what = repr(gate.tool) if is_step_id(gate.id) else f"the call to {gate.tool!r}"
-        decision = self._run.choose((*_DECISIONS, _NO_ANSWER) if timed else _DECISIONS)
-        self._run.story.tell(f"{what} is {('approved', 'denied', 'left unanswered')[decision]}")
-        if decision == len(_DECISIONS):
-            self._unanswered_until = min(timed, key=lambda wait: wait.due or 0).id
-        else:
-            with suppress(GateError):  # an interrupt may be on its way
-                await session.answer(gate.id, "deny" if decision else "approve", text="yes" if gate.question else None)
-
-
-def _timed(waits: Sequence[Wait]) -> list[Wait]:
-    """Those waits of durable functions that end by themselves."""
-    return [wait for wait in waits if is_step_id(wait.id) and wait.due is not None]

@@ -1,45 +1,60 @@
 """`explore` and `check`: a scenario is run in one order after another, and the first that fails is told."""
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import attrs
 import trio
 
 from .._base.logs import log
 from .._base.text import printable
 from ..errors import InvalidArgumentError, LooprigError
-from ._checkpoints import CheckpointRun
+from ._choices import Chooser, ChoosingRun, Options
+from ._patching import here
 from ._replay import MISFIT, Replay, by_number, digest_of, numbers_of
-from ._run import Chooser, Scenario, ScenarioRun, in_charge
-from ._search import FewestChangesFirst, RandomSearch
+from ._run import Scenario, in_charge
+from ._search import Search
 from ._shrink import shrink
 from ._story import Failure
-from ._unmarked import UnmarkedRun
+from ._strands import taking_real_code
+from ._unmarked import unmarked
 
 __tracebackhide__ = True  # pytest leaves this module's frames out
 
-
-_MOST_RAISED = 20
+_MOST_LISTED = 20
 
 
 @attrs.frozen(kw_only=True)
 class Exploration:
-    """The result of an exploration in which no order failed.
+    """The result of an exploration in which no order failed. Its text says how much that shows.
 
-    If it is `exhausted`, its `runs` were all the orders, and otherwise a sample. `raised` describes each distinct
-    exception of a tool, model or callback that the runtime handled. `unmarked` names the code that awaited with no
-    `pause`, so that `explore` could not vary it.
+    It is `exhausted` if its `runs` were all the orders within `max_faults`, and `not_tried` is empty. That holds, in
+    words, what the runs met and could not vary. If `max_runs` ended the search, every order with up to `preemptions`
+    was still run, unless that is `None`.
+
+    From `explore`, `raised` describes each distinct exception of a tool, model or callback that the runtime handled,
+    and `unmarked` names the code that awaited with no `pause`.
     """
 
     runs: int
     exhausted: bool
+    not_tried: tuple[str, ...] = ()
+    preemptions: int | None = None
     raised: tuple[str, ...] = ()
     unmarked: tuple[str, ...] = ()
+    _bounds: str = attrs.field(default="", repr=False)
 
     def __str__(self) -> str:
         if self.runs == 1:
             verdict = "the only order passes" if self.exhausted else "one order passes"
         else:
             verdict = f"all {self.runs:,} orders pass" if self.exhausted else f"a sample of {self.runs:,} orders passes"
-        return ", but ".join([verdict, *self.raised, *([_hint(self.unmarked)] if self.unmarked else [])])
+        verdict += f" ({self._bounds})" * bool(self._bounds)
+        if self.preemptions is not None:
+            verdict += f", complete up to {self.preemptions} preemption{'s' * (self.preemptions != 1)}"
+        verdict = ", but ".join([verdict, *self.raised])
+        return f"{verdict}. Not tried: {'; '.join(self.not_tried)}" if self.not_tried else verdict
 
 
 def _hint(unmarked: tuple[str, ...]) -> str:
@@ -49,12 +64,25 @@ def _hint(unmarked: tuple[str, ...]) -> str:
 class ExplorationError(LooprigError, AssertionError):
     """An order failed. The message tells its story, and passing `replay=error.replay` runs it again.
 
-    `runs` is how many orders it took to find. `cause` is the exception, if the failure was one.
+    `runs` is how many orders it took to find. `cause` is the exception, if the failure was one. `story` has every
+    line, where the message folds those of undisturbed steps.
     """
+
+    story = ""
 
     def __init__(self, message: str, replay: str, runs: int, cause: BaseException | None = None) -> None:
         super().__init__(message, cause)
         self.replay, self.runs = replay, runs
+
+
+async def pause(label: str) -> None:
+    """A point at which `explore` chooses who goes next. It can be cancelled. Elsewhere it is a plain checkpoint."""
+    if not trio.lowlevel.in_trio_task():
+        await asyncio.sleep(0)
+    elif here.run is None or here.thread is not None:
+        await trio.lowlevel.checkpoint()
+    else:
+        await here.run.pause(str(label))
 
 
 def explore(
@@ -77,141 +105,137 @@ def explore(
 
     Raises `ExplorationError` if the scenario raises, hangs, or breaks an invariant of the runtime.
     """
-    _check_arguments("explore", scenario, max_runs=max_runs, max_deadlines=max_deadlines, seed=seed)
-    if replay is None:
-        return _Pauses(scenario, seed, max_deadlines, bool(strict)).search(RandomSearch(seed), max_runs)
-    order = Replay.parse(replay, of_check=False)
-    return _Pauses(scenario, order.seed, order.max_deadlines, bool(strict) or order.strict).replay(order)
+    check_arguments("explore", scenario, max_runs=max_runs, max_deadlines=max_deadlines, seed=seed)
+    options = Options(seed, every_await=False, strict=bool(strict), max_deadlines=max_deadlines)
+    return Explorer(scenario, options, "explore(scenario").run(max_runs, replay)
 
 
-def check(scenario: Scenario, *, max_runs: int = 2000, seed: int = 0, replay: str | None = None) -> Exploration:
-    """Run `async scenario()` on a virtual clock, once for each order of the checkpoints in your own code.
+def check(
+    scenario: Scenario, *, asyncio: bool = False, max_runs: int = 2000, seed: int = 0, replay: str | None = None
+) -> Exploration:
+    """Run `async scenario()` on a virtual clock, once for each order of the awaits and threads in your own code.
 
     It needs no marks. Your sleeps and timeouts may end while another task could still run; the runtime's
-    deadlines do not. `max_runs`, `seed` and `replay` are as for `explore`.
+    deadlines do not. With `asyncio=True` the scenario is asyncio code, and opens its runtime with `lr.aio`.
+    `max_runs`, `seed` and `replay` are as for `explore`.
 
     Raises `ExplorationError` if the scenario raises or hangs, if a tool, model or callback raises anything but
     an error of this package, or if an invariant of the runtime breaks.
     """
-    return check_as("check(scenario", scenario, max_runs, seed, replay)
+    check_arguments("check", scenario, max_runs=max_runs, seed=seed)
+    options = Options(seed, every_await=True, asyncio=bool(asyncio))
+    return Explorer(scenario, options, "check(scenario" + ", asyncio=True" * options.asyncio).run(max_runs, replay)
 
 
-def check_as(call: str, scenario: Scenario, max_runs: int, seed: int, replay: str | None) -> Exploration:
-    """Do what `check` does. `call` begins the line that tells the user how to replay a failure."""
-    _check_arguments(call.partition("(")[0], scenario, max_runs=max_runs, seed=seed)
-    if replay is None:
-        return _Checkpoints(scenario, seed, call).search(FewestChangesFirst(seed), max_runs)
-    order = Replay.parse(replay, of_check=True)
-    return _Checkpoints(scenario, order.seed, call).replay(order)
-
-
-def _check_arguments(function: str, scenario: object, **counts: object) -> None:
+def check_arguments(function: str, scenario: object, **counts: object) -> None:
     if not callable(scenario):
         raise InvalidArgumentError(f"scenario must be an async function, not its result; got {scenario!r}")
-    if trio.lowlevel.in_trio_run():
-        raise InvalidArgumentError(f"{function}() runs Trio itself, so call it from a plain function")
+    if trio.lowlevel.in_trio_run() or asyncio._get_running_loop() is not None or here.run is not None:
+        raise InvalidArgumentError(f"{function}() runs the event loop itself, so call it from a plain function")
     for name, value in counts.items():
-        least = 1 if name == "max_runs" else 0
+        least = 1 if name in ("max_runs", "replicas") else 0
         if type(value) is not int or value < least:
             raise InvalidArgumentError(f"{name} must be a whole number, {least} or more; got {value!r}")
 
 
-class _Player:
-    """Runs orders of one scenario. A subclass says what the choices are."""
+class Explorer:
+    """Runs the orders of one scenario. `call` begins the line that tells the user how to replay a failure."""
 
-    _run: ScenarioRun
-    _runs_to_shrink = 500
+    _run: ChoosingRun
 
-    def __init__(self, scenario: Scenario, seed: int, call: str) -> None:
-        self._scenario, self._seed, self._call = scenario, seed, call
+    def __init__(self, scenario: Scenario, options: Options, call: str) -> None:
+        self._scenario, self._options, self._call = scenario, options, call
+        self._played = 0
+        self._not_tried: dict[str, None] = {}
+        self._raised: dict[str, Failure] = {}
+        self._awaited: dict[str, str] = {}
+        self._marked: set[str] = set()
 
-    def _new_run(self, chooser: Chooser) -> ScenarioRun:
-        raise NotImplementedError
+    def run(self, max_runs: int, replay: str | None) -> Exploration:
+        if replay is None:
+            return self._search(max_runs)
+        order, options = Replay.parse(replay, of_check=self._options.every_await), self._options
+        strict = options.strict or order.strict
+        self._options = options._replace(seed=order.seed, max_deadlines=order.max_deadlines, strict=strict)
+        return self._replay(order)
 
-    def _replay_of(self, run: ScenarioRun) -> Replay:
-        raise NotImplementedError
+    @contextmanager
+    def _in_charge(self) -> Iterator[None]:
+        with in_charge(lambda: self._run), taking_real_code():
+            try:
+                yield
+            finally:
+                del self._run  # so that what it has left open is collected here, with no warning
 
-    def _result(self, runs: int, exhausted: bool) -> Exploration:
-        return Exploration(runs=runs, exhausted=exhausted)
-
-    def search(self, search: RandomSearch, max_runs: int) -> Exploration:
-        whole = True
-        with in_charge(lambda: self._run):
+    def _search(self, max_runs: int) -> Exploration:
+        search = Search(self._options.seed, max_runs, self._options.max_faults or 0)
+        with self._in_charge():
             while search.runs < max_runs and not search.finished:
-                run = self._play(search.choose)
-                search.end(run)
-                whole = whole and not run.partial
-                if run.failure is not None:
-                    raise self._error(shrink(self._play, run, self._runs_to_shrink), search.runs)
-        return self._result(search.runs, search.finished and whole)
+                search.end(self._play(search.choose))
+                if self._run.failure is not None:
+                    raise self._error(shrink(self._play, self._run), search.runs)
+        if search.strayed:
+            self._not_tried["any order for certain, since the same choices did not always lead to the same place"] = (
+                None
+            )
+        result = self._result(search.runs, None if search.finished else max_runs)
+        return attrs.evolve(result, exhausted=search.finished and not result.not_tried, preemptions=search.preemptions)
 
-    def replay(self, order: Replay) -> Exploration:
-        with in_charge(lambda: self._run):
+    def _replay(self, order: Replay) -> Exploration:
+        with self._in_charge():
             run = self._play(by_number(order.numbers))
-        if not order.fits(run) and (run.failure is None or run.failure.kind != "off course"):
-            if run.failure is None:
-                run.failure = Failure("off course", MISFIT, None)
-            else:
-                run.failure = run.failure._replace(message=f"{run.failure.message}\nBut {MISFIT}")
-        if run.failure is not None:
-            raise self._error(run, 1)
-        return self._result(1, False)
+            if not order.fits(run) and (run.failure is None or run.failure.kind != "off course"):
+                if run.failure is None:
+                    run.failure = Failure("off course", MISFIT, None)
+                else:
+                    run.failure = run.failure._replace(message=f"{run.failure.message}\nBut {MISFIT}")
+            if run.failure is not None:
+                raise self._error(run, 1)
+            del run
+        return self._result(1, None)
 
-    def _play(self, chooser: Chooser) -> ScenarioRun:
-        self._run = self._new_run(chooser)
-        self._run.execute(self._scenario)
-        return self._run
+    def _play(self, chooser: Chooser) -> ChoosingRun:
+        run = self._run = ChoosingRun(chooser, self._options)
+        run.notes_unmarked, run.awaited = not self._played, self._awaited
+        run.execute(self._scenario)
+        self._played += 1
+        self._marked |= run.marked
+        self._not_tried |= run.not_tried
+        for handled in run.handled:
+            if len(self._raised) < _MOST_LISTED:
+                self._raised.setdefault(handled.kind, handled)
+        return run
 
-    def _error(self, run: ScenarioRun, runs: int) -> ExplorationError:
+    def _result(self, runs: int, max_runs: int | None) -> Exploration:
+        raised = {printable(each.message): each.cause for each in self._raised.values()}
+        for message, cause in raised.items():
+            log.warning("%s. With strict=True, explore() fails on that", message, exc_info=cause)
+        not_tried = list(map(printable, self._not_tried))[:_MOST_LISTED]
+        if places := unmarked(self._awaited, self._marked):
+            log.warning("%s", _hint(places))
+            not_tried.append(f"other orders, since {_hint(places)}")
+        bounds = {"max_faults": self._options.max_faults, "max_runs": max_runs}
+        return Exploration(
+            runs=runs,
+            exhausted=False,
+            not_tried=tuple(not_tried),
+            raised=tuple(raised),
+            unmarked=places,
+            bounds=", ".join(f"{name}={bound}" for name, bound in bounds.items() if bound is not None),
+        )
+
+    def _error(self, run: ChoosingRun, runs: int) -> ExplorationError:
         assert run.failure is not None
-        replay = str(self._replay_of(run))
+        options = self._options
+        order = Replay(seed=options.seed, numbers=numbers_of(run), max_deadlines=options.max_deadlines)
+        if options.every_await:
+            replay = str(attrs.evolve(order, steps=len(run.steps), digest=digest_of(run.steps)))
+        else:
+            replay = str(attrs.evolve(order, strict=options.strict))
         lines = [*map(printable, run.failure.message.splitlines()), ""]
         if story := run.story.lines():
             lines += ["The shortest order found:", *story, ""]
         lines.append(f'Found in run {runs:,}. To see it again: {self._call}, replay="{replay}")')
-        return ExplorationError("\n".join(lines), replay, runs, run.failure.cause)
-
-
-class _Pauses(_Player):
-    def __init__(self, scenario: Scenario, seed: int, max_deadlines: int, strict: bool) -> None:
-        super().__init__(scenario, seed, "explore(scenario")
-        self._max_deadlines, self._strict = max_deadlines, strict
-        self._raised: dict[str, Failure] = {}
-        self._marked: set[str] = set()
-        self._first: UnmarkedRun | None = None
-
-    def _new_run(self, chooser: Chooser) -> ScenarioRun:
-        if self._first is not None:
-            return ScenarioRun(chooser, self._seed, self._max_deadlines, self._strict)
-        self._first = UnmarkedRun(chooser, self._seed, self._max_deadlines, self._strict)
-        return self._first
-
-    def _play(self, chooser: Chooser) -> ScenarioRun:
-        run = super()._play(chooser)
-        self._marked |= run.marked
-        for handled in run.handled:
-            if len(self._raised) < _MOST_RAISED:
-                self._raised.setdefault(handled.kind, handled)
-        return run
-
-    def _replay_of(self, run: ScenarioRun) -> Replay:
-        return Replay(seed=self._seed, numbers=numbers_of(run), max_deadlines=self._max_deadlines, strict=self._strict)
-
-    def _result(self, runs: int, exhausted: bool) -> Exploration:
-        raised = {printable(each.message): each.cause for each in self._raised.values()}
-        for message, cause in raised.items():
-            log.warning("%s. With strict=True, explore() fails on that", message, exc_info=cause)
-        unmarked = self._first.unmarked(self._marked) if self._first else ()
-        if unmarked:
-            log.warning("%s", _hint(unmarked))
-        return Exploration(runs=runs, exhausted=exhausted, raised=tuple(raised), unmarked=unmarked)
-
-
-class _Checkpoints(_Player):
-    _runs_to_shrink = 150  # its search tries the simple orders first
-
-    def _new_run(self, chooser: Chooser) -> ScenarioRun:
-        return CheckpointRun(chooser, self._seed)
-
-    def _replay_of(self, run: ScenarioRun) -> Replay:
-        return Replay(seed=self._seed, numbers=numbers_of(run), steps=len(run.steps), digest=digest_of(run.steps))
+        error = ExplorationError("\n".join(lines), replay, runs, run.failure.cause)
+        error.story = "\n".join(run.story.lines(whole=True))
+        return error

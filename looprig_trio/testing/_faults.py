@@ -11,12 +11,15 @@ from .._journal import codec
 from .._rig.definitions import need
 from .._rig.function import tool
 from .._rig.limits import check_seconds
+from ..aio._calls import on_host, on_trio
 from ..errors import LooprigError, ModelError, StoreError
 from ..protocols import Model, ModelRequest, Tool
 from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
+from ._choices import Option
+from ._failures import OnPurposeError
 from ._model import FunctionModel
-from ._run import OnPurposeError, Option, current_run
+from ._patching import here
 
 T = TypeVar("T")
 
@@ -93,6 +96,8 @@ class FaultyStore(MemoryStore):
 
         A crash cancels it. After any fault, the runtime's own errors are taken to come of that; others are raised.
         """
+        if not trio.lowlevel.in_trio_task():
+            return await on_trio(self.survive, partial(on_host, life))
         while True:
             before = self._suffered, self._crashes
             with trio.CancelScope() as scope:
@@ -143,12 +148,12 @@ class FaultyStore(MemoryStore):
     async def _write(self, store: Callable[[], Awaitable[T]], holds: Callable[[], str]) -> T:
         self._check_up()
         self.writes += 1
-        write, run = f"write {self.writes}", current_run.get()
+        write, run = f"write {self.writes}", here.run
         fault = self._next_fault(write)
         if fault is None:
             return await store()
         if run is not None:
-            run.story.tell(f"{write} ({holds()}) {_FAULTS[fault]}")
+            run.story.tell(f"{write} ({holds()}) {_FAULTS[fault]}", stressed=True)
         if fault == "outage":
             self.outage(self._delay)
             return await store()
@@ -168,7 +173,7 @@ class FaultyStore(MemoryStore):
     def _next_fault(self, write: str) -> Fault | None:
         if self._script is not None:
             return self._script.get(self.writes)
-        if (run := current_run.get()) is None or self._suffered >= self._max_faults:
+        if (run := here.run) is None or self._suffered >= self._max_faults:
             return None
         return (None, *self._faults)[run.choose(_options(write, self._faults))]
 
@@ -224,11 +229,13 @@ class Misbehaviour:
         await self._happen("a finalizer", OnPurposeError)
 
     async def _happen(self, who: str, failure: Callable[[str], Exception]) -> None:
+        if not trio.lowlevel.in_trio_task():
+            return await on_trio(self._happen, who, failure)
         way = self._ways[0]
-        if (run := current_run.get()) is not None:
-            way = self._ways[run.choose([Option(f"{who}: {way}") for way in self._ways])]
-            run.story.tell(f"{who} misbehaves: {way}")
+        if (run := here.run) is not None:
+            way = self._ways[run.choose([Option(f"{who}: {way}", answer=True) for way in self._ways])]
+            run.story.tell(f"{who} misbehaves: {way}", stressed=True)
         if way == "fails":
             raise failure(f"{who} fails on purpose")
         with trio.CancelScope(shield=way == "ignores_cancellation"):
-            await trio.sleep(self._seconds)
+            return await trio.sleep(self._seconds)

@@ -4,7 +4,8 @@ import ctypes
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import trio
@@ -12,27 +13,18 @@ from trio import _sync
 from trio._core import _parking_lot, _run, _thread_cache
 from trio.lowlevel import Task
 
+from ._patching import replaced
+
+ThreadCache = _thread_cache.ThreadCache
+
 
 class Abandoned(BaseException):
     """Raised in every task of a run that has failed, whatever shields it."""
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-@contextmanager
-def taking_over(order: Callable[[list[Task]], None], on_thread: Callable[[], None]) -> Iterator[None]:
-    """Have `order` arrange each batch of runnable tasks, and call `on_thread` before any thread gets work.
-
-    These names are global, so other threads are let through.
-    """
+def scheduled_by(order: Callable[[list[Task]], None]) -> Iterator[None]:
+    """Have `order` arrange each batch of runnable tasks. The names are global, so other threads are let through."""
     ours = threading.get_ident()
 
     class Scheduler(random.Random):
@@ -40,19 +32,7 @@ def taking_over(order: Callable[[list[Task]], None], on_thread: Callable[[], Non
             if threading.get_ident() == ours:
                 order(batch)
 
-    def watched(start: Callable[..., None]) -> Callable[..., None]:
-        def start_if_allowed(*args: Any, **options: Any) -> None:
-            if threading.get_ident() == ours:
-                on_thread()
-            start(*args, **options)
-
-        return start_if_allowed
-
-    with ExitStack() as stack:
-        stack.enter_context(_replaced(_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True))  # sorts a batch by age first
-        stack.enter_context(_replaced(_run, "_r", Scheduler()))
-        for owner, name in (_thread_cache.ThreadCache, "start_thread_soon"), (threading.Thread, "start"):
-            stack.enter_context(_replaced(owner, name, watched(getattr(owner, name))))
+    with replaced(_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True), replaced(_run, "_r", Scheduler()):
         yield
 
 
@@ -61,9 +41,14 @@ def somebody_waits_for_idle() -> bool:
     return bool(_run.GLOBAL_RUN_CONTEXT.runner.waiting_for_idle)
 
 
-def times_yielded() -> int:
-    """How often the running task has let others run."""
-    return trio.lowlevel.current_task()._schedule_points
+def times_yielded(task: Task) -> int:
+    """How often a task has let others run."""
+    return task._schedule_points
+
+
+def about_to_be_thrown(task: Task) -> Any:
+    """The error with which Trio answers a task that has awaited something foreign. Otherwise it is no exception."""
+    return task._next_send
 
 
 def is_cancelled(task: Task) -> bool:
@@ -112,51 +97,22 @@ def watch_deadlines(
     _run.GLOBAL_RUN_CONTEXT.runner.deadlines = Deadlines()
 
 
-class Locks:
-    """Trio's locks, semaphores and limiters that are in use. What a process holds of them ends with it."""
-
-    def __init__(self) -> None:
-        self._used: dict[Any, int | None] = {}  # with a semaphore's first value
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        ours = threading.get_ident()
-
-        def watched(acquire: Callable[..., None]) -> Callable[..., None]:
-            def note_and_acquire(lock: Any, *args: Any, **options: Any) -> None:
-                if threading.get_ident() == ours:
-                    self._used.setdefault(lock, lock.value if isinstance(lock, trio.Semaphore) else None)
-                acquire(lock, *args, **options)
-
-            return note_and_acquire
-
-        with ExitStack() as stack:
-            for owner, name in (
-                (_sync._LockImpl, "acquire_nowait"),
-                (trio.Semaphore, "acquire_nowait"),
-                (trio.CapacityLimiter, "acquire_on_behalf_of_nowait"),
-            ):
-                stack.enter_context(_replaced(owner, name, watched(getattr(owner, name))))
-            yield
-
-    def reset(self) -> None:
-        """Release every one that has been used, as the end of a process would. Nobody may be waiting for one."""
-        for lock, value in self._used.items():
-            if isinstance(lock, trio.Semaphore):
-                lock._value = value or 0
-            elif isinstance(lock, trio.CapacityLimiter):
-                lock._borrowers.clear()
-            elif lock._owner is not None:
-                _parking_lot.GLOBAL_PARKING_LOT_BREAKER.pop(lock._owner, None)
-                lock._owner = None
-
-    def forget(self) -> None:
-        self._used.clear()
+def _unlock(lock: Any) -> None:
+    if lock._owner is not None:
+        _parking_lot.GLOBAL_PARKING_LOT_BREAKER.pop(lock._owner, None)
+        lock._owner = None
 
 
-def never_finalize(root: Task) -> None:
-    """Keep tasks that cannot be ended from the garbage collector.
+TRIOS_LOCKS: list[tuple[type, str, Callable[[Any], Callable[[], object]]]] = [
+    (_sync._LockImpl, "acquire_nowait", lambda lock: partial(_unlock, lock)),
+    (trio.CapacityLimiter, "acquire_on_behalf_of_nowait", lambda limiter: limiter._borrowers.clear),
+]
+"""Each kind of lock, the method through which it is taken, and what gives the function that frees it."""
 
-    Collecting them would run their handlers outside Trio, perhaps for ever.
+
+def never_finalize(task: object) -> None:
+    """Keep a task that cannot be ended, and all that it holds, from the garbage collector.
+
+    Collecting it would run its handlers outside their event loop, perhaps for ever.
     """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(root))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(task))

@@ -47,7 +47,8 @@ class Invariants:
             yield getattr(store, "_away_until", None) or 0
             for journal in store._journals.values():
                 yield (journal.summary.due or 0) - UNIX_TIME_AT_START
-                if journal.lease and (journal.lease not in self.owners or self.owners[journal.lease].released):
+                owner = self.owners.get(journal.lease) if journal.lease else None
+                if journal.lease and (owner is None or owner.released or owner.unrenewed):
                     yield journal.expires  # nobody renews it
                 yield (journal.setback.retry_at if journal.setback else 0) - UNIX_TIME_AT_START
 
@@ -94,10 +95,6 @@ class Invariants:
             require(run_id not in owner.finalized, FINALIZED, f"run {run_id} is finalized twice")
         owner.finalized.add(run_id)
 
-    def crashed(self) -> None:
-        for owner in self.owners.values():
-            owner.crashes()
-
     def at_rest(self) -> None:
         for owner in self.owners.values():
             if owner.report is not None and not owner.swept:
@@ -137,7 +134,7 @@ class _Watcher(Instrument):
             elif isinstance(event, ev.ToolCallCompleted | ev.ToolCallDeferred):
                 name = self._names.get(event.call_id, f"tool {event.tool!r}")
                 how = "is deferred" if isinstance(event, ev.ToolCallDeferred) else f"ends as {event.result.status}"
-                self._story.tell(f"the call to {name} {how}")
+                self._story.tell(f"the call to {name} {how}", stressed=how not in ("is deferred", "ends as ok"))
 
     def _tell_of_step(self, event: ev.StepEvent) -> None:
         name = self._names.get(event.step_id, f"{event.kind} {event.name!r}")
@@ -149,9 +146,8 @@ class _Watcher(Instrument):
             else:
                 self._story.tell(f"{name} begins{at(place)}")
         else:
-            self._story.tell(
-                f"{name} {f'ends as {event.status}' if isinstance(event, ev.StepEnded) else 'is withdrawn'}"
-            )
+            how = f"ends as {event.status}" if isinstance(event, ev.StepEnded) else "is withdrawn"
+            self._story.tell(f"{name} {how}", stressed=how != "ends as ok")
 
     def _label(self, id: str, name: str) -> str:
         """Name a run of a tool or a step, and the task that it is in."""

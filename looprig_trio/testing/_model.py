@@ -38,9 +38,9 @@ class FunctionModel:
         if not trio.lowlevel.in_trio_task():  # `aio` runs it on asyncio
             return await self._answer(request, emit)
         await trio.lowlevel.checkpoint_if_cancelled()
-        yielded = times_yielded()
+        yielded = times_yielded(task := trio.lowlevel.current_task())
         response = await self._answer(request, emit)
-        if times_yielded() == yielded:  # it is a checkpoint, at no further cost to a function that has waited
+        if times_yielded(task) == yielded:  # it is a checkpoint, at no further cost to a function that has waited
             await trio.lowlevel.cancel_shielded_checkpoint()
         return response
 

@@ -7,16 +7,18 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
 import attrs
+import trio
 
 from .. import event as ev
 from .._base.kinds import ToolStatus
 from .._runtime.client import connect
+from ..aio._calls import on_trio
 from ..errors import ModelError
 from ..messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
 from ..protocols import Model, ModelRequest, ModelResponse
 from ..protocols._store import Store
 from ._model import FunctionModel
-from ._run import current_run
+from ._patching import here
 
 # The statuses that a fault or a person gives a call. They say nothing of the tool, and change what later calls find.
 _CUT_OFF = (ToolStatus.UNKNOWN, ToolStatus.NOT_STARTED, ToolStatus.DENIED)
@@ -47,12 +49,14 @@ class _Difference(NamedTuple):
 async def recorded_model(store: str | os.PathLike[str] | Store, id: str) -> Model:
     """A model that gives the stored replies of the session `id` again, to each of its loops and children.
 
-    It keeps no state, so any number of runs can share it. If a request differs from the stored conversation, it
+    It works on Trio and on asyncio. It keeps no state, so any number of runs can share it. If a request differs from the stored conversation, it
     fails and says where. Results are not compared once a call has been cut off or denied, there or here. Past the
     end of a turn that has no stored answer it raises `ModelError`, as it does for a hustle, whose reply is not stored.
 
     Raises `SessionNotFoundError` if the store has no such session, and `StoreError` if it cannot be opened.
     """
+    if not trio.lowlevel.in_trio_task():
+        return await on_trio(recorded_model, store, id)
     events: list[ev.DurableEvent] = []
     async with connect(store) as client:
         while page := await client.read_events(id, after=len(events)):
@@ -172,7 +176,7 @@ def _follow(asked: Sequence[_Segment], stored: Sequence[_Segment]) -> ModelRespo
 
     An earlier segment may have been cut short.
     """
-    disturbed = (run := current_run.get()) is not None and run.disturbed
+    disturbed = (run := here.run) is not None and run.disturbed
     remaining, theirs = iter(stored), list[_Entry]()
     for ours in asked:
         theirs = next(remaining, [])

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import attrs
 
 from ..errors import InvalidArgumentError
-from ._run import Chooser, OffCourseError, Option, ScenarioRun, Step
+from ._choices import Chooser, ChoosingRun, Option, Step
+from ._run import OffCourseError
 
 MISFIT = "this replay does not fit the scenario, which has changed or is not deterministic; run it without replay="
 
@@ -49,13 +50,13 @@ class Replay:
         how = f"d{self.max_deadlines}{'x' * self.strict}" if self.digest is None else f"c{self.steps}.{self.digest}"
         return "-".join([f"s{self.seed}{how}", *map(str, numbers)])
 
-    def fits(self, run: ScenarioRun) -> bool:
+    def fits(self, run: ChoosingRun) -> bool:
         if self.digest is None:
             return len(numbers_of(run)) >= len(self.numbers)
         return len(run.steps) >= self.steps and digest_of(run.steps[: self.steps]) == self.digest
 
 
-def numbers_of(run: ScenarioRun) -> list[int]:
+def numbers_of(run: ChoosingRun) -> list[int]:
     return [step.taken for step in run.steps if len(step.options) > 1]
 
 

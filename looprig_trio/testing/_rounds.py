@@ -90,7 +90,7 @@ class Rounds:
 class ExploredWorld(World):
     """The world of every runtime in an explored run. Nothing in it differs from one run to the next."""
 
-    has_threads = can_pause = False
+    can_pause = False
 
     def __init__(self, rounds: Rounds, probe: Probe | None) -> None:
         super().__init__()

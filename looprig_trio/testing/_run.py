@@ -2,14 +2,11 @@
 
 import gc
 import logging
-import math
 import random
 import sys
-import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple, NoReturn, TypeAlias
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TypeAlias
 
 import trio
 from trio.lowlevel import Task
@@ -17,33 +14,20 @@ from trio.lowlevel import Task
 from .._base import clock
 from .._base.world import new_world
 from .._jobs.jobs import current_job, sole_error
-from ..errors import InvalidStepError, LooprigError, find
-from ..errors._base import describe
+from ..errors import find
 from . import _internals
+from ._failures import failure_of, looks_like_a_bug, one_line
 from ._invariants import Invariants
+from ._patching import replaced
 from ._rounds import ExploredWorld, Rounds
 from ._story import UNIX_TIME_AT_START, Failure, Story
-from ._tasks import Place, at, family, in_users_code, name_of, running_frames, users_place, who_waits
+from ._tasks import Runner, family, name_of, who_waits
 
 Scenario: TypeAlias = Callable[[], Awaitable[object]]
 
 _MAX_BATCHES = 50_000  # with no moment at which every task is blocked
 _MAX_ROUNDS = 50_000
 _BATCHES_TO_UNWIND = 200
-
-_UNSEEN = "which the explorer can neither see nor put in order"
-
-
-class Option(NamedTuple):
-    """One thing that may happen next. A `rare` one is a deadline or a fault."""
-
-    label: str
-    rare: bool = False
-
-
-class Step(NamedTuple):
-    options: Sequence[Option]
-    taken: int
 
 
 class _Heading(NamedTuple):
@@ -54,56 +38,27 @@ class _Heading(NamedTuple):
     wanted: Callable[[], bool]
 
 
-Chooser: TypeAlias = Callable[[Sequence[Option]], int]
-
-DEADLINE = Option("the next deadline", rare=True)
-
-current_run: trio.lowlevel.RunVar["ScenarioRun | None"] = trio.lowlevel.RunVar("looprig_trio.run", default=None)
-
-
 class OffCourseError(Exception):
     """A chooser raises it when the run does not offer the options that it expected."""
 
 
-class OnPurposeError(RuntimeError):
-    """The error that a `Misbehaviour` raises, which an exploration does not count as a bug."""
-
-
-async def pause(label: str) -> None:
-    """A point at which `explore` chooses who goes next. It can be cancelled. Elsewhere it is a plain checkpoint."""
-    if (run := current_run.get()) is None:
-        await trio.lowlevel.checkpoint()
-    else:
-        await run.pause(str(label))
-
-
 class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
-    """One run of a scenario, in which a chooser picks the order of the pauses and the deadlines.
+    """One run of a scenario on a virtual clock, which notices its failures. A subclass says how it moves on."""
 
-    It is `partial` if it kept an order from the search, and `disturbed` once it has shut down, interrupted or crashed.
-    """
-
-    partial = disturbed = False
-    _max_steps = 5_000
     _main: Task
     _root: Task
 
-    def __init__(self, chooser: Chooser, seed: int, max_deadlines: int, strict: bool) -> None:
-        self._chooser, self._deadlines_left, self._strict = chooser, max_deadlines, strict
+    def __init__(self, seed: int, strict: bool) -> None:
+        self._strict = strict
         self._shuffle = random.Random(seed).shuffle
         self._scope = trio.CancelScope()
-        self._paused: dict[Task, str] = {}
         self._dead: dict[Task, bool] = {}  # the killed tasks, and whether each is ready to run
         self._frozen: dict[Task, bool] = {}  # likewise
         self._heading: _Heading | None = None
-        self._deadlines: dict[trio.CancelScope, float] = {}  # all but those of routine work
-        self._next_deadline = math.inf
-        self.marked: set[str] = set()  # the jobs that came to a pause
         self._now = 0.0
         self._busy = 0
-        self._jumped = self._returned = False
+        self._returned = False
         self.batches = 0
-        self.steps: list[Step] = []
         self.story = Story()
         self.failure: Failure | None = None
         self.handled: list[Failure] = []
@@ -114,7 +69,9 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         try:
             with _no_collection():
                 trio.run(self._play, scenario, clock=self, instruments=[self])
-        except trio.TrioInternalError:
+        except trio.TrioInternalError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # in a step of an asyncio task
+                raise KeyboardInterrupt from None
             if not self.story.over:
                 raise
             _internals.never_finalize(self._root)
@@ -122,7 +79,6 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
     async def _play(self, scenario: Scenario) -> None:
         self._main, root = trio.lowlevel.current_task(), trio.lowlevel.current_root_task()
         self._main.name, self._root = "the scenario", root or self._main
-        current_run.set(self)
         clock.source.set(lambda: UNIX_TIME_AT_START + self._now)
         world = ExploredWorld(self.rounds, self.invariants)
         new_world.set(lambda: world)
@@ -146,7 +102,7 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             self.end()
 
     def raised(self, what: str, error: BaseException) -> None:
-        self.fail(*_raised(what, sole_error(error)))
+        self.fail(*failure_of(what, sole_error(error)))
 
     def end(self) -> None:
         """End the run. Nothing that happens from now on counts, and whatever is still there is unwound."""
@@ -170,47 +126,18 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
         self._frozen |= (frozen := dict.fromkeys(tasks, False))
         return thaw
 
-    def choose(self, options: Sequence[Option]) -> int:
-        if self.story.over:
-            return 0
-        try:
-            taken = self._chooser(options)
-        except OffCourseError as error:
-            self.fail("off course", str(error))
-            return 0
-        self.steps.append(Step(options, taken))
-        return taken
+    def tasks(self) -> list[Task]:
+        """Every Trio task of the scenario, with those that it has started as system tasks."""
+        return [task for task in family(self._root) if not task.name.startswith("<")]
 
     async def pause(self, label: str) -> None:
-        if (task := trio.lowlevel.current_task()) in self.rounds.at_work:
-            return await trio.lowlevel.checkpoint()
-        self._paused[task] = label
-        place = users_place(running_frames())
-        if place is not None:
-            self.marked.add(str(task.context.get(current_job)))
-
-        def cancel(_: object) -> trio.lowlevel.Abort:
-            del self._paused[task]
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        try:
-            await trio.lowlevel.wait_task_rescheduled(cancel)
-        except trio.Cancelled:
-            self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}{at(place)}")
-            raise
-        self.story.tell(f"{name_of(task)} goes on from the pause {label!r}{at(place)}")
-        return None
+        await trio.lowlevel.checkpoint()
 
     def start_clock(self) -> None:
-        _internals.watch_deadlines(self._timer_set, self._timer_gone)
+        pass
 
-    def _timer_set(self, scope: trio.CancelScope, deadline: float) -> None:
-        is_routine = trio.lowlevel.current_task() in self.rounds.at_work
-        (self.rounds.deadlines if is_routine else self._deadlines)[scope] = deadline
-
-    def _timer_gone(self, scope: trio.CancelScope) -> None:
-        self._deadlines.pop(scope, None)
-        self.rounds.deadlines.pop(scope, None)
+    def pass_time(self, until: float) -> None:
+        self._now = self.story.now = max(until, self._now)
 
     def current_time(self) -> float:
         return self._now
@@ -218,26 +145,29 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
     def deadline_to_sleep_time(self, deadline: float) -> float:
         if self.story.over or deadline <= self._now:
             return 0
-        statistics = trio.lowlevel.current_statistics()
-        if statistics.run_sync_soon_queue_size or self._idle_is_awaited():
-            return 1  # Trio wakes them at once
-        io = statistics.io_statistics
-        if sum(getattr(io, f"tasks_waiting{kind}", 0) for kind in ("", "_read", "_write")) > 1:  # one is Trio's own
-            self.fail("unseen", f"the scenario uses a socket or a pipe, {_UNSEEN}:{self._who_waits()}")
-        elif len(self.steps) >= self._max_steps:
-            self.fail("livelock", f"livelock: no end after {self._max_steps:,} choices:{self._who_waits()}")
-        elif self.rounds.made >= _MAX_ROUNDS:
+        if trio.lowlevel.current_statistics().run_sync_soon_queue_size:
+            return 1  # Trio wakes for it at once
+        if (seconds := self._time_until_a_choice()) is not None:
+            return seconds
+        if self._idle_is_awaited():
+            return 1
+        self._busy = 0
+        if self.rounds.made >= _MAX_ROUNDS:
             self.fail("livelock", f"livelock: only the runtime's routine work goes on:{self._who_waits()}")
+        elif self._heading is not None and self._heading.wanted():
+            self._go_on(self._heading)
         else:
-            if self.rounds.deadlines:
-                deadline = min(self._deadlines.values(), default=math.inf)
-            self._busy, self._next_deadline = 0, deadline
-            if self._heading is not None and self._heading.wanted():
-                self._go_on(self._heading)
-            else:
-                self._heading = None
-                self._move_on(deadline)
+            self._heading = None
+            self._move_on(deadline)
         return 0
+
+    def _time_until_a_choice(self) -> float | None:
+        """How long Trio is to wait in real time before it asks again, or `None` if nothing runs outside Trio."""
+        return None
+
+    def _move_on(self, deadline: float) -> None:
+        """Let something happen, now that every task is blocked. `deadline` is the next that Trio knows of."""
+        raise NotImplementedError
 
     def _head_for(self, time: float, arrive: Callable[[], None], wanted: Callable[[], bool]) -> None:
         """Let time pass, with the rounds of routine work that fall into it."""
@@ -250,7 +180,7 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             self._heading = None
             heading.arrive()
         else:
-            self._now = self.story.now = now
+            self.pass_time(now)
 
     def _idle_is_awaited(self) -> bool:
         return _internals.somebody_waits_for_idle()
@@ -258,51 +188,16 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
     def _who_waits(self) -> str:
         return who_waits(self._living())
 
-    def _living(self) -> list[Task]:
-        return [task for task in family(self._main) if task not in self._dead]
-
-    def _move_on(self, deadline: float) -> None:
-        self.invariants.at_rest()
-        options: list[Option] = []
-        seen: dict[str, int] = {}
-        for label in self._paused.values():
-            seen[label] = seen.get(label, 0) + 1
-            options.append(Option(f"{label!r} #{seen[label]}" if seen[label] > 1 else repr(label)))
-        if deadline < math.inf and (self._deadlines_left or not options):
-            options.append(DEADLINE)
-        paused = list(self._paused)
-
-        def is_as_it_was() -> bool:
-            return (self._next_deadline, list(self._paused)) == (deadline, paused)
-
-        if not options:
-            self._head_for(math.inf, self._deadlock, is_as_it_was)
-        elif options[taken := self.choose(options)] is DEADLINE:
-            self._head_for(deadline, partial(self._pass_deadline, deadline), is_as_it_was)
-        else:
-            self._unpause(paused[taken])
+    def _living(self) -> Sequence[Runner]:
+        return [task for task in self.tasks() if task not in self._dead]
 
     def _deadlock(self) -> None:
         self.fail("deadlock", f"deadlock: every task waits, with no pause or deadline left:{self._who_waits()}")
-
-    def _pass_deadline(self, deadline: float) -> None:
-        self._deadlines_left -= bool(self._paused)
-        self._now = self.story.now = deadline
-        self._jumped = True
-
-    def _unpause(self, task: Task) -> None:
-        del self._paused[task]
-        trio.lowlevel.reschedule(task)
 
     def order(self, batch: list[Task]) -> None:
         """Arrange the tasks that are about to run, and watch for a livelock. Trio calls it on each pass of its loop."""
         self.batches += 1
         self._busy += 1
-        if self._jumped:
-            self._jumped = False
-            woken = ", ".join(dict.fromkeys(map(name_of, batch))) or "a task that ignores it"
-            held = f", with {', '.join(map(repr, self._paused.values()))} still paused" if self._paused else ""
-            self.story.tell(f"a deadline passes for {woken}{held}")
         if self._dead or self._frozen:
             self._leave_out_stopped(batch)
         self._hold_back(batch)
@@ -326,71 +221,58 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
                 batch[:] = [task for task in batch if task not in stopped]
 
     def _hold_back(self, batch: list[Task]) -> None:
-        """Take out of `batch` the tasks that must wait to be chosen. Here none must: they wait only at a pause."""
+        """Take out of `batch` the tasks that must wait to be chosen."""
 
     def _unwind(self) -> None:
         if self._busy > _BATCHES_TO_UNWIND:
             raise _internals.Abandoned  # through Trio's loop, which ends it
         if not self._returned:
             self._scope.cancel()
-            for task in list(family(self._main)):
+            for task in self.tasks():
                 _internals.abandon(task)
-
-    def on_thread(self) -> NoReturn:
-        advice = "Use MemoryStore() in place of a path or URL, and an in-memory double for the rest"
-        what = f"a thread{at(users_place(running_frames()))}, as SQLite, files, processes and name look-ups do"
-        self.fail("unseen", f"the scenario uses {what}, {_UNSEEN}. {advice}.")
-        raise LooprigError("no thread may start in an exploration")
 
     def task_exited(self, task: Task) -> None:
         if (job := task.context.get(current_job)) is not None and job.error is not None:
-            self._notice(f"the {job} raised", job.error)
+            self.notice(f"the {job} raised", job.error)
 
-    def _notice(self, what: str, error: BaseException) -> None:
+    def notice(self, what: str, error: BaseException) -> None:
         """Fail the run on an exception that the runtime has handled, or note it, if it looks like a bug.
 
         The runtime makes a result of whatever a tool or a model raises, which would hide it.
         """
         if (failed := find(error, AssertionError)) is not None:
-            self.fail(*_raised(what, failed))
-        elif _looks_like_a_bug(error):
+            self.fail(*failure_of(what, failed))
+        elif looks_like_a_bug(error) and not self.is_excused(error):
             if self._strict:
-                self.fail(*_raised(what, error))
+                self.fail(*failure_of(what, error))
             else:
-                self.handled.append(_raised(what, error))
+                self.handled.append(failure_of(what, error))
+
+    def is_excused(self, error: BaseException) -> bool:
+        return False
 
     def on_log(self, record: logging.LogRecord) -> None:
         if (error := record.exc_info[1] if record.exc_info else None) is not None:
-            self._notice(f"{record.getMessage()}:", error)
+            self.notice(f"{record.getMessage()}:", error)
         elif getattr(record, "event", None) == "hook_failed" and (failed := sys.exception()) is not None:
-            self._notice("a hook raised", sole_error(failed))  # logged as it is handled, and never with its text
+            self.notice("a hook raised", sole_error(failed))  # logged as it is handled, and never with its text
         if record.levelno >= logging.WARNING:
             said = record.getMessage().partition("\n")[0]
-            self.story.tell(
-                f"logged: {said}: {_line(error)}" if error and str(error) not in said else f"logged: {said}"
-            )
+            said += f": {one_line(error)}" if error and str(error) not in said else ""
+            self.story.tell(f"logged: {said}", stressed=True)
 
 
 @contextmanager
 def in_charge(current: Callable[[], ScenarioRun]) -> Iterator[None]:
     """Give Trio's scheduling and the runtime's log to the `current` run. A run is executed inside this."""
-
-    def into_the_story(record: logging.LogRecord) -> bool:
-        current().on_log(record)
-        return False
-
-    loggers = [logging.getLogger("looprig_trio"), logging.getLogger("looprig_actors")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.addFilter(into_the_story)
-        logger.setLevel(logging.WARNING if logger.getEffectiveLevel() > logging.WARNING else logger.level)
-    try:
-        with _internals.taking_over(lambda batch: current().order(batch), lambda: current().on_thread()):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.removeFilter(into_the_story)
-            logger.setLevel(level)
+    with ExitStack() as stack:
+        for name in "looprig_trio", "looprig_actors", "trio.abc.Instrument":
+            # Not a filter or a handler, which `logging.disable` and a configuration would turn off.
+            logger = logging.getLogger(name)
+            stack.enter_context(replaced(logger, "isEnabledFor", lambda level: level >= logging.WARNING))
+            stack.enter_context(replaced(logger, "handle", lambda record: current().on_log(record)))
+        stack.enter_context(_internals.scheduled_by(lambda batch: current().order(batch)))
+        yield
 
 
 @contextmanager
@@ -406,34 +288,3 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _looks_like_a_bug(error: BaseException) -> bool:
-    if isinstance(error, ExceptionGroup) and not isinstance(error, LooprigError):  # as when two steps fail together
-        return any(map(_looks_like_a_bug, error.exceptions))
-    is_deliberate = isinstance(error, LooprigError | OnPurposeError) and not isinstance(error, InvalidStepError)
-    return isinstance(error, Exception) and not is_deliberate
-
-
-def _raised(what: str, error: BaseException) -> Failure:
-    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    users = error.__traceback__
-    while users is not None and not in_users_code(users.tb_frame):
-        users = users.tb_next
-    error.__traceback__ = users or error.__traceback__  # so that it begins in the user's code
-    said = _line(error)
-    if not error.args and (place := _raised_at(error)) is not None:  # as a bare `assert` is, outside pytest
-        said += f" at {place}: {place.source}"
-    return Failure(f"{type(error).__name__} at {places[-1:]}", f"{what} {said}", error)
-
-
-def _raised_at(error: BaseException) -> Place | None:
-    lines = traceback.walk_tb(error.__traceback__)
-    places = [Place(frame.f_code, line) for frame, line in lines if in_users_code(frame)]
-    return places[-1] if places else None
-
-
-def _line(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup) and not isinstance(error, LooprigError):
-        return "; ".join(map(_line, error.exceptions))
-    return f"{type(error).__name__}: {error}" if isinstance(error, LooprigError) else describe(error)

@@ -1,12 +1,15 @@
 """Shrinking an order that fails to a short one that fails in the same way."""
 
 from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
 
+from ._choices import Chooser, ChoosingRun, Option
 from ._replay import by_number, numbers_of
-from ._run import Chooser, Option, ScenarioRun
 from ._search import NOT_DETERMINISTIC
 
+_SHRINK_RUNS = 500
 _SHRINK_BATCHES = 100_000
+_REAL_SECONDS = 20  # for runs that wait in real time
 
 
 def _by_preference(plan: list[Option]) -> Chooser:
@@ -25,12 +28,12 @@ def _by_preference(plan: list[Option]) -> Chooser:
     return choose
 
 
-def _size(run: ScenarioRun) -> tuple[int, int, list[int]]:
+def _size(run: ChoosingRun) -> tuple[int, int, list[int]]:
     # Faults and deadlines count first: a needless one can cut a run short, and would mislead its reader.
     return sum(step.options[step.taken].rare for step in run.steps), len(run.steps), numbers_of(run)
 
 
-def _variations(run: ScenarioRun) -> Iterator[list[Option]]:
+def _variations(run: ChoosingRun) -> Iterator[list[Option]]:
     steps = [step for step in run.steps if len(step.options) > 1]
     plan = [step.options[step.taken] for step in steps]
     width = len(plan)
@@ -51,7 +54,7 @@ class _Played:
         self._next: dict[int, _Played] = {}
         self._options: Sequence[Option] = ()  # none where a run has ended
 
-    def add(self, run: ScenarioRun) -> None:
+    def add(self, run: ChoosingRun) -> None:
         node = self
         for step in run.steps:
             node._options = step.options
@@ -64,7 +67,7 @@ class _Played:
         return node is not None
 
 
-def shrink(play: Callable[[Chooser], ScenarioRun], run: ScenarioRun, most_runs: int) -> ScenarioRun:
+def shrink(play: Callable[[Chooser], ChoosingRun], run: ChoosingRun) -> ChoosingRun:
     assert run.failure is not None
     kind = run.failure.kind
     if kind in ("off course", "unseen"):
@@ -72,13 +75,18 @@ def shrink(play: Callable[[Chooser], ScenarioRun], run: ScenarioRun, most_runs: 
     again = play(by_number(numbers_of(run)))
     if again.failure is None or again.failure.kind != kind:
         why = NOT_DETERMINISTIC.format("an order failed once, and not in the same way when it was repeated")
-        run.failure = run.failure._replace(message=f"{why}\nThe first time, {run.failure.message}")
+        message = f"{why}\nThe first time, {run.failure.message}"
+        if run.may_stray:
+            message = f"{run.failure.message}\nThis order met real threads, sockets or processes, and did not repeat."
+        run.failure = run.failure._replace(message=message)
         return run
     runs, batches, variations = 0, 0, _variations(run)
-    played = _Played()
+    played, give_up = _Played(), monotonic() + _REAL_SECONDS
     played.add(run)
-    while runs < most_runs and batches < _SHRINK_BATCHES and (plan := next(variations, None)) is not None:
+    while runs < _SHRINK_RUNS and batches < _SHRINK_BATCHES and (plan := next(variations, None)) is not None:
         runs += 1
+        if run.real.met and monotonic() > give_up:
+            break
         if played.has(_by_preference(plan)):
             continue
         tried = play(_by_preference(plan))

@@ -1,24 +1,45 @@
-"""What Trio's tasks and their frames say about who is there, whose code each is in, and what it waits for."""
+"""The tasks, threads and timers of a run, and what their frames say: whose code each is in, and what it waits for."""
 
+import enum
 import linecache
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import lru_cache
 from types import CodeType, CoroutineType, FrameType, GeneratorType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import attrs
 from trio.lowlevel import Task
 
 from .._jobs.jobs import Job, current_job
 
 _OURS = frozenset({"looprig_trio", "looprig_actors"})
-_NOT_THE_USERS = _OURS | {"trio", "trio_util", "outcome"} | sys.stdlib_module_names
+_NOT_THE_USERS = _OURS | {"trio", "trio_util", "outcome", "sniffio"} | sys.stdlib_module_names
+_WRAPPERS = frozenset({"anyio", "async_timeout"})  # which set timers on behalf of their callers
+_MACHINERY = frozenset(
+    f"{__package__}._{name}"
+    for name in (
+        "asyncio",
+        "clocks",
+        "holdings",
+        "internals",
+        "patching",
+        "real",
+        "strands",
+        "tasks",
+        "threads",
+        "timers",
+    )
+)
 _MOST_LISTED = 30
 
 label: ContextVar[str] = ContextVar("label")
 """The name of the running call or step in a story, which tells it from earlier ones of the same name."""
+
+current_process: ContextVar[object] = ContextVar("process", default=None)
+"""The process that the running code is part of, in `check_rig`. It is `None` in the outside world."""
 
 
 class Place(NamedTuple):
@@ -33,6 +54,76 @@ class Place(NamedTuple):
         return linecache.getline(self.code.co_filename, self.line).strip()
 
 
+class Strand:
+    """Code of a run that Trio does not schedule: an asyncio task or a thread. It takes a step when the run says so.
+
+    `started_at` is where the user's code started it. If another asyncio task has woken it, it has a `place_in_queue`.
+    It may not run before the tasks whose place is earlier than its `behind`.
+    """
+
+    is_done = False
+    steps = behind = 0
+    place_in_queue: int | None = None
+
+    def __init__(self, name: str, context: Context, starter: "Runner | None") -> None:
+        self.context = context
+        self.started_at = setter_of(running_frames(), through_wrappers=False)[1]
+        self.name: str = name
+        if starter and not self.started_at and starter.context.get(current_job) is context.get(current_job):
+            self.name = starter.name  # the runtime has started it, to do the work of the task that waits for it
+
+    @property
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def is_the_users(self) -> bool:
+        """Whether its next step is a choice."""
+        return True
+
+    @property
+    def is_cancelled(self) -> bool:
+        return False
+
+    def frames(self) -> list[FrameType]:
+        raise NotImplementedError
+
+    def step(self) -> None:
+        raise NotImplementedError
+
+
+Runner: TypeAlias = Task | Strand
+
+
+class Kind(enum.Enum):
+    """When a timer may end."""
+
+    SLEEP = "at any moment, and its owner then takes a step"
+    TIMEOUT = "at any moment"
+    FAULT = "when nothing else can happen, or as a fault"
+    DEADLINE = "only when nothing else can happen"
+
+
+@attrs.frozen(eq=False)
+class Timer:
+    """A sleep, timeout or deadline. `place` is where the user's code set it, and `job` the one whose work it limits.
+
+    `held_up` is how much time had passed out of turn when it was set. `what` names it in a story.
+    """
+
+    deadline: float
+    owner: Runner
+    kind: Kind
+    place: Place | None = None
+    job: Job[Any] | None = None
+    what: str = ""
+    held_up: float = 0
+
+    @property
+    def is_a_limit(self) -> bool:
+        return self.kind in (Kind.FAULT, Kind.DEADLINE)
+
+
 def family(task: Task) -> Iterator[Task]:
     yield task
     for nursery in task.child_nurseries:
@@ -40,21 +131,21 @@ def family(task: Task) -> Iterator[Task]:
             yield from family(child)
 
 
-def job_of(task: Task) -> Job[Any] | None:
+def job_of(task: Runner) -> Job[Any] | None:
     """The job that a task is, or was started by. Until a job's first step, `current_job` is unset or its starter's."""
     return job_to_begin(task) or task.context.get(current_job)
 
 
-def job_to_begin(task: Task) -> Job[Any] | None:
+def job_to_begin(task: Runner) -> Job[Any] | None:
     """The job that a task is about to begin, if it has yet to take its first step."""
-    frame = getattr(task.coro, "cr_frame", None)
+    frame = getattr(task.coro, "cr_frame", None) if isinstance(task, Task) else None
     if frame is None or not frame.f_code.co_qualname.startswith("Job."):
         return None
     job = frame.f_locals.get("self")
     return job if isinstance(job, Job) and not job.began else None
 
 
-def name_of(task: Task) -> str:
+def name_of(task: Runner) -> str:
     own = task.name if " " in task.name else task.name.rpartition(".")[2]
     job = job_of(task)
     if job is None:
@@ -73,6 +164,24 @@ def in_users_code(frame: FrameType) -> bool:
     return is_users(frame.f_globals.get("__name__"))
 
 
+def in_own_code(frame: FrameType) -> bool:
+    """Whether a frame is of code that the user wrote, and not of a library that they installed."""
+    if not in_users_code(frame):
+        return False
+    path = frame.f_code.co_filename
+    if path.startswith("<"):  # typed in, or else made by a dataclass, a named tuple or a library
+        return path.startswith(("<stdin", "<python-input", "<ipython")) or (
+            path == "<string>"
+            and frame.f_globals["__name__"] == "__main__"
+            and "__create_fn__" not in frame.f_code.co_qualname
+        )
+    return not ("site-packages" in path or "dist-packages" in path or path.endswith(".pyx"))
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 @lru_cache(maxsize=1024)
 def _is_ours(module: str | None) -> bool:
     return str(module).partition(".")[0] in _OURS
@@ -82,8 +191,10 @@ def in_our_code(frame: FrameType) -> bool:
     return _is_ours(frame.f_globals.get("__name__"))
 
 
-def is_in_users_code(task: Task) -> bool:
+def is_in_users_code(task: Runner) -> bool:
     """Whether any of `frames_of(task)` is the user's. It is asked before every step, so it takes a short cut."""
+    if isinstance(task, Strand):
+        return any(map(in_users_code, task.frames()))
     awaited: Any = task.coro
     while type(awaited) is CoroutineType and (frame := awaited.cr_frame) is not None:
         if is_users(frame.f_globals.get("__name__")):
@@ -99,32 +210,53 @@ def _is_trap(generator: "GeneratorType[Any, Any, Any]") -> bool:
     return generator.gi_frame is not None and not in_users_code(generator.gi_frame)
 
 
-def frames_of(task: Task) -> list[FrameType]:
-    """What a suspended task is in the middle of, innermost first."""
+def frames_of(task: Runner) -> list[FrameType]:
+    """What a suspended task or thread is in the middle of, innermost first."""
+    if isinstance(task, Strand):
+        return task.frames()
     frames = [frame for frame, _ in task.iter_await_frames()]
     frames.reverse()
     return frames
 
 
-def running_frames(skip: int = 0) -> Iterator[FrameType]:
-    """The stack of the running task, innermost first, above the caller's own frame and `skip` more."""
-    return _frames_from(sys._getframe(1 + skip).f_back)
+def running_frames() -> Iterator[FrameType]:
+    """The stack of the running task or thread, innermost first, without the frames that serve the explorer itself."""
+    return frames_from(sys._getframe(1))
 
 
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None and frame.f_code.co_name != "unrolled_run":
-        yield frame
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None and frame.f_code.co_qualname not in ("unrolled_run", "Handle._run"):
+        if frame.f_globals.get("__name__") not in _MACHINERY:
+            yield frame
         frame = frame.f_back
+
+
+def setter_of(frames: Iterable[FrameType], *, through_wrappers: bool = True) -> tuple[FrameType | None, Place | None]:
+    """The frame in which the user's code or a library called the event loop, and the user's line behind that.
+
+    There is neither if it was our code that called.
+    """
+    remaining = iter(frames)
+    for frame in remaining:
+        if in_our_code(frame):
+            break
+        if in_users_code(frame) and not (through_wrappers and package_of(frame) in _WRAPPERS):
+            return frame, users_place([frame, *remaining])
+    return None, None
 
 
 def users_place(frames: Iterable[FrameType]) -> Place | None:
     """The innermost line of the user's. One that they wrote goes before one in a library that they installed."""
+    return users_place_among((frame, frame.f_lineno) for frame in frames)
+
+
+def users_place_among(lines: Iterable[tuple[FrameType, int]]) -> Place | None:
     in_library = None
-    for frame in frames:
+    for frame, line in lines:
+        if in_own_code(frame):
+            return Place(frame.f_code, line)
         if in_users_code(frame):
-            if "site-packages" not in frame.f_code.co_filename:
-                return Place(frame.f_code, frame.f_lineno)
-            in_library = in_library or Place(frame.f_code, frame.f_lineno)
+            in_library = in_library or Place(frame.f_code, line)
     return in_library
 
 
@@ -155,23 +287,24 @@ def place_of_step(jobs: Iterable[Task], call_id: str, name: str) -> Place | None
     return None
 
 
-def _whereabouts(task: Task) -> str:
+def _whereabouts(task: Runner) -> str:
     """The innermost line of the user's that the task is in, or else of ours, and what that line awaits."""
     frames = frames_of(task)
-    for wanted in in_users_code, in_our_code:
+    for wanted in in_own_code, in_users_code, in_our_code:
         for depth, frame in enumerate(frames):
             if wanted(frame):
                 inner = [frame.f_code.co_qualname for frame in reversed(frames[:depth])]
                 if "Nursery._nested_child_finished" in inner:
                     what = "its child tasks"
                 else:
-                    what = next((name for name in inner if not name.endswith(("__aenter__", "__aexit__"))), "Trio")
+                    what = next((name for name in inner if not name.endswith(("__aenter__", "__aexit__"))), None)
+                what = what or ("something" if isinstance(task, Strand) else "Trio")
                 place = Place(frame.f_code, frame.f_lineno)
                 return f"{name_of(task)} waits for {what.replace('_LockImpl', 'Lock')} at {place}: {place.source}"
     return f"{name_of(task)} waits in Trio"
 
 
-def who_waits(tasks: Iterable[Task]) -> str:
+def who_waits(tasks: Iterable[Runner]) -> str:
     """Describe where the tasks in the user's code wait, one to a line.
 
     The runtime's own tasks only wait for those, so they are listed only if there are no others.

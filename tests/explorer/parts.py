@@ -9,7 +9,7 @@ from looprig_trio import errors
 from looprig_trio._pipes.jsonrpc import Inbox
 from looprig_trio._session.broker.listener import Broker
 from looprig_trio._session.broker.server import Caller
-from looprig_trio.testing._run import current_run
+from looprig_trio.testing._patching import here
 
 
 def use_memory_broker():
@@ -23,7 +23,7 @@ def use_memory_broker():
             agents.append(theirs)
             return [], {}
 
-    current_run.get().invariants.doubles["broker"] = MemoryBroker
+    here.run.invariants.doubles["broker"] = MemoryBroker
     return agents
 
 

@@ -82,12 +82,9 @@ class FleetRun(ScenarioRun):
     """A run that has no choices to search: time passes whenever every task waits, and the seed orders the tasks."""
 
     def __init__(self, seed):
-        super().__init__(chooser=None, seed=seed, max_deadlines=0, strict=True)
+        super().__init__(seed, strict=True)
         self._countdowns = {}
         self.unstored_stops = []  # a session whose stop the store did not take, and when
-
-    def start_clock(self):
-        pass  # its processes have worlds of their own, whose rounds are plain sleeps
 
     def _move_on(self, deadline):
         if deadline == math.inf:

@@ -1,0 +1,142 @@
+"""Waits that end in real time: for a socket, a process, or a thread that is blocked out of the run's sight.
+
+The run waits for them before it chooses, so that its choices are the same each time. But one may depend on a task that
+is held back, as a query does on a row lock. So while anything else can move, the run's patience is short.
+"""
+
+import enum
+import math
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import trio
+from trio.lowlevel import Task
+
+from .._jobs.jobs import current_job
+from ._internals import times_yielded
+from ._patching import Patch, here
+from ._tasks import frames_of
+
+if TYPE_CHECKING:
+    from ._choices import ChoosingRun
+
+LONGEST_WAIT = 10
+POLL_SECONDS = 0.0005
+_PATIENCE = 0.1
+_PATIENCE_WITH_THREADS = 1  # long, so that a busy machine does not make a thread look blocked
+_LONGEST_POLL = 1  # a deadline that is further off is not taken for a look at whether a process has ended
+
+_WAITS_FOR_IO = frozenset({"wait_readable", "wait_writable", "wait_kevent"})
+
+
+class Else(enum.Enum):
+    """What the run could do instead of waiting."""
+
+    STEP = enum.auto()
+    END_A_SLEEP = enum.auto()
+    PASS_A_DEADLINE = enum.auto()
+
+
+class RealWaits:
+    """Decides how long one run waits in real time. `met` says that it has met anything whose timing is real."""
+
+    met = False
+
+    def __init__(self, could_not_try: Callable[[str], None], own_threads: Callable[[], Iterable[object]]) -> None:
+        self._could_not_try, self._own_threads = could_not_try, own_threads
+        self._began: dict[Hashable, float] = {}
+        self._at_rest_since: float | None = None
+        self.children: dict[subprocess.Popen[Any], bool] = {}  # and whether a job started each
+
+    @property
+    def patience(self) -> float:
+        return _PATIENCE if self.met else _PATIENCE_WITH_THREADS
+
+    def note_sockets(self) -> None:
+        self.note("the timing of real sockets and pipes")
+
+    def note(self, what: str) -> None:
+        self.met = True
+        self._could_not_try(what)
+
+    def has_outsiders(self) -> bool:
+        """Whether any thread runs that is not the run's, and might end one of its waits."""
+        others = set(threading.enumerate()) - {threading.current_thread(), *self._own_threads()}
+        return any(not (each.name.startswith("Trio ") or type(each) is threading._DummyThread) for each in others)
+
+    def holds_up(self, certain: list[Hashable], possible: list[Hashable], instead: Else, gap: float) -> bool:
+        """Whether to go on waiting, where `gap` is the time until the next sleep or deadline ends.
+
+        The `certain` waits are known to be real. The `possible` ones are waited for only if nothing else can move.
+        """
+        now = monotonic()
+        self._at_rest_since = self._at_rest_since or now
+        rested = now - self._at_rest_since
+        youngest = min((now - self._began.setdefault(wait, now) for wait in certain), default=math.inf)
+        if youngest < self.patience:
+            return True
+        if instead is Else.END_A_SLEEP and youngest < LONGEST_WAIT and rested < min(gap, _PATIENCE):
+            return True
+        if instead is Else.PASS_A_DEADLINE and rested < gap:
+            ages = [youngest, *(now - self._began.setdefault(wait, now) for wait in possible)]
+            if min(ages) < (LONGEST_WAIT if self.met else _PATIENCE_WITH_THREADS):
+                return True
+            if gap <= _LONGEST_POLL and any(child.poll() is None for child in self.children):
+                return True
+        if certain:
+            self.note(f"other timings of a wait that took over {self.patience:g} s of real time")
+        self.something_moves()
+        return False
+
+    def something_moves(self) -> None:
+        self._at_rest_since = None
+
+    def end_children(self) -> None:
+        """End what the run's tools have left running. A server that the test has started is left to it."""
+        for child, is_of_a_job in self.children.items():
+            if is_of_a_job and child.poll() is None:
+                child.kill()
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(LONGEST_WAIT)
+
+
+def waiting_for_io(tasks: Callable[[], Iterable[Task]]) -> Iterator[Hashable]:
+    """The waits of Trio tasks for a socket or a pipe, but for those of servers for a connection."""
+    io = trio.lowlevel.current_statistics().io_statistics
+    if sum(getattr(io, f"tasks_waiting{kind}", 0) for kind in ("", "_read", "_write")) > 1:  # one is Trio's own
+        for task in tasks():
+            names = {frame.f_code.co_name for frame in frames_of(task)[:6]}
+            if names & _WAITS_FOR_IO and "accept" not in names:
+                yield task, times_yielded(task)
+
+
+def _connect(run: "ChoosingRun", connect: Any, sock: socket.socket, address: object) -> Any:
+    run.real.note_sockets()
+    run.holdings.hold_socket(sock)
+    return connect(sock, address)
+
+
+def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any:
+    if sock.family != socket.AF_UNIX or sock.getpeername():  # an event loop wakes itself through a nameless pair
+        run.real.note_sockets()
+        if run.loop is not None and here.thread is None:
+            run.loop.expect_an_answer()
+    return send(sock, *args)
+
+
+def _spawn(run: "ChoosingRun", init: Any, child: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
+    run.real.note("the timing of real processes")
+    init(child, *args, **options)
+    run.real.children[child] = (here.thread.context.get(current_job) if here.thread else current_job.get()) is not None
+
+
+PATCHES = [
+    *(Patch(socket.socket, name, _connect) for name in ("connect", "connect_ex")),
+    *(Patch(socket.socket, name, _send) for name in ("send", "sendall", "sendmsg")),
+    Patch(subprocess.Popen, "__init__", _spawn),
+]

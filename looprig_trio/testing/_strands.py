@@ -1,0 +1,365 @@
+"""A run that also drives what Trio does not schedule: asyncio's tasks, threads, and waits in real time."""
+
+import asyncio
+import gc
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, copy_context
+from typing import TYPE_CHECKING, cast
+
+import trio
+from trio.lowlevel import Task
+
+from .._jobs.wrong_loop import is_asyncio_under_trio
+from ..aio._calls import on_host
+from ..aio._rig import carry
+from ..errors import find
+from ..protocols.bridge import carrier
+from . import _clocks, _holdings, _internals, _real, _threads
+from ._asyncio import AsyncioTask, SteppedLoop, asks_for_a_loop, is_only_a_look
+from ._failures import raised_at
+from ._patching import Patch, applied, for_real, here
+from ._real import POLL_SECONDS, Else, RealWaits, waiting_for_io
+from ._run import Scenario, ScenarioRun
+from ._tasks import (
+    Kind,
+    Place,
+    Runner,
+    Strand,
+    Timer,
+    at,
+    current_process,
+    frames_of,
+    name_of,
+    running_frames,
+    setter_of,
+    users_place,
+)
+from ._threads import TurnTakingThread
+from ._timers import Timers
+
+if TYPE_CHECKING:
+    from ._choices import ChoosingRun, Options
+
+_PASSES_TO_UNWIND = 200
+_PASSES_FOR_EACH_CANCELLATION = 25
+
+
+@contextmanager
+def taking_real_code() -> Iterator[None]:
+    """Replace the functions through which threads, clocks, sockets and locks come under a run's control."""
+    loops = [
+        Patch(module, name, asks_for_a_loop)
+        for module in (asyncio, asyncio.events)
+        for name in ("get_running_loop", "get_event_loop")
+    ]
+    with applied([*_threads.PATCHES, *_real.PATCHES, *_holdings.PATCHES, *loops]), _clocks.virtual():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResourceWarning)  # a process that is killed closes nothing
+            try:
+                yield
+            finally:
+                if RunWithStrands.has_left_garbage:
+                    RunWithStrands.has_left_garbage = False
+                    gc.collect()
+
+
+class RunWithStrands(ScenarioRun):
+    """A run with its `strands`, which are its asyncio tasks and threads. A subclass says which of them may step.
+
+    `stepping` is the one that is taking a step in Trio's thread. `not_tried` is what the run could not vary.
+    """
+
+    context: Context  # that of the outside world
+    has_left_garbage = False
+    outside_calls = 0  # that have yet to end
+
+    def __init__(self, options: "Options") -> None:
+        super().__init__(options.seed, options.strict)
+        self.options = options
+        self.not_tried: dict[str, None] = {}
+        self.strands: dict[Strand, None] = {}
+        self.started_at: dict[Runner, Place] = {}  # the Trio tasks that the user's code started
+        self.timers = Timers(self.started_at, varies=options.every_await)
+        self.real = RealWaits(self.could_not_try, lambda: [getattr(each, "thread", None) for each in self.strands])
+        self.holdings = _holdings.Holdings()
+        self.clocks = _clocks.Clocks(options.seed)
+        self.loop: SteppedLoop | None = None
+        self.asked_for_asyncio: list[RuntimeError] = []
+        self.had_strands = False
+        self._stepping: Strand | None = None
+        self._stopped: set[object] = set()  # the processes that are dead or frozen
+        self._waiting_until: list[tuple[Callable[[], object], trio.Event]] = []
+        self._passes_unwound = 0
+
+    def execute(self, scenario: Scenario) -> None:
+        async def play() -> None:
+            here.run, self.context = cast("ChoosingRun", self), copy_context()
+            if self.loop is None:
+                await scenario()
+            else:
+                self.loop.begin()
+                carrier.set(carry)
+                await (scenario() if getattr(scenario, "runs_on_trio", False) else on_host(scenario))
+            self.last_look()
+
+        self.loop = SteppedLoop(cast("ChoosingRun", self)) if self.options.asyncio else None
+        try:
+            super().execute(play)
+        finally:
+            self._clear_up()
+
+    @property
+    def may_stray(self) -> bool:
+        """Whether it has met something that can make the same choices lead elsewhere, such as a library's cache."""
+        return self.real.met or self.had_strands
+
+    def last_look(self) -> None:
+        if self.loop is not None:
+            self.loop.notice_lost_errors()
+        self._look_for_asyncio()
+
+    def could_not_try(self, what: str) -> None:
+        if not self.story.over:
+            self.not_tried[what] = None
+
+    def end(self) -> None:
+        if not self.story.over and self.clocks.drew_random_numbers():
+            self.could_not_try("other random numbers than those of this seed")
+        super().end()
+
+    def is_excused(self, error: BaseException) -> bool:
+        # Code that lets its timeout raise is right to, and it was we who made the work slow.
+        return self.timers.held_up > 0 and _comes_of_a_timeout(error)
+
+    # Timers
+
+    def start_clock(self) -> None:
+        _internals.watch_deadlines(self._timer_set, self._timer_gone)
+
+    def _timer_set(self, scope: trio.CancelScope, deadline: float) -> None:
+        if (owner := self.stepping or self._root) in self.rounds.at_work:
+            self.rounds.deadlines[scope] = deadline
+        else:
+            self.timers.of_scopes[scope] = self.timers.make(deadline, owner, Kind.TIMEOUT)
+
+    def _timer_gone(self, scope: trio.CancelScope) -> None:
+        self.timers.of_scopes.pop(scope, None)
+        self.rounds.deadlines.pop(scope, None)
+
+    def pending_timers(self) -> list[Timer]:
+        timers = [*self.timers.of_scopes.values(), *(self.loop.timers() if self.loop else ())]
+        threads = (each for each in list(self.strands) if isinstance(each, TurnTakingThread))
+        timers += [alarm for each in threads if (alarm := each.alarm) and not each.is_ready]
+        return [timer for timer in timers if self.can_move(timer.owner)] if self._stopped else timers
+
+    # Stepping
+
+    @property
+    def stepping(self) -> Runner | None:
+        return trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else self._stepping
+
+    @contextmanager
+    def step_of(self, strand: Strand) -> Iterator[None]:
+        self._stepping = strand
+        try:
+            yield
+        finally:
+            self._stepping = None
+
+    def can_move(self, runner: Runner) -> bool:
+        return self.story.over or runner.context.get(current_process) not in self._stopped
+
+    def living_strands(self) -> list[Strand]:
+        return [strand for strand in list(self.strands) if not strand.is_done and self.can_move(strand)]
+
+    def _living(self) -> list[Runner]:
+        busy = [each for each in self.living_strands() if not getattr(each, "is_idle", False)]
+        return [*super()._living(), *busy]
+
+    def task_spawned(self, task: Task) -> None:
+        if self.options.every_await and (place := setter_of(running_frames(), through_wrappers=False)[1]) is not None:
+            self.started_at[task] = place
+
+    def after_task_step(self, task: Task) -> None:
+        if is_asyncio_under_trio(_internals.about_to_be_thrown(task)):
+            self._refuse_asyncio(users_place(frames_of(task)))
+        if self.asked_for_asyncio:
+            self._look_for_asyncio()
+        self.after_step(task)
+
+    def _look_for_asyncio(self) -> None:
+        for error in self.asked_for_asyncio:
+            if not is_only_a_look(error):
+                self._refuse_asyncio(raised_at(error))
+        self.asked_for_asyncio.clear()
+
+    def _refuse_asyncio(self, place: Place | None) -> None:
+        if self.loop is None:
+            advice = "Pass asyncio=True" if self.options.every_await else "Use check(scenario, asyncio=True)"
+            self.fail("unseen", f"the code uses asyncio{at(place)}, and this run is on Trio. {advice}.")
+
+    def notice(self, what: str, error: BaseException) -> None:
+        self._look_for_asyncio()  # first, since the error may only come of that
+        super().notice(what, error)
+
+    def raised(self, what: str, error: BaseException) -> None:
+        self._look_for_asyncio()
+        super().raised(what, error)
+
+    def after_step(self, runner: Runner) -> None:
+        raise NotImplementedError
+
+    def _strands_to_step(self, ready: list[Strand]) -> list[Strand]:
+        raise NotImplementedError
+
+    def _alternative_to_waiting(self) -> tuple[Else, float]:
+        raise NotImplementedError
+
+    def _time_until_a_choice(self) -> float | None:
+        if (self.strands or self.loop) and self._step_strands():
+            self.real.something_moves()
+            return 0
+        for condition, met in self._waiting_until:
+            if not met.is_set() and condition():
+                met.set()
+                return 0
+        if self._heading is not None and self._heading.wanted():  # the run has waited before it set out
+            return None
+        certain, possible = self._real_waits()
+        if (certain or possible or self.real.children) and self.real.holds_up(
+            certain, possible, *self._alternative_to_waiting()
+        ):
+            self._busy = 0
+            return POLL_SECONDS
+        return None
+
+    def _step_strands(self) -> bool:
+        self.had_strands = RunWithStrands.has_left_garbage = True
+        if self.loop is not None and self.loop.run_callbacks():
+            return True
+        self._look_at_threads()
+        strands = self._strands_to_step([strand for strand in self.living_strands() if strand.is_ready])
+        for strand in strands:
+            if self.can_move(strand) and strand.is_ready and not self.story.over:
+                strand.step()
+                self.after_step(strand)
+        return bool(strands) or self.story.over or bool(trio.lowlevel.current_statistics().run_sync_soon_queue_size)
+
+    def _look_at_threads(self) -> None:
+        for strand in list(self.strands):
+            if isinstance(strand, TurnTakingThread):
+                strand.look()
+                if strand.error is not None:
+                    error, strand.error = strand.error, None
+                    self.notice(f"{name_of(strand)} raised", error)
+            if strand.is_done and not getattr(strand, "away", False):
+                del self.strands[strand]
+
+    def _real_waits(self) -> tuple[list[Hashable], list[Hashable]]:
+        """The waits that are certain to end in real time, and those that might."""
+        certain = list(waiting_for_io(lambda: filter(self.can_move, self.tasks())))
+        if certain:
+            self.real.note_sockets()
+        unknown: list[Hashable] = []
+        for strand in self.living_strands():
+            if isinstance(strand, AsyncioTask) and strand.waits_for_the_unknown():
+                (certain if strand.expects else unknown).append((strand, strand.steps))
+            elif isinstance(strand, TurnTakingThread) and not strand.is_ready:
+                if strand.away or not (strand.is_idle or strand.alarm):
+                    (certain if strand.away else unknown).append((strand, strand.steps))
+        has_sockets = self.loop is not None and self.loop.has_sockets
+        return certain, unknown if unknown and (has_sockets or self.real.has_outsiders()) else []
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition()` is true at a moment when nothing runs."""
+        if not condition():
+            self._waiting_until.append(entry := (condition, trio.Event()))
+            try:
+                await entry[1].wait()
+            finally:
+                self._waiting_until.remove(entry)
+
+    # Processes
+
+    def strands_of(self, process: object) -> list[Strand]:
+        return [
+            each for each in list(self.strands) if each.context.get(current_process) is process and not each.is_done
+        ]
+
+    def kill_process(self, process: object, heir: object) -> None:
+        """Stop all that a process runs, and free what it holds. `heir` is the process that starts in its place."""
+        tasks, strands = [each for each in self.tasks() if _is_of(process, each)], self.strands_of(process)
+        frames = [frame for runner in [*tasks, *strands] for frame in frames_of(runner)]
+        self._stopped.add(process)
+        self.kill(tasks)
+        for strand in strands:
+            if isinstance(strand, AsyncioTask):
+                strand.context.copy().run(strand.task.cancel)  # which takes it out of whatever queue it waits in
+            elif isinstance(strand, TurnTakingThread) and strand.is_idle:  # a pool may have outlived the process
+                strand.context.run(current_process.set, heir)
+        self.holdings.free(process, frames)
+        self._look_at_threads()
+
+    def freeze_process(self, process: object) -> Callable[[], None]:
+        """Stop a process while the clock goes on. Returns the function that lets it go on."""
+        thaw_tasks = self.freeze(task for task in self.tasks() if _is_of(process, task))
+        self._stopped.add(process)
+
+        def thaw() -> None:
+            self._stopped.discard(process)
+            thaw_tasks()
+
+        return thaw
+
+    # The end
+
+    def _unwind(self) -> None:
+        if self.strands or self.loop:
+            self._unwind_strands(_PASSES_TO_UNWIND if not self._passes_unwound else 1)
+        super()._unwind()
+
+    def _unwind_strands(self, passes: int) -> None:
+        """Cancel the tasks, and abandon the threads but those of libraries, which the tasks may need to close things."""
+        for _ in range(passes):
+            self._look_at_threads()
+            for strand in self.living_strands() if not self._passes_unwound % _PASSES_FOR_EACH_CANCELLATION else ():
+                if isinstance(strand, AsyncioTask):
+                    strand.task.cancel()
+                elif isinstance(strand, TurnTakingThread):
+                    strand.is_doomed |= not strand.is_idle
+            self._passes_unwound += 1
+            moved = self.loop is not None and self.loop.run_callbacks()
+            for strand in self.living_strands():
+                if strand.is_ready:
+                    strand.step()
+                    moved = True
+            if not moved and not (self.loop and self.loop.tasks):
+                return
+
+    def _clear_up(self) -> None:
+        self.story.over = True
+        with for_real():
+            self.holdings.free_all()
+            self.real.end_children()
+            for strand in list(self.strands):
+                if isinstance(strand, TurnTakingThread):
+                    strand.look()
+                    strand.is_doomed = True
+                    if strand.is_ready:
+                        strand.step()
+        here.run = None
+        if self.loop is not None:
+            self.loop.end()
+
+
+def _is_of(process: object, task: Task) -> bool:
+    return task.context.get(current_process) is process
+
+
+def _comes_of_a_timeout(error: BaseException | None, depth: int = 10) -> bool:
+    if error is None or not depth:
+        return False
+    is_one = find(error, TimeoutError) or find(error, trio.TooSlowError)
+    return bool(is_one) or _comes_of_a_timeout(error.__cause__ or error.__context__, depth - 1)

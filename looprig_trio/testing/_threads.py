@@ -1,0 +1,267 @@
+"""The threads of a run. They are real, but take turns: one runs only while the run waits for it to stop again.
+
+A thread stops before each line of the user's own code, and wherever it would block on a lock, a queue or a sleep. One
+that blocks anywhere else, as on a socket, is `away`, and the run may go on without it.
+"""
+
+import _thread
+import math
+import queue
+import socket
+import socketserver
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextvars import copy_context
+from time import monotonic, sleep
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import outcome
+
+from ._internals import Abandoned, ThreadCache
+from ._patching import CALLER, Patch, for_real, here
+from ._real import LONGEST_WAIT, POLL_SECONDS
+from ._tasks import Kind, Place, Strand, Timer, at, frames_from, in_own_code, package_of, running_frames, users_place
+
+if TYPE_CHECKING:
+    from ._choices import ChoosingRun
+
+_STOPS_AT_A_LINE = 3  # or a long loop would use up a run's choices
+_LINES_WITHOUT_A_STOP = 1000  # so that a loop that only watches a flag lets others set it
+_MOST_STEPS_WHILE_BLOCKED = 100_000
+
+_acquire_for_real = _thread.LockType.acquire
+
+
+class TurnTakingThread(Strand):
+    """A thread that was started in a run. `errands` are calls that only this thread may make, such as a rollback."""
+
+    away = is_doomed = False
+    alarm: Timer | None = None
+    error: BaseException | None = None
+
+    def __init__(self, run: "ChoosingRun", thread: threading.Thread) -> None:
+        context = here.thread.context.copy() if here.thread else copy_context()
+        super().__init__("a thread", context, here.thread or run.stepping)
+        self._run, self.thread = run, thread
+        self._turn, self._stopped = _thread.allocate_lock(), _thread.allocate_lock()
+        _acquire_for_real(self._turn)
+        _acquire_for_real(self._stopped)
+        self._until: Callable[[], object] | None = None
+        self._passes: Counter[Place] = Counter()
+        self._lines = 0
+        self._last: Place | None = None
+        self.errands: list[Callable[[], object]] = []
+
+    @property
+    def is_ready(self) -> bool:
+        if self.away or self.is_done:
+            return False
+        is_due = self.alarm is not None and self.alarm.deadline <= self._run.current_time()
+        return self._until is None or is_due or self.is_doomed or bool(self._until())
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it only waits for work, as that of a pool does."""
+        return not (self.away or self.is_ready or any(map(in_own_code, self.frames())))
+
+    def frames(self) -> list[FrameType]:
+        return list(frames_from(sys._current_frames().get(self.thread.ident or 0)))
+
+    def step(self) -> None:
+        self.steps += 1
+        self.away = True
+        self._turn.release()
+        self.look(self._run.real.patience)
+
+    def look(self, seconds: float = 0) -> None:
+        """See whether a thread that is away has stopped, and have it do its errands."""
+        if self.away and _acquire_for_real(self._stopped, True, seconds):
+            self.away = False
+            if self.is_done and self._until is None:
+                with for_real():
+                    self.thread.join(LONGEST_WAIT)  # so that `is_alive` does not depend on real time
+        if self.errands and not (self.away or self.is_done):
+            self.step()
+
+    def main(self, work: Callable[[], object]) -> None:
+        _acquire_for_real(self._turn)
+        here.run, here.thread = self._run, self
+        try:
+            if not self.is_doomed:
+                if self._run.options.every_await:
+                    sys.settrace(self._on_call)
+                work()
+        except (Abandoned, SystemExit):
+            pass
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.leave(goes_on=False)
+
+    def leave(self, *, goes_on: bool) -> None:
+        """Take the calling thread out of the run, because it ends or because it `goes_on` as part of the outside."""
+        if here.thread is self:
+            sys.settrace(None)
+            here.run = here.thread = None
+            self.is_done, self._until = True, bool if goes_on else None
+            self._stopped.release()
+
+    def wait(self, until: Callable[[], object], seconds: float, kind: Kind) -> None:
+        self._until = until
+        self._passes.clear()
+        if seconds < math.inf:
+            self.alarm = self._run.timers.make(self._run.current_time() + seconds, self, kind)
+        try:
+            self._stop()
+        finally:
+            self._until = self.alarm = None
+
+    def _stop(self) -> None:
+        while not self.is_doomed:
+            self._stopped.release()
+            _acquire_for_real(self._turn)
+            if not self.errands:
+                break
+            with for_real():
+                while self.errands:
+                    self.errands.pop(0)()
+        if self.is_doomed:
+            raise Abandoned
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if in_own_code(frame) and not any(each.f_code.co_name == "_find_and_load" for each in frames_from(frame)):
+            return self._on_line  # but not in an import, which only the first run would make
+        return None
+
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "line":
+            self._lines += 1
+            place = Place(frame.f_code, frame.f_lineno)
+            # The thread's start was a stop already, and a comprehension counts as one line.
+            is_next = self._last is not None and self._last.line != place.line
+            self._last = place
+            self._passes[place] += is_next
+            if (is_next and self._passes[place] <= _STOPS_AT_A_LINE) or not self._lines % _LINES_WITHOUT_A_STOP:
+                self._stop()
+            elif is_next and self._passes[place] == _STOPS_AT_A_LINE + 1:
+                name = frame.f_code.co_qualname.rpartition(".")[2]
+                self._run.could_not_try(f"stopping a thread at a line of {name}() more than {_STOPS_AT_A_LINE} times")
+        return self._on_line
+
+
+def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: Kind = Kind.TIMEOUT) -> None:
+    """Block the calling thread until `until()` is true, or for `seconds` of the run's time."""
+    if here.thread is not None:
+        return here.thread.wait(until, seconds, kind)
+    # This blocks the event loop, as it would in production. Only threads can move, and there is nobody to choose.
+    deadline, patience_ends = run.current_time() + seconds, monotonic() + min(seconds, LONGEST_WAIT)
+    for _ in range(_MOST_STEPS_WHILE_BLOCKED):
+        threads = [each for each in run.living_strands() if isinstance(each, TurnTakingThread)]
+        for thread in threads:
+            thread.look()
+        if until():
+            return None
+        if ready := [thread for thread in threads if thread.is_ready]:
+            if not all(thread.is_idle or not any(map(in_own_code, thread.frames())) for thread in ready):
+                run.could_not_try(f"the order of threads while the loop is blocked{at(users_place(running_frames()))}")
+            min(ready, key=lambda thread: thread.steps).step()
+        elif monotonic() < patience_ends and (any(each.away for each in threads) or run.real.has_outsiders()):
+            sleep(POLL_SECONDS)
+        elif (soonest := min([deadline, *(each.alarm.deadline for each in threads if each.alarm)])) < math.inf:
+            run.pass_time(soonest)
+            if soonest == deadline:
+                return None
+        else:
+            break
+    run.fail("deadlock", f"deadlock: the event loop is blocked for good{at(users_place(running_frames()))}")
+    raise Abandoned
+
+
+def attempt_for(
+    run: "ChoosingRun", seconds: float, attempt: Callable[[], bool], may_work: Callable[[], object], kind: Kind
+) -> bool:
+    """Repeat `attempt` whenever it `may_work`, until it does or `seconds` have passed. Returns whether it did."""
+    deadline = run.current_time() + seconds
+    while not attempt():
+        if run.current_time() >= deadline:
+            return False
+        wait(run, may_work, deadline - run.current_time(), kind)
+    return True
+
+
+def _start(run: "ChoosingRun", start: Callable[..., None], thread: threading.Thread) -> None:
+    if thread.ident is None and not thread.name.startswith("looprig-"):  # the runtime's own wait for signals
+        strand, work = TurnTakingThread(run, thread), thread.run
+        thread.run = lambda: strand.main(work)  # type: ignore[method-assign]
+        with for_real():
+            start(thread)
+        run.strands[strand] = None
+    else:
+        with for_real():
+            start(thread)
+
+
+def _start_for_trio(run: "ChoosingRun", _: object, cache: object, fn: Any, deliver: Any, name: object = None) -> None:
+    threading.Thread(target=lambda: deliver(outcome.capture(fn)), daemon=True).start()
+
+
+def _join(run: "ChoosingRun", join: Any, thread: threading.Thread, timeout: float | None = None) -> None:
+    for strand in list(run.strands):
+        if isinstance(strand, TurnTakingThread) and strand.thread is thread and strand is not here.thread:
+            wait(run, lambda: strand.is_done, math.inf if timeout is None else max(timeout, 0))  # noqa: B023
+            if not strand.is_done:
+                return
+    with for_real():
+        join(thread, timeout)
+
+
+def _acquire(run: "ChoosingRun", acquire: Any, lock: Any, blocking: bool = True, timeout: float = -1) -> bool:
+    seconds = 0 if not blocking else math.inf if timeout < 0 else timeout
+    got = attempt_for(run, seconds, lambda: acquire(lock, False), lambda: _is_free(lock), Kind.TIMEOUT)
+    if got and package_of(sys._getframe(CALLER)) != "threading":  # which uses locks as signals too
+        run.holdings.hold_thread_lock(lock)
+    return got
+
+
+def _enter(run: "ChoosingRun", _: object, lock: Any) -> bool:
+    return bool(lock.acquire())
+
+
+def _reacquire(run: "ChoosingRun", restore: Any, lock: Any, state: object) -> None:
+    while not _is_free(lock):
+        wait(run, lambda: _is_free(lock), math.inf)
+    restore(lock, state)
+
+
+def _is_free(lock: object) -> bool:
+    return repr(lock).startswith("<unlocked")  # before Python 3.14, an RLock has no other way to say so
+
+
+def _get(run: "ChoosingRun", get: Any, items: Any, block: bool = True, timeout: float | None = None) -> Any:
+    seconds = 0 if not block else math.inf if timeout is None else timeout
+    attempt_for(run, seconds, items.qsize, items.qsize, Kind.TIMEOUT)
+    return get(items, False)
+
+
+def _serve(run: "ChoosingRun", serve: Any, *args: Any, **options: Any) -> Any:
+    """A thread that serves a socket is the outside world, and runs freely from here on."""
+    if here.thread is not None:
+        run.real.note_sockets()
+        here.thread.leave(goes_on=True)
+    return serve(*args, **options)
+
+
+PATCHES = [
+    Patch(threading.Thread, "start", _start),
+    Patch(threading.Thread, "join", _join),
+    Patch(ThreadCache, "start_thread_soon", _start_for_trio),
+    *(Patch(lock, "acquire", _acquire) for lock in (_thread.LockType, _thread.RLock)),
+    *(Patch(lock, "__enter__", _enter) for lock in (_thread.LockType, _thread.RLock)),
+    Patch(_thread.RLock, "_acquire_restore", _reacquire),
+    Patch(queue.SimpleQueue, "get", _get),
+    Patch(socketserver.BaseServer, "serve_forever", _serve),
+    Patch(socket.socket, "accept", _serve),
+]
