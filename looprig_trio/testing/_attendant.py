@@ -99,8 +99,10 @@ class Attendant:
             if (way := self._decide(what, "is approved", "is denied", *["is left unanswered"] * bool(timed))) < 2:
                 break
             first = min(timed, key=lambda wait: wait.due or 0)
-            while (news := self._store.news) and first.id in {wait.id for wait in await self._timed_waits()}:
+            news = self._store.news
+            while first.id in {wait.id for wait in await self._timed_waits()}:
                 await news.wait()
+                news = self._store.news
         decision, text = ("approve", "deny")[way], "yes" if gate.question else None
         with suppress(GateError):  # an interrupt may have come first
             await self._send(lambda runtime: runtime.ref(SESSION).answer(gate.id, decision, text=text), "the answer")

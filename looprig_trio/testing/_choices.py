@@ -88,13 +88,13 @@ class ChoosingRun(RunWithStrands):
     runner. While it `varies` nothing, the usual move is the only one. `disturbed` says that a fault has come.
     """
 
+    _max_steps = 20_000
     disturbed = notes_unmarked = False
     varies = True
 
     def __init__(self, chooser: Chooser, options: Options) -> None:
         super().__init__(options)
         self._chooser, self._deadlines_left, self._faults_left = chooser, options.max_deadlines, options.max_faults
-        self._max_steps = 20_000 if options.every_await else 5_000
         self.steps: list[Step] = []
         self.faults: Callable[[], Mapping[str, Callable[[], None]]] = dict
         self.crash_of: Callable[[Runner], str | None] = lambda _: None
@@ -244,8 +244,8 @@ class ChoosingRun(RunWithStrands):
 
     def _move_on(self, _: float) -> None:
         self._chosen = self._crash_after = None
-        if len(self.steps) >= self._max_steps:
-            return self.fail("livelock", f"livelock: no end after {self._max_steps:,} choices:{self._who_waits()}")
+        if len(self.steps) >= (most := self._max_steps if self.options.every_await else self._max_steps // 4):
+            return self.fail("livelock", f"livelock: no end after {most:,} choices:{self._who_waits()}")
         if not self._held:  # or a task that has been cancelled would pass for one that was left running
             self.invariants.at_rest()
         timers = self.pending_timers()

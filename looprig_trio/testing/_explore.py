@@ -53,7 +53,7 @@ class Exploration:
         verdict += f" ({self._bounds})" * bool(self._bounds)
         if self.preemptions is not None:
             verdict += f", complete up to {self.preemptions} preemption{'s' * (self.preemptions != 1)}"
-        verdict = ", but ".join([verdict, *self.raised])
+        verdict = ", but ".join([verdict, *self.raised, *([_hint(self.unmarked)] if self.unmarked else [])])
         return f"{verdict}. Not tried: {'; '.join(self.not_tried)}" if self.not_tried else verdict
 
 
@@ -213,7 +213,6 @@ class Explorer:
         not_tried = list(map(printable, self._not_tried))[:_MOST_LISTED]
         if places := unmarked(self._awaited, self._marked):
             log.warning("%s", _hint(places))
-            not_tried.append(f"other orders, since {_hint(places)}")
         bounds = {"max_faults": self._options.max_faults, "max_runs": max_runs}
         return Exploration(
             runs=runs,

@@ -10,7 +10,7 @@ import trio
 
 import looprig_trio as lr
 from looprig_trio.testing import ExplorationError, check, check_rig
-from looprig_trio.testing._checkpoints import CheckpointRun
+from looprig_trio.testing._choices import ChoosingRun
 from support import journal, running
 
 from .programs import rig_of, round_trip
@@ -222,6 +222,6 @@ def test_a_hang_beside_a_schedule_is_told(monkeypatch):
             await session.schedule("daily", "go", cron="0 9 * * *")
             await trio.Event().wait()
 
-    monkeypatch.setattr(CheckpointRun, "_max_steps", 50)
+    monkeypatch.setattr(ChoosingRun, "_max_steps", 50)
     with pytest.raises(ExplorationError, match=r"(?s)livelock.*waits for Event.wait.*schedule 'daily' comes"):
         check(scenario)
