@@ -30,7 +30,7 @@ class Shop:
 
 async def in_two_commits(shop: Shop, call_id: str) -> None:
     await shop.commit(take=1)
-    await shop.commit(order=call_id)
+    await shop.commit(order=call_id, once=True)
 
 
 async def in_one_commit(shop: Shop, call_id: str) -> None:

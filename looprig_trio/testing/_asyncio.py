@@ -21,7 +21,17 @@ import trio
 from ..aio import _guest
 from ._clocks import MONOTONIC_AT_START
 from ._internals import never_finalize
-from ._tasks import Kind, Strand, Timer, in_our_code, in_own_code, is_in_users_code, name_of, package_of
+from ._tasks import (
+    Kind,
+    Strand,
+    Timer,
+    current_process,
+    in_our_code,
+    in_own_code,
+    is_in_users_code,
+    name_of,
+    package_of,
+)
 
 if TYPE_CHECKING:
     from ._choices import ChoosingRun
@@ -31,10 +41,13 @@ _WAITS_FOR_TASKS = frozenset({"asyncio.locks", "asyncio.queues", "asyncio.tasks"
 
 
 class AsyncioTask(Strand):
-    """An asyncio task of a run. It is ready when it has a `handle`, and `expects` an answer from a socket or not."""
+    """An asyncio task of a run. It can take a step when it has a `handle`, or the answer that it `expects` is in.
+
+    A socket's answer is left unread until then, so that a timeout or a cancellation can come first.
+    """
 
     handle: asyncio.Handle | None = None
-    expects = False
+    expects = has_an_answer = is_reading = False
 
     def __init__(self, loop: "SteppedLoop", task: asyncio.Task[Any], context: Context) -> None:
         super().__init__(getattr(task.get_coro(), "__qualname__", "a task"), context, loop.run.stepping)
@@ -42,11 +55,11 @@ class AsyncioTask(Strand):
 
     @property
     def is_ready(self) -> bool:
-        return self.handle is not None
+        return self.handle is not None or self.has_an_answer
 
     @property
     def is_the_users(self) -> bool:
-        return self.started_at is not None or is_in_users_code(self)
+        return not self.is_reading and (self.started_at is not None or is_in_users_code(self))
 
     @property
     def is_cancelled(self) -> bool:
@@ -54,7 +67,9 @@ class AsyncioTask(Strand):
         return bool(getattr(self.task, "_must_cancel", False) or (awaited is not None and awaited.cancelled()))
 
     def step(self) -> None:
-        self._loop.step(self)
+        self.is_reading, self.has_an_answer = self.handle is None, False
+        if self.handle is not None:
+            self._loop.step(self)
 
     def frames(self) -> list[FrameType]:
         frames: list[FrameType] = []
@@ -87,6 +102,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 
     def __init__(self, run: "ChoosingRun") -> None:
         self._last: AsyncioTask | None = None
+        self._expecting: dict[int, AsyncioTask] = {}  # by file descriptor
         super().__init__()
         self.run, self._thread_id = run, threading.get_ident()
         self.set_debug(False)
@@ -116,7 +132,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         if (strand := self.tasks.get(task)) is None:
             strand = self.tasks[task] = AsyncioTask(self, task, handle._context)
             self.run.strands[strand] = None
-        strand.handle, strand.expects = handle, False
+        strand.handle, strand.expects, strand.has_an_answer = handle, False, False
         # What another task has woken is in asyncio's queue from that moment. Any other wake-up could have come later.
         if isinstance(self.run.stepping, AsyncioTask) and self.run.stepping is not strand:
             strand.place_in_queue = strand.behind = next(self._tickets)
@@ -142,17 +158,20 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         own.shutdown(wait=False)
         return future
 
-    def expect_an_answer(self) -> None:
-        if self._last is not None:
-            self._last.expects = True
+    def expect_an_answer(self, file: Any) -> None:
+        if (task := self._last) is not None:
+            task.expects = task.handle is None
+            self._expecting[fd := file if isinstance(file, int) else file.fileno()] = task
+            self.run.real.note_sockets()
+            self.run.holdings.hold_socket(fd, task.context.get(current_process))
 
-    def _add_reader(self, *args: Any) -> Any:
-        self.expect_an_answer()
-        return super()._add_reader(*args)  # type: ignore[misc]
+    def _add_reader(self, file: Any, *args: Any) -> Any:
+        self.expect_an_answer(file)
+        return super()._add_reader(file, *args)  # type: ignore[misc]
 
-    def _add_writer(self, *args: Any) -> Any:
-        self.expect_an_answer()
-        return super()._add_writer(*args)  # type: ignore[misc]
+    def _add_writer(self, file: Any, *args: Any) -> Any:
+        self.expect_an_answer(file)
+        return super()._add_writer(file, *args)  # type: ignore[misc]
 
     @property
     def has_sockets(self) -> bool:
@@ -161,7 +180,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
     def run_callbacks(self) -> bool:
         """Run those that are ready, with the timers that are due and the sockets that are. Returns whether any were."""
         if self.has_sockets and not self._ready:
-            self._process_events([each for each in self._selector.select(0) if not self._is_own(each[0].fd)])
+            self._process_events([each for each in self._selector.select(0) if self._is_to_be_read(each[0].fd)])
         now = self.run.current_time()
         due = [pair for pair in self._timers.values() if pair[1].deadline <= now and self.run.can_move(pair[1].owner)]
         for handle, _ in sorted(due, key=lambda pair: pair[1].deadline):
@@ -176,8 +195,12 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         self._callback = None
         return True
 
-    def _is_own(self, fd: int) -> bool:
-        return bool(fd == self._ssock.fileno())  # type: ignore[attr-defined]
+    def _is_to_be_read(self, fd: int) -> bool:
+        if (task := self._expecting.get(fd)) is None:
+            return bool(fd != self._ssock.fileno())  # type: ignore[attr-defined]
+        if task.expects and not task.is_reading and self.run.can_move(task) and task.waits_for_the_unknown():
+            task.has_an_answer = True
+        return not task.has_an_answer or not self.run.can_move(task)
 
     def step(self, strand: AsyncioTask) -> None:
         handle, strand.handle, self._last = strand.handle, None, strand
@@ -218,9 +241,9 @@ class SteppedLoop(asyncio.SelectorEventLoop):
     def notice_lost_errors(self) -> None:
         """Tell the run of each task of the user's that has raised an error which nobody has looked at."""
         for strand in self._failed:
-            if getattr(strand.task, "_log_traceback", False) and (error := strand.task.exception()) is not None:
-                if any(in_own_code(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
-                    self.run.notice(f"nobody awaited {name_of(strand)}, which raised", error)
+            error = strand.task.exception() if getattr(strand.task, "_log_traceback", False) else None
+            if error is not None and any(in_own_code(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
+                self.run.notice(f"nobody awaited {name_of(strand)}, which raised", error)
 
     def begin(self) -> None:
         """Become the thread's running loop, and the host that `looprig_trio.aio` finds."""

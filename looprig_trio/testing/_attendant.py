@@ -66,10 +66,10 @@ class Attendant:
         if any(wait.due is not None for wait in waits):
             if is_parked and any(is_step_id(wait.id) for wait in _timed(waits)):
                 await self._pause("the function waits")
-            return None
+            return
         if not is_parked:
             if not any(wait.name and wait.kind is WaitKind.DEFERRED_RESULT for wait in waits):
-                return None
+                return
             with trio.move_on_after(_PATIENCE):  # another of its tasks may be at work, or only wait for this one
                 await news.wait()
                 return

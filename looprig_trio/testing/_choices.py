@@ -27,6 +27,7 @@ from ._tasks import (
     at,
     awaited_by_user,
     frames_of,
+    is_cancelled,
     is_in_users_code,
     job_of,
     job_to_begin,
@@ -172,7 +173,7 @@ class ChoosingRun(RunWithStrands):
             self._jumped = False
             woken = ", ".join(dict.fromkeys(map(name_of, batch))) or "a task that ignores it"
             held = f", with {', '.join(map(repr, self._paused.values()))} still paused" if self._paused else ""
-            self.story.tell(f"a deadline passes for {woken}{held}", stressed=True)
+            self.story.tell(f"a deadline passes for {woken}{held}")
 
     def _let_wait(self, runner: Runner) -> None:
         if runner is self._chosen or self._is_a_choice(runner):
@@ -310,7 +311,7 @@ class ChoosingRun(RunWithStrands):
 
     def _choose_among(self, moves: list[_Move], timers: list[Timer], pass_deadline: Callable[[], None] | None) -> None:
         fair = self._fair(moves) if self.varies else moves[:1]
-        ways = [(move.option, partial(self._make, move)) for move in fair]
+        ways: list[tuple[Option, Callable[[], None]]] = [(move.option, partial(self._make, move)) for move in fair]
         others = [(DEADLINE, pass_deadline)] if pass_deadline else []
         others += self._faults(moves, timers) if self.varies and self.options.every_await else []
         option, happen = [*ways, *others][self.choose([option for option, _ in [*ways, *others]])]
@@ -332,28 +333,30 @@ class ChoosingRun(RunWithStrands):
         if self._faults_left == 0:
             return []
         faults = self.faults()
-        ways = {name: partial(self._inject, name, fault) for name, fault in faults.items()}
+        ways: dict[str, Callable[[], None]] = {
+            name: partial(self._inject, name, fault) for name, fault in faults.items()
+        }
         movers = [move.runner for move in moves if move.runner is not None]
         for move in moves:  # a crash between a job's last step and the storing of its result repeats an effect
             if move.runner and job_of(move.runner) and (crash := self.crash_of(move.runner)) in faults:
                 ways[f"{move.option.label}, and {crash}"] = partial(self._make_and_crash, move)
         hard = min((timer.deadline for timer in timers if timer.kind is Kind.DEADLINE), default=math.inf)
-        for timer in timers:
-            if timer.kind is Kind.FAULT and timer.deadline < math.inf and could_overtake(timer, timers, movers):
-                if self._faults_left is None or timer.deadline >= hard:
-                    self.could_not_try(f"{timer.what} passing while work goes on")
-                else:
-                    ways.setdefault(f"{timer.what} passes", partial(self._overtake, timer))
+        for timer in could_overtake(timers, movers):
+            if self._faults_left and timer.deadline < hard:
+                ways.setdefault(f"{timer.what} passes", partial(self._inject, None, partial(self._let_pass, timer)))
+            elif timer.deadline < hard or timer.place is None:
+                self.could_not_try(f"{timer.what} passing while work goes on")
         return [(Option(name, rare=True, fault=True), way) for name, way in ways.items()]
 
-    def _inject(self, told: str, fault: Callable[[], None]) -> None:
+    def _inject(self, told: str | None, fault: Callable[[], None]) -> None:
         assert self._faults_left
         self._faults_left, self.disturbed = self._faults_left - 1, True
-        self.story.tell(told, stressed=True)
+        if told is not None:
+            self.story.tell(told, stressed=True)
         fault()
 
-    def _overtake(self, timer: Timer) -> None:
-        self._after(timer, partial(self._inject, f"{timer.what} passes", lambda: None))
+    def _let_pass(self, timer: Timer) -> None:
+        self._after(timer, partial(self.story.tell, f"{timer.what} passes", stressed=True))
 
     def _make_and_crash(self, move: _Move) -> None:
         self._crash_after = move.runner
@@ -361,18 +364,21 @@ class ChoosingRun(RunWithStrands):
 
     def _make(self, move: _Move) -> None:
         if move.timer is None:
-            self._take(move)
+            assert move.runner is not None
+            self._let_go_on(move.runner)
+        elif move.runner is None:
+            self._let_pass(move.timer)
         else:
-            self._after(move.timer, partial(self._take, move))
+            self._after(move.timer, partial(self._let_go_on, move.runner))
 
     def _after(self, timer: Timer, then: Callable[[], None]) -> None:
         """Let time pass until `timer` ends, unless the runtime's routine work on the way changes what can happen."""
         timers = self.pending_timers()
         limit = soonest_limit(timers)
         soonest = self._now if self._held or self._paused else min(each.deadline for each in timers)
+        self.timers.held_up += max(timer.deadline - soonest, 0)
 
         def arrive() -> None:
-            self.timers.held_up += max(timer.deadline - soonest, 0)
             self.pass_time(timer.deadline)
             then()
 
@@ -382,11 +388,7 @@ class ChoosingRun(RunWithStrands):
 
         self._head_for(timer.deadline, arrive, is_possible)
 
-    def _take(self, move: _Move) -> None:
-        if (runner := move.runner) is None:
-            assert move.timer is not None
-            self.story.tell(f"{move.timer.what} passes", stressed=True)
-            return
+    def _let_go_on(self, runner: Runner) -> None:
         self._chosen = runner
         if isinstance(runner, Task) and runner in self._paused:
             del self._paused[runner]
@@ -403,7 +405,5 @@ class ChoosingRun(RunWithStrands):
         )
         if runner.steps == 0 if isinstance(runner, Strand) else len(frames) == 1:
             return f"begins{at(place)}"
-        is_cancelled = runner.is_cancelled if isinstance(runner, Strand) else _internals.is_cancelled(runner)
-        return (
-            f"{'is cancelled at' if is_cancelled else 'goes on from'} {place}: {place.source}" if place else "goes on"
-        )
+        how = "is cancelled at" if is_cancelled(runner) else "goes on from"
+        return f"{how} {place}: {place.source}" if place else "goes on"

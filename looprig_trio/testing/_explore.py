@@ -43,14 +43,17 @@ class Exploration:
     preemptions: int | None = None
     raised: tuple[str, ...] = ()
     unmarked: tuple[str, ...] = ()
-    _bounds: str = attrs.field(default="", repr=False)
+    _bounds: dict[str, int] = attrs.field(factory=dict, repr=False, hash=False)
 
     def __str__(self) -> str:
         if self.runs == 1:
             verdict = "the only order passes" if self.exhausted else "one order passes"
+        elif "max_runs" in self._bounds:
+            verdict = f"a sample of {self.runs:,} orders passes"
         else:
-            verdict = f"all {self.runs:,} orders pass" if self.exhausted else f"a sample of {self.runs:,} orders passes"
-        verdict += f" ({self._bounds})" * bool(self._bounds)
+            verdict = f"{'all ' * self.exhausted}{self.runs:,} orders pass"
+        if self._bounds:
+            verdict += f" ({', '.join(f'{name}={bound}' for name, bound in self._bounds.items())})"
         if self.preemptions is not None:
             verdict += f", complete up to {self.preemptions} preemption{'s' * (self.preemptions != 1)}"
         verdict = ", but ".join([verdict, *self.raised, *([_hint(self.unmarked)] if self.unmarked else [])])
@@ -220,7 +223,7 @@ class Explorer:
             not_tried=tuple(not_tried),
             raised=tuple(raised),
             unmarked=places,
-            bounds=", ".join(f"{name}={bound}" for name, bound in bounds.items() if bound is not None),
+            bounds={name: bound for name, bound in bounds.items() if bound is not None},
         )
 
     def _error(self, run: ChoosingRun, runs: int) -> ExplorationError:

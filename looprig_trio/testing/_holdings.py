@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from . import _internals
-from ._patching import Patch, for_real, here
+from ._patching import Patch, callers_context, for_real, here
+from ._real import inode_of_socket
 from ._tasks import Kind, current_process
 from ._threads import attempt_for
 
@@ -36,7 +37,7 @@ class Holdings:
         self.sqlite_calls = 0  # that have ended, and so may have freed a lock
 
     def hold(self, thing: object, free: Callable[[], object], *, keep_first: bool = False) -> None:
-        if (process := _callers_process()) is None:
+        if (process := callers_context().get(current_process)) is None:
             self._held.pop(thing, None)
         else:
             self._held[thing] = process, self._held[thing][1] if keep_first and thing in self._held else free
@@ -52,30 +53,26 @@ class Holdings:
     def hold_thread_lock(self, lock: Any) -> None:
         self.hold_in_this_thread(lock, partial(_release, lock))
 
-    def hold_socket(self, sock: socket.socket) -> None:
-        self.hold(reference := weakref.ref(sock), lambda: _hang_up(reference()))
+    def hold_socket(self, fd: int, process: object) -> None:
+        if process is not None and (inode := inode_of_socket(fd)) is not None:
+            self._held[fd, inode] = process, partial(_hang_up, fd, inode)
 
     def free(self, process: object, frames: Iterable[FrameType] = ()) -> None:
-        """Free all that `process` holds. `frames` are those that its tasks and threads were in."""
+        """Free all that `process` holds. `frames` are those that its threads were in."""
         with for_real():
             for thing, (holder, free) in list(self._held.items()):
                 if holder is process:
                     del self._held[thing]
                     free()
-            for frame in frames:  # psycopg opens its sockets in C, where they cannot be seen
-                for value in frame.f_locals.values():
-                    if type(value).__module__.startswith("psycopg") and hasattr(value, "fileno"):
-                        with suppress(Exception), socket.socket(fileno=os.dup(value.fileno())) as sock:
-                            _hang_up(sock)
+            for frame in frames:  # or a dead thread would take the next `notify`
+                if frame.f_code is threading.Condition.wait.__code__:
+                    with suppress(KeyError, ValueError):
+                        frame.f_locals["self"]._waiters.remove(frame.f_locals["waiter"])
         self.sqlite_calls += 1
 
     def free_all(self) -> None:
         for process in {holder for holder, _ in self._held.values()}:
             self.free(process)
-
-
-def _callers_process() -> object:
-    return here.thread.context.get(current_process) if here.thread else current_process.get()
 
 
 def _release(lock: Any) -> None:
@@ -84,9 +81,9 @@ def _release(lock: Any) -> None:
             lock.release()
 
 
-def _hang_up(sock: socket.socket | None) -> None:
-    if sock is not None:
-        with suppress(OSError):
+def _hang_up(fd: int, inode: int) -> None:
+    if inode_of_socket(fd) == inode:  # or the number has gone to another
+        with suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
             sock.shutdown(socket.SHUT_RDWR)
 
 
@@ -124,7 +121,7 @@ def _submit(run: "ChoosingRun", submit: Any, pool: Any, /, *args: Any, **options
     if not run.holdings.is_held(pool):
         new = {"_threads": set(), "_work_queue": queue.SimpleQueue(), "_idle_semaphore": threading.Semaphore(0)}
         put_back = partial(vars(pool).update, {name: getattr(pool, name) for name in new})
-        run.holdings._held[pool] = _callers_process(), put_back
+        run.holdings._held[pool] = callers_context().get(current_process), put_back
         vars(pool).update(new)
     return submit(pool, *args, **options)
 

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, NoReturn
 
 import trio
-from trio import _sync
+from trio import _socket, _sync
 from trio._core import _parking_lot, _run, _thread_cache
 from trio.lowlevel import Task
 
 from ._patching import replaced
 
-ThreadCache = _thread_cache.ThreadCache
+ThreadCache, SocketType = _thread_cache.ThreadCache, _socket._SocketType
 
 
 class Abandoned(BaseException):

@@ -9,6 +9,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context, copy_context
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +29,11 @@ class _Here(threading.local):
 
 
 here = _Here()
+
+
+def callers_context() -> Context:
+    """The context variables of the calling task, or those of whoever started the calling thread."""
+    return here.thread.context.copy() if here.thread else copy_context()
 
 
 @contextmanager

@@ -6,7 +6,9 @@ is held back, as a query does on a row lock. So while anything else can move, th
 
 import enum
 import math
+import os
 import socket
+import stat
 import subprocess
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -18,16 +20,16 @@ import trio
 from trio.lowlevel import Task
 
 from .._jobs.jobs import current_job
-from ._internals import times_yielded
-from ._patching import Patch, here
-from ._tasks import frames_of
+from ._internals import SocketType, times_yielded
+from ._patching import Patch, callers_context, here
+from ._tasks import current_process, frames_of
 
 if TYPE_CHECKING:
     from ._choices import ChoosingRun
 
 LONGEST_WAIT = 10
 POLL_SECONDS = 0.0005
-_PATIENCE = 0.1
+PATIENCE = 0.1
 _PATIENCE_WITH_THREADS = 1  # long, so that a busy machine does not make a thread look blocked
 _LONGEST_POLL = 1  # a deadline that is further off is not taken for a look at whether a process has ended
 
@@ -55,7 +57,7 @@ class RealWaits:
 
     @property
     def patience(self) -> float:
-        return _PATIENCE if self.met else _PATIENCE_WITH_THREADS
+        return PATIENCE if self.met else _PATIENCE_WITH_THREADS
 
     def note_sockets(self) -> None:
         self.note("the timing of real sockets and pipes")
@@ -80,7 +82,7 @@ class RealWaits:
         youngest = min((now - self._began.setdefault(wait, now) for wait in certain), default=math.inf)
         if youngest < self.patience:
             return True
-        if instead is Else.END_A_SLEEP and youngest < LONGEST_WAIT and rested < min(gap, _PATIENCE):
+        if instead is Else.END_A_SLEEP and youngest < LONGEST_WAIT and rested < min(gap, PATIENCE):
             return True
         if instead is Else.PASS_A_DEADLINE and rested < gap:
             ages = [youngest, *(now - self._began.setdefault(wait, now) for wait in possible)]
@@ -115,9 +117,21 @@ def waiting_for_io(tasks: Callable[[], Iterable[Task]]) -> Iterator[Hashable]:
                 yield task, times_yielded(task)
 
 
+def inode_of_socket(fd: int) -> int | None:
+    """What tells the socket with this file descriptor from a later one, or `None` if there is no such socket."""
+    with suppress(OSError):
+        return found.st_ino if stat.S_ISSOCK((found := os.fstat(fd)).st_mode) else None
+    return None
+
+
+def open_sockets() -> set[tuple[int, int]]:
+    """The file descriptor and the inode of each."""
+    return {(fd, inode) for fd in map(int, os.listdir("/dev/fd")) if (inode := inode_of_socket(fd)) is not None}
+
+
 def _connect(run: "ChoosingRun", connect: Any, sock: socket.socket, address: object) -> Any:
     run.real.note_sockets()
-    run.holdings.hold_socket(sock)
+    run.holdings.hold_socket(sock.fileno(), callers_context().get(current_process))
     return connect(sock, address)
 
 
@@ -125,18 +139,25 @@ def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any
     if sock.family != socket.AF_UNIX or sock.getpeername():  # an event loop wakes itself through a nameless pair
         run.real.note_sockets()
         if run.loop is not None and here.thread is None:
-            run.loop.expect_an_answer()
+            run.loop.expect_an_answer(sock)
     return send(sock, *args)
+
+
+async def _read_on_trio(run: "ChoosingRun", read: Any, sock: Any, wait: Any, *args: Any, **options: Any) -> Any:
+    if wait is trio.lowlevel.wait_readable and sock.fileno() >= 0:
+        await wait(sock)  # even if the answer is in, so that a timeout or a cancellation can come first
+    return await read(sock, wait, *args, **options)
 
 
 def _spawn(run: "ChoosingRun", init: Any, child: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
     run.real.note("the timing of real processes")
     init(child, *args, **options)
-    run.real.children[child] = (here.thread.context.get(current_job) if here.thread else current_job.get()) is not None
+    run.real.children[child] = callers_context().get(current_job) is not None
 
 
 PATCHES = [
     *(Patch(socket.socket, name, _connect) for name in ("connect", "connect_ex")),
     *(Patch(socket.socket, name, _send) for name in ("send", "sendall", "sendmsg")),
+    Patch(SocketType, "_nonblocking_helper", _read_on_trio),
     Patch(subprocess.Popen, "__init__", _spawn),
 ]

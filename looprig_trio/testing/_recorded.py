@@ -49,9 +49,10 @@ class _Difference(NamedTuple):
 async def recorded_model(store: str | os.PathLike[str] | Store, id: str) -> Model:
     """A model that gives the stored replies of the session `id` again, to each of its loops and children.
 
-    It works on Trio and on asyncio. It keeps no state, so any number of runs can share it. If a request differs from the stored conversation, it
-    fails and says where. Results are not compared once a call has been cut off or denied, there or here. Past the
-    end of a turn that has no stored answer it raises `ModelError`, as it does for a hustle, whose reply is not stored.
+    It can be made on Trio or on asyncio. It keeps no state, so any number of runs can share it. If a request differs
+    from the stored conversation, it fails and says where. Results are not compared once a call has been cut off or
+    denied, there or here. Past the end of a turn that has no stored answer it raises `ModelError`, as it does for a
+    hustle, whose reply is not stored.
 
     Raises `SessionNotFoundError` if the store has no such session, and `StoreError` if it cannot be opened.
     """

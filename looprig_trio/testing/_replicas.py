@@ -18,6 +18,7 @@ from ..protocols._store import Lease, Summary
 from ._asyncio import AsyncioTask
 from ._choices import ChoosingRun, Option
 from ._faults import FaultyStore
+from ._ownership import Ownership
 from ._tasks import Runner, current_process, name_of
 
 T = TypeVar("T")
@@ -131,12 +132,23 @@ class Replicas:
                         process.runtime = runtime
                         await trio.sleep_forever()
         except Exception as error:
-            self._run.raised("the runtime raised", error)
+            if not (isinstance(error, SessionError) and self._only_the_store_failed(process)):
+                self._run.raised("the runtime raised", error)
         await self._let_the_rest_end(process)
         if process.restarts:
             self._replace(process)
         else:
             self._processes.remove(process)
+
+    def _only_the_store_failed(self, process: Process) -> bool:
+        """Whether a freeze or an outage explains why its teardown was not clean."""
+        reports = [owner.report for owner in self._owners_in(process) if owner.report]
+        failed = {step.name for report in reports for step in report.steps if step.errors}
+        is_the_users = "session_resources" in failed or any(report.stragglers for report in reports)
+        return self._may_have_lost_a_lease and not is_the_users
+
+    def _owners_in(self, process: Process) -> list[Ownership]:
+        return [owner for lease, owner in self._run.invariants.owners.items() if self.store.takers[lease] is process]
 
     async def _let_the_rest_end(self, process: Process) -> None:
         """As a program does on its way out: cancel the asyncio tasks, and wait for them and for the threads."""
@@ -249,9 +261,8 @@ class Replicas:
 
     def _crash(self, process: Process) -> None:
         self.store.drop_leases(process)
-        for lease, owner in self._run.invariants.owners.items():
-            if self.store.takers[lease] is process:
-                owner.crashes()
+        for owner in self._owners_in(process):
+            owner.crashes()
         self._replace(process)
 
     def _freeze(self, process: Process) -> None:
@@ -267,8 +278,8 @@ class Replicas:
         thaw = self._run.freeze_process(process)
         process.is_frozen = self._may_have_lost_a_lease = True
         process.drop_commands()
-        for lease, owner in self._run.invariants.owners.items():
-            owner.unrenewed |= self.store.takers[lease] is process
+        for owner in self._owners_in(process):
+            owner.unrenewed = True
         self.start_soon(wake, "the machine")
 
     def _take_the_store_away(self) -> None:

@@ -14,7 +14,7 @@ from ._tasks import Runner, family, frames_of
 
 
 def owed_a_turn(runner: Runner, held: Collection[Runner]) -> set[Runner]:
-    """If `runner` is giving a function its turns, those of the function's tasks that are `held`, and so miss this one."""
+    """If `runner` is giving a function its turns, the function's tasks that are `held`, and so miss this one."""
     if (job := runner.context.get(current_job)) is not None and job.kind == "timer":
         for frame in frames_of(runner):
             if frame.f_code is TrioTasks.settle.__code__:

@@ -9,7 +9,7 @@ from ._search import NOT_DETERMINISTIC
 
 _SHRINK_RUNS = 500
 _SHRINK_BATCHES = 100_000
-_REAL_SECONDS = 20  # for runs that wait in real time
+_REAL_SECONDS = 5  # for runs that wait in real time
 
 
 def _by_preference(plan: list[Option]) -> Chooser:

@@ -12,7 +12,7 @@ _MOST_LINES = 120
 _MOST_UNFOLDED = 16
 _LINES_BEFORE = 2  # that are kept before one that is stressed, since they say where it struck
 _LEAST_TO_FOLD = 3
-_CALL = re.compile(r"(?:tool|step) '[^']*'")
+_CALL = re.compile(r"((?:tool|step) '[^']*')( #\d+)?")
 
 
 class Failure(NamedTuple):
@@ -74,16 +74,18 @@ class Story:
 
 
 def _worth_reading(lines: list[_Line]) -> set[int]:
-    """The numbers of the stressed lines, of those just before, and of the starts and ends of the calls they name."""
+    """The numbers of the stressed lines, of those just before, and of all that tell of a call which they disturbed."""
     stressed = [number for number, line in enumerate(lines) if line.stressed]
     if len(lines) <= _MOST_UNFOLDED or not stressed:
         return set(range(len(lines)))
     kept = {number - back for number in stressed for back in range(_LINES_BEFORE + 1) if back <= number}
-    calls = {call for number in kept for call in _CALL.findall(lines[number].text)}
-    for number, line in enumerate(lines):
-        if re.search(" starts| ends as ", line.text) and calls.intersection(_CALL.findall(line.text)):
-            kept.add(number)
-    return kept
+    calls = [_CALL.search(line.text) for line in lines]
+    disturbed = set()
+    for number in stressed:
+        for call in filter(None, calls[max(number - 1, 0) : number + 1]):
+            again = (each for each in calls[number:] if each and each[1] == call[1] and each[0] != call[0])
+            disturbed |= {call[0], next(again, call)[0]}  # and its next run
+    return kept | {number for number, call in enumerate(calls) if call and call[0] in disturbed}
 
 
 def _shown(number: int, line: _Line, times: int) -> str:

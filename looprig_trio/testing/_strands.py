@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from . import _clocks, _holdings, _internals, _real, _threads
 from ._asyncio import AsyncioTask, SteppedLoop, asks_for_a_loop, is_only_a_look
 from ._failures import raised_at
 from ._patching import Patch, applied, for_real, here
-from ._real import POLL_SECONDS, Else, RealWaits, waiting_for_io
+from ._real import LONGEST_WAIT, POLL_SECONDS, Else, RealWaits, waiting_for_io
 from ._run import Scenario, ScenarioRun
 from ._tasks import (
     Kind,
@@ -54,15 +55,18 @@ def taking_real_code() -> Iterator[None]:
         for module in (asyncio, asyncio.events)
         for name in ("get_running_loop", "get_event_loop")
     ]
-    with applied([*_threads.PATCHES, *_real.PATCHES, *_holdings.PATCHES, *loops]), _clocks.virtual():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ResourceWarning)  # a process that is killed closes nothing
-            try:
-                yield
-            finally:
-                if RunWithStrands.has_left_garbage:
-                    RunWithStrands.has_left_garbage = False
-                    gc.collect()
+    silence = Patch(logging.Logger, "callHandlers", lambda run, call, *args: None if run.story.over else call(*args))
+    patches = [*_threads.PATCHES, *_real.PATCHES, *_holdings.PATCHES, *loops, silence]
+    with applied(patches), _clocks.virtual(), warnings.catch_warnings():
+        # A process that is killed closes nothing, and never starts what it was about to.
+        warnings.simplefilter("ignore", ResourceWarning)
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+        try:
+            yield
+        finally:
+            if RunWithStrands.has_left_garbage:
+                RunWithStrands.has_left_garbage = False
+                gc.collect()
 
 
 class RunWithStrands(ScenarioRun):
@@ -243,8 +247,10 @@ class RunWithStrands(ScenarioRun):
         strands = self._strands_to_step([strand for strand in self.living_strands() if strand.is_ready])
         for strand in strands:
             if self.can_move(strand) and strand.is_ready and not self.story.over:
+                steps = strand.steps
                 strand.step()
-                self.after_step(strand)
+                if strand.steps > steps:  # or it has only begun to read an answer
+                    self.after_step(strand)
         return bool(strands) or self.story.over or bool(trio.lowlevel.current_statistics().run_sync_soon_queue_size)
 
     def _look_at_threads(self) -> None:
@@ -266,11 +272,17 @@ class RunWithStrands(ScenarioRun):
         for strand in self.living_strands():
             if isinstance(strand, AsyncioTask) and strand.waits_for_the_unknown():
                 (certain if strand.expects else unknown).append((strand, strand.steps))
-            elif isinstance(strand, TurnTakingThread) and not strand.is_ready:
-                if strand.away or not (strand.is_idle or strand.alarm):
-                    (certain if strand.away else unknown).append((strand, strand.steps))
+            elif isinstance(strand, TurnTakingThread) and (strand.away or strand.waits_for_the_unknown()):
+                (certain if strand.away else unknown).append((strand, strand.steps))
         has_sockets = self.loop is not None and self.loop.has_sockets
         return certain, unknown if unknown and (has_sockets or self.real.has_outsiders()) else []
+
+    def _deadlock(self) -> None:
+        if self.real.met:
+            self.story.tell(
+                f"no socket, process or thread has answered in {LONGEST_WAIT} s of real time", stressed=True
+            )
+        super()._deadlock()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait until `condition()` is true at a moment when nothing runs."""
@@ -291,7 +303,7 @@ class RunWithStrands(ScenarioRun):
     def kill_process(self, process: object, heir: object) -> None:
         """Stop all that a process runs, and free what it holds. `heir` is the process that starts in its place."""
         tasks, strands = [each for each in self.tasks() if _is_of(process, each)], self.strands_of(process)
-        frames = [frame for runner in [*tasks, *strands] for frame in frames_of(runner)]
+        frames = [frame for strand in strands if not getattr(strand, "is_idle", False) for frame in strand.frames()]
         self._stopped.add(process)
         self.kill(tasks)
         for strand in strands:
@@ -321,7 +333,7 @@ class RunWithStrands(ScenarioRun):
         super()._unwind()
 
     def _unwind_strands(self, passes: int) -> None:
-        """Cancel the tasks, and abandon the threads but those of libraries, which the tasks may need to close things."""
+        """Cancel the tasks, and abandon all threads but idle ones, which the tasks may need to close things."""
         for _ in range(passes):
             self._look_at_threads()
             for strand in self.living_strands() if not self._passes_unwound % _PASSES_FOR_EACH_CANCELLATION else ():

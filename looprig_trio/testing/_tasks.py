@@ -14,6 +14,7 @@ import attrs
 from trio.lowlevel import Task
 
 from .._jobs.jobs import Job, current_job
+from . import _internals
 
 _OURS = frozenset({"looprig_trio", "looprig_actors"})
 _NOT_THE_USERS = _OURS | {"trio", "trio_util", "outcome", "sniffio"} | sys.stdlib_module_names
@@ -134,6 +135,10 @@ def family(task: Task) -> Iterator[Task]:
 def job_of(task: Runner) -> Job[Any] | None:
     """The job that a task is, or was started by. Until a job's first step, `current_job` is unset or its starter's."""
     return job_to_begin(task) or task.context.get(current_job)
+
+
+def is_cancelled(task: Runner) -> bool:
+    return task.is_cancelled if isinstance(task, Strand) else _internals.is_cancelled(task)
 
 
 def job_to_begin(task: Runner) -> Job[Any] | None:
@@ -294,11 +299,8 @@ def _whereabouts(task: Runner) -> str:
         for depth, frame in enumerate(frames):
             if wanted(frame):
                 inner = [frame.f_code.co_qualname for frame in reversed(frames[:depth])]
-                if "Nursery._nested_child_finished" in inner:
-                    what = "its child tasks"
-                else:
-                    what = next((name for name in inner if not name.endswith(("__aenter__", "__aexit__"))), None)
-                what = what or ("something" if isinstance(task, Strand) else "Trio")
+                calls = [name for name in inner if not name.endswith(("__aenter__", "__aexit__"))]
+                what = "its child tasks" if "Nursery._nested_child_finished" in inner else [*calls, "something"][0]
                 place = Place(frame.f_code, frame.f_lineno)
                 return f"{name_of(task)} waits for {what.replace('_LockImpl', 'Lock')} at {place}: {place.source}"
     return f"{name_of(task)} waits in Trio"

@@ -13,7 +13,6 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextvars import copy_context
 from time import monotonic, sleep
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -21,9 +20,21 @@ from typing import TYPE_CHECKING, Any
 import outcome
 
 from ._internals import Abandoned, ThreadCache
-from ._patching import CALLER, Patch, for_real, here
-from ._real import LONGEST_WAIT, POLL_SECONDS
-from ._tasks import Kind, Place, Strand, Timer, at, frames_from, in_own_code, package_of, running_frames, users_place
+from ._patching import CALLER, Patch, callers_context, for_real, here
+from ._real import LONGEST_WAIT, PATIENCE, POLL_SECONDS, open_sockets
+from ._tasks import (
+    Kind,
+    Place,
+    Strand,
+    Timer,
+    at,
+    current_process,
+    frames_from,
+    in_own_code,
+    package_of,
+    running_frames,
+    users_place,
+)
 
 if TYPE_CHECKING:
     from ._choices import ChoosingRun
@@ -43,8 +54,7 @@ class TurnTakingThread(Strand):
     error: BaseException | None = None
 
     def __init__(self, run: "ChoosingRun", thread: threading.Thread) -> None:
-        context = here.thread.context.copy() if here.thread else copy_context()
-        super().__init__("a thread", context, here.thread or run.stepping)
+        super().__init__("a thread", callers_context(), here.thread or run.stepping)
         self._run, self.thread = run, thread
         self._turn, self._stopped = _thread.allocate_lock(), _thread.allocate_lock()
         _acquire_for_real(self._turn)
@@ -52,6 +62,7 @@ class TurnTakingThread(Strand):
         self._until: Callable[[], object] | None = None
         self._passes: Counter[Place] = Counter()
         self._lines = 0
+        self._sockets: set[tuple[int, int]] = set()  # that were open before its step
         self._last: Place | None = None
         self.errands: list[Callable[[], object]] = []
 
@@ -67,12 +78,16 @@ class TurnTakingThread(Strand):
         """Whether it only waits for work, as that of a pool does."""
         return not (self.away or self.is_ready or any(map(in_own_code, self.frames())))
 
+    def waits_for_the_unknown(self) -> bool:
+        """Whether it waits without end in the user's code, as it would for a thread that is not the run's."""
+        return not (self.is_ready or self.is_idle or self.alarm)
+
     def frames(self) -> list[FrameType]:
         return list(frames_from(sys._current_frames().get(self.thread.ident or 0)))
 
     def step(self) -> None:
         self.steps += 1
-        self.away = True
+        self.away, self._sockets = True, open_sockets()
         self._turn.release()
         self.look(self._run.real.patience)
 
@@ -80,6 +95,9 @@ class TurnTakingThread(Strand):
         """See whether a thread that is away has stopped, and have it do its errands."""
         if self.away and _acquire_for_real(self._stopped, True, seconds):
             self.away = False
+            for fd, _ in open_sockets() - self._sockets:  # a library may have opened one in C, as psycopg does
+                self._run.real.note_sockets()
+                self._run.holdings.hold_socket(fd, self.context.get(current_process))
             if self.is_done and self._until is None:
                 with for_real():
                     self.thread.join(LONGEST_WAIT)  # so that `is_alive` does not depend on real time
@@ -157,7 +175,7 @@ def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: 
     if here.thread is not None:
         return here.thread.wait(until, seconds, kind)
     # This blocks the event loop, as it would in production. Only threads can move, and there is nobody to choose.
-    deadline, patience_ends = run.current_time() + seconds, monotonic() + min(seconds, LONGEST_WAIT)
+    deadline, patience_ends = run.current_time() + seconds, monotonic() + min(seconds, _patience(run, seconds, kind))
     for _ in range(_MOST_STEPS_WHILE_BLOCKED):
         threads = [each for each in run.living_strands() if isinstance(each, TurnTakingThread)]
         for thread in threads:
@@ -165,7 +183,7 @@ def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: 
         if until():
             return None
         if ready := [thread for thread in threads if thread.is_ready]:
-            if not all(thread.is_idle or not any(map(in_own_code, thread.frames())) for thread in ready):
+            if run.options.every_await and any(in_own_code(frame) for each in ready for frame in each.frames()):
                 run.could_not_try(f"the order of threads while the loop is blocked{at(users_place(running_frames()))}")
             min(ready, key=lambda thread: thread.steps).step()
         elif monotonic() < patience_ends and (any(each.away for each in threads) or run.real.has_outsiders()):
@@ -178,6 +196,11 @@ def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: 
             break
     run.fail("deadlock", f"deadlock: the event loop is blocked for good{at(users_place(running_frames()))}")
     raise Abandoned
+
+
+def _patience(run: "ChoosingRun", seconds: float, kind: Kind) -> float:
+    """How long the event loop's thread really waits for threads that are not under the run's control."""
+    return LONGEST_WAIT if seconds == math.inf else PATIENCE if kind is Kind.SLEEP else run.real.patience
 
 
 def attempt_for(

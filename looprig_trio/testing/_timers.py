@@ -9,7 +9,20 @@ import attrs
 import trio
 
 from .._jobs.jobs import Job
-from ._tasks import Kind, Place, Runner, Timer, at, in_our_code, in_own_code, job_of, name_of, running_frames, setter_of
+from ._tasks import (
+    Kind,
+    Place,
+    Runner,
+    Timer,
+    at,
+    in_our_code,
+    in_own_code,
+    is_cancelled,
+    job_of,
+    name_of,
+    running_frames,
+    setter_of,
+)
 
 
 class Timers:
@@ -64,12 +77,22 @@ def soonest_limit(timers: Iterable[Timer]) -> float:
     return min((timer.deadline for timer in timers if timer.is_a_limit), default=math.inf)
 
 
-def could_overtake(timer: Timer, timers: list[Timer], movers: list[Runner]) -> bool:
-    """Whether the passing of a `FAULT` timer means anything now: that the work which it limits has been too slow."""
+def could_overtake(timers: list[Timer], movers: list[Runner]) -> list[Timer]:
+    """The `FAULT` timers that would pass first, if the work which they limit were slow from now on."""
     jobs = [job_of(mover) for mover in movers]
-    if timer.place is not None:  # a library's
-        is_at_work = timer.owner in movers or (timer.job is not None and timer.job in jobs)
-    else:
-        is_at_work = timer.job is not None or any(job is not None and job.kind == "step" for job in jobs)
-    inner = (each for each in timers if each.kind in (Kind.TIMEOUT, Kind.FAULT) and timer.job in (None, each.job))
-    return is_at_work and not any(each.deadline < timer.deadline for each in inner)
+
+    def limits_work(timer: Timer) -> bool:
+        own = [mover for mover, job in zip(movers, jobs, strict=True) if job is not None and job is timer.job]
+        if own and all(map(is_cancelled, own)):  # a timeout inside it has just ended the wait
+            return False
+        if timer.place is not None:  # a library's
+            return timer.owner in movers or (timer.job is not None and timer.job in jobs)
+        return timer.job is not None or any(job is not None and job.kind == "step" for job in jobs)
+
+    def has_a_shorter_one_inside(timer: Timer) -> bool:
+        inner = (each for each in timers if each.kind is Kind.TIMEOUT and timer.job in (None, each.job))
+        return any(each.deadline < timer.deadline for each in inner)
+
+    at_work = [each for each in timers if each.kind is Kind.FAULT and each.deadline < math.inf and limits_work(each)]
+    soonest = min((timer.deadline for timer in at_work), default=math.inf)
+    return [timer for timer in at_work if timer.deadline == soonest and not has_a_shorter_one_inside(timer)]

@@ -1,7 +1,5 @@
 """Fails when a release of Trio changes one of the private names that the explorer relies on."""
 
-import threading
-
 import trio
 import trio.testing
 from trio._core import _run, _thread_cache
@@ -32,8 +30,7 @@ def test_the_seed_alone_decides_the_order_of_a_batch():
 
 def test_what_was_replaced_is_put_back():
     def names():
-        cache = _thread_cache.ThreadCache
-        return _run._r, _run._ALLOW_DETERMINISTIC_SCHEDULING, cache.start_thread_soon, threading.Thread.start
+        return _run._r, _run._ALLOW_DETERMINISTIC_SCHEDULING, _thread_cache.ThreadCache.start_thread_soon
 
     before = names()
     batch_order(0)

@@ -1,24 +1,17 @@
 """`check` and `check_rig`: what they find, what they must not report, and how they tell it."""
 
-import enum
 import gc
-import json
 import re
-import sys
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Literal
 
-import attrs
 import pytest
 import trio
 import trio.testing
 
 import looprig_trio as lr
 from looprig_trio.testing import ExplorationError, FunctionModel, check, check_rig, explore, pause
-from support import call, running
+from support import running
 
 from .programs import RIGS, SCENARIOS, ask, calling, rig_of, round_trip
 
@@ -128,25 +121,31 @@ def test_waiting_for_idle_waits_for_the_tasks_that_are_held_back():
     assert check(scenario).exhausted
 
 
-PRICES = {"lamp": 30}
+def test_parallel_calls_are_sampled_and_the_result_says_how_far_that_was_complete():
+    orders = []
+
+    async def scenario():
+        order = []
+
+        async def work(name):
+            for _ in range(2):
+                await round_trip()
+                order.append(name)
+
+        async with trio.open_nursery() as nursery:
+            for name in "abcd":
+                nursery.start_soon(work, name)
+        orders.append("".join(order))
+
+    result = check(scenario, max_runs=100)
+    assert (result.exhausted, result.preemptions, result.not_tried) == (False, 1, ())
+    assert str(result) == "a sample of 100 orders passes (max_runs=100), complete up to 1 preemption"
+    # The first order runs each task to its end. One preemption can cut any but the last in two.
+    for name in orders[0][:6:2]:
+        assert any(order.count(name * 2) == 0 and sum(each * 2 in order for each in "abcd") == 3 for order in orders)
 
 
-def test_tools_that_only_read_what_they_share_are_run_in_one_order():
-    class Shop:
-        async def price(self, item):
-            await trio.sleep(0.1)
-            return PRICES[item]
-
-    async def quote(ctx: lr.ToolContext) -> str:
-        await round_trip()
-        return json.dumps({ctx.call_id: await ctx.deps.price("lamp")})
-
-    tools = [lr.tool(name=f"quote_{number}")(quote) for number in range(10)]  # more than can run at once
-    result = check(partial(ask, *tools, deps=lambda _: Shop()))
-    assert (result.runs, result.exhausted) == (1, True)
-
-
-def test_a_call_that_waits_for_a_slot_is_not_taken_for_independent():
+def test_a_call_that_waits_for_a_slot_can_still_overtake():
     seen = set()
 
     async def scenario():
@@ -184,201 +183,6 @@ def test_pytests_own_failure_in_verify_is_told_after_a_crash_too():
     assert str(failure(check_rig, make, "go")).startswith("verify() raised Failed: no good")
 
 
-def through_a_class():
-    class Meter:
-        count = 0
-
-        def put(self, value):
-            Meter.count = value
-
-    one, other = Meter(), Meter()
-    return (lambda: one.count), other.put
-
-
-def through_a_default():
-    def put(value, box=[0]):  # noqa: B006
-        box[0] = value
-
-    box = put.__defaults__[0]
-    return (lambda: box[0]), put
-
-
-def through_a_function():
-    def holder():
-        pass
-
-    def put(value):
-        holder.count = value
-
-    put(0)
-    return (lambda: holder.count), put
-
-
-def through_a_bound_method():
-    values = [0]
-    return (lambda: values[-1]), values.append
-
-
-def through_a_module():
-    module = sys.modules[__name__]
-
-    def put(value):
-        module.shared_count = value
-
-    put(0)
-    return (lambda: shared_count), put  # noqa: F821
-
-
-def through_a_comparison():
-    @dataclass
-    class Meter:
-        count: int
-
-    meter, zero = Meter(0), Meter(0)
-
-    def put(value):
-        meter.count = value
-
-    return (lambda: meter != zero), put
-
-
-def through_getattr():
-    class Box:
-        count = 0
-
-    return partial(getattr, Box, "count"), partial(setattr, Box, "count")
-
-
-@pytest.mark.parametrize("counter", [value for name, value in list(globals().items()) if name.startswith("through_")])
-def test_no_way_of_sharing_passes_for_independence(counter):
-    seen = set()
-
-    async def scenario():
-        get, put = counter()
-
-        @lr.tool
-        async def read() -> None:
-            await round_trip()
-            raise lr.ToolError("early") if get() == 0 else lr.ToolError("late")
-
-        @lr.tool
-        async def write() -> None:
-            await round_trip()
-            put(1)
-
-        async with running(rig_of(read, write)) as session:
-            await session.ask("go")
-            seen.add((await session.history())[2].text)
-
-    assert check(scenario).exhausted
-    assert len(seen) == 2
-
-
-def outcomes_of(tools, calls, observe):
-    """What `observe` makes of the history, in each order of these parallel calls."""
-    seen = []
-    model = FunctionModel(lambda request: "done" if request.messages[-1].role == "tool" else calls)
-
-    async def scenario():
-        async with running(lr.Loop("a", model=model, tools=tools)) as session:
-            await session.ask("go")
-            seen.append(observe(await session.history()))
-
-    assert check(scenario).exhausted
-    return seen
-
-
-def test_a_file_that_comes_as_an_argument_is_shared(tmp_path):
-    @lr.tool
-    async def save(path: Path, text: str) -> None:
-        path.write_text(text)
-
-    file = tmp_path / "notes"
-    calls = [call("save", path=str(file), text=text) for text in "ab"]
-    assert set(outcomes_of([save], calls, lambda _: file.read_text())) == {"a", "b"}
-
-
-@pytest.mark.parametrize("way", ["dataclass", "enum", "enum member", "metaclass", "another run"])
-def test_code_that_a_tool_does_not_name_is_not_taken_for_independent(way):
-    log = []
-
-    @dataclass
-    class Order:
-        name: str
-
-        def place(self):
-            log.append(self.name)
-
-    class Kind(enum.Enum):
-        A, B = "a", "b"
-
-        def place(self):
-            log.append(self.value)
-
-    class Placing(type):
-        def place(cls, name):
-            log.append(name)
-
-    class Desk(metaclass=Placing):
-        pass
-
-    async def by_dataclass(what: list[Order]) -> None:
-        what[0].place()
-
-    async def by_enum(what: Kind | None) -> None:
-        what.place()
-
-    members = {"a": Kind.A, "b": Kind.B}
-
-    async def by_member(what: str) -> None:
-        members[what].place()
-
-    async def by_metaclass(what: str) -> None:
-        Desk.place(what)
-
-    async def nothing(what: str) -> None:
-        pass
-
-    async def run(arguments, ctx):
-        log.append(arguments["what"])
-
-    functions = {"dataclass": by_dataclass, "enum": by_enum, "enum member": by_member, "metaclass": by_metaclass}
-    tool = lr.tool(name="place")(functions.get(way, nothing))
-    tool = attrs.evolve(tool, run=run) if way == "another run" else tool
-    calls = [call("place", what=[{"name": name}] if way == "dataclass" else name) for name in "ab"]
-    assert set(outcomes_of([tool], calls, lambda _: log[-1])) == {"a", "b"}
-
-
-def test_returning_an_object_reads_all_its_attributes():
-    class Account:
-        def __str__(self):
-            return str(vars(self))
-
-    account = Account()
-
-    @lr.tool
-    async def show() -> Account:
-        return account
-
-    @lr.tool
-    async def close() -> None:
-        account.closed = True
-
-    def observe(history):
-        vars(account).clear()
-        return "closed" in history[2].text
-
-    assert set(outcomes_of([show, close], [call("show"), call("close")], observe)) == {False, True}
-
-
-def test_json_arguments_leave_calls_independent():
-    @lr.tool
-    async def count(words: Annotated[list[str], "what to count"], how: Literal["all"] | None = None, extra=0) -> int:
-        return len(words)
-
-    assert len(outcomes_of([count], [call("count", words=["a"])] * 3, len)) == 1
-
-
 def test_an_error_with_no_message_is_told_with_its_line():
     async def scenario():
         raise AssertionError
@@ -387,15 +191,14 @@ def test_an_error_with_no_message_is_told_with_its_line():
     assert re.fullmatch(r"the scenario raised AssertionError at test_check\.py:\d+: raise AssertionError", first)
 
 
-def test_a_fault_meets_independent_tools_at_every_pair_of_places():
+def test_a_fault_meets_parallel_tools_at_every_pair_of_places():
     places = set()
 
     def make():
         def stepper(name, steps):
             async def work() -> None:
-                for _ in range(2):
-                    steps.append("step")
-                    await round_trip()
+                steps.append("step")
+                await round_trip()
                 steps.append("end")
 
             return lr.tool(name=name)(work)
@@ -405,8 +208,7 @@ def test_a_fault_meets_independent_tools_at_every_pair_of_places():
 
     result = check_rig(make, "go")
     assert result.exhausted
-    assert result.runs < 150
-    assert places == {(one, other) for one in range(4) for other in range(4)}
+    assert places == {(one, other) for one in range(3) for other in range(3)}
 
 
 @pytest.mark.parametrize("kind", [trio.Lock, partial(trio.Semaphore, 1), partial(trio.CapacityLimiter, 1)])

@@ -1,18 +1,18 @@
-"""`check_rig` on the rig of each example. A part that needs a thread or a process has a double."""
+"""`check_rig` on the rig of each example. Commands, searches and the database are real."""
 
 import importlib
-import json
 import re
 import runpy
 from functools import partial
 from pathlib import Path
 
-import attrs
 import pytest
 import trio
 
 import looprig_trio as lr
 from looprig_trio.testing import FunctionModel, check_rig
+
+from . import services
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RUNS = 50
@@ -22,15 +22,6 @@ RUNS = 50
 def example(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     return importlib.import_module
-
-
-def with_double(rig, name, run):
-    def replaced(loop):
-        tools = [attrs.evolve(tool, run=run) if tool.name == name else tool for tool in loop.tools]
-        return attrs.evolve(loop, tools=tools)
-
-    options = {field.alias: getattr(rig, field.name) for field in attrs.fields(lr.Rig) if field.name != "loops"}
-    return lr.Rig(*map(replaced, rig.loops), **options)
 
 
 def answered_or_interrupted(outcomes):
@@ -107,16 +98,12 @@ def test_embed_in_service(example):
 def test_coding_team(example, tmp_path):
     module = example("coding_team")
 
-    async def run_check(arguments, ctx):
-        await trio.lowlevel.checkpoint()
-        return json.dumps({"exit_code": 1, "stderr": "10% off 1000 is 900, not 990"})
-
     def make():
         for name, text in module.PROJECT.items():
             (tmp_path / name).write_text(text)
-        return with_double(module.make_rig(tmp_path), "run_command", run_check), answered_or_interrupted
+        return module.make_rig(tmp_path), answered_or_interrupted
 
-    check_rig(make, module.TASK, max_runs=RUNS)
+    assert "the timing of real processes" in check_rig(make, module.TASK, max_runs=RUNS // 4).not_tried
 
 
 def test_review_team(example, tmp_path):
@@ -124,15 +111,8 @@ def test_review_team(example, tmp_path):
     (tmp_path / "a.py").write_text("# TODO: write it\n")
     options = module.Options(directory=tmp_path, store=tmp_path / "unused.db", model=None, base_url=None, resume=None)
 
-    async def check_syntax(arguments, ctx):
-        await trio.lowlevel.checkpoint()
-        return json.dumps({"errors": []})
-
-    async def search_files(arguments, ctx):
-        return json.dumps({"matches": [{"path": "a.py", "line": 1, "text": "# TODO: write it"}]})
-
-    rig = with_double(with_double(module.make_rig(options), "check_syntax", check_syntax), "search_files", search_files)
-    check_rig(lambda: (rig, answered_or_interrupted), "Review the directory.", max_runs=RUNS // 2)
+    rig = module.make_rig(options)
+    check_rig(lambda: (rig, answered_or_interrupted), "Review the directory.", max_runs=RUNS // 4)
 
 
 def test_support_desk(example):
@@ -158,26 +138,24 @@ def test_two_replicas(example):
     assert check_rig(lambda: (example("two_replicas").rig, verify), "Ship the lamp", deps=lambda _: "A").exhausted
 
 
-def test_fastapi_service(example):
-    module, refunds = example("fastapi_service"), {}
-
-    class Pool:
-        async def fetchval(self, sql, number):
-            return "a teapot"
-
-        async def execute(self, sql, call_id, number):
-            await trio.lowlevel.checkpoint()
-            refunds.setdefault(call_id, number)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_fastapi_service(example, postgres_url, replicas):
+    module, world, refunds = example("fastapi_service"), services.World(None, postgres_url), set()
+    world.sql(module.TABLES)
 
     def verify(outcomes):
         answered_or_interrupted(outcomes)
-        assert len(refunds) <= 1, "the order was refunded twice"
+        [count] = world.sql("select count(*) from refunds")
+        assert count == 1 if getattr(outcomes[0], "text", "") == "Order 7 is refunded." else count <= 1
+        refunds.add(count)
 
     def make():
-        refunds.clear()
+        world.sql("delete from refunds")
         return module.make_rig(), verify
 
-    check_rig(make, "Please refund order 7", deps=lambda _: Pool(), max_runs=RUNS)
+    options = {"deps": lambda _: world.pool(), "asyncio": True, "replicas": replicas, "max_runs": RUNS}
+    result = check_rig(make, "Please refund order 7", **options)
+    assert (refunds, result.not_tried[0]) == ({0, 1}, "the timing of real sockets and pipes")
 
 
 def test_claims_office(example):

@@ -46,13 +46,13 @@ def test_three_tasks_with_three_pauses_have_1680_orders():
 def test_a_large_space_is_sampled_from_the_seed_and_all_over():
     def sample(seed):
         orders = []
-        result = explore(racing("abcd", 4, orders.append), max_runs=150, seed=seed)
-        assert (result.runs, result.exhausted) == (150, False)
+        result = explore(racing("abcd", 4, orders.append), max_runs=300, seed=seed)
+        assert (result.runs, result.exhausted) == (300, False)
         return orders
 
     orders = sample(1)
     assert orders == sample(1) != sample(2)
-    assert len(set(orders)) == 150
+    assert len(set(orders)) == 300
     assert {order[:4] for order in orders} >= {"aaaa", "bbbb", "cccc", "dddd"}
 
 
@@ -164,22 +164,12 @@ def test_a_scenario_that_is_not_deterministic_is_told_so():
     assert "not deterministic" in str(failure(failing_once))
 
 
-def test_threads_sockets_and_sqlite_are_told_so(tmp_path):
-    async def thread():
-        await trio.to_thread.run_sync(int)
-
-    async def socket():
-        one, other = trio.socket.socketpair()
-        with one, other:
-            await one.recv(1)
-
+def test_a_store_that_is_not_in_memory_is_refused(tmp_path):
     async def sqlite():
         async with running(lr.Loop("a", model=Script()), tmp_path / "s.db"):
             pass
 
-    assert "uses a thread at test_explore.py" in str(failure(thread))
-    assert "uses a socket" in str(failure(socket))
-    assert "MemoryStore()" in str(failure(sqlite))
+    assert "use MemoryStore" in str(failure(sqlite))
 
 
 def test_a_plain_function_tool_works_and_its_asserts_count(caplog):

@@ -1,6 +1,7 @@
 """Turns, gates, hustles, children, workspaces and workflows, raced by shutdowns, interruptions and a faulty store."""
 
 import itertools
+import time
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -564,7 +565,7 @@ def test_a_schedule_gives_each_time_once_through_any_fault():
         store, hours = FaultyStore(faults=["ambiguous", "lost", "crash"]), {}
 
         async def tick(input: str, ctx: lr.ToolContext) -> None:
-            hours[ctx.call_id] = await ctx.step("hour", lambda: trio.current_time() // 60, idempotent=True)
+            hours[ctx.call_id] = await ctx.step("hour", lambda: time.time() // 60, idempotent=True)
 
         async def life():
             async with running(lr.Workflow("flow", tick), store) as session:

@@ -23,13 +23,36 @@ def outcomes_of(make_rig, *inputs, **options):
     return check_rig(lambda: (make_rig(), verify), *inputs, **options), seen
 
 
-@pytest.mark.parametrize(("timeout", "usual"), [(None, "TurnInterruptedError"), (DAY, "unknown")])
-def test_check_rig_ends_when_no_result_comes_from_outside(timeout, usual):
-    rig = rig_of(lr.tool(name="order")(lambda: lr.Deferred(timeout=timeout)))
-    assert outcomes_of(lambda: rig, "one", "two", max_runs=1)[1] == {(usual, usual)}
-    result, seen = outcomes_of(lambda: rig, "go")
-    assert result.exhausted
-    assert seen == {("unknown",), ("TurnInterruptedError",)}
+@pytest.mark.parametrize(("timeout", "without"), [(None, "TurnInterruptedError"), (DAY, "unknown")])
+def test_a_deferred_call_gets_its_value_or_an_error_or_nothing(timeout, without):
+    def respond(request):
+        last = request.messages[-1]
+        return call("order") if last.role == "user" else last.text if last.status == "ok" else last.status
+
+    order = lr.tool(name="order")(lambda: lr.Deferred(timeout=timeout))
+    rig = lr.Rig(lr.Loop("agent", model=FunctionModel(respond), tools=[order]))
+    result, seen = outcomes_of(lambda: rig, "go", max_faults=0, results={"order": "shipped"})
+    assert (result.exhausted, seen) == (True, {("shipped",), ("error",), (without,)})
+    result, seen = outcomes_of(lambda: rig, "go", results={"odrer": "shipped"})
+    assert ("ok",) in seen
+    assert (result.exhausted, *result.not_tried) == (
+        False,
+        "results['odrer'], since nothing of that name waited for a value",
+    )
+
+
+def test_gates_are_answered_in_every_order_and_may_expire():
+    orders = set()
+
+    def make():
+        ran = []
+        tools = [lr.tool(name=name, approval=True)(lambda name=name: ran.append(name)) for name in "ab"]
+        return rig_of(*tools, limits=lr.Limits(gate_timeout=DAY)), lambda: orders.add(
+            (*ran, trio.current_time() >= DAY)
+        )
+
+    assert check_rig(make, "go", max_faults=0).exhausted
+    assert {("a", "b", False), ("b", "a", False), ("a", False), ("b", True), (True,)} <= orders
 
 
 @pytest.mark.parametrize("for_ever", [False, True])

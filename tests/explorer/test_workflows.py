@@ -136,19 +136,25 @@ def test_a_fault_can_come_in_the_middle_of_a_sleep():
     assert {(0, 0), (0, DAY)} <= ended
 
 
-@pytest.mark.parametrize(("timeout", "usual"), [(None, "TurnInterruptedError"), (DAY, "TurnFailedError")])
+@pytest.mark.parametrize(("timeout", "without"), [(None, "TurnInterruptedError"), (DAY, "late")])
 @pytest.mark.parametrize("parks", [True, False])
-def test_a_value_that_never_comes_is_no_deadlock_and_leaves_the_search_unfinished(timeout, usual, parks):
-    async def order(input: str, ctx: lr.ToolContext) -> None:
+def test_a_value_comes_or_fails_or_never_comes(timeout, without, parks):
+    async def order(input: str, ctx: lr.ToolContext) -> str:
         async with trio.open_nursery() as nursery:
             if not parks:
                 nursery.start_soon(trio.Event().wait)
-            await ctx.receive("webhook", timeout=timeout)
+            try:
+                outcome = (await ctx.receive("webhook", timeout=timeout))["state"]
+            except lr.errors.LooprigError as error:
+                outcome = "late" if isinstance(error, TimeoutError) else "failed"
+            nursery.cancel_scope.cancel()
+        return outcome
 
-    assert outcomes_of(partial(flow, order), "go", max_runs=1)[1] == {(usual,)}
+    results = {"webhook": {"state": "paid"}}
+    result, seen = outcomes_of(partial(flow, order), "go", results=results, max_faults=0)
+    assert (result.exhausted, seen) == (True, {("paid",), ("failed",), (without,)})
     if parks:
-        result, _ = outcomes_of(partial(flow, order), "go")
-        assert (result.exhausted, result.runs < 100) == (False, True)
+        assert outcomes_of(partial(flow, order), "go", results=results)[0].exhausted
 
 
 def test_a_workflow_is_checked_as_a_delegate():
