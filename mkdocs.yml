@@ -36,6 +36,7 @@ nav:
           - workspaces.md
           - foreign.md
           - testing.md
+          - testing-real-code.md
       - Running it:
           - deploying.md
           - shutdown.md
