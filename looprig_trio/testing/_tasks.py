@@ -174,12 +174,9 @@ def in_own_code(frame: FrameType) -> bool:
     if not in_users_code(frame):
         return False
     path = frame.f_code.co_filename
-    if path.startswith("<"):  # typed in, or else made by a dataclass, a named tuple or a library
-        return path.startswith(("<stdin", "<python-input", "<ipython")) or (
-            path == "<string>"
-            and frame.f_globals["__name__"] == "__main__"
-            and "__create_fn__" not in frame.f_code.co_qualname
-        )
+    if path.startswith("<"):  # typed in, or else generated, as the methods of a dataclass are
+        is_generated = "generated" in path or "__create_fn__" in frame.f_code.co_qualname
+        return not is_generated and frame.f_globals["__name__"] == "__main__"
     return not ("site-packages" in path or "dist-packages" in path or path.endswith(".pyx"))
 
 
