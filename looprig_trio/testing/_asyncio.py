@@ -1,13 +1,17 @@
 """An asyncio event loop that a run steps from Trio, on the run's clock.
 
-Plain callbacks run as soon as Trio is idle, in asyncio's order. A step of a task is kept until the run asks for it.
+A step of a task, or a callback that the user wrote, is kept until the run asks for it. Other callbacks run in asyncio's
+order as soon as Trio is idle.
 """
 
 import asyncio
+import gc
 import itertools
+import math
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,14 +25,18 @@ import trio
 from ..aio import _guest
 from ._clocks import MONOTONIC_AT_START
 from ._internals import never_finalize
+from ._patching import here
 from ._tasks import (
     Kind,
     Strand,
     Timer,
+    Wait,
     current_process,
     in_our_code,
     in_own_code,
     is_in_users_code,
+    is_machinery,
+    is_own_function,
     name_of,
     package_of,
 )
@@ -37,6 +45,7 @@ if TYPE_CHECKING:
     from ._choices import ChoosingRun
 
 _STEPS = frozenset({"TaskStepMethWrapper", "task_wakeup", "__step", "__wakeup"})
+_AWAITS = {"cr": "cr_await", "gi": "gi_yieldfrom", "ag": "ag_await"}
 _WAITS_FOR_TASKS = frozenset({"asyncio.locks", "asyncio.queues", "asyncio.tasks", "asyncio.taskgroups"})
 
 
@@ -47,7 +56,8 @@ class AsyncioTask(Strand):
     """
 
     handle: asyncio.Handle | None = None
-    expects = has_an_answer = is_reading = False
+    expects: Wait | None = None
+    has_an_answer = is_reading = False
 
     def __init__(self, loop: "SteppedLoop", task: asyncio.Task[Any], context: Context) -> None:
         super().__init__(getattr(task.get_coro(), "__qualname__", "a task"), context, loop.run.stepping)
@@ -74,10 +84,18 @@ class AsyncioTask(Strand):
     def frames(self) -> list[FrameType]:
         frames: list[FrameType] = []
         each: Any = self.task.get_coro()
-        while (frame := getattr(each, "cr_frame", None) or getattr(each, "gi_frame", None)) is not None:
-            frames.append(frame)
-            each = getattr(each, "cr_await", None) or getattr(each, "gi_yieldfrom", None)
-        return frames[::-1]
+        while each is not None:
+            if type(each).__name__.startswith(("async_generator_", "coroutine_wrapper", "anext_awaitable")):
+                each = gc.get_referents(each)[0]
+                continue
+            kind = next((kind for kind in _AWAITS if getattr(each, f"{kind}_frame", None) is not None), None)
+            frames += [getattr(each, f"{kind}_frame")] if kind else []
+            each = getattr(each, _AWAITS[kind], None) if kind else None
+        return [frame for frame in reversed(frames) if not is_machinery(frame)]
+
+    @property
+    def real_wait(self) -> Wait | None:
+        return (self.expects or Wait.POSSIBLE) if self.waits_for_the_unknown() else None
 
     def waits_for_the_unknown(self) -> bool:
         """Whether it waits for anything but a sleep, a lock, another task or the runtime."""
@@ -90,7 +108,26 @@ class AsyncioTask(Strand):
         return not (frames and frames[0].f_globals.get("__name__") in _WAITS_FOR_TASKS and not self._has_a_timeout())
 
     def _has_a_timeout(self) -> bool:
-        return self.frames()[0].f_code is asyncio.wait_for.__code__ and self.expects
+        return self.frames()[0].f_code is asyncio.wait_for.__code__ and self.expects is not None
+
+
+class _Callback(Strand):
+    """A callback that the user wrote. It is a task of one step."""
+
+    def __init__(self, loop: "SteppedLoop", handle: Any) -> None:
+        super().__init__(getattr(handle._callback, "__qualname__", "a callback"), handle._context, None)
+        self._loop, self.handle = loop, handle
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_done
+
+    def frames(self) -> list[FrameType]:
+        return []
+
+    def step(self) -> None:
+        self.is_done = True
+        self._loop.step(self)
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
@@ -104,15 +141,16 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         self._last: AsyncioTask | None = None
         self._expecting: dict[int, AsyncioTask] = {}  # by file descriptor
         super().__init__()
-        self.run, self._thread_id = run, threading.get_ident()
         self.set_debug(False)
+        self.run, self._thread_id = run, threading.get_ident()
         self.set_exception_handler(self._on_error)
         self.tasks: dict[asyncio.Task[Any], AsyncioTask] = {}
         self._timers: dict[int, tuple[asyncio.TimerHandle, Timer]] = {}
         self._tickets = itertools.count(1)
         self._callback: object = None
         self._spinning: list[asyncio.Handle] = []
-        self._failed: list[AsyncioTask] = []
+        self._queued: deque[tuple[int, asyncio.Handle, AsyncioTask | None]] = deque()  # behind tasks
+        self._ended: list[tuple[str, asyncio.Future[Any]]] = []  # whose errors somebody has to read
 
     def time(self) -> float:
         return MONOTONIC_AT_START + self.run.current_time()
@@ -122,8 +160,13 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         task = getattr(callback, "__self__", None)
         if isinstance(task, asyncio.Task) and getattr(callback, "__name__", type(callback).__name__) in _STEPS:
             self._wake(task, handle)
+        elif is_own_function(callback) and here.thread is None:
+            self.run.strands[strand := _Callback(self, handle)] = None
+            self._queue_up(strand)
         elif callback == self._callback:  # as anyio's does until a cancelled task has ended, which may be held back
             self._spinning.append(handle)
+        elif isinstance(self.run.stepping, Strand):
+            self._queued.append((next(self._tickets), handle, self._last))
         else:
             self._ready.append(handle)
         return handle  # type: ignore[no-any-return]
@@ -132,10 +175,17 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         if (strand := self.tasks.get(task)) is None:
             strand = self.tasks[task] = AsyncioTask(self, task, handle._context)
             self.run.strands[strand] = None
-        strand.handle, strand.expects, strand.has_an_answer = handle, False, False
+        strand.handle, strand.expects, strand.has_an_answer = handle, None, False
+        self._queue_up(strand)
+
+    def _queue_up(self, strand: Strand) -> None:
         # What another task has woken is in asyncio's queue from that moment. Any other wake-up could have come later.
-        if isinstance(self.run.stepping, AsyncioTask) and self.run.stepping is not strand:
+        if isinstance(self.run.stepping, Strand) and self.run.stepping is not strand:
             strand.place_in_queue = strand.behind = next(self._tickets)
+
+    def _write_to_self(self) -> None:
+        if here.run is None:  # the run polls, so it needs no wake-up
+            self.run.real.note("the timing of threads that are not the run's")
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         handle = asyncio.TimerHandle(when, callback, args, self, context)
@@ -154,14 +204,15 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
         own = ThreadPoolExecutor(1)  # so that a story names each thread for the call that it serves
-        future = super().run_in_executor(executor or own, func, *args)
+        future = super().run_in_executor(executor or vars(self)["_default_executor"] or own, func, *args)
+        self._ended.append(("a call in a thread", future))
         own.shutdown(wait=False)
         return future
 
     def expect_an_answer(self, file: Any) -> None:
         if (task := self._last) is not None:
-            task.expects = task.handle is None
             self._expecting[fd := file if isinstance(file, int) else file.fileno()] = task
+            task.expects = self.run.real.of_socket(fd) if task.handle is None else None
             self.run.real.note_sockets()
             self.run.holdings.hold_socket(fd, task.context.get(current_process))
 
@@ -179,6 +230,13 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 
     def run_callbacks(self) -> bool:
         """Run those that are ready, with the timers that are due and the sockets that are. Returns whether any were."""
+        ready = [strand for strand in self.run.living_strands() if strand.is_ready]
+        first = min((each.place_in_queue for each in ready if each.place_in_queue is not None), default=math.inf)
+        while self._queued and self._queued[0][0] < first:
+            _, handle, self._last = self._queued.popleft()
+            self._ready.append(handle)
+        if not ready:
+            self._stop_spinning()
         if self.has_sockets and not self._ready:
             self._process_events([each for each in self._selector.select(0) if self._is_to_be_read(each[0].fd)])
         now = self.run.current_time()
@@ -202,16 +260,21 @@ class SteppedLoop(asyncio.SelectorEventLoop):
             task.has_an_answer = True
         return not task.has_an_answer or not self.run.can_move(task)
 
-    def step(self, strand: AsyncioTask) -> None:
-        handle, strand.handle, self._last = strand.handle, None, strand
+    def step(self, strand: AsyncioTask | _Callback) -> None:
+        handle, strand.handle = strand.handle, None
         strand.steps, strand.place_in_queue = strand.steps + 1, None
-        with self._as_the_running_library(), self.run.step_of(strand):
-            self._run(handle)
+        self._last = strand if isinstance(strand, AsyncioTask) else self._last
+        if handle is not None and not handle.cancelled():
+            with self._as_the_running_library(), self.run.step_of(strand):
+                self._run(handle)
         strand.behind = next(self._tickets)
-        if strand.task.done():
+        if isinstance(strand, AsyncioTask) and strand.task.done():
             strand.is_done = True
             del self.tasks[strand.task]
-            self._failed += [strand] * getattr(strand.task, "_log_traceback", False)
+            self._ended.append((name_of(strand), strand.task))
+        self._stop_spinning()
+
+    def _stop_spinning(self) -> None:
         self._ready.extend(self._spinning)
         self._spinning.clear()
 
@@ -240,10 +303,10 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 
     def notice_lost_errors(self) -> None:
         """Tell the run of each task of the user's that has raised an error which nobody has looked at."""
-        for strand in self._failed:
-            error = strand.task.exception() if getattr(strand.task, "_log_traceback", False) else None
+        for name, future in self._ended:
+            error = future.exception() if getattr(future, "_log_traceback", False) else None
             if error is not None and any(in_own_code(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
-                self.run.notice(f"nobody awaited {name_of(strand)}, which raised", error)
+                self.run.notice(f"nobody awaited {name}, which raised", error)
 
     def begin(self) -> None:
         """Become the thread's running loop, and the host that `looprig_trio.aio` finds."""

@@ -53,19 +53,17 @@ class Attendant:
                         self._open[wait.id] = scope = trio.CancelScope()
                         nursery.start_soon(self._look_after, wait, gates.get(wait.id), scope, name="the user")
                 if waits and not (self._open or news.is_set()):
-                    await self._let_it_wait(waits, news)
+                    await self._give_up(waits, news)
                 await news.wait()
 
     async def _status(self) -> SessionStatus | None:
         has_waits = self._store.has_the_session and self._store._journals[SESSION].entries
         return await read_status(self._journals, SESSION) if has_waits else None
 
-    async def _let_it_wait(self, waits: tuple[Wait, ...], news: trio.Event) -> None:
-        """Give faults a moment in a wait, and end a turn that would wait for ever."""
+    async def _give_up(self, waits: tuple[Wait, ...], news: trio.Event) -> None:
+        """End a turn that would wait for ever."""
         is_parked = due_time(self._store) != 0
         if any(wait.due is not None for wait in waits):
-            if is_parked and any(is_step_id(wait.id) for wait in _timed(waits)):
-                await self._pause("the function waits")
             return
         if not is_parked:
             if not any(wait.name and wait.kind is WaitKind.DEFERRED_RESULT for wait in waits):
@@ -75,10 +73,11 @@ class Attendant:
                 return
         await self._pause("no result comes from outside")
         if not news.is_set():
+            self._run.story.tell("no result comes from outside, so the turn is interrupted")
             await self._replicas.send(lambda runtime: runtime.ref(SESSION).interrupt())
 
     async def _pause(self, label: str) -> None:
-        await self._replicas.send(lambda _: self._run.pause(label))  # so not while no process runs
+        await self._replicas.send(lambda _: self._run.pause(label, is_told=False))  # so not while no process runs
 
     async def _look_after(self, wait: Wait, gate: Gate | None, scope: trio.CancelScope) -> None:
         with scope:

@@ -27,6 +27,7 @@ from ._tasks import (
     at,
     awaited_by_user,
     frames_of,
+    in_own_code,
     is_cancelled,
     is_in_users_code,
     job_of,
@@ -126,7 +127,7 @@ class ChoosingRun(RunWithStrands):
             self.story.stress_next()
         return taken
 
-    async def pause(self, label: str) -> None:
+    async def pause(self, label: str, *, is_told: bool = True) -> None:
         if (task := trio.lowlevel.current_task()) in self.rounds.at_work:
             return await trio.lowlevel.checkpoint()
         self._paused[task] = label
@@ -141,9 +142,11 @@ class ChoosingRun(RunWithStrands):
         try:
             await trio.lowlevel.wait_task_rescheduled(cancel)
         except trio.Cancelled:
-            self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}{at(place)}")
+            if is_told:
+                self.story.tell(f"{name_of(task)} is cancelled at the pause {label!r}{at(place)}")
             raise
-        self.story.tell(f"{name_of(task)} goes on from the pause {label!r}{at(place)}")
+        if is_told:
+            self.story.tell(f"{name_of(task)} goes on from the pause {label!r}{at(place)}")
         return None
 
     # Holding back
@@ -267,8 +270,7 @@ class ChoosingRun(RunWithStrands):
             self.could_not_try("orders in which holding a task back made it miss a deadline of the runtime")
             self.end()
         else:
-            self.choose([DEADLINE])  # so that deadlines with no end count towards a livelock
-            pass_deadline()
+            self._choose_among([], timers, pass_deadline)
         return None
 
     def _pass_deadline(self, deadline: float) -> None:
@@ -316,7 +318,7 @@ class ChoosingRun(RunWithStrands):
         others += self._faults(moves, timers) if self.varies and self.options.every_await else []
         option, happen = [*ways, *others][self.choose([option for option, _ in [*ways, *others]])]
         if not self.story.over:
-            if self.options.every_await and not option.fault:
+            if self.options.every_await and fair and not option.fault:
                 self._passed_over.update(move.option for move in fair)
                 del self._passed_over[option]
             happen()
@@ -376,7 +378,7 @@ class ChoosingRun(RunWithStrands):
         timers = self.pending_timers()
         limit = soonest_limit(timers)
         soonest = self._now if self._held or self._paused else min(each.deadline for each in timers)
-        self.timers.held_up += max(timer.deadline - soonest, 0)
+        self.timers.note_jump(timer.deadline, soonest, timers, bool(self._held or self._paused))
 
         def arrive() -> None:
             self.pass_time(timer.deadline)
@@ -400,9 +402,8 @@ class ChoosingRun(RunWithStrands):
 
     def _next_step(self, runner: Runner) -> str:
         frames = frames_of(runner)
-        place = users_place(frames) or (
-            runner.started_at if isinstance(runner, Strand) else self.started_at.get(runner)
-        )
+        started_at = runner.started_at if isinstance(runner, Strand) else self.started_at.get(runner)
+        place = users_place(filter(in_own_code, frames)) or started_at or users_place(frames)
         if runner.steps == 0 if isinstance(runner, Strand) else len(frames) == 1:
             return f"begins{at(place)}"
         how = "is cancelled at" if is_cancelled(runner) else "goes on from"

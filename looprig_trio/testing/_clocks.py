@@ -7,12 +7,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ._patching import CALLER, Patch, here, replaced
+from .._jobs.jobs import current_job
+from ._patching import CALLER, Patch, callers_context, here, replaced
 from ._story import UNIX_TIME_AT_START
-from ._tasks import Kind, is_users, package_of
+from ._tasks import Kind, Place, in_own_code, is_users, package_of
 from ._threads import wait
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ MONOTONIC_AT_START = 2.0**16  # not 0, which programs use for "long ago"
 _WAIT_IN_REAL_TIME = frozenset({"asyncio", "trio", "selectors", "subprocess"})  # in a loop or for a process of theirs
 _READS_THAT_TAKE_NO_TIME = 100_000  # after which time passes, so that a loop that only watches the clock ends
 _SECONDS_A_READ = 0.001
+_SECONDS_TO_RESTART = 1
 
 
 class Clocks:
@@ -30,24 +32,32 @@ class Clocks:
 
     def __init__(self, seed: int) -> None:
         self.reads = 0
+        self.start = UNIX_TIME_AT_START
         self.ids = random.Random(f"ids {seed}")
         random.seed(seed)
         self._seeded = random.getstate()
+
+    def restart(self) -> None:
+        """Move the time of day on, so that a key which is made of it differs in the next process."""
+        self.start += _SECONDS_TO_RESTART
 
     def drew_random_numbers(self) -> bool:
         return random.getstate() != self._seeded
 
 
-def _elapsed(run: "ChoosingRun") -> float:
+def _now(run: "ChoosingRun", reader: FrameType, *, of_day: bool) -> float:
+    if in_own_code(reader) and run.options.every_await and callers_context().get(current_job) is not None:
+        run.could_not_try(f"other readings of the clock at {Place(reader.f_code, reader.f_lineno)}")
     run.clocks.reads += 1
-    return run.current_time() + max(run.clocks.reads - _READS_THAT_TAKE_NO_TIME, 0) * _SECONDS_A_READ
+    spent = max(run.clocks.reads - _READS_THAT_TAKE_NO_TIME, 0) * _SECONDS_A_READ
+    return (run.clocks.start if of_day else MONOTONIC_AT_START) + run.current_time() + spent
 
 
-def _read(start: float, in_nanoseconds: bool, run: "ChoosingRun", real: Callable[[], float]) -> float:
-    if package_of(sys._getframe(CALLER)) in _WAIT_IN_REAL_TIME:
+def _read(run: "ChoosingRun", real: Callable[[], float]) -> float:
+    if package_of(reader := sys._getframe(CALLER)) in _WAIT_IN_REAL_TIME:
         return real()
-    now = start + _elapsed(run)
-    return round(now * 1e9) if in_nanoseconds else now
+    now = _now(run, reader, of_day=real.__name__.startswith("time"))
+    return round(now * 1e9) if real.__name__.endswith("_ns") else now
 
 
 def _sleep(run: "ChoosingRun", real: Callable[[float], None], seconds: float) -> None:
@@ -62,20 +72,24 @@ def _urandom(run: "ChoosingRun", real: Callable[[int], bytes], size: int) -> byt
     return run.clocks.ids.randbytes(size) if package_of(sys._getframe(CALLER)) == "uuid" else real(size)
 
 
-_STARTS = {"time": UNIX_TIME_AT_START, "monotonic": MONOTONIC_AT_START, "perf_counter": MONOTONIC_AT_START}
 _OF_TIME = [
     Patch(time, "sleep", _sleep),
-    *(Patch(time, name, partial(_read, start, False)) for name, start in _STARTS.items()),
-    *(Patch(time, f"{name}_ns", partial(_read, start, True)) for name, start in _STARTS.items()),
+    *(Patch(time, name + unit, _read) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
 ]
-_real_now = vars(datetime.datetime)["now"]
 
 
-def _now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.datetime:
-    if (run := here.run) is None:
-        real: datetime.datetime = _real_now(cls, tz)
-        return real
-    return cls.fromtimestamp(UNIX_TIME_AT_START + _elapsed(run), tz)
+def _of_datetime(name: str) -> Any:
+    real = vars(datetime.datetime)[name]
+
+    def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+        if (run := here.run) is None:
+            return real(cls) if tz is None else real(cls, tz)
+        seconds = _now(run, sys._getframe(1), of_day=True)
+        if name == "utcnow":
+            return cls.fromtimestamp(seconds, datetime.UTC).replace(tzinfo=None)
+        return cls.fromtimestamp(seconds, tz)
+
+    return classmethod(now)
 
 
 def _imported_names(functions: dict[int, Any]) -> Iterator[tuple[object, str, Any]]:
@@ -95,6 +109,7 @@ def virtual() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         for module, name, function in list(_imported_names(functions)):
             stack.enter_context(replaced(module, name, function))
-        stack.enter_context(replaced(datetime.datetime, "now", classmethod(_now)))
+        for name in "now", "utcnow":
+            stack.enter_context(replaced(datetime.datetime, name, _of_datetime(name)))
         stack.enter_context(replaced(os, "urandom", Patch(os, "urandom", _urandom).function()))
         yield

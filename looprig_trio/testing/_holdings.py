@@ -6,9 +6,8 @@ import math
 import os
 import queue
 import socket
-import sqlite3
 import threading
-import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,21 +28,37 @@ if TYPE_CHECKING:
 
 
 class Holdings:
-    """For each thing that a process has taken, which process had it last, and how to free it."""
+    """For each thing that a process holds, which process that is, and how to free it."""
 
-    def __init__(self) -> None:
-        self._held: dict[Any, tuple[object, Callable[[], object]]] = {}
-        self.cursors: dict[sqlite3.Connection, weakref.WeakSet[sqlite3.Cursor]] = {}
-        self.sqlite_calls = 0  # that have ended, and so may have freed a lock
+    def __init__(self, could_not_try: Callable[[str], None]) -> None:
+        self._could_not_try = could_not_try
+        self.held: dict[Any, tuple[object, Callable[[], object]]] = {}
+        self.freed: set[object] = set()  # the processes that have ended
+        self._shares: Counter[tuple[Any, object]] = Counter()  # by lock and process
+        self._users: dict[object, object] = {}  # the living process that last used each lock
 
-    def hold(self, thing: object, free: Callable[[], object], *, keep_first: bool = False) -> None:
-        if (process := callers_context().get(current_process)) is None:
-            self._held.pop(thing, None)
+    def hold(self, thing: object, free: Callable[[], object]) -> None:
+        if (process := _callers_process()) is None:
+            self.held.pop(thing, None)
         else:
-            self._held[thing] = process, self._held[thing][1] if keep_first and thing in self._held else free
+            self.held[thing] = process, free
 
-    def is_held(self, thing: object) -> bool:
-        return thing in self._held
+    def uses(self, lock: object, process: object) -> None:
+        if process is not None and self._users.setdefault(lock, process) is not process:
+            self._could_not_try("replicas with a lock each: they share the one that make() built")
+
+    def share(self, lock: Any, process: object, change: int) -> None:
+        """Count what a process has taken of a semaphore, or of a lock that knows no owner."""
+
+        def free() -> None:
+            with suppress(RuntimeError, ValueError):  # another has released it
+                for _ in range(self._shares.pop((lock, process))):
+                    lock.release()
+
+        if process is not None:
+            self.uses(lock, process)
+            self._shares[lock, process] += change
+            self.held[lock, process] = process, free
 
     def hold_in_this_thread(self, thing: object, free: Callable[[], object]) -> None:
         """Note a thing that only the calling thread may free."""
@@ -55,24 +70,29 @@ class Holdings:
 
     def hold_socket(self, fd: int, process: object) -> None:
         if process is not None and (inode := inode_of_socket(fd)) is not None:
-            self._held[fd, inode] = process, partial(_hang_up, fd, inode)
+            self.held[fd, inode] = process, partial(_hang_up, fd, inode)
 
     def free(self, process: object, frames: Iterable[FrameType] = ()) -> None:
         """Free all that `process` holds. `frames` are those that its threads were in."""
+        self.freed.add(process)
+        self._users = {lock: user for lock, user in self._users.items() if user is not process}
+        for frame in frames:  # or a dead thread would take the next `notify`
+            if frame.f_code is threading.Condition.wait.__code__:
+                with suppress(KeyError, ValueError):
+                    frame.f_locals["self"]._waiters.remove(frame.f_locals["waiter"])
         with for_real():
-            for thing, (holder, free) in list(self._held.items()):
+            for thing, (holder, free) in list(self.held.items()):
                 if holder is process:
-                    del self._held[thing]
+                    del self.held[thing]
                     free()
-            for frame in frames:  # or a dead thread would take the next `notify`
-                if frame.f_code is threading.Condition.wait.__code__:
-                    with suppress(KeyError, ValueError):
-                        frame.f_locals["self"]._waiters.remove(frame.f_locals["waiter"])
-        self.sqlite_calls += 1
 
     def free_all(self) -> None:
-        for process in {holder for holder, _ in self._held.values()}:
+        for process in {holder for holder, _ in self.held.values()}:
             self.free(process)
+
+
+def _callers_process() -> object:
+    return callers_context().get(current_process)
 
 
 def _release(lock: Any) -> None:
@@ -87,41 +107,68 @@ def _hang_up(fd: int, inode: int) -> None:
             sock.shutdown(socket.SHUT_RDWR)
 
 
-def _takes(reset: Callable[[Any], Callable[[], object]]) -> Callable[..., Any]:
-    """Make the replacement of an `acquire`. `reset(lock)` gives the function that puts the lock back as it is now."""
-
-    def acquire(run: "ChoosingRun", original: Any, lock: Any, *args: Any, **options: Any) -> Any:
-        run.holdings.hold(lock, reset(lock), keep_first=True)
-        return original(lock, *args, **options)
-
-    return acquire
+def _take_trios_lock(run: "ChoosingRun", acquire: Any, lock: Any) -> None:
+    task = trio.lowlevel.current_task()  # which may get the lock later, from its queue
+    run.holdings.uses(lock, _callers_process())
+    run.holdings.hold((lock, task), partial(_internals.release_for, lock, task))
+    acquire(lock)
 
 
-def _reset_count(semaphore: Any) -> Callable[[], object]:
-    return partial(setattr, semaphore, "_value", semaphore._value)
+def _borrow(run: "ChoosingRun", acquire: Any, limiter: trio.CapacityLimiter, borrower: object) -> None:
+    def free() -> None:
+        if borrower in limiter.statistics().borrowers:
+            limiter.release_on_behalf_of(borrower)
+
+    run.holdings.hold((limiter, borrower), free)
+    acquire(limiter, borrower)
 
 
-def _reset_on_asyncio(lock: Any) -> Callable[[], object]:
-    state = {"_locked": False} if isinstance(lock, asyncio.Lock) else {"_value": lock._value}
+def _take_a_share(run: "ChoosingRun", acquire: Any, semaphore: Any, *args: Any, **options: Any) -> Any:
+    if (got := acquire(semaphore, *args, **options)) is not False:
+        run.holdings.share(semaphore, _callers_process(), 1)
+    return got
 
-    def reset() -> None:
-        vars(lock).update(state)
-        for waiter in [waiter for waiter in lock._waiters or () if waiter.done()]:  # those of the dead are cancelled
-            lock._waiters.remove(waiter)
 
-    return reset
+async def _wait_for_a_share(run: "ChoosingRun", acquire: Any, lock: Any) -> Any:
+    def stop_waiting() -> None:  # so that the lock passes on what it has promised to a dead task
+        with suppress(asyncio.CancelledError):
+            waiting.throw(asyncio.CancelledError())
+
+    run.holdings.hold(waiting := acquire(lock), stop_waiting)
+    try:
+        await waiting
+    finally:
+        run.holdings.held.pop(waiting, None)
+    run.holdings.share(lock, _callers_process(), 1)
+    return True
+
+
+def _give_back(run: "ChoosingRun", release: Any, lock: Any, *args: Any, **options: Any) -> None:
+    if _callers_process() in run.holdings.freed:  # it is being unwound, and its end has given back its share
+        return
+    if isinstance(lock, trio.Semaphore) and (heir := _internals.next_in_line(lock)) is not None:
+        run.holdings.share(lock, heir.context.get(current_process), 1)
+    release(lock, *args, **options)
+    run.holdings.share(lock, _callers_process(), -1)
 
 
 def _loop_of(run: "ChoosingRun", _: object, lock: object) -> asyncio.AbstractEventLoop:
     return asyncio.events.get_running_loop()  # so that a lock in a global is not bound to the first run's loop
 
 
+class _Workers(dict[threading.Thread, None]):
+    """Stands in for a pool's set of threads, so that `shutdown` joins them in the same order in each run."""
+
+    add = dict.setdefault
+
+
 def _submit(run: "ChoosingRun", submit: Any, pool: Any, /, *args: Any, **options: Any) -> Any:
-    """Give the pool a new set of threads, until the process or the run ends."""
-    if not run.holdings.is_held(pool):
-        new = {"_threads": set(), "_work_queue": queue.SimpleQueue(), "_idle_semaphore": threading.Semaphore(0)}
-        put_back = partial(vars(pool).update, {name: getattr(pool, name) for name in new})
-        run.holdings._held[pool] = callers_context().get(current_process), put_back
+    """Give the pool a new set of threads for each process that uses it, until that or the run ends."""
+    holder, put_back = run.holdings.held.get(pool, (None, None))
+    if put_back is None or holder is not _callers_process():
+        new = {"_threads": _Workers(), "_work_queue": queue.SimpleQueue(), "_idle_semaphore": threading.Semaphore(0)}
+        put_back = put_back or partial(vars(pool).update, {name: getattr(pool, name) for name in new})
+        run.holdings.held[pool] = _callers_process(), put_back
         vars(pool).update(new)
     return submit(pool, *args, **options)
 
@@ -153,85 +200,17 @@ def _flock(run: "ChoosingRun", flock: Any, file: Any, operation: int) -> None:
     run.holdings.hold((fd, inode), free)
 
 
-def _use_sqlite(run: "ChoosingRun", method: Any, owner: Any, /, *args: Any, **options: Any) -> Any:
-    holdings, connection = run.holdings, owner.connection if isinstance(owner, sqlite3.Cursor) else owner
-    cursors = holdings.cursors.setdefault(connection, weakref.WeakSet())
-    holdings.hold_in_this_thread(connection, partial(_roll_back, connection, cursors))
-    if len(holdings.cursors) == 1 or "busy_timeout" in str(args[:1]).lower():
-        result = method(owner, *args, **options)
-    else:
-        result = _wait_out_busy(run, connection, method, owner, *args, **options)
-    holdings.sqlite_calls += 1
-    if isinstance(result, sqlite3.Cursor):
-        cursors.add(result)
-    return result
-
-
-def _wait_out_busy(run: "ChoosingRun", connection: sqlite3.Connection, method: Any, *args: Any, **options: Any) -> Any:
-    """Call `method`, and wait for a lock on the run's clock. In real time, its holder could not move meanwhile."""
-    if method.__name__ == "executemany":  # an attempt would use up an iterator
-        args = (*args[:2], *map(list, args[2:]))
-    results: list[Any] = []
-    calls = 0
-
-    def attempt() -> bool:
-        nonlocal calls
-        with for_real():
-            sqlite3.Cursor(connection).execute("pragma busy_timeout = 0")
-            try:
-                results.append(method(*args, **options))
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or run.current_time() >= deadline:
-                    raise
-            finally:
-                sqlite3.Cursor(connection).execute(f"pragma busy_timeout = {milliseconds}")
-        calls = run.holdings.sqlite_calls
-        return bool(results)
-
-    with for_real():
-        [milliseconds] = sqlite3.Cursor(connection).execute("pragma busy_timeout").fetchone()
-    deadline = run.current_time() + milliseconds / 1000
-    while not results:  # until the last attempt raises
-        attempt_for(run, milliseconds / 1000, attempt, lambda: run.holdings.sqlite_calls != calls, Kind.DEADLINE)
-    return results[0]
-
-
-def _leave_sqlite(run: "ChoosingRun", leave: Any, connection: sqlite3.Connection, *error: object) -> Any:
-    if error[0] is None and connection.in_transaction:
-        try:
-            connection.commit()  # here, since `__exit__` would not wait for a lock, and rolls back
-        except BaseException:
-            connection.rollback()
-            raise
-    return _free_sqlite(run, leave, connection, *error)
-
-
-def _free_sqlite(run: "ChoosingRun", method: Any, *args: Any) -> Any:
-    run.holdings.sqlite_calls += 1
-    return method(*args)
-
-
-def _roll_back(connection: sqlite3.Connection, cursors: Iterable[sqlite3.Cursor]) -> None:
-    with suppress(sqlite3.Error):  # it may be closed
-        for cursor in list(cursors):  # one with rows left holds a lock too
-            if cursor.description is not None:
-                with suppress(sqlite3.ProgrammingError):
-                    cursor.execute("")
-        connection.rollback()
-
-
-_STATEMENTS = "execute", "executemany", "executescript"
-
 PATCHES = [
-    *(Patch(owner, name, _takes(reset)) for owner, name, reset in _internals.TRIOS_LOCKS),
-    *(Patch(lock, "acquire", _takes(_reset_on_asyncio)) for lock in (asyncio.Lock, asyncio.Semaphore)),
-    Patch(trio.Semaphore, "acquire_nowait", _takes(_reset_count)),
-    *(Patch(threading.Semaphore, name, _takes(_reset_count)) for name in ("acquire", "__enter__")),
+    Patch(_internals.TrioLock, "acquire_nowait", _take_trios_lock),
+    Patch(trio.CapacityLimiter, "acquire_on_behalf_of_nowait", _borrow),
+    Patch(trio.Semaphore, "acquire_nowait", _take_a_share),
+    *(Patch(threading.Semaphore, name, _take_a_share) for name in ("acquire", "__enter__")),
+    *(Patch(lock, "acquire", _wait_for_a_share) for lock in (asyncio.Lock, asyncio.Semaphore)),
+    *(
+        Patch(lock, "release", _give_back)
+        for lock in (trio.Semaphore, asyncio.Lock, asyncio.Semaphore, threading.Semaphore, threading.BoundedSemaphore)
+    ),
     Patch(asyncio.mixins._LoopBoundMixin, "_get_loop", _loop_of),
     Patch(ThreadPoolExecutor, "submit", _submit),
     Patch(fcntl, "flock", _flock),
-    *(Patch(sqlite3.Cursor, name, _use_sqlite) for name in _STATEMENTS),
-    *(Patch(sqlite3.Connection, name, _use_sqlite) for name in (*_STATEMENTS, "commit")),
-    *(Patch(sqlite3.Connection, name, _free_sqlite) for name in ("rollback", "close")),
-    Patch(sqlite3.Connection, "__exit__", _leave_sqlite),
 ]

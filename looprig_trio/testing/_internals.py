@@ -5,7 +5,6 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NoReturn
 
 import trio
@@ -15,7 +14,7 @@ from trio.lowlevel import Task
 
 from ._patching import replaced
 
-ThreadCache, SocketType = _thread_cache.ThreadCache, _socket._SocketType
+ThreadCache, SocketType, TrioLock = _thread_cache.ThreadCache, _socket._SocketType, _sync._LockImpl
 
 
 class Abandoned(BaseException):
@@ -97,17 +96,18 @@ def watch_deadlines(
     _run.GLOBAL_RUN_CONTEXT.runner.deadlines = Deadlines()
 
 
-def _unlock(lock: Any) -> None:
-    if lock._owner is not None:
-        _parking_lot.GLOBAL_PARKING_LOT_BREAKER.pop(lock._owner, None)
-        lock._owner = None
+def release_for(lock: Any, task: Task) -> None:
+    """Release a lock if a task that has been killed holds it."""
+    if lock._owner is task:
+        _parking_lot.remove_parking_lot_breaker(task, lock._lot)
+        lock._owner = next(iter(lock._lot.unpark(count=1)), None)
+        if lock._owner is not None:
+            _parking_lot.add_parking_lot_breaker(lock._owner, lock._lot)
 
 
-TRIOS_LOCKS: list[tuple[type, str, Callable[[Any], Callable[[], object]]]] = [
-    (_sync._LockImpl, "acquire_nowait", lambda lock: partial(_unlock, lock)),
-    (trio.CapacityLimiter, "acquire_on_behalf_of_nowait", lambda limiter: limiter._borrowers.clear),
-]
-"""Each kind of lock, the method through which it is taken, and what gives the function that frees it."""
+def next_in_line(semaphore: Any) -> Task | None:
+    """The task that a release would hand the semaphore to."""
+    return next(iter(semaphore._lot._parked), None)
 
 
 def never_finalize(task: object) -> None:

@@ -1,5 +1,6 @@
 """The probe of one run. It tells what sessions do, and holds them to the runtime's rules."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -10,8 +11,9 @@ import trio
 from .. import event as ev
 from .._base.step_ids import is_step_id
 from .._jobs.jobs import current_job
-from .._rig.definitions import hooks_for
+from .._rig.definitions import Rig, hooks_for
 from .._session.supervisor import Supervisor
+from ..aio._handles import original_rigs
 from ..errors import SessionError
 from ..protocols import Instrument, ModelAttempt, StepAttempt, Store, ToolAttempt
 from ..protocols._report import ShutdownReport, StepReport
@@ -22,7 +24,7 @@ from ._ownership import ORDER, Judging, Ownership, schedule_of
 from ._rounds import Rounds
 from ._rules import FINALIZED, require
 from ._story import UNIX_TIME_AT_START, Story
-from ._tasks import Place, at, definition_of, label, place_of_step
+from ._tasks import Place, at, definition_of, label, own_packages, place_of_step
 
 
 class Invariants:
@@ -80,6 +82,7 @@ class Invariants:
         owner.session, owner.nursery = supervisor, supervisor.jobs.nursery
         owner.schedule = schedule_of(supervisor.services.rig.limits)
         owner.audit.hooks_may_answer |= bool(hooks_for(supervisor.services.rig, "around_tool"))
+        own_packages.update(_packages_of(original_rigs.get(supervisor.services.rig, supervisor.services.rig)))
         return _Watcher(owner, self._story, self.judging, self._calls)
 
     def shutdown_returned(self, supervisor: Supervisor, failure: SessionError | None) -> None:
@@ -110,6 +113,13 @@ class Invariants:
             for audit in self._audits.values():
                 audit.catch_up()
                 audit.check_resumable()
+
+
+def _packages_of(rig: Rig) -> Iterator[str]:
+    for loop in rig.loops:
+        for fn in getattr(loop, "fn", None), *(getattr(tool, "function", None) for tool in getattr(loop, "tools", ())):
+            if inspect.isroutine(fn):
+                yield str(fn.__module__).partition(".")[0]
 
 
 class _Watcher(Instrument):

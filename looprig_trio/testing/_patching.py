@@ -6,6 +6,7 @@ started keeps the real clock, and a reference to a replacement that outlives the
 
 import ctypes
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,6 +30,7 @@ class _Here(threading.local):
 
 
 here = _Here()
+os.register_at_fork(after_in_child=lambda: vars(here).clear())
 
 
 def callers_context() -> Context:

@@ -12,7 +12,7 @@ import stat
 import subprocess
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from trio.lowlevel import Task
 from .._jobs.jobs import current_job
 from ._internals import SocketType, times_yielded
 from ._patching import Patch, callers_context, here
-from ._tasks import current_process, frames_of
+from ._tasks import Wait, current_process, frames_of
 
 if TYPE_CHECKING:
     from ._choices import ChoosingRun
@@ -33,7 +33,7 @@ PATIENCE = 0.1
 _PATIENCE_WITH_THREADS = 1  # long, so that a busy machine does not make a thread look blocked
 _LONGEST_POLL = 1  # a deadline that is further off is not taken for a look at whether a process has ended
 
-_WAITS_FOR_IO = frozenset({"wait_readable", "wait_writable", "wait_kevent"})
+_WAITS_FOR_IO = frozenset({"wait_readable", "wait_writable"})
 
 
 class Else(enum.Enum):
@@ -53,6 +53,7 @@ class RealWaits:
         self._could_not_try, self._own_threads = could_not_try, own_threads
         self._began: dict[Hashable, float] = {}
         self._at_rest_since: float | None = None
+        self.served: set[object] = set()  # the addresses at which the run's event loops accept connections
         self.children: dict[subprocess.Popen[Any], bool] = {}  # and whether a job started each
 
     @property
@@ -71,26 +72,47 @@ class RealWaits:
         others = set(threading.enumerate()) - {threading.current_thread(), *self._own_threads()}
         return any(not (each.name.startswith("Trio ") or type(each) is threading._DummyThread) for each in others)
 
-    def holds_up(self, certain: list[Hashable], possible: list[Hashable], instead: Else, gap: float) -> bool:
-        """Whether to go on waiting, where `gap` is the time until the next sleep or deadline ends.
+    def of_socket(self, fd: int) -> Wait:
+        with suppress(OSError), socket.socket(fileno=os.dup(fd)) if inode_of_socket(fd) else nullcontext() as sock:
+            if sock is not None and self.served & {sock.getsockname(), sock.getpeername()}:
+                return Wait.BRIEF
+        return Wait.CERTAIN
 
-        The `certain` waits are known to be real. The `possible` ones are waited for only if nothing else can move.
-        """
+    def of_trio(self, tasks: Callable[[], Iterable[Task]]) -> Iterator[tuple[Hashable, Wait]]:
+        """The waits of Trio's tasks for a socket or a pipe."""
+        io = trio.lowlevel.current_statistics().io_statistics
+        if sum(getattr(io, f"tasks_waiting{kind}", 0) for kind in ("", "_read", "_write")) > 1:  # one is Trio's own
+            for task in tasks():
+                frames = {frame.f_code.co_name: frame for frame in frames_of(task)[:6]}
+                for name in frames.keys() & _WAITS_FOR_IO:
+                    self.note_sockets()
+                    file = frames[name].f_locals["fd"]
+                    wait = self.of_socket(file if isinstance(file, int) else file.fileno())
+                    yield (task, times_yielded(task)), Wait.BRIEF if "accept" in frames else wait
+
+    def holds_up(self, waits: dict[Hashable, Wait], instead: Else, gap: float) -> bool:
+        """Whether to go on waiting, where `gap` is the time until the next sleep or deadline ends."""
         now = monotonic()
         self._at_rest_since = self._at_rest_since or now
         rested = now - self._at_rest_since
-        youngest = min((now - self._began.setdefault(wait, now) for wait in certain), default=math.inf)
-        if youngest < self.patience:
+
+        def youngest(kind: Wait) -> float:
+            ages = (now - self._began.setdefault(key, now) for key, wait in waits.items() if wait is kind)
+            return min(ages, default=math.inf)
+
+        certain = youngest(Wait.CERTAIN)
+        if certain < self.patience or (Wait.BRIEF in waits.values() and rested < POLL_SECONDS):
             return True
-        if instead is Else.END_A_SLEEP and youngest < LONGEST_WAIT and rested < min(gap, PATIENCE):
+        if instead is Else.END_A_SLEEP and certain < LONGEST_WAIT and rested < min(gap, PATIENCE):
             return True
         if instead is Else.PASS_A_DEADLINE and rested < gap:
-            ages = [youngest, *(now - self._began.setdefault(wait, now) for wait in possible)]
-            if min(ages) < (LONGEST_WAIT if self.met else _PATIENCE_WITH_THREADS):
+            if Wait.POSSIBLE in waits.values() and not self.met:
+                self._could_not_try("the timing of threads that are not the run's")
+            if min(certain, youngest(Wait.POSSIBLE)) < (LONGEST_WAIT if self.met else _PATIENCE_WITH_THREADS):
                 return True
-            if gap <= _LONGEST_POLL and any(child.poll() is None for child in self.children):
+            if gap <= _LONGEST_POLL and any(child.returncode is None for child in self.children):
                 return True
-        if certain:
+        if certain < math.inf:
             self.note(f"other timings of a wait that took over {self.patience:g} s of real time")
         self.something_moves()
         return False
@@ -105,16 +127,6 @@ class RealWaits:
                 child.kill()
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(LONGEST_WAIT)
-
-
-def waiting_for_io(tasks: Callable[[], Iterable[Task]]) -> Iterator[Hashable]:
-    """The waits of Trio tasks for a socket or a pipe, but for those of servers for a connection."""
-    io = trio.lowlevel.current_statistics().io_statistics
-    if sum(getattr(io, f"tasks_waiting{kind}", 0) for kind in ("", "_read", "_write")) > 1:  # one is Trio's own
-        for task in tasks():
-            names = {frame.f_code.co_name for frame in frames_of(task)[:6]}
-            if names & _WAITS_FOR_IO and "accept" not in names:
-                yield task, times_yielded(task)
 
 
 def inode_of_socket(fd: int) -> int | None:
@@ -138,7 +150,9 @@ def _connect(run: "ChoosingRun", connect: Any, sock: socket.socket, address: obj
 def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any:
     if sock.family != socket.AF_UNIX or sock.getpeername():  # an event loop wakes itself through a nameless pair
         run.real.note_sockets()
-        if run.loop is not None and here.thread is None:
+        if here.thread is not None:
+            here.thread.has_sent = True
+        elif run.loop is not None:
             run.loop.expect_an_answer(sock)
     return send(sock, *args)
 

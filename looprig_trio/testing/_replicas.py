@@ -145,7 +145,7 @@ class Replicas:
         reports = [owner.report for owner in self._owners_in(process) if owner.report]
         failed = {step.name for report in reports for step in report.steps if step.errors}
         is_the_users = "session_resources" in failed or any(report.stragglers for report in reports)
-        return self._may_have_lost_a_lease and not is_the_users
+        return self._may_have_lost_a_lease and (failed <= {"hub_stop", "lease_release"} or not is_the_users)
 
     def _owners_in(self, process: Process) -> list[Ownership]:
         return [owner for lease, owner in self._run.invariants.owners.items() if self.store.takers[lease] is process]
@@ -167,6 +167,7 @@ class Replicas:
 
     def _replace(self, process: Process) -> None:
         self.restarts += 1
+        self._run.clocks.restart()
         self._processes.remove(process)
         self._run.kill_process(process, heir := Process(process.name, self._run.context))
         process.drop_commands()
@@ -223,8 +224,8 @@ class Replicas:
 
     async def stop(self) -> None:
         """Have every process leave its runtime. It returns early if one crashes meanwhile, and so starts again."""
-        restarts = self.restarts
         await self._run.until(lambda: len(self.serving()) == len(self._processes))
+        restarts = self.restarts
         for process in self.serving():
             process.is_leaving = True
             process.work.cancel()
@@ -269,13 +270,15 @@ class Replicas:
         async def wake() -> None:
             with trio.move_on_after(_LONGEST_FREEZE):
                 await self._run.until(lambda: self.store.owner is not process)
-            await self._run.pause(f"{process.name} is frozen")
-            if process in self._processes:
-                self._run.story.tell(f"{process.name} wakes", stressed=True)
-                process.is_frozen = False
-                thaw()
+            # In production its tools race with the renewal that tells it of the loss.
+            for what, thaw in zip(("wakes", "reaches the store again"), thaws, strict=True):
+                await self._run.pause(f"{process.name} {what}", is_told=False)
+                if process in self._processes:
+                    self._run.story.tell(f"{process.name} {what}", stressed=True)
+                    thaw()
+            process.is_frozen = False
 
-        thaw = self._run.freeze_process(process)
+        thaws = self._run.freeze_process(process)
         process.is_frozen = self._may_have_lost_a_lease = True
         process.drop_commands()
         for owner in self._owners_in(process):

@@ -50,6 +50,9 @@ class Rounds:
             finally:
                 self._waiting.pop(scope, None)
 
+    def __contains__(self, task: Task) -> bool:
+        return task in self.at_work or any(each.task is task for each in self._waiting.values())
+
     def something_changed(self) -> None:
         self._in_vain.clear()
 

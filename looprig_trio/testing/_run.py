@@ -153,7 +153,7 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             return 1
         self._busy = 0
         if self.rounds.made >= _MAX_ROUNDS:
-            self.fail("livelock", f"livelock: only the runtime's routine work goes on:{self._who_waits()}")
+            self.fail("livelock", f"livelock: no end after {self._now:,.0f} s:{self._who_waits()}")
         elif self._heading is not None and self._heading.wanted():
             self._go_on(self._heading)
         else:

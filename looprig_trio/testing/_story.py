@@ -85,7 +85,11 @@ def _worth_reading(lines: list[_Line]) -> set[int]:
         for call in filter(None, calls[max(number - 1, 0) : number + 1]):
             again = (each for each in calls[number:] if each and each[1] == call[1] and each[0] != call[0])
             disturbed |= {call[0], next(again, call)[0]}  # and its next run
-    return kept | {number for number, call in enumerate(calls) if call and call[0] in disturbed}
+    return kept | {
+        number
+        for number, call in enumerate(calls)
+        if call and call[0] in disturbed and "(from " not in lines[number].text
+    }
 
 
 def _shown(number: int, line: _Line, times: int) -> str:

@@ -15,13 +15,12 @@ from trio.lowlevel import Task
 from .._jobs.wrong_loop import is_asyncio_under_trio
 from ..aio._calls import on_host
 from ..aio._rig import carry
-from ..errors import find
 from ..protocols.bridge import carrier
-from . import _clocks, _holdings, _internals, _real, _threads
+from . import _clocks, _holdings, _internals, _real, _sqlite, _threads
 from ._asyncio import AsyncioTask, SteppedLoop, asks_for_a_loop, is_only_a_look
-from ._failures import raised_at
+from ._failures import comes_of_a_timeout, raised_at
 from ._patching import Patch, applied, for_real, here
-from ._real import LONGEST_WAIT, POLL_SECONDS, Else, RealWaits, waiting_for_io
+from ._real import LONGEST_WAIT, POLL_SECONDS, Else, RealWaits
 from ._run import Scenario, ScenarioRun
 from ._tasks import (
     Kind,
@@ -29,10 +28,12 @@ from ._tasks import (
     Runner,
     Strand,
     Timer,
+    Wait,
     at,
     current_process,
     frames_of,
     name_of,
+    own_packages,
     running_frames,
     setter_of,
     users_place,
@@ -56,7 +57,7 @@ def taking_real_code() -> Iterator[None]:
         for name in ("get_running_loop", "get_event_loop")
     ]
     silence = Patch(logging.Logger, "callHandlers", lambda run, call, *args: None if run.story.over else call(*args))
-    patches = [*_threads.PATCHES, *_real.PATCHES, *_holdings.PATCHES, *loops, silence]
+    patches = [*_threads.PATCHES, *_real.PATCHES, *_holdings.PATCHES, *_sqlite.PATCHES, *loops, silence]
     with applied(patches), _clocks.virtual(), warnings.catch_warnings():
         # A process that is killed closes nothing, and never starts what it was about to.
         warnings.simplefilter("ignore", ResourceWarning)
@@ -64,6 +65,7 @@ def taking_real_code() -> Iterator[None]:
         try:
             yield
         finally:
+            own_packages.clear()
             if RunWithStrands.has_left_garbage:
                 RunWithStrands.has_left_garbage = False
                 gc.collect()
@@ -87,7 +89,8 @@ class RunWithStrands(ScenarioRun):
         self.started_at: dict[Runner, Place] = {}  # the Trio tasks that the user's code started
         self.timers = Timers(self.started_at, varies=options.every_await)
         self.real = RealWaits(self.could_not_try, lambda: [getattr(each, "thread", None) for each in self.strands])
-        self.holdings = _holdings.Holdings()
+        self.holdings = _holdings.Holdings(self.could_not_try)
+        self.sqlite = _sqlite.Connections()
         self.clocks = _clocks.Clocks(options.seed)
         self.loop: SteppedLoop | None = None
         self.asked_for_asyncio: list[RuntimeError] = []
@@ -135,7 +138,7 @@ class RunWithStrands(ScenarioRun):
 
     def is_excused(self, error: BaseException) -> bool:
         # Code that lets its timeout raise is right to, and it was we who made the work slow.
-        return self.timers.held_up > 0 and _comes_of_a_timeout(error)
+        return self.timers.one_passed_early and comes_of_a_timeout(error)
 
     # Timers
 
@@ -155,7 +158,7 @@ class RunWithStrands(ScenarioRun):
     def pending_timers(self) -> list[Timer]:
         timers = [*self.timers.of_scopes.values(), *(self.loop.timers() if self.loop else ())]
         threads = (each for each in list(self.strands) if isinstance(each, TurnTakingThread))
-        timers += [alarm for each in threads if (alarm := each.alarm) and not each.is_ready]
+        timers += [alarm for each in threads if (alarm := each.pending_alarm)]
         return [timer for timer in timers if self.can_move(timer.owner)] if self._stopped else timers
 
     # Stepping
@@ -231,10 +234,8 @@ class RunWithStrands(ScenarioRun):
                 return 0
         if self._heading is not None and self._heading.wanted():  # the run has waited before it set out
             return None
-        certain, possible = self._real_waits()
-        if (certain or possible or self.real.children) and self.real.holds_up(
-            certain, possible, *self._alternative_to_waiting()
-        ):
+        waits = self._real_waits()
+        if (waits or self.real.children) and self.real.holds_up(waits, *self._alternative_to_waiting()):
             self._busy = 0
             return POLL_SECONDS
         return None
@@ -263,19 +264,18 @@ class RunWithStrands(ScenarioRun):
             if strand.is_done and not getattr(strand, "away", False):
                 del self.strands[strand]
 
-    def _real_waits(self) -> tuple[list[Hashable], list[Hashable]]:
-        """The waits that are certain to end in real time, and those that might."""
-        certain = list(waiting_for_io(lambda: filter(self.can_move, self.tasks())))
-        if certain:
-            self.real.note_sockets()
-        unknown: list[Hashable] = []
+    def _real_waits(self) -> dict[Hashable, Wait]:
+        waits = dict(self.real.of_trio(lambda: filter(self.can_move, self.tasks())))
         for strand in self.living_strands():
-            if isinstance(strand, AsyncioTask) and strand.waits_for_the_unknown():
-                (certain if strand.expects else unknown).append((strand, strand.steps))
-            elif isinstance(strand, TurnTakingThread) and (strand.away or strand.waits_for_the_unknown()):
-                (certain if strand.away else unknown).append((strand, strand.steps))
-        has_sockets = self.loop is not None and self.loop.has_sockets
-        return certain, unknown if unknown and (has_sockets or self.real.has_outsiders()) else []
+            if (wait := strand.real_wait) is not None:
+                waits[strand, strand.steps] = wait
+        if (
+            Wait.POSSIBLE in waits.values()
+            and not (self.loop and self.loop.has_sockets)
+            and not self.real.has_outsiders()
+        ):
+            return {key: wait for key, wait in waits.items() if wait is not Wait.POSSIBLE}
+        return waits
 
     def _deadlock(self) -> None:
         if self.real.met:
@@ -313,17 +313,19 @@ class RunWithStrands(ScenarioRun):
                 strand.context.run(current_process.set, heir)
         self.holdings.free(process, frames)
         self._look_at_threads()
+        self.sqlite.calls += 1
 
-    def freeze_process(self, process: object) -> Callable[[], None]:
-        """Stop a process while the clock goes on. Returns the function that lets it go on."""
-        thaw_tasks = self.freeze(task for task in self.tasks() if _is_of(process, task))
+    def freeze_process(self, process: object) -> tuple[Callable[[], None], Callable[[], None]]:
+        """Stop a process while the clock goes on. Returns the functions that thaw it, and then its routine work."""
+        tasks = [task for task in self.tasks() if _is_of(process, task)]
+        thaw_tasks = self.freeze(task for task in tasks if task not in self.rounds)
         self._stopped.add(process)
 
         def thaw() -> None:
             self._stopped.discard(process)
             thaw_tasks()
 
-        return thaw
+        return thaw, self.freeze(task for task in tasks if task in self.rounds)
 
     # The end
 
@@ -368,10 +370,3 @@ class RunWithStrands(ScenarioRun):
 
 def _is_of(process: object, task: Task) -> bool:
     return task.context.get(current_process) is process
-
-
-def _comes_of_a_timeout(error: BaseException | None, depth: int = 10) -> bool:
-    if error is None or not depth:
-        return False
-    is_one = find(error, TimeoutError) or find(error, trio.TooSlowError)
-    return bool(is_one) or _comes_of_a_timeout(error.__cause__ or error.__context__, depth - 1)

@@ -26,6 +26,8 @@ _MACHINERY = frozenset(
         "clocks",
         "holdings",
         "internals",
+        "outside",
+        "sqlite",
         "patching",
         "real",
         "strands",
@@ -38,6 +40,9 @@ _MOST_LISTED = 30
 
 label: ContextVar[str] = ContextVar("label")
 """The name of the running call or step in a story, which tells it from earlier ones of the same name."""
+
+own_packages: set[str] = set()
+"""The packages that hold the functions of the rig. They are the user's own even if installed, as under tox."""
 
 current_process: ContextVar[object] = ContextVar("process", default=None)
 """The process that the running code is part of, in `check_rig`. It is `None` in the outside world."""
@@ -53,6 +58,14 @@ class Place(NamedTuple):
     @property
     def source(self) -> str:
         return linecache.getline(self.code.co_filename, self.line).strip()
+
+
+class Wait(enum.Enum):
+    """How sure it is that a wait ends in real time."""
+
+    CERTAIN = "for a socket, a pipe, or a thread that is blocked out of sight"
+    BRIEF = "for a socket whose other end is the run's too, so that what has been sent is there at once"
+    POSSIBLE = "for something unknown"
 
 
 class Strand:
@@ -85,6 +98,10 @@ class Strand:
     @property
     def is_cancelled(self) -> bool:
         return False
+
+    @property
+    def real_wait(self) -> Wait | None:
+        return None
 
     def frames(self) -> list[FrameType]:
         raise NotImplementedError
@@ -171,13 +188,21 @@ def in_users_code(frame: FrameType) -> bool:
 
 def in_own_code(frame: FrameType) -> bool:
     """Whether a frame is of code that the user wrote, and not of a library that they installed."""
-    if not in_users_code(frame):
+    return _is_own(frame.f_globals.get("__name__"), frame.f_code)
+
+
+def is_own_function(function: Any) -> bool:
+    function = getattr(function, "func", function)  # of a partial
+    return hasattr(function, "__code__") and _is_own(function.__module__, function.__code__)
+
+
+def _is_own(module: str | None, code: CodeType) -> bool:
+    if not is_users(module):
         return False
-    path = frame.f_code.co_filename
-    if path.startswith("<"):  # typed in, or else generated, as the methods of a dataclass are
-        is_generated = "generated" in path or "__create_fn__" in frame.f_code.co_qualname
-        return not is_generated and frame.f_globals["__name__"] == "__main__"
-    return not ("site-packages" in path or "dist-packages" in path or path.endswith(".pyx"))
+    if (path := code.co_filename).startswith("<"):  # typed in, or else generated, as the methods of a dataclass are
+        return module == "__main__" and "generated" not in path and "__create_fn__" not in code.co_qualname
+    is_installed = "site-packages" in path or "dist-packages" in path or path.endswith(".pyx")
+    return not is_installed or str(module).partition(".")[0] in own_packages
 
 
 def package_of(frame: FrameType) -> str:
@@ -226,9 +251,13 @@ def running_frames() -> Iterator[FrameType]:
     return frames_from(sys._getframe(1))
 
 
+def is_machinery(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in _MACHINERY
+
+
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None and frame.f_code.co_qualname not in ("unrolled_run", "Handle._run"):
-        if frame.f_globals.get("__name__") not in _MACHINERY:
+        if not is_machinery(frame):
             yield frame
         frame = frame.f_back
 
@@ -297,9 +326,11 @@ def _whereabouts(task: Runner) -> str:
             if wanted(frame):
                 inner = [frame.f_code.co_qualname for frame in reversed(frames[:depth])]
                 calls = [name for name in inner if not name.endswith(("__aenter__", "__aexit__"))]
-                what = "its child tasks" if "Nursery._nested_child_finished" in inner else [*calls, "something"][0]
+                what = "its child tasks" if "Nursery._nested_child_finished" in inner else "".join(calls[:1])
                 place = Place(frame.f_code, frame.f_lineno)
-                return f"{name_of(task)} waits for {what.replace('_LockImpl', 'Lock')} at {place}: {place.source}"
+                return f"{name_of(task)} waits {f'for {what} ' * bool(what)}at {place}: {place.source}".replace(
+                    "_LockImpl", "Lock"
+                )
     return f"{name_of(task)} waits in Trio"
 
 

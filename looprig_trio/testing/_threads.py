@@ -7,6 +7,7 @@ that blocks anywhere else, as on a socket, is `away`, and the run may go on with
 import _thread
 import math
 import queue
+import selectors
 import socket
 import socketserver
 import sys
@@ -27,6 +28,7 @@ from ._tasks import (
     Place,
     Strand,
     Timer,
+    Wait,
     at,
     current_process,
     frames_from,
@@ -43,13 +45,16 @@ _STOPS_AT_A_LINE = 3  # or a long loop would use up a run's choices
 _LINES_WITHOUT_A_STOP = 1000  # so that a loop that only watches a flag lets others set it
 _MOST_STEPS_WHILE_BLOCKED = 100_000
 
+_RUNS_A_CALL = "worker_fn", "_WorkItem.run"  # in the threads of Trio and of an executor
+_TIMES_ABANDONED = 20
+
 _acquire_for_real = _thread.LockType.acquire
 
 
 class TurnTakingThread(Strand):
     """A thread that was started in a run. `errands` are calls that only this thread may make, such as a rollback."""
 
-    away = is_doomed = False
+    away = is_doomed = has_sent = _is_busy = False
     alarm: Timer | None = None
     error: BaseException | None = None
 
@@ -61,7 +66,7 @@ class TurnTakingThread(Strand):
         _acquire_for_real(self._stopped)
         self._until: Callable[[], object] | None = None
         self._passes: Counter[Place] = Counter()
-        self._lines = 0
+        self._lines = self._abandoned = 0
         self._sockets: set[tuple[int, int]] = set()  # that were open before its step
         self._last: Place | None = None
         self.errands: list[Callable[[], object]] = []
@@ -76,11 +81,21 @@ class TurnTakingThread(Strand):
     @property
     def is_idle(self) -> bool:
         """Whether it only waits for work, as that of a pool does."""
-        return not (self.away or self.is_ready or any(map(in_own_code, self.frames())))
+        if self.away or self.is_ready or (self.alarm is not None and self.alarm.kind is Kind.SLEEP) or self._is_busy:
+            return False
+        return not any(in_own_code(frame) or frame.f_code.co_qualname.endswith(_RUNS_A_CALL) for frame in self.frames())
 
-    def waits_for_the_unknown(self) -> bool:
-        """Whether it waits without end in the user's code, as it would for a thread that is not the run's."""
-        return not (self.is_ready or self.is_idle or self.alarm)
+    @property
+    def pending_alarm(self) -> Timer | None:
+        alarm = self.alarm
+        is_pending = alarm is not None and alarm.deadline > self._run.current_time() and not self.away
+        return alarm if is_pending and (self._until is None or not self._until()) else None
+
+    @property
+    def real_wait(self) -> Wait | None:
+        if self.away:
+            return Wait.CERTAIN
+        return None if self.is_ready or self.is_idle or self.alarm else Wait.POSSIBLE
 
     def frames(self) -> list[FrameType]:
         return list(frames_from(sys._current_frames().get(self.thread.ident or 0)))
@@ -127,8 +142,8 @@ class TurnTakingThread(Strand):
             self.is_done, self._until = True, bool if goes_on else None
             self._stopped.release()
 
-    def wait(self, until: Callable[[], object], seconds: float, kind: Kind) -> None:
-        self._until = until
+    def wait(self, until: Callable[[], object] | None, seconds: float, kind: Kind) -> None:
+        self._until, self._is_busy = until, kind in (Kind.FAULT, Kind.DEADLINE)  # in a call to SQLite, say
         self._passes.clear()
         if seconds < math.inf:
             self.alarm = self._run.timers.make(self._run.current_time() + seconds, self, kind)
@@ -147,6 +162,10 @@ class TurnTakingThread(Strand):
                 while self.errands:
                     self.errands.pop(0)()
         if self.is_doomed:
+            self._abandoned += 1
+            if self._abandoned > _TIMES_ABANDONED:  # it catches everything, and tries again
+                self.leave(goes_on=True)
+                _acquire_for_real(self._turn)
             raise Abandoned
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
@@ -216,15 +235,15 @@ def attempt_for(
 
 
 def _start(run: "ChoosingRun", start: Callable[..., None], thread: threading.Thread) -> None:
-    if thread.ident is None and not thread.name.startswith("looprig-"):  # the runtime's own wait for signals
+    caller = sys._getframe(CALLER).f_globals.get("__name__", "")
+    if caller.startswith(("multiprocessing", "concurrent.futures.process")):
+        run.real.note("the timing of real processes")
+    elif thread.ident is None and not thread.name.startswith("looprig-"):  # the runtime's own wait for signals
         strand, work = TurnTakingThread(run, thread), thread.run
-        thread.run = lambda: strand.main(work)  # type: ignore[method-assign]
-        with for_real():
-            start(thread)
+        thread.run, thread.daemon = lambda: strand.main(work), True  # type: ignore[method-assign]
         run.strands[strand] = None
-    else:
-        with for_real():
-            start(thread)
+    with for_real():
+        start(thread)
 
 
 def _start_for_trio(run: "ChoosingRun", _: object, cache: object, fn: Any, deliver: Any, name: object = None) -> None:
@@ -274,10 +293,28 @@ def _serve(run: "ChoosingRun", serve: Any, *args: Any, **options: Any) -> Any:
     if here.thread is not None:
         run.real.note_sockets()
         here.thread.leave(goes_on=True)
+    elif isinstance(args[0], socket.socket):
+        run.real.served.add(args[0].getsockname())
     return serve(*args, **options)
 
 
+def _receive(run: "ChoosingRun", receive: Any, sock: socket.socket, *args: Any) -> Any:
+    """Stop once the answer to a request is in, so that the socket's timeout, or a fault, can come before it is read."""
+    if (thread := here.thread) is not None and thread.has_sent and (seconds := sock.gettimeout()) != 0:
+        thread.has_sent = False
+        with for_real(), selectors.PollSelector() as selector:
+            selector.register(sock, selectors.EVENT_READ)
+            is_in = selector.select(seconds)
+        deadline = run.current_time() + (seconds or math.inf)
+        if is_in:
+            thread.wait(None, seconds or math.inf, Kind.TIMEOUT)
+        if not is_in or run.current_time() >= deadline:
+            raise TimeoutError("timed out")
+    return receive(sock, *args)
+
+
 PATCHES = [
+    *(Patch(socket.socket, name, _receive) for name in ("recv", "recv_into")),
     Patch(threading.Thread, "start", _start),
     Patch(threading.Thread, "join", _join),
     Patch(ThreadCache, "start_thread_soon", _start_for_trio),

@@ -35,6 +35,14 @@ class Timers:
         self._started_at, self._varies = started_at, varies
         self.of_scopes: dict[trio.CancelScope, Timer] = {}
         self.held_up = 0.0
+        self.one_passed_early = False
+
+    def note_jump(self, to: float, since: float, timers: list[Timer], can_move: bool) -> None:
+        """Take note that time is about to pass, though something could have happened at the time `since`."""
+        self.held_up += max(to - since, 0)
+        if can_move or any(timer.kind is Kind.SLEEP for timer in timers):
+            passing = (each for each in timers if each.kind in (Kind.TIMEOUT, Kind.FAULT) and each.deadline <= to)
+            self.one_passed_early |= any(timer.held_up < self.held_up for timer in passing)
 
     def make(self, deadline: float, owner: Runner, kind: Kind) -> Timer:
         """Describe the timer that the caller is setting. `kind` is what it would be if the user's code had set it."""
@@ -47,6 +55,8 @@ class Timers:
         setter, place = setter_of(frames)
         if setter is None and not any(map(in_our_code, frames)):
             place = self._started_at.get(owner) or getattr(owner, "started_at", None)  # as in start_soon(trio.sleep, 1)
+        if kind is Kind.FAULT:
+            return timer(kind, place, job=job_of(owner), what=f"the timeout of SQLite in {name_of(owner)}")
         if place is None:
             return _of_the_runtime(timer(Kind.DEADLINE), frames)
         if kind is Kind.TIMEOUT and setter is not None and not in_own_code(setter):
@@ -85,9 +95,9 @@ def could_overtake(timers: list[Timer], movers: list[Runner]) -> list[Timer]:
         own = [mover for mover, job in zip(movers, jobs, strict=True) if job is not None and job is timer.job]
         if own and all(map(is_cancelled, own)):  # a timeout inside it has just ended the wait
             return False
-        if timer.place is not None:  # a library's
-            return timer.owner in movers or (timer.job is not None and timer.job in jobs)
-        return timer.job is not None or any(job is not None and job.kind == "step" for job in jobs)
+        if timer.place is not None and not getattr(timer.owner, "is_idle", False):  # a library's
+            return not timer.job.finished if timer.job else not getattr(timer.owner, "is_done", False)
+        return timer.place is None and (timer.job is not None or any(job and job.kind == "step" for job in jobs))
 
     def has_a_shorter_one_inside(timer: Timer) -> bool:
         inner = (each for each in timers if each.kind is Kind.TIMEOUT and timer.job in (None, each.job))
@@ -95,4 +105,4 @@ def could_overtake(timers: list[Timer], movers: list[Runner]) -> list[Timer]:
 
     at_work = [each for each in timers if each.kind is Kind.FAULT and each.deadline < math.inf and limits_work(each)]
     soonest = min((timer.deadline for timer in at_work), default=math.inf)
-    return [timer for timer in at_work if timer.deadline == soonest and not has_a_shorter_one_inside(timer)]
+    return [timer for timer in at_work if movers and timer.deadline == soonest and not has_a_shorter_one_inside(timer)]
