@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from ._choices import ChoosingRun
 
 _STEPS = frozenset({"TaskStepMethWrapper", "task_wakeup", "__step", "__wakeup"})
+_MOST_SPINS = 10
 _AWAITS = {"cr": "cr_await", "gi": "gi_yieldfrom", "ag": "ag_await"}
 _WAITS_FOR_TASKS = frozenset({"asyncio.locks", "asyncio.queues", "asyncio.tasks", "asyncio.taskgroups"})
 
@@ -149,6 +150,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         self._tickets = itertools.count(1)
         self._callback: object = None
         self._spinning: list[asyncio.Handle] = []
+        self._spins = 0  # since a task last took a step
         self._queued: deque[tuple[int, asyncio.Handle, AsyncioTask | None]] = deque()  # behind tasks
         self._ended: list[tuple[str, asyncio.Future[Any]]] = []  # whose errors somebody has to read
 
@@ -235,7 +237,8 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         while self._queued and self._queued[0][0] < first:
             _, handle, self._last = self._queued.popleft()
             self._ready.append(handle)
-        if not ready:
+        if self._spinning and not ready and self._spins < _MOST_SPINS:
+            self._spins += 1
             self._stop_spinning()
         if self.has_sockets and not self._ready:
             self._process_events([each for each in self._selector.select(0) if self._is_to_be_read(each[0].fd)])
@@ -272,6 +275,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
             strand.is_done = True
             del self.tasks[strand.task]
             self._ended.append((name_of(strand), strand.task))
+        self._spins = 0
         self._stop_spinning()
 
     def _stop_spinning(self) -> None:

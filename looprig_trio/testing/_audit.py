@@ -186,9 +186,16 @@ class Audit:
         require(may_repeat or call_id not in self.ran, RUNS_ONCE, f"{call} runs again, and is not idempotent")
         self.ran.add(call_id)
 
-    def step_runs(self, attempt: StepAttempt) -> None:
+    def tool_runs_late(self, call_id: str, name: str, *, idempotent: bool) -> None:
+        """In a process that froze just before, and has lost the session since. The journal may have gone on."""
         self.catch_up()
-        self._steps.step_runs(attempt)
+        may_repeat = idempotent or call_id in self._durable or call_id not in self.ran
+        require(may_repeat, RUNS_ONCE, f"call {call_id} of {name!r} runs again, and is not idempotent")
+        self.ran.add(call_id)
+
+    def step_runs(self, attempt: StepAttempt, *, late: bool) -> None:
+        self.catch_up()
+        (self._steps.step_runs_late if late else self._steps.step_runs)(attempt)
 
     def model_is_asked(self, request: ModelRequest) -> None:
         self.catch_up()

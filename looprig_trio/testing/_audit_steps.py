@@ -108,6 +108,12 @@ class StepAudit:
         step.try_ran = step.has_run = True
         step.did_not_happen = step.was_retried = False
 
+    def step_runs_late(self, attempt: StepAttempt) -> None:
+        step = self._steps.get(attempt.step_id) or _Step()
+        may_run = attempt.idempotent or not step.has_run
+        require(may_run, STEP_RUNS_ONCE, f"step {attempt.name!r} runs again, and is not idempotent")
+        step.has_run = True
+
 
 def check_nothing_is_withdrawn(events: Iterable[ev.DurableEvent]) -> None:
     """Require that in these events of a teardown only the end of a function, as by an interrupt, withdraws a step."""

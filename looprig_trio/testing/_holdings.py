@@ -19,7 +19,7 @@ import trio
 
 from . import _internals
 from ._patching import Patch, callers_context, for_real, here
-from ._real import inode_of_socket
+from ._real import RealWaits, inode_of_socket
 from ._tasks import Kind, current_process
 from ._threads import attempt_for
 
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 class Holdings:
     """For each thing that a process holds, which process that is, and how to free it."""
 
-    def __init__(self, could_not_try: Callable[[str], None]) -> None:
-        self._could_not_try = could_not_try
+    def __init__(self, real: RealWaits, could_not_try: Callable[[str], None]) -> None:
+        self._real, self._could_not_try = real, could_not_try
         self.held: dict[Any, tuple[object, Callable[[], object]]] = {}
         self.freed: set[object] = set()  # the processes that have ended
         self._shares: Counter[tuple[Any, object]] = Counter()  # by lock and process
@@ -70,7 +70,12 @@ class Holdings:
 
     def hold_socket(self, fd: int, process: object) -> None:
         if process is not None and (inode := inode_of_socket(fd)) is not None:
-            self.held[fd, inode] = process, partial(_hang_up, fd, inode)
+            self.held[fd, inode] = process, partial(self._hang_up, fd, inode)
+
+    def _hang_up(self, fd: int, inode: int) -> None:
+        if inode_of_socket(fd) == inode:  # or the number has gone to another
+            with socket.socket(fileno=os.dup(fd)) as sock:
+                self._real.hang_up(sock)
 
     def free(self, process: object, frames: Iterable[FrameType] = ()) -> None:
         """Free all that `process` holds. `frames` are those that its threads were in."""
@@ -99,12 +104,6 @@ def _release(lock: Any) -> None:
     with suppress(RuntimeError):  # until it is not locked, or not by this thread
         while True:
             lock.release()
-
-
-def _hang_up(fd: int, inode: int) -> None:
-    if inode_of_socket(fd) == inode:  # or the number has gone to another
-        with suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
-            sock.shutdown(socket.SHUT_RDWR)
 
 
 def _take_trios_lock(run: "ChoosingRun", acquire: Any, lock: Any) -> None:

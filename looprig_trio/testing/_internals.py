@@ -99,7 +99,8 @@ def watch_deadlines(
 def release_for(lock: Any, task: Task) -> None:
     """Release a lock if a task that has been killed holds it."""
     if lock._owner is task:
-        _parking_lot.remove_parking_lot_breaker(task, lock._lot)
+        _parking_lot.GLOBAL_PARKING_LOT_BREAKER.pop(task, None)
+        lock._lot.broken_by.clear()  # if the task has been unwound since
         lock._owner = next(iter(lock._lot.unpark(count=1)), None)
         if lock._owner is not None:
             _parking_lot.add_parking_lot_breaker(lock._owner, lock._lot)

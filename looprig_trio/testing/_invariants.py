@@ -192,7 +192,10 @@ class _Watcher(Instrument):
         self._story.tell(f"{name} starts{arguments}{at(definition_of(getattr(tool, 'function', tool.run)))}")
         with self._judging:
             require("loop_drain" not in self._owner.steps, ORDER, f"{tool.name!r} starts after loop_drain")
-            self._owner.audit.tool_runs(call.id, tool.name, idempotent=tool.idempotent)
+            audit = self._owner.audit
+            (audit.tool_runs_late if self._owner.is_late else audit.tool_runs)(
+                call.id, tool.name, idempotent=tool.idempotent
+            )
 
     def step_call_started(self, attempt: StepAttempt) -> None:
         if not self._story.over:
@@ -200,7 +203,7 @@ class _Watcher(Instrument):
             self._story.tell(f"{name} starts{at(self._places.pop(attempt.step_id, None))}")
             with self._judging:
                 require("loop_drain" not in self._owner.steps, ORDER, f"step {attempt.name!r} starts after loop_drain")
-                self._owner.audit.step_runs(attempt)
+                self._owner.audit.step_runs(attempt, late=self._owner.is_late)
 
 
 class _WatchedStore:

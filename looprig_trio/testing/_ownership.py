@@ -71,7 +71,7 @@ class Ownership:
     report: ShutdownReport | None = None
     root: Path | None = None  # of the workspace, while it holds that
     latched_at = 0  # the number of the last event that was decided before teardown
-    released = store_failed = unrenewed = swept = False
+    released = store_failed = unrenewed = has_frozen = swept = False
 
     def __init__(self, audit: Audit, lease: Lease) -> None:
         self.audit, self.lease = audit, lease
@@ -85,6 +85,11 @@ class Ownership:
     def events(self) -> list[ev.DurableEvent]:
         self.audit.catch_up()
         return self.audit.events[self.first : self.last]
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it has woken from a freeze to a session that another has taken."""
+        return self.has_frozen and self.audit.stored.epoch > self.lease.epoch
 
     def tasks(self) -> list[Task]:
         return [task for child in self.nursery.child_tasks for task in family(child)]

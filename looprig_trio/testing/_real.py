@@ -7,6 +7,7 @@ is held back, as a query does on a row lock. So while anything else can move, th
 import enum
 import math
 import os
+import select
 import socket
 import stat
 import subprocess
@@ -15,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import trio
 from trio.lowlevel import Task
@@ -53,6 +55,7 @@ class RealWaits:
         self._could_not_try, self._own_threads = could_not_try, own_threads
         self._began: dict[Hashable, float] = {}
         self._at_rest_since: float | None = None
+        self.has_sent: WeakSet[socket.socket] = WeakSet()
         self.served: set[object] = set()  # the addresses at which the run's event loops accept connections
         self.children: dict[subprocess.Popen[Any], bool] = {}  # and whether a job started each
 
@@ -77,6 +80,17 @@ class RealWaits:
             if sock is not None and self.served & {sock.getsockname(), sock.getpeername()}:
                 return Wait.BRIEF
         return Wait.CERTAIN
+
+    def hang_up(self, sock: socket.socket) -> None:
+        """End a connection, and let the other side finish with what it was sent. That could spill into the next run."""
+        with suppress(OSError):
+            is_external = self.of_socket(sock.fileno()) is Wait.CERTAIN
+            sock.shutdown(socket.SHUT_WR)
+            if is_external:
+                poll = select.poll()
+                poll.register(sock, select.POLLIN)
+                poll.poll(PATIENCE * 1000)
+            sock.shutdown(socket.SHUT_RDWR)
 
     def of_trio(self, tasks: Callable[[], Iterable[Task]]) -> Iterator[tuple[Hashable, Wait]]:
         """The waits of Trio's tasks for a socket or a pipe."""
@@ -150,6 +164,7 @@ def _connect(run: "ChoosingRun", connect: Any, sock: socket.socket, address: obj
 def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any:
     if sock.family != socket.AF_UNIX or sock.getpeername():  # an event loop wakes itself through a nameless pair
         run.real.note_sockets()
+        run.real.has_sent.add(sock)
         if here.thread is not None:
             here.thread.has_sent = True
         elif run.loop is not None:
@@ -157,10 +172,20 @@ def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any
     return send(sock, *args)
 
 
-async def _read_on_trio(run: "ChoosingRun", read: Any, sock: Any, wait: Any, *args: Any, **options: Any) -> Any:
-    if wait is trio.lowlevel.wait_readable and sock.fileno() >= 0:
+def _close(run: "ChoosingRun", close: Any, sock: socket.socket) -> None:
+    if sock in run.real.has_sent:
+        run.real.has_sent.remove(sock)
+        run.real.hang_up(sock)
+    close(sock)
+
+
+async def _use_on_trio(run: "ChoosingRun", use: Any, sock: Any, wait: Any, *args: Any, **options: Any) -> Any:
+    if wait is trio.lowlevel.wait_writable:
+        run.real.note_sockets()
+        run.real.has_sent.add(sock._sock)
+    elif sock.fileno() >= 0:
         await wait(sock)  # even if the answer is in, so that a timeout or a cancellation can come first
-    return await read(sock, wait, *args, **options)
+    return await use(sock, wait, *args, **options)
 
 
 def _spawn(run: "ChoosingRun", init: Any, child: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
@@ -172,6 +197,7 @@ def _spawn(run: "ChoosingRun", init: Any, child: subprocess.Popen[Any], *args: A
 PATCHES = [
     *(Patch(socket.socket, name, _connect) for name in ("connect", "connect_ex")),
     *(Patch(socket.socket, name, _send) for name in ("send", "sendall", "sendmsg")),
-    Patch(SocketType, "_nonblocking_helper", _read_on_trio),
+    Patch(socket.socket, "_real_close", _close),
+    Patch(SocketType, "_nonblocking_helper", _use_on_trio),
     Patch(subprocess.Popen, "__init__", _spawn),
 ]

@@ -282,7 +282,7 @@ class Replicas:
         process.is_frozen = self._may_have_lost_a_lease = True
         process.drop_commands()
         for owner in self._owners_in(process):
-            owner.unrenewed = True
+            owner.unrenewed = owner.has_frozen = True
         self.start_soon(wake, "the machine")
 
     def _take_the_store_away(self) -> None:

@@ -19,7 +19,7 @@ from ..protocols.bridge import carrier
 from . import _clocks, _holdings, _internals, _real, _sqlite, _threads
 from ._asyncio import AsyncioTask, SteppedLoop, asks_for_a_loop, is_only_a_look
 from ._failures import comes_of_a_timeout, raised_at
-from ._patching import Patch, applied, for_real, here
+from ._patching import Patch, applied, here
 from ._real import LONGEST_WAIT, POLL_SECONDS, Else, RealWaits
 from ._run import Scenario, ScenarioRun
 from ._tasks import (
@@ -89,7 +89,7 @@ class RunWithStrands(ScenarioRun):
         self.started_at: dict[Runner, Place] = {}  # the Trio tasks that the user's code started
         self.timers = Timers(self.started_at, varies=options.every_await)
         self.real = RealWaits(self.could_not_try, lambda: [getattr(each, "thread", None) for each in self.strands])
-        self.holdings = _holdings.Holdings(self.could_not_try)
+        self.holdings = _holdings.Holdings(self.real, self.could_not_try)
         self.sqlite = _sqlite.Connections()
         self.clocks = _clocks.Clocks(options.seed)
         self.loop: SteppedLoop | None = None
@@ -186,6 +186,8 @@ class RunWithStrands(ScenarioRun):
         return [*super()._living(), *busy]
 
     def task_spawned(self, task: Task) -> None:
+        if task.context.get(current_process) in self.holdings.freed and not self.story.over:
+            self.kill([task])  # a thread asked for it just before the crash
         if self.options.every_await and (place := setter_of(running_frames(), through_wrappers=False)[1]) is not None:
             self.started_at[task] = place
 
@@ -353,19 +355,17 @@ class RunWithStrands(ScenarioRun):
                 return
 
     def _clear_up(self) -> None:
-        self.story.over = True
-        with for_real():
-            self.holdings.free_all()
-            self.real.end_children()
-            for strand in list(self.strands):
-                if isinstance(strand, TurnTakingThread):
-                    strand.look()
-                    strand.is_doomed = True
-                    if strand.is_ready:
-                        strand.step()
-        here.run = None
+        self.story.over, here.run = True, None
         if self.loop is not None:
             self.loop.end()
+        self.holdings.free_all()
+        self.real.end_children()
+        for strand in list(self.strands):
+            if isinstance(strand, TurnTakingThread):
+                strand.look()
+                strand.is_doomed = True
+                if strand.is_ready:
+                    strand.step()
 
 
 def _is_of(process: object, task: Task) -> bool:

@@ -1,7 +1,7 @@
 """`check` and `check_rig` with `asyncio=True`."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import pytest
@@ -230,3 +230,56 @@ def test_a_race_in_a_workflow_takes_one_branch_through_any_fault():
 
     check_rig(make, "go", asyncio=True, max_faults=2, max_runs=150)
     assert winners == {"work", "late"}
+
+
+def test_an_await_in_a_generator_is_a_choice():
+    def make():
+        lines = []
+
+        @asynccontextmanager
+        async def connection():
+            lines.append("opening")
+            await asyncio.sleep(0)
+            lines.append("open")
+            yield
+
+        @lr.tool
+        async def work(ctx: lr.ToolContext) -> None:
+            await ctx.resource("db", connection)
+
+        return rig_of(work), lambda: lines != ["opening"]
+
+    assert "verify() returned False" in str(failure(check_rig, make, "go", asyncio=True))
+
+
+def test_a_callback_keeps_its_place_in_the_queue_and_dies_with_its_process():
+    seen = set()
+
+    def make():
+        keys, batches = [], []
+
+        async def load(key):
+            keys.append(key)
+            if len(keys) == 1:
+                asyncio.get_running_loop().call_soon(lambda: batches.append(len(keys)))
+
+        @lr.tool
+        async def work() -> None:
+            await asyncio.gather(load(1), load(2))
+
+        return rig_of(work), lambda: seen.add((len(keys), *batches))
+
+    assert check_rig(make, "go", asyncio=True).exhausted
+    assert {(2,), (2, 2)} <= seen
+    assert (2, 1) not in seen
+
+
+def test_a_bug_in_the_handler_of_a_timeout_is_not_excused():
+    @lr.tool
+    async def work() -> None:
+        try:
+            await asyncio.wait_for(asyncio.sleep(1), 10)
+        except TimeoutError:
+            {}["fallback"]
+
+    assert isinstance(failure(outcomes_of, lambda: rig_of(work), "go", asyncio=True).cause, KeyError)

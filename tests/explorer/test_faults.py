@@ -151,3 +151,32 @@ def test_a_long_story_folds_its_undisturbed_steps():
 def test_a_bad_option_is_named(option):
     with pytest.raises(lr.errors.LooprigError, match=next(iter(option))):
         check_rig(lambda: (rig_of(), print), "go", **option)
+
+
+def test_a_fault_comes_in_a_wait_that_only_a_deadline_ends():
+    @lr.tool(timeout=10)
+    async def work() -> None:
+        await trio.sleep_forever()
+
+    ended = set()
+    assert check_rig(lambda: (rig_of(work), lambda: ended.add(trio.current_time())), "go").exhausted
+    assert ended == {0, 10}
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_plain_tool_passes_on_two_replicas_and_a_shared_lock_is_listed(idempotent):
+    def make():
+        lock = trio.Lock()
+
+        @lr.tool(idempotent=idempotent)
+        def work() -> None:
+            trio.from_thread.run(hold, lock)
+
+        return rig_of(work), lambda: None
+
+    async def hold(lock):
+        async with lock:
+            pass
+
+    result = check_rig(make, "go", replicas=2, max_faults=2, max_runs=int(os.environ.get("LOOPRIG_MENDED_RUNS", "150")))
+    assert any("replicas with a lock each" in each for each in result.not_tried) is idempotent

@@ -401,3 +401,113 @@ def test_what_was_replaced_is_put_back():
     before = functions()
     check(partial(ask, lr.tool(name="work")(lambda: None)), max_runs=1)
     assert functions() == before
+
+
+@pytest.mark.parametrize("kind", [trio.Lock, partial(trio.Semaphore, 1), asyncio.Lock, asyncio.BoundedSemaphore])
+def test_a_crash_frees_only_what_the_process_holds(kind):
+    on_asyncio = kind in (asyncio.Lock, asyncio.BoundedSemaphore)
+
+    def make():
+        lock, inside = kind(), []
+
+        async def use(who):
+            async with lock:
+                assert "server" not in inside
+                inside.append(who)
+                await (asyncio.sleep if on_asyncio else trio.sleep)(1)
+                inside.remove(who)
+
+        @lr.tool(idempotent=True)
+        async def here() -> None:
+            await use("tool")
+
+        @lr.tool(idempotent=True)
+        async def there() -> None:
+            await outside(use, "server")
+
+        return rig_of(here, there), lambda: None
+
+    assert check_rig(make, "go", asyncio=on_asyncio, max_runs=80).runs == 80
+
+
+def test_a_key_that_is_made_of_the_time_is_found_out_and_other_readings_are_listed():
+    def make(mend):
+        keys = set()
+
+        @lr.tool(idempotent=True)
+        async def pay(ctx: lr.ToolContext) -> None:
+            now = int(time.time())
+            keys.add(ctx.call_id if mend else now)
+
+        return rig_of(pay), lambda: len(keys) <= 1
+
+    assert "verify() returned False" in str(failure(check_rig, partial(make, False), "go"))
+    [listed] = check_rig(partial(make, True), "go").not_tried
+    assert listed.startswith("other readings of the clock at test_real_code.py:")
+
+
+def test_a_blocking_client_can_time_out_after_the_server_has_acted(tmp_path):
+    with World(tmp_path, None).serving() as world:
+
+        def make():
+            world.posts.clear()
+
+            @lr.tool
+            def charge() -> None:
+                for _ in range(2):
+                    with suppress(httpx.ReadTimeout):
+                        httpx.post(world.url, json={}, trust_env=False, verify=False)
+                        return
+
+            return rig_of(charge), lambda: len(world.posts) <= 1
+
+        assert "a timeout of httpcore in tool 'charge' passes" in str(failure(check_rig, make, "go", max_runs=100))
+
+
+def test_sqlites_timeout_is_a_fault_and_two_commits_in_one_step_are_listed(tmp_path):
+    world, seen = World(tmp_path, None), set()
+
+    def make():
+        path = world.sqlite("create table a (n)")
+
+        @lr.tool
+        def write() -> None:
+            with closing(sqlite3.connect(path)) as db, db:
+                db.execute("insert into a values (1)")
+                time.sleep(1)
+
+        return twice(write), lambda outcomes: seen.add(getattr(outcomes[0], "text", ""))
+
+    check_rig(make, "go", max_runs=150)
+    assert any("ok" in each and "error" in each for each in seen)
+
+    @lr.tool
+    async def blocking() -> None:
+        with closing(sqlite3.connect(world.sqlite("create table a (n)"), isolation_level=None)) as db:
+            db.execute("insert into a values (1)")
+            db.execute("insert into a values (2)")
+
+    [listed] = check_rig(lambda: (rig_of(blocking), lambda: None), "go").not_tried
+    assert listed == "a crash between two commits of tool 'blocking' that have no await between them"
+
+
+def test_a_pool_that_is_shut_down_repeats_itself():
+    def both():
+        with ThreadPoolExecutor(2) as pool:
+            for _ in range(2):
+                pool.submit(time.sleep, 1)
+
+    assert not check(partial(trio.to_thread.run_sync, both), max_runs=100).not_tried
+
+
+def test_a_thread_that_catches_everything_does_not_hang_the_check():
+    def stubborn():
+        while True:
+            with suppress(BaseException):
+                time.sleep(1)
+
+    async def scenario():
+        threading.Thread(target=stubborn).start()
+        await trio.sleep(1)
+
+    assert check(scenario, max_runs=2).runs == 2
