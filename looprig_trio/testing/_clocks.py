@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from .._jobs.jobs import current_job
-from ._patching import CALLER, Patch, callers_context, here, replaced
+from ._patching import CALLER, Patch, here, replaced
 from ._story import UNIX_TIME_AT_START
-from ._tasks import Kind, Place, in_own_code, is_users, package_of
+from ._tasks import Kind, Place, in_own_code, is_users, name_of, package_of
 from ._threads import wait
 
 if TYPE_CHECKING:
@@ -46,7 +45,8 @@ class Clocks:
 
 
 def _now(run: "ChoosingRun", reader: FrameType, *, of_day: bool) -> float:
-    if in_own_code(reader) and run.options.every_await and callers_context().get(current_job) is not None:
+    is_the_test = not run.varies or name_of(here.thread or run.stepping or run.main) == run.main.name
+    if in_own_code(reader) and run.options.every_await and not is_the_test:
         run.could_not_try(f"other readings of the clock at {Place(reader.f_code, reader.f_lineno)}")
     run.clocks.reads += 1
     spent = max(run.clocks.reads - _READS_THAT_TAKE_NO_TIME, 0) * _SECONDS_A_READ

@@ -65,7 +65,9 @@ class Holdings:
         thread = here.thread
         self.hold(thing, lambda: free() if thread is None or thread.is_done else thread.errands.append(free))
 
-    def hold_thread_lock(self, lock: Any) -> None:
+    def hold_thread_lock(self, lock: Any, *, is_the_users: bool) -> None:
+        if is_the_users:
+            self.uses(lock, _callers_process())
         self.hold_in_this_thread(lock, partial(_release, lock))
 
     def hold_socket(self, fd: int, process: object) -> None:

@@ -184,6 +184,8 @@ async def _use_on_trio(run: "ChoosingRun", use: Any, sock: Any, wait: Any, *args
         run.real.note_sockets()
         run.real.has_sent.add(sock._sock)
     elif sock.fileno() >= 0:
+        if args[0].__name__ == "accept":
+            run.real.served.add(sock.getsockname())
         await wait(sock)  # even if the answer is in, so that a timeout or a cancellation can come first
     return await use(sock, wait, *args, **options)
 

@@ -45,7 +45,7 @@ class OffCourseError(Exception):
 class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
     """One run of a scenario on a virtual clock, which notices its failures. A subclass says how it moves on."""
 
-    _main: Task
+    main: Task
     _root: Task
 
     def __init__(self, seed: int, strict: bool) -> None:
@@ -77,8 +77,8 @@ class ScenarioRun(trio.abc.Clock, trio.abc.Instrument):
             _internals.never_finalize(self._root)
 
     async def _play(self, scenario: Scenario) -> None:
-        self._main, root = trio.lowlevel.current_task(), trio.lowlevel.current_root_task()
-        self._main.name, self._root = "the scenario", root or self._main
+        self.main, root = trio.lowlevel.current_task(), trio.lowlevel.current_root_task()
+        self.main.name, self._root = "the scenario", root or self.main
         clock.source.set(lambda: UNIX_TIME_AT_START + self._now)
         world = ExploredWorld(self.rounds, self.invariants)
         new_world.set(lambda: world)

@@ -5,6 +5,8 @@ that blocks anywhere else, as on a socket, is `away`, and the run may go on with
 """
 
 import _thread
+import builtins
+import io
 import math
 import queue
 import selectors
@@ -14,6 +16,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from itertools import islice
 from time import monotonic, sleep
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -66,7 +69,7 @@ class TurnTakingThread(Strand):
         _acquire_for_real(self._stopped)
         self._until: Callable[[], object] | None = None
         self._passes: Counter[Place] = Counter()
-        self._lines = self._abandoned = 0
+        self._lines = self._line_with_a_file = self._abandoned = 0
         self._sockets: set[tuple[int, int]] = set()  # that were open before its step
         self._last: Place | None = None
         self.errands: list[Callable[[], object]] = []
@@ -152,6 +155,13 @@ class TurnTakingThread(Strand):
         finally:
             self._until = self.alarm = None
 
+    def opens_a_file(self) -> None:
+        """Stop before a line's second file, as between the reading and the writing of `save(load() + 1)`."""
+        is_second, self._line_with_a_file = self._line_with_a_file == self._lines, self._lines
+        if is_second and self._lines and self._last and self._passes[self._last] <= _STOPS_AT_A_LINE:
+            self._passes[self._last] += 1
+            self._stop()
+
     def _stop(self) -> None:
         while not self.is_doomed:
             self._stopped.release()
@@ -169,9 +179,7 @@ class TurnTakingThread(Strand):
             raise Abandoned
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
-        if in_own_code(frame) and not any(each.f_code.co_name == "_find_and_load" for each in frames_from(frame)):
-            return self._on_line  # but not in an import, which only the first run would make
-        return None
+        return self._on_line if in_own_code(frame) and not _is_importing(frame) else None
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
@@ -264,7 +272,7 @@ def _acquire(run: "ChoosingRun", acquire: Any, lock: Any, blocking: bool = True,
     seconds = 0 if not blocking else math.inf if timeout < 0 else timeout
     got = attempt_for(run, seconds, lambda: acquire(lock, False), lambda: _is_free(lock), Kind.TIMEOUT)
     if got and package_of(sys._getframe(CALLER)) != "threading":  # which uses locks as signals too
-        run.holdings.hold_thread_lock(lock)
+        run.holdings.hold_thread_lock(lock, is_the_users=any(map(in_own_code, islice(running_frames(), 1))))
     return got
 
 
@@ -298,6 +306,17 @@ def _serve(run: "ChoosingRun", serve: Any, *args: Any, **options: Any) -> Any:
     return serve(*args, **options)
 
 
+def _open(run: "ChoosingRun", open: Any, /, *args: Any, **options: Any) -> Any:
+    if here.thread is not None and not _is_importing(sys._getframe()):
+        here.thread.opens_a_file()
+    return open(*args, **options)
+
+
+def _is_importing(frame: FrameType) -> bool:
+    """Whether a frame is part of an import, in which no thread stops, since only the first run would make it."""
+    return any(each.f_code.co_name == "_find_and_load" for each in frames_from(frame))
+
+
 def _receive(run: "ChoosingRun", receive: Any, sock: socket.socket, *args: Any) -> Any:
     """Stop once the answer to a request is in, so that the socket's timeout, or a fault, can come before it is read."""
     if (thread := here.thread) is not None and thread.has_sent and (seconds := sock.gettimeout()) != 0:
@@ -314,6 +333,7 @@ def _receive(run: "ChoosingRun", receive: Any, sock: socket.socket, *args: Any) 
 
 
 PATCHES = [
+    *(Patch(module, "open", _open) for module in (builtins, io)),
     *(Patch(socket.socket, name, _receive) for name in ("recv", "recv_into")),
     Patch(threading.Thread, "start", _start),
     Patch(threading.Thread, "join", _join),

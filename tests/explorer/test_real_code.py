@@ -511,3 +511,14 @@ def test_a_thread_that_catches_everything_does_not_hang_the_check():
         await trio.sleep(1)
 
     assert check(scenario, max_runs=2).runs == 2
+
+
+def test_threads_can_switch_between_the_files_of_one_line(tmp_path):
+    async def scenario():
+        (path := tmp_path / "count").write_text("0")
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(trio.to_thread.run_sync, lambda: path.write_text(str(int(path.read_text()) + 1)))
+        assert path.read_text() == "2", "an update is lost"
+
+    assert "an update is lost" in str(failure(check, scenario))
