@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sniffio
 import trio
@@ -25,7 +25,7 @@ import trio
 from ..aio import _guest
 from ._clocks import MONOTONIC_AT_START
 from ._internals import never_finalize
-from ._patching import here
+from ._patching import Run, here
 from ._tasks import (
     Kind,
     Strand,
@@ -40,9 +40,6 @@ from ._tasks import (
     name_of,
     package_of,
 )
-
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
 
 _STEPS = frozenset({"TaskStepMethWrapper", "task_wakeup", "__step", "__wakeup"})
 _MOST_SPINS = 10
@@ -138,7 +135,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
     _selector: Any
     _process_events: Any
 
-    def __init__(self, run: "ChoosingRun") -> None:
+    def __init__(self, run: Run) -> None:
         self._last: AsyncioTask | None = None
         self._expecting: dict[int, AsyncioTask] = {}  # by file descriptor
         super().__init__()
@@ -341,7 +338,7 @@ class _Host(_guest.Guest):
         pass  # Trio's own handler of Ctrl-C is in place
 
 
-def asks_for_a_loop(run: "ChoosingRun", _: object) -> asyncio.AbstractEventLoop:
+def asks_for_a_loop(run: Run, _: object) -> asyncio.AbstractEventLoop:
     """In the place of `get_running_loop`. A run with no loop hears of the error, whoever may catch it."""
     if (loop := asyncio._get_running_loop()) is not None:
         return loop

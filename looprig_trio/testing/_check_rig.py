@@ -21,10 +21,10 @@ from ..errors import (
 from ..protocols._reply import Reply
 from ..protocols.bridge import runs_on_trio
 from ._attendant import Attendant, due_time
-from ._choices import ChoosingRun, Options
+from ._choices import ChoosingRun, current_run
 from ._explore import Exploration, Explorer, check_arguments
-from ._patching import here
 from ._replicas import SESSION, Replicas, call_users
+from ._strands import Options
 
 __tracebackhide__ = True  # pytest leaves this module's frames out
 
@@ -77,7 +77,7 @@ def check_rig(
 
     @runs_on_trio
     async def scenario() -> None:
-        run = here.run
+        run = current_run()
         assert run is not None
         run.varies = False
         made = await call_users(run, make)

@@ -8,17 +8,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FrameType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import trio
 from trio.lowlevel import Task
 
 from .._runtime.hosting import open_runtime
 from . import _internals
+from ._patching import here
 from ._real import Else
 from ._run import OffCourseError
 from ._settling import owed_a_turn
-from ._strands import RunWithStrands
+from ._strands import Options, RunWithStrands
 from ._tasks import (
     Kind,
     Runner,
@@ -39,18 +40,9 @@ from ._tasks import (
 from ._timers import could_overtake, soonest_limit
 from ._unmarked import note_unmarked
 
+R = TypeVar("R", Task, Strand)
+
 _PATIENCE = 100  # how often a move can be passed over, so that a polling loop is no livelock
-
-
-class Options(NamedTuple):
-    """What tells `check` from `explore`. With `every_await`, the user's code needs no `pause` to be varied."""
-
-    seed: int
-    every_await: bool
-    strict: bool = True
-    max_deadlines: int = 0
-    max_faults: int | None = None
-    asyncio: bool = False
 
 
 class Option(NamedTuple):
@@ -92,7 +84,6 @@ class ChoosingRun(RunWithStrands):
 
     _max_steps = 20_000
     disturbed = notes_unmarked = False
-    varies = True
 
     def __init__(self, chooser: Chooser, options: Options) -> None:
         super().__init__(options)
@@ -184,7 +175,7 @@ class ChoosingRun(RunWithStrands):
         elif self._held and (owed := owed_a_turn(runner, self._held)):
             self._behind[runner] = owed
 
-    def _released(self, kind: type) -> list:  # type: ignore[type-arg]
+    def _released(self, kind: type[R]) -> list[R]:
         """Take out of their wait the runners of this kind that may go on: the chosen one, and those behind others."""
         released = []
         if isinstance(self._chosen, kind) and self._chosen in self._held:
@@ -408,3 +399,8 @@ class ChoosingRun(RunWithStrands):
             return f"begins{at(place)}"
         how = "is cancelled at" if is_cancelled(runner) else "goes on from"
         return f"{how} {place}: {place.source}" if place else "goes on"
+
+
+def current_run() -> ChoosingRun | None:
+    """The run whose event loop the caller is on, if any."""
+    return here.run if isinstance(here.run, ChoosingRun) and here.thread is None else None

@@ -8,15 +8,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._patching import CALLER, Patch, here, replaced
+from ._patching import CALLER, Patch, Run, here, replaced
 from ._story import UNIX_TIME_AT_START
 from ._tasks import Kind, Place, in_own_code, is_users, name_of, package_of
 from ._threads import wait
-
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
 
 MONOTONIC_AT_START = 2.0**16  # not 0, which programs use for "long ago"
 
@@ -44,7 +41,7 @@ class Clocks:
         return random.getstate() != self._seeded
 
 
-def _now(run: "ChoosingRun", reader: FrameType, *, of_day: bool) -> float:
+def _now(run: Run, reader: FrameType, *, of_day: bool) -> float:
     is_the_test = not run.varies or name_of(here.thread or run.stepping or run.main) == run.main.name
     if in_own_code(reader) and run.options.every_await and not is_the_test:
         run.could_not_try(f"other readings of the clock at {Place(reader.f_code, reader.f_lineno)}")
@@ -53,21 +50,21 @@ def _now(run: "ChoosingRun", reader: FrameType, *, of_day: bool) -> float:
     return (run.clocks.start if of_day else MONOTONIC_AT_START) + run.current_time() + spent
 
 
-def _read(run: "ChoosingRun", real: Callable[[], float]) -> float:
+def _read(run: Run, real: Callable[[], float]) -> float:
     if package_of(reader := sys._getframe(CALLER)) in _WAIT_IN_REAL_TIME:
         return real()
     now = _now(run, reader, of_day=real.__name__.startswith("time"))
     return round(now * 1e9) if real.__name__.endswith("_ns") else now
 
 
-def _sleep(run: "ChoosingRun", real: Callable[[float], None], seconds: float) -> None:
+def _sleep(run: Run, real: Callable[[float], None], seconds: float) -> None:
     if not seconds >= 0 or package_of(sys._getframe(CALLER)) in _WAIT_IN_REAL_TIME:
         real(seconds)
     else:
         wait(run, bool, seconds, Kind.SLEEP)
 
 
-def _urandom(run: "ChoosingRun", real: Callable[[int], bytes], size: int) -> bytes:
+def _urandom(run: Run, real: Callable[[int], bytes], size: int) -> bytes:
     # Here, since a `default_factory=uuid4` holds the function itself. Keys and tokens stay secret.
     return run.clocks.ids.randbytes(size) if package_of(sys._getframe(CALLER)) == "uuid" else real(size)
 

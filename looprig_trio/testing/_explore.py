@@ -1,6 +1,7 @@
 """`explore` and `check`: a scenario is run in one order after another, and the first that fails is told."""
 
 import asyncio
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,14 +11,15 @@ import trio
 from .._base.logs import log
 from .._base.text import printable
 from ..errors import InvalidArgumentError, LooprigError
-from ._choices import Chooser, ChoosingRun, Options
+from ._choices import Chooser, ChoosingRun, current_run
 from ._patching import here
 from ._replay import MISFIT, Replay, by_number, digest_of, numbers_of
 from ._run import Scenario, in_charge
 from ._search import Search
 from ._shrink import shrink
 from ._story import Failure
-from ._strands import taking_real_code
+from ._strands import Options
+from ._takeover import taking_real_code
 from ._unmarked import unmarked
 
 __tracebackhide__ = True  # pytest leaves this module's frames out
@@ -82,10 +84,10 @@ async def pause(label: str) -> None:
     """A point at which `explore` chooses who goes next. It can be cancelled. Elsewhere it is a plain checkpoint."""
     if not trio.lowlevel.in_trio_task():
         await asyncio.sleep(0)
-    elif here.run is None or here.thread is not None:
+    elif (run := current_run()) is None:
         await trio.lowlevel.checkpoint()
     else:
-        await here.run.pause(str(label))
+        await run.pause(str(label))
 
 
 def explore(
@@ -149,6 +151,7 @@ class Explorer:
     def __init__(self, scenario: Scenario, options: Options, call: str) -> None:
         self._scenario, self._options, self._call = scenario, options, call
         self._played = 0
+        self._met_real_code = False
         self._not_tried: dict[str, None] = {}
         self._raised: dict[str, Failure] = {}
         self._awaited: dict[str, str] = {}
@@ -168,7 +171,9 @@ class Explorer:
             try:
                 yield
             finally:
-                del self._run  # so that what it has left open is collected here, with no warning
+                vars(self).pop("_run", None)
+                if self._met_real_code:
+                    gc.collect()  # here, where what the runs have left open gives no warning
 
     def _search(self, max_runs: int) -> Exploration:
         search = Search(self._options.seed, max_runs, self._options.max_faults or 0)
@@ -202,6 +207,7 @@ class Explorer:
         run.notes_unmarked, run.awaited = not self._played, self._awaited
         run.execute(self._scenario)
         self._played += 1
+        self._met_real_code |= run.may_stray
         self._marked |= run.marked
         self._not_tried |= run.not_tried
         for handled in run.handled:

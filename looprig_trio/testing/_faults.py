@@ -16,10 +16,9 @@ from ..errors import LooprigError, ModelError, StoreError
 from ..protocols import Model, ModelRequest, Tool
 from ..protocols._store import Lease, Summary
 from ..stores import MemoryStore
-from ._choices import Option
+from ._choices import Option, current_run
 from ._failures import OnPurposeError
 from ._model import FunctionModel
-from ._patching import here
 
 T = TypeVar("T")
 
@@ -148,7 +147,7 @@ class FaultyStore(MemoryStore):
     async def _write(self, store: Callable[[], Awaitable[T]], holds: Callable[[], str]) -> T:
         self._check_up()
         self.writes += 1
-        write, run = f"write {self.writes}", here.run
+        write, run = f"write {self.writes}", current_run()
         fault = self._next_fault(write)
         if fault is None:
             return await store()
@@ -173,7 +172,7 @@ class FaultyStore(MemoryStore):
     def _next_fault(self, write: str) -> Fault | None:
         if self._script is not None:
             return self._script.get(self.writes)
-        if (run := here.run) is None or self._suffered >= self._max_faults:
+        if (run := current_run()) is None or self._suffered >= self._max_faults:
             return None
         return (None, *self._faults)[run.choose(_options(write, self._faults))]
 
@@ -232,7 +231,7 @@ class Misbehaviour:
         if not trio.lowlevel.in_trio_task():
             return await on_trio(self._happen, who, failure)
         way = self._ways[0]
-        if (run := here.run) is not None:
+        if (run := current_run()) is not None:
             way = self._ways[run.choose([Option(f"{who}: {way}", answer=True) for way in self._ways])]
             run.story.tell(f"{who} misbehaves: {way}", stressed=True)
         if way == "fails":

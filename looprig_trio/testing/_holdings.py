@@ -13,18 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
 from . import _internals
-from ._patching import Patch, callers_context, for_real, here
+from ._patching import Patch, Run, callers_context, for_real, here
 from ._real import RealWaits, inode_of_socket
 from ._tasks import Kind, current_process
 from ._threads import attempt_for
-
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
 
 
 class Holdings:
@@ -108,14 +105,14 @@ def _release(lock: Any) -> None:
             lock.release()
 
 
-def _take_trios_lock(run: "ChoosingRun", acquire: Any, lock: Any) -> None:
+def _take_trios_lock(run: Run, acquire: Any, lock: Any) -> None:
     task = trio.lowlevel.current_task()  # which may get the lock later, from its queue
     run.holdings.uses(lock, _callers_process())
     run.holdings.hold((lock, task), partial(_internals.release_for, lock, task))
     acquire(lock)
 
 
-def _borrow(run: "ChoosingRun", acquire: Any, limiter: trio.CapacityLimiter, borrower: object) -> None:
+def _borrow(run: Run, acquire: Any, limiter: trio.CapacityLimiter, borrower: object) -> None:
     def free() -> None:
         if borrower in limiter.statistics().borrowers:
             limiter.release_on_behalf_of(borrower)
@@ -124,13 +121,13 @@ def _borrow(run: "ChoosingRun", acquire: Any, limiter: trio.CapacityLimiter, bor
     acquire(limiter, borrower)
 
 
-def _take_a_share(run: "ChoosingRun", acquire: Any, semaphore: Any, *args: Any, **options: Any) -> Any:
+def _take_a_share(run: Run, acquire: Any, semaphore: Any, *args: Any, **options: Any) -> Any:
     if (got := acquire(semaphore, *args, **options)) is not False:
         run.holdings.share(semaphore, _callers_process(), 1)
     return got
 
 
-async def _wait_for_a_share(run: "ChoosingRun", acquire: Any, lock: Any) -> Any:
+async def _wait_for_a_share(run: Run, acquire: Any, lock: Any) -> Any:
     def stop_waiting() -> None:  # so that the lock passes on what it has promised to a dead task
         with suppress(asyncio.CancelledError):
             waiting.throw(asyncio.CancelledError())
@@ -144,7 +141,7 @@ async def _wait_for_a_share(run: "ChoosingRun", acquire: Any, lock: Any) -> Any:
     return True
 
 
-def _give_back(run: "ChoosingRun", release: Any, lock: Any, *args: Any, **options: Any) -> None:
+def _give_back(run: Run, release: Any, lock: Any, *args: Any, **options: Any) -> None:
     if _callers_process() in run.holdings.freed:  # it is being unwound, and its end has given back its share
         return
     if isinstance(lock, trio.Semaphore) and (heir := _internals.next_in_line(lock)) is not None:
@@ -153,7 +150,7 @@ def _give_back(run: "ChoosingRun", release: Any, lock: Any, *args: Any, **option
     run.holdings.share(lock, _callers_process(), -1)
 
 
-def _loop_of(run: "ChoosingRun", _: object, lock: object) -> asyncio.AbstractEventLoop:
+def _loop_of(run: Run, _: object, lock: object) -> asyncio.AbstractEventLoop:
     return asyncio.events.get_running_loop()  # so that a lock in a global is not bound to the first run's loop
 
 
@@ -163,7 +160,7 @@ class _Workers(dict[threading.Thread, None]):
     add = dict.setdefault
 
 
-def _submit(run: "ChoosingRun", submit: Any, pool: Any, /, *args: Any, **options: Any) -> Any:
+def _submit(run: Run, submit: Any, pool: Any, /, *args: Any, **options: Any) -> Any:
     """Give the pool a new set of threads for each process that uses it, until that or the run ends."""
     holder, put_back = run.holdings.held.get(pool, (None, None))
     if put_back is None or holder is not _callers_process():
@@ -174,7 +171,7 @@ def _submit(run: "ChoosingRun", submit: Any, pool: Any, /, *args: Any, **options
     return submit(pool, *args, **options)
 
 
-def _flock(run: "ChoosingRun", flock: Any, file: Any, operation: int) -> None:
+def _flock(run: Run, flock: Any, file: Any, operation: int) -> None:
     fd = file if isinstance(file, int) else file.fileno()
     inode = os.fstat(fd).st_ino
 

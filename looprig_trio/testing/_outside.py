@@ -10,7 +10,7 @@ import outcome
 import trio
 
 from .._rig.definitions import need
-from ._patching import here
+from ._choices import current_run
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ async def outside(fn: Callable[..., Awaitable[T] | T], *args: Any) -> T:
     `check_rig` lets it end before it calls `verify`. It works on Trio and on asyncio, in an exploration or not.
     """
     need(callable(fn), "fn", "must be a function, not its result")
-    on_trio, run = trio.lowlevel.in_trio_task(), here.run
+    on_trio, run = trio.lowlevel.in_trio_task(), current_run()
     done = trio.Event() if on_trio else asyncio.Event()
     results: list[outcome.Outcome[T]] = []
 

@@ -9,24 +9,50 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import Context, copy_context
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
-    from ._threads import TurnTakingThread
+from typing import Any, NamedTuple, Protocol
 
 _IMMUTABLE_TYPE = 1 << 8
 _MISSING = object()
 
 
+class Run(Protocol):
+    """What a replacement needs of the run that it is in. Its parts are of higher modules, and so are `Any` here."""
+
+    options: Any
+    main: Any
+    story: Any
+    strands: Any
+    timers: Any
+    real: Any
+    holdings: Any
+    sqlite: Any
+    clocks: Any
+    loop: Any
+    asked_for_asyncio: list[RuntimeError]
+    batches: int
+    varies: bool
+
+    @property
+    def stepping(self) -> Any: ...
+    def step_of(self, strand: Any) -> AbstractContextManager[None]: ...
+    def living_strands(self) -> list[Any]: ...
+    def can_move(self, runner: Any) -> bool: ...
+    def current_time(self) -> float: ...
+    def pass_time(self, until: float) -> None: ...
+    def could_not_try(self, what: str) -> None: ...
+    def notice(self, what: str, error: BaseException) -> None: ...
+    def raised(self, what: str, error: BaseException) -> None: ...
+    def fail(self, kind: str, message: str) -> None: ...
+
+
 class _Here(threading.local):
     """The run that the calling thread belongs to, if any. `thread` is `None` in the one that runs Trio."""
 
-    run: "ChoosingRun | None" = None
-    thread: "TurnTakingThread | None" = None
+    run: Run | None = None
+    thread: Any = None
 
 
 here = _Here()

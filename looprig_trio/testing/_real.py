@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 import trio
@@ -23,11 +23,8 @@ from trio.lowlevel import Task
 
 from .._jobs.jobs import current_job
 from ._internals import SocketType, times_yielded
-from ._patching import Patch, callers_context, here
+from ._patching import Patch, Run, callers_context, here
 from ._tasks import Wait, current_process, frames_of
-
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
 
 LONGEST_WAIT = 10
 POLL_SECONDS = 0.0005
@@ -155,13 +152,13 @@ def open_sockets() -> set[tuple[int, int]]:
     return {(fd, inode) for fd in map(int, os.listdir("/dev/fd")) if (inode := inode_of_socket(fd)) is not None}
 
 
-def _connect(run: "ChoosingRun", connect: Any, sock: socket.socket, address: object) -> Any:
+def _connect(run: Run, connect: Any, sock: socket.socket, address: object) -> Any:
     run.real.note_sockets()
     run.holdings.hold_socket(sock.fileno(), callers_context().get(current_process))
     return connect(sock, address)
 
 
-def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any:
+def _send(run: Run, send: Any, sock: socket.socket, *args: Any) -> Any:
     if sock.family != socket.AF_UNIX or sock.getpeername():  # an event loop wakes itself through a nameless pair
         run.real.note_sockets()
         run.real.has_sent.add(sock)
@@ -172,14 +169,14 @@ def _send(run: "ChoosingRun", send: Any, sock: socket.socket, *args: Any) -> Any
     return send(sock, *args)
 
 
-def _close(run: "ChoosingRun", close: Any, sock: socket.socket) -> None:
+def _close(run: Run, close: Any, sock: socket.socket) -> None:
     if sock in run.real.has_sent:
         run.real.has_sent.remove(sock)
         run.real.hang_up(sock)
     close(sock)
 
 
-async def _use_on_trio(run: "ChoosingRun", use: Any, sock: Any, wait: Any, *args: Any, **options: Any) -> Any:
+async def _use_on_trio(run: Run, use: Any, sock: Any, wait: Any, *args: Any, **options: Any) -> Any:
     if wait is trio.lowlevel.wait_writable:
         run.real.note_sockets()
         run.real.has_sent.add(sock._sock)
@@ -190,7 +187,7 @@ async def _use_on_trio(run: "ChoosingRun", use: Any, sock: Any, wait: Any, *args
     return await use(sock, wait, *args, **options)
 
 
-def _spawn(run: "ChoosingRun", init: Any, child: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
+def _spawn(run: Run, init: Any, child: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
     run.real.note("the timing of real processes")
     init(child, *args, **options)
     run.real.children[child] = callers_context().get(current_job) is not None

@@ -17,8 +17,8 @@ from ..errors import ModelError
 from ..messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
 from ..protocols import Model, ModelRequest, ModelResponse
 from ..protocols._store import Store
+from ._choices import current_run
 from ._model import FunctionModel
-from ._patching import here
 
 # The statuses that a fault or a person gives a call. They say nothing of the tool, and change what later calls find.
 _CUT_OFF = (ToolStatus.UNKNOWN, ToolStatus.NOT_STARTED, ToolStatus.DENIED)
@@ -177,7 +177,7 @@ def _follow(asked: Sequence[_Segment], stored: Sequence[_Segment]) -> ModelRespo
 
     An earlier segment may have been cut short.
     """
-    disturbed = (run := here.run) is not None and run.disturbed
+    disturbed = (run := current_run()) is not None and run.disturbed
     remaining, theirs = iter(stored), list[_Entry]()
     for ours in asked:
         theirs = next(remaining, [])

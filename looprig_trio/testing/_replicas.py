@@ -154,7 +154,7 @@ class Replicas:
         """As a program does on its way out: cancel the asyncio tasks, and wait for them and for the threads."""
 
         def busy() -> list[Runner]:
-            return [each for each in self._run.strands_of(process) if not getattr(each, "is_idle", False)]
+            return [each for each in self._run.strands_of(process) if not each.is_idle]
 
         for strand in busy():
             if isinstance(strand, AsyncioTask):

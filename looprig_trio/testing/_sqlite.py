@@ -5,14 +5,11 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._patching import Patch, for_real, here
+from ._patching import Patch, Run, for_real, here
 from ._tasks import Kind, job_of, name_of
 from ._threads import attempt_for
-
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
 
 
 class Connections:
@@ -23,20 +20,21 @@ class Connections:
         self.calls = 0
         self._last_commit: object = None
 
-    def committed(self, run: "ChoosingRun") -> None:
+    def committed(self, run: Run) -> None:
         if here.thread is None and (task := run.stepping) is not None and job_of(task) and run.options.max_faults:
             if self._last_commit == (task, run.batches):
                 run.could_not_try(f"a crash between two commits of {name_of(task)} that have no await between them")
             self._last_commit = task, run.batches
 
 
-def _use_sqlite(run: "ChoosingRun", method: Any, owner: Any, /, *args: Any, **options: Any) -> Any:
+def _use_sqlite(run: Run, method: Any, owner: Any, /, *args: Any, **options: Any) -> Any:
     connection = owner.connection if isinstance(owner, sqlite3.Cursor) else owner
     cursors = run.sqlite.cursors.setdefault(connection, weakref.WeakSet())
     run.holdings.hold_in_this_thread(connection, partial(_roll_back, connection, cursors))
     was_open, changes = connection.in_transaction, connection.total_changes
     if len(run.sqlite.cursors) == 1 or "busy_timeout" in str(args[:1]).lower():
-        result = method(owner, *args, **options)
+        with for_real():  # a connection's methods call those of a cursor
+            result = method(owner, *args, **options)
     else:
         result = _wait_out_busy(run, connection, method, owner, *args, **options)
     run.sqlite.calls += 1
@@ -47,7 +45,7 @@ def _use_sqlite(run: "ChoosingRun", method: Any, owner: Any, /, *args: Any, **op
     return result
 
 
-def _wait_out_busy(run: "ChoosingRun", connection: sqlite3.Connection, method: Any, *args: Any, **options: Any) -> Any:
+def _wait_out_busy(run: Run, connection: sqlite3.Connection, method: Any, *args: Any, **options: Any) -> Any:
     """Call `method`, and wait for a lock on the run's clock. In real time, its holder could not move meanwhile."""
     if method.__name__ == "executemany":  # an attempt would use up an iterator
         args = (*args[:2], *map(list, args[2:]))
@@ -76,7 +74,7 @@ def _wait_out_busy(run: "ChoosingRun", connection: sqlite3.Connection, method: A
     return results[0]
 
 
-def _leave_sqlite(run: "ChoosingRun", leave: Any, connection: sqlite3.Connection, *error: object) -> Any:
+def _leave_sqlite(run: Run, leave: Any, connection: sqlite3.Connection, *error: object) -> Any:
     if error[0] is None and connection.in_transaction:
         try:
             connection.commit()  # here, since `__exit__` would not wait for a lock, and rolls back
@@ -86,7 +84,7 @@ def _leave_sqlite(run: "ChoosingRun", leave: Any, connection: sqlite3.Connection
     return _free_sqlite(run, leave, connection, *error)
 
 
-def _free_sqlite(run: "ChoosingRun", method: Any, *args: Any) -> Any:
+def _free_sqlite(run: Run, method: Any, *args: Any) -> Any:
     run.sqlite.calls += 1
     return method(*args)
 

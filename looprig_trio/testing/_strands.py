@@ -1,13 +1,9 @@
 """A run that also drives what Trio does not schedule: asyncio's tasks, threads, and waits in real time."""
 
-import asyncio
-import gc
-import logging
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, cast
+from typing import NamedTuple
 
 import trio
 from trio.lowlevel import Task
@@ -16,10 +12,10 @@ from .._jobs.wrong_loop import is_asyncio_under_trio
 from ..aio._calls import on_host
 from ..aio._rig import carry
 from ..protocols.bridge import carrier
-from . import _clocks, _holdings, _internals, _real, _sqlite, _threads
-from ._asyncio import AsyncioTask, SteppedLoop, asks_for_a_loop, is_only_a_look
+from . import _clocks, _holdings, _internals, _sqlite
+from ._asyncio import AsyncioTask, SteppedLoop, is_only_a_look
 from ._failures import comes_of_a_timeout, raised_at
-from ._patching import Patch, applied, here
+from ._patching import here
 from ._real import LONGEST_WAIT, POLL_SECONDS, Else, RealWaits
 from ._run import Scenario, ScenarioRun
 from ._tasks import (
@@ -33,7 +29,6 @@ from ._tasks import (
     current_process,
     frames_of,
     name_of,
-    own_packages,
     running_frames,
     setter_of,
     users_place,
@@ -41,34 +36,19 @@ from ._tasks import (
 from ._threads import TurnTakingThread
 from ._timers import Timers
 
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun, Options
-
 _PASSES_TO_UNWIND = 200
 _PASSES_FOR_EACH_CANCELLATION = 25
 
 
-@contextmanager
-def taking_real_code() -> Iterator[None]:
-    """Replace the functions through which threads, clocks, sockets and locks come under a run's control."""
-    loops = [
-        Patch(module, name, asks_for_a_loop)
-        for module in (asyncio, asyncio.events)
-        for name in ("get_running_loop", "get_event_loop")
-    ]
-    silence = Patch(logging.Logger, "callHandlers", lambda run, call, *args: None if run.story.over else call(*args))
-    patches = [*_threads.PATCHES, *_real.PATCHES, *_holdings.PATCHES, *_sqlite.PATCHES, *loops, silence]
-    with applied(patches), _clocks.virtual(), warnings.catch_warnings():
-        # A process that is killed closes nothing, and never starts what it was about to.
-        warnings.simplefilter("ignore", ResourceWarning)
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-        try:
-            yield
-        finally:
-            own_packages.clear()
-            if RunWithStrands.has_left_garbage:
-                RunWithStrands.has_left_garbage = False
-                gc.collect()
+class Options(NamedTuple):
+    """What tells `check` from `explore`. With `every_await`, the user's code needs no `pause` to be varied."""
+
+    seed: int
+    every_await: bool
+    strict: bool = True
+    max_deadlines: int = 0
+    max_faults: int | None = None
+    asyncio: bool = False
 
 
 class RunWithStrands(ScenarioRun):
@@ -78,10 +58,10 @@ class RunWithStrands(ScenarioRun):
     """
 
     context: Context  # that of the outside world
-    has_left_garbage = False
+    varies = True
     outside_calls = 0  # that have yet to end
 
-    def __init__(self, options: "Options") -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__(options.seed, options.strict)
         self.options = options
         self.not_tried: dict[str, None] = {}
@@ -102,7 +82,7 @@ class RunWithStrands(ScenarioRun):
 
     def execute(self, scenario: Scenario) -> None:
         async def play() -> None:
-            here.run, self.context = cast("ChoosingRun", self), copy_context()
+            here.run, self.context = self, copy_context()
             if self.loop is None:
                 await scenario()
             else:
@@ -111,7 +91,7 @@ class RunWithStrands(ScenarioRun):
                 await (scenario() if getattr(scenario, "runs_on_trio", False) else on_host(scenario))
             self.last_look()
 
-        self.loop = SteppedLoop(cast("ChoosingRun", self)) if self.options.asyncio else None
+        self.loop = SteppedLoop(self) if self.options.asyncio else None
         try:
             super().execute(play)
         finally:
@@ -182,7 +162,7 @@ class RunWithStrands(ScenarioRun):
         return [strand for strand in list(self.strands) if not strand.is_done and self.can_move(strand)]
 
     def _living(self) -> list[Runner]:
-        busy = [each for each in self.living_strands() if not getattr(each, "is_idle", False)]
+        busy = [each for each in self.living_strands() if not each.is_idle]
         return [*super()._living(), *busy]
 
     def task_spawned(self, task: Task) -> None:
@@ -243,7 +223,7 @@ class RunWithStrands(ScenarioRun):
         return None
 
     def _step_strands(self) -> bool:
-        self.had_strands = RunWithStrands.has_left_garbage = True
+        self.had_strands = True
         if self.loop is not None and self.loop.run_callbacks():
             return True
         self._look_at_threads()
@@ -263,7 +243,7 @@ class RunWithStrands(ScenarioRun):
                 if strand.error is not None:
                     error, strand.error = strand.error, None
                     self.notice(f"{name_of(strand)} raised", error)
-            if strand.is_done and not getattr(strand, "away", False):
+            if strand.is_done and not strand.away:
                 del self.strands[strand]
 
     def _real_waits(self) -> dict[Hashable, Wait]:
@@ -305,13 +285,13 @@ class RunWithStrands(ScenarioRun):
     def kill_process(self, process: object, heir: object) -> None:
         """Stop all that a process runs, and free what it holds. `heir` is the process that starts in its place."""
         tasks, strands = [each for each in self.tasks() if _is_of(process, each)], self.strands_of(process)
-        frames = [frame for strand in strands if not getattr(strand, "is_idle", False) for frame in strand.frames()]
+        frames = [frame for strand in strands if not strand.is_idle for frame in strand.frames()]
         self._stopped.add(process)
         self.kill(tasks)
         for strand in strands:
             if isinstance(strand, AsyncioTask):
-                strand.context.copy().run(strand.task.cancel)  # which takes it out of whatever queue it waits in
-            elif isinstance(strand, TurnTakingThread) and strand.is_idle:  # a pool may have outlived the process
+                strand.task.cancel()  # which takes it out of whatever queue it waits in
+            elif strand.is_idle:  # a pool may have outlived the process
                 strand.context.run(current_process.set, heir)
         self.holdings.free(process, frames)
         self._look_at_threads()

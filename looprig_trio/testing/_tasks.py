@@ -75,7 +75,7 @@ class Strand:
     It may not run before the tasks whose place is earlier than its `behind`.
     """
 
-    is_done = False
+    is_done = away = False
     steps = behind = 0
     place_in_queue: int | None = None
 
@@ -94,6 +94,11 @@ class Strand:
     def is_the_users(self) -> bool:
         """Whether its next step is a choice."""
         return True
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it only waits for work, as the thread of a pool does."""
+        return False
 
     @property
     def is_cancelled(self) -> bool:

@@ -19,12 +19,12 @@ from collections.abc import Callable
 from itertools import islice
 from time import monotonic, sleep
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import outcome
 
 from ._internals import Abandoned, ThreadCache
-from ._patching import CALLER, Patch, callers_context, for_real, here
+from ._patching import CALLER, Patch, Run, callers_context, for_real, here
 from ._real import LONGEST_WAIT, PATIENCE, POLL_SECONDS, open_sockets
 from ._tasks import (
     Kind,
@@ -41,9 +41,6 @@ from ._tasks import (
     users_place,
 )
 
-if TYPE_CHECKING:
-    from ._choices import ChoosingRun
-
 _STOPS_AT_A_LINE = 3  # or a long loop would use up a run's choices
 _LINES_WITHOUT_A_STOP = 1000  # so that a loop that only watches a flag lets others set it
 _MOST_STEPS_WHILE_BLOCKED = 100_000
@@ -57,11 +54,11 @@ _acquire_for_real = _thread.LockType.acquire
 class TurnTakingThread(Strand):
     """A thread that was started in a run. `errands` are calls that only this thread may make, such as a rollback."""
 
-    away = is_doomed = has_sent = _is_busy = False
+    is_doomed = has_sent = _is_busy = False
     alarm: Timer | None = None
     error: BaseException | None = None
 
-    def __init__(self, run: "ChoosingRun", thread: threading.Thread) -> None:
+    def __init__(self, run: Run, thread: threading.Thread) -> None:
         super().__init__("a thread", callers_context(), here.thread or run.stepping)
         self._run, self.thread = run, thread
         self._turn, self._stopped = _thread.allocate_lock(), _thread.allocate_lock()
@@ -83,7 +80,6 @@ class TurnTakingThread(Strand):
 
     @property
     def is_idle(self) -> bool:
-        """Whether it only waits for work, as that of a pool does."""
         if self.away or self.is_ready or (self.alarm is not None and self.alarm.kind is Kind.SLEEP) or self._is_busy:
             return False
         return not any(in_own_code(frame) or frame.f_code.co_qualname.endswith(_RUNS_A_CALL) for frame in self.frames())
@@ -197,10 +193,11 @@ class TurnTakingThread(Strand):
         return self._on_line
 
 
-def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: Kind = Kind.TIMEOUT) -> None:
+def wait(run: Run, until: Callable[[], object], seconds: float, kind: Kind = Kind.TIMEOUT) -> None:
     """Block the calling thread until `until()` is true, or for `seconds` of the run's time."""
     if here.thread is not None:
-        return here.thread.wait(until, seconds, kind)
+        here.thread.wait(until, seconds, kind)
+        return
     # This blocks the event loop, as it would in production. Only threads can move, and there is nobody to choose.
     deadline, patience_ends = run.current_time() + seconds, monotonic() + min(seconds, _patience(run, seconds, kind))
     for _ in range(_MOST_STEPS_WHILE_BLOCKED):
@@ -208,7 +205,7 @@ def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: 
         for thread in threads:
             thread.look()
         if until():
-            return None
+            return
         if ready := [thread for thread in threads if thread.is_ready]:
             if run.options.every_await and any(in_own_code(frame) for each in ready for frame in each.frames()):
                 run.could_not_try(f"the order of threads while the loop is blocked{at(users_place(running_frames()))}")
@@ -218,20 +215,20 @@ def wait(run: "ChoosingRun", until: Callable[[], object], seconds: float, kind: 
         elif (soonest := min([deadline, *(each.alarm.deadline for each in threads if each.alarm)])) < math.inf:
             run.pass_time(soonest)
             if soonest == deadline:
-                return None
+                return
         else:
             break
     run.fail("deadlock", f"deadlock: the event loop is blocked for good{at(users_place(running_frames()))}")
     raise Abandoned
 
 
-def _patience(run: "ChoosingRun", seconds: float, kind: Kind) -> float:
+def _patience(run: Run, seconds: float, kind: Kind) -> float:
     """How long the event loop's thread really waits for threads that are not under the run's control."""
     return LONGEST_WAIT if seconds == math.inf else PATIENCE if kind is Kind.SLEEP else run.real.patience
 
 
 def attempt_for(
-    run: "ChoosingRun", seconds: float, attempt: Callable[[], bool], may_work: Callable[[], object], kind: Kind
+    run: Run, seconds: float, attempt: Callable[[], bool], may_work: Callable[[], object], kind: Kind
 ) -> bool:
     """Repeat `attempt` whenever it `may_work`, until it does or `seconds` have passed. Returns whether it did."""
     deadline = run.current_time() + seconds
@@ -242,7 +239,7 @@ def attempt_for(
     return True
 
 
-def _start(run: "ChoosingRun", start: Callable[..., None], thread: threading.Thread) -> None:
+def _start(run: Run, start: Callable[..., None], thread: threading.Thread) -> None:
     caller = sys._getframe(CALLER).f_globals.get("__name__", "")
     if caller.startswith(("multiprocessing", "concurrent.futures.process")):
         run.real.note("the timing of real processes")
@@ -254,11 +251,11 @@ def _start(run: "ChoosingRun", start: Callable[..., None], thread: threading.Thr
         start(thread)
 
 
-def _start_for_trio(run: "ChoosingRun", _: object, cache: object, fn: Any, deliver: Any, name: object = None) -> None:
+def _start_for_trio(run: Run, _: object, cache: object, fn: Any, deliver: Any, name: object = None) -> None:
     threading.Thread(target=lambda: deliver(outcome.capture(fn)), daemon=True).start()
 
 
-def _join(run: "ChoosingRun", join: Any, thread: threading.Thread, timeout: float | None = None) -> None:
+def _join(run: Run, join: Any, thread: threading.Thread, timeout: float | None = None) -> None:
     for strand in list(run.strands):
         if isinstance(strand, TurnTakingThread) and strand.thread is thread and strand is not here.thread:
             wait(run, lambda: strand.is_done, math.inf if timeout is None else max(timeout, 0))  # noqa: B023
@@ -268,7 +265,7 @@ def _join(run: "ChoosingRun", join: Any, thread: threading.Thread, timeout: floa
         join(thread, timeout)
 
 
-def _acquire(run: "ChoosingRun", acquire: Any, lock: Any, blocking: bool = True, timeout: float = -1) -> bool:
+def _acquire(run: Run, acquire: Any, lock: Any, blocking: bool = True, timeout: float = -1) -> bool:
     seconds = 0 if not blocking else math.inf if timeout < 0 else timeout
     got = attempt_for(run, seconds, lambda: acquire(lock, False), lambda: _is_free(lock), Kind.TIMEOUT)
     if got and package_of(sys._getframe(CALLER)) != "threading":  # which uses locks as signals too
@@ -276,11 +273,11 @@ def _acquire(run: "ChoosingRun", acquire: Any, lock: Any, blocking: bool = True,
     return got
 
 
-def _enter(run: "ChoosingRun", _: object, lock: Any) -> bool:
+def _enter(run: Run, _: object, lock: Any) -> bool:
     return bool(lock.acquire())
 
 
-def _reacquire(run: "ChoosingRun", restore: Any, lock: Any, state: object) -> None:
+def _reacquire(run: Run, restore: Any, lock: Any, state: object) -> None:
     while not _is_free(lock):
         wait(run, lambda: _is_free(lock), math.inf)
     restore(lock, state)
@@ -290,13 +287,13 @@ def _is_free(lock: object) -> bool:
     return repr(lock).startswith("<unlocked")  # before Python 3.14, an RLock has no other way to say so
 
 
-def _get(run: "ChoosingRun", get: Any, items: Any, block: bool = True, timeout: float | None = None) -> Any:
+def _get(run: Run, get: Any, items: Any, block: bool = True, timeout: float | None = None) -> Any:
     seconds = 0 if not block else math.inf if timeout is None else timeout
     attempt_for(run, seconds, items.qsize, items.qsize, Kind.TIMEOUT)
     return get(items, False)
 
 
-def _serve(run: "ChoosingRun", serve: Any, *args: Any, **options: Any) -> Any:
+def _serve(run: Run, serve: Any, *args: Any, **options: Any) -> Any:
     """A thread that serves a socket is the outside world, and runs freely from here on."""
     if here.thread is not None:
         run.real.note_sockets()
@@ -306,7 +303,7 @@ def _serve(run: "ChoosingRun", serve: Any, *args: Any, **options: Any) -> Any:
     return serve(*args, **options)
 
 
-def _open(run: "ChoosingRun", open: Any, /, *args: Any, **options: Any) -> Any:
+def _open(run: Run, open: Any, /, *args: Any, **options: Any) -> Any:
     if here.thread is not None and not _is_importing(sys._getframe()):
         here.thread.opens_a_file()
     return open(*args, **options)
@@ -317,7 +314,7 @@ def _is_importing(frame: FrameType) -> bool:
     return any(each.f_code.co_name == "_find_and_load" for each in frames_from(frame))
 
 
-def _receive(run: "ChoosingRun", receive: Any, sock: socket.socket, *args: Any) -> Any:
+def _receive(run: Run, receive: Any, sock: socket.socket, *args: Any) -> Any:
     """Stop once the answer to a request is in, so that the socket's timeout, or a fault, can come before it is read."""
     if (thread := here.thread) is not None and thread.has_sent and (seconds := sock.gettimeout()) != 0:
         thread.has_sent = False
