@@ -50,6 +50,8 @@ class Timers:
         if not self._varies or kind is Kind.DEADLINE:
             return timer(Kind.DEADLINE)
         frames = list(running_frames())
+        if any(frame.f_globals.get("__name__") == "trio._subprocess" for frame in frames):
+            return timer(Kind.DEADLINE)  # Trio gives a cancelled process time to end, which has to be real
         if any(frame.f_code is trio.sleep_until.__code__ for frame in frames):
             kind = Kind.SLEEP
         setter, place = setter_of(frames)

@@ -266,7 +266,7 @@ BUGS = [
         """            if found is not None:
 """,
         TURN,
-        "teardown is called clean, and SessionStopped is not stored",
+        "runs, and the journal does not say that it started",
     ),
     Bug(
         "submit() returns before the input is stored",

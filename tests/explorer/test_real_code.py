@@ -522,3 +522,12 @@ def test_threads_can_switch_between_the_files_of_one_line(tmp_path):
         assert path.read_text() == "2", "an update is lost"
 
     assert "an update is lost" in str(failure(check, scenario))
+
+
+def test_a_process_that_is_cancelled_gets_real_time_to_end():
+    async def scenario():
+        async with trio.open_nursery() as nursery:
+            await nursery.start(trio.run_process, ["sleep", "60"])
+            nursery.cancel_scope.cancel()
+
+    assert check(scenario).not_tried[0] == "the timing of real processes"  # Trio warns if its 5 s pass
