@@ -1,4 +1,4 @@
-"""All that the explorer uses of Trio's private names. tests/explorer/test_canary.py fails if one of them changes."""
+"""How the explorer reaches into Trio's scheduler, by private names. tests/explorer fails if one of them changes."""
 
 import ctypes
 import random
