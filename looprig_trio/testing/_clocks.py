@@ -7,12 +7,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from functools import partial
+from types import BuiltinMethodType, FrameType
 from typing import Any
 
 from ._patching import CALLER, Patch, Run, here, replaced
+from ._references import globals_with, referrers, replaced_in
 from ._story import UNIX_TIME_AT_START
-from ._tasks import Kind, Place, in_own_code, is_users, name_of, package_of
+from ._tasks import Kind, Place, in_own_code, name_of, package_of
 from ._threads import wait
 
 MONOTONIC_AT_START = 2.0**16  # not 0, which programs use for "long ago"
@@ -42,6 +44,8 @@ class Clocks:
 
 
 def _now(run: Run, reader: FrameType, *, of_day: bool) -> float:
+    if reader.f_code.co_name == "__init__" and not in_own_code(reader):  # such as a dataclass's, for a default
+        reader = reader.f_back or reader
     is_the_test = not run.varies or name_of(here.thread or run.stepping or run.main) == run.main.name
     if in_own_code(reader) and run.options.every_await and not is_the_test:
         run.could_not_try(f"other readings of the clock at {Place(reader.f_code, reader.f_lineno)}")
@@ -73,6 +77,7 @@ _OF_TIME = [
     Patch(time, "sleep", _sleep),
     *(Patch(time, name + unit, _read) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
 ]
+_OF_DATETIME = "now", "utcnow"
 
 
 def _of_datetime(name: str) -> Any:
@@ -89,24 +94,23 @@ def _of_datetime(name: str) -> Any:
     return classmethod(now)
 
 
-def _imported_names(functions: dict[int, Any]) -> Iterator[tuple[object, str, Any]]:
-    """Each place where a module has done `from time import ...`, with the function to put there."""
-    for name, module in list(sys.modules.items()):
-        if name in ("time", "queue", "threading") or (is_users(name) and not name.startswith("_pytest")):
-            for key, value in list(getattr(module, "__dict__", {}).items()):
-                if id(value) in functions:
-                    yield module, key, functions[id(value)]
-
-
 @contextmanager
-def virtual() -> Iterator[None]:
-    """Replace the clocks for an exploration. Afterwards `random` goes on where it was."""
-    functions = {id(getattr(time, patch.name)): patch.function() for patch in _OF_TIME}
+def virtual(*, everywhere: bool) -> Iterator[None]:
+    """Replace the clocks for an exploration: in the globals of modules, or `everywhere` that they are stored.
+
+    Afterwards `random` goes on where it was.
+    """
+    find = referrers if everywhere else globals_with
+    clocks = [getattr(time, patch.name) for patch in _OF_TIME]
+    makers: list[Callable[[], object]] = [patch.function for patch in _OF_TIME]
+    for each in referrers(datetime.datetime) if everywhere else ():  # each stored `now` is an object of its own
+        if type(each) is BuiltinMethodType and each.__name__ in _OF_DATETIME:
+            clocks.append(each)
+            makers.append(partial(getattr, datetime.datetime, each.__name__))
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        for module, name, function in list(_imported_names(functions)):
-            stack.enter_context(replaced(module, name, function))
-        for name in "now", "utcnow":
+        for name in _OF_DATETIME:
             stack.enter_context(replaced(datetime.datetime, name, _of_datetime(name)))
+        stack.enter_context(replaced_in(find(*clocks), clocks, makers))
         stack.enter_context(replaced(os, "urandom", Patch(os, "urandom", _urandom).function()))
         yield

@@ -167,7 +167,7 @@ class Explorer:
 
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
-        with in_charge(lambda: self._run), taking_real_code():
+        with in_charge(lambda: self._run), taking_real_code(every_await=self._options.every_await):
             try:
                 yield
             finally:

@@ -4,17 +4,21 @@ The run waits for them before it chooses, so that its choices are the same each 
 is held back, as a query does on a row lock. So while anything else can move, the run's patience is short.
 """
 
+import asyncio
 import enum
 import math
 import os
+import queue
 import select
 import socket
 import stat
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from time import monotonic
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -23,8 +27,8 @@ from trio.lowlevel import Task
 
 from .._jobs.jobs import current_job
 from ._internals import SocketType, times_yielded
-from ._patching import Patch, Run, callers_context, here
-from ._tasks import Wait, current_process, frames_of
+from ._patching import CALLER, Patch, Run, callers_context, here
+from ._tasks import Wait, current_process, frames_from, frames_of, in_own_code
 
 LONGEST_WAIT = 10
 POLL_SECONDS = 0.0005
@@ -32,7 +36,9 @@ PATIENCE = 0.1
 _PATIENCE_WITH_THREADS = 1  # long, so that a busy machine does not make a thread look blocked
 _LONGEST_POLL = 1  # a deadline that is further off is not taken for a look at whether a process has ended
 
+_OUTSIDERS = "the timing of threads that are not the run's"
 _WAITS_FOR_IO = frozenset({"wait_readable", "wait_writable"})
+_WAITS_FOR_WORK = frozenset({"wait", "run_forever"})
 
 
 class Else(enum.Enum):
@@ -50,6 +56,7 @@ class RealWaits:
 
     def __init__(self, could_not_try: Callable[[str], None], own_threads: Callable[[], Iterable[object]]) -> None:
         self._could_not_try, self._own_threads = could_not_try, own_threads
+        self._loops_thread = threading.current_thread()
         self._began: dict[Hashable, float] = {}
         self._at_rest_since: float | None = None
         self.has_sent: WeakSet[socket.socket] = WeakSet()
@@ -63,14 +70,23 @@ class RealWaits:
     def note_sockets(self) -> None:
         self.note("the timing of real sockets and pipes")
 
+    def note_processes(self) -> None:
+        self.note("the timing of real processes")
+
     def note(self, what: str) -> None:
         self.met = True
         self._could_not_try(what)
 
-    def has_outsiders(self) -> bool:
-        """Whether any thread runs that is not the run's, and might end one of its waits."""
-        others = set(threading.enumerate()) - {threading.current_thread(), *self._own_threads()}
-        return any(not (each.name.startswith("Trio ") or type(each) is threading._DummyThread) for each in others)
+    def outsiders(self) -> list[threading.Thread]:
+        """The threads that are not the run's, and might end one of its waits."""
+        others = set(threading.enumerate()) - {self._loops_thread, *self._own_threads()}
+        return [each for each in others if not (each.name.startswith("Trio ") or type(each) is threading._DummyThread)]
+
+    def wakes(self, waits_for_it: Callable[[FrameType], bool]) -> None:
+        """Note whether the run gives work to an outsider, such as a worker that was started on import."""
+        stacks = (frames_from(sys._current_frames().get(each.ident or 0)) for each in self.outsiders())
+        if any(waits_for_it(frame) for stack in stacks for frame in stack):
+            self._could_not_try(_OUTSIDERS)
 
     def of_socket(self, fd: int) -> Wait:
         with suppress(OSError), socket.socket(fileno=os.dup(fd)) if inode_of_socket(fd) else nullcontext() as sock:
@@ -118,7 +134,7 @@ class RealWaits:
             return True
         if instead is Else.PASS_A_DEADLINE and rested < gap:
             if Wait.POSSIBLE in waits.values() and not self.met:
-                self._could_not_try("the timing of threads that are not the run's")
+                self._could_not_try(_OUTSIDERS)
             if min(certain, youngest(Wait.POSSIBLE)) < (LONGEST_WAIT if self.met else _PATIENCE_WITH_THREADS):
                 return True
             if gap <= _LONGEST_POLL and any(child.returncode is None for child in self.children):
@@ -188,12 +204,59 @@ async def _use_on_trio(run: Run, use: Any, sock: Any, wait: Any, *args: Any, **o
 
 
 def _spawn(run: Run, init: Any, child: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
-    run.real.note("the timing of real processes")
+    run.real.note_processes()
     init(child, *args, **options)
     run.real.children[child] = callers_context().get(current_job) is not None
 
 
+def _runs_a_process(run: Run, call: Any, *args: Any, **options: Any) -> Any:
+    run.real.note_processes()
+    return call(*args, **options)
+
+
+def _uses_a_socket(run: Run, call: Any, *args: Any, **options: Any) -> Any:
+    run.real.note_sockets()
+    return call(*args, **options)
+
+
+def _wake(run: Run, wake: Any, signal: object, *args: Any, **options: Any) -> Any:
+    """Before a condition is notified, or another thread's event loop is given a callback."""
+    if signal is not run.loop and getattr(signal, "_waiters", True):
+        run.real.wakes(lambda frame: frame.f_code.co_name in _WAITS_FOR_WORK and frame.f_locals.get("self") is signal)
+    return wake(signal, *args, **options)
+
+
+def _put(run: Run, put: Any, items: object, *args: Any, **options: Any) -> Any:
+    """A `SimpleQueue` does not show who waits for it, so any outsider counts whose own code calls a `get`."""
+    if in_own_code(sys._getframe(CALLER)):
+        run.real.wakes(lambda frame: in_own_code(frame) and "get" in frame.f_code.co_names)
+    return put(items, *args, **options)
+
+
+def _connect_in_c(run: Run, connect: Any, *args: Any, **options: Any) -> Any:
+    run.real.note_sockets()
+    result = connect(*args, **options)
+    connection = args[0] if result is None else result  # `connect` may be the connection's `__init__`
+    run.holdings.hold_socket(connection.fileno(), callers_context().get(current_process))
+    return result
+
+
+def patches_of_drivers() -> Iterator[Patch]:
+    """For PostgreSQL's blocking drivers, whose sockets are libpq's and not Python's, if they have been imported."""
+    if psycopg := sys.modules.get("psycopg"):
+        yield Patch(psycopg.Connection, "__init__", _connect_in_c)
+        yield Patch(psycopg.Connection, "wait", _uses_a_socket)
+    if psycopg2 := sys.modules.get("psycopg2"):
+        yield Patch(psycopg2, "_connect", _connect_in_c)
+        yield from (Patch(psycopg2.extensions.cursor, name, _uses_a_socket) for name in ("execute", "executemany"))
+
+
 PATCHES = [
+    *(Patch(os, name, _runs_a_process) for name in ("system", "fork", "posix_spawn", "posix_spawnp")),
+    Patch(socket.socket, "sendto", _uses_a_socket),
+    Patch(threading.Condition, "notify", _wake),
+    Patch(asyncio.BaseEventLoop, "call_soon_threadsafe", _wake),
+    *(Patch(queue.SimpleQueue, name, _put) for name in ("put", "put_nowait")),
     *(Patch(socket.socket, name, _connect) for name in ("connect", "connect_ex")),
     *(Patch(socket.socket, name, _send) for name in ("send", "sendall", "sendmsg")),
     Patch(socket.socket, "_real_close", _close),

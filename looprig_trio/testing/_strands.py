@@ -251,11 +251,7 @@ class RunWithStrands(ScenarioRun):
         for strand in self.living_strands():
             if (wait := strand.real_wait) is not None:
                 waits[strand, strand.steps] = wait
-        if (
-            Wait.POSSIBLE in waits.values()
-            and not (self.loop and self.loop.has_sockets)
-            and not self.real.has_outsiders()
-        ):
+        if Wait.POSSIBLE in waits.values() and not (self.loop and self.loop.has_sockets) and not self.real.outsiders():
             return {key: wait for key, wait in waits.items() if wait is not Wait.POSSIBLE}
         return waits
 

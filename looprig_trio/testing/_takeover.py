@@ -29,8 +29,12 @@ _PATCHES = [
 
 
 @contextmanager
-def taking_real_code() -> Iterator[None]:
-    with applied(_PATCHES), _clocks.virtual(), warnings.catch_warnings():
+def taking_real_code(*, every_await: bool) -> Iterator[None]:
+    with (
+        applied([*_PATCHES, *_real.patches_of_drivers()]),
+        _clocks.virtual(everywhere=every_await),
+        warnings.catch_warnings(),
+    ):
         # A process that is killed closes nothing, and never starts what it was about to.
         warnings.simplefilter("ignore", ResourceWarning)
         warnings.filterwarnings("ignore", "coroutine .* was never awaited")

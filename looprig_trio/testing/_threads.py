@@ -210,7 +210,7 @@ def wait(run: Run, until: Callable[[], object], seconds: float, kind: Kind = Kin
             if run.options.every_await and any(in_own_code(frame) for each in ready for frame in each.frames()):
                 run.could_not_try(f"the order of threads while the loop is blocked{at(users_place(running_frames()))}")
             min(ready, key=lambda thread: thread.steps).step()
-        elif monotonic() < patience_ends and (any(each.away for each in threads) or run.real.has_outsiders()):
+        elif monotonic() < patience_ends and (any(each.away for each in threads) or run.real.outsiders()):
             sleep(POLL_SECONDS)
         elif (soonest := min([deadline, *(each.alarm.deadline for each in threads if each.alarm)])) < math.inf:
             run.pass_time(soonest)
@@ -242,7 +242,7 @@ def attempt_for(
 def _start(run: Run, start: Callable[..., None], thread: threading.Thread) -> None:
     caller = sys._getframe(CALLER).f_globals.get("__name__", "")
     if caller.startswith(("multiprocessing", "concurrent.futures.process")):
-        run.real.note("the timing of real processes")
+        run.real.note_processes()
     elif thread.ident is None and not thread.name.startswith("looprig-"):  # the runtime's own wait for signals
         strand, work = TurnTakingThread(run, thread), thread.run
         thread.run, thread.daemon = lambda: strand.main(work), True  # type: ignore[method-assign]
