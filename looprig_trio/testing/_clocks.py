@@ -1,14 +1,14 @@
 """Time and chance inside a run: the clocks of `time` and `datetime` follow the run's, and random values its seed."""
 
-import datetime
 import os
 import random
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime, tzinfo
 from functools import partial
-from types import BuiltinMethodType, FrameType
+from types import BuiltinMethodType, FrameType, SimpleNamespace
 from typing import Any
 
 from ._patching import CALLER, Patch, Run, here, replaced
@@ -73,22 +73,33 @@ def _urandom(run: Run, real: Callable[[int], bytes], size: int) -> bytes:
     return run.clocks.ids.randbytes(size) if package_of(sys._getframe(CALLER)) == "uuid" else real(size)
 
 
+def _convert(run: Run, real: Callable[..., Any], seconds: float | None = None) -> Any:
+    return real(_now(run, sys._getframe(CALLER), of_day=True) if seconds is None else seconds)
+
+
+def _format(run: Run, real: Callable[..., str], pattern: str, *moment: object) -> str:
+    return real(pattern, *(moment or [time.localtime(_now(run, sys._getframe(CALLER), of_day=True))]))
+
+
+_TIME = SimpleNamespace(**vars(time))  # as it is on import, so that a test's own stand-in for a clock is left alone
 _OF_TIME = [
-    Patch(time, "sleep", _sleep),
-    *(Patch(time, name + unit, _read) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
+    Patch(_TIME, "sleep", _sleep),
+    *(Patch(_TIME, name + unit, _read) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
+    *(Patch(_TIME, name, _convert) for name in ("gmtime", "localtime", "ctime")),
+    Patch(_TIME, "strftime", _format),
 ]
 _OF_DATETIME = "now", "utcnow"
 
 
 def _of_datetime(name: str) -> Any:
-    real = vars(datetime.datetime)[name]
+    real = vars(datetime)[name]
 
-    def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+    def now(cls: type[datetime], tz: tzinfo | None = None) -> Any:
         if (run := here.run) is None:
             return real(cls) if tz is None else real(cls, tz)
         seconds = _now(run, sys._getframe(1), of_day=True)
         if name == "utcnow":
-            return cls.fromtimestamp(seconds, datetime.UTC).replace(tzinfo=None)
+            return cls.fromtimestamp(seconds, UTC).replace(tzinfo=None)
         return cls.fromtimestamp(seconds, tz)
 
     return classmethod(now)
@@ -101,16 +112,16 @@ def virtual(*, everywhere: bool) -> Iterator[None]:
     Afterwards `random` goes on where it was.
     """
     find = referrers if everywhere else globals_with
-    clocks = [getattr(time, patch.name) for patch in _OF_TIME]
+    clocks = [getattr(_TIME, patch.name) for patch in _OF_TIME]
     makers: list[Callable[[], object]] = [patch.function for patch in _OF_TIME]
-    for each in referrers(datetime.datetime) if everywhere else ():  # each stored `now` is an object of its own
+    for each in referrers(datetime) if everywhere else ():  # each stored `now` is an object of its own
         if type(each) is BuiltinMethodType and each.__name__ in _OF_DATETIME:
             clocks.append(each)
-            makers.append(partial(getattr, datetime.datetime, each.__name__))
+            makers.append(partial(getattr, datetime, each.__name__))
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         for name in _OF_DATETIME:
-            stack.enter_context(replaced(datetime.datetime, name, _of_datetime(name)))
+            stack.enter_context(replaced(datetime, name, _of_datetime(name)))
         stack.enter_context(replaced_in(find(*clocks), clocks, makers))
         stack.enter_context(replaced(os, "urandom", Patch(os, "urandom", _urandom).function()))
         yield

@@ -69,9 +69,9 @@ class Holdings:
 
     def hold_socket(self, fd: int, process: object) -> None:
         if process is not None and (inode := inode_of_socket(fd)) is not None:
-            self.held[fd, inode] = process, partial(self._hang_up, fd, inode)
+            self.held[fd, inode] = process, partial(self.hang_up, fd, inode)
 
-    def _hang_up(self, fd: int, inode: int) -> None:
+    def hang_up(self, fd: int, inode: int) -> None:
         if inode_of_socket(fd) == inode:  # or the number has gone to another
             with socket.socket(fileno=os.dup(fd)) as sock:
                 self._real.hang_up(sock)

@@ -31,6 +31,7 @@ class Run(Protocol):
     sqlite: Any
     clocks: Any
     loop: Any
+    trio_token: Any
     asked_for_asyncio: list[RuntimeError]
     batches: int
     varies: bool

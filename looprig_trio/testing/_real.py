@@ -4,21 +4,17 @@ The run waits for them before it chooses, so that its choices are the same each 
 is held back, as a query does on a row lock. So while anything else can move, the run's patience is short.
 """
 
-import asyncio
 import enum
 import math
 import os
-import queue
 import select
 import socket
 import stat
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from time import monotonic
-from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -27,8 +23,8 @@ from trio.lowlevel import Task
 
 from .._jobs.jobs import current_job
 from ._internals import SocketType, times_yielded
-from ._patching import CALLER, Patch, Run, callers_context, here
-from ._tasks import Wait, current_process, frames_from, frames_of, in_own_code
+from ._patching import Patch, Run, callers_context, here
+from ._tasks import Wait, current_process, frames_of
 
 LONGEST_WAIT = 10
 POLL_SECONDS = 0.0005
@@ -38,7 +34,6 @@ _LONGEST_POLL = 1  # a deadline that is further off is not taken for a look at w
 
 _OUTSIDERS = "the timing of threads that are not the run's"
 _WAITS_FOR_IO = frozenset({"wait_readable", "wait_writable"})
-_WAITS_FOR_WORK = frozenset({"wait", "run_forever"})
 
 
 class Else(enum.Enum):
@@ -50,9 +45,12 @@ class Else(enum.Enum):
 
 
 class RealWaits:
-    """Decides how long one run waits in real time. `met` says that it has met anything whose timing is real."""
+    """Decides how long one run waits in real time.
 
-    met = False
+    It has `met` something whose timing is real, and `gave_work` to a thread that is not its own.
+    """
+
+    met = gave_work = False
 
     def __init__(self, could_not_try: Callable[[str], None], own_threads: Callable[[], Iterable[object]]) -> None:
         self._could_not_try, self._own_threads = could_not_try, own_threads
@@ -82,11 +80,9 @@ class RealWaits:
         others = set(threading.enumerate()) - {self._loops_thread, *self._own_threads()}
         return [each for each in others if not (each.name.startswith("Trio ") or type(each) is threading._DummyThread)]
 
-    def wakes(self, waits_for_it: Callable[[FrameType], bool]) -> None:
-        """Note whether the run gives work to an outsider, such as a worker that was started on import."""
-        stacks = (frames_from(sys._current_frames().get(each.ident or 0)) for each in self.outsiders())
-        if any(waits_for_it(frame) for stack in stacks for frame in stack):
-            self._could_not_try(_OUTSIDERS)
+    def gives_work(self) -> None:
+        self.gave_work = True
+        self.note(_OUTSIDERS)
 
     def of_socket(self, fd: int) -> Wait:
         with suppress(OSError), socket.socket(fileno=os.dup(fd)) if inode_of_socket(fd) else nullcontext() as sock:
@@ -219,44 +215,9 @@ def _uses_a_socket(run: Run, call: Any, *args: Any, **options: Any) -> Any:
     return call(*args, **options)
 
 
-def _wake(run: Run, wake: Any, signal: object, *args: Any, **options: Any) -> Any:
-    """Before a condition is notified, or another thread's event loop is given a callback."""
-    if signal is not run.loop and getattr(signal, "_waiters", True):
-        run.real.wakes(lambda frame: frame.f_code.co_name in _WAITS_FOR_WORK and frame.f_locals.get("self") is signal)
-    return wake(signal, *args, **options)
-
-
-def _put(run: Run, put: Any, items: object, *args: Any, **options: Any) -> Any:
-    """A `SimpleQueue` does not show who waits for it, so any outsider counts whose own code calls a `get`."""
-    if in_own_code(sys._getframe(CALLER)):
-        run.real.wakes(lambda frame: in_own_code(frame) and "get" in frame.f_code.co_names)
-    return put(items, *args, **options)
-
-
-def _connect_in_c(run: Run, connect: Any, *args: Any, **options: Any) -> Any:
-    run.real.note_sockets()
-    result = connect(*args, **options)
-    connection = args[0] if result is None else result  # `connect` may be the connection's `__init__`
-    run.holdings.hold_socket(connection.fileno(), callers_context().get(current_process))
-    return result
-
-
-def patches_of_drivers() -> Iterator[Patch]:
-    """For PostgreSQL's blocking drivers, whose sockets are libpq's and not Python's, if they have been imported."""
-    if psycopg := sys.modules.get("psycopg"):
-        yield Patch(psycopg.Connection, "__init__", _connect_in_c)
-        yield Patch(psycopg.Connection, "wait", _uses_a_socket)
-    if psycopg2 := sys.modules.get("psycopg2"):
-        yield Patch(psycopg2, "_connect", _connect_in_c)
-        yield from (Patch(psycopg2.extensions.cursor, name, _uses_a_socket) for name in ("execute", "executemany"))
-
-
 PATCHES = [
     *(Patch(os, name, _runs_a_process) for name in ("system", "fork", "posix_spawn", "posix_spawnp")),
     Patch(socket.socket, "sendto", _uses_a_socket),
-    Patch(threading.Condition, "notify", _wake),
-    Patch(asyncio.BaseEventLoop, "call_soon_threadsafe", _wake),
-    *(Patch(queue.SimpleQueue, name, _put) for name in ("put", "put_nowait")),
     *(Patch(socket.socket, name, _connect) for name in ("connect", "connect_ex")),
     *(Patch(socket.socket, name, _send) for name in ("send", "sendall", "sendmsg")),
     Patch(socket.socket, "_real_close", _close),

@@ -58,6 +58,7 @@ class RunWithStrands(ScenarioRun):
     """
 
     context: Context  # that of the outside world
+    trio_token: trio.lowlevel.TrioToken
     varies = True
     outside_calls = 0  # that have yet to end
 
@@ -82,7 +83,7 @@ class RunWithStrands(ScenarioRun):
 
     def execute(self, scenario: Scenario) -> None:
         async def play() -> None:
-            here.run, self.context = self, copy_context()
+            here.run, self.context, self.trio_token = self, copy_context(), trio.lowlevel.current_trio_token()
             if self.loop is None:
                 await scenario()
             else:

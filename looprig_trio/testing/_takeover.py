@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from . import _clocks, _holdings, _real, _sqlite, _threads
+from . import _clocks, _holdings, _outsiders, _postgres, _real, _sqlite, _threads
 from ._asyncio import asks_for_a_loop
 from ._patching import Patch, Run, applied
 from ._tasks import own_packages
@@ -20,6 +20,7 @@ def _log_unless_over(run: Run, log: Callable[..., None], *args: object) -> None:
 _PATCHES = [
     *_threads.PATCHES,
     *_real.PATCHES,
+    *_outsiders.PATCHES,
     *_holdings.PATCHES,
     *_sqlite.PATCHES,
     *(Patch(module, "get_running_loop", asks_for_a_loop) for module in (asyncio, asyncio.events)),
@@ -31,7 +32,7 @@ _PATCHES = [
 @contextmanager
 def taking_real_code(*, every_await: bool) -> Iterator[None]:
     with (
-        applied([*_PATCHES, *_real.patches_of_drivers()]),
+        applied([*_PATCHES, *_postgres.patches()]),
         _clocks.virtual(everywhere=every_await),
         warnings.catch_warnings(),
     ):

@@ -27,6 +27,8 @@ _MACHINERY = frozenset(
         "holdings",
         "internals",
         "outside",
+        "outsiders",
+        "postgres",
         "sqlite",
         "patching",
         "real",

@@ -94,7 +94,8 @@ class TurnTakingThread(Strand):
     def real_wait(self) -> Wait | None:
         if self.away:
             return Wait.CERTAIN
-        return None if self.is_ready or self.is_idle or self.alarm else Wait.POSSIBLE
+        ends_by_itself = self.alarm is not None and (self.alarm.kind is Kind.SLEEP or not self._run.real.gave_work)
+        return None if self.is_ready or self.is_idle or ends_by_itself else Wait.POSSIBLE
 
     def frames(self) -> list[FrameType]:
         return list(frames_from(sys._current_frames().get(self.thread.ident or 0)))
@@ -109,9 +110,10 @@ class TurnTakingThread(Strand):
         """See whether a thread that is away has stopped, and have it do its errands."""
         if self.away and _acquire_for_real(self._stopped, True, seconds):
             self.away = False
-            for fd, _ in open_sockets() - self._sockets:  # a library may have opened one in C, as psycopg does
+            for fd, inode in open_sockets() - self._sockets:  # a library may have opened one in C
                 self._run.real.note_sockets()
-                self._run.holdings.hold_socket(fd, self.context.get(current_process))
+                if (fd, inode) not in self._run.holdings.held:
+                    self._run.holdings.hold_socket(fd, self.context.get(current_process))
             if self.is_done and self._until is None:
                 with for_real():
                     self.thread.join(LONGEST_WAIT)  # so that `is_alive` does not depend on real time
@@ -206,11 +208,12 @@ def wait(run: Run, until: Callable[[], object], seconds: float, kind: Kind = Kin
             thread.look()
         if until():
             return
+        may_be_outside = run.real.gave_work or (not any(each.alarm for each in threads) and run.real.outsiders())
         if ready := [thread for thread in threads if thread.is_ready]:
             if run.options.every_await and any(in_own_code(frame) for each in ready for frame in each.frames()):
                 run.could_not_try(f"the order of threads while the loop is blocked{at(users_place(running_frames()))}")
             min(ready, key=lambda thread: thread.steps).step()
-        elif monotonic() < patience_ends and (any(each.away for each in threads) or run.real.outsiders()):
+        elif monotonic() < patience_ends and (any(each.away for each in threads) or may_be_outside):
             sleep(POLL_SECONDS)
         elif (soonest := min([deadline, *(each.alarm.deadline for each in threads if each.alarm)])) < math.inf:
             run.pass_time(soonest)
@@ -224,7 +227,9 @@ def wait(run: Run, until: Callable[[], object], seconds: float, kind: Kind = Kin
 
 def _patience(run: Run, seconds: float, kind: Kind) -> float:
     """How long the event loop's thread really waits for threads that are not under the run's control."""
-    return LONGEST_WAIT if seconds == math.inf else PATIENCE if kind is Kind.SLEEP else run.real.patience
+    if kind is Kind.SLEEP:
+        return PATIENCE
+    return LONGEST_WAIT if seconds == math.inf or run.real.gave_work else run.real.patience
 
 
 def attempt_for(
