@@ -2,7 +2,6 @@
 
 import asyncio
 import queue
-import sys
 import threading
 from contextlib import suppress
 from types import FrameType
@@ -11,7 +10,7 @@ from typing import Any
 from trio.lowlevel import TrioToken
 
 from ._patching import Patch, Run
-from ._tasks import frames_from, package_of, running_frames
+from ._tasks import frames_of_thread, package_of, running_frames
 
 
 def _uses(frame: FrameType, thing: object) -> bool:
@@ -27,7 +26,7 @@ def _uses(frame: FrameType, thing: object) -> bool:
 def _signal(run: Run, signal: Any, thing: object, /, *args: Any, **options: Any) -> Any:
     """Before a queue, a condition or an event loop is given something. Log records do not count as work."""
     if thing is not run.loop and not run.real.gave_work and (outsiders := run.real.outsiders()):
-        frames = (frame for each in outsiders for frame in frames_from(sys._current_frames().get(each.ident or 0)))
+        frames = (frame for each in outsiders for frame in frames_of_thread(each))
         if any(_uses(frame, thing) for frame in frames) and "logging" not in map(package_of, running_frames()):
             run.real.gives_work()
     return signal(thing, *args, **options)

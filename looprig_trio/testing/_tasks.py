@@ -4,6 +4,7 @@ import enum
 import linecache
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
 from functools import lru_cache
@@ -256,6 +257,10 @@ def frames_of(task: Runner) -> list[FrameType]:
 def running_frames() -> Iterator[FrameType]:
     """The stack of the running task or thread, innermost first, without the frames that serve the explorer itself."""
     return frames_from(sys._getframe(1))
+
+
+def frames_of_thread(thread: threading.Thread) -> Iterator[FrameType]:
+    return frames_from(sys._current_frames().get(thread.ident or 0))
 
 
 def is_machinery(frame: FrameType) -> bool:

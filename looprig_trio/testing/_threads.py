@@ -35,6 +35,7 @@ from ._tasks import (
     at,
     current_process,
     frames_from,
+    frames_of_thread,
     in_own_code,
     package_of,
     running_frames,
@@ -98,7 +99,7 @@ class TurnTakingThread(Strand):
         return None if self.is_ready or self.is_idle or ends_by_itself else Wait.POSSIBLE
 
     def frames(self) -> list[FrameType]:
-        return list(frames_from(sys._current_frames().get(self.thread.ident or 0)))
+        return list(frames_of_thread(self.thread))
 
     def step(self) -> None:
         self.steps += 1
@@ -208,12 +209,11 @@ def wait(run: Run, until: Callable[[], object], seconds: float, kind: Kind = Kin
             thread.look()
         if until():
             return
-        may_be_outside = run.real.gave_work or (not any(each.alarm for each in threads) and run.real.outsiders())
         if ready := [thread for thread in threads if thread.is_ready]:
             if run.options.every_await and any(in_own_code(frame) for each in ready for frame in each.frames()):
                 run.could_not_try(f"the order of threads while the loop is blocked{at(users_place(running_frames()))}")
             min(ready, key=lambda thread: thread.steps).step()
-        elif monotonic() < patience_ends and (any(each.away for each in threads) or may_be_outside):
+        elif monotonic() < patience_ends and _may_end_in_real_time(run, threads):
             sleep(POLL_SECONDS)
         elif (soonest := min([deadline, *(each.alarm.deadline for each in threads if each.alarm)])) < math.inf:
             run.pass_time(soonest)
@@ -223,6 +223,13 @@ def wait(run: Run, until: Callable[[], object], seconds: float, kind: Kind = Kin
             break
     run.fail("deadlock", f"deadlock: the event loop is blocked for good{at(users_place(running_frames()))}")
     raise Abandoned
+
+
+def _may_end_in_real_time(run: Run, threads: list[TurnTakingThread]) -> bool:
+    """Whether a thread that is not under the run's control may end the event loop's wait."""
+    if run.real.gave_work or any(each.away for each in threads):
+        return True
+    return not any(each.alarm for each in threads) and bool(run.real.outsiders())
 
 
 def _patience(run: Run, seconds: float, kind: Kind) -> float:
