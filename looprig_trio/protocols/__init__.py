@@ -9,7 +9,7 @@ from ._instrument import Instrument, ModelAttempt, StepAttempt, ToolAttempt, Tur
 from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
 from ._reply import Approval
 from ._report import StepReport
-from ._store import Entry, Lease, Mail, Notifications, SessionRow, Setback, Store, Summary
+from ._store import Entry, Lease, Mail, Notifications, Query, SessionRow, Setback, Store, Summary
 from ._tool import Deferred, LoopContext, Tool, ToolContext, Toolset
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "ModelRequest",
     "ModelResponse",
     "Notifications",
+    "Query",
     "SessionRow",
     "Setback",
     "StepAttempt",

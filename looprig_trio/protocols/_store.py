@@ -92,6 +92,32 @@ class SessionRow:
     entries: Mapping[str, Entry] = attrs.field(factory=dict, hash=False)
 
 
+@attrs.frozen(kw_only=True)
+class Query:
+    """A page of sessions to find. All that is given must hold."""
+
+    limit: int
+    prefix: str = ""
+    """What the id starts with. It is literal text, with no wildcards."""
+    rigs: tuple[str | None, ...] = ()
+    """The session's rig is one of these, where `None` stands for no rig. If there are none, any will do."""
+    state: str | None = None
+    tags: tuple[str, ...] = ()
+    """It has an entry with each of these tags."""
+    without: tuple[str, ...] = ()
+    """It has no entry with any of these tags."""
+    unfinished: bool = False
+    """It has a due time, or mail, or the state `waiting_on_gate` or `waiting_on_result`."""
+    due_by: float | None = None
+    """It has no live lease, has mail or is due by this time, and has no setback that lasts past it."""
+    newest_first: bool = False
+    """Order by `(updated_at, id)` descending, in place of `id` ascending. Ids compare in code point order."""
+    after: str = ""
+    """The last id of the page before."""
+    after_time: float | None = None
+    """With `newest_first`, that row's `updated_at`. `None` asks for the first page, whatever `after` is."""
+
+
 @runtime_checkable
 class Store(Protocol):
     """Keeps sessions: their journals, summaries, leases, blobs, inboxes and snapshots.
@@ -105,7 +131,7 @@ class Store(Protocol):
     A lease is *current* until it is released or another is acquired, and *live* while it is current and
     less than `ttl` seconds past its last renewal, by the store's clock. Writes need a current lease, checked
     by epoch and holder in their own transaction, and otherwise raise `LeaseLostError`. A session with no
-    records is not seen by `describe` or `list_sessions`.
+    records is not seen by `describe`, or by any search.
 
     An inbox holds commands for whoever owns its session. Its positions are above 0, only grow, are never reused, and
     may have gaps. Once a position can be read, no lower one appears. So a journal can record the last that was applied.
@@ -149,6 +175,15 @@ class Store(Protocol):
         With `due_by`, only those that have no live lease, and that have mail or are due by that time. The other
         sessions add nothing to the cost of that.
         """
+
+    async def find_sessions(self, query: Query) -> Sequence[SessionRow]:
+        """Return the first `limit` rows that match, each once, with their `entries`.
+
+        A page with one filter costs about the same however many sessions there are.
+        """
+
+    async def unfinished_rigs(self) -> Sequence[str]:
+        """Return the sorted names of the rigs that have a session which `Query.unfinished` finds."""
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
         """Keep each blob under its digest, for this session. One that is already there is left alone."""

@@ -13,12 +13,13 @@ from typing import Any
 import trio
 
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
-from ..protocols._store import Entry, Lease, Mail, Notifications, SessionRow, Setback, Summary
+from ..protocols._store import Entry, Lease, Mail, Notifications, Query, SessionRow, Setback, Summary
 from . import _migrations as migrations
+from . import _search as search
 from ._bounds import PAGE_BYTES
 from ._deadline import current_deadline
 from ._detail import Detail
-from ._jobs import DELETING, RENEWAL_PIECE, Kind, Query, TryAgain, Verdict, Write, Writes, call_to_write, locked
+from ._jobs import DELETING, RENEWAL_PIECE, Kind, Select, TryAgain, Verdict, Write, Writes, call_to_write, locked
 from ._retries import DatabaseRetries
 from ._workers import Call, Workers
 
@@ -63,13 +64,13 @@ class DatabaseStore(abc.ABC):
     def __init__(self, name: str, where: str, *, create: bool) -> None:
         self._name, self._where, self._create = name, where, create
         self._opens = 0
-        self._workers: tuple[Workers[Writes], Workers[Query]] | None = None
+        self._workers: tuple[Workers[Writes], Workers[Select]] | None = None
         self._nonces: dict[tuple[str, str], int] = {}
         self.version_found = 0
         """The version that the tables had when the store was last opened, or 0 if there were none."""
 
     @abc.abstractmethod
-    def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
+    def _start(self) -> tuple[Workers[Writes], Workers[Select]]:
         """Start the threads that write and those that read."""
 
     @abc.abstractmethod
@@ -169,17 +170,16 @@ class DatabaseStore(abc.ABC):
     async def list_sessions(
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
-        where = "id > :after"
-        if due_by is not None:
-            # `|| ''` keeps the planner from the index of ids, by which it would visit every session.
-            due = """
-                SELECT id FROM looprig_sessions WHERE due <= :due_by AND id || '' > :after
-                UNION ALL SELECT session_id FROM looprig_inbox WHERE session_id > :after"""
-            where = f"{self._ID_IS_AMONG.format(due)} AND NOT ({self._LIVE}) AND coalesce(retry_at <= :due_by, true)"
-        if state is not None:
-            where += " AND state = :state"
-        limit = min(limit, _MAX_INTEGER)
-        return await self._rows(where, entries=True, after=after, limit=limit, state=state, due_by=due_by)
+        return await self.find_sessions(Query(after=after, limit=limit, state=state, due_by=due_by))
+
+    async def find_sessions(self, query: Query) -> Sequence[SessionRow]:
+        where, params = search.conditions(query, self._ID_IS_AMONG, self._LIVE)
+        order = "updated_at DESC, id DESC" if query.newest_first else "id"
+        return await self._rows(where, order, entries=True, limit=min(query.limit, _MAX_INTEGER), **params)
+
+    async def unfinished_rigs(self) -> Sequence[str]:
+        sql = f"SELECT DISTINCT rig FROM looprig_sessions WHERE rig IS NOT NULL AND {search.UNFINISHED}"
+        return sorted(rig for (rig,) in await self._select(sql))
 
     async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
         verdict = await self._write_one(Write("post", session_id, command_id=id, data=(data,), urgent=urgent))
@@ -284,7 +284,7 @@ class DatabaseStore(abc.ABC):
             if deadline is not None:
                 deadline.scope.relative_deadline = deadline.seconds
 
-    async def _rows(self, condition: str, *, entries: bool, **params: Any) -> list[SessionRow]:
+    async def _rows(self, condition: str, order: str = "id", *, entries: bool, **params: Any) -> list[SessionRow]:
         """Select sessions and their entries in one statement, so that both are of one instant."""
         of_session = f"(SELECT {self._ENTRIES} FROM looprig_entries AS entry WHERE entry.session_id = id)"
         sql = f"""
@@ -292,12 +292,12 @@ class DatabaseStore(abc.ABC):
                 (SELECT 1 FROM looprig_inbox AS mail WHERE mail.session_id = id LIMIT 1), reason, retry_at, failures,
                 {of_session if entries else "NULL"}
             FROM looprig_sessions LEFT JOIN looprig_setbacks AS setback ON setback.session_id = id AND at_tip = tip
-            WHERE tip > 0 AND {condition} ORDER BY id LIMIT :limit"""
+            WHERE tip > 0 AND {condition} ORDER BY {order} LIMIT :limit"""
         return [_to_row(*row) for row in await self._select(sql, **params)]
 
     async def _select(self, sql: str, *, bulk: bool = False, **params: Any) -> list[Any]:
         share = 1 / _GROUP_LOOKUPS if params.get("limit") == 1 else 1
-        return await self._ask(self._running()[1], lambda: Call(Query(sql, params), share, bulk=bulk))
+        return await self._ask(self._running()[1], lambda: Call(Select(sql, params), share, bulk=bulk))
 
     async def _fenced(self, lease: Lease, kind: Kind, **fields: Any) -> Verdict:
         verdict = await self._write_one(Write(kind, lease.session_id, lease.holder, lease.epoch, **fields))
@@ -324,7 +324,7 @@ class DatabaseStore(abc.ABC):
                 error.uncertain |= retries.uncertain
                 raise
 
-    def _running(self) -> tuple[Workers[Writes], Workers[Query]]:
+    def _running(self) -> tuple[Workers[Writes], Workers[Select]]:
         if self._workers is None:
             raise StoreError(f"{self._name} is not open: use it inside its runtime's `async with` block")
         return self._workers

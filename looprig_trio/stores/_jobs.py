@@ -76,7 +76,7 @@ class Verdict(NamedTuple):
     detail: Any = None
 
 
-class Query(NamedTuple):
+class Select(NamedTuple):
     """A statement that only reads, whose parameters are written `:name`."""
 
     sql: str

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import heapq
 import itertools
+import math
 import operator
 from collections.abc import AsyncIterator, Mapping, Sequence
 
@@ -13,9 +14,10 @@ from trio.lowlevel import checkpoint
 
 from .._base.clock import wall_time
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
-from ..protocols._store import Entry, Lease, Mail, SessionRow, Setback, Summary
+from ..protocols._store import Entry, Lease, Mail, Query, SessionRow, Setback, Summary
 from ._bounds import PAGE_BYTES, inbox_has_room
 from ._listeners import Listeners, check_payload
+from ._search import WAITING
 
 
 @attrs.define
@@ -113,9 +115,16 @@ class MemoryStore:
         self, *, after: str, limit: int, state: str | None = None, due_by: float | None = None
     ) -> Sequence[SessionRow]:
         await self._begin()
-        found = self._journals if due_by is None else self._find_due(due_by)
-        ids = (id for id, each in found.items() if id > after and each.records and state in (None, each.summary.state))
-        return [self._row(id, found[id].entries) for id in heapq.nsmallest(limit, ids)]
+        return self._find(Query(after=after, limit=limit, state=state, due_by=due_by))
+
+    async def find_sessions(self, query: Query) -> Sequence[SessionRow]:
+        await self._begin()
+        return self._find(query)
+
+    async def unfinished_rigs(self) -> Sequence[str]:
+        await self._begin()
+        rigs = {journal.summary.rig for id, journal in self._journals.items() if self._is_unfinished(id)}
+        return sorted(rig for rig in rigs if rig is not None)
 
     async def put_blobs(self, lease: Lease, blobs: Mapping[str, bytes]) -> None:
         await self._begin()
@@ -213,6 +222,34 @@ class MemoryStore:
             del self._due[bisect.bisect_left(self._due, (old, session_id))]
         if new is not None:
             bisect.insort(self._due, (new, session_id))
+
+    def _find(self, query: Query) -> list[SessionRow]:
+        found = self._journals if query.due_by is None else self._find_due(query.due_by)
+        if query.newest_first:
+            last = (math.inf if query.after_time is None else query.after_time, query.after)
+            keys = ((journal.updated_at, id) for id, journal in found.items() if self._matches(id, query))
+            ids = [id for _, id in heapq.nlargest(query.limit, (key for key in keys if key < last))]
+        else:
+            ids = heapq.nsmallest(query.limit, (id for id in found if id > query.after and self._matches(id, query)))
+        return [self._row(id, found[id].entries) for id in ids]
+
+    def _matches(self, id: str, query: Query) -> bool:
+        journal = self._journals[id]
+        if query.tags or query.without:
+            tags = {entry.tag for entry in journal.entries.values()}
+            if not (tags.issuperset(query.tags) and tags.isdisjoint(query.without)):
+                return False
+        return (
+            bool(journal.records)
+            and id.startswith(query.prefix)
+            and query.state in (None, journal.summary.state)
+            and (not query.rigs or journal.summary.rig in query.rigs)
+            and (not query.unfinished or self._is_unfinished(id))
+        )
+
+    def _is_unfinished(self, id: str) -> bool:
+        summary = self._journals[id].summary
+        return summary.due is not None or summary.state in WAITING or id in self._inboxes
 
     def _find_due(self, by: float) -> dict[str, _Journal]:
         timed = self._due[: bisect.bisect_right(self._due, by, key=operator.itemgetter(0))]

@@ -10,7 +10,7 @@ import trio
 
 from . import _postgres_tables as tables
 from ._database import DatabaseStore
-from ._jobs import Query, Writes
+from ._jobs import Select, Writes
 from ._listeners import check_payload
 from ._workers import Workers
 
@@ -61,7 +61,7 @@ class PostgresStore(DatabaseStore):
         self._notifier = self._notifier or self._new_notifier(self._server)
         return self._notifier
 
-    def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
+    def _start(self) -> tuple[Workers[Writes], Workers[Select]]:
         return (
             Workers(self._name, functools.partial(self._pool.serve_writes, self._server)),
             Workers(self._name, functools.partial(self._pool.serve_queries, self._server), _READERS),

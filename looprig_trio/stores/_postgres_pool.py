@@ -16,7 +16,7 @@ from ..errors import InvalidArgumentError, StoreError
 from . import _postgres_migrations as migrations
 from . import _postgres_tables as tables
 from ._detail import Detail
-from ._jobs import PATIENCE, Query, TryAgain, Verdict, Writes, commit_group, locked
+from ._jobs import PATIENCE, Select, TryAgain, Verdict, Writes, commit_group, locked
 from ._workers import Call, Workers
 
 with needs_extra("postgres"):
@@ -205,7 +205,7 @@ class _Worker:
             if call.result == [Verdict("busy")]:
                 call.result = TryAgain(StoreError(locked(self._server.name, call.job[0].session_id), passing=True))
 
-    def answer(self, calls: list[Call[Query]]) -> None:
+    def answer(self, calls: list[Call[Select]]) -> None:
         for call in calls:
             sql, params = call.job
             try:
@@ -261,7 +261,7 @@ def serve_writes(server: Server, queue: Workers[Writes]) -> None:
     worker.serve(worker.commit)
 
 
-def serve_queries(server: Server, queue: Workers[Query]) -> None:
+def serve_queries(server: Server, queue: Workers[Select]) -> None:
     worker = _Worker(server, queue)
     worker.serve(worker.answer)
 

@@ -15,7 +15,7 @@ from . import _sqlite_migrations as migrations
 from . import _sqlite_tables as tables
 from ._database import DatabaseStore
 from ._detail import Detail
-from ._jobs import PATIENCE, Query, TryAgain, Verdict, Writes, commit_group
+from ._jobs import PATIENCE, Select, TryAgain, Verdict, Writes, commit_group
 from ._presence import Presence, is_present
 from ._workers import Workers
 
@@ -73,7 +73,7 @@ class SqliteStore(DatabaseStore):
         rows = await self._select(tables.DAMAGE, bulk=True)
         return rows[0][0] if rows else None
 
-    def _start(self) -> tuple[Workers[Writes], Workers[Query]]:
+    def _start(self) -> tuple[Workers[Writes], Workers[Select]]:
         return Workers(self._name, _Writer(self._file).serve), Workers(self._name, _Reader(self._file).serve)
 
     def _migrate(self, given_up: threading.Event) -> int:
@@ -263,7 +263,7 @@ class _Reader(_Connected):
         super().__init__(file)
         self._is_present = functools.cache(functools.partial(is_present, file.path))
 
-    def serve(self, queue: Workers[Query]) -> None:
+    def serve(self, queue: Workers[Select]) -> None:
         try:
             while queue.wait():
                 for call in (calls := queue.take()):
@@ -275,7 +275,7 @@ class _Reader(_Connected):
         finally:
             self._disconnect()
 
-    def _answer(self, query: Query) -> list[Any]:
+    def _answer(self, query: Select) -> list[Any]:
         if self._db is None:
             if self._file.is_read_only():
                 return self._fetch_read_only(query)
@@ -287,7 +287,7 @@ class _Reader(_Connected):
         db.create_function("is_present", 1, self._is_present)
         return db
 
-    def _fetch_read_only(self, query: Query) -> list[Any]:
+    def _fetch_read_only(self, query: Select) -> list[Any]:
         # With no log beside the file, SQLite would try to create one, and could not remove it. As `immutable`
         # it needs none, but takes no lock either: so the answer counts only if the file has not changed.
         path = self._file.path
@@ -300,7 +300,7 @@ class _Reader(_Connected):
             if os.stat(path).st_mtime_ns != before:
                 raise BlockingIOError("it changed during the read")
 
-    def _fetch(self, db: sqlite3.Connection, query: Query) -> list[Any]:
+    def _fetch(self, db: sqlite3.Connection, query: Select) -> list[Any]:
         self._is_present.cache_clear()
         return db.execute(query.sql, {**query.params, "now": time.time()}).fetchall()
 

@@ -13,6 +13,7 @@ from looprig_trio.errors import LooprigError, StoreError
 from looprig_trio.protocols import Store
 
 _READS = {"read", "describe", "describe_with_entries", "list_sessions", "get_blob", "read_inbox", "get_snapshot"}
+_READS |= {"find_sessions", "unfinished_rigs"}
 _POLLS = {"find_mail", "tips"}
 _SLOWEST = 7  # seconds, which is more than `store_timeout`
 _SILENCE = 4  # seconds before a link may notice that an answer is lost
