@@ -204,11 +204,17 @@ def _as_count(tokens: int | None) -> int:
 
 @attrs.frozen
 class Usage:
-    """Counts of tokens, as the provider reported them. `cached_tokens` are among the `input_tokens`."""
+    """Counts of tokens, as the provider reported them.
+
+    Of the `input_tokens`, `cached_tokens` were read from a cache and `cache_write_tokens` were written to one.
+    `reasoning_tokens` are among the `output_tokens`.
+    """
 
     input_tokens: int = attrs.field(default=0, converter=_as_count)
     output_tokens: int = attrs.field(default=0, converter=_as_count)
     cached_tokens: int = attrs.field(default=0, kw_only=True, converter=_as_count)
+    cache_write_tokens: int = attrs.field(default=0, kw_only=True, converter=_as_count)
+    reasoning_tokens: int = attrs.field(default=0, kw_only=True, converter=_as_count)
 
     @property
     def total_tokens(self) -> int:
@@ -224,4 +230,6 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
         )
