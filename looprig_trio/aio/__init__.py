@@ -5,6 +5,6 @@ Trio runs as a guest of the asyncio loop, in the same thread (`_guest`). A call 
 wrapped so that it runs on Trio (`_handles`). Ctrl-C is kept out of the crossing (`_interrupts`).
 """
 
-from ._opening import connect, open_runtime, runs_on_trio
+from ._opening import connect, on_asyncio, open_runtime, runs_on_trio
 
-__all__ = ["connect", "open_runtime", "runs_on_trio"]
+__all__ = ["connect", "on_asyncio", "open_runtime", "runs_on_trio"]

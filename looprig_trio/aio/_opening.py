@@ -5,7 +5,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,7 +19,7 @@ from ._calls import HostCall, TrioCall, unfinished
 from ._handles import for_asyncio
 from ._rig import carry, hosted, hosted_rig
 
-__all__ = ["connect", "open_runtime", "runs_on_trio"]
+__all__ = ["connect", "on_asyncio", "open_runtime", "runs_on_trio"]
 
 log = logging.getLogger("looprig_trio")
 
@@ -102,6 +102,15 @@ def _exit_despite(abandoned: list[asyncio.Task[None]], status: int) -> None:
 def connect(*args: Any, **options: Any) -> AbstractAsyncContextManager[lr.Client]:
     """`lr.connect` for asyncio."""
     return _entered(lr.connect(*args, **options), set())
+
+
+def on_asyncio(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """Wrap asyncio code, plain or async, so that code which `runs_on_trio` can await it while a runtime is open.
+
+    The wrapper takes positional arguments, and passes cancellation on. What is marked `runs_on_trio` stays as it is.
+    """
+    wrapped: Callable[..., Awaitable[Any]] = hosted(fn)
+    return wrapped
 
 
 @asynccontextmanager

@@ -13,8 +13,10 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.types import Message
 
+from ..aio import on_asyncio
 from ..errors import DefinitionError
 from ._answers import Problem
+from ._asyncio import FROM_ASYNCIO
 
 Authorize: TypeAlias = Callable[[Request], Awaitable[bool] | bool]
 
@@ -53,13 +55,15 @@ class Access:
 
     def __init__(self, authorize: Authorize, token_secret: str | None, origins: Sequence[str]) -> None:
         self._authorize, self._origins = authorize, origins
+        self.is_all_or_nothing = isinstance(authorize, _Bearer)
         default = authorize.digest if isinstance(authorize, _Bearer) else None
         self._secret = default if token_secret is None else _digest(token_secret)
 
     async def check(self, request: Request) -> None:
         if request.method == "POST" and self._may_be_forged(request):
             raise Problem(403, "cross_origin", "a page of another origin sent this; name that origin in cors_origins")
-        verdict = self._authorize(request)
+        crosses = FROM_ASYNCIO in request.scope and not self.is_all_or_nothing
+        verdict = (on_asyncio(self._authorize) if crosses else self._authorize)(request)
         if (await verdict if inspect.isawaitable(verdict) else verdict) is not True:
             raise Problem(401, "unauthorized", "the request's credentials are missing or wrong")
 

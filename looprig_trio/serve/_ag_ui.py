@@ -133,17 +133,18 @@ class _AgUiRun:
 
     async def _follow(self, events: AsyncIterator[ev.Event], tip: int) -> ag.BaseEvent:
         may_wait = bool(self._gates)
-        async for event in events:
-            if isinstance(event, ev.TurnEvent | ev.LiveEvent) and event.turn_id in self._turns:
-                await self._send(self._translator.translate(event))
-            if (last := self._end_at(event)) is not None and not await self._was_retried(event, tip):
-                return last
-            may_wait = may_wait or isinstance(event, ev.GateOpened)
-            if may_wait and isinstance(event, ev.DurableEvent) and event.seq >= tip:
-                status = await self._ref.status()
-                tip = status.last_seq
-                if tip == event.seq and status.state is SessionState.WAITING_ON_GATE:
-                    return self._finished(status.gates)
+        with self._service.until_the_server_stops():
+            async for event in events:
+                if isinstance(event, ev.TurnEvent | ev.LiveEvent) and event.turn_id in self._turns:
+                    await self._send(self._translator.translate(event))
+                if (last := self._end_at(event)) is not None and not await self._was_retried(event, tip):
+                    return last
+                may_wait = may_wait or isinstance(event, ev.GateOpened)
+                if may_wait and isinstance(event, ev.DurableEvent) and event.seq >= tip:
+                    status = await self._ref.status()
+                    tip = status.last_seq
+                    if tip == event.seq and status.state is SessionState.WAITING_ON_GATE:
+                        return self._finished(status.gates)
         raise Problem(503, "session_closing", "the server is closing; repeat the run to see the rest of the turn")
 
     def _end_at(self, event: ev.Event) -> ag.BaseEvent | None:

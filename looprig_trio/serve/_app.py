@@ -63,11 +63,12 @@ def create_app(
     cors_origins: Sequence[str] = (),
     token_secret: str | None = None,
 ) -> Starlette:
-    """Make the ASGI app for a runtime's sessions, to serve or mount under Trio.
+    """Make the ASGI app for a runtime's sessions, to serve or to mount: on Trio, or with `lr.aio` on asyncio.
 
     From now until it closes, `runtime` recovers unfinished sessions.
 
     - `authorize`: a function of the Starlette request, async or not. Unless it returns `True`, the answer is 401.
+      It runs on the server's loop.
     - `recover_every`: seconds between two looks for sessions that have work to do and no owner.
     - `keep_alive`: seconds of silence after which an event stream gets a comment.
     - `client_timeout`: seconds for which a client may stop sending its request, or reading the response.

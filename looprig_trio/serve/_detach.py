@@ -15,9 +15,11 @@ from functools import partial
 import trio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..aio import runs_on_trio
 from ..errors import SessionErrorKind
 from ._answers import Problem
-from ._service import Service
+from ._asyncio import answer_on_trio
+from ._service import ClientService
 
 log = logging.getLogger("looprig_trio")
 
@@ -25,10 +27,12 @@ _LINGER_SECONDS = 2
 _WRITE_BYTES = 64 * 1024
 
 
-def detach(app: ASGIApp, service: Service) -> ASGIApp:
+def detach(app: ASGIApp, service: ClientService) -> ASGIApp:
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await app(scope, receive, send)
+        elif not (service.closed.is_set() or trio.lowlevel.in_trio_task()):
+            await answer_on_trio(middleware, scope, receive, send)
         elif service.closed.is_set() or not await _DetachedRequest(service, scope, receive, send).run(app):
             closed = Problem(503, SessionErrorKind.SESSION_CLOSING, "the runtime has closed")
             await closed.response()(scope, receive, send)
@@ -37,7 +41,7 @@ def detach(app: ASGIApp, service: Service) -> ASGIApp:
 
 
 class _DetachedRequest:
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, service: ClientService, scope: Scope, receive: Receive, send: Send) -> None:
         self._service, self._scope, self._from_client, self._to_client = service, scope, receive, send
         self._body_in, self._body_out = trio.open_memory_channel[Message](0)
         self._body_ended = trio.Event()
@@ -88,7 +92,7 @@ class _DetachedRequest:
                 if self._body_ended.is_set():
                     self._body_in.close()
         except trio.Cancelled:
-            if not self._service.runtime.closing:  # the server is stopping, and the runtime is not
+            if not self._service.closing:  # the server is stopping, and the runtime is not
                 self._started = True
                 self._wait.cancel()
             raise
@@ -98,6 +102,7 @@ class _DetachedRequest:
             self._started = True
             self._wait.cancel()
 
+    @runs_on_trio  # an `authorize` on asyncio may read the body
     async def _receive(self) -> Message:
         with trio.move_on_after(self._service.client_timeout):
             try:

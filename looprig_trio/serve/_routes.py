@@ -18,7 +18,7 @@ from ..timeline import CONTENT_SECURITY_POLICY, render
 from ..wire import to_json
 from ._answers import Problem, for_clients, json_response, problem_for
 from ._parsing import check_new_id, check_storable, input_of, read_body, read_result, seconds, whole_number
-from ._service import Service
+from ._service import ClientService, Service
 from ._stream import EventStream, send_events
 
 _PAGE, _LARGEST_PAGE = 100, 1000
@@ -26,13 +26,13 @@ _REPLY_WAIT_SECONDS = 30
 _TOKEN_SECONDS = 60
 
 
-def _ref(service: Service, request: Request) -> SessionRef:
+def _ref(service: ClientService, request: Request) -> SessionRef:
     """The ref through which to send a command to the request's session.
 
     A server that is closing takes no command, even for a session that another server has.
     """
     service.check_open()
-    return service.runtime.ref(request.path_params["id"])
+    return service.client.ref(request.path_params["id"])
 
 
 def _location(request: Request, *segments: str) -> dict[str, str]:
@@ -46,16 +46,16 @@ async def health(service: Service, request: Request) -> Response:
     return json_response({"status": "ok"})
 
 
-async def list_sessions(service: Service, request: Request) -> Response:
+async def list_sessions(service: ClientService, request: Request) -> Response:
     query = request.query_params
     limit = whole_number("limit", query.get("limit", str(_PAGE)), 1, _LARGEST_PAGE)
-    found = await service.runtime.list_sessions(state=query.get("state"), after=query.get("after", ""), limit=limit + 1)
+    found = await service.client.list_sessions(state=query.get("state"), after=query.get("after", ""), limit=limit + 1)
     after = found[limit - 1].id if len(found) > limit else None
     return json_response({"sessions": [to_json(status) for status in found[:limit]], "next": after})
 
 
-async def status(service: Service, request: Request) -> Response:
-    return json_response(to_json(await service.runtime.status(request.path_params["id"])))
+async def status(service: ClientService, request: Request) -> Response:
+    return json_response(to_json(await service.client.status(request.path_params["id"])))
 
 
 async def history(service: Service, request: Request) -> Response:
@@ -64,13 +64,13 @@ async def history(service: Service, request: Request) -> Response:
         return json_response({"messages": [to_json(message) for message in messages]})
 
 
-async def timeline(service: Service, request: Request) -> Response:
+async def timeline(service: ClientService, request: Request) -> Response:
     headers = {
         "content-security-policy": f"{CONTENT_SECURITY_POLICY}; frame-ancestors 'none'",
         "cache-control": "no-store",
     }
     async with service.whole_reads:
-        return Response(await render(service.runtime, request.path_params["id"]), 200, headers, "text/html")
+        return Response(await render(service.client, request.path_params["id"]), 200, headers, "text/html")
 
 
 async def events(service: Service, request: Request) -> Response:
@@ -81,7 +81,7 @@ async def events(service: Service, request: Request) -> Response:
         after = whole_number("Last-Event-ID", resumed, 0, last_seq)
     else:
         after = whole_number("after", request.query_params.get("after", "0"), 0, last_seq)
-    return EventStream(partial(send_events, service.runtime, id, after, last_seq), service.keep_alive)
+    return EventStream(partial(send_events, service, id, after, last_seq), service.keep_alive)
 
 
 async def read_token(service: Service, request: Request) -> Response:
@@ -111,8 +111,10 @@ async def submit(service: Service, request: Request) -> Response:
 
 async def reply(service: Service, request: Request) -> Response:
     wait = seconds("wait", request.query_params.get("wait", _REPLY_WAIT_SECONDS))
-    end = await _outcome(service, request, wait)
-    return json_response(_outcome_json(service, request, end), 202 if end is None else 200)
+    with service.until_the_server_stops():
+        end = await _outcome(service, request, wait)
+        return json_response(_outcome_json(service, request, end), 202 if end is None else 200)
+    raise Problem(503, SessionErrorKind.SESSION_CLOSING, "the server is stopping; ask again")
 
 
 async def cancel(service: Service, request: Request) -> Response:
@@ -123,7 +125,7 @@ async def cancel(service: Service, request: Request) -> Response:
     return json_response(_outcome_json(service, request, end), 202 if end is None else 200)
 
 
-async def retry(service: Service, request: Request) -> Response:
+async def retry(service: ClientService, request: Request) -> Response:
     id, input_id = request.path_params["id"], request.path_params["input_id"]
     await _outcome(service, request)  # refuses an unknown input by name
     await _ref(service, request).ticket(input_id).retry()
@@ -131,10 +133,10 @@ async def retry(service: Service, request: Request) -> Response:
     return json_response({"session_id": id, "input_id": input_id}, 202, location)
 
 
-async def _outcome(service: Service, request: Request, wait: float = 0) -> DurableEvent | None:
-    id, input_id = service.runtime.ref(request.path_params["id"]).id, request.path_params["input_id"]
+async def _outcome(service: ClientService, request: Request, wait: float = 0) -> DurableEvent | None:
+    id, input_id = service.client.ref(request.path_params["id"]).id, request.path_params["input_id"]
     try:
-        return await service.runtime.read_outcome(id, input_id, wait=wait)
+        return await service.client.read_outcome(id, input_id, wait=wait)
     except InvalidArgumentError:
         raise Problem(404, "input_not_found", f"session {id!r} has no input {input_id!r:.250}") from None
 
@@ -154,18 +156,18 @@ def _outcome_json(service: Service, request: Request, end: DurableEvent | None) 
     return {**ids, "state": "pending" if end is None else "interrupted"}
 
 
-async def interrupt(service: Service, request: Request) -> Response:
+async def interrupt(service: ClientService, request: Request) -> Response:
     return json_response({"interrupted": await _ref(service, request).interrupt()})
 
 
-async def answer(service: Service, request: Request) -> Response:
+async def answer(service: ClientService, request: Request) -> Response:
     optional = {"by": str, "reason": str, "text": str, "arguments": dict}
     fields = await read_body(request, service.max_body, {"decision": str}, optional)
     check_storable("arguments", fields.get("arguments"))
     return json_response({"decision": await _ref(service, request).answer(request.path_params["gate_id"], **fields)})
 
 
-async def complete(service: Service, request: Request) -> Response:
+async def complete(service: ClientService, request: Request) -> Response:
     fields = await read_result(request, service.max_body)
     await _ref(service, request).complete(request.path_params["call_id"], **fields)
     return json_response({"call_id": request.path_params["call_id"]})

@@ -7,11 +7,11 @@ import trio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .. import Runtime
 from ..errors import LooprigError, find
 from ..event import DurableEvent, Event, SessionStopped
 from ..wire import to_json
 from ._answers import encode, problem_of
+from ._service import Service
 
 Write: TypeAlias = Callable[[bytes], Awaitable[None]]
 
@@ -66,10 +66,10 @@ class EventStream(Response):
             await self._emptied.wait()
 
 
-async def send_events(runtime: Runtime, id: str, after: int, tip: int, write: Write) -> None:
+async def send_events(service: Service, id: str, after: int, tip: int, write: Write) -> None:
     """Write a session's events past `after` as server-sent events.
 
-    It ends with the first `SessionStopped` at or past `tip`, or when the runtime has stopped.
+    It ends with the first `SessionStopped` at or past `tip`, or when the runtime or the server stops.
     """
     seen = min(after, tip - 1)  # the last record says whether the session has stopped
 
@@ -83,12 +83,13 @@ async def send_events(runtime: Runtime, id: str, after: int, tip: int, write: Wr
         return isinstance(event, SessionStopped) and seen >= tip
 
     try:
-        async with runtime.ref(id).subscribe(seen) as events:
-            async for event in events:
+        with service.until_the_server_stops():
+            async with service.runtime.ref(id).subscribe(seen) as events:
+                async for event in events:
+                    if await send(event):
+                        return
+            for event in await service.runtime.read_events(id, seen):  # what was stored and not yet heard of
                 if await send(event):
                     return
-        for event in await runtime.read_events(id, seen):  # what was stored and not yet heard of
-            if await send(event):
-                return
     except Exception as error:  # too late for a status code
         await write(b"event: Problem\ndata: %s\n\n" % encode(problem_of(find(error, LooprigError) or error).fields))
