@@ -11,12 +11,14 @@ from ._rig.definitions import ForeignLoop, Hustle, Loop, Rig, Workflow, Workspac
 from ._rig.function import tool
 from ._rig.limits import Limits, ShutdownTimeouts
 from ._runtime.client import Client, connect
+from ._runtime.deploy_check import DeployCheck
 from ._runtime.hosting import open_runtime
 from ._runtime.ref import SessionRef
 from ._runtime.runtime import Runtime
 from ._session.handle import Session
 from ._session.verbs import Ticket
 from .errors import ToolError
+from .event import Trouble
 from .messages import (
     AssistantMessage,
     Document,
@@ -39,6 +41,7 @@ __all__ = [
     "AssistantMessage",
     "Client",
     "Deferred",
+    "DeployCheck",
     "Document",
     "ForeignLoop",
     "Hustle",
@@ -66,6 +69,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "ToolResult",
+    "Trouble",
     "Usage",
     "UserMessage",
     "Verification",

@@ -15,6 +15,7 @@ __all__ = [
     "Claim",
     "Complete",
     "Delete",
+    "Dismiss",
     "Interrupt",
     "InterruptAll",
     "Retry",
@@ -50,6 +51,13 @@ class Retry:
     """Continue the failed turn of an input."""
 
     input_id: str
+
+
+@attrs.frozen
+class Dismiss:
+    """Take an item off the session's trouble, if it is there."""
+
+    id: str
 
 
 @attrs.frozen

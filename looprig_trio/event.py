@@ -19,9 +19,11 @@ from ._base.kinds import (
     StepKind,
     StepStatus,
     StopReason,
+    TroubleKind,
     TurnFailureReason,
     WaitKind,
 )
+from ._base.step_ids import is_step_id
 from .messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 
 __all__ = [
@@ -53,6 +55,7 @@ __all__ = [
     "LoopStarted",
     "ModelReplied",
     "ModelRetrying",
+    "ModelUsed",
     "OutputRejected",
     "PromptSent",
     "ResultReceived",
@@ -80,6 +83,9 @@ __all__ = [
     "ToolCallStarted",
     "ToolCallUnstarted",
     "ToolProgress",
+    "Trouble",
+    "TroubleDismissed",
+    "TroubleKind",
     "TurnDone",
     "TurnEvent",
     "TurnFailed",
@@ -92,6 +98,8 @@ __all__ = [
     "Wait",
     "WaitClaimed",
     "WaitKind",
+    "WorkHeld",
+    "WorkReleased",
     "WorkflowStarted",
     "WorkspaceCheckpointed",
     "WorkspaceRestored",
@@ -182,6 +190,28 @@ class Wait:
     name: str | None = None
 
 
+@attrs.frozen(kw_only=True)
+class Trouble:
+    """Something that a person should look at, since the record `seq` and the Unix time `since`.
+
+    `id` is that of the ticket, the call or the step, and `name` that of its loop, tool or step. It belongs to the turn
+    `turn_id`. A workflow that is held has its ticket's id.
+    """
+
+    kind: TroubleKind
+    id: str
+    since: float
+    detail: str
+    name: str
+    turn_id: str
+    seq: int
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is a durable function's step, which `complete` can settle while the function can go on."""
+        return is_step_id(self.id) and self.kind is TroubleKind.UNKNOWN_OUTCOME
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Event:
     """The base of all events. They compare by value."""
@@ -212,7 +242,7 @@ class LeaseFence(DurableEvent):
 
     `input_hooks` says that its rig has an `on_input`, and `tool_hooks` an `around_tool`. A program with no rig cannot
     run them, and is refused what they would have to see. `size_limits` has those of its limits on the size of inputs
-    and results that are not the default, by name.
+    and results that are not the default, by name. `rig` is the rig's name, and is `None` before format 3.
     """
 
     epoch: int
@@ -220,6 +250,7 @@ class LeaseFence(DurableEvent):
     input_hooks: bool = False
     tool_hooks: bool = False
     size_limits: tuple[tuple[str, int], ...] = ()
+    rig: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -305,8 +336,9 @@ class HistoryImported(LoopEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Forked(LoopEvent):
-    """The session is a fork: its history is that of `source`, up to the input `before`, which had cost `usage`.
+    """The session is a fork: its history is that of `source`, up to the input `before`, which had cost so many `tokens`.
 
+    Those count against its budget, and stay out of its usage. Before format 3 they are in `usage`, and part of both.
     The definition `answering` has the conversation. It sees `summary` in place of the first `upto` messages, and a note
     in place of those at the positions `withdrawn`.
     """
@@ -318,6 +350,7 @@ class Forked(LoopEvent):
     upto: int = 0
     summary: str = ""
     withdrawn: tuple[int, ...] = ()
+    tokens: int = 0
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -485,8 +518,8 @@ class TurnFoldedInto(TurnEvent):
 class ModelReplied(TurnEvent):
     """A model call ended after `duration` seconds. One that was cut off may leave only its usage.
 
-    `usage` counts every attempt. If there were several, `context_tokens` is the count of the last alone.
-    `model` names the model that answered, and is empty if that is unknown.
+    `model` names the model that answered, and is empty if that is unknown. `usage` counts each of its attempts, and
+    those of other models are in `ModelUsed`. If there were several, `context_tokens` is the count of the last alone.
     """
 
     message: AssistantMessage
@@ -494,6 +527,19 @@ class ModelReplied(TurnEvent):
     duration: float = 0.0
     context_tokens: int | None = None
     model: str = ""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ModelUsed(DurableEvent):
+    """`model` spent `usage` on a reply, or on the hustle's run `run_id`, that ended with another model.
+
+    It comes just before the record of that end. The turn `turn_id` pays.
+    """
+
+    model: str
+    usage: Usage
+    turn_id: str | None = None
+    run_id: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -530,7 +576,10 @@ class ToolCallRestarted(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallBlocked(TurnEvent):
-    """A sequential call waits for the children that earlier calls started, and its loop has nothing else to do."""
+    """A call cannot start yet, and its loop has nothing else to do.
+
+    It is sequential, and waits for the children that earlier calls started. Or it, or a call before it, is held.
+    """
 
     call_id: str
     tool: str
@@ -567,10 +616,11 @@ class ResultReceived(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallCompleted(TurnEvent):
-    """The one result of a call, whether it started or not."""
+    """The one result of a call, whether it started or not. It is `interrupted` if an interrupt cut it off."""
 
     tool: str
     result: ToolResult
+    interrupted: bool = False
 
     @property
     def call_id(self) -> str:
@@ -590,6 +640,28 @@ class FunctionWaiting(TurnEvent):
     """Every task of a durable function is in a wait, so it needs no process until one of those ends."""
 
     call_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class WorkHeld(TurnEvent):
+    """The owner's rig cannot carry a call or a workflow on, and leaves it as it is. `detail` says why."""
+
+    call_id: str
+    detail: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class WorkReleased(TurnEvent):
+    """A call or a workflow is no longer held: a rig can run it, or a person has decided that it need not run."""
+
+    call_id: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class TroubleDismissed(DurableEvent):
+    """Somebody has taken `trouble_id` off the session's trouble. Nothing else changes."""
+
+    trouble_id: str
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -617,13 +689,14 @@ class StepStarted(StepEvent):
 class StepEnded(StepEvent):
     """A step or a wait ended, with `value_json` or `error`. A child's answer is in its own `TurnDone`.
 
-    It has a `digest` if it came from `complete`.
+    It has a `digest` if it came from `complete`, and is `interrupted` if an interrupt cut it off.
     """
 
     status: StepStatus
     value_json: str = "null"
     error: str = ""
     digest: str | None = None
+    interrupted: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -731,12 +804,13 @@ class HustleStarted(DurableEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleCompleted(DurableEvent):
-    """A hustle's run succeeded. `duration` leaves out its time in the queue."""
+    """A hustle's run succeeded. `usage` is that of `model`. `duration` leaves out its time in the queue."""
 
     run_id: str
     name: str
     usage: Usage = Usage()
     duration: float = 0.0
+    model: str = ""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -749,6 +823,7 @@ class HustleFailed(DurableEvent):
     reason_code: RunReasonCode
     usage: Usage = Usage()
     duration: float = 0.0
+    model: str = ""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -76,6 +76,7 @@ class StopReason(StrEnum):
     IDLE = auto()
     FAULT = auto()
     DELETED = auto()
+    HELD = auto()
 
 
 class SessionState(StrEnum):
@@ -89,6 +90,14 @@ class SessionState(StrEnum):
     WAITING_ON_GATE = auto()
     WAITING_ON_RESULT = auto()
     STOPPED = auto()
+
+
+class TroubleKind(StrEnum):
+    """Why a person should look at a session."""
+
+    FAILED_TURN = auto()
+    UNKNOWN_OUTCOME = auto()
+    HELD = auto()
 
 
 class WaitKind(StrEnum):

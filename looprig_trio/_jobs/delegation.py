@@ -133,27 +133,32 @@ async def hand_off(agent: str, ctx: ToolContext) -> str:
 
 
 def builtin_tools(rig: Rig, loop: AnyLoop) -> Sequence[Tool]:
+    handoffs = getattr(loop, "handoffs", ())
+    if not (loop.delegates or handoffs):
+        return ()
+    return _builtin_tools(loop.delegates, handoffs, _introduce(rig, loop.delegates), _introduce(rig, handoffs))
+
+
+def _introduce(rig: Rig, names: Sequence[str]) -> str:
     about = ""
-    for other in rig.loops if loop.delegates else ():
-        if isinstance(other, Workflow) and other.name in loop.delegates:
-            about += _introduction(other)
-    return _builtin_tools(loop.delegates, getattr(loop, "handoffs", ()), about)
-
-
-def _introduction(workflow: Workflow) -> str:
-    schema = input_schema(workflow)
-    takes = "" if schema is None else f" Its task must be JSON text with this schema: {write_json(schema)}"
-    return f"\n\n{workflow.name}: {workflow.description}{takes}" if workflow.description or takes else ""
+    for other in (each for each in rig.loops if each.name in names):
+        schema = input_schema(other) if isinstance(other, Workflow) else None
+        takes = "" if schema is None else f" Its task must be JSON text with this schema: {write_json(schema)}"
+        if said := getattr(other, "description", "") + takes:
+            about += f"\n\n{other.name}: {said}"
+    return about
 
 
 @cache
-def _builtin_tools(delegates: tuple[str, ...], handoffs: tuple[str, ...], about: str) -> Sequence[Tool]:
+def _builtin_tools(
+    delegates: tuple[str, ...], handoffs: tuple[str, ...], of_delegates: str, of_handoffs: str
+) -> Sequence[Tool]:
     tools = []
     if delegates:
-        tools.append(_builtin(start_agent, delegates, about))
+        tools.append(_builtin(start_agent, delegates, of_delegates))
         tools += [_builtin(message_agent), _builtin(list_agents), _builtin(stop_agent)]
     if handoffs:
-        tools.append(_builtin(hand_off, handoffs))
+        tools.append(_builtin(hand_off, handoffs, of_handoffs))
     return tools
 
 

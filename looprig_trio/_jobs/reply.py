@@ -15,18 +15,22 @@ _REFUSED = "Later turns may fail the same way, until you cancel the ticket of th
 
 
 class End(NamedTuple):
-    """The record that ended an input, and the error behind a failure if this process has it."""
+    """The record that ended an input, and the error behind a failure if this process has it.
+
+    If the session `is_anothers`, this rig's types say nothing about its answer.
+    """
 
     event: Ending | InputCancelled
     cause: BaseException | None = None
+    is_anothers: bool = False
 
 
 def reply_of(ended: End | None, rig: Rig | None) -> Reply:
     """The reply for an input's end. Raises what the caller gets in its place."""
     assert ended is not None  # only a wait with a deadline has none
-    end, cause = ended
+    end, cause, is_anothers = ended
     if isinstance(end, TurnDone):
-        output = _output(rig, end)
+        output = _output(None if is_anothers else rig, end)
         return Reply(text=end.text, output=output, usage=end.usage, truncated=end.truncated, loop=end.loop)
     if isinstance(cause, LoopTerminatedError):
         raise SessionError(SessionErrorKind.LOOP_EXITED, cause=cause)

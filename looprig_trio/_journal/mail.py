@@ -12,6 +12,7 @@ from ..command import (
     Claim,
     Complete,
     Delete,
+    Dismiss,
     InterruptAll,
     Retry,
     Schedule,
@@ -26,7 +27,9 @@ from ..protocols import Mail
 from . import codec
 
 Stop: TypeAlias = InterruptAll | Cancel | Shutdown | Delete
-SessionCommand: TypeAlias = Submit | Retry | Answer | Complete | Claim | SetValues | Schedule | Unschedule | Stop
+SessionCommand: TypeAlias = (
+    Submit | Retry | Dismiss | Answer | Complete | Claim | SetValues | Schedule | Unschedule | Stop
+)
 
 _KINDS = {kind.__name__: kind for kind in get_args(SessionCommand)}
 

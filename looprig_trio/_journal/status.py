@@ -1,5 +1,6 @@
 """The encoding of a session's summary, and the status that is read from it."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -13,10 +14,10 @@ from .._base.logs import log
 from .._base.values import NO_VALUES, Values
 from .._state.summary import OpenWait, SummaryDetails, Value
 from ..errors import NewerFormatError, ReplayDecodeError
-from ..event import Gate, Wait
+from ..event import Gate, Trouble, Wait
 from ..messages import Usage
 from ..protocols._store import Entry, SessionRow, Summary
-from ..stores._entries import GATE, VALUE, WAIT, wait_key
+from ..stores._entries import GATE, IN_TROUBLE, TROUBLE, VALUE, WAIT, trouble_key, value_tag, wait_key
 from . import codec
 from .journals import Journals
 
@@ -35,6 +36,10 @@ class SessionStatus:
     `open_error` is why it could not be restored, and `recover` leaves it alone until `retry_at`.
     `has_mail` says that commands wait in its inbox. `input_hooks` says that its last owner's rig had an `on_input`, and
     `tool_hooks` an `around_tool`.
+
+    `rig` names the rig that it belongs to, and is `None` until one has opened a session from before format 3.
+    `trouble` is what a person should look at, oldest first. `trouble_dropped` counts the failed turns that have made
+    room there for newer ones. `usage_by_model` adds up to `usage`; a model whose name is unknown is `""`.
 
     `unreadable` is set only in a list, for a session whose `status` raises. It says why; gates and usage are empty.
     """
@@ -58,11 +63,16 @@ class SessionStatus:
     tool_hooks: bool = False
     unreadable: str | None = None
     values: Mapping[str, Any] = attrs.field(default=NO_VALUES, hash=False)
+    rig: str | None = None
+    trouble: tuple[Trouble, ...] = ()
+    trouble_dropped: int = 0
+    usage_by_model: Mapping[str, Usage] = attrs.field(factory=dict, hash=False)
 
 
 def encode_summary(details: SummaryDetails, changes: Mapping[str, Entry | None]) -> Summary:
     fields = {"v": codec.VERSION, **msgspec.to_builtins(details)}  # in C, as this is done for every commit
-    return Summary(fields["state"], details.due, codec.seal(fields), None, changes)
+    # Held work is due at once, for whichever runtime can carry it on.
+    return Summary(fields["state"], 0.0 if details.held else details.due, codec.seal(fields), details.rig, changes)
 
 
 def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None]:
@@ -76,9 +86,26 @@ def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None
 def encode_values(values: Mapping[str, str | None]) -> dict[str, Entry | None]:
     """Return the changes to a session's entries that store these values, and remove those that are `None`."""
     return {
-        VALUE + key: None if text is None else Entry(codec.seal(codec.to_fields(Value(key, text))))
+        VALUE + key: None if text is None else Entry(codec.seal(codec.to_fields(Value(key, text))), _tag(key, text))
         for key, text in values.items()
     }
+
+
+def _tag(key: str, text: str) -> str | None:
+    return None if text.startswith(("[", "{")) else value_tag(key, json.loads(text))
+
+
+def encode_trouble(new: Mapping[str, Trouble], old: Mapping[str, Trouble]) -> dict[str, Entry | None]:
+    """Return the changes to a session's entries that turn its `old` trouble into the `new`."""
+    changes: dict[str, Entry | None] = {trouble_key(id): None for id in old if id not in new}
+    changed = (each for id, each in new.items() if old.get(id) is not each)
+    return changes | {trouble_key(each.id): Entry(codec.seal(codec.to_fields(each)), IN_TROUBLE) for each in changed}
+
+
+def trouble_of(row: SessionRow) -> list[Trouble]:
+    """Decode the trouble among a row's entries, oldest first. Raises as `details_of` does."""
+    found = (_decode(row, entry.data, Trouble) for key, entry in row.entries.items() if key.startswith(TROUBLE))
+    return sorted(found, key=lambda each: (each.since, each.seq))
 
 
 def values_of(row: SessionRow) -> dict[str, str]:
@@ -138,7 +165,7 @@ def listed_status(row: SessionRow) -> SessionStatus:
 
 
 def status_of(row: SessionRow, details: SummaryDetails | None = None) -> SessionStatus:
-    """Decode a row's status. It has no waits, gates or values if the row was read without its entries."""
+    """Decode a row's status. It has no waits, gates, values or trouble if the row was read without its entries."""
     details, waits = details or details_of(row), waits_of(row)
     is_parked = details.state in (SessionState.WAITING_ON_GATE, SessionState.WAITING_ON_RESULT)
     return SessionStatus(
@@ -160,4 +187,9 @@ def status_of(row: SessionRow, details: SummaryDetails | None = None) -> Session
         input_hooks=details.input_hooks,
         tool_hooks=details.tool_hooks,
         values=Values(values_of(row)),
+        rig=row.summary.rig,
+        trouble=tuple(trouble_of(row)),
+        trouble_dropped=details.trouble_dropped,
+        # A summary from before format 3 has only the sum.
+        usage_by_model=details.usage_by_model or ({"": details.usage} if details.usage.total_tokens else {}),
     )

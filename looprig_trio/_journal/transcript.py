@@ -46,8 +46,8 @@ class _Reading:
             self._before_turn[loop.id] = self._now(loop)
 
     def _now(self, loop: LoopState) -> ForkPoint:
-        values = tuple(self.state.values.items())
-        return ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, self.state.usage, values=values)
+        values, tokens = tuple(self.state.values.items()), self.state.inherited_tokens + self.state.usage.total_tokens
+        return ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, tokens, values=values)
 
     @property
     def loop(self) -> LoopState:

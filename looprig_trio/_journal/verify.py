@@ -12,10 +12,19 @@ from ..protocols import SessionRow
 from . import codec
 from .journals import Journals
 from .replay import fold_stored, read_snapshot
-from .status import encode_values, encode_waits, status_of, values_of, waits_of
+from .status import (
+    encode_summary,
+    encode_trouble,
+    encode_values,
+    encode_waits,
+    status_of,
+    trouble_of,
+    values_of,
+    waits_of,
+)
 
 _MOST_PROBLEMS = 20
-_FIRST_FORMAT_WITH_CHILD_WAITS = 3
+_FIRST_FORMAT_WITH_ALL_ENTRIES = 3
 _RECORD_ERRORS = errors.BlobIntegrityError, errors.BlobUnavailableError, ReplayDecodeError, errors.ReplayReadError
 
 
@@ -140,16 +149,17 @@ class _Check:
             self._problems.append(Damage(tip, f"the summary of session {id!r} disagrees with its journal"))
 
     def _summary_agrees(self) -> bool:
-        row, state, replayed = self._row, self._state, summary_of(self._state)
+        row, state, replayed = self._row, self._state, encode_summary(summary_of(self._state), {})
         agrees = (replayed.state, replayed.due) == (row.summary.state, row.summary.due)
-        ids = list(state.waits)
-        if codec.unseal(row.summary.details, row.id, row.tip)["v"] < _FIRST_FORMAT_WITH_CHILD_WAITS:
-            ids = [id for id in ids if state.waits[id].kind is not WaitKind.CHILD]
+        ids, trouble = list(state.waits), state.trouble
+        if codec.unseal(row.summary.details, row.id, row.tip)["v"] < _FIRST_FORMAT_WITH_ALL_ENTRIES:
+            ids, trouble = [id for id in ids if state.waits[id].kind is not WaitKind.CHILD], {}
             agrees |= row.summary.due == 0  # its writer could take a session that only waits for one with work to do
         waits = {id: open_wait(state, id) for id in ids}
-        entries = encode_waits(waits) | encode_values(state.values)
+        entries = encode_waits(waits) | encode_values(state.values) | encode_trouble(trouble, {})
         tags = [{key: each and each.tag for key, each in them.items()} for them in (row.entries, entries)]
-        agrees &= values_of(row) == state.values
+        agrees &= values_of(row) == state.values and {each.id: each for each in trouble_of(row)} == trouble
+        agrees &= row.summary.rig == state.rig
         return agrees and tags[0] == tags[1] and {each.wait.id: each for each in waits_of(row)} == waits
 
     def _note(self, seq: int, error: LooprigError) -> None:

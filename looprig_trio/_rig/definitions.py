@@ -112,33 +112,37 @@ def _check_hook(hook: object) -> None:
         need(_takes(method, len(wanted)), "hooks", f"{type(hook).__name__}.{name} must take ({', '.join(wanted)})")
 
 
-def _check_model(model: object) -> None:
+def _check_model(model: object, or_else: str = "") -> None:
     fits = isinstance(model, Model) and not isinstance(model, type)
-    need(fits, "model", f"must be an object with respond(), such as OpenAIModel(name); got {model!r}")
+    need(fits, "model", f"must be an object with respond(), such as OpenAIModel(name){or_else}; got {model!r}")
 
 
 @attrs.frozen(eq=False)
 class Loop:
     """The definition of one agent: its model, its instructions and its tools.
 
-    `instructions` is text, or a function of the session's `deps`. `delegates` names the loops that it may
-    start, and `handoffs` those that it may hand its conversation to. `output` is a type for a structured answer.
+    `model` and `instructions` may each be a function of the session's `deps`. `delegates` names the loops that it may
+    start, and `handoffs` those that it may hand its conversation to. `description` is shown to the models that may do
+    either to this one. `output` is a type for a structured answer.
     `compact` is the model's context size in tokens: at four fifths of it, older messages are replaced by a summary.
     """
 
     name: str
-    model: Model = attrs.field(kw_only=True)
+    model: Model | Callable[[Any], Model | Awaitable[Model]] = attrs.field(kw_only=True)
     instructions: str | Callable[[Any], str | Awaitable[str]] = attrs.field(default="", kw_only=True)
     tools: tuple[Tool | Toolset, ...] = attrs.field(default=(), kw_only=True, converter=_tools)
     delegates: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_delegates)
     handoffs: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_handoffs)
     output: Any = attrs.field(default=None, kw_only=True)
     compact: int | None = attrs.field(default=None, kw_only=True)
+    description: str = attrs.field(default="", kw_only=True)
     _shape: Shape | None = attrs.field(default=None, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         check_name(self.name)
-        _check_model(self.model)
+        if isinstance(self.model, Model | type) or not takes_one_argument(self.model):
+            _check_model(self.model, ", or a function of deps that gives one")
+        need(isinstance(self.description, str), "description", "must be text")
         told = isinstance(self.instructions, str) or takes_one_argument(self.instructions)
         need(told, "instructions", "must be text or a function of deps")
         for tool in self.tools:
@@ -263,6 +267,8 @@ class Rig:
     of the requirement, or a mapping from its kind. What it does not mention is gated.
 
     `hooks` are objects with any of the methods of `protocols.Hooks`. The first is outermost.
+
+    A session belongs to the rig that created it, which is known by `name`: by default, that of its first loop.
     """
 
     loops: tuple[AnyLoop, ...]
@@ -272,6 +278,7 @@ class Rig:
     workspace: Workspace | None
     engines: Mapping[str, Engine]
     hooks: tuple[Any, ...]
+    name: str
 
     def __init__(
         self,
@@ -282,6 +289,7 @@ class Rig:
         workspace: Workspace | None = None,
         engines: Mapping[str, Engine] = MappingProxyType({}),
         hooks: Iterable[Any] = (),
+        name: str | None = None,
     ) -> None:
         hustles, hooks = _listed("hustles")(hustles), _listed("hooks")(hooks)
         for hook in hooks:
@@ -308,12 +316,13 @@ class Rig:
         _check_unique("loops", names)
         _check_unique("hustles", [hustle.name for hustle in hustles])
         for loop in loops:
-            for name in loop.delegates:
-                need(name in names, "delegates", f"{loop.name!r} names {name!r}, which is no loop of this rig")
-            for name in getattr(loop, "handoffs", ()):
-                takes_over = any(isinstance(other, Loop) and other.name == name for other in loops)
-                need(takes_over, "handoffs", f"{loop.name!r} names {name!r}, which is no Loop of this rig")
-        self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks)
+            for named in loop.delegates:
+                need(named in names, "delegates", f"{loop.name!r} names {named!r}, which is no loop of this rig")
+            for named in getattr(loop, "handoffs", ()):
+                takes_over = any(isinstance(other, Loop) and other.name == named for other in loops)
+                need(takes_over, "handoffs", f"{loop.name!r} names {named!r}, which is no Loop of this rig")
+        check_name(name := names[0] if name is None else name)
+        self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks, name)
 
 
 def find_loop(rig: Rig, name: str) -> AnyLoop | None:

@@ -1,27 +1,33 @@
-"""A store's sessions, for a program that has no rig."""
+"""A store's sessions, for a program that does not run them."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Any, Literal
 
 import trio
 
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, SessionState
 from .._base.world import new_world
+from .._jobs.jobs import Jobs
 from .._journal.journals import Journals, check_session_id
 from .._journal.leases import Leases
 from .._journal.reader import Reader
 from .._journal.status import SessionStatus, listed_status, read_status, status_of
 from .._journal.verify import Verification, verify
+from .._rig.definitions import Rig, need, takes_one_argument
 from .._rig.limits import Limits, check_seconds
 from .._session.checks import Checks, check_count
-from ..errors import InvalidArgumentError, LeaseHeldError, SessionError, SessionNotFoundError
+from .._session.deps import UserCode
+from ..errors import LeaseHeldError, SessionError, SessionNotFoundError
 from ..event import DurableEvent, InputCancelled, TurnDone, TurnFailed, TurnInterrupted
 from ..protocols import Store
 from ..stores._open import open_store
+from .deploy_check import DeployCheck, check
 from .follower import Follower
+from .queries import query_for
 from .ref import SessionRef
 from .router import Router
 from .watcher import StoreWatcher
@@ -41,25 +47,48 @@ class Client:
     def __init__(self, router: Router, leases: Leases) -> None:
         self._router, self._journals, self._leases = router, router.journals, leases
 
+    @property
+    def rig(self) -> Rig | None:
+        """The rig whose hooks it applies, if it has one."""
+        return self._router.rig
+
     async def status(self, id: str) -> SessionStatus:
         """The session's state, open gates, usage and last sequence number, or `SessionNotFoundError`."""
         return await read_status(self._journals, id)
 
     async def list_sessions(
-        self, *, state: SessionState | str | None = None, after: str = "", limit: int = 100
+        self,
+        *,
+        prefix: str = "",
+        rig: str | None = None,
+        state: SessionState | str | None = None,
+        where: Mapping[str, Any] | None = None,
+        has_gates: bool | None = None,
+        has_trouble: bool | None = None,
+        order: Literal["id", "updated"] = "id",
+        after: str | tuple[float, str] = "",
+        limit: int = 100,
     ) -> list[SessionStatus]:
-        """One page of the store's sessions, in order of id. For the next, pass the last id as `after`."""
-        check_count("limit", limit, 1)
-        if after:
-            check_session_id(after)
-        if state is not None and state not in tuple(SessionState):
-            raise InvalidArgumentError(f"state must be one of {', '.join(SessionState)}; got {state!r}")
+        """One page of the store's sessions, of any rig, for which all the given filters hold.
+
+        `prefix` begins the id, and `rig` is a rig's name. `where` compares values that are numbers, booleans or short
+        strings. `order="updated"` puts the newest first.
+
+        For the next page, pass the last id as `after`. In the order of updates, `(status.updated_at, status.id)` holds
+        its place even if that session changes or is deleted meanwhile.
+        """
         await trio.lowlevel.checkpoint()
-        wanted = None if state is None else str(state)
-        rows = await self._journals.bounded(
-            self._journals.store.list_sessions(after=after or "", limit=limit, state=wanted)
-        )
-        return [listed_status(row) for row in rows]
+        query = await query_for(self._journals, prefix, rig, state, where, has_gates, has_trouble, order, after, limit)
+        return [listed_status(row) for row in await self._journals.bounded(self._journals.store.find_sessions(query))]
+
+    async def check(self, rig: Rig) -> DeployCheck:
+        """Find the gated calls, begun durable calls and workflows of this rig's sessions that it could not carry on.
+
+        It only reads, and of the rig's code it runs only validators.
+        """
+        need(isinstance(rig, Rig), "rig", f"must be a Rig; got {rig!r:.200}")
+        await trio.lowlevel.checkpoint()
+        return await check(self._journals, rig)
 
     async def read_events(self, id: str, after: int = 0, limit: int = 1000) -> list[DurableEvent]:
         """Up to `limit` events whose `seq` is above `after`."""
@@ -96,7 +125,7 @@ class Client:
         """An address of the session that works whoever owns it. This does no I/O.
 
         A runtime's ref takes the session over when it has no owner. A client's cannot: it leaves its command in the
-        inbox, and raises `NoOwnerError`. Nor can it create a session, or run hooks.
+        inbox, and raises `NoOwnerError`. Nor can it create a session. A runtime's acts so for another rig's.
         """
         check_session_id(id)
         return SessionRef(self._router, id, self._delete)
@@ -149,20 +178,39 @@ class Client:
 
 
 @asynccontextmanager
-async def connect(store: str | os.PathLike[str] | Store) -> AsyncIterator[Client]:
-    """Open a store that exists, as `open_runtime` takes one. Raises `StoreError` if it cannot be opened."""
+async def connect(
+    store: str | os.PathLike[str] | Store,
+    *,
+    rig: Rig | None = None,
+    deps: Callable[[str], Awaitable[Any] | Any] | None = None,
+) -> AsyncIterator[Client]:
+    """Open a store that exists, as `open_runtime` takes one. Raises `StoreError` if it cannot be opened.
+
+    With a `rig`, its hooks see what is sent to its sessions, and `deps` is for those hooks. It still runs no session.
+    """
+    need(isinstance(rig, Rig | None), "rig", f"must be a Rig; got {rig!r:.200}")
+    need(deps is None or (rig and takes_one_argument(deps)), "deps", "needs a rig, and is a function of a session's id")
     await trio.lowlevel.checkpoint()
-    timeout, world = Limits().store_timeout, new_world.get()()
-    async with open_store(store, timeout, create=False) as opened:
-        journals = Journals(opened, timeout, LEASE_TTL, world)
+    limits, world = rig.limits if rig else _NO_RIG, new_world.get()()
+    async with open_store(store, limits.store_timeout, create=False) as opened:
+        journals = Journals(opened, limits.store_timeout, LEASE_TTL, world)
         leases = Leases(journals, LEASE_TTL)
-        watcher, failure = StoreWatcher(journals, leases, LEASE_TTL), None
+        watcher, failures = StoreWatcher(journals, leases, LEASE_TTL), list[BaseException]()
         async with trio.open_nursery() as nursery:
+
+            def end_with(error: BaseException) -> None:
+                failures.append(error)
+                block.cancel()
+
             watcher.start(nursery, None)
+            block, jobs = trio.CancelScope(), Jobs(nursery, lambda: end_with(KeyboardInterrupt()), end_with)
+            checks, code = Checks(limits, world, world.new_id), UserCode(rig, deps, jobs) if rig else None
             try:
-                yield Client(Router(journals, Checks(_NO_RIG, world, world.new_id), watcher, None), leases)
+                with block:
+                    yield Client(Router(journals, checks, watcher, code=code), leases)
             except BaseException as error:
-                failure = error  # raised below, so that our nursery does not wrap it in a group
+                failures.append(error)  # raised below, so that our nursery does not wrap it in a group
+            jobs.cancel()
             watcher.close(SessionError(SessionErrorKind.SESSION_CLOSING, "the client is closing"))
-        if failure is not None:
-            raise failure
+        if failures:
+            raise failures[0]

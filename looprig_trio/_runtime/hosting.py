@@ -61,6 +61,7 @@ def open_runtime(
     grace: float | None = None,
     lease_ttl: float = LEASE_TTL,
     idle_timeout: float | None = None,
+    max_sessions: int | None = None,
     handle_signals: bool = False,
     ids: Callable[[], object] = random_id,
     recover_every: float | None = None,
@@ -76,6 +77,7 @@ def open_runtime(
     - `lease_ttl`: the longest outage or freeze, in seconds, that costs nothing. A runtime that stays silent for a fifth
       longer loses its sessions.
     - `idle_timeout`: seconds after which a session that nobody uses is shut down.
+    - `max_sessions`: with so many live, idle ones are shut down to make room, and recovery takes no more.
     - `handle_signals`: SIGINT or SIGTERM shuts down in order, and ends the process within the bound.
     - `ids`: mints the ids of sessions, inputs, children and runs. They must never repeat.
     - `recover_every`: seconds between looks for sessions that are due and have no owner, which are then restored.
@@ -85,7 +87,9 @@ def open_runtime(
     Entering raises `DefinitionError` for a bad option, and `StoreError` if the store cannot be opened. Leaving
     cannot be cancelled. It raises one `SessionError` for the failures of teardown that no caller has received.
     """
-    options = _Options(rig, deps, grace, lease_ttl, idle_timeout, ids, recover_every, tuple(instruments), on_stragglers)
+    options = _Options(
+        rig, deps, grace, lease_ttl, idle_timeout, max_sessions, ids, recover_every, tuple(instruments), on_stragglers
+    )
     return _Protected(_host(options, store, handle_signals))
 
 
@@ -96,6 +100,7 @@ class _Options:
     grace: float | None
     lease_ttl: float
     idle_timeout: float | None
+    max_sessions: int | None
     ids: Callable[[], object]
     recover_every: float | None
     instruments: tuple[object, ...]
@@ -108,6 +113,8 @@ class _Options:
         need(callable(self.ids), "ids", "must be a function")
         if self.grace is not None:
             check_seconds("grace", self.grace, zero=True)
+        most = self.max_sessions
+        need(most is None or (type(most) is int and most > 0), "max_sessions", f"must be 1 or more; got {most!r}")
         check_seconds("lease_ttl", self.lease_ttl)
         for name in "idle_timeout", "recover_every":
             if getattr(self, name) is not None:
@@ -189,7 +196,7 @@ class _Block:
             idle_timeout=options.idle_timeout,
             on_open=watcher.attach,
         )
-        sessions = self._sessions = Sessions(nursery, services, watcher.detach)
+        sessions = self._sessions = Sessions(nursery, services, watcher.detach, options.max_sessions)
         router = Router(journals, services.checks, watcher, sessions)
         watcher.start(nursery, Reactions(sessions.has_mail, router.resume_for_readers))
         nursery.start_soon(self._attend, sessions, name="looprig runtime")

@@ -1,12 +1,15 @@
 """Finding the sessions that have work to do and no owner, and restoring them."""
 
+from contextlib import suppress
+
 import trio
 
 from .._base.logs import log
 from .._session.handle import Session
 from .._session.opening import RESTORE
-from ..errors import LeaseHeldError, SessionNotFoundError
+from ..errors import LeaseHeldError, LooprigError, OtherRigError, SessionNotFoundError
 from ..errors._base import log_text
+from ..protocols import Query, SessionRow
 from .sessions import Sessions
 
 _OPENING_AT_ONCE = 16
@@ -22,6 +25,7 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
     opening: set[str] = set()
     places = trio.Semaphore(_OPENING_AT_ONCE)
     journals, after = sessions.services.journals, ""
+    rigs, limit = (sessions.services.rig.name, None), int(min(limit, sessions.room.for_recovery()))
 
     @trio.lowlevel.enable_ki_protection
     async def take(id: str) -> None:
@@ -38,16 +42,18 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
         async with trio.open_nursery() as nursery:
             try:
                 while (room := limit - len(recovered) - len(opening)) > 0:
-                    listing = journals.store.list_sessions(
-                        after=after, limit=min(room, _PER_ROUND), due_by=journals.world.now()
-                    )
-                    if not (rows := await journals.bounded(listing)):
+                    query = Query(after=after, limit=min(room, _PER_ROUND), due_by=journals.world.now(), rigs=rigs)
+                    if not (rows := await journals.bounded(journals.store.find_sessions(query))):
                         limit = 0
                         break
                     after = rows[-1].id
                     # In an order of its own, so that it seldom tries the same one as another replica.
                     for row in journals.world.random.sample(rows, len(rows)):
-                        if row.id not in sessions.live and not sessions.latched.is_set():
+                        if (
+                            await _is_for(sessions, row)
+                            and row.id not in sessions.live
+                            and not sessions.latched.is_set()
+                        ):
                             await places.acquire()
                             opening.add(row.id)
                             nursery.start_soon(take, row.id)
@@ -55,13 +61,33 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
                 failure, limit = error, 0
     if failure is not None:
         raise failure
+    if not sessions.has_named_other_rigs:
+        await _name_other_rigs(sessions)
     return sorted(recovered, key=lambda session: session.id)
+
+
+async def _is_for(sessions: Sessions, row: SessionRow) -> bool:
+    with suppress(LooprigError):  # opening it then notes what is wrong
+        return not (sessions.passed_over.has(row) or await sessions.passed_over.is_a_strangers(row))
+    return True
+
+
+async def _name_other_rigs(sessions: Sessions) -> None:
+    """Say once whose work this runtime leaves alone, or a rig that is renamed would strand its sessions in silence."""
+    journals, name = sessions.services.journals, sessions.services.rig.name
+    with suppress(LooprigError):  # the next round tries again
+        found = await journals.bounded(journals.store.unfinished_rigs())
+        others = sorted({*found, *sessions.passed_over.strangers.values()} - {name})
+        if others and not sessions.has_named_other_rigs:
+            advice = "If one is this rig under an earlier name, keep that with Rig(..., name=...)"
+            log.warning("the rig %r leaves alone the unfinished work of other rigs: %.1000r. %s", name, others, advice)
+        sessions.has_named_other_rigs = True
 
 
 async def _try_to_open(sessions: Sessions, id: str, recovered: list[Session]) -> None:
     try:
         recovered.append(await sessions.open(id, RESTORE))
-    except (LeaseHeldError, SessionNotFoundError):
+    except (LeaseHeldError, OtherRigError, SessionNotFoundError):
         pass  # somebody else was quicker
     except Exception:
         if not sessions.latched.is_set():

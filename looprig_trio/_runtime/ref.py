@@ -18,6 +18,7 @@ from .._journal.transcript import read_history
 from .._rig.limits import check_seconds
 from .._session.checks import check_count
 from .._session.handle import Session
+from .._session.opening import is_anothers
 from .._session.verbs import Ticket, Verbs
 from ..command import Cancel, Submit
 from ..errors import (
@@ -42,8 +43,9 @@ class SessionRef(Verbs):
     outage as long as a lease, `uncertain` if the command may still take effect. An error that has come through the
     inbox has no `cause`.
 
-    A `Client`'s ref has no rig, so it raises `GuardError` for text or a result that the session's hooks have to see.
+    The ref of a `Client` with no rig raises `GuardError` for text or a result that the session's hooks have to see.
     With `unscreened=True` it sends that anyway: it lies in the inbox as it is, and the owner then applies the hooks.
+    A ref to a session of another rig acts as such a client's does.
 
     Cancelling a call ends the wait. A command that is in the inbox by then is still applied.
     """
@@ -72,7 +74,8 @@ class SessionRef(Verbs):
         if (session := self._router.here(self.id)) is not None:
             return await session.history()
         row = await (reader := self._reader()).row()
-        return await reader.read(partial(read_history, reader.journals, self.id, row.tip, self._rig))
+        rig = None if is_anothers(self._rig, row) else self._rig
+        return await reader.read(partial(read_history, reader.journals, self.id, row.tip, rig))
 
     async def status(self) -> SessionStatus:
         """The session's status, as `Runtime.status` gives it."""

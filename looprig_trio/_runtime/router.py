@@ -21,16 +21,19 @@ from .._journal.inputs import Positions, read_progress
 from .._journal.journals import Journals
 from .._journal.mail import SessionCommand, Stop, decode_outcome
 from .._journal.reader import Reader
+from .._journal.replay import restore
 from .._journal.status import details_of, status_of, values_of
 from .._rig.definitions import hooks_for
 from .._rig.limits import Limits
 from .._session.checks import Checks
-from .._session.deps import Deps
+from .._session.deps import Deps, UserCode
 from .._session.open_session import OpenSession
-from .._session.opening import RESTORE, Opening
+from .._session.opening import RESTORE, Opening, check_rig, is_anothers
 from .._session.screening import Screener, has_typed_text, screen_submit
+from .._state.commands import PutOff, Sent
 from .._state.sizes import too_large, within
-from ..command import Answer, Complete, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
+from .._state.waits import put_off
+from ..command import Answer, Claim, Complete, Dismiss, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
 from ..errors import (
     GuardError,
     InboxFullError,
@@ -38,6 +41,7 @@ from ..errors import (
     LeaseHeldError,
     LooprigError,
     NoOwnerError,
+    OtherRigError,
     ReplayDecodeError,
     SessionError,
     SessionNotFoundError,
@@ -62,18 +66,32 @@ def _check_hooks(command: SessionCommand, row: SessionRow) -> None:
     hooks = "input" if owner.input_hooks and is_typed else None
     if owner.tool_hooks and isinstance(command, Complete):
         hooks = "tool"
-    if hooks:
-        advice = "Send this through one, or pass unscreened=True (or --unscreened) to let it lie in the store as it is"
-        raise GuardError(f"session {row.id!r} has {hooks} hooks, which only a runtime with its rig can apply. {advice}")
+    if hooks and not getattr(command, "screened", False):
+        problem = f"session {row.id!r} has {hooks} hooks, which only a program with its rig can apply"
+        advice = "Pass rig= to connect (or --rig), or unscreened=True (or --unscreened) to let this lie in the store as it is"
+        raise GuardError(f"{problem}. {advice}")
 
 
 @protected
 class Router:
-    """Reaches any session of a store. With no `sessions` it cannot own one, and only posts and reads."""
+    """Reaches any session of a store. With no `sessions` it cannot own one, and only posts and reads.
 
-    def __init__(self, journals: Journals, checks: Checks, watcher: StoreWatcher, sessions: Sessions | None) -> None:
+    With `code` it applies that rig's hooks to what it sends to that rig's sessions.
+    """
+
+    def __init__(
+        self,
+        journals: Journals,
+        checks: Checks,
+        watcher: StoreWatcher,
+        sessions: Sessions | None = None,
+        code: UserCode | None = None,
+    ) -> None:
         self.journals, self.checks, self.watcher, self.sessions = journals, checks, watcher, sessions
-        self.rig = sessions.services.rig if sessions else None
+        self._code = (
+            UserCode(sessions.services.rig, sessions.services.deps, sessions.services.jobs) if sessions else code
+        )
+        self.rig = self._code.rig if self._code else None
         self._screens_input = bool(self.rig and hooks_for(self.rig, "on_input"))
         self._now, self._positions = journals.world.now, Positions(journals)
 
@@ -108,24 +126,18 @@ class Router:
         self, id: str, command: SessionCommand, until: Until = Until.STORED, *, unscreened: bool = False
     ) -> tuple[Any, str | None, OpenSession | None]:
         """Send a command. Returns its outcome once that is stored, the incarnation, and the session if it is here."""
-        if self.rig is not None and (refusal := too_large(command, self.rig.limits)) is not None:
-            # Before hooks or a new session. But the limits of another owner, as during a deploy, may be larger.
-            holder = None
-            with suppress(SessionNotFoundError):
-                holder = None if self.here(id) else (await Reader(self.journals, id).row()).holder
-            if holder is None:
-                raise refusal
-        if self._screens_input and self.sessions is not None and isinstance(command, Submit | Schedule):
-            services, values = self.sessions.services, await self._values(id)
-            command = await screen_submit(id, services.rig, services.jobs, command, values)
-        delivery = Delivery()
+        as_given, delivery = command, Delivery()
         try:
+            if self.rig is not None and (refusal := too_large(command, self.rig.limits)) is not None:
+                await self._refuse_unless_owned_elsewhere(id, refusal)
+            if self._screens_input and self._code is not None and isinstance(command, Submit | Schedule):
+                command = await screen_submit(id, self._code.rig, self._code.jobs, command, await self._values(id))
             while True:
                 # Opening takes time, after which work starts and waits expire. A command that stops work or ends a
                 # wait goes into the inbox first, which is applied before either.
                 creates = isinstance(command, _Creating) and self.sessions is not None and not delivery.in_doubt
                 session = self.here(id)
-                if session is None and isinstance(command, _Creating | Retry | Unschedule):
+                if session is None and isinstance(command, _Creating | Retry | Dismiss | Unschedule):
                     session = await self._reach(id, creates=creates)
                 if session is None:
                     try:
@@ -148,7 +160,19 @@ class Router:
         except Exception as error:
             if delivery.in_doubt:
                 explain_doubt(error)
-            raise
+            if delivery.in_doubt or not isinstance(error, OtherRigError):
+                raise
+        with_no_rig = Router(self.journals, self.checks, self.watcher)
+        return await with_no_rig.send(id, as_given, until, unscreened=unscreened)
+
+    async def _refuse_unless_owned_elsewhere(self, id: str, refusal: LooprigError) -> None:
+        """Refuse what is too large before any hook or new session. But another owner's limits may be larger."""
+        with suppress(SessionNotFoundError):
+            if not self.here(id):
+                check_rig(self.rig, row := await Reader(self.journals, id).row())
+                if row.holder is not None:
+                    return
+        raise refusal
 
     async def end_of(
         self,
@@ -194,7 +218,7 @@ class Router:
                 with trio.move_on_at(deadline):
                     async with self.watcher.feed(reader, progress.seen) as feed:
                         await feed.wait_for(progress.seen - 1, progress.take, resume if takes_over else None)
-            return None if progress.end is None else End(progress.end)
+            return None if progress.end is None else End(progress.end, is_anothers=is_anothers(self.rig, row))
 
     async def post(self, id: str, command: SessionCommand, delivery: Delivery) -> str:
         """Put a command into a session's inbox. Returns the command's id."""
@@ -215,7 +239,8 @@ class Router:
     def _is_ripe(self, row: SessionRow) -> bool:
         """Whether a session has no owner and something to do. One that only waits is left parked."""
         due = row.summary.due
-        return row.holder is None and (row.has_mail or (due is not None and due <= self._now()))
+        is_due = row.holder is None and (row.has_mail or (due is not None and due <= self._now()))
+        return is_due and not (self.sessions and self.sessions.passed_over.has(row))
 
     def _outlive(self, delivery: Delivery, error: LooprigError) -> None:
         """Go on after a session here has refused with `error`, if that only says that it is stopping."""
@@ -241,9 +266,11 @@ class Router:
         is_stop = isinstance(command, Stop)
         if self.sessions is not None and not is_stop:
             self.sessions.check_open()
-        if isinstance(command, Answer | Complete) and self.sessions is not None:
-            command = await self._screener(id, self.sessions).screened(command)
+        if isinstance(command, Answer | Complete) and self._code is not None:
+            command = await self._screener(id, self._code).screened(command)
         row = await (reader := Reader(self.journals, id)).row()
+        if not delivery.in_doubt:
+            check_rig(self.rig, row)
         limits: dict[str, Any] = dict(details_of(row).size_limits)  # refuses a session in a newer format
         if self.sessions is None and not unscreened:
             _check_hooks(command, row)
@@ -277,17 +304,25 @@ class Router:
         if (session := self.here(id)) is not None:
             return session.hub.values
         with suppress(SessionNotFoundError):
-            return values_of(await self.journals.ride_out(partial(self.journals.row, id, entries=True)))
+            check_rig(self.rig, row := await self.journals.ride_out(partial(self.journals.row, id, entries=True)))
+            return values_of(row)
         return {}
 
-    def _screener(self, id: str, sessions: Sessions) -> Screener:
-        services = sessions.services
-
-        async def claim(command: SessionCommand) -> Any:
-            return (await self.send(id, command))[0]
+    def _screener(self, id: str, code: UserCode) -> Screener:
+        async def claim(command: Claim) -> Any:
+            check_rig(code.rig, await (reader := Reader(self.journals, id)).row())
+            sent = Sent(0, self._now())
+            with suppress(NoOwnerError):
+                return (await self.send(id, command))[0]
+            # The claim waits in the inbox, and the journal says what its owner will make of it.
+            state, _ = await reader.read(partial(restore, self.journals, id, (await reader.row()).tip))
+            _, outcome = put_off(state, PutOff(command.id, 0, command.digest), sent, code.rig.limits)
+            if isinstance(outcome, LooprigError):
+                raise outcome
+            return outcome
 
         async def get_deps() -> Any:
             session = self.here(id)
-            return session.env.deps if session else await Deps(services, id, services.jobs).get()
+            return session.env.deps if session else await Deps(code, id).get()
 
-        return Screener(id, services.rig, services.jobs, claim, get_deps, partial(self._values, id))
+        return Screener(id, code.rig, code.jobs, claim, get_deps, partial(self._values, id))

@@ -16,7 +16,7 @@ from .._rig.history import checked_history
 from .._rig.limits import check_seconds
 from .._session.checks import check_count
 from .._session.handle import Session
-from .._session.opening import Opening, taken
+from .._session.opening import Opening, check_rig, taken
 from ..errors import InvalidArgumentError, LeaseHeldError
 from ..messages import Message
 from .client import Client
@@ -88,15 +88,16 @@ class Runtime(Client):
         `unfinished="interrupt"` closes the turns that a restore would resume. `history` seeds a session that this
         call creates, with messages or with chat-completions dicts.
 
-        Raises `LeaseHeldError` if another runtime owns it, unless `wait`; `SessionNotFoundError`, if not `create`;
-        and whatever `deps` or the store raise. After a cancellation the session goes on opening.
+        Raises `LeaseHeldError` if another runtime owns it, unless `wait`; `OtherRigError` if it belongs to another
+        rig; `SessionNotFoundError`, if not `create`; and whatever `deps` or the store raise. After a cancellation the
+        session goes on opening.
         """
         if unfinished not in ("resume", "interrupt"):
             raise InvalidArgumentError(f"unfinished must be 'resume' or 'interrupt'; got {unfinished!r}")
         opening = Opening(create, unfinished == "resume", checked_history(history))
         id = self._router.checks.new_id() if id is None else id
         check_session_id(id)
-        return await self._sessions.open(id, opening, wait=wait)
+        return await self._sessions.open(id, opening, wait=wait, keeps_handle=True)
 
     async def live_session(self, id: str) -> Session | None:
         """The session, if it is open in this runtime. Unlike `session`, this never restores one."""
@@ -106,7 +107,7 @@ class Runtime(Client):
         return None
 
     async def recover(self, limit: int = 100) -> list[Session]:
-        """Restore up to `limit` sessions that have work to do and no owner, and return them.
+        """Restore up to `limit` of this rig's sessions that have work to do and no owner, and return them.
 
         Many machines may call it at once: each session goes to one. A session that fails to open is logged,
         and left alone for a while that grows with each failure. After a cancellation, sessions go on opening.
@@ -118,10 +119,11 @@ class Runtime(Client):
     async def fork(self, source: str, *, before: str | None = None, id: str | None = None) -> Session:
         """A new session with the finished turns of `source`, up to the input whose ticket has the id `before`.
 
-        It has the compaction, the handoff and the tokens spent at that point, and no standing approvals, keys,
-        waits, children or workspace. The source is only read, so anybody may own it meanwhile.
+        It has the compaction and the handoff of that point, and no standing approvals, keys, waits, children or
+        workspace. The tokens spent by then count against its budget, and are not in its usage. The source is only
+        read, so anybody may own it meanwhile.
 
-        Raises `SessionNotFoundError`, or `InvalidArgumentError` if there is no such input or `id` is taken.
+        Raises `SessionNotFoundError`, `OtherRigError`, or `InvalidArgumentError` if there is no such input or `id` is taken.
         """
         mint = self._router.checks.new_id
         id = mint() if id is None else id
@@ -129,7 +131,7 @@ class Runtime(Client):
         if not isinstance(before, str | None):
             raise InvalidArgumentError(f"before is the id of a ticket, such as ticket.id; got {before!r:.250}")
         self._sessions.check_open()
-        await (reader := Reader(self._journals, source)).row_now()
+        check_rig(self.rig, await (reader := Reader(self._journals, source)).row_now())
         messages, point = await reader.read_now(partial(read_for_fork, self._journals, source, before, self.rig, mint))
         try:
             return await self._sessions.open(id, Opening(create=True, resume=True, history=messages, fork=point))

@@ -13,6 +13,8 @@ from .._session.opening import Opening, taken
 from .._session.services import Services
 from .._session.supervisor import Supervisor
 from ..errors import LeaseHeldError, SessionError, SessionNotFoundError
+from .passed_over import PassedOver
+from .room import Room
 
 _LEASE_POLL_SECONDS = 0.1
 _FAILURES_KEPT = 100
@@ -24,18 +26,25 @@ _CAUSES_CLEARED = 10
 class Sessions:
     """Opens and stops a runtime's sessions. It is `latched` once the runtime has begun to close."""
 
-    def __init__(self, nursery: trio.Nursery, services: Services, on_stopped: Callable[[str], None]) -> None:
+    has_named_other_rigs = False
+
+    def __init__(
+        self, nursery: trio.Nursery, services: Services, on_stopped: Callable[[str], None], most: int | None
+    ) -> None:
         self._on_stopped = on_stopped
         self.nursery, self.services, self._context = nursery, services, contextvars.copy_context()
         self.latched = trio.Event()
         self.live: dict[str, Supervisor] = {}
+        self.room, self.passed_over = Room(services, self.live, most), PassedOver(services.rig, services.journals)
         self._handles: dict[str, Session] = {}
         self._tasks: set[Supervisor] = set()  # also those that have stopped, and wait for stragglers
         self._failed: dict[str, list[Exception]] = {}
         self._received: dict[str, set[BaseException | None]] = {}
 
-    async def open(self, id: str, opening: Opening, *, wait: bool = False) -> Session:
+    async def open(self, id: str, opening: Opening, *, wait: bool = False, keeps_handle: bool = False) -> Session:
         supervisor = await self.supervisor(id, opening, wait=wait)
+        assert supervisor.session is not None
+        supervisor.session.callers.has_handle |= keeps_handle
         if self.live.get(id) is not supervisor:  # it has stopped already
             return Session(supervisor)
         if id not in self._handles:
@@ -46,6 +55,8 @@ class Sessions:
         """Open a session, which all callers share. One who finds it stopping waits, and then opens it anew."""
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
+            if len(self.live) >= self.room.most and id not in self.live:
+                await self.room.make()
             self.check_open()
             found = self.live.get(id)
             if found is not None and opening.fork is not None:
@@ -66,7 +77,7 @@ class Sessions:
 
     def start(self, id: str, opening: Opening) -> None:
         """Open a session that nobody waits for. If that fails, its status says why."""
-        if id not in self.live and not self.latched.is_set():
+        if id not in self.live and not self.latched.is_set() and self.room.for_recovery() > 0:
             self._start(id, opening)
 
     def has_mail(self, id: str) -> None:
@@ -103,6 +114,8 @@ class Sessions:
         supervisor = self.live[id] = Supervisor(self.services, id)
         self._tasks.add(supervisor)
         self.forget(id)
+        if len(self.live) > self.room.most:
+            self.room.trim_later()
         # From the runtime's own context, so that a session inherits no caller's variables.
         self._context.run(lambda: self.nursery.start_soon(self._supervise, supervisor, opening, name=f"session {id}"))
         return supervisor
@@ -116,6 +129,8 @@ class Sessions:
         del self.live[id]
         self._on_stopped(id)
         self._handles.pop(id, None)
+        if supervisor.session is not None:
+            self.passed_over.note_stop(id, is_held=supervisor.session.hub.summary.held)
         if report and report.errors and supervisor.session and not (supervisor.open_error or supervisor.is_deleted):
             for error in report.errors:
                 _let_go_of_the_session(error)

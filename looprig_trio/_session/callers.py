@@ -12,7 +12,10 @@ class Callers:
     """Counts the calls that are under way on a session: `with callers:` wraps each.
 
     `received` holds the failures that some caller has been given, which leaving the runtime does not raise again.
+    `has_handle` says that somebody has asked for a `Session`, and `has_called` that some call has ended.
     """
+
+    has_handle = has_called = False
 
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
@@ -28,6 +31,7 @@ class Callers:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.waiting -= 1
+        self.has_called = True
         self.touch()
         if (
             error

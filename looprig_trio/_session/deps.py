@@ -1,14 +1,16 @@
 """Building a session's `deps`, which is the user's code, and so may be slow."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
 from .._base.kinds import SessionErrorKind
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._jobs.jobs import Job, Jobs
+from .._rig.definitions import Rig
 from .._state.data import State
 from ..command import Shutdown
 from ..errors import LooprigError, ResourceError, SessionError
@@ -17,14 +19,22 @@ from .opening import read_state
 from .services import Services
 
 
+class UserCode(NamedTuple):
+    """What it takes to run a rig's hooks outside any session: its `deps` function, and `jobs` of no session's."""
+
+    rig: Rig
+    deps: Callable[[str], Any] | None
+    jobs: Jobs
+
+
 class Deps:
     """A session's `deps`, while a job builds them: under a deadline, or it would hold its lease for ever."""
 
     _job: Job[Any] | None = None
 
-    def __init__(self, services: Services, id: str, jobs: Jobs) -> None:
-        self._timeout, self.ended = services.rig.limits.deps_timeout, trio.Event()
-        self._services, self._id, self._has_news = services, id, trio.Event()
+    def __init__(self, code: UserCode, id: str) -> None:
+        self._timeout, self.ended = code.rig.limits.deps_timeout, trio.Event()
+        self._id, self._has_news = id, trio.Event()
 
         async def build() -> Any:
             made = make(id)
@@ -34,12 +44,12 @@ class Deps:
             self.ended.set()
             self._has_news.set()
 
-        if services.deps is None:
+        if code.deps is None:
             self.ended.set()
         else:
-            make = services.deps
+            make = code.deps
             self._job = Job(
-                jobs, "resource", "deps", Phase.SESSION_RESOURCES, build, end, timeout=self._timeout
+                code.jobs, "resource", "deps", Phase.SESSION_RESOURCES, build, end, timeout=self._timeout
             ).start()
 
     @property
@@ -69,9 +79,9 @@ class Deps:
         """Say that the session has mail."""
         self._has_news.set()
 
-    async def wait_unless_stopped(self, tip: int) -> tuple[State, int] | None:
+    async def wait_unless_stopped(self, services: Services, tip: int) -> tuple[State, int] | None:
         """Wait as `get` does. But if they are slow and a Stop comes, return what `read_state` gives, to apply it."""
-        stops, restored = Stops(self._services.journals, self._id), None
+        stops, restored = Stops(services.journals, self._id), None
         while not self.ended.is_set():
             await self._has_news.wait()
             self._has_news = trio.Event()
@@ -80,7 +90,7 @@ class Deps:
                 break
             with suppress(LooprigError):  # the next poll finds the mail again
                 await stops.search()
-                restored = restored or (await read_state(self._services, self._id, tip) if stops.found else None)
+                restored = restored or (await read_state(services, self._id, tip) if stops.found else None)
                 # A `Shutdown` that is here already is meant for an earlier owner.
                 if restored and any(not isinstance(each.command, Shutdown) for each in stops.ready(restored[0])):
                     return restored

@@ -11,9 +11,10 @@ import attrs
 import trio
 
 from .._actors.hub.hub import Hub
+from .._actors.loop.checking import check_calls
 from .._actors.loop.step import load_tools
 from .._base.interrupts import protected
-from .._base.kinds import CompletionErrorKind, GateErrorKind, ToolStatus
+from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, ToolStatus
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.step_ids import call_of, is_step_id
 from .._jobs import results
@@ -30,7 +31,19 @@ from .._state.edits import edited
 from .._state.inputs import key_conflict, queued_by
 from .._state.sizes import fit, within
 from .._state.waits import answer
-from ..command import Answer, Cancel, Claim, Complete, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
+from ..command import (
+    Answer,
+    Cancel,
+    Claim,
+    Complete,
+    Dismiss,
+    InterruptAll,
+    Retry,
+    Schedule,
+    SetValues,
+    Submit,
+    Unschedule,
+)
 from ..errors import CompletionError, GateError, LooprigError, ToolError
 from ..event import Gate, InputAccepted, Requirement
 from .checks import digest_of
@@ -50,6 +63,12 @@ class Intake:
         self._env, self._session, self._loops, self._hub, self._services = env, session, loops, hub, services
         self._state, self._reader = loops.state, reader
         self._waits_for_jobs: set[trio.CancelScope] = set()
+        self._earlier_gates = set(self._state.gates)  # another rig may have opened them
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether the user's code is looking at a command."""
+        return bool(self._waits_for_jobs)
 
     async def apply(
         self, command: SessionCommand, until: Until, sent: Sent | None = None, *, even_closing: bool = False
@@ -72,6 +91,8 @@ class Intake:
                 command = await self._screened(command) if state.input_hooks and not command.screened else command
                 return await loops.send(loops.find(None).id, command, until, self._dated(sent))
             case SetValues() | Unschedule():
+                return await loops.send(loops.find(None).id, command, until, sent)
+            case Dismiss():
                 return await loops.send(loops.find(None).id, command, until, sent)
             case InterruptAll():
                 for each in queued_by(state, sent) if command.queued and sent else ():
@@ -146,13 +167,28 @@ class Intake:
             command = await self._until_closed(partial(screener.screened, within(command, env.limits)))
         if isinstance(command, Complete):
             return await self._loops.send(self._loop_of(command.result.call_id), command, until, sent)
-        gate = None if is_step_id(command.gate_id) else state.gates.get(command.gate_id)  # an approval has no tool
-        if command.arguments_json is not None and gate is not None:
-            # Rules are pure, so asking one changes nothing. The loop decides again, and its word counts.
-            _, outcome = answer(state, command, sent, env.limits)
-            if not isinstance(outcome, LooprigError):
-                command = attrs.evolve(command, requirements=await self._screen_edit(gate, command.arguments_json))
+        gate, edit = state.gates.get(command.gate_id), command.arguments_json
+        needs_a_look = gate and command.decision is not Decision.DENY and (edit or gate.id in self._earlier_gates)
+        # Rules are pure, so asking one changes nothing. The loop decides again, and its word counts.
+        if gate and needs_a_look and not isinstance(answer(state, command, sent, env.limits)[1], LooprigError):
+            if edit is not None and not is_step_id(gate.id):  # a function's approval has no tool
+                command = attrs.evolve(command, requirements=await self._screen_edit(gate, edit))
+            elif gate.id in self._earlier_gates:
+                await self._check_can_run(gate)
         return await self._loops.send(self._loop_of(command.gate_id), command, until, sent)
+
+    async def _check_can_run(self, gate: Gate) -> None:
+        """Refuse to spend an approval on a call that this rig cannot carry on."""
+        env, loop = self._env, self._state.loops[gate.loop_id]
+        id = call_of(gate.id) if is_step_id(gate.id) else gate.call.id
+        check = partial(check_calls, Site(env, self._session, loop, loop.turn_id), id)
+        job = await self._until_closed(
+            partial(env.jobs.run, "tools of loop", loop.name, Phase.LOOP_DRAIN, check, env.limits.prepare_timeout)
+        )
+        reasons = [why for _, why in job.result.unfit] if job.returned else ["its tools did not load in time"]
+        if reasons and gate.id in self._state.gates:
+            advice = "It stays open: deny it, edit it, or approve it once a rig can run it"
+            raise GateError(GateErrorKind.ACTION_INVALID, gate.id, f"cannot be approved here: {reasons[0]}. {advice}")
 
     def _check_has_ended(self, id: str) -> None:
         """Refuse the word that a step did not happen while it still may, in a thread or past its cancellation."""

@@ -28,7 +28,10 @@ class Loops:
     """The loops of one session. One that takes input from users has its name as its id.
 
     `causes` are the errors behind recent failed turns. `on_crash` is also told whether the session can go on.
+    `on_held` is called when the rig turns out unable to carry some work on.
     """
+
+    on_held: Callable[[], object] = bool
 
     def __init__(
         self,
@@ -157,6 +160,8 @@ class Loops:
             self._deliver(self.state.delegations[event.step_id].child_id, None)
         if isinstance(event, ev.InputAccepted | ev.InputCancelled | Ending) and (parent_id := loops[loop_id].parent_id):
             self._deliver(parent_id, None)
+        if type(event) is ev.WorkHeld:
+            self.on_held()
         if isinstance(event, ev.Compacted):
             self._actors = {id: actor for id, actor in self._actors.items() if id in loops}
         if not isinstance(event, Ending):

@@ -15,7 +15,7 @@ from .._jobs.jobs import Jobs
 from .._jobs.suspects import PATIENCE_SECONDS
 from .._journal.replay import restore
 from .._journal.status import last_epoch
-from .._rig.definitions import ForeignLoop
+from .._rig.definitions import ForeignLoop, Rig
 from .._state.data import State
 from .._state.records import ForkPoint
 from ..errors import (
@@ -25,6 +25,7 @@ from ..errors import (
     LeaseHeldError,
     LooprigError,
     NewerFormatError,
+    OtherRigError,
     ReplayDecodeError,
     ReplayReadError,
     SessionError,
@@ -68,10 +69,21 @@ async def check_journal(services: Services, id: str, opening: Opening) -> bool:
         raise
     if opening.fork is not None:
         raise taken(id)
+    check_rig(services.rig, row)
     if row.holder is not None and row.holder != services.leases.holder:
         raise LeaseHeldError(id, row.holder)
     await services.journals.page(id, row.tip - 1, row.tip)  # a newer release would have written the last record
     return True
+
+
+def is_anothers(rig: Rig | None, row: SessionRow) -> bool:
+    """Whether a session belongs to another rig. One from before format 3 belongs to none yet."""
+    return rig is not None and row.summary.rig not in (rig.name, None)
+
+
+def check_rig(rig: Rig | None, row: SessionRow) -> None:
+    if is_anothers(rig, row):
+        raise OtherRigError(row.id, row.summary.rig or "")
 
 
 def taken(id: str) -> InvalidArgumentError:
@@ -94,6 +106,8 @@ async def row_under_lease(services: Services, lease: Lease, opening: Opening, ex
         raise SessionNotFoundError(lease.session_id)
     if row is not None and opening.fork is not None:
         raise taken(lease.session_id)
+    if row is not None:
+        check_rig(services.rig, row)
     return row
 
 

@@ -7,6 +7,7 @@ order, however many callers there are and whichever of them are cancelled.
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -16,7 +17,7 @@ from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log, log_trouble
 from .._jobs.instruments import combined
-from .._jobs.jobs import Jobs
+from .._jobs.jobs import Job, Jobs
 from .._jobs.site import Lifecycle, closing_error
 from .._journal.trails import Trail
 from .._rig.limits import phase_timeouts
@@ -26,7 +27,7 @@ from ..errors import JournalNotReadyError, LooprigError, SessionError
 from ..messages import Message
 from ..protocols import Lease, SessionRow
 from ..protocols._report import ShutdownReport
-from .deps import Deps
+from .deps import Deps, UserCode
 from .open_session import OpenSession
 from .opening import (
     Opening,
@@ -37,6 +38,7 @@ from .opening import (
     row_under_lease,
     screen_history,
 )
+from .resting import wait_until_only_held, wait_until_unused
 from .services import Services
 from .snapshots import SnapshotKeeper
 from .teardown import Teardown
@@ -67,6 +69,7 @@ class Supervisor:
         self._workspace: SessionWorkspace | None = None
         self._gave_up = False  # on opening it, for a reason of its own
         self._teardown: Teardown | None = None
+        self._letting_go: Job[None] | None = None
         self._holding, self._acquiring = trio.CancelScope(), trio.CancelScope(shield=True)
 
     async def run(self, opening: Opening, on_stopped: Callable[["Supervisor"], None]) -> None:
@@ -130,7 +133,7 @@ class Supervisor:
                 self.opened.set()
                 if self._has_mail:
                     session.inbox.poke()
-                await self._wait_until_unused(session)
+                await wait_until_unused(session, self.services.idle_timeout)
                 self.stop(StopReason.IDLE)
         if not self.opened.is_set():
             hub = self.session and self.session.hub
@@ -153,10 +156,11 @@ class Supervisor:
                 opening.history if opening.fork else await screen_history(services, self.id, jobs, opening.history)
             )
         async with as_a_suspect(services, self._row, self.lease):
-            self._deps, tip = Deps(services, self.id, jobs), self._row.tip if self._row else 0
+            self._deps = Deps(UserCode(services.rig, services.deps, jobs), self.id)
+            tip = self._row.tip if self._row else 0
             if self._has_mail or (self._row and self._row.has_mail):
                 self._deps.poke()
-            early = await self._deps.wait_unless_stopped(tip)
+            early = await self._deps.wait_unless_stopped(services, tip)
             if services.rig.workspace is not None:
                 from .workspace import SessionWorkspace
 
@@ -177,6 +181,7 @@ class Supervisor:
         writer = services.leases.writer(self.lease, services.rig.limits, trail)
         session = OpenSession(services, writer, state, self.lifecycle, jobs, self._workspace, instrument, self.stop)
         session.hub.subscriptions[SnapshotKeeper(session, self.lease, snapshot_at)] = None
+        session.loops.on_held = self._let_go_when_only_held
         services.on_open(self.id, session.hub)
         return session
 
@@ -208,21 +213,15 @@ class Supervisor:
         await loops.resume(now)
         await session.inbox.clear()
 
-    async def _wait_until_unused(self, session: OpenSession) -> None:
-        """Return after `idle_timeout` with no use. It samples, since a timer that every event moved would cost more."""
-        timeout, callers, state = self.services.idle_timeout, session.callers, session.state
-        if timeout is None:
-            await trio.sleep_forever()
-        assert timeout is not None
-        callers.touch()
-        seq = state.seq
-        while True:
-            await self.services.world.next_round(timeout / 4, "idle")
-            if session.hub.summary.due == 0 or session.lanes.busy or seq != state.seq or callers.waiting:
-                seq = state.seq
-                callers.touch()
-            elif trio.current_time() >= callers.last_seen + timeout:
-                return
+    def _let_go_when_only_held(self) -> None:
+        async def let_go(session: OpenSession) -> None:
+            if await wait_until_only_held(session):
+                self.stop(StopReason.HELD)
+
+        assert self.jobs is not None
+        assert self.session is not None
+        if self._letting_go is None or self._letting_go.finished:
+            self._letting_go = self.jobs.internal("timer", "", None, partial(let_go, self.session)).start()
 
     async def _tear_down(self, jobs: Jobs) -> None:
         if self._teardown is not None:

@@ -11,8 +11,8 @@ from .._base.kinds import Decision
 from .._jobs.reply import End, reply_of
 from .._journal.mail import SessionCommand
 from .._rig.definitions import Rig
-from ..command import Cancel, InterruptAll, Retry, Submit
-from ..errors import TurnFailedError
+from ..command import Cancel, Dismiss, InterruptAll, Retry, Submit
+from ..errors import InvalidArgumentError, TurnFailedError
 from ..event import TurnFailed
 from ..protocols._reply import Reply
 from .checks import Checks
@@ -148,7 +148,7 @@ class Verbs(ABC):
         """Decide a gate: "approve", "approve_always" or "deny". `text` answers a question. Returns what is stored.
 
         With `arguments`, "approve" runs the call with those, once they have passed the schema and the access policy.
-        If they do not, that is a `GateError`, and the gate stays open.
+        If they do not, that is a `GateError`, and the gate stays open. So is approving what the rig cannot run.
 
         The first decision wins. Repeating it is fine, and contradicting it is a `GateError`. One that is in the
         inbox before the gate expires counts.
@@ -190,6 +190,12 @@ class Verbs(ABC):
     async def unschedule(self, name: str) -> bool:
         """Remove a schedule, and say whether there was one. An input that it has queued stays."""
         return bool(await self._send(self._checks.unschedule(name)))
+
+    async def dismiss(self, id: str) -> bool:
+        """Take the item with this id off `status.trouble`, and say whether it was there. Nothing else changes."""
+        if not isinstance(id, str):
+            raise InvalidArgumentError(f"dismiss() takes an id, such as trouble.id; got a {type(id).__name__}")
+        return bool(await self._send(Dismiss(id)))
 
     async def interrupt(self) -> bool:
         """Stop for good every turn that is running now, and say whether there was one.

@@ -5,8 +5,8 @@ A session is a journal of events. Everything else is derived, in one direction:
     command --decide--> events --fold--> state --plan--> more events, and the work that is wanted
 
 `data` is the state, and `fold` is how an event changes it. `rules.decide` says what a command leads to, and `plan.plan`
-what happens next; the rules behind them are in `inputs`, `turns`, `calls`, `waits`, `steps`, `values` and `schedules`.
-`summary` is what can be seen from outside. They obey these rules:
+what happens next; the rules behind them are in `inputs`, `turns`, `calls`, `waits`, `steps`, `values`, `schedules`,
+`holds` and `trouble`. `summary` is what can be seen from outside. They obey these rules:
 
 1. The state is flat. A record refers to another by its id, never by holding it. So two states can be compared with
    `==`, and one can be encoded.

@@ -17,7 +17,7 @@ def activity_of(state: State) -> tuple[SessionState, float | None, str | None, f
     label = SessionState.STOPPED if state.stopped else SessionState.IDLE if state.idle else SessionState.RUNNING
     due = 0.0 if state.busy or state.rewinding else None
     turns = state.running_turns() if state.busy else []
-    if state.waits:
+    if state.waits or state.held:
         has_reports = any(state.loops[id].reports for id in state.busy)
         parked = 0 < len(turns) == len(state.busy) and not has_reports and all(map(only_waits, turns))
         if parked:
@@ -41,6 +41,10 @@ def _waiting_for(state: State, turns: list[Turn]) -> tuple[str | None, float | N
                 break
     if work:
         return min(work)[::-1]
+    for id, held in state.held.items():
+        return f"a rig that can run {state.turns[held.turn_id].calls[id].request.name!r}", state.turns[
+            held.turn_id
+        ].since
     for wait in state.waits.values():
         if wait.kind is not WaitKind.CHILD and (wait.kind is not WaitKind.SCHEDULE or not turns):
             return wait.kind.replace("_", " ") + (f" {wait.name!r}" if wait.name else ""), wait.since

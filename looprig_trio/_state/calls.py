@@ -44,12 +44,14 @@ def advance(
 ) -> tuple[Events, list[tuple[JobKind, str]]]:
     """Take the calls at the head of the line as far as they can go. Returns their events, and the screenings wanted."""
     loop, tools, events, to_screen = state.loops[turn.loop_id], facts.tools or {}, Events(), []
-    if facts.restored and (dropped := _drop_waits_without_a_tool(state, turn, tools)):
+    if turn.waiting and facts.restored and (dropped := _drop_waits_without_a_tool(state, turn, tools)):
         return dropped, []
     starting: list[Tool] = []
     may_start = may_go
     for id, name in islice(turn.line.items(), _LOOK_AHEAD):
         call, tool = turn.calls[id], tools.get(name)
+        if id in state.held:
+            break  # the rig cannot even say whether those behind it may run beside it
         if call.started and not (tool and _may_run_again(call, tool)):
             events += completed(state, loop, call, results.unknown(id, _CUT_OFF))
         elif tool is None:
@@ -71,10 +73,15 @@ def advance(
             kind = ev.ToolCallRestarted if call.started else ev.ToolCallStarted
             events.append(kind(**loop.turn_tags(), call_id=id, tool=name, durable=tool.durable))
     is_stuck = turn.line and may_go and not (events or to_screen) and turn.running.keys() <= turn.waiting.keys()
-    if is_stuck and not turn.blocked:  # the journal does not know which tools are sequential, so it has to be told
-        id, name = next(iter(turn.line.items()))
-        events.append(ev.ToolCallBlocked(**loop.turn_tags(), call_id=id, tool=name))
-    return events, to_screen
+    return blocked(loop, turn) if is_stuck else events, to_screen
+
+
+def blocked(loop: LoopState, turn: Turn) -> Events:
+    """Record that the line cannot move, unless that is known. The journal does not have the rig, so it has to be told."""
+    if turn.blocked or not turn.line:
+        return []
+    id, name = next(iter(turn.line.items()))
+    return [ev.ToolCallBlocked(**loop.turn_tags(), call_id=id, tool=name)]
 
 
 def _may_run_again(call: Call, tool: Tool) -> bool:
@@ -92,13 +99,11 @@ def only_waits(state: State, loop: LoopState, call_id: str) -> Events:
 
 
 def _drop_waits_without_a_tool(state: State, turn: Turn, tools: Mapping[str, Tool]) -> Events:
-    """End the waits of calls whose tool a deploy has removed. One at a gate returns to the line, and is refused."""
+    """End the calls that wait for a child, if a deploy has removed their tool and nothing is at stake."""
     events: Events = []
-    for id, call in turn.calls.items():
-        if call.request.name not in tools and id in turn.waiting:
-            events += completed(state, state.loops[turn.loop_id], call, results.unknown(id, _CUT_OFF))
-        elif call.request.name not in tools:
-            events += waits.resolve(state, call.gate_id or "", None)
+    for id, name in turn.waiting.items():
+        if name not in tools and id not in state.held:
+            events += completed(state, state.loops[turn.loop_id], turn.calls[id], results.unknown(id, _CUT_OFF))
     return events
 
 
@@ -107,8 +112,8 @@ def _has_room(turn: Turn, tool: Tool, starting: list[Tool], tools: Mapping[str, 
         return True
     # A sequential call runs alone, so if there is one, it is the first.
     begun = turn.running or turn.waiting
-    first = tools[next(iter(begun.values()))] if begun else starting[0]
-    if tool.sequential or first.sequential:
+    first = tools.get(next(iter(begun.values()))) if begun else starting[0]
+    if tool.sequential or first is None or first.sequential:  # one that is held may have no tool
         return False
     taken = len(turn.running) + len(starting) - len(turn.running.keys() & turn.waiting.keys())
     return taken < limits.parallel_tool_calls or isinstance(tool, BuiltinTool)

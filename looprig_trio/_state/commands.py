@@ -6,7 +6,7 @@ from typing import TypeAlias
 import attrs
 
 from .._base.kinds import StepKind, StepStatus, TurnFailureReason
-from ..command import Answer, Cancel, Complete, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
+from ..command import Answer, Cancel, Complete, Dismiss, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
 from ..event import Requirement, ValueChanges
 from ..messages import AssistantMessage, ToolCall, ToolResult, Usage, UserMessage
 
@@ -25,7 +25,10 @@ class Sent:
 
 @attrs.define
 class Replied:
-    """A model's whole reply. `misfit` says why a final answer is not of the loop's `output` type."""
+    """A model's whole reply. `misfit` says why a final answer is not of the loop's `output` type.
+
+    `usage` is that of `model`, and `others` has that of each other model which was tried, by name.
+    """
 
     message: AssistantMessage
     usage: Usage = Usage()
@@ -34,6 +37,7 @@ class Replied:
     model: str = ""
     misfit: str | None = None
     may_be_empty: bool = False
+    others: tuple[tuple[str, Usage], ...] = ()
 
 
 @attrs.frozen
@@ -56,6 +60,13 @@ class CallScreened:
     expires_at: float | None = None
     question: bool = False
     moved: bool = False
+
+
+@attrs.frozen
+class CallsChecked:
+    """Of a turn's calls that are at stake, the rig cannot carry on those that are `unfit`. Each comes with why."""
+
+    unfit: tuple[tuple[ToolCall, str], ...]
 
 
 @attrs.frozen
@@ -224,8 +235,8 @@ class WriteValues:
 
 
 CallEnded: TypeAlias = CallRan | CallRefused | CallDeferred | CallCutOff
-_Reports: TypeAlias = Replied | ReplyCutOff | CallScreened | CallEnded | Admitted | Expire
+_Reports: TypeAlias = Replied | ReplyCutOff | CallScreened | CallsChecked | CallEnded | Admitted | Expire
 _FromJobs: TypeAlias = OpenGate | CloseGate | Delegate | HandOff | SendPrompt | Compact | WriteValues
 _FromFunctions: TypeAlias = BeginStep | EndStep | WithdrawStep | OnlyWaits | WorkflowReturned | WorkflowFailed
 _FromUsers: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete | SetValues | Schedule | Unschedule
-Command: TypeAlias = _FromUsers | PutOff | _Reports | _FromJobs | _FromFunctions
+Command: TypeAlias = _FromUsers | Dismiss | PutOff | _Reports | _FromJobs | _FromFunctions

@@ -34,6 +34,7 @@ def _user_code(state: State, turn: Turn, *, started: bool = False) -> list[tuple
         and call.wait_id not in state.waits
         and id not in state.delegations
         and id not in turn.waiting
+        and id not in state.held
     ]
 
 

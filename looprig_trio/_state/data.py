@@ -263,7 +263,8 @@ class State:
     `busy` lists the loops with unfinished work. `starting` goes from each delegation whose child has no input yet to
     that child. `alarms` has, by loop, the ids of the waits that have a due time, the earliest first. `follow_ups`
     counts, by chain, the further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken
-    or rewound to. `values` has JSON texts, and is replaced at each change, so that a reader may keep it.
+    or rewound to. `values` has JSON texts. It, `usage_by_model` and `trouble` are replaced at each change, so that a reader
+    may keep them. `held` has the calls that the last owner to look could not carry on. A fork has `inherited_tokens`.
 
     A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
     of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.
@@ -274,6 +275,7 @@ class State:
     fence: int = 0
     epoch: int = 0
     holder: str = ""
+    rig: str | None = None
     incarnation: str = ""
     input_hooks: bool = False
     tool_hooks: bool = False
@@ -284,6 +286,11 @@ class State:
     first_loop: str | None = None
     stopped: bool = False
     usage: Usage = Usage()
+    usage_by_model: dict[str, Usage] = attrs.Factory(dict)
+    inherited_tokens: int = 0
+    trouble: dict[str, ev.Trouble] = attrs.Factory(dict)
+    trouble_dropped: int = 0
+    held: dict[str, ev.WorkHeld] = attrs.Factory(dict)
     loops: dict[str, LoopState] = attrs.Factory(dict)
     busy: list[str] = attrs.Factory(list)
     inputs: dict[str, Input] = attrs.Factory(dict)

@@ -1,6 +1,6 @@
 """How each event changes the state. A `KeyError` or a failed assertion means that it contradicts those before it.
 
-The events of durable functions are in `fold_steps`.
+The events of durable functions are in `fold_steps`, and those of held and dismissed work in `trouble`.
 """
 
 import hashlib
@@ -9,17 +9,18 @@ from collections.abc import Iterable
 import attrs
 
 from .. import event as ev
-from .._base.kinds import Decision, Lane, ToolStatus, WaitKind
+from .._base.kinds import Decision, Lane, ToolStatus, TroubleKind, WaitKind
 from .._base.step_ids import call_of, is_step_id
 from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
-from . import archive, crashes, fold_steps
+from . import archive, crashes, fold_steps, trouble
 from .changes import FOLDS, dequeue, end_wait, folds, open_wait, remember_command, stop_alarm, take_out, update_busy
 from .data import Call, Delegation, Ending, Function, Input, LoopState, Schedule, State, Turn, fingerprint
 from .edits import edited
 from .schedules import wait_id
 from .values import digest_of_write
 
+_MODELS_NAMED = 100  # the names come from providers. Further ones count as unknown
 _GO_ON = UserMessage("[You were interrupted. Give your whole answer again.]")
 _MOVED = UserMessage(
     "[The workspace has moved, and its files were restored from the last checkpoint. Changes made since then are lost,"
@@ -33,11 +34,16 @@ def fold(state: State, event: ev.DurableEvent) -> None:
     state.seq = event.seq
 
 
-def _charge(state: State, turn_id: str | None, usage: Usage) -> None:
+def _charge(state: State, turn_id: str | None, usage: Usage, model: str) -> None:
     """Count tokens to the session, to the root input, and to the turn with every turn above it."""
     if not (tokens := usage.total_tokens):
         return
     state.usage += usage
+    by_model = state.usage_by_model
+    name = model if model in by_model or len(by_model) < _MODELS_NAMED else ""
+    # With one model the two sums are the same, which saves an addition at each step.
+    is_only = len(by_model) == (name in by_model)
+    state.usage_by_model = by_model | {name: state.usage if is_only else by_model.get(name, Usage()) + usage}
     if turn_id is None or turn_id not in state.turns:  # a hustle may outlast the memory of its turn
         return
     state.root_of(turn_id).tokens += tokens
@@ -61,6 +67,7 @@ def _fence(state: State, event: ev.LeaseFence) -> None:
         crashes.count(state)
     crashes.forget_who_ran_alone(state)
     state.stopped, state.fence, state.epoch, state.holder = False, event.seq, event.epoch, event.holder
+    state.rig = event.rig
     state.input_hooks, state.tool_hooks, state.size_limits = event.input_hooks, event.tool_hooks, event.size_limits
     for turn in state.running_turns():
         for call in turn.calls.values():
@@ -134,7 +141,8 @@ def _history_imported(state: State, event: ev.HistoryImported) -> None:
 @folds
 def _forked(state: State, event: ev.Forked) -> None:
     loop = state.loops[event.loop_id]
-    state.usage, loop.name = event.usage, event.answering or loop.name
+    state.inherited_tokens, loop.name = event.tokens, event.answering or loop.name
+    _charge(state, None, event.usage, "")
     _summarise(loop, event.upto, event.summary)
     _withdraw(loop, event.withdrawn)
 
@@ -180,6 +188,7 @@ def _input_requeued(state: State, event: ev.InputRequeued) -> None:
     input.turn_id = input.withdrawn = None
     if (turn := state.turns.get(event.input_id)) is not None:
         turn.retried, turn.began = True, event.seq
+        trouble.remove(state, turn.id)
     loop.queue.append(event.input_id)
     update_busy(state, loop)
 
@@ -279,6 +288,7 @@ def _turn_retried(state: State, event: ev.TurnRetried) -> None:
     elif loop.transcript and loop.transcript[-1].role == "assistant" and isinstance(turn.end, ev.TurnInterrupted):
         loop.transcript.append(_GO_ON)
     loop.turn_id = loop.last_turn_id = turn.id
+    trouble.remove(state, turn.id)
     turn.end, turn.prompt_sent, turn.retried = None, False, True
     turn.began, turn.since, root.crashes, root.to_blame = event.seq, event.at, None, ()
     turn.steps = turn.rejected_outputs = root.tokens = 0
@@ -296,7 +306,7 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
     turn.steps, turn.since = turn.steps + 1, event.at
     if not event.message.interrupted and state.root_of(turn.id).crashes:
         crashes.clear(state, turn, crashes.model_of(loop))
-    _charge(state, turn.id, event.usage)
+    _charge(state, turn.id, event.usage, event.model)
     if event.message.content:
         loop.transcript.append(event.message)
         loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
@@ -304,6 +314,11 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
     turn.line = {id: call.request.name for id, call in turn.calls.items()}
     turn.open_calls = len(turn.calls)
     turn.calls_made += len(turn.calls)
+
+
+@folds
+def _model_used(state: State, event: ev.ModelUsed) -> None:
+    _charge(state, event.turn_id, event.usage, event.model)
 
 
 @folds
@@ -373,7 +388,12 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
     turn.open_calls -= 1
     turn.open_waits -= call.deferred
     state.starting.pop(id, None)
-    if call.started and event.result.status is not ToolStatus.UNKNOWN:
+    if state.held:
+        trouble.release(state, turn, id)
+    if event.result.status is ToolStatus.UNKNOWN:
+        if not event.interrupted:
+            trouble.add(state, event, TroubleKind.UNKNOWN_OUTCOME, id, event.tool, event.result.text)
+    elif call.started:
         crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
         loop.transcript += [call.result for call in turn.calls.values() if call.result]
@@ -436,6 +456,10 @@ def _turn_ended(state: State, event: Ending) -> None:
     turn.end, turn.ends_at, loop.turn_id = event, loop.length, None
     if isinstance(event, ev.TurnInterrupted):
         state.last_interrupt = event.seq
+        if state.rig is None:  # before format 3, a result does not say that an interrupt caused it
+            state.trouble = {id: each for id, each in state.trouble.items() if each.turn_id != turn.id}
+    elif isinstance(event, ev.TurnFailed) and turn.id not in state.delegations:  # or else its parent hears of it
+        trouble.add(state, event, TroubleKind.FAILED_TURN, turn.id, event.loop, f"{event.reason}: {event.detail}")
     if loop.parent_id is None:
         state.last_failure = f"{event.reason}: {event.detail}" if isinstance(event, ev.TurnFailed) else None
     if state.starting and (turn.calls_made or turn.prompt_sent):
@@ -483,7 +507,7 @@ def _hustle_started(state: State, event: ev.HustleStarted) -> None:
 def _hustle_ended(state: State, event: ev.HustleCompleted | ev.HustleFailed) -> None:
     started = state.runs.pop(event.run_id)
     state.blocking_runs -= started.lane is Lane.BLOCKING
-    _charge(state, started.turn_id, event.usage)
+    _charge(state, started.turn_id, event.usage, event.model)
 
 
 @folds

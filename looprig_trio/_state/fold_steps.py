@@ -1,10 +1,10 @@
 """How the events of durable functions change the state."""
 
 from .. import event as ev
-from .._base.kinds import StepKind, StepStatus, WaitKind
+from .._base.kinds import StepKind, StepStatus, TroubleKind, WaitKind
 from .._base.step_ids import is_step_id
 from ..messages import AssistantMessage, ToolCall
-from . import crashes
+from . import crashes, trouble
 from .changes import end_wait, folds, open_wait, take_out, wake
 from .data import Call, Ending, Function, LoopState, State, Step, Turn
 
@@ -23,6 +23,7 @@ def _workflow_started(state: State, event: ev.WorkflowStarted) -> None:
 def end_workflow(state: State, turn: Turn, loop: LoopState, end: Ending) -> None:
     """Take the function's call off its turn. It is kept if a user may retry the turn, or a parent that is retried."""
     [call] = turn.calls.values()
+    trouble.release(state, turn, call.request.id)
     turn.calls, turn.line, turn.running, turn.waiting = {}, {}, {}, {}
     if isinstance(end, ev.TurnDone):
         loop.transcript += [AssistantMessage(end.text)] if end.text else []
@@ -83,6 +84,7 @@ def _step_started(state: State, event: ev.StepStarted) -> None:
     step.start, step.end, step.withdrawn, step.may_reopen = event, None, 0, False
     function.open[id] = event.kind
     function.kept.pop(id, None)
+    trouble.remove(state, id)
     state.completions.pop(id, None)  # each try takes a result of its own
     if (kind := _WAITS.get(event.kind)) is not None:
         wait = ev.Wait(id=id, kind=kind, loop_id=event.loop_id, since=event.at, due=event.due, name=event.name)
@@ -98,6 +100,10 @@ def _step_ended(state: State, event: ev.StepEnded) -> None:
     _close(state, function, id)
     if event.digest is not None:
         state.completions[id] = event.digest
+    if event.status is not StepStatus.UNKNOWN:
+        trouble.remove(state, id)
+    elif not event.interrupted:
+        trouble.add(state, event, TroubleKind.UNKNOWN_OUTCOME, id, event.name, event.error)
     if event.status is StepStatus.NOT_STARTED:
         step.start = step.earlier
     elif event.status is StepStatus.RETRYING:
@@ -123,4 +129,5 @@ def _step_result_kept(state: State, event: ev.StepResultKept) -> None:
     found = state.find_function(event.step_id)
     assert found is not None
     found[2].kept[event.step_id] = event
+    trouble.remove(state, event.step_id)
     state.completions[event.step_id] = event.digest

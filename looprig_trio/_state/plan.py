@@ -10,7 +10,7 @@ from .. import event as ev
 from .._base.kinds import TurnFailureReason as Failure
 from .._rig.definitions import ForeignLoop, Loop, Workflow
 from .._rig.limits import Limits
-from . import archive, calls, crashes, turns
+from . import archive, calls, crashes, holds, turns
 from .data import Events, LoopState, State, Turn
 from .wants import Facts, JobKind, Wants
 
@@ -40,6 +40,13 @@ def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Even
 def _next_in_turn(
     state: State, loop: LoopState, turn: Turn, facts: Facts, limits: Limits
 ) -> tuple[Events, Sequence[tuple[JobKind, str]]]:
+    if facts.unchecked and facts.crash is None:
+        return [], [(JobKind.CHECK_CALLS, turn.id)]
+    if state.held and facts.crash is None and holds.held_in(state, turn):
+        if released := holds.release_settled(state, turn):
+            return released, ()
+        if turn.is_workflow or facts.tools is None or not isinstance(facts.definition, Loop):
+            return calls.blocked(loop, turn), ()
     has_crashed = bool(state.root_of(turn.id).crashes)
     if (failure := _reason_to_fail(state, turn, facts, limits, has_crashed)) is not None:
         return turns.fail(state, turn, *failure), ()

@@ -19,7 +19,7 @@ class ForkPoint:
     upto: int
     summary: str
     answering: str
-    usage: Usage
+    tokens: int
     source: str = ""
     before: str | None = None
     withdrawn: tuple[int, ...] = ()
@@ -54,6 +54,7 @@ def opened(
         input_hooks=bool(hooks_for(rig, "on_input")),
         tool_hooks=bool(hooks_for(rig, "around_tool")),
         size_limits=size_limits(rig.limits),
+        rig=rig.name,
     )
     events = [
         fence,
@@ -91,13 +92,17 @@ def run_started(
     return ev.HustleStarted(run_id=id, name=name, lane=lane, loop_id=loop_id, turn_id=turn_id, call_id=call_id)
 
 
+def used(model: str, usage: Usage, turn_id: str | None, run_id: str) -> ev.ModelUsed:
+    return ev.ModelUsed(model=model, usage=usage, turn_id=turn_id, run_id=run_id)
+
+
 def run_ended(
-    id: str, name: str, usage: Usage, duration: float, failure: tuple[RunStage, RunReasonCode] | None
+    id: str, name: str, usage: Usage, duration: float, failure: tuple[RunStage, RunReasonCode] | None, model: str = ""
 ) -> ev.HustleCompleted | ev.HustleFailed:
     if failure is None:
-        return ev.HustleCompleted(run_id=id, name=name, usage=usage, duration=duration)
+        return ev.HustleCompleted(run_id=id, name=name, usage=usage, duration=duration, model=model)
     return ev.HustleFailed(
-        run_id=id, name=name, usage=usage, duration=duration, stage=failure[0], reason_code=failure[1]
+        run_id=id, name=name, usage=usage, duration=duration, stage=failure[0], reason_code=failure[1], model=model
     )
 
 

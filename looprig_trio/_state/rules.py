@@ -6,9 +6,9 @@ owner or the next. Repeats, late commands and sizes are judged here, whoever sen
 
 from .. import event as ev
 from .._rig.limits import Limits
-from ..command import Answer, Cancel, Complete, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
+from ..command import Answer, Cancel, Complete, Dismiss, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
 from ..errors import ToolError
-from . import archive, calls, children, inputs, schedules, steps, turns, values, waits
+from . import archive, calls, children, holds, inputs, schedules, steps, trouble, turns, values, waits
 from . import commands as job
 from .data import LoopState, State, Verdict
 from .wants import Facts, Stage
@@ -56,6 +56,8 @@ def decide(
             return turns.interrupt(state, loop, command.input_ids, facts, limits), None
         case Retry():
             return inputs.retry(state, loop, command.input_id, sent)
+        case Dismiss():
+            return trouble.dismiss(state, command.id, sent)
         case Cancel():
             return inputs.cancel(state, loop, command.input_id, facts, limits)
         case Answer():
@@ -70,6 +72,8 @@ def decide(
             return waits.resolve(state, command.gate_id, None), None
         case job.Expire():  # shutdown neither approves nor denies
             return [] if facts.stage is Stage.CLOSING else waits.expire(state, loop_id, command), None
+        case job.CallsChecked():
+            return holds.checked(state, state.turns[loop.turn_id or ""], command), None
         case job.Admitted():
             is_alone = command.alone and loop.turn_id == command.turn_id
             return [ev.ResumedAlone(**loop.turn_tags())] if is_alone else [], None

@@ -50,14 +50,21 @@ def withdrawn(state: State, id: str) -> Events:
     return [*gate, event]
 
 
-def close(state: State, function: Function) -> Events:
+def close(state: State, function: Function, *, interrupted: bool = False) -> Events:
     """Withdraw all that a function has open as it ends."""
     events: Events = []
     for id, kind in function.open.items():
         events += [] if function.steps[id].withdrawn else withdrawn(state, id)
         if kind is StepKind.STEP:
-            events.append(ended(state, id, StepStatus.UNKNOWN, error=CUT_OFF))
+            is_its_doing = interrupted and not was_cut_off(state, function, id)
+            events.append(ended(state, id, StepStatus.UNKNOWN, error=CUT_OFF, interrupted=is_its_doing))
     return events
+
+
+def was_cut_off(state: State, function: Function, id: str) -> bool:
+    """Whether a step was running under an earlier owner."""
+    start = function.steps[id].start
+    return id in function.open and start is not None and start.seq < state.fence
 
 
 def is_unsettled(function: Function, id: str) -> bool:

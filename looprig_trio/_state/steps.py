@@ -152,7 +152,8 @@ def why_not_open(state: State, id: str, limits: Limits) -> CompletionError | Non
         elif step.kind is StepKind.STEP:
             is_fatal = id in getattr(found[0].end, "step_ids", ())  # if it is `ok`, it was settled with a misfit
             is_unknown = step.end is not None and step.end.status in [StepStatus.UNKNOWN, *[StepStatus.OK] * is_fatal]
-            is_open, problem = is_unknown or _was_cut_off(state, function, id), "is a step whose outcome is not unknown"
+            is_open = is_unknown or step_ends.was_cut_off(state, function, id)
+            problem = "is a step whose outcome is not unknown"
         else:
             may_open = id in function.open or _opens_with_a_retry(state, found[0], id, step)
             is_open, problem = step.kind is StepKind.RECEIVE and may_open, "is no ctx.receive that waits for a value"
@@ -167,11 +168,6 @@ def _opens_with_a_retry(state: State, turn: Turn, id: str, step: Step) -> bool:
         return step.may_reopen or turn.end is not None
     is_requeued = state.inputs[turn.id].turn_id is None and id in getattr(turn.end, "step_ids", ())
     return step.end.status is not StepStatus.OK and (step.may_reopen or is_requeued)
-
-
-def _was_cut_off(state: State, function: Function, id: str) -> bool:
-    start = function.steps[id].start
-    return id in function.open and start is not None and start.seq < state.fence
 
 
 def complete(state: State, result: ToolResult, digest: str, limits: Limits) -> Events:

@@ -14,11 +14,11 @@ from .schedules import wait_id
 
 @attrs.define  # one is made for each commit, and a frozen class takes three times as long to make
 class SummaryDetails:
-    """The part of a summary that every commit replaces. Waits are stored apart, each as an `OpenWait`.
+    """The part of a summary that every commit replaces. Waits, values and trouble are stored apart.
 
     `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch`, `holder`
-    and `size_limits` are those of the last owner that opened it, and `incarnation` is `SessionStarted`'s. The other
-    fields are `SessionStatus`'s.
+    and `size_limits` are those of the last owner that opened it, and `incarnation` is `SessionStarted`'s. If some
+    work is `held`, `due` leaves that out. The other fields are `SessionStatus`'s.
     """
 
     state: SessionState
@@ -33,6 +33,10 @@ class SummaryDetails:
     size_limits: tuple[tuple[str, int], ...] = ()
     holder: str = ""
     incarnation: str = ""
+    usage_by_model: dict[str, Usage] | None = None
+    trouble_dropped: int = 0
+    held: bool = False
+    rig: str | None = None
 
 
 @attrs.frozen
@@ -54,7 +58,7 @@ class Value:
 def summary_of(state: State) -> SummaryDetails:
     whose = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits, state.holder, state.incarnation
     fields = *activity_of(state), state.usage, state.last_failure, *whose
-    return SummaryDetails(*fields)
+    return SummaryDetails(*fields, state.usage_by_model, state.trouble_dropped, bool(state.held), state.rig)
 
 
 def open_wait(state: State, id: str) -> OpenWait | None:

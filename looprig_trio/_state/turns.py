@@ -63,7 +63,7 @@ def out_of_tokens(state: State, turn_id: str | None, limits: Limits, uncounted: 
         if spent >= limits.tokens_per_turn:
             return f"{spent:,} tokens are spent (Limits.tokens_per_turn)"
     if limits.tokens_per_session is not None:
-        spent = state.usage.total_tokens + uncounted
+        spent = state.inherited_tokens + state.usage.total_tokens + uncounted
         if spent >= limits.tokens_per_session:
             return f"{spent:,} tokens are spent (Limits.tokens_per_session)"
     return None
@@ -76,7 +76,7 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
     if message.tool_calls:
         content = _with_own_ids(turn, message.content)
         own = AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated)
-        return [_record(loop, reply, own)]
+        return _record(loop, reply, own)
     # A model that has called a tool and has nothing to add has not failed. One that was cut short has.
     follows_result = not loop.transcript or loop.transcript[-1].role == "tool"  # compaction may have taken it
     nothing_to_add = turn.calls_made and follows_result and not message.truncated
@@ -84,9 +84,12 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
         detail = "the model replied with no text and no tool call"
         silence = attrs.evolve(reply, message=AssistantMessage((), interrupted=True))
         return cut_off(state, turn, ReplyCutOff(silence, Failure.EMPTY_RESPONSE, detail))
-    events: Events = [_record(loop, reply, message)]
+    events = _record(loop, reply, message)
     if reply.misfit is None:
-        done = ev.TurnDone(**tags, text=message.text, usage=turn.usage + reply.usage, truncated=message.truncated)
+        usage = turn.usage + reply.usage
+        for _, other in reply.others:
+            usage += other
+        done = ev.TurnDone(**tags, text=message.text, usage=usage, truncated=message.truncated)
         return events + end(state, turn, done)
     text = f"That answer does not fit the schema: {reply.misfit}\nAnswer again, with the JSON alone."
     events.append(ev.OutputRejected(**tags, message=UserMessage(text)))
@@ -98,12 +101,15 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
 def cut_off(state: State, turn: Turn, report: ReplyCutOff) -> Events:
     """Record what a reply that was cut off still leaves: the text that readers saw, and the tokens that it cost."""
     part, loop = report.part, state.loops[turn.loop_id]
-    events: Events = [_record(loop, part, part.message)] if part.message.content or part.usage.total_tokens else []
+    events = _record(loop, part, part.message) if part.message.content or part.usage.total_tokens or part.others else []
     return events + (fail(state, turn, report.failure, report.detail, refused=report.refused) if report.failure else [])
 
 
-def _record(loop: LoopState, reply: Replied, message: AssistantMessage) -> ev.ModelReplied:
-    return ev.ModelReplied(
+def _record(loop: LoopState, reply: Replied, message: AssistantMessage) -> Events:
+    events: Events = []
+    for model, usage in reply.others:
+        events.append(ev.ModelUsed(model=model, usage=usage, turn_id=loop.turn_id))
+    replied = ev.ModelReplied(
         **loop.turn_tags(),
         message=message,
         usage=reply.usage,
@@ -111,6 +117,7 @@ def _record(loop: LoopState, reply: Replied, message: AssistantMessage) -> ev.Mo
         context_tokens=reply.context_tokens,
         model=reply.model,
     )
+    return [*events, replied]
 
 
 def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
@@ -166,7 +173,8 @@ def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Fa
 def end(state: State, turn: Turn, ending: Ending) -> Events:
     """Close the turn's gates, give each open call a truthful result, and only then end it."""
     tags = state.loops[turn.loop_id].turn_tags()
-    why = "the turn was interrupted." if isinstance(ending, ev.TurnInterrupted) else "the turn failed."
+    is_interrupt = isinstance(ending, ev.TurnInterrupted)
+    why = "the turn was interrupted." if is_interrupt else "the turn failed."
     events: Events = [
         ev.GateResolved(**tags, gate_id=gate.id)
         for gate in state.gates.values()
@@ -174,10 +182,12 @@ def end(state: State, turn: Turn, ending: Ending) -> Events:
     ]
     for call_id, call in turn.calls.items():
         if turn.is_workflow and call.function:  # the turn's end is its result
-            events += step_ends.close(state, call.function)
+            events += step_ends.close(state, call.function, interrupted=is_interrupt)
         elif call.result is None:
             result = results.unknown(call_id, why) if call.started else results.not_started(call_id, why)
-            events += completed(state, state.loops[turn.loop_id], call, result)
+            was_lost = call.started and call_id in turn.line and not (call.function or call_id in state.delegations)
+            interrupted = is_interrupt and not was_lost  # with an earlier owner, before the interrupt came
+            events += completed(state, state.loops[turn.loop_id], call, result, interrupted=interrupted)
     if turn.id in state.waits:
         events += _to_the_asker(state, turn.id, ending)
     events.append(ending)
@@ -191,14 +201,16 @@ def _to_the_asker(state: State, input_id: str, end: Ending | ev.InputCancelled) 
     return [step_ends.ended(state, input_id, StepStatus.OK if isinstance(end, ev.TurnDone) else StepStatus.FAILED)]
 
 
-def completed(state: State, loop: LoopState, call: Call, result: ToolResult) -> Events:
+def completed(state: State, loop: LoopState, call: Call, result: ToolResult, *, interrupted: bool = False) -> Events:
     """The record of a call's result, after those of the steps that it leaves open. Every result goes through here."""
     events: Events = []
     if call.early is not None and result.status is ToolStatus.UNKNOWN:
         result = call.early  # the tool is lost, but somebody has told us how it went
     if call.function is not None:
-        events, result = step_ends.close(state, call.function), step_ends.result_of(call.function, result)
+        events = step_ends.close(state, call.function, interrupted=interrupted)
+        result = step_ends.result_of(call.function, result)
     if call.edited:
         note = f"[A person changed this call's arguments to {clip(call.request.arguments_json, 4096)}]\n"
         result = ToolResult(result.call_id, [note, *result.content], status=result.status)
-    return [*events, ev.ToolCallCompleted(**loop.turn_tags(), tool=call.request.name, result=result)]
+    ended = ev.ToolCallCompleted(**loop.turn_tags(), tool=call.request.name, result=result, interrupted=interrupted)
+    return [*events, ended]

@@ -117,7 +117,8 @@ def answer(state: State, answer: Answer, sent: Sent | None, limits: Limits) -> V
     # Nobody should be asked again what they have just answered for good. But a question needs its text.
     always = [*state.always, *covers]
     for other in state.gates.values() if covers else ():
-        if other is not gate and not other.question and all(is_covered(each, always) for each in other.requirements):
+        is_for_a_person = other is gate or other.question or other.call.id in state.held
+        if not is_for_a_person and all(is_covered(each, always) for each in other.requirements):
             events += resolve(state, other.id, Decision.APPROVE, by=answer.by, reason=f"covered by {id}")
     return events, str(decision)
 

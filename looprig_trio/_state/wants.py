@@ -32,6 +32,7 @@ class Facts:
     definition: AnyLoop | None = None  # the rig may no longer have one
     tools: Mapping[str, Tool] | None = None  # those of the current step, once they are known
     restored: bool = False  # they may differ from those that the step began with, and no plan has looked yet
+    unchecked: bool = False  # the turn has work at stake, and nobody has looked yet whether the rig can carry it on
     cleared: Container[str] = ()  # the calls whose screening has let them run
     asking: bool = False  # a job is getting the model's reply
     admitted: bool = False  # the turn is a crash suspect, and its place in their line has come up
@@ -45,6 +46,7 @@ class JobKind(IntEnum):
 
     ASK_MODEL = auto()
     LOAD_TOOLS = auto()
+    CHECK_CALLS = auto()
     SCREEN_CALL = auto()
     RUN_ALONE = auto()
 

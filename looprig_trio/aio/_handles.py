@@ -132,7 +132,7 @@ class _Pause:
 
 
 _BY_HAND: dict[str, object] = {
-    "rig": property(lambda handle: original_rigs[handle._inner.rig]),
+    "rig": property(lambda handle: handle._inner.rig and original_rigs[handle._inner.rig]),
     "resource": _resource,
     "run_hustle": _run_hustle,
     "run_in_thread": _run_in_thread,

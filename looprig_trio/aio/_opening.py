@@ -100,7 +100,9 @@ def _exit_despite(abandoned: list[asyncio.Task[None]], status: int) -> None:
 
 @_with_signature_of(lr.connect)
 def connect(*args: Any, **options: Any) -> AbstractAsyncContextManager[lr.Client]:
-    """`lr.connect` for asyncio."""
+    """`lr.connect` for asyncio. A rig's hooks, and `deps`, run in tasks of the calling loop."""
+    if isinstance(options.get("rig"), lr.Rig):
+        options |= {"rig": hosted_rig(options["rig"]), "deps": hosted(options.get("deps"))}
     return _entered(lr.connect(*args, **options), set())
 
 

@@ -44,8 +44,17 @@ class SessionNotFoundError(LooprigError, LookupError):
         self.session_id = session_id
 
 
+class OtherRigError(LooprigError):
+    """The session belongs to the rig named `rig`, so a runtime of another cannot run it."""
+
+    def __init__(self, session_id: str, rig: str) -> None:
+        advice = f"if that is this rig under an earlier name, keep the name with Rig(..., name={rig!r})"
+        super().__init__(f"session {session_id!r} belongs to the rig {rig!r}; {advice}")
+        self.session_id, self.rig = session_id, rig
+
+
 class NoOwnerError(LooprigError):
-    """No runtime owns the session, and a `Client` cannot run it.
+    """No runtime owns the session, and a `Client`, or a runtime of another rig, cannot run it.
 
     The command waits in the session's inbox, and the session is due for recovery.
     """

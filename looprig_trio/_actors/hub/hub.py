@@ -17,7 +17,7 @@ from ... import event as ev
 from ..._base.interrupts import protected
 from ..._base.kinds import RejectReason, SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
-from ..._journal.status import encode_summary, encode_values, encode_waits
+from ..._journal.status import encode_summary, encode_trouble, encode_values, encode_waits
 from ..._journal.writer import Writer
 from ..._state.data import State
 from ..._state.fold import fold
@@ -57,6 +57,7 @@ class Hub:
         self._now = writer.journals.world.now
         self.fault: Exception | None = None
         self.idle, self.values = state.idle, state.values
+        self._stored_trouble = self._trouble = state.trouble  # the second is as of the last event that will be stored
         self.ended = self.closed = False
         self.subscriptions: dict[Listener, None] = {}
         self._lingering: trio.CancelScope | None = None
@@ -76,6 +77,7 @@ class Hub:
         if self._final is None:
             events, _, waits = self._batch or self._post_batch()
             events.append(event)
+            self._trouble = state.trouble
             if self._lingering is not None:
                 self._lingering.cancel()
             for id in waits_touched(state, event) if had_waits or state.waits else ():
@@ -174,7 +176,7 @@ class Hub:
 
     async def _store(self, events: Sequence[DurableEvent], waits: dict[str, OpenWait | None]) -> None:
         # Taken before the write: by its end the state will have moved on, past what this batch holds.
-        summary, idle = self._final or summary_of(self._state), self._state.idle
+        summary, idle, trouble = self._final or summary_of(self._state), self._state.idle, self._trouble
         values: dict[str, str | None] = {}
         for event in events:
             if type(event) is ev.ValuesSet:
@@ -182,10 +184,12 @@ class Hub:
         if 0 < self._restored_at == self.stored:
             # An owner's first commit also mends entries that are damaged, or that an older format did not have.
             every = {id: OpenWait(wait, self.gates.get(id)) for id, wait in self.waits.items()} | waits
-            changes = await self.writer.changes_to(encode_waits(every) | encode_values(self.values | values))
+            wanted = encode_waits(every) | encode_values(self.values | values) | encode_trouble(trouble, {})
+            changes = await self.writer.changes_to(wanted)
         else:
             changes = encode_waits({id: new for id, new in waits.items() if new or id in self.waits}) if waits else {}
             changes |= encode_values(values) if values else {}
+            changes |= encode_trouble(trouble, self._stored_trouble) if trouble is not self._stored_trouble else {}
         began = trio.current_time()
         try:
             await self.writer.append(events, encode_summary(summary, changes))
@@ -193,7 +197,7 @@ class Hub:
             self.fail(self._blame(events, error))
         if self.closed:
             return
-        self.stored, self.summary, self.idle = events[-1].seq, summary, idle
+        self.stored, self.summary, self.idle, self._stored_trouble = events[-1].seq, summary, idle, trouble
         if values:
             self.values = {key: text for key, text in (self.values | values).items() if text is not None}
         for id, new in waits.items():
@@ -218,6 +222,8 @@ class Hub:
                 log_trouble("unknown_result", id, f"the outcome of call {event.call_id} to {event.tool!r} is unknown")
             elif type(event) is ev.StepEnded and event.status is ev.StepStatus.UNKNOWN:
                 log_trouble("unknown_result", id, f"the outcome of step {event.step_id} is unknown")
+            elif type(event) is ev.WorkHeld:
+                log_trouble("held", id, f"the rig cannot carry on call {event.call_id}; see status.trouble")
             elif type(event) is ev.TurnRejected and event.reason is RejectReason.FOLLOW_UP_LIMIT:
                 log_trouble("follow_up_limit", id, f"a chain of inputs to {event.loop!r} has met Limits.follow_ups")
         if self._instrument is not None:

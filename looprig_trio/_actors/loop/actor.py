@@ -21,12 +21,14 @@ from ..._jobs.suspects import Suspects
 from ..._rig.definitions import Loop, Workflow
 from ..._state.commands import Command, Expire, Sent
 from ..._state.data import Call, Ending
+from ..._state.holds import at_stake
 from ..._state.plan import plan
 from ..._state.rules import decide
 from ..._state.wants import Facts, JobKind, Stage, Wants
 from ...errors import LoopTerminatedError, SessionError
 from ...messages import ToolCall
 from ...protocols import Tool, TurnInfo
+from .checking import CheckJob
 from .jobs import CallJob, FunctionJob, ScreenJob, StepJob, SuspectJob, TurnJob
 from .step import fixed_tools
 from .workflow import WorkflowJob
@@ -103,6 +105,8 @@ class LoopActor:
         self._name, definition = self.loop.name, site.definition
         tools = fixed_tools(site.env.rig, definition) if isinstance(definition, Loop) else None
         self._facts = Facts(definition=definition, tools=tools, restored=True, cleared=self._cleared)
+        if self.loop.turn_id is not None:
+            self._check_again()
         self._observed: str | None = None  # the turn that instruments have been told of
         self._stop: Stop | None = None
         self.told = trio.Event()
@@ -182,10 +186,16 @@ class LoopActor:
         for event in events:
             self._hub.publish(event)
             if isinstance(event, Ending):
-                self._facts.discards_reply = False
+                self._facts.discards_reply = self._facts.unchecked = False
                 self._contexts.clear()
                 self._cleared.clear()
+            elif type(event) is ev.TurnRetried or (self._state.held and type(event) is ev.GateResolved):
+                self._check_again()
             self._directory.published(self.loop.id, event, cause)
+
+    def _check_again(self) -> None:
+        """Have the work that is at stake checked against the rig before the turn goes on."""
+        self._facts.unchecked = bool(at_stake(self._state, self._state.running_turn(self.loop)))
 
     def _advance(self) -> None:
         """Plan and publish until all that is left is to wait for a job or for mail."""
@@ -207,7 +217,7 @@ class LoopActor:
             if wants is not None:
                 self._follow(wants)
             if not events:
-                facts.restored = facts.restored and facts.tools is None
+                facts.restored = facts.restored and (facts.tools is None or facts.unchecked)
                 return
 
     def _follow(self, wants: Wants) -> None:
@@ -235,6 +245,8 @@ class LoopActor:
     def _new_job(self, kind: JobKind, id: str) -> TurnJob[Any]:
         if kind is JobKind.SCREEN_CALL:
             return ScreenJob(*self._call(id), self.ref.post)
+        if kind is JobKind.CHECK_CALLS:
+            return CheckJob(self._here(), self.ref.post)
         if kind is JobKind.RUN_ALONE:
             return SuspectJob(self._here(), self._directory.suspects, self.ref.post)
         return StepJob(self._here(), self._facts, kind, self.told, self.ref.post)

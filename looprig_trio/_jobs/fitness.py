@@ -1,0 +1,54 @@
+"""Whether a rig can carry on a call that an earlier one has gated or begun. It runs validators, and nothing else."""
+
+from collections.abc import Mapping
+
+from .._base.logs import log
+from .._base.text import clip
+from .._rig.definitions import AnyLoop, Loop, Workflow, input_of
+from .._rig.function import FunctionTool
+from .._state.data import Call, State, Turn
+from ..errors import ToolError
+from ..protocols import Tool
+from .access import check_against_schema
+from .approved import Approved, all_values
+
+_DETAIL_BYTES = 1000
+
+
+def why_unfit(
+    state: State, turn: Turn, call: Call, definition: AnyLoop | None, tools: Mapping[str, Tool]
+) -> str | None:
+    """Why a loop with this definition and these tools could not carry the call on, if it could not."""
+    loop, name = state.loops[turn.loop_id].name, call.request.name
+    # A function that has done nothing may as well be told that what it was given does not fit.
+    has_acted = call.function is not None and bool(call.function.steps or call.gate_id)
+    try:
+        if turn.is_workflow:
+            if not isinstance(definition, Workflow):
+                return f"the rig has no workflow named {loop!r}"
+            if has_acted:
+                input_of(definition, state.inputs[turn.id].accepted.message)
+        elif not isinstance(definition, Loop):
+            return f"the rig has no Loop named {loop!r}"
+        elif name not in tools:
+            return f"the loop {loop!r} has no tool named {name!r}"
+        elif call.function is not None and not tools[name].durable:
+            return f"the tool {name!r} is no longer durable"
+        elif has_acted or not call.started:
+            _check_arguments(tools[name], call)
+    except Exception as error:
+        what = (
+            f"the input does not fit the workflow {loop!r}" if turn.is_workflow else f"the call does not fit {name!r}"
+        )
+        if isinstance(error, ToolError) or (turn.is_workflow and isinstance(error, ValueError)):
+            return clip(f"{what}: {error}", _DETAIL_BYTES)
+        log.exception("checking what %r was given raised", name)  # its text may hold a secret
+        return f"{what}: checking it raised {type(error).__name__}"
+    return None
+
+
+def _check_arguments(tool: Tool, call: Call) -> None:
+    approved = Approved.at(call.shown)
+    values = all_values(tool, (approved.pin(tool, call.request) if approved else call.request).arguments)
+    if not isinstance(tool, FunctionTool):
+        check_against_schema(values, tool.schema)

@@ -1,0 +1,69 @@
+"""The sessions that are due, and that a runtime leaves to others since its rig cannot run them."""
+
+from contextlib import suppress
+
+from .._journal.journals import Journals
+from .._journal.status import details_of
+from .._rig.definitions import Rig, find_loop
+from .._session.opening import is_anothers
+from ..errors import ReplayDecodeError
+from ..event import SessionStarted
+from ..protocols import SessionRow
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 60, 6 * 3600
+_REMEMBERED = 100_000  # past that, the oldest are looked at again
+
+
+async def first_loop_of(journals: Journals, row: SessionRow) -> str | None:
+    """The loop that a session was created with, which its second record names."""
+    for event in await journals.page(row.id, 1, 2) if row.tip > 1 else ():
+        if isinstance(event, SessionStarted):
+            return event.loop
+    return None
+
+
+class PassedOver:
+    """What one runtime has found that it cannot run. It is kept in memory, so a new release looks afresh.
+
+    Held work is tried again after a pause that grows, since a server that has its tool may come back. `strangers` has
+    the first loop of each session from before format 3 that is not this rig's.
+    """
+
+    def __init__(self, rig: Rig, journals: Journals) -> None:
+        self._rig, self._journals = rig, journals
+        self._held: dict[str, tuple[float, float]] = {}  # when to try again, and the pause until then
+        self.strangers: dict[str, str] = {}
+
+    def note_stop(self, id: str, *, is_held: bool) -> None:
+        _, pause = self._held.pop(id, (0, _FIRST_PAUSE / 2))
+        if is_held:
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self._held[id] = self._journals.world.now() + pause, pause
+            if len(self._held) > _REMEMBERED:
+                del self._held[next(iter(self._held))]
+
+    def has(self, row: SessionRow) -> bool:
+        """Whether opening a session that is due would be of no use."""
+        now = self._journals.world.now()
+        if row.id in self._held and now < self._held[row.id][0] and not row.has_mail:
+            with suppress(ReplayDecodeError):
+                if (details := details_of(row)).held and (details.due is None or details.due > now):
+                    return True
+        return is_anothers(self._rig, row)
+
+    async def is_a_strangers(self, row: SessionRow) -> bool:
+        """Whether a session has no rig yet, and was created with a loop that this rig does not have."""
+        if row.summary.rig is not None:
+            self.strangers.pop(row.id, None)
+        elif row.id not in self.strangers:
+            first = await first_loop_of(self._journals, row)
+            if first is not None and not is_adopted_by(self._rig, first):
+                self.strangers[row.id] = first
+                if len(self.strangers) > _REMEMBERED:
+                    del self.strangers[next(iter(self.strangers))]
+        return row.id in self.strangers
+
+
+def is_adopted_by(rig: Rig, first_loop: str) -> bool:
+    """Whether a rig's recovery takes a session from before format 3 that was created with this loop."""
+    return first_loop == rig.name or find_loop(rig, first_loop) is not None
