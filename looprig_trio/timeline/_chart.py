@@ -17,15 +17,23 @@ _LABEL_CHARACTERS = 120
 
 @attrs.define(eq=False)
 class Row:
-    name: str
+    """A line of the chart. A child has a `number` among those of its definition, and its first `task`."""
+
+    agents: str
     kind: str
     parent: "Row | None" = None
+    number: int | None = None
+    task: str = ""
     usage: Usage = Usage()
     is_workflow: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.agents if self.number is None else f"{self.agents} {self.number}"
+
     def hand_to(self, agent: str) -> None:
-        if agent not in self.name.split(" → "):
-            self.name += f" → {agent}"
+        if agent not in self.agents.split(" → "):
+            self.agents += f" → {agent}"
 
 
 @attrs.define(eq=False)
@@ -70,7 +78,7 @@ class Bar:
 
 @attrs.define(eq=False)
 class Entry:
-    """One paragraph of the transcript."""
+    """One paragraph of the transcript. `about` is a line of the page's own, between the heading and the text."""
 
     bar: Bar
     role: str
@@ -78,6 +86,7 @@ class Entry:
     text: str
     at: float
     bad: bool
+    about: str = ""
 
 
 @attrs.define(eq=False)
@@ -100,7 +109,7 @@ class Chart:
     teardowns: list[dict[str, Any]] = attrs.Factory(list)
     spending: list[tuple[float, int]] = attrs.Factory(list)
     source: str | None = None  # the session that this is a fork of
-    inherited: Usage = Usage()
+    inherited: int = 0  # the tokens that its history had cost there, which are not its own spending
 
     def begin(self, row: Row, kind: str, label: str, start: float | None = None) -> Bar:
         start = self.now if start is None else start
@@ -129,12 +138,6 @@ class Chart:
         bar = self.close(self.begin(row, "mark", label), "", bad=bad)
         self.say(bar, "note", label, text, bad=bad)
         return bar
-
-    def inherit(self, source: str, usage: Usage) -> None:
-        """Record that the session is a fork of `source`, and begins with what that had spent."""
-        self.source, self.inherited = source, usage
-        if usage.total_tokens:
-            self.spending.append((self.now, usage.total_tokens))
 
     def charge(self, bar: Bar, usage: Usage) -> None:
         if not usage.total_tokens:

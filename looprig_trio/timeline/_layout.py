@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from .. import SessionStatus
+from ..messages import Usage
 from ._chart import OPEN, Bar, Chart, Row
 
 _WORK = "model", "tool", "step", "hustle", "teardown"
@@ -33,15 +34,15 @@ def lay_out(chart: Chart, status: SessionStatus) -> dict[str, Any]:
         "id": status.id,
         "headline": chart.headline,
         "events": status.last_seq,
-        "usage": attrs.asdict(status.usage),
+        "usage": attrs.asdict(sum((row.usage for row in rows), Usage())),
         "source": chart.source,
-        "inherited": chart.inherited.total_tokens,
+        "inherited": chart.inherited,
         "origin": chart.origin,
         "last": time(chart.now),
         "end": time(end),
         "rows": [
             {"name": row.name, "kind": row.kind, "depth": depth, "tokens": row.usage.total_tokens}
-            | {"tracks": _tracks(bars_of[row])}
+            | {"agents": row.agents, "number": row.number, "task": row.task, "tracks": _tracks(bars_of[row])}
             for row, depth in rows.items()
         ],
         "bars": [
@@ -52,7 +53,7 @@ def lay_out(chart: Chart, status: SessionStatus) -> dict[str, Any]:
         ],
         "transcript": [
             {"bar": entry.bar.id, "role": entry.role, "heading": entry.heading, "text": entry.text}
-            | {"at": entry.at, "bad": entry.bad}
+            | {"at": entry.at, "bad": entry.bad, "about": entry.about}
             for entry in chart.transcript
         ],
         "outages": [(time(start), time(stop), crashed) for start, stop, crashed in chart.outages],

@@ -1,5 +1,7 @@
 """Drawing loops: their input, turns and model calls."""
 
+from collections import Counter
+
 import attrs
 
 from .. import event as ev
@@ -8,9 +10,10 @@ from . import _marks
 from ._calls import CallsView
 from ._chart import NOTICED_SECONDS, Bar, Chart, Row
 from ._steps import StepsView
-from ._words import body, moment, reasoning
+from ._words import body, brief, moment, reasoning
 
 _MODEL_FAILURES = "model_error", "empty_response"
+_NOTICED_WAIT = 1  # the transcript's times are in whole seconds
 _UNRECORDED = "Only a model's reply is stored. This is the time for which the turn was waiting for one."
 
 
@@ -33,6 +36,7 @@ class LoopsView:
         self.calls = CallsView(chart)
         self.steps = StepsView(chart, self.calls)
         self.turns: dict[str, Bar] = {}
+        self._children = Counter[str]()  # by definition
         self._running: dict[str, _Turn] = {}  # by loop
         self._inputs: dict[str, ev.InputAccepted] = {}
         self._waiting: dict[str, Bar] = {}  # by input
@@ -44,9 +48,10 @@ class LoopsView:
         """Draw an event of a loop. Returns whether it was one that this class knows."""
         chart = self._chart
         if isinstance(event, ev.LoopStarted):
-            own = event.loop_id.removeprefix(event.loop)  # a child needs enough of its id to tell it from its siblings
-            parent = None if event.parent_id is None else chart.loops[event.parent_id]
-            chart.loops[event.loop_id] = Row(event.loop + (own if len(own) <= 7 else f"-{own[-6:]}"), "loop", parent)
+            new = chart.loops[event.loop_id] = Row(event.loop, "loop")
+            if event.parent_id is not None:
+                self._children[event.loop] += 1
+                new.parent, new.number = chart.loops[event.parent_id], self._children[event.loop]
             return True
         if (row := chart.loops.get(event.loop_id)) is None:
             return False
@@ -54,7 +59,7 @@ class LoopsView:
             case ev.HistoryImported():
                 self._import(row, event)
             case ev.Forked():
-                chart.inherit(event.source, event.usage)
+                chart.source, chart.inherited = event.source, event.tokens or event.usage.total_tokens
                 summary = event.summary and f"The first {event.upto:,} messages are summarised: {event.summary}"
                 chart.mark(row, f"forked from {event.source}", summary).note(Before=event.before)
                 row.hand_to(event.answering or event.loop)
@@ -146,6 +151,10 @@ class LoopsView:
         bar.note(Due=None if event.due is None else moment(event.due))
         self._waiting[event.input_id] = bar
         self.steps.quote(event.input_id, body(event.message))
+        if row.parent is not None:
+            bar.note(Loop=event.loop_id)
+            ask = self.steps.bar(event.input_id)  # its name is the function's own way to tell its children apart
+            row.task = row.task or (ask.label if ask else brief(body(event.message)))
 
     def _come_due(self, row: Row, input_id: str) -> None:
         delayed = self._chart.close(self._waiting[input_id], "")
@@ -194,7 +203,14 @@ class LoopsView:
             name, mark = self._fired[input_id]
             mark.link("Submitted", bar, "Submitted by")
             sender = f"input from the schedule {name}"
-        self._chart.say(bar, "user", sender + remark, body(accepted.message))
+        if accepted.due is not None and "delayed" not in remark:
+            sender += ", delayed"
+        entry = self._chart.say(bar, "user", sender + remark, body(accepted.message))
+        # The entry stands where the model saw the input, which may be long after somebody wrote it.
+        if accepted.due is not None:
+            entry.about = f"Submitted {moment(accepted.at)}, due {moment(accepted.due)}"
+        elif entry.at - accepted.at >= _NOTICED_WAIT:
+            entry.about = f"Submitted {moment(accepted.at)}"
 
     def _begin(self, row: Row, event: ev.TurnStarted | ev.TurnRetried) -> None:
         bar = self._chart.begin(row, "turn", self._text_of(event.turn_id))
@@ -265,8 +281,7 @@ class LoopsView:
         chart.charge(bar, event.usage)
         heading = event.loop + (f" ({model})" if model else "") + ("" if bar.status == "ok" else f", {bar.status}")
         self._say_reply(bar, heading, message)
-        for call in message.tool_calls:
-            self.calls.request(call, bar)
+        self.calls.request(message.tool_calls, bar)
         turn.since, turn.open_calls = None, len(message.tool_calls)
 
     def _say_reply(self, bar: Bar, heading: str, message: AssistantMessage) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import SessionStatus
 from .. import event as ev
-from . import _marks
+from . import _marks, _stragglers
 from ._chart import NOTICED_SECONDS, OPEN, Bar, Chart, Row
 from ._loops import LoopsView
 from ._words import fields, moment
@@ -15,6 +15,12 @@ _CRASH = (
     "That happened at some time after its last event."
 )
 _SAME_NAME = "Something of this name was left running. The journal does not say whether it was this."
+_LEFT_BEFORE = "Its thread was abandoned before the stop, and was still running. The teardown did not wait for it."
+_PERHAPS_HELD = (
+    "Of the calls of this name that outlasted their results, some held up the teardown, and the rest were abandoned "
+    "threads. The journal does not say which this was."
+)
+_PERHAPS_QUEUED = "The journal does not say how much of the rest of its time it queued, and how much it took to cancel."
 
 
 class SessionView:
@@ -32,6 +38,7 @@ class SessionView:
         self._cut_models: dict[str, Bar] = {}  # those of them that are model calls, by turn
         self._hustles: dict[str, Bar] = {}
         self._unfinished_hustles: dict[str, Bar] = {}
+        self._ahead: dict[str, list[Bar]] = {}  # of each of those: the runs that were in its lane when it was admitted
 
     def add(self, event: ev.DurableEvent) -> None:
         chart = self.chart
@@ -152,7 +159,7 @@ class SessionView:
 
         steps = []
         for step in event.steps:
-            jobs = [self._awaited(job, step.name, began, bar) for job in step.waited_for]
+            jobs = self._awaited(step, began, bar)
             steps.append({"name": step.name, "duration": step.duration, "timeout": step.timeout, "error": step.error})
             steps[-1]["jobs"] = jobs
             began += step.duration
@@ -165,33 +172,51 @@ class SessionView:
                     cut.status = "open at the shutdown"
                     cut.note(Note=_SAME_NAME)
 
-    def _awaited(self, job: ev.Awaited, step: str, since: float, teardown: Bar) -> dict[str, Any]:
-        """Note on a job's own bar what the teardown saw of it. Returns its line in the teardown's waterfall."""
-        loops, seen_until = self._loops, min(since + job.duration, self.chart.now)
-        # By kind as well: a child's turn, whose model may be the job, has the id of the call that started it.
-        if job.kind == "tool":
-            bar = loops.calls.bars.get(job.id)
-        elif job.kind == "step":
-            bar = loops.steps.bar(job.id) if job.finished else loops.steps.straggler(job.id)
-        elif job.kind == "workflow":
-            bar = loops.stopping(job.id, job.name, since, seen_until)
-        else:
-            bar = self._hustles.get(job.id) or self._cut_models.get(job.id)
-        if bar is not None:
-            bar.link(f"Held up {step}", teardown, "Waited for" if job.finished else "Left running")
+    def _awaited(self, step: ev.TeardownStep, since: float, teardown: Bar) -> list[dict[str, Any]]:
+        """Note on each job's own bar what a step of teardown saw of it. Returns their lines in the waterfall."""
+        bars: list[Bar | None] = []
+        for job in step.waited_for:
+            bars.append(self._bar_of(job, since, bars))
+        lines = []
+        for job, bar, outcome in zip(step.waited_for, bars, _stragglers.outcomes(step, bars, since), strict=True):
+            line = {"name": _stragglers.label(job), "duration": job.duration, "outcome": outcome}
+            lines.append(line | {"bar": bar and bar.id})
+            if bar is None:
+                continue
+            if outcome == _stragglers.LEFT_BEFORE:
+                bar.link("Left behind before", teardown, "Not waited for")
+                bar.note(Note=_LEFT_BEFORE)
+            elif outcome == _stragglers.PERHAPS_HELD:
+                bar.link(f"May have held up {step.name}", teardown, "Left running")
+                bar.note(Note=_PERHAPS_HELD)
+            else:
+                bar.link(f"Held up {step.name}", teardown, "Waited for" if job.finished else "Left running")
+            seen_until = min(since + job.duration, self.chart.now)
+            status = "thread left behind" if outcome == _stragglers.LEFT_BEFORE else "left running"
             if bar.end == OPEN:
                 bar.gaps[-1] = max(seen_until, bar.gaps[-1][0]), OPEN
-                bar.status = bar.status if job.finished else "left running"
+                bar.status = bar.status if job.finished else status
             elif not job.finished:  # it had its result, at a timeout or an interruption, and went on all the same
-                bar.lose_sight(seen_until, ", ".join(filter(None, [bar.status, "left running"])))
+                bar.lose_sight(seen_until, ", ".join(filter(None, [bar.status, status])))
                 self._out_of_sight.append(bar)
             bar.bad |= not job.finished
-        line = {"name": f"{job.kind} {job.name!r}", "duration": job.duration, "finished": job.finished}
-        return line | {"bar": bar and bar.id}
+        return lines
+
+    def _bar_of(self, job: ev.Awaited, since: float, taken: list[Bar | None]) -> Bar | None:
+        loops = self._loops
+        # By kind as well: a child's turn, whose model may be the job, has the id of the call that started it.
+        if job.kind == "tool":
+            return loops.calls.bars.get(job.id)
+        if job.kind == "step":
+            return loops.steps.bar(job.id) if job.finished else loops.steps.straggler(job.id, taken)
+        if job.kind == "workflow":
+            return loops.stopping(job.id, job.name, since, min(since + job.duration, self.chart.now))
+        return self._hustles.get(job.id) or self._cut_models.get(job.id)
 
     def _begin_hustle(self, event: ev.HustleStarted) -> None:
         chart = self.chart
         row = chart.lanes.setdefault(event.lane, Row(f"{event.lane} lane", "lane"))
+        self._ahead[event.run_id] = [bar for bar in self._unfinished_hustles.values() if bar.row is row]
         bar = self._hustles[event.run_id] = self._unfinished_hustles[event.run_id] = chart.begin(
             row, "hustle", event.name
         )
@@ -203,16 +228,37 @@ class SessionView:
 
     def _end_hustle(self, event: ev.HustleCompleted | ev.HustleFailed) -> None:
         chart, bar = self.chart, self._unfinished_hustles.pop(event.run_id)
+        ahead = self._ahead.pop(event.run_id)
         chart.charge(bar, event.usage)
         if bar.gaps:  # the restore wrote this event, and did not see the run end
             chart.cite(bar)
             return
-        if (queued := chart.now - event.duration - bar.start) > NOTICED_SECONDS:
-            waited = chart.begin(bar.row, "queued", f"{event.name} queued", bar.start)
-            waited.link("Became", bar, "Waited")
-            waited.end = bar.start = bar.start + queued
-            bar.at += queued
+        if chart.now - event.duration - bar.start > NOTICED_SECONDS:
+            self._explain_delay(bar, event, ahead)
         if isinstance(event, ev.HustleFailed):
             chart.close(bar, "failed", bad=True).note(Failure=f"{event.reason_code} at {event.stage}")
         else:
             chart.close(bar, "ok")
+
+    def _explain_delay(self, bar: Bar, event: ev.HustleCompleted | ev.HustleFailed, ahead: list[Bar]) -> None:
+        """Draw a run's time beyond its `duration` as a wait in the queue, if it was one.
+
+        That also leaves out the time that its start took to store, and that it took to cancel. Only the end of a run
+        ahead of it can have freed its slot.
+        """
+        began, failed = self.chart.now - event.duration, event if isinstance(event, ev.HustleFailed) else None
+        freed = [each.end for each in ahead if each.status and each.end <= began + NOTICED_SECONDS]
+        if failed and failed.stage == "queue":
+            queued = True
+        elif failed and failed.reason_code in ("canceled", "timeout"):
+            queued = any(at >= began - NOTICED_SECONDS for at in freed)
+            if not queued:
+                bar.facts["Cancelled after"] = f"{event.duration:,.3f} s of work"
+                bar.note(Note=_PERHAPS_QUEUED if freed else None)
+        else:
+            queued = bool(freed)
+        if queued:
+            waited = self.chart.begin(bar.row, "queued", f"{event.name} queued", bar.start)
+            waited.link("Became", bar, "Waited")
+            bar.at += began - bar.start
+            waited.end = bar.start = began

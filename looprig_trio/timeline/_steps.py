@@ -1,5 +1,7 @@
 """Drawing the steps and waits of durable functions. Each try has a bar, and an outcome that a rerun reads has none."""
 
+from collections.abc import Container
+
 import attrs
 
 from .. import event as ev
@@ -33,10 +35,10 @@ class StepsView:
         """The latest try of a step or a wait."""
         return self._steps[step_id].tries[-1] if step_id in self._steps else None
 
-    def straggler(self, step_id: str) -> Bar | None:
-        """The latest try that may still be running: one that timed out can outlast a later one that returned."""
+    def straggler(self, step_id: str, taken: Container[Bar | None]) -> Bar | None:
+        """The latest try not yet `taken` that may still be running. One that timed out can outlast a later one."""
         tries = self._steps[step_id].tries if step_id in self._steps else []
-        return next((bar for bar in reversed(tries) if bar.bad or not bar.ended), None)
+        return next((bar for bar in reversed(tries) if (bar.bad or not bar.ended) and bar not in taken), None)
 
     def add(self, event: ev.TurnEvent, turn: Bar) -> bool:
         """Draw an event of a step or a wait. Returns whether it was one."""
@@ -50,7 +52,7 @@ class StepsView:
             case ev.StepWithdrawn():
                 self._withdraw(self._steps[event.step_id], event)
             case ev.GateOpened(gate=gate) if bar := self.bar(gate.id):
-                self._calls.show_gate(bar, gate, f"approval {bar.label}", gate.summary)
+                self._calls.show_gate(bar, gate, bar.label, f"approval {bar.label}", gate.summary)
             case ev.DelegationRequested() | ev.DelegationRefused() if bar := self.bar(event.call_id):
                 self._chart.cite(bar)
             case _:

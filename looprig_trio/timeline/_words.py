@@ -7,12 +7,19 @@ import attrs
 from ..event import DurableEvent
 from ..messages import Message, Reasoning, Text, ToolCall
 
+_BRIEF_CHARACTERS = 200
+
 
 def moment(at: float) -> str:
     try:
         return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
     except (ValueError, OverflowError):  # a timeout may be as long as its user likes
         return "after the year 9999"
+
+
+def brief(text: str) -> str:
+    """The start of a text that the page has whole in another place."""
+    return text if len(text) <= _BRIEF_CHARACTERS else f"{text[:_BRIEF_CHARACTERS]}…"
 
 
 def body(message: Message) -> str:

@@ -61,7 +61,7 @@ for (const row of data.rows) {
     for (const bar of track) bars.push(Object.assign(bar, { row, top: height, entries: [] }));
     height += track[0].kind === "turn" ? TURN_TRACK : TRACK;
   }
-  row.bottom = height = Math.max(height + ROW_PADDING - 3, row.top + 32);
+  row.bottom = height = Math.max(height + ROW_PADDING - 3, row.top + (row.task ? 44 : 32));
 }
 bars.sort((a, b) => a.start - b.start || a.events[0][0] - b.events[0][0]);
 for (const id of ["plot", "names"]) byId(id).style.height = `${height}px`;
@@ -78,8 +78,9 @@ function draw() {
   drawTime(drawn, axis);
   for (const row of data.rows.filter((row) => inView(row.top, row.bottom))) {
     const name = element("div", `name ${row.kind}`, "", { top: row.top, paddingLeft: 14 + 12 * row.depth });
-    name.append(element("b", "", row.name), element("small", "", row.tokens ? compact(row.tokens) : ""));
-    name.title = visible(`${row.name}: ${number(row.tokens)} tokens`);
+    name.append(element("b", "", row.agents), element("span", "number", `${row.number ?? ""}`));
+    name.append(element("small", "", row.tokens ? compact(row.tokens) : ""), element("span", "task", row.task));
+    name.title = visible(`${row.name}: ${number(row.tokens)} tokens\n${row.task}`.trim());
     names.append(name);
     drawn.append(element("div", "rule", "", { top: row.top }));
     for (const track of row.tracks) if (inView(track[0].top, track[0].top)) drawTrack(drawn, track);

@@ -44,25 +44,27 @@ addEventListener("keydown", (event) => {
 });
 byId("find").addEventListener("keydown", (event) => {
   if (event.key !== "Enter") return;
-  const wanted = event.target.value.trim().toLowerCase();
+  const wanted = visible(event.target.value.trim()).toLowerCase();
   const exact = /^#\d+$/.test(wanted) && new RegExp(`${wanted}\\b`); // #4 is not #40
   const test = (bar) => (bar.words ??= wordsOf(bar)).includes(wanted) && (!exact || exact.test(bar.words));
-  if (wanted) visit(test, event.shiftKey ? -1 : 1); else byId("matches").value = "";
-  if (selected?.words?.includes(wanted)) {
-    showEntry(selected.entries.find((entry) => entry.text.toLowerCase().includes(wanted)));
-  }
+  unmark();
+  if (!wanted) byId("matches").value = "";
+  else if (visit(test, event.shiftKey ? -1 : 1)) showMatches(exact ? new RegExp(exact, "g") : literally(wanted));
 });
+byId("find").addEventListener("input", unmark);
+
+const literally = (text) => new RegExp(text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "giu");
 
 // All that the details show, and the phrases that people try, such as "failed turn".
 function wordsOf(bar) {
   const states = bar.status.split(/, (?:then )?/); // as in "unknown, cut off by a crash"
   if (bar.bad) states.push("failed"); // the legend's word for all that is red
-  if (states.includes("left running")) states.push("straggler");
+  if (states.includes("left running") || states.includes("thread left behind")) states.push("straggler");
   const kinds = [bar.kind, kindOf(bar), ...(bar.facts.Call ? ["tool call"] : [])];
   const phrases = kinds.flatMap((kind) => states.flatMap((state) => [`${state} ${kind}`, `${kind} ${state}`]));
   const events = bar.events.map(([seq, type]) => `${type} #${seq}`);
-  const said = bar.entries.flatMap((entry) => [entry.heading, entry.text]);
-  return [caption(bar), ...phrases, ...events, ...Object.values(bar.facts), ...said].join("\n").toLowerCase();
+  const said = bar.entries.flatMap((entry) => [entry.heading, entry.about, entry.text]);
+  return visible([caption(bar), ...phrases, ...events, ...Object.values(bar.facts), ...said].join("\n")).toLowerCase();
 }
 
 byId("next-failure").addEventListener("click", () => visit((bar) => bar.bad));
@@ -70,6 +72,7 @@ byId("whose").addEventListener("change", showTranscript);
 byId("fold").addEventListener("change", refold);
 byId("stops").addEventListener("change", (event) => showTeardown(event.target.selectedIndex));
 scroller.addEventListener("scroll", redraw);
+addEventListener("resize", unshareScreen);
 new ResizeObserver(redraw).observe(scroller);
 
 summarise();

@@ -5,9 +5,11 @@ for (const entry of data.transcript) {
   entry.bar.entries.push(entry);
 }
 const loops = data.rows.filter((row) => row.kind === "loop");
-const LINKS_SHOWN = 200, ENTRIES_IN_A_PART = 100;
+const LINKS_SHOWN = 200, ENTRIES_IN_A_PART = 100, MARKS_IN_A_TEXT = 200;
+const spansDays = new Set(data.transcript.map((entry) => dayOf(entry.at))).size > 1;
 
 function select(bar) {
+  unmark();
   for (const entry of selected?.entries ?? []) entry.node?.classList.remove("selected");
   selected = bar;
   showDetails(bar);
@@ -21,11 +23,24 @@ function reveal(bar) {
   const [left, right] = [pixelOf(bar.start), pixelOf(bar.end)];
   if (right - left < THIN && bar.end - bar.start > 0.001) zoom(20 / Math.max(right - left, 1e-6));
   if (pixelOf(bar.start) < 0 || pixelOf(bar.start) > width - 20) look(placeOf(bar.start) - view.size / 3, view.size);
-  scroller.scrollTop = clamp(scroller.scrollTop, bar.top + 40 - scroller.clientHeight, bar.top - 30);
   select(bar);
-  // Where the page scrolls, the chart may be off the screen, or under the details.
-  const y = plot.getBoundingClientRect().top + bar.top;
-  if (y < 0 || y > innerHeight * 0.55) scrollBy(0, y - innerHeight * 0.4);
+  shareScreen();
+  scroller.scrollTop = Math.max(Math.min(scroller.scrollTop, bar.top - 30), bar.top + 28 - scroller.clientHeight);
+}
+
+// Where the details lie over the page, the chart ends above them and scrolls by itself. Scrolling the page in its
+// place would take the button that was pressed from under the pointer.
+function shareScreen() {
+  if (getComputedStyle(byId("details")).position !== "fixed") return;
+  const top = () => scroller.getBoundingClientRect().top;
+  if (top() < 0 || top() > innerHeight - 130) scrollBy(0, byId("toolbar").getBoundingClientRect().top);
+  const edge = Math.max(innerHeight * 0.6, top() + 50);
+  document.body.style.setProperty("--chart", `${edge - top()}px`);
+  document.body.style.setProperty("--details", `${innerHeight - edge}px`);
+}
+
+function unshareScreen() {
+  for (const name of ["--chart", "--details"]) document.body.style.removeProperty(name);
 }
 
 // Goes to the bar after the selected one, or before it, among those that pass the test.
@@ -36,14 +51,55 @@ function visit(test, direction = 1) {
     : bars.findLast((bar, index) => index < at && test(bar)) ?? found.at(-1);
   if (next) reveal(next);
   byId("matches").value = next ? `${number(found.indexOf(next) + 1)} of ${number(found.length)}` : "none";
+  return next;
 }
+
+// Marks on what Find has found
+
+function mark(root, pattern) {
+  const texts = [], walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+  while (walker.nextNode()) if (!walker.currentNode.parentElement.matches("dt, button")) texts.push(walker.currentNode);
+  for (const text of texts) {
+    // From the last, so that each split leaves the earlier positions as they are.
+    for (const match of [...text.data.matchAll(pattern)].slice(0, MARKS_IN_A_TEXT).reverse()) {
+      const found = text.splitText(match.index);
+      found.splitText(match[0].length);
+      found.replaceWith(element("mark", "", match[0]));
+    }
+  }
+}
+
+function unmark() {
+  for (const each of document.querySelectorAll("mark")) {
+    const parent = each.parentNode;
+    each.replaceWith(each.textContent);
+    parent.normalize();
+  }
+}
+
+// Scrolls a panel to the first mark in a part of it, and first the long text that holds the mark.
+function showMark(panel, part = panel) {
+  const found = part.querySelector("mark");
+  for (const box of found ? [found.closest("pre") ?? panel, panel] : []) {
+    const y = found.getBoundingClientRect().top - box.getBoundingClientRect().top;
+    if (y < 0 || y > box.clientHeight - 40) box.scrollTop += y - box.clientHeight / 2;
+  }
+}
+
+function showMatches(pattern) {
+  for (const root of [byId("details"), ...selected.entries.flatMap((entry) => entry.node ?? [])]) mark(root, pattern);
+  showMark(byId("details"));
+  showEntry(markedEntry(selected));
+}
+
+const markedEntry = (bar) => bar.entries.find((entry) => entry.node?.querySelector("mark"));
 
 // Details
 
 function showDetails(bar) {
   const [heading, facts] = [element("h2"), element("dl")];
   const close = Object.assign(button("", "Close", closeDetails), { id: "close" });
-  heading.append(element("span", `pill ${bar.kind}${bar.bad ? " bad" : ""}`, kindOf(bar)), element("bdi", "", bar.label), close);
+  heading.append(element("span", `pill ${bar.kind}${bar.bad ? " bad" : ""}`, kindOf(bar)), element("bdi", "", bar.label));
   const known = { Row: bar.row.name, Status: bar.status, Began: utc(bar.at), Took: took(bar), Tokens: cost(bar) };
   for (const [name, value] of Object.entries(known)) if (value) facts.append(term(name, value));
   for (const [relation, id] of bar.links.slice(0, LINKS_SHOWN)) {
@@ -52,17 +108,23 @@ function showDetails(bar) {
   }
   if (bar.links.length > LINKS_SHOWN) facts.append(term("", `and ${number(bar.links.length - LINKS_SHOWN)} more`));
   const entry = entryNear(bar);
-  if (entry) facts.append(linkTerm("Transcript", "read from here", () => showEntry(entry, true)));
+  if (entry) facts.append(linkTerm("Transcript", "read from here", () => showEntry(markedEntry(bar) ?? entry, true)));
   const events = bar.events.map(([seq, type]) => `${type} #${seq}`).join(", ");
   for (const [name, value] of Object.entries({ ...bar.facts, Events: events })) facts.append(term(name, value));
-  const texts = bar.entries.filter((each) => each.text).slice(0, LINKS_SHOWN);
-  const quotes = texts.flatMap((each) => [element("h3", "", each.heading), element("pre", "", each.text)]);
-  byId("details").replaceChildren(heading, facts, ...quotes);
+  const texts = bar.entries.filter((each) => each.text || each.about).slice(0, LINKS_SHOWN);
+  const quotes = texts.flatMap((each) => [
+    element("h3", "", [each.heading, each.about].filter(Boolean).join(" · ")),
+    ...(each.text ? [element("pre", "", each.text)] : []),
+  ]);
+  byId("details").replaceChildren(close, heading, facts, ...quotes);
   byId("details").classList.add("shown");
   byId("details").scrollTop = 0;
 }
 
-const closeDetails = () => byId("details").classList.remove("shown");
+function closeDetails() {
+  byId("details").classList.remove("shown");
+  unshareScreen();
+}
 
 function linkTerm(name, text, action, after = "") {
   const pair = term(name, after);
@@ -82,7 +144,7 @@ function showTranscript() {
     entry.node = !loop || row === loop || row.kind === "session" ? paragraph(entry, loop ? "" : `${row.name} · `) : null;
   }
   // The browser lays out only those parts of a long transcript that are in view.
-  const nodes = data.transcript.flatMap((entry) => entry.node ?? []), parts = [];
+  const nodes = data.transcript.filter((entry) => entry.node).flatMap(afterItsDay), parts = [];
   for (let start = 0; start < nodes.length; start += ENTRIES_IN_A_PART) {
     parts.push(element("div", nodes.length > ENTRIES_IN_A_PART ? "part" : ""));
     parts.at(-1).append(...nodes.slice(start, start + ENTRIES_IN_A_PART));
@@ -90,10 +152,16 @@ function showTranscript() {
   byId("transcript").replaceChildren(...parts);
 }
 
+function afterItsDay(entry, index, shown) {
+  const isSameDay = index > 0 && dayOf(shown[index - 1].at) === dayOf(entry.at);
+  return isSameDay ? [entry.node] : [element("p", "day", `${dayOf(entry.at)} UTC`), entry.node];
+}
+
 function paragraph(entry, prefix) {
   const flags = `${entry.bad ? " bad" : ""}${entry.bar === selected ? " selected" : ""}`;
   const [node, top] = [element("article", `entry from-${entry.role}${flags}`), element("div")];
-  const time = button("link", utc(entry.at).slice(11, 19), () => {
+  const day = spansDays ? `${monthAndDay(entry.at * 1000)} ` : ""; // a jump may land far from the day's line
+  const time = button("link", day + utc(entry.at).slice(11, 19), () => {
     const place = byId("transcript").scrollTop; // which the reader keeps
     reveal(entry.bar);
     byId("transcript").scrollTop = place;
@@ -101,6 +169,7 @@ function paragraph(entry, prefix) {
   time.title = `Show on the chart. ${utc(entry.at)}`;
   top.append(element("b", "", prefix + entry.heading), time);
   node.append(top);
+  if (entry.about) node.append(element("p", "about", entry.about));
   if (entry.text) node.append(element(["call", "result"].includes(entry.role) ? "pre" : "p", "", entry.text));
   return node;
 }
@@ -114,10 +183,18 @@ function showEntry(entry, scrollPage = false) {
   if (scrollPage) closeDetails();
   const place = scrollY;
   entry.node.scrollIntoView({ block: "start" });
+  showMark(byId("transcript"), entry.node);
   if (!scrollPage) scrollTo(scrollX, place);
 }
 
 // The teardown
+
+const OUTCOMES = {
+  held: (took) => `still running after ${took}`,
+  "perhaps held": (took) => `still running after ${took}, perhaps only as a thread left behind earlier`,
+  ended: (took) => `ended after ${took}`,
+  "left before": () => "is a thread left behind earlier, and was not waited for",
+};
 
 function showTeardown(index) {
   let reached = 0;
@@ -136,14 +213,15 @@ function showTeardown(index) {
     line.append(element("code", "", step.name), track, element("span", "", duration(step.duration)));
     line.append(element("span", "deadline", step.timeout === null ? "" : `of ${duration(step.timeout)}`));
     if (step.error) line.append(element("p", "", step.error));
-    for (const job of step.jobs.toSorted((a, b) => a.finished - b.finished || b.duration - a.duration)) line.append(jobLine(job));
+    const rank = (job) => Object.keys(OUTCOMES).indexOf(job.outcome);
+    line.append(...step.jobs.toSorted((a, b) => rank(a) - rank(b) || b.duration - a.duration).map(jobLine));
     return line;
   }));
 }
 
 function jobLine(job) {
-  const ending = ` ${job.finished ? "ended after" : "still running after"} ${duration(job.duration)}`;
-  const line = element("p", job.finished ? "job finished" : "job", job.bar === null ? job.name + ending : ending);
+  const ending = ` ${OUTCOMES[job.outcome](duration(job.duration))}`;
+  const line = element("p", job.outcome.endsWith("held") ? "job" : "job blameless", job.bar === null ? job.name + ending : ending);
   if (job.bar !== null) line.prepend(button("link", job.name, () => reveal(data.bars[job.bar])));
   return line;
 }
@@ -163,7 +241,7 @@ function summarise() {
   const tally = (count, noun) => term(count === 1 ? noun : `${noun}s`, number(count));
   const distinct = (fact, among) => new Set(among.map((bar) => bar.facts[fact]).filter(Boolean)).size;
   const ofKind = (kind) => bars.filter((bar) => bar.kind === kind);
-  const inherited = data.inherited ? ` · ${number(data.inherited)} of its tokens were spent before the fork` : "";
+  const inherited = data.inherited ? ` · its history cost ${number(data.inherited)} tokens there, not counted here` : "";
   const source = data.source === null ? "" : ` · a fork of ${data.source}`;
   document.title = visible(`${data.id} · looprig timeline`);
   byId("title").textContent = visible(data.id);
@@ -182,7 +260,10 @@ function summarise() {
   );
   byId("spending").style.display = data.spending.length ? "" : "none";
   byId("next-failure").hidden = !bars.some((bar) => bar.bad);
-  for (const name of [...loops.map((row) => row.name), "every loop"]) byId("whose").append(element("option", "", name));
+  // Room for the longest count, so that none pushes the buttons about.
+  byId("matches").style.width = `${2 * number(bars.length).length + 3}ch`;
+  const names = loops.map((row) => (row.task ? `${row.name}: ${row.task.slice(0, 60)}` : row.name));
+  for (const name of [...names, "every loop"]) byId("whose").append(element("option", "", name));
   byId("whose").hidden = loops.length < 2;
 
   const stops = data.teardowns.map((each) => data.bars[each.bar]), wedged = stops.findLastIndex((bar) => bar.bad);

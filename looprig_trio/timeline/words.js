@@ -34,6 +34,9 @@ const number = (value) => value.toLocaleString("en");
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
 const utc = (at) => `${new Date(at * 1000).toISOString().replace("T", " ").slice(0, -1)} UTC`;
 
+const dayOf = (at) => utc(at).slice(0, 10);
+const monthAndDay = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", timeZone: "UTC" }).format;
+
 function duration(seconds) {
   if (seconds < 0.9995) return `${+(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
   const units = [[172800, 86400, "days"], [7200, 3600, "h"], [120, 60, "min"], [0, 1, "s"]];

@@ -14,6 +14,7 @@ from cli import release, rigs
 from cli.browser import FIREFOX, chromium, firefox
 from durable.kit import DAY, agent, flow, ref_to
 from looprig_trio.testing import FunctionModel
+from support import Script, call, running, until
 
 RED = "rgb(214, 41, 62)"
 expect.set_options(timeout=30_000)
@@ -53,7 +54,7 @@ def released(tmp_path_factory):
 
 def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
     page = open_page(released, release.SESSION)
-    names = sorted(name.split("-")[0] for name in page.locator("#names b").all_inner_texts())
+    names = sorted(page.locator("#names b").all_inner_texts())
     assert names == ["background lane", "blocking lane", "lead", "reviewer", "session", "tester"]
     for selector, count in [(".crash", 1), (".life", 2), (".gate", 1), (".hustle", 2), (".teardown.bad", 1)]:
         expect(page.locator(f".bar{selector}")).to_have_count(count)
@@ -234,7 +235,7 @@ def test_a_fork_names_its_source(open_page, converse, tmp_path):
 
     converse(store := tmp_path / "s.db", "first", "hello")
     trio.run(fork)
-    expect(open_page(store).locator("#subtitle")).to_contain_text("a fork of first · 15 of its tokens")
+    expect(open_page(store).locator("#subtitle")).to_contain_text("a fork of first · its history cost 15 tokens")
 
 
 async def long_session(store):
@@ -359,3 +360,128 @@ def test_a_workflow(open_page, monkeypatch):
     expect(details).to_contain_text("Done: Check photo 19.")
     details.get_by_role("button", name="turn in agent").click()
     expect(page.locator(".entry.selected")).to_contain_text("task from flow")
+
+
+LONG = "reconcile_the_ledgers_of_every_subsidiary_before_the_audit"
+NEEDLE = "a (Needle)"
+PHONE = {"width": 390, "height": 700}
+
+
+async def crowded_session(store):
+    """Long names, siblings, parallel gates, long texts with a needle at the end, failures far apart, and two days."""
+
+    @lr.tool(name=LONG, approval=True)
+    async def reconcile(ledger: str) -> str:
+        await trio.sleep(1)
+        return "hay\n" * 200 + NEEDLE if ledger == "north" else "none"
+
+    async def check(request):
+        await trio.sleep(1)
+        if request.messages[0].text[-1] in "07":
+            raise lr.errors.ModelError("down")
+        return "fine"
+
+    children = [call("start_agent", agent=LONG, task=f"Check ledger {number}") for number in range(8)]
+    model = Script(children, [call(LONG, ledger="north"), call(LONG, ledger="south")], "straw\n" * 200 + NEEDLE)
+    rig = lr.Rig(lr.Loop("main", model=model, tools=[reconcile], delegates=[LONG]), agent(check, LONG))
+    async with running(rig, store, lease_ttl=10**8) as session:
+        await session.submit("Close the books of the year, and tell me what does not add up. " * 3)
+        await until(lambda: len(session.gates()) == 2)
+        for gate in session.gates():
+            await session.answer(gate.id, "approve", by=LONG * 2)
+        await session.submit("And tomorrow?", delay=DAY)
+        await trio.sleep(DAY + 1)
+
+
+@pytest.fixture
+def crowded(open_page, monkeypatch):
+    store = lr.MemoryStore()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1.8e9)
+        trio.run(crowded_session, store, clock=trio.testing.MockClock(autojump_threshold=0))
+    monkeypatch.setattr("looprig_trio.stores._open._resolve", lambda *_: store)
+    return open_page("in memory")
+
+
+def find(page, words):
+    page.fill("#find", words)
+    page.press("#find", "Enter")
+
+
+def is_on_top(locator):
+    """Whether a click at its middle would reach it."""
+    return locator.evaluate("""node => {
+      const { x, y, width, height } = node.getBoundingClientRect();
+      return node.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+    }""")
+
+
+def test_the_transcript_shows_days_and_delays(crowded):
+    expect(crowded.locator("#transcript .day")).to_have_text(["2027-01-15 UTC", "2027-01-16 UTC"])
+    delayed = crowded.locator(".day + .entry", has_text="And tomorrow?")
+    expect(delayed).to_contain_text("Submitted 2027-01-15 08:00:01 UTC, due 2027-01-16 08:00:01 UTC")
+    expect(delayed.locator("button")).to_have_text("Jan 16 08:00:01")
+
+
+def test_siblings_are_told_apart_at_any_width(crowded):
+    assert len(set(crowded.locator("#whose option").all_inner_texts())) == 10
+    for size in crowded.viewport_size, PHONE:
+        crowded.set_viewport_size(size)
+        crowded.wait_for_timeout(200)  # for the redraw
+        for number in 1, 2:
+            name = crowded.locator("#names .name", has_text="Check ledger").nth(number - 1)
+            expect(name.locator(".number")).to_have_text(str(number))
+            expect(name.locator(".number")).to_be_in_viewport(ratio=1)
+            expect(name.locator(".task")).to_be_in_viewport()
+
+
+def test_find_marks_its_match_and_scrolls_to_it(crowded):
+    for count in "1 of 2", "2 of 2":  # in a result, which scrolls by itself, and in a reply
+        find(crowded, "A (needle")
+        expect(crowded.locator("#matches")).to_have_text(count)
+        for panel in "#transcript", "#details":
+            expect(crowded.locator(f"{panel} mark")).to_have_text("a (Needle")
+            expect(crowded.locator(f"{panel} mark")).to_be_in_viewport(ratio=0.9)
+    find(crowded, "ToolCallStarted")
+    expect(crowded.locator("mark")).to_have_text("ToolCallStarted")
+    expect(crowded.locator("mark")).to_be_in_viewport()
+    find(crowded, "no such thing")
+    expect(crowded.locator("mark")).to_have_count(0)
+
+    crowded.set_viewport_size(PHONE)
+    find(crowded, NEEDLE)
+    assert is_on_top(crowded.locator("#details mark"))
+    assert is_on_top(crowded.locator("#close"))
+    crowded.click("#details >> text=read from here")
+    assert is_on_top(crowded.locator("#transcript mark"))
+    crowded.fill("#find", "")
+    expect(crowded.locator("mark")).to_have_count(0)
+
+
+@pytest.mark.parametrize("selector", ["#next-failure", "#totals .link"])
+def test_a_button_that_steps_through_failures_stays_under_the_pointer(crowded, selector):
+    for width, height in (1800, 900), (1440, 860), (1280, 720), (1000, 700), (844, 390), (390, 700), (320, 640):
+        crowded.set_viewport_size({"width": width, "height": height})
+        crowded.reload()
+        button = crowded.locator(selector)
+        before = button.bounding_box()
+        for count in range(1, 3 if "totals" in selector else 7):
+            crowded.mouse.click(before["x"] + before["width"] / 2, before["y"] + before["height"] / 2)
+            expect(crowded.locator("#matches")).to_contain_text(f"{count} of")
+            assert button.bounding_box() == before, width
+            expect(crowded.locator(".bar.selected")).to_be_in_viewport()
+            assert (
+                crowded.locator(".bar.selected").bounding_box()["y"] < crowded.locator("#details").bounding_box()["y"]
+            )
+
+
+def test_long_names_fit_a_phone(crowded):
+    crowded.set_viewport_size(PHONE)
+    sizes = set()
+    for _ in range(45):  # every bar
+        crowded.keyboard.press("ArrowRight")
+        box = crowded.locator("#close").bounding_box()
+        sizes.add((round(box["width"]), round(box["height"])))
+        for panel in "html", "#details", "#transcript", "#teardown":
+            assert crowded.locator(panel).evaluate("panel => panel.scrollWidth <= panel.clientWidth"), panel
+    assert len(sizes) == 1

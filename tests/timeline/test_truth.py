@@ -49,8 +49,8 @@ async def test_the_straggler_alone_is_blamed_and_a_slow_call_is_named(store, aut
     assert (straggler.status, straggler.bad, straggler.ended) == ("left running", True, False)
     assert straggler.gaps[0][0] == pytest.approx(page.data["last"])
     [drain] = [step for step in page.data["teardowns"][0]["steps"] if step["name"] == "loop_drain"]
-    named = [(page.bars[job["bar"]], job["finished"]) for job in drain["jobs"]]
-    assert named == [(straggler, False), (slow, True)]
+    named = [(page.bars[job["bar"]], job["outcome"]) for job in drain["jobs"]]
+    assert named == [(straggler, "held"), (slow, "ended")]
     assert drain["jobs"][1]["duration"] == pytest.approx(1)
     assert page.linked(page.one("teardown"), "Left running") == [straggler]
 
