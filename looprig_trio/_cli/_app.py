@@ -17,6 +17,7 @@ from ._sessions import sessions, show, tail
 from ._timeline import timeline
 from ._verify import verify
 from ._words import printable
+from .console import console
 from .serve import serve
 
 # What may hold a password: a URL, one whose scheme is mistyped or left out, and libpq's keywords.
@@ -25,7 +26,7 @@ _URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.I
 
 @click.group(
     commands=[
-        *(chat, serve, sessions, show, tail, verify, timeline, delete, migrate),
+        *(chat, serve, console, sessions, show, tail, verify, timeline, delete, migrate),
         *(answer, complete, interrupt, send, values, schedule, unschedule),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

@@ -73,7 +73,7 @@ def serve(
     @lr.aio.runs_on_trio
     async def answer_requests(runtime: lr.Runtime, listener: socket.socket) -> None:
         app = create_app(runtime, authorize=authorize, cors_origins=origins)
-        click.echo(f"Serving on {_url(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
+        click.echo(f"Serving on {url_of(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
         await run_server(app, listener)
 
     async def run(listener: socket.socket) -> None:
@@ -83,14 +83,14 @@ def serve(
         async with opening as runtime:
             await answer_requests(runtime, listener)
 
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         if on_asyncio:
             asyncio.run(run(listener))
         else:
             trio.run(run, listener)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     """Open the listening socket.
 
     It is called before the store is opened, so that a server which cannot start takes no session from one that can.
@@ -102,6 +102,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise click.ClickException(f"cannot listen on {host!r}, port {port}: {error}") from error
 
 
-def _url(listener: socket.socket) -> str:
+def url_of(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -7,9 +7,10 @@ sessions through refs, so any server on a store can answer any request.
 try:
     from ._access import bearer_token
     from ._app import create_app
+    from ._loopback import run_console
     from ._server import run_server
 except ModuleNotFoundError as error:
     advice = f"{error.name!r} is missing: in a clone of looprig-trio, run pip install '.[serve]'"
     raise ModuleNotFoundError(advice, name=error.name) from None
 
-__all__ = ["bearer_token", "create_app", "run_server"]
+__all__ = ["bearer_token", "create_app", "run_console", "run_server"]

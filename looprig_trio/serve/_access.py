@@ -80,18 +80,22 @@ class Access:
 
     async def check_as(self, request: Request, method: str, id: str, route: str) -> None:
         """Raise `Problem` unless the sender of `request` could also use this route of the session `id`."""
+        await self.check_at(request, method, f"/sessions/{id}/{route}", id=id)
+
+    async def check_at(self, request: Request, method: str, path: str, **path_params: str) -> None:
+        """Raise `Problem` unless the sender of `request` could also use this path of the app."""
         body = await request.body()
 
         async def receive() -> Message:
             return {"type": "http.request", "body": body}
 
-        path = f"{request.scope.get('root_path', '')}/sessions/{id}/{route}"
+        path = request.scope.get("root_path", "") + path
         raw_path = quote(path, errors="surrogatepass").encode()
         changes = {
             "method": method,
             "path": path,
             "raw_path": raw_path,
-            "path_params": request.path_params | {"id": id},
+            "path_params": request.path_params | path_params,
         }
         await self.check(Request({**request.scope, **changes}, receive))
 

@@ -35,6 +35,8 @@ _BY_CLASS: list[tuple[type[Exception], int]] = [
     (errors.SessionNotFoundError, 404),
     (errors.WorkspaceBusyError, 409),
     (errors.RetryError, 409),
+    (errors.OtherRigError, 409),
+    (errors.NoOwnerError, 409),  # not a 503, which asks for a repeat of a command that is in the inbox
     (errors.InboxFullError, 429),
     (errors.StoreError, 503),
     (errors.JournalNotReadyError, 503),

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import cast
+from typing import Any, TypeAlias, cast
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,20 +14,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .. import Runtime
+from .. import Limits, Runtime
 from ..errors import DefinitionError
-from . import _ag_ui, _routes
+from . import _ag_ui, _console, _routes
 from ._access import Access, Authorize, bearer_token
 from ._answers import Problem, answer_to
 from ._detach import detach
 from ._parsing import check_path
-from ._service import Service
+from ._service import ClientService, Service
 
 _SHORTEST_SECRET = 16
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
 
+Handler: TypeAlias = Callable[[Any, Request], Awaitable[Response]]
+Routes: TypeAlias = Sequence[tuple[str, str, Handler]]
+
 # A session's id may hold slashes. So the routes with a fixed last word come before the one without.
-_ROUTES = [
+ROUTES: Routes = [
     ("GET", "/health", _routes.health),
     ("GET", "/sessions", _routes.list_sessions),
     ("POST", "/sessions/{id:path}/inputs", _routes.submit),
@@ -48,8 +51,15 @@ _ROUTES = [
     ("POST", "/sessions/{id:path}/inputs/{input_id:path}/cancel", _routes.cancel),
     ("POST", "/sessions/{id:path}/inputs/{input_id:path}/retry", _routes.retry),
     ("POST", "/sessions/{id:path}/calls/{call_id:path}/complete", _routes.complete),
+    ("POST", "/sessions/{id:path}/trouble/{trouble_id:path}/dismiss", _routes.dismiss),
     ("POST", "/sessions/{id:path}/gates/{gate_id:path}", _routes.answer),
 ]
+CONSOLE_ROUTES: Routes = [
+    ("GET", "/console", _console.page),
+    ("GET", "/console/sessions", _console.sessions),
+    ("GET", "/console/session", _console.session),
+]
+_ASK_FOR_THEMSELVES = {handler for _, _, handler in CONSOLE_ROUTES}
 
 
 def create_app(
@@ -62,6 +72,7 @@ def create_app(
     max_body: int | None = None,
     cors_origins: Sequence[str] = (),
     token_secret: str | None = None,
+    console: bool = True,
 ) -> Starlette:
     """Make the ASGI app for a runtime's sessions, to serve or to mount: on Trio, or with `lr.aio` on asyncio.
 
@@ -75,6 +86,7 @@ def create_app(
     - `max_body`: bytes in a request's body. By default, twice `Limits.input_bytes` and 4 KiB.
     - `cors_origins`: origins such as `https://app.example.com`, whose pages may call the app.
     - `token_secret`: signs read tokens, and is the same on every server. By default, that of `bearer_token`.
+    - `console`: whether `/console` has the operator's page, which lists each session whose status `authorize` allows.
 
     Raises `DefinitionError` for a bad option, and `SessionError` if the runtime is closing.
     """
@@ -86,24 +98,34 @@ def create_app(
         usable = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
         _need(usable, name, f"must be a finite number of seconds, above 0; got {value!r}")
     if max_body is None:
-        max_body = 2 * runtime.rig.limits.input_bytes + 4096  # room for base64 and JSON's escapes
+        max_body = body_limit(runtime.rig.limits)
     _need(type(max_body) is int and max_body > 0, "max_body", f"must be a whole number above 0; got {max_body!r}")
     usable = token_secret is None or (isinstance(token_secret, str) and len(token_secret) >= _SHORTEST_SECRET)
     _need(usable, "token_secret", f"must be text of {_SHORTEST_SECRET} characters or more")
+    _need(isinstance(console, bool), "console", f"must be True or False; got {console!r}")
     access = Access(authorize, token_secret, cors_origins)
     service = Service(runtime, access, keep_alive=keep_alive, client_timeout=client_timeout, max_body=max_body)
+    app = app_of(service, [*ROUTES, *(CONSOLE_ROUTES if console else ())], cors_origins)
+    service.start(recover_every)
+    return app
+
+
+def app_of(service: ClientService, routes: Routes, cors_origins: Sequence[str]) -> Starlette:
     app = Starlette(
         routes=[
             Route(path, partial(_handle, route, service), methods=[method], name=route.__name__)
-            for method, path, route in _ROUTES
+            for method, path, route in routes
         ],
         middleware=[*_cors(cors_origins), Middleware(detach, service)],
-        exception_handlers={HTTPException: partial(_no_route, service)},
+        exception_handlers={HTTPException: partial(_no_route, service, routes)},
     )
     app.router.redirect_slashes = False
     app.state.service = service
-    service.start(recover_every)
     return app
+
+
+def body_limit(limits: Limits) -> int:
+    return 2 * limits.input_bytes + 4096  # room for base64 and JSON's escapes
 
 
 def _need(condition: bool, option: str, problem: str) -> None:
@@ -126,14 +148,12 @@ def _cors(origins: Sequence[str]) -> list[Middleware]:
     return [cors] if origins else []
 
 
-async def _handle(
-    route: Callable[[Service, Request], Awaitable[Response]], service: Service, request: Request
-) -> Response:
+async def _handle(route: Handler, service: ClientService, request: Request) -> Response:
     try:
         # An EventSource can send no header.
         if route is _routes.events and "read_token" in request.query_params:
             service.access.check_token(request.path_params["id"], request.query_params["read_token"])
-        else:
+        elif route not in _ASK_FOR_THEMSELVES:
             await service.access.check(request)
         check_path(request)
         return await route(service, request)
@@ -141,10 +161,10 @@ async def _handle(
         return answer_to(error)
 
 
-async def _no_route(service: Service, request: Request, error: Exception) -> Response:
+async def _no_route(service: ClientService, routes: Routes, request: Request, error: Exception) -> Response:
     async def refuse(*_: object) -> Response:
         if isinstance(error, HTTPException) and error.status_code == 404:
-            paths = ", ".join(path.replace(":path", "") for _, path, _ in _ROUTES)
+            paths = ", ".join(path.replace(":path", "") for _, path, _ in routes)
             raise Problem(404, "not_found", f"there is no such route; there are {paths}")
         raise error
 

@@ -17,11 +17,12 @@ from ..event import DurableEvent, SessionStopped, TurnDone, TurnFailed
 from ..timeline import CONTENT_SECURITY_POLICY, render
 from ..wire import to_json
 from ._answers import Problem, for_clients, json_response, problem_for
+from ._listing import cursor_after, limit_of, query_of
 from ._parsing import check_new_id, check_storable, input_of, read_body, read_result, seconds, whole_number
 from ._service import ClientService, Service
 from ._stream import EventStream, send_events
 
-_PAGE, _LARGEST_PAGE = 100, 1000
+_PAGE = 100
 _REPLY_WAIT_SECONDS = 30
 _TOKEN_SECONDS = 60
 
@@ -47,10 +48,9 @@ async def health(service: Service, request: Request) -> Response:
 
 
 async def list_sessions(service: ClientService, request: Request) -> Response:
-    query = request.query_params
-    limit = whole_number("limit", query.get("limit", str(_PAGE)), 1, _LARGEST_PAGE)
-    found = await service.client.list_sessions(state=query.get("state"), after=query.get("after", ""), limit=limit + 1)
-    after = found[limit - 1].id if len(found) > limit else None
+    limit, order = limit_of(request), request.query_params.get("order", "id")
+    found = await service.client.list_sessions(**query_of(request, order), limit=limit + 1)
+    after = cursor_after(found[limit - 1], order) if len(found) > limit else None
     return json_response({"sessions": [to_json(status) for status in found[:limit]], "next": after})
 
 
@@ -164,13 +164,18 @@ async def answer(service: ClientService, request: Request) -> Response:
     optional = {"by": str, "reason": str, "text": str, "arguments": dict}
     fields = await read_body(request, service.max_body, {"decision": str}, optional)
     check_storable("arguments", fields.get("arguments"))
-    return json_response({"decision": await _ref(service, request).answer(request.path_params["gate_id"], **fields)})
+    ref, gate_id = _ref(service, request), request.path_params["gate_id"]
+    return json_response({"decision": await ref.answer(gate_id, **fields, unscreened=service.unscreened)})
 
 
 async def complete(service: ClientService, request: Request) -> Response:
     fields = await read_result(request, service.max_body)
-    await _ref(service, request).complete(request.path_params["call_id"], **fields)
+    await _ref(service, request).complete(request.path_params["call_id"], **fields, unscreened=service.unscreened)
     return json_response({"call_id": request.path_params["call_id"]})
+
+
+async def dismiss(service: ClientService, request: Request) -> Response:
+    return json_response({"dismissed": await _ref(service, request).dismiss(request.path_params["trouble_id"])})
 
 
 async def set_values(service: Service, request: Request) -> Response:

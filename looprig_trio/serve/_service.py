@@ -44,6 +44,7 @@ class ClientService:
         self.client_timeout, self.max_body = client_timeout, max_body
         self.requests = AsyncValue(0)
         self.whole_reads = trio.CapacityLimiter(_WHOLE_READS_AT_ONCE)
+        self.pricing = trio.CapacityLimiter(1)  # of its own, so that tools which hold every thread do not stop it
         self._running, self.closed = trio.Event(), trio.Event()
 
     @property
