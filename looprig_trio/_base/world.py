@@ -64,3 +64,6 @@ class World:
 
 new_world: ContextVar[Callable[[], World]] = ContextVar("looprig_trio.world", default=World)
 """Makes the world of each runtime and client that is opened in this context."""
+
+current_process: ContextVar[object] = ContextVar("looprig_trio.process", default=None)
+"""Which of the processes that the explorer plays the caller is in."""

@@ -26,6 +26,8 @@ _thread = _Thread()
 class Guest(trio.abc.Clock):
     """A Trio run that is the guest of an asyncio loop. It is also the run's clock, which is that of `loop.time()`."""
 
+    is_real = True  # so its models share their limits with the rest of the process
+
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.users = 0

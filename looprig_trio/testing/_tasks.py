@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 from trio.lowlevel import Task
 
+from .._base import world
 from .._jobs.jobs import Job, current_job
 from . import _internals
 
@@ -47,7 +48,7 @@ label: ContextVar[str] = ContextVar("label")
 own_packages: set[str] = set()
 """The packages that hold the functions of the rig. They are the user's own even if installed, as under tox."""
 
-current_process: ContextVar[object] = ContextVar("process", default=None)
+current_process = world.current_process
 """The process that the running code is part of, in `check_rig`. It is `None` in the outside world."""
 
 
