@@ -10,10 +10,13 @@ import click
 
 from ..errors import LeaseHeldError, LooprigError, StoreError, find
 from ._chat import chat
+from ._check import check
 from ._commands import answer, complete, interrupt, schedule, send, unschedule, values
 from ._delete import delete
 from ._migrate import migrate
-from ._sessions import sessions, show, tail
+from ._retry import dismiss, retry
+from ._sessions import sessions
+from ._show import show, tail
 from ._timeline import timeline
 from ._verify import verify
 from ._words import printable
@@ -28,6 +31,7 @@ _URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.I
     commands=[
         *(chat, serve, console, sessions, show, tail, verify, timeline, delete, migrate),
         *(answer, complete, interrupt, send, values, schedule, unschedule),
+        *(retry, dismiss, check),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

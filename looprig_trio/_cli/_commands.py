@@ -11,6 +11,7 @@ from .. import Client, SessionRef
 from ..errors import NoOwnerError
 from ..event import DurableEvent, GateOpened, ToolCallStarted, WaitKind, WorkflowStarted
 from ._reading import each_event, with_client
+from ._screening import Screening, screening_options
 from ._shared import store_option
 from ._words import printable
 
@@ -23,11 +24,6 @@ timeout_option = click.option(
     show_default=True,
     metavar="SECONDS",
     help="How long to wait for the session's owner.",
-)
-unscreened_option = click.option(
-    "--unscreened",
-    is_flag=True,
-    help="Send it though the session has hooks. It lies in the store as it is, until the owner applies them.",
 )
 
 
@@ -54,15 +50,15 @@ def _step_value(text: str) -> Any:
 @click.option("--reason", help="Why. The model sees the reason for a denial.")
 @click.option("--text", help="The answer to a question.")
 @click.option("--arguments", type=_json, metavar="JSON", help="Approve the call with these arguments instead.")
-@unscreened_option
+@screening_options
 @timeout_option
-def answer(id: str, gate: str, decision: str, store: str, timeout: float, **details: Any) -> None:
+def answer(id: str, gate: str, decision: str, store: str, timeout: float, screening: Screening, **details: Any) -> None:
     """Answer a gate with approve, approve_always or deny."""
 
     async def command(ref: SessionRef) -> str:
         return f"Answered: {await ref.answer(gate, decision, **details)}."
 
-    _deliver(store, id, timeout, command, about=("gate", gate))
+    _deliver(store, id, timeout, command, screening, about=("gate", gate))
 
 
 @click.command()
@@ -71,9 +67,11 @@ def answer(id: str, gate: str, decision: str, store: str, timeout: float, **deta
 @click.argument("result")
 @store_option
 @click.option("--error", "failed", is_flag=True, help="The call failed, and RESULT says why.")
-@unscreened_option
+@screening_options
 @timeout_option
-def complete(id: str, call: str, result: str, store: str, failed: bool, unscreened: bool, timeout: float) -> None:
+def complete(
+    id: str, call: str, result: str, store: str, failed: bool, unscreened: bool, timeout: float, screening: Screening
+) -> None:
     """Give a deferred call or a ctx.receive its result, or settle an unknown step.
 
     If CALL is a step's id, RESULT is JSON. An unknown step that did not happen is settled with --error.
@@ -86,7 +84,7 @@ def complete(id: str, call: str, result: str, store: str, failed: bool, unscreen
         await ref.complete(call, value, error=result if failed else None, unscreened=unscreened)
         return "Kept for when the function comes to that step, or is retried." if is_for_later else "Completed."
 
-    _deliver(store, id, timeout, command, about=("call", call))
+    _deliver(store, id, timeout, command, screening, about=("call", call))
 
 
 @click.command()
@@ -108,9 +106,9 @@ def interrupt(id: str, store: str, timeout: float) -> None:
 @store_option
 @click.option("--key", help="The same key never gives a second turn.")
 @click.option("--delay", type=float, default=0, metavar="SECONDS", help="Queue the input only after this long.")
-@unscreened_option
+@screening_options
 @timeout_option
-def send(id: str, text: str, store: str, timeout: float, **options: Any) -> None:
+def send(id: str, text: str, store: str, timeout: float, screening: Screening, **options: Any) -> None:
     """Give a session some input."""
     if not text:
         raise click.UsageError("TEXT is empty")
@@ -118,7 +116,7 @@ def send(id: str, text: str, store: str, timeout: float, **options: Any) -> None
     async def command(ref: SessionRef) -> str:
         return f"Sent as input {(await ref.submit(text, **options)).id}."
 
-    _deliver(store, id, timeout, command)
+    _deliver(store, id, timeout, command, screening)
 
 
 @click.command()
@@ -152,9 +150,9 @@ def values(id: str, changes: str | None, store: str, timeout: float) -> None:
 @store_option
 @click.option("--cron", required=True, metavar="LINE", help="The times, such as '0 9 * * MON'.")
 @click.option("--tz", default="UTC", show_default=True, metavar="ZONE", help="Their zone, such as Europe/Berlin.")
-@unscreened_option
+@screening_options
 @timeout_option
-def schedule(id: str, name: str, text: str, store: str, timeout: float, **options: Any) -> None:
+def schedule(id: str, name: str, text: str, store: str, timeout: float, screening: Screening, **options: Any) -> None:
     """Give a session some input at each time of a cron line."""
     if not text:
         raise click.UsageError("TEXT is empty")
@@ -163,7 +161,7 @@ def schedule(id: str, name: str, text: str, store: str, timeout: float, **option
         await ref.schedule(name, text, **options)
         return "Scheduled."
 
-    _deliver(store, id, timeout, command)
+    _deliver(store, id, timeout, command, screening)
 
 
 @click.command()
@@ -188,6 +186,7 @@ def _deliver(
     id: str,
     timeout: float,
     command: Callable[[SessionRef], Awaitable[str]],
+    screening: Screening = Screening(),  # noqa: B008
     about: tuple[str, str] | None = None,
 ) -> None:
     async def job(client: Client) -> None:
@@ -201,11 +200,16 @@ def _deliver(
             click.echo(printable(said))
             return
         status = await client.status(id)
+        if (
+            screening.rig is not None
+        ):  # what is in the inbox may be another's, or only the notice that hooks are at work
+            problem = f"the hooks and the owner took over {timeout:g} s (--timeout), so it may not have been sent"
+            raise click.ClickException(f"{problem}; looprig show says whether it was applied")
         if not status.has_mail:
             raise click.ClickException(f"no answer within {timeout:g} s; looprig show says whether it was applied")
         click.echo(printable(f"{status.holder} has not answered within {timeout:g} s. The command waits in the inbox."))
 
-    with_client(store, job)
+    screening.with_client(store, id, job)
 
 
 async def _check_known(client: Client, id: str, kind: str, wanted: str) -> None:

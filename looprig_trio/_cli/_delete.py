@@ -2,12 +2,15 @@
 
 import re
 import time
+from typing import Any
 
 import click
 
 from .. import Client, SessionStatus
+from ._filters import filter_options, given
 from ._reading import each_session, with_client
 from ._shared import store_option
+from ._trouble import tally
 from ._words import count, printable
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -25,15 +28,19 @@ def _age(text: str) -> float:
 @click.option(
     "--older-than", type=_age, metavar="AGE", help="In place of ID: all that have not changed for, say, 30d or 12h."
 )
+@filter_options
 @click.option("--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing.")
-def delete(id: str | None, store: str, older_than: float | None, dry_run: bool) -> None:
+def delete(id: str | None, store: str, older_than: float | None, dry_run: bool, **filters: Any) -> None:
     """Remove sessions' records and blobs, for good.
 
-    --older-than leaves any session that has an owner, unfinished work, a wait, or commands in its inbox.
+    --older-than leaves any session that has an owner, unfinished work, a wait, or commands in its inbox. It does
+    delete one that has trouble, and says so; --no-trouble leaves those.
     """
     verb = "Would delete" if dry_run else "Deleted"
     if older_than is not None and id is None:
-        _delete_old(store, time.time() - older_than, dry_run, verb)
+        _delete_old(store, time.time() - older_than, given(filters), dry_run, verb)
+    elif given(filters):
+        raise click.UsageError("filters go with --older-than, and not with a session's ID")
     elif id is not None and older_than is None:
         with_client(store, lambda client: _delete_one(client, id, dry_run))
         click.echo(f"{verb} {id}.")
@@ -48,11 +55,11 @@ async def _delete_one(client: Client, id: str, dry_run: bool) -> None:
         raise click.ClickException(f"session {id!r} is in use by {holder}; stop it there first")
 
 
-def _delete_old(store: str, cutoff: float, dry_run: bool, verb: str) -> None:
-    deleted = left = 0
+def _delete_old(store: str, cutoff: float, filters: dict[str, Any], dry_run: bool, verb: str) -> None:
+    deleted = left = in_trouble = 0
 
     async def visit(client: Client, status: SessionStatus) -> None:
-        nonlocal deleted, left
+        nonlocal deleted, left, in_trouble
         if status.updated_at > cutoff:
             return
         # An unreadable session may have waits that we cannot see.
@@ -60,9 +67,14 @@ def _delete_old(store: str, cutoff: float, dry_run: bool, verb: str) -> None:
         if not is_needed and (dry_run or await client.delete_if_unchanged(status)):
             deleted += 1
             click.echo(f"{verb} {printable(status.id)}.")
+            if status.trouble:
+                in_trouble += 1
+                click.echo(f"  {printable(status.id)} had trouble: {tally(status.trouble)}", err=True)
         else:
             left += 1
 
-    with_client(store, lambda client: each_session(client, lambda status: visit(client, status)))
+    with_client(store, lambda client: each_session(client, lambda status: visit(client, status), **filters))
     note = f" Left {left:,} as old, but in use, unfinished or unreadable." if left else ""
     click.echo(f"{verb} {count(deleted, 'session')}.{note}")
+    if in_trouble and not filters.get("has_trouble"):
+        click.echo(f"{in_trouble:,} of them had trouble that nobody dismissed. --no-trouble leaves those.", err=True)

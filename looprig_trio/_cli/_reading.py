@@ -1,7 +1,9 @@
 """Reading the sessions of a store, with no rig. Nothing here creates a store."""
 
 import logging
+import sys
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import trio
 
@@ -27,14 +29,26 @@ def with_client(store: str, job: Callable[[Client], Awaitable[None]]) -> None:
         logger.removeHandler(quiet)
 
 
-async def each_session(
-    client: Client, visit: Callable[[SessionStatus], Awaitable[None]], state: str | None = None
-) -> None:
-    after = ""
-    while statuses := await client.list_sessions(after=after, limit=PAGE, state=state):
-        for status in statuses:
+async def each_page(
+    client: Client, visit: Callable[[list[SessionStatus]], Awaitable[None]], limit: int | None = None, **filters: Any
+) -> bool:
+    """Call `visit` with each page of the sessions that match, up to `limit` in all. Returns whether more match."""
+    after: str | tuple[float, str] = ""
+    room = sys.maxsize if limit is None else limit
+    while page := await client.list_sessions(after=after, limit=min(PAGE, room + 1), **filters):
+        await visit(page[:room])
+        if (room := room - len(page)) < 0:
+            return True
+        after = (page[-1].updated_at, page[-1].id) if filters.get("order") == "updated" else page[-1].id
+    return False
+
+
+async def each_session(client: Client, visit: Callable[[SessionStatus], Awaitable[None]], **filters: Any) -> None:
+    async def visit_all(page: list[SessionStatus]) -> None:
+        for status in page:
             await visit(status)
-        after = statuses[-1].id
+
+    await each_page(client, visit_all, **filters)
 
 
 async def last_seq(client: Client, id: str) -> int:

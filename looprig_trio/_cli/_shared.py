@@ -53,6 +53,12 @@ def load_deps(spec: str | None) -> Callable[[str], Any] | None:
     return deps
 
 
+def other_rig(id: str, name: str | None, rig: Rig) -> click.ClickException:
+    """The complaint that the session `id` belongs to the rig called `name`, and not to the one that was given."""
+    advice = f"Give that rig, or if this is it under a new name, keep the old with Rig(..., name={name!r})"
+    return click.ClickException(f"session {id!r} belongs to the rig {name!r}, and this one is {rig.name!r}. {advice}")
+
+
 def _locate(spec: str, usage: str) -> tuple[str, ModuleType, str]:
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():

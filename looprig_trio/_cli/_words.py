@@ -101,7 +101,9 @@ def gist(event: ev.DurableEvent) -> str:
     """What an event says beyond its name. Not yet safe to print."""
     match event:
         case ev.LeaseFence():
-            return f"epoch {event.epoch}, held by {event.holder}"
+            return f"epoch {event.epoch}, held by {event.holder}" + (
+                f", with the rig {event.rig!r}" if event.rig else ""
+            )
         case ev.SessionStopped():
             left = [f"still running: {', '.join(event.stragglers)}"] if event.stragglers else []
             return "\n".join([event.reason, *(step.error for step in event.steps if step.error), *left])
@@ -110,7 +112,14 @@ def gist(event: ev.DurableEvent) -> str:
         case ev.HistoryImported():
             return count(len(event.messages), "message")
         case ev.Forked():
-            return f"from {event.source}"
+            spent = event.tokens or event.usage.total_tokens
+            return f"from {event.source}" + (f", where its history cost {count(spent, 'token')}" if spent else "")
+        case ev.ModelUsed():
+            return f"{event.model or 'an unnamed model'}: {tokens(event.usage)}"
+        case ev.WorkHeld():
+            return f"call {event.call_id}: {event.detail}"
+        case ev.TroubleDismissed():
+            return event.trouble_id
         case ev.HandedOff():
             return f"to {event.to}"
         case ev.InputAccepted(due=due) if due is not None:
@@ -125,7 +134,7 @@ def gist(event: ev.DurableEvent) -> str:
             return f"{count(event.upto, 'message')}: {event.summary}"
         case ev.ToolCallStarted() | ev.ToolCallRestarted() | ev.ToolCallBlocked() | ev.ToolCallUnstarted():
             return event.tool
-        case ev.ToolCallDeferred() | ev.ResultReceived():
+        case ev.ToolCallDeferred() | ev.ResultReceived() | ev.WorkReleased():
             return f"call {event.call_id}"
         case ev.CommandApplied():
             return event.outcome_json

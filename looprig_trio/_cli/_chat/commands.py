@@ -4,10 +4,12 @@ import re
 
 import attrs
 import click
+import trio
 
-from ... import Runtime, Session
+from ... import Runtime, Session, SessionStatus
 from ... import event as ev
 from ...messages import AssistantMessage, Message
+from .._money import by_model, priced
 from .._words import count, printable, tokens, utc
 
 _COMMAND = re.compile(r"/([a-z]+)(?: +(.*))?", re.DOTALL)
@@ -19,7 +21,7 @@ BETWEEN_TURNS = "compact", "rewind", "fork"
 
 HELP = """\
 /help            This list
-/usage           The tokens that this session has spent
+/usage           The tokens and the money that this session has spent
 /compact         Summarise the conversation, to make room in the model's context
 /rewind [N]      List the workspace's checkpoints, or put the files back as they were at checkpoint N
 /fork [N] [ID]   Go on in a copy of this session, named ID, without your last N messages
@@ -56,7 +58,7 @@ async def run(runtime: Runtime, session: Session, first_loop: str, name: str, wo
         case "help", []:
             click.echo(HELP, err=True)
         case "usage", []:
-            _say(f"This session has spent {count(session.usage.total_tokens, 'token')}: {tokens(session.usage)}.")
+            await trio.to_thread.run_sync(_say_usage, await runtime.status(session.id))  # prices are slow to load
         case "compact", []:
             _say("Compacted." if await session.compact() else "There is nothing new to compact.")
         case "rewind", []:
@@ -118,6 +120,13 @@ async def _input_from_the_end(runtime: Runtime, session: Session, loop_id: str, 
     if number > len(sent):
         raise Refused(f"This session can go back by {count(len(sent), 'message')} at most.")
     return sent[-number]
+
+
+def _say_usage(status: SessionStatus) -> None:
+    cost = priced(status.usage_by_model, " Cost: {}.")
+    _say(f"This session has spent {count(status.usage.total_tokens, 'token')}: {tokens(status.usage)}.{cost}")
+    for line in by_model(status.usage_by_model) if any(status.usage_by_model) else ():
+        _say(f"  {line}")
 
 
 def _list_checkpoints(session: Session) -> None:

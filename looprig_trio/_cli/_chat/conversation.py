@@ -15,10 +15,20 @@ import click
 import trio
 from prompt_toolkit.document import Document
 
-from ... import MemoryStore, Rig, Runtime, Session, open_runtime
-from ...errors import GateError, GuardError, LooprigError, SessionNotFoundError
-from ...event import DurableEvent, Event, Gate
+from ... import MemoryStore, Rig, Runtime, Session, SessionRef, open_runtime
+from ...errors import (
+    GateError,
+    GateErrorKind,
+    GuardError,
+    LeaseHeldError,
+    LooprigError,
+    OtherRigError,
+    SessionNotFoundError,
+)
+from ...event import DurableEvent, Event, Gate, SessionStopped, StopReason, TurnDone, WorkHeld
+from .._shared import other_rig
 from .._terminal import log_safely
+from .._trouble import command_line
 from .._words import is_approval, prose
 from . import commands
 from .keyboard import Pipe, Terminal, Withdrawn
@@ -28,6 +38,7 @@ _DECISIONS = {"y": "approve", "yes": "approve", "a": "approve_always", "always":
 _DECISIONS |= {"n": "deny", "no": "deny"}
 _TWICE_SECONDS = 1.0
 _RECAPPED = 6
+_POLL_SECONDS = 0.3
 
 
 async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[str], Any] | None) -> bool:
@@ -42,7 +53,10 @@ async def converse(rig: Rig, store: str | None, id: str | None, deps: Callable[[
         if id is not None:
             with suppress(SessionNotFoundError):
                 seen = (await runtime.status(id)).last_seq  # before the restore, which starts work at once
-        session = await runtime.session(id)
+        try:
+            session = await runtime.session(id)
+        except OtherRigError as error:
+            raise other_rig(error.session_id, error.rig, rig) from None
         screen.stored_as = None if store is None else session.id
         if store is None:
             screen.note("Nothing is kept: pass --store for that.")
@@ -76,24 +90,36 @@ class _Conversation:
     ) -> None:
         self._runtime, self.session, self._seen = runtime, session, seen
         self._keyboard, self._screen = keyboard, screen
+        self._has_held = self._has_asked = False  # since the session was last opened
+
+    @property
+    def target(self) -> Session | SessionRef:
+        """Where answers and interrupts go. A session with held work is let go, and only a ref still reaches it."""
+        return self._runtime.ref(self.session.id) if self._has_held else self.session
 
     async def run(self) -> None:
         with suppress(EOFError):
             while True:
                 async with self.session.subscribe(after=self._seen) as events:
                     fork = await self._talk(events)
-                await self._switch(fork)
+                await (self._take_back() if fork is None else self._switch(fork))
 
-    async def _talk(self, events: AsyncIterator[Event]) -> commands.Fork:
+    async def _talk(self, events: AsyncIterator[Event]) -> commands.Fork | None:
+        """Talk until the user asks for a fork, or the session is let go."""
         session, stored = self.session, 0
         while True:
             if self._seen >= stored and (session.idle or session.gates()):
                 stored = (await self._runtime.status(session.id)).last_seq
             if self._seen < stored or not (session.idle or session.gates()):
                 event = await _next(events)
+                self._has_held |= isinstance(event, WorkHeld)
+                if isinstance(event, TurnDone) and event.loop_id == self._screen.first_loop:
+                    self._screen.spent = (await self._runtime.status(session.id)).usage_by_model
                 # In a thread, or a pager that stops reading would stop the renewal of the lease.
                 await trio.to_thread.run_sync(self._screen.show, event)
                 self._seen = event.seq if isinstance(event, DurableEvent) else self._seen
+                if _is_let_go(event):
+                    return None
                 continue
             with suppress(Withdrawn):
                 if gates := session.gates():
@@ -113,6 +139,18 @@ class _Conversation:
                 raise
             self._screen.note(str(error), "red", width=2000)  # if the session is over, its events say so next
         return None
+
+    async def _take_back(self) -> None:
+        """Open a session again that was let go for its held work, if what the user was asked may have freed it."""
+        id = self.session.id
+        if not self._has_asked:
+            advice = f"Resume it with a rig that can, or give the work up: {command_line('interrupt', id)}"
+            raise click.ClickException(f"session {id!r} has work that this rig cannot carry on. {advice}")
+        try:
+            self.session = await self._runtime.session(id)
+        except LeaseHeldError as error:
+            raise click.ClickException(f"session {id!r} had held work, and goes on in {error.holder}") from None
+        self._has_held = self._has_asked = False
 
     async def _switch(self, fork: commands.Fork) -> None:
         source = self.session.id
@@ -137,12 +175,22 @@ class _Conversation:
             await _next(events)
 
     async def _closed(self, gate: Gate) -> None:
-        """Wait until a gate closes: it may expire, its turn may be interrupted, or somebody else may answer."""
-        async with self.session.subscribe() as events:
-            while any(each.id == gate.id for each in self.session.gates()):
-                await _next(events)
+        """Wait until a gate closes: it may expire, its turn may be interrupted, or somebody else may answer.
+
+        It also returns when work is found to be held, which the user should know before they answer.
+        """
+        async with self.session.subscribe(after=self._seen) as events:
+            while not self._has_held and any(each.id == gate.id for each in self.session.gates()):
+                if isinstance(await _next(events), WorkHeld):
+                    return
+        # The session may be let go while the user thinks, and then only the store knows.
+        while self._has_held:
+            if all(each.id != gate.id for each in (await self._runtime.status(self.session.id)).gates):
+                return
+            await trio.sleep(_POLL_SECONDS)
 
     async def _ask(self, gate: Gate) -> None:
+        self._has_asked = True
         self._screen.show_gate(gate)
         if gate.question:
             text, reason = await self._read(gate, "Your answer (none declines): ") or None, None
@@ -150,10 +198,10 @@ class _Conversation:
         else:
             text, (decision, reason) = None, await self._decide(gate)
         try:
-            await self.session.answer(gate.id, decision, by="chat", text=text, reason=reason)
-        except GateError:
-            pass  # it closed a moment ago, and the call's result says how
-        except GuardError as refusal:
+            await self.target.answer(gate.id, decision, by="chat", text=text, reason=reason)
+        except (GateError, GuardError) as refusal:
+            if isinstance(refusal, GateError) and refusal.kind is not GateErrorKind.ACTION_INVALID:
+                return  # it closed a moment ago, and the call's result says how
             if isinstance(self._keyboard, Pipe):
                 raise
             self._screen.note(str(refusal), "red", width=2000)  # the gate is still open, and is asked again
@@ -190,6 +238,10 @@ class _Conversation:
             raise click.ClickException(detail) from None
 
 
+def _is_let_go(event: Event) -> bool:
+    return isinstance(event, SessionStopped) and event.reason is StopReason.HELD
+
+
 async def _next(events: AsyncIterator[Event]) -> Event:
     if (event := await anext(events, None)) is None:
         raise click.ClickException("the session has stopped")
@@ -219,7 +271,7 @@ async def _interrupt_on_ctrl_c(conversation: _Conversation, task_status: trio.Ta
         task_status.started()
         while True:
             await pressed.wait()
-            await conversation.session.interrupt()
+            await conversation.target.interrupt()
             pressed, last = trio.Event(), time.monotonic()
     finally:
         signal.signal(signal.SIGINT, leave)

@@ -2,16 +2,16 @@
 
 import difflib
 import json
-import shlex
 import sys
-from collections.abc import Iterator
-from urllib.parse import quote
+from collections.abc import Iterator, Mapping
 
 import click
 
 from ... import event as ev
 from ...errors import TurnFailureReason
-from ...messages import Message, ToolStatus
+from ...messages import Message, ToolStatus, Usage
+from .._money import priced
+from .._trouble import command_line, how_to_settle
 from .._words import asked, brief, content, gist, is_approval, printable, prose, question, short_id, tokens
 from .replies import MarkdownReplies, PlainReplies
 
@@ -28,6 +28,7 @@ class Screen:
         self._offset = 0
         self.failed = False
         self.stored_as: str | None = None  # the session's id, unless nothing is kept
+        self.spent: Mapping[str, Usage] = {}  # by the session, for each model
 
     def show(self, event: ev.Event) -> None:
         if not isinstance(event, ev.LoopEvent | ev.LiveEvent):
@@ -66,6 +67,8 @@ class Screen:
                 self.note(f"{who}{event.tool} waits for the result of call {event.call_id} from outside", "yellow")
             case ev.StepEvent():
                 self._show_step(who, event)
+            case ev.WorkHeld():
+                self.note(f"{who}held, as this rig cannot carry it on: {event.detail}", "red", width=2000)
             case ev.HandedOff():
                 self.note(f"{who}{event.loop} hands off to {event.to}", "cyan")
             case ev.TurnDone() if is_first:
@@ -73,7 +76,7 @@ class Screen:
                 if event.truncated:
                     self.note("the provider cut the reply short", "yellow")
                 if event.usage.total_tokens:
-                    self.note(f"tokens: {tokens(event.usage)}")
+                    self.note(f"tokens: {tokens(event.usage)}{priced(self.spent, '; session: {}')}")
             case ev.TurnFailed() if is_first:
                 self._finish_reply("")
                 self.failed = True
@@ -103,10 +106,8 @@ class Screen:
             yield "To be able to retry, pass --store."
             return
         for step_id in failure.unknown_steps:
-            command = shlex.join(["looprig", "complete", id, step_id])
-            yield f"First settle the unknown step: {command} JSON if it happened, or with --error WHY if it did not."
-        route = f"/sessions/{quote(id, safe='')}/inputs/{quote(failure.turn_id, safe='')}/retry"
-        yield f"To retry: POST {route} to looprig serve, or runtime.ref({id!r}).ticket({failure.turn_id!r}).retry()"
+            yield f"First settle the unknown step: {how_to_settle(id, step_id)}."
+        yield f"To retry: {command_line('retry', id, failure.turn_id)}"
 
     def show_gate(self, gate: ev.Gate) -> None:
         """Print what a gate asks. It is never shortened: a person has to see all that they approve."""
