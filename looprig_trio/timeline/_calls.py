@@ -40,6 +40,12 @@ class CallsView:
     def _name(self, call_id: str, tool: str) -> str:
         return tool + self._ranks.get(call_id, "")
 
+    def about(self, call_id: str) -> tuple[str, Bar] | None:
+        """A model's call: its name, and its bar, or else that of its gate or of the reply that made it."""
+        if (request := self._requests.get(call_id)) is None:
+            return None
+        return request.heading.removeprefix("calls "), self._gates_of.get(call_id, [request.bar])[-1]
+
     def at_work(self) -> list[Bar]:
         return [bar for id, bar in self.unfinished.items() if bar.kind != "wait" and id not in self.resting]
 

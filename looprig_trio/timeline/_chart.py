@@ -15,6 +15,17 @@ NOTICED_SECONDS = 0.05  # any less is the time that a write takes
 _LABEL_CHARACTERS = 120
 
 
+class Spent(dict[str, Usage]):
+    """Tokens, by the name of the model that spent them."""
+
+    @property
+    def usage(self) -> Usage:
+        return sum(self.values(), Usage())
+
+    def add(self, model: str, usage: Usage) -> None:
+        self[model] = self.get(model, Usage()) + usage
+
+
 @attrs.define(eq=False)
 class Row:
     """A line of the chart. A child has a `number` among those of its definition, and its first `task`."""
@@ -24,7 +35,7 @@ class Row:
     parent: "Row | None" = None
     number: int | None = None
     task: str = ""
-    usage: Usage = Usage()
+    spent: Spent = attrs.Factory(Spent)
     is_workflow: bool = False
 
     @property
@@ -41,7 +52,7 @@ class Bar:
     """One stretch of time on a row, such as a turn, a call or a wait.
 
     `gaps` are the stretches of it that the journal knows nothing of. It has not `ended` if its end is in one. `at` is
-    the Unix time of its start. `usage` includes that of every bar which has it as `payer`.
+    the Unix time of its start. `spent` includes that of every bar which has it as `payer`.
     """
 
     id: int
@@ -56,7 +67,7 @@ class Bar:
     bad: bool = False
     ended: bool = True
     gaps: list[tuple[float, float]] = attrs.Factory(list)
-    usage: Usage = Usage()
+    spent: Spent = attrs.Factory(Spent)
     payer: "Bar | None" = None
     facts: dict[str, str] = attrs.Factory(dict)
     links: list[tuple[str, int]] = attrs.Factory(list)
@@ -107,6 +118,7 @@ class Chart:
     transcript: list[Entry] = attrs.Factory(list)
     outages: list[tuple[float, float, bool]] = attrs.Factory(list)  # start, end, and whether a crash began it
     teardowns: list[dict[str, Any]] = attrs.Factory(list)
+    spent: Spent = attrs.Factory(Spent)
     spending: list[tuple[float, int]] = attrs.Factory(list)
     source: str | None = None  # the session that this is a fork of
     inherited: int = 0  # the tokens that its history had cost there, which are not its own spending
@@ -139,12 +151,13 @@ class Chart:
         self.say(bar, "note", label, text, bad=bad)
         return bar
 
-    def charge(self, bar: Bar, usage: Usage) -> None:
+    def charge(self, bar: Bar, model: str, usage: Usage) -> None:
         if not usage.total_tokens:
             return
-        bar.row.usage += usage
-        self.spending.append((self.now, usage.total_tokens + (self.spending[-1][1] if self.spending else 0)))
+        self.spent.add(model, usage)
+        bar.row.spent.add(model, usage)
+        self.spending.append((self.now, self.spent.usage.total_tokens))
         payer: Bar | None = bar
         while payer is not None:
-            payer.usage += usage
+            payer.spent.add(model, usage)
             payer = payer.payer

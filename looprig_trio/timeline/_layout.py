@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from .. import SessionStatus
-from ..messages import Usage
-from ._chart import OPEN, Bar, Chart, Row
+from ._chart import OPEN, Bar, Chart, Row, Spent
+from ._words import money, tokens
 
 _WORK = "model", "tool", "step", "hustle", "teardown"
 _SHORTEST_FOLD = 0.25
@@ -34,21 +34,26 @@ def lay_out(chart: Chart, status: SessionStatus) -> dict[str, Any]:
         "id": status.id,
         "headline": chart.headline,
         "events": status.last_seq,
-        "usage": attrs.asdict(sum((row.usage for row in rows), Usage())),
+        "usage": attrs.asdict(chart.spent.usage),
+        "money": money(chart.spent),
+        "models": _by_model(chart.spent),
         "source": chart.source,
         "inherited": chart.inherited,
         "origin": chart.origin,
         "last": time(chart.now),
         "end": time(end),
         "rows": [
-            {"name": row.name, "kind": row.kind, "depth": depth, "tokens": row.usage.total_tokens}
+            {"name": row.name, "kind": row.kind, "depth": depth, "tokens": row.spent.usage.total_tokens}
+            | {"money": money(row.spent)}
             | {"agents": row.agents, "number": row.number, "task": row.task, "tracks": _tracks(bars_of[row])}
             for row, depth in rows.items()
         ],
         "bars": [
             {name: getattr(bar, name) for name in ("kind", "label", "status", "bad", "ended", "at", "events")}
             | {"start": time(bar.start), "end": time(bar.end), "gaps": [list(map(time, gap)) for gap in bar.gaps]}
-            | {"open": bar.end == OPEN, "usage": attrs.astuple(bar.usage), "facts": bar.facts, "links": bar.links}
+            | {"open": bar.end == OPEN, "facts": bar.facts, "links": bar.links}
+            | {"usage": attrs.astuple(bar.spent.usage), "money": money(bar.spent)}
+            | {"models": _by_model(bar.spent) if len(bar.spent) > 1 else ""}
             for bar in chart.bars
         ],
         "transcript": [
@@ -61,6 +66,10 @@ def lay_out(chart: Chart, status: SessionStatus) -> dict[str, Any]:
         "spending": [(time(at), total) for at, total in chart.spending],
         "teardowns": chart.teardowns,
     }
+
+
+def _by_model(spent: Spent) -> str:
+    return "\n".join(f"{model or 'unnamed'}: {tokens({model: usage})}" for model, usage in spent.items())
 
 
 def _loops(chart: Chart) -> Iterator[tuple[Row, int]]:

@@ -9,8 +9,9 @@ from ..messages import AssistantMessage, ToolResult
 from . import _marks
 from ._calls import CallsView
 from ._chart import NOTICED_SECONDS, Bar, Chart, Row
+from ._holds import HoldsView
 from ._steps import StepsView
-from ._words import body, brief, moment, reasoning
+from ._words import body, brief, moment, reasoning, tokens
 
 _MODEL_FAILURES = "model_error", "empty_response"
 _NOTICED_WAIT = 1  # the transcript's times are in whole seconds
@@ -35,6 +36,7 @@ class LoopsView:
         self._chart = chart
         self.calls = CallsView(chart)
         self.steps = StepsView(chart, self.calls)
+        self.holds = HoldsView(chart, self.calls)
         self.turns: dict[str, Bar] = {}
         self._children = Counter[str]()  # by definition
         self._running: dict[str, _Turn] = {}  # by loop
@@ -42,6 +44,7 @@ class LoopsView:
         self._waiting: dict[str, Bar] = {}  # by input
         self._delays: dict[str, Bar] = {}  # the bars of delays that have come due, by input
         self._fired: dict[str, tuple[str, Bar]] = {}  # a schedule's name and mark, by input
+        self._used: dict[str | None, list[ev.ModelUsed]] = {}  # for the next reply, by turn
         self._functions: dict[str, Bar] = {}  # the turns of workflows, by their function's call
 
     def add(self, event: ev.LoopEvent) -> bool:
@@ -95,6 +98,9 @@ class LoopsView:
                 return False
         return True
 
+    def used(self, event: ev.ModelUsed) -> None:
+        self._used.setdefault(event.turn_id, []).append(event)
+
     def process_ended(self, known_until: float, status: str) -> dict[str, Bar]:
         """Draw the model calls that the end of the process cut off. Returns their bars, by the id of the turn."""
         cut = {}
@@ -130,6 +136,7 @@ class LoopsView:
         for input_id, bar in self._waiting.items():
             bar.lose_sight(now, "still waiting")
             self._say_input(bar, input_id, f", {bar.label} and not sent yet")
+        self.holds.finish()
 
     def _import(self, row: Row, event: ev.HistoryImported) -> None:
         chart = self._chart
@@ -259,7 +266,7 @@ class LoopsView:
             case ev.TurnDone() | ev.TurnFailed() | ev.TurnInterrupted():
                 self._end(self._running.pop(event.loop_id), event)
             case _:
-                return self.steps.add(event, turn.bar) or self.calls.add(event, turn.bar)
+                return any(view.add(event, turn.bar) for view in (self.holds, self.steps, self.calls))
         return True
 
     def _run_workflow(self, turn: _Turn, event: ev.WorkflowStarted) -> None:
@@ -271,14 +278,17 @@ class LoopsView:
         self._chart.cite(turn.bar)
 
     def _replied(self, turn: _Turn, event: ev.ModelReplied) -> None:
-        chart, message, model, spent = self._chart, event.message, event.model, event.usage.total_tokens
-        label = ", ".join(filter(None, [f"{spent:,} tok" if spent else "", model])) or "model"
-        bar = chart.begin(turn.bar.row, "model", label, max(chart.now - event.duration, turn.since or turn.bar.start))
+        chart, message, model = self._chart, event.message, event.model
+        bar = chart.begin(turn.bar.row, "model", model, max(chart.now - event.duration, turn.since or turn.bar.start))
         bar.status = "interrupted" if message.interrupted else "truncated" if message.truncated else "ok"
         bar.payer = turn.bar
         bar.note(Model=model, Agent=event.loop)
         bar.links.append(("In turn", turn.bar.id))
-        chart.charge(bar, event.usage)
+        for other in self._used.pop(turn.id, ()):
+            bar.events.insert(-1, (other.seq, type(other).__name__))
+            chart.charge(bar, other.model, other.usage)
+        chart.charge(bar, model, event.usage)
+        bar.label = ", ".join(filter(None, [tokens(bar.spent), bar.label])) or "model"
         heading = event.loop + (f" ({model})" if model else "") + ("" if bar.status == "ok" else f", {bar.status}")
         self._say_reply(bar, heading, message)
         self.calls.request(message.tool_calls, bar)

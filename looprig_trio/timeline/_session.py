@@ -54,6 +54,13 @@ class SessionView:
                 self._begin_hustle(event)
             case ev.HustleCompleted() | ev.HustleFailed():
                 self._end_hustle(event)
+            case ev.ModelUsed(run_id=str(run_id)):
+                chart.charge(self._hustles[run_id], event.model, event.usage)
+                chart.cite(self._hustles[run_id])
+            case ev.ModelUsed():
+                self._loops.used(event)
+            case ev.TroubleDismissed():
+                self._dismiss(event.trouble_id)
             case ev.WorkspaceCheckpointed():
                 bar = chart.begin(chart.session, "mark", "checkpoint")
                 bar.note(Files=f"{event.files:,}", Trigger=event.trigger)
@@ -89,6 +96,14 @@ class SessionView:
             for bar in self._out_of_sight:
                 bar.bad |= bar.kind in ("tool", "step")  # it may have had its effect, and no restore has said so yet
         self._loops.finish()
+
+    def _dismiss(self, id: str) -> None:
+        loops = self._loops
+        about = loops.holds.mark_of(id) or loops.steps.bar(id) or loops.calls.bars.get(id) or loops.turns.get(id)
+        mark = self.chart.mark(self.chart.session, "trouble dismissed", about.label if about else id)
+        mark.note(Trouble=id)
+        if about is not None:
+            mark.link("Dismisses", about, "Dismissed")
 
     def _set_clock(self, event: ev.DurableEvent) -> None:
         """Move the chart on to an event and its time.
@@ -229,7 +244,8 @@ class SessionView:
     def _end_hustle(self, event: ev.HustleCompleted | ev.HustleFailed) -> None:
         chart, bar = self.chart, self._unfinished_hustles.pop(event.run_id)
         ahead = self._ahead.pop(event.run_id)
-        chart.charge(bar, event.usage)
+        chart.charge(bar, event.model, event.usage)
+        bar.note(Model=event.model)
         if bar.gaps:  # the restore wrote this event, and did not see the run end
             chart.cite(bar)
             return

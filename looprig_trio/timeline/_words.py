@@ -1,11 +1,13 @@
 """Values as the page words them."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import attrs
 
 from ..event import DurableEvent
-from ..messages import Message, Reasoning, Text, ToolCall
+from ..messages import Message, Reasoning, Text, ToolCall, Usage
+from ..prices import cost_of
 
 _BRIEF_CHARACTERS = 200
 
@@ -15,6 +17,17 @@ def moment(at: float) -> str:
         return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
     except (ValueError, OverflowError):  # a timeout may be as long as its user likes
         return "after the year 9999"
+
+
+def money(spent: Mapping[str, Usage]) -> str:
+    """What tokens cost. It is empty if there are none, or no prices are installed."""
+    cost = cost_of(spent) if any(usage.total_tokens for usage in spent.values()) else None
+    return "" if cost is None else str(cost)
+
+
+def tokens(spent: Mapping[str, Usage]) -> str:
+    count = sum(usage.total_tokens for usage in spent.values())
+    return ", ".join(filter(None, [f"{count:,} tok", money(spent)])) if count else ""
 
 
 def brief(text: str) -> str:

@@ -80,7 +80,7 @@ function draw() {
     const name = element("div", `name ${row.kind}`, "", { top: row.top, paddingLeft: 14 + 12 * row.depth });
     name.append(element("b", "", row.agents), element("span", "number", `${row.number ?? ""}`));
     name.append(element("small", "", row.tokens ? compact(row.tokens) : ""), element("span", "task", row.task));
-    name.title = visible(`${row.name}: ${number(row.tokens)} tokens\n${row.task}`.trim());
+    name.title = visible(`${row.name}: ${number(row.tokens)} tokens${row.money && `, ${row.money}`}\n${row.task}`.trim());
     names.append(name);
     drawn.append(element("div", "rule", "", { top: row.top }));
     for (const track of row.tracks) if (inView(track[0].top, track[0].top)) drawTrack(drawn, track);
@@ -147,7 +147,7 @@ function drawTrack(drawn, track) {
     const size = { left: box.left, top: bar.top, width: Math.max(box.width - 1, 3) };
     const made = element("div", classes, box.width > 30 ? caption(bar) : "", size);
     const more = members.length > 1 && `and ${members.length - 1} more`;
-    made.title = visible([caption(bar), took(bar), more].filter(Boolean).join(", "));
+    made.title = visible([caption(bar), took(bar), bar.kind !== "model" && cost(bar), more].filter(Boolean).join(", "));
     if (flags.unsure) made.append(...knownParts(bar, box.left));
     drawn.append(Object.assign(made, { bar, members }));
   }

@@ -64,7 +64,7 @@ function wordsOf(bar) {
   const phrases = kinds.flatMap((kind) => states.flatMap((state) => [`${state} ${kind}`, `${kind} ${state}`]));
   const events = bar.events.map(([seq, type]) => `${type} #${seq}`);
   const said = bar.entries.flatMap((entry) => [entry.heading, entry.about, entry.text]);
-  return visible([caption(bar), ...phrases, ...events, ...Object.values(bar.facts), ...said].join("\n")).toLowerCase();
+  return visible([caption(bar), cost(bar), bar.models, ...phrases, ...events, ...Object.values(bar.facts), ...said].join("\n")).toLowerCase();
 }
 
 byId("next-failure").addEventListener("click", () => visit((bar) => bar.bad));

@@ -100,7 +100,7 @@ function showDetails(bar) {
   const [heading, facts] = [element("h2"), element("dl")];
   const close = Object.assign(button("", "Close", closeDetails), { id: "close" });
   heading.append(element("span", `pill ${bar.kind}${bar.bad ? " bad" : ""}`, kindOf(bar)), element("bdi", "", bar.label));
-  const known = { Row: bar.row.name, Status: bar.status, Began: utc(bar.at), Took: took(bar), Tokens: cost(bar) };
+  const known = { Row: bar.row.name, Status: bar.status, Began: utc(bar.at), Took: took(bar), Tokens: cost(bar), "By model": bar.models };
   for (const [name, value] of Object.entries(known)) if (value) facts.append(term(name, value));
   for (const [relation, id] of bar.links.slice(0, LINKS_SHOWN)) {
     const other = data.bars[id], words = `${kindOf(other)} in ${other.row.name}: ${caption(other)}`;
@@ -254,6 +254,7 @@ function summarise() {
     ...(ofKind("step").length ? [tally(distinct("Step", ofKind("step")), "step")] : []),
     term("tokens in", compact(data.usage.input_tokens)),
     term("tokens out", compact(data.usage.output_tokens)),
+    ...(data.money ? [Object.assign(term("at list prices", data.money), { title: visible(data.models) })] : []),
     failures((bar) => bar.kind === "turn" && bar.bad, "failed turn", "failed turns"),
     failures((bar) => bar.kind === "crash", "crash", "crashes"),
     failures((bar) => bar.kind === "teardown" && bar.bad, "failed teardown", "failed teardowns"),

@@ -69,6 +69,7 @@ function took(bar) {
   return unknown ? `${whole} from start to result, with no record for ${duration(unknown)} of that` : whole;
 }
 
-function cost({ usage: [input, output, cached] }) {
-  return input + output ? `${number(input)} in${cached ? ` (${number(cached)} cached)` : ""}, ${number(output)} out` : "";
+function cost({ usage: [input, output, cached], money }) {
+  if (!(input + output)) return "";
+  return `${number(input)} in${cached ? ` (${number(cached)} cached)` : ""}, ${number(output)} out${money && `, ${money}`}`;
 }

@@ -379,7 +379,9 @@ async def crowded_session(store):
         await trio.sleep(1)
         if request.messages[0].text[-1] in "07":
             raise lr.errors.ModelError("down")
-        return "fine"
+        return lr.ModelResponse(
+            "fine", usage=lr.Usage(900, 40), model="gpt-4o" if request.messages[0].text[-1] < "6" else LONG
+        )
 
     children = [call("start_agent", agent=LONG, task=f"Check ledger {number}") for number in range(8)]
     model = Script(children, [call(LONG, ledger="north"), call(LONG, ledger="south")], "straw\n" * 200 + NEEDLE)
@@ -421,6 +423,14 @@ def test_the_transcript_shows_days_and_delays(crowded):
     delayed = crowded.locator(".day + .entry", has_text="And tomorrow?")
     expect(delayed).to_contain_text("Submitted 2027-01-15 08:00:01 UTC, due 2027-01-16 08:00:01 UTC")
     expect(delayed.locator("button")).to_have_text("Jan 16 08:00:01")
+
+
+def test_money_is_shown(crowded):
+    expect(crowded.locator("#totals div", has_text="at list prices")).to_contain_text(
+        re.compile(r"\$0\.\d+ \+ unpriced")
+    )
+    find(crowded, "900 in")
+    expect(crowded.locator("#details")).to_contain_text(re.compile(r"900 in, 40 out, \$0\.\d+"))
 
 
 def test_siblings_are_told_apart_at_any_width(crowded):
