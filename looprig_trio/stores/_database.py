@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import trio
@@ -15,18 +16,17 @@ import trio
 from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotFoundError, StoreError
 from ..protocols._store import Entry, Lease, Mail, Notifications, Query, SessionRow, Setback, Summary
 from . import _migrations as migrations
-from . import _search as search
 from ._bounds import PAGE_BYTES
 from ._deadline import current_deadline
 from ._detail import Detail
 from ._jobs import DELETING, RENEWAL_PIECE, Kind, Select, TryAgain, Verdict, Write, Writes, call_to_write, locked
 from ._retries import DatabaseRetries
+from ._search import MAX_INTEGER, Dialect, Search, unfinished_rigs
 from ._workers import Call, Workers
 
 _GROUP_LOOKUPS = 64
 _CLOSE_WAIT = 1.0
 _MAX_NONCES = 10_000
-_MAX_INTEGER = 2**63 - 1
 _MAX_LEFTOVERS = 1000
 # If one of these may have been stored, only its caller can tell whether to repeat it.
 _NOT_REPEATABLE = ("append", "delete", "post")
@@ -52,12 +52,11 @@ class DatabaseStore(abc.ABC):
     """Selects the data, given :id and :digest."""
     _LIVE: str
     """Is true of a row of looprig_sessions whose lease is live."""
-    _ID_IS_AMONG: str
-    """Is true of a row whose id is selected by the query that takes the place of its `{}`."""
+    _DIALECT: Dialect
     _GIVEN_IDS: str
     """Selects the items of the JSON array :ids."""
     _ENTRIES: str
-    """Aggregates rows of looprig_entries as JSON text: the place, key, tag and hexadecimal data of each."""
+    """Selects the entries of the session `id` as JSON text: the place, key, tag and hexadecimal data of each."""
     _HAS_TABLES: str
     """Selects a row if looprig_schema is there."""
 
@@ -152,7 +151,7 @@ class DatabaseStore(abc.ABC):
             raise
 
     async def read(self, session_id: str, after: int, limit: int) -> Sequence[tuple[int, bytes]]:
-        after, limit = min(after, _MAX_INTEGER), min(limit, _MAX_INTEGER)
+        after, limit = min(after, MAX_INTEGER), min(limit, MAX_INTEGER)
         return await self._select(self._READ, id=session_id, after=after, limit=limit)
 
     async def get_blob(self, session_id: str, digest: str) -> bytes | None:
@@ -164,7 +163,7 @@ class DatabaseStore(abc.ABC):
         return rows[0] if rows else None
 
     async def describe_with_entries(self, session_id: str) -> SessionRow | None:
-        rows = await self._rows("id = :id", entries=True, id=session_id, limit=1)
+        rows = await self._rows("id = :id", id=session_id, limit=1)
         return rows[0] if rows else None
 
     async def list_sessions(
@@ -173,13 +172,12 @@ class DatabaseStore(abc.ABC):
         return await self.find_sessions(Query(after=after, limit=limit, state=state, due_by=due_by))
 
     async def find_sessions(self, query: Query) -> Sequence[SessionRow]:
-        where, params = search.conditions(query, self._ID_IS_AMONG, self._LIVE)
-        order = "updated_at DESC, id DESC" if query.newest_first else "id"
-        return await self._rows(where, order, entries=True, limit=min(query.limit, _MAX_INTEGER), **params)
+        search = Search(query, self._DIALECT, self._LIVE)
+        return await search.find(partial(self._select, search=True), partial(self._rows, search=True))
 
     async def unfinished_rigs(self) -> Sequence[str]:
-        sql = f"SELECT DISTINCT rig FROM looprig_sessions WHERE rig IS NOT NULL AND {search.UNFINISHED}"
-        return sorted(rig for (rig,) in await self._select(sql))
+        rows = await self._select(unfinished_rigs(self._DIALECT), search=True)
+        return sorted(rig for (rig,) in rows if rig is not None)
 
     async def post(self, session_id: str, id: str, data: bytes, *, urgent: bool = False) -> int:
         verdict = await self._write_one(Write("post", session_id, command_id=id, data=(data,), urgent=urgent))
@@ -201,11 +199,11 @@ class DatabaseStore(abc.ABC):
                         WHERE session_id = :id AND place > :after ORDER BY place LIMIT :limit) AS sizes
                 ) AS sums WHERE bytes_before < {PAGE_BYTES}
             ) ORDER BY place"""
-        rows = await self._select(sql, id=session_id, after=min(after, _MAX_INTEGER), limit=min(limit, _MAX_INTEGER))
+        rows = await self._select(sql, id=session_id, after=min(after, MAX_INTEGER), limit=min(limit, MAX_INTEGER))
         return [Mail(*row) for row in rows]
 
     async def clear_inbox(self, lease: Lease, through: int) -> None:
-        await self._fenced(lease, "clear_inbox", position=min(through, _MAX_INTEGER))
+        await self._fenced(lease, "clear_inbox", position=min(through, MAX_INTEGER))
 
     async def find_mail(self, holder: str) -> Mapping[str, int]:
         sql = """
@@ -215,7 +213,7 @@ class DatabaseStore(abc.ABC):
         return dict(await self._select(sql, holder=holder))
 
     async def tips(self, session_ids: Sequence[str]) -> Mapping[str, int]:
-        sql = f"SELECT id, tip FROM looprig_sessions WHERE {self._ID_IS_AMONG.format(self._GIVEN_IDS)} AND tip > 0"
+        sql = f"SELECT id, tip FROM looprig_sessions WHERE id {self._DIALECT.among.format(self._GIVEN_IDS)} AND tip > 0"
         return dict(await self._select(sql, ids=json.dumps(list(session_ids), ensure_ascii=False)))
 
     async def put_snapshot(self, lease: Lease, seq: int, data: bytes) -> None:
@@ -284,20 +282,22 @@ class DatabaseStore(abc.ABC):
             if deadline is not None:
                 deadline.scope.relative_deadline = deadline.seconds
 
-    async def _rows(self, condition: str, order: str = "id", *, entries: bool, **params: Any) -> list[SessionRow]:
+    async def _rows(
+        self, condition: str, order: str = "id", *, entries: bool = True, **params: Any
+    ) -> list[SessionRow]:
         """Select sessions and their entries in one statement, so that both are of one instant."""
-        of_session = f"(SELECT {self._ENTRIES} FROM looprig_entries AS entry WHERE entry.session_id = id)"
         sql = f"""
             SELECT id, tip, state, due, details, rig, CASE WHEN {self._LIVE} THEN holder END, updated_at,
                 (SELECT 1 FROM looprig_inbox AS mail WHERE mail.session_id = id LIMIT 1), reason, retry_at, failures,
-                {of_session if entries else "NULL"}
-            FROM looprig_sessions LEFT JOIN looprig_setbacks AS setback ON setback.session_id = id AND at_tip = tip
+                {f"({self._ENTRIES})" if entries else "NULL"}
+            FROM looprig_sessions {self._DIALECT.by_id}
+            LEFT JOIN looprig_setbacks AS setback ON setback.session_id = id AND at_tip = tip
             WHERE tip > 0 AND {condition} ORDER BY {order} LIMIT :limit"""
         return [_to_row(*row) for row in await self._select(sql, **params)]
 
-    async def _select(self, sql: str, *, bulk: bool = False, **params: Any) -> list[Any]:
+    async def _select(self, sql: str, *, bulk: bool = False, search: bool = False, **params: Any) -> list[Any]:
         share = 1 / _GROUP_LOOKUPS if params.get("limit") == 1 else 1
-        return await self._ask(self._running()[1], lambda: Call(Select(sql, params), share, bulk=bulk))
+        return await self._ask(self._running()[1], lambda: Call(Select(sql, params, search), share, bulk=bulk))
 
     async def _fenced(self, lease: Lease, kind: Kind, **fields: Any) -> Verdict:
         verdict = await self._write_one(Write(kind, lease.session_id, lease.holder, lease.epoch, **fields))

@@ -81,6 +81,8 @@ class Select(NamedTuple):
 
     sql: str
     params: Mapping[str, Any]
+    search: bool = False
+    """Whether the planner must keep to the indexes that give the orders which it asks for."""
 
 
 class TryAgain(Exception):

@@ -17,8 +17,9 @@ READ_VERSION = "SELECT coalesce(max(version), 0) FROM looprig_schema"
 
 SESSION_INDEXES = (
     "DROP INDEX looprig_sessions_due",
-    "CREATE INDEX looprig_sessions_due ON looprig_sessions (due, id) WHERE due IS NOT NULL",
-    "CREATE INDEX looprig_sessions_rig ON looprig_sessions (rig, id) WHERE rig IS NOT NULL",
+    """CREATE INDEX looprig_sessions_due ON looprig_sessions (rig, due, id)
+        WHERE due IS NOT NULL OR state IN ('waiting_on_gate', 'waiting_on_result')""",
+    "CREATE INDEX looprig_sessions_rig ON looprig_sessions (rig, id)",
     "CREATE INDEX looprig_sessions_updated ON looprig_sessions (updated_at, id)",
 )
 """What version 2 changes of the sessions' indexes."""

@@ -27,7 +27,7 @@ class PostgresStore(DatabaseStore):
     """
 
     _READ, _GET_BLOB, _LIVE, _HAS_TABLES = tables.READ, tables.GET_BLOB, tables.LIVE, tables.HAS_TABLES
-    _ID_IS_AMONG, _GIVEN_IDS, _ENTRIES = tables.ID_IS_AMONG, tables.GIVEN_IDS, tables.ENTRIES
+    _DIALECT, _GIVEN_IDS, _ENTRIES = tables.DIALECT, tables.GIVEN_IDS, tables.ENTRIES
 
     def __init__(self, url: str, *, create: bool = True) -> None:
         from . import _postgres_notifier, _postgres_pool  # they import the extra's packages

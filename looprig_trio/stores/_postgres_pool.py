@@ -34,6 +34,11 @@ _SETTINGS = """
     SET lock_timeout = '1s'; SET default_transaction_isolation = 'read committed';
     SET enable_seqscan = off; SET jit = off;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# For one search, as they would lead other statements astray. `_search.py` says why it needs them.
+_SEARCH_SETTINGS = b"""
+    SELECT set_config('enable_sort', 'off', true), set_config('enable_incremental_sort', 'off', true),
+        set_config('enable_bitmapscan', 'off', true), set_config('enable_seqscan', 'off', true),
+        set_config('jit', 'off', true)"""
 # A failure to connect has no SQLSTATE. One that this misses is reported too, after the usual wait.
 _WRONG_LOGIN = re.compile("authentication failed|no password supplied|does not exist|pg_hba.conf")
 _REFUSED_AS_READ_ONLY = "session is read-only"  # libpq's words for a host that took the login, and cannot write
@@ -175,6 +180,15 @@ class Connection(psycopg.Connection[Any]):
         cursor = self.execute(sql.encode(), params or None, binary=bool(params))
         return cursor.fetchall() if cursor.rownumber is not None else []
 
+    def search(self, sql: str, params: Any) -> list[Any]:
+        """Fetch with the settings of a search. A pipeline is one round trip and one transaction, as a pooler needs."""
+        if not psycopg.Pipeline.is_supported():  # libpq before 14
+            return self.fetch(sql, params)
+        with self.pipeline():
+            self.execute(_SEARCH_SETTINGS)
+            cursor = self.execute(sql.encode(), params or None, binary=True)
+        return cursor.fetchall()
+
     def is_stale(self) -> bool:
         """Return whether the server has closed this idle connection, which is all that it could have sent."""
         poll = select.poll()
@@ -207,9 +221,9 @@ class _Worker:
 
     def answer(self, calls: list[Call[Select]]) -> None:
         for call in calls:
-            sql, params = call.job
+            sql, params, search = call.job
             try:
-                call.result = self._execute(_with_placeholders(sql) if params else sql, params)
+                call.result = self._execute(_with_placeholders(sql) if params else sql, params, search=search)
             except Exception as error:
                 call.result = self._server.explain(error, writing=False)
 
@@ -220,12 +234,12 @@ class _Worker:
         [(answers,)] = self._execute(tables.COMMIT, (rows, payload), len(payload))
         return [Verdict(*answer.split(" ", 1)) for _, answer in sorted(zip(order, answers, strict=True))]
 
-    def _execute(self, sql: str, params: Any, size: int = 0) -> list[Any]:
+    def _execute(self, sql: str, params: Any, size: int = 0, *, search: bool = False) -> list[Any]:
         if self._db is None:
             raise ConnectionError("the connection was lost")
         self._db.allowance = _STATEMENT_WAIT + size / _SLOWEST_BYTES_A_SECOND
         try:
-            return self._db.fetch(sql, params)
+            return self._db.search(sql, params) if search else self._db.fetch(sql, params)
         except Exception as error:
             if not _is_separable(error):
                 self._disconnect()

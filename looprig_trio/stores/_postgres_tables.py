@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _bounds as bounds
 from ._jobs import DELETING, TABLES_BY_SESSION_ID, Writes
+from ._search import Dialect
 
 NOW = "date_part('epoch', clock_timestamp())"
 LIVE = f"holder IS NOT NULL AND expires > {NOW}"
@@ -17,9 +18,11 @@ READ = """
     SELECT seq, data FROM looprig_records WHERE session_id = :id AND seq > :after ORDER BY seq LIMIT :limit"""
 GET_BLOB = "SELECT data FROM looprig_blobs WHERE session_id = :id AND digest = :digest"
 HAS_TABLES = "SELECT 1 WHERE to_regclass('looprig_schema') IS NOT NULL"
-ID_IS_AMONG = "id = ANY (ARRAY({}))"  # IN would scan the table
+DIALECT = Dialect("= ANY (ARRAY({}))", "= ANY (ARRAY[{}])", "", "")  # IN would scan the table
 GIVEN_IDS = "SELECT json_array_elements_text(CAST(:ids AS json))"
-ENTRIES = "CAST(json_agg(json_build_array(place, key, tag, encode(data, 'hex'))) AS text)"
+ENTRIES = """
+    SELECT CAST(json_agg(json_build_array(place, key, tag, encode(data, 'hex'))) AS text)
+    FROM looprig_entries WHERE session_id = id"""
 SECRET = "SELECT secret FROM looprig_schema"
 COMMIT = "CALL looprig_commit(%s::json, %b, NULL)"
 
@@ -64,7 +67,7 @@ _RENEW = f"""
             SELECT id, epoch, holder FROM looprig_sessions WHERE id = lease.id FOR UPDATE SKIP LOCKED) AS kept ON true
     ), renewed AS (
         UPDATE looprig_sessions SET expires = {NOW} + w.ttl
-        WHERE {ID_IS_AMONG.format("SELECT id FROM judged WHERE outcome = 'ok'")}
+        WHERE id {DIALECT.among.format("SELECT id FROM judged WHERE outcome = 'ok'")}
     )
     SELECT 'ok ' || coalesce(json_object_agg(n - 1, outcome), '{{}}') INTO verdict FROM judged WHERE outcome <> 'ok';"""
 

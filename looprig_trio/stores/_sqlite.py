@@ -51,7 +51,7 @@ class SqliteStore(DatabaseStore):
     """
 
     _READ, _GET_BLOB, _LIVE, _HAS_TABLES = tables.READ, tables.GET_BLOB, tables.LIVE, tables.HAS_TABLES
-    _ID_IS_AMONG, _GIVEN_IDS, _ENTRIES = tables.ID_IS_AMONG, tables.GIVEN_IDS, tables.ENTRIES
+    _DIALECT, _GIVEN_IDS, _ENTRIES = tables.DIALECT, tables.GIVEN_IDS, tables.ENTRIES
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         path = os.fsdecode(path)

@@ -17,11 +17,14 @@ import attrs
 from ..protocols._store import Entry
 from ._bounds import PIECE_BYTES, PIECE_ROWS, inbox_has_room
 from ._jobs import DELETING, TABLES_BY_SESSION_ID, Verdict, Write, Writes
+from ._search import Dialect
 
 HAS_TABLES = "SELECT 1 FROM sqlite_master WHERE name = 'looprig_schema'"
-ID_IS_AMONG = "id IN ({})"
+DIALECT = Dialect("IN ({})", "= {}", "INDEXED BY {}", "INDEXED BY sqlite_autoindex_looprig_sessions_1")
 GIVEN_IDS = "SELECT value FROM json_each(:ids)"
-ENTRIES = "json_group_array(json_array(place, key, tag, hex(data)))"
+ENTRIES = """
+    SELECT json_group_array(json_array(place, key, tag, hex(data)))
+    FROM looprig_entries INDEXED BY sqlite_autoindex_looprig_entries_1 WHERE session_id = id"""
 READ = """
     SELECT key - (number << 32), CAST(data AS BLOB) FROM looprig_sessions JOIN looprig_records
     ON key > (number << 32) + min(:after, 0xFFFFFFFF) AND key < (number + 1) << 32

@@ -10,8 +10,9 @@ import trio
 
 from ..errors import LeaseHeldError, LeaseLostError, StoreError
 from ..errors._base import describe
-from ..protocols._store import Entry, Lease, SessionRow, Setback, Store, Summary
+from ..protocols._store import Entry, Lease, Query, SessionRow, Setback, Store, Summary
 from ._conformance_mail import MAIL_CHECKS
+from ._conformance_search import SEARCH_CHECKS
 from ._store_probe import (
     IDLE,
     LONG,
@@ -47,7 +48,7 @@ async def check_store(make_store: Callable[[], Store | Awaitable[Store]]) -> Non
         if await probe.store.list_sessions(after="", limit=1):
             raise ConformanceError("the store has sessions in it: give check_store an empty one")
         failures: list[tuple[str, Exception]] = []
-        for each in (*_CHECKS, *MAIL_CHECKS):
+        for each in (*_CHECKS, *MAIL_CHECKS, *SEARCH_CHECKS):
             probe.prefix = f"{each.__name__}/"
             for step in (each, Probe.clear):
                 try:
@@ -215,7 +216,8 @@ async def _entries_under_writes(p: Probe) -> None:
             nursery.start_soon(write, lease)
         while nursery.child_tasks:
             rows = await p.other.list_sessions(after=p.prefix, limit=3)
-            for row in filter(None, [*rows, await p.other.describe_with_entries(leases[0].session_id)]):
+            found = await p.other.find_sessions(Query(limit=3, prefix=p.prefix, newest_first=True))
+            for row in filter(None, [*rows, *found, await p.other.describe_with_entries(leases[0].session_id)]):
                 expect([*row.entries, row.summary.rig], [str(row.tip)] * 2, "entries and rig are as of the row's tip")
 
 
@@ -375,6 +377,8 @@ async def _cancellation(p: Probe) -> None:
         "describe": lambda: store.describe(lease.session_id),
         "describe_with_entries": lambda: store.describe_with_entries(lease.session_id),
         "list_sessions": lambda: store.list_sessions(after="", limit=100),
+        "find_sessions": lambda: store.find_sessions(Query(limit=100, tags=("gate",), newest_first=True)),
+        "unfinished_rigs": store.unfinished_rigs,
         "get_blob": lambda: store.get_blob(lease.session_id, _DIGEST),
     }
     for name, call in calls.items():

@@ -92,6 +92,27 @@ class FiltersAfterTheLimit(MemoryStore):
         return [row for row in await super().list_sessions(**options) if state in (None, row.summary.state)]
 
 
+class FindsByPattern(MemoryStore):
+    async def find_sessions(self, query):
+        return await super().find_sessions(attrs.evolve(query, prefix=query.prefix.rstrip("%")))
+
+
+class FindsEachEntry(MemoryStore):
+    async def find_sessions(self, query):
+        rows = await super().find_sessions(query)
+        return [row for row in rows for _ in (row.entries if query.tags else "1")]
+
+
+class RoundsTheTime(MemoryStore):
+    async def find_sessions(self, query):
+        return await super().find_sessions(attrs.evolve(query, after_time=query.after_time and query.after_time // 60))
+
+
+class NamesEveryRig(MemoryStore):
+    async def unfinished_rigs(self):
+        return sorted({journal.summary.rig for journal in self._journals.values()} - {None})
+
+
 class KeepsRemovedEntries(MemoryStore):
     async def append(self, lease, expected, records, summary):
         changes = {key: entry for key, entry in summary.changes.items() if entry}
@@ -132,6 +153,10 @@ class ForgetsOnClose(MemoryStore):
         (StoresText, "records are opaque bytes"),
         (SortsLikeADictionary, "code point order"),
         (FiltersAfterTheLimit, "`limit` counts rows that match `state`"),
+        (FindsByPattern, "is literal text"),
+        (FindsEachEntry, "each session once"),
+        (RoundsTheTime, "neither skip nor repeat"),
+        (NamesEveryRig, "unfinished_rigs"),
         (KeepsRemovedEntries, "adds, replaces in place, and removes entries"),
         (ReadsEntriesLater, "as of the row's tip"),
         (OverwritesBlobs, "already there is left alone"),
