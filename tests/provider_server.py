@@ -18,6 +18,7 @@ import h11
 import trio
 
 from looprig_trio.messages import Reasoning, ToolCall
+from looprig_trio.models._commons import commons
 
 PROVIDERS = ("openai", "anthropic")
 PROTOCOLS = (*PROVIDERS, "responses")
@@ -447,4 +448,5 @@ async def provider_server(*replies):
         await nursery.start(trio.serve_listeners, server._serve, listeners)
         yield server
         nursery.cancel_scope.cancel()
+    commons().holds.clear()  # a later server may get this port
     assert not server.rejected

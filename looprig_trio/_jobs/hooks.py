@@ -16,6 +16,7 @@ from .._rig.definitions import Rig, hooks_for
 from .._rig.limits import Limits
 from ..errors import GuardError
 from ..messages import UserMessage
+from ..models._callers import Caller, current_caller
 from ..protocols import HookContext
 from .jobs import Jobs, current_job, sole_error
 from .site import closing_error
@@ -65,6 +66,9 @@ async def _call(
     passing: Sequence[BaseException],
 ) -> T:
     """Call a hook, and check its answer. `passing` are the exceptions of what it wraps, which stay as they are."""
+    job = current_job.get()
+    assert job is not None
+    token = current_caller.set(Caller(job.clock))  # for a hook that asks a model of its own
     try:
         answer = hook(*arguments, ctx)
         answer = await answer if inspect.isawaitable(answer) else answer
@@ -75,6 +79,8 @@ async def _call(
         # Only the type is logged and stored: the message may quote just what the hook was there to remove.
         why = f"failed: {ADVICE}" if is_asyncio_under_trio(error) else f"failed with {type(error).__name__}"
         raise _failed(hook, ctx, why, error) from error
+    finally:
+        current_caller.reset(token)
     if not isinstance(answer, kind):
         raise _failed(hook, ctx, f"must return a {kind.__name__}, not {type(answer).__name__}")
     return answer

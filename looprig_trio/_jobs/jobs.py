@@ -149,6 +149,11 @@ class Job(Generic[T]):
             clock.pause()
             self._clocks = tuple(each for each in self._clocks if each is not clock)
 
+    @property
+    def clock(self) -> Clock:
+        """The innermost deadline, of a job that has one."""
+        return self._clocks[-1]
+
     def off_the_clock(self) -> AbstractContextManager[None]:
         """Pause the innermost deadline, which measures the work, and not the wait for a turn at it."""
         return self._clocks[-1].paused() if self._clocks else nullcontext()

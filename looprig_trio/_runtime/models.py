@@ -1,5 +1,6 @@
-"""Opening and closing the models that are async context managers. They are resources of the runtime."""
+"""Opening and closing the models that are async context managers, and keeping the adapters' connections."""
 
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -11,7 +12,17 @@ from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
 from .._rig.definitions import Rig
 from ..errors import ResourceError
-from ..models import Fallback
+from ..models import Fallback, Limited, _keeping
+
+_SECONDS_FOR_CONNECTIONS = 1.0
+
+
+def _members(model: object) -> Iterator[object]:
+    if isinstance(model, Fallback | Limited):
+        for member in model.models if isinstance(model, Fallback) else [model.model]:
+            yield from _members(member)
+    else:
+        yield model
 
 
 @protected
@@ -23,13 +34,14 @@ class ManagedModels:
         self._jobs = jobs
         self._resources = Resources(self._jobs, self._failed, "model of")
         self.error: BaseException | None = None
+        _keeping.begin()  # for every adapter that is called, wherever it is made
 
     async def open(self) -> None:
         users = {f"loop {loop.name}": getattr(loop, "model", None) for loop in self._rig.loops}
         users |= {f"hustle {hustle.name}": hustle.model for hustle in self._rig.hustles}
         opened = set()
         for user, given in users.items():
-            for number, model in enumerate(given.models if isinstance(given, Fallback) else [given]):
+            for number, model in enumerate(_members(given)):
                 if isinstance(model, AbstractAsyncContextManager) and id(model) not in opened:
                     opened.add(id(model))
                     await self._open(f"{user}, fallback {number}" if number else user, model)
@@ -46,12 +58,16 @@ class ManagedModels:
         raise ResourceError(f"model of {key}", "failed to open", slow)
 
     async def close(self, timeout: float) -> None:
-        with trio.move_on_after(timeout):
+        with trio.move_on_after(timeout) as phase:
             if (closing := self._resources.close(timeout)) is not None:
                 await closing
         if names := self.at_work():
             log.error("closing timed out after %g s, waiting for: %s", timeout, ", ".join(names))
         self._jobs.cancel()
+        try:
+            await _keeping.end(min(max(phase.deadline - trio.current_time(), 0), _SECONDS_FOR_CONNECTIONS))
+        except Exception as error:
+            log.error("the connections of the models failed to close", exc_info=error)
 
     def at_work(self) -> list[str]:
         return [str(job) for job in self._jobs.running if job.phase]

@@ -9,7 +9,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
 from .. import Loop, Model, ModelRequest, ModelResponse, Rig, Workflow
-from ..models import Fallback
+from ..models import Fallback, Limited
 from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
 from ._calls import HeldOnHost, HostCall, is_plain, needs_trio, on_host, on_trio
 from ._durable import run_durably
@@ -126,11 +126,23 @@ def _model(model: Any, seen: dict[int, Model]) -> Model:
         managed = isinstance(model, AbstractAsyncContextManager)
         if isinstance(model, Fallback):
             seen[id(model)] = _replaced(model, models=tuple(_model(member, seen) for member in model.models))
+        elif isinstance(model, Limited):
+            seen[id(model)] = _replaced(model, model=_model(model.model, seen))
         elif needs_trio(model.respond) and (not managed or needs_trio(model.__aenter__)):
             seen[id(model)] = model
         else:
             seen[id(model)] = _ManagedModel(model) if managed else _Model(model)
     return seen[id(model)]
+
+
+def _model_function(fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
+    give = hosted(fn)
+
+    async def choose(deps: object) -> Any:
+        model = await give(deps)
+        return _model(model, {}) if isinstance(model, Model) and not isinstance(model, type) else model
+
+    return choose
 
 
 class _Engine:
@@ -157,8 +169,8 @@ def _hook(hook: object) -> object:
 
 def _loop(loop: T, seen: dict[int, Model]) -> T:
     if isinstance(loop, Loop):
-        instructions = hosted(loop.instructions)
-        return _replaced(loop, model=_model(loop.model, seen), tools=_tools(loop.tools), instructions=instructions)
+        model = _model(loop.model, seen) if isinstance(loop.model, Model) else _model_function(loop.model)
+        return _replaced(loop, model=model, tools=_tools(loop.tools), instructions=hosted(loop.instructions))
     if isinstance(loop, Workflow) and not needs_trio(loop.fn):
         return _replaced(loop, fn=_with_ctx(partial(run_durably, loop.fn)))
     return loop

@@ -1,30 +1,35 @@
-"""What the adapters share: the life of the SDK's client, and one attempt at a call."""
+"""What the adapters share: which of the SDK's clients to use, and one attempt at a call."""
 
 import math
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, Self
 
 import attrs
 import httpx2
 import msgspec
-import trio
 
 from .._base.logs import log_trouble
 from ..errors._base import DefinitionError, ModelError
 from ..messages import AssistantMessage, Text, ToolCall, Usage
 from ..protocols import Emit, ModelRequest, ModelResponse, Tool
 from ..protocols.bridge import runs_on_trio
+from . import _keeping
+from ._callers import current_caller
+from ._clients import Clients
 from ._credentials import NO_KEY, redacted, secrets_in, secrets_of
 from ._failures import MAX_REASON, CallRejectedError, malformed, provider_error
 from ._history import REJECTED, reasoning_in, wire_name
+from ._holds import Identified
+from ._inner import ask_inner
 from ._json import Json, encode, valid_unicode
 from ._media import after_refusal
 from ._output import Output
 from ._server import Quirk, Server
 from ._stream import CLOSE_SECONDS, Assembler, read
-from ._transcripts import Dialect, Transcripts
+from ._transcripts import Dialect
 
 MAX_STREAM_BYTES = 64 * 2**20
 # The runtime has the deadlines for a slow reply.
@@ -38,21 +43,12 @@ _blames_kept_data = re.compile(r"signature|encrypted|srvtoolu_|of type 'reasonin
 _find_name = re.compile(r"""(?:"name":\s*"|<function=|(?:for|call) tool '?)([\w.-]{1,64})""").search
 
 
-@attrs.define
-class _Shared:
-    """What an adapter's calls share within one `trio.run`.
-
-    Connections belong to the `trio.run` that opened them, so each has a client of its own.
-    """
-
-    entries: int = 0
-    client: Any = None
-    transcripts: Transcripts = attrs.Factory(Transcripts)
-
-
-class Adapter(ABC):
+class Adapter(Identified, ABC):
     _provider: ClassVar[str]
     _path: ClassVar[str]
+    _default_url: ClassVar[str]
+    _environment: ClassVar[tuple[str, ...]]  # the variables with the base URL, and then those with credentials
+    _pool_type: ClassVar[type]
     _status_error: ClassVar[type[Any]]
     _connection_error: ClassVar[type[Exception]]
 
@@ -87,32 +83,28 @@ class Adapter(ABC):
         self._given_client = client
         self._max_stream_bytes, self._thinking_timeout = max_stream_bytes, thinking_timeout
         self._server: Server | None = None
-        self._shared = trio.lowlevel.RunVar[_Shared | None]("model client", default=None)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
     @runs_on_trio
     async def __aenter__(self) -> Self:
-        """Keep connections open between calls, until the last entry is left."""
-        self._in_this_run().entries += 1
+        """Keep connections open between calls, as a runtime does, until the last entry is left."""
+        _keeping.begin()
         return self
 
     @runs_on_trio
     async def __aexit__(self, *exc_info: object) -> None:
-        shared = self._in_this_run()
-        shared.entries -= 1
-        if shared.entries:
-            return
-        shared.transcripts.clear()
-        if shared.client is not None:
-            client, shared.client = shared.client, None
-            with trio.move_on_after(CLOSE_SECONDS, shield=True):
-                await client.close()
+        await _keeping.end(CLOSE_SECONDS)
 
     @runs_on_trio
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Make one attempt at the request, or raise `ModelError`. Cancellation closes the stream."""
+        if (caller := current_caller.get()) is not None and caller.model is self:
+            return await self._respond(request, emit)
+        return await ask_inner(self, self._respond, request, emit)
+
+    async def _respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         async with self:
             client = None
             try:
@@ -130,7 +122,7 @@ class Adapter(ABC):
                 raise
 
     @abstractmethod
-    def _new_client(self) -> Any: ...
+    def _new_client(self, pool: Any) -> Any: ...
 
     @abstractmethod
     def _body(self, client: Any, server: Server, request: ModelRequest, output: Output | None) -> Json: ...
@@ -151,7 +143,7 @@ class Adapter(ABC):
         return call if call.name == tool.name else attrs.evolve(call, name=tool.name)
 
     def _conversation(self, request: ModelRequest, dialect: Dialect, server: Server) -> list[Any]:
-        return self._in_this_run().transcripts.items(request, dialect, server)
+        return _keeping.kept(Clients).transcripts.items(request, dialect, server)
 
     def _with_extra_body(self, body: Json) -> Json:
         """Merge `extra_body` into a request.
@@ -166,29 +158,37 @@ class Adapter(ABC):
     def _options(self, client: Any, body: Json) -> Json:
         return {"max_retries": 0}
 
-    def _in_this_run(self) -> _Shared:
-        if (shared := self._shared.get()) is None:
-            self._shared.set(shared := _Shared())
-        return shared
+    def _identity(self) -> Hashable:
+        """The endpoint, the key and the model's name."""
+        if (client := self._given_client) is None:
+            configured, *keys = map(os.environ.get, self._environment)
+            url, key = self._base_url or configured or self._default_url, self._api_key or next(filter(None, keys), "")
+            return str(url).rstrip("/"), (key,), self.name
+        # A client whose tokens come from a function has no key to be known by.
+        own = getattr(client, "api_key", None) or getattr(client, "auth_token", None)
+        if not isinstance(own, str) or own.startswith("<") or getattr(client, "_api_key_provider", None):
+            return client, self.name
+        secrets = {each.removeprefix("Bearer ") for each in secrets_of(client) if each and isinstance(each, str)}
+        return str(client.base_url).rstrip("/"), tuple(sorted(secrets)), self.name
 
     def _client(self) -> Any:
         if self._given_client is not None:
             return self._given_client
-        shared = self._in_this_run()
-        if shared.client is None:
-            try:
-                shared.client = self._new_client()
-            except ModelError:
-                raise
-            except Exception as error:
-                raise ModelError(f"no client could be made: {type(error).__name__}") from error
-        return shared.client
+        account = self._base_url, self._api_key, *map(os.environ.get, self._environment)
+        try:
+            return _keeping.kept(Clients).client(self._pool_type, account, self._new_client)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(f"no client could be made: {type(error).__name__}") from error
 
     async def _attempt(self, client: Any, request: ModelRequest, emit: Emit) -> ModelResponse:
         output = None if request.output_schema is None else Output(request.output_schema)
         server = Server.at(self._provider, client.base_url, self.name)
-        if self._server is not None and self._server.name == server.name:
-            server = self._server  # with the quirks that it has shown
+        servers = _keeping.kept(Clients).servers
+        known = self._server or (servers.get((self._provider, self._identity())) if servers else None)
+        if known is not None and known.name == server.name:
+            server = known  # with the quirks that it has shown
         reply = self._assembler(server)
 
         async def emit_unless_wrapped(delta: str | Usage | ModelError) -> None:
@@ -231,6 +231,7 @@ class Adapter(ABC):
                     raise
         if changes_left < _MAX_CHANGES:
             self._server = server.for_later_requests()
+            _keeping.kept(Clients).servers.put((self._provider, self._identity()), self._server)
         await read(response, reply, emit, self._max_stream_bytes, self._thinking_timeout)
         for _ in range(_MAX_PAUSES):
             if (rest := self._continuation(server, body, reply)) is None:

@@ -61,7 +61,7 @@ class _Event(msgspec.Struct):
 
 
 _decoder = msgspec.json.Decoder(_Event)
-_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
+_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens", "thinking_tokens")
 
 
 @attrs.define
@@ -155,10 +155,14 @@ class MessageAssembler(Assembler):
         return piece
 
     def _count(self, usage: Json) -> None:
+        if isinstance(details := usage.get("output_tokens_details"), dict):
+            usage = usage | {"thinking_tokens": details.get("thinking_tokens")}
         # Each number is a running total, and an event may leave out those that it does not change.
         self._counts |= {key: usage[key] for key in _COUNTS if isinstance(usage.get(key), int) and usage[key] > 0}
-        fresh, written, cached, output = self._counts.values()
-        self.usage = self._earlier_usage + Usage(fresh + written + cached, output, cached_tokens=cached)
+        fresh, written, cached, output, thought = self._counts.values()
+        self.usage = self._earlier_usage + Usage(
+            fresh + written + cached, output, cached_tokens=cached, cache_write_tokens=written, reasoning_tokens=thought
+        )
 
     def parts_so_far(self) -> list[Part]:
         """The parts of the reply so far, which the server needs in order to go on after a pause."""

@@ -33,12 +33,15 @@ class _Choice(msgspec.Struct):
 
 class _Details(msgspec.Struct):
     cached_tokens: Any = 0
+    cache_write_tokens: Any = 0
+    reasoning_tokens: Any = 0
 
 
 class _Usage(msgspec.Struct):
     prompt_tokens: Any = 0
     completion_tokens: Any = 0
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -120,8 +123,14 @@ class ChatAssembler(Assembler):
         if chunk.model and isinstance(chunk.model, str):
             self.model = chunk.model
         if usage := chunk.usage:
-            cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-            self.usage = Usage(usage.prompt_tokens, usage.completion_tokens, cached_tokens=cached)
+            read, written = usage.prompt_tokens_details or _Details(), usage.completion_tokens_details or _Details()
+            self.usage = Usage(
+                usage.prompt_tokens,
+                usage.completion_tokens,
+                cached_tokens=read.cached_tokens,
+                cache_write_tokens=read.cache_write_tokens,
+                reasoning_tokens=written.reasoning_tokens,
+            )
             if not chunk.choices and self._has_choice and self.usage.output_tokens:
                 self.complete = True  # the totals come last
         for choice in chunk.choices or ():

@@ -40,18 +40,14 @@ def forget_environment_headers(client: Any) -> None:
     client._custom_headers = {}
 
 
-def guard_redirects(http: httpx2.AsyncClient, home: httpx2.URL) -> None:
-    """Strip all but harmless headers from a request that leaves the origin of `home`.
+async def guard_redirects(request: httpx2.Request) -> None:
+    """A hook of httpx that strips all but harmless headers from a request that a redirect takes to another origin.
 
-    On a redirect to another origin httpx drops `Authorization` alone, and any other header may be a credential.
+    httpx drops `Authorization` alone, and any other header may be a credential. A redirect inherits `extensions`.
     """
-
-    async def strip(request: httpx2.Request) -> None:
-        if not is_at(request.url, home):
-            for name in request.headers.keys() - _HARMLESS_HEADERS:
-                del request.headers[name]
-
-    http.event_hooks["request"].append(strip)
+    if not is_at(request.url, request.extensions.setdefault("looprig_home", request.url)):
+        for name in request.headers.keys() - _HARMLESS_HEADERS:
+            del request.headers[name]
 
 
 def secrets_of(client: Any) -> list[object]:

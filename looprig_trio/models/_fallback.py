@@ -1,18 +1,20 @@
 """Several models as one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 
 from .._rig.definitions import need
 from ..errors import ModelError, find
 from ..protocols import Emit, Model, ModelRequest, ModelResponse
+from ._holds import Identified, identity
+from ._inner import ask_inner
 
 
-class Fallback:
+class Fallback(Identified):
     """A `Model` that tries each of `models` in turn, until one answers.
 
     Any `ModelError`, silence included, passes the step on: another provider may be up, have the key or take a longer
     context. Other exceptions are bugs, and do not. Readers see the text so far voided, as on a retry. If all fail,
-    the runtime's retries begin again with the first.
+    the runtime's retries begin again with the first. One that a 429 holds back is passed over.
     """
 
     models: tuple[Model, ...]
@@ -33,7 +35,10 @@ class Fallback:
         If all fail, raises the `ModelError` that leaves the most hope: a retryable one, or else one that compaction can
         mend.
         """
-        return await first_answer(self, lambda model: model.respond(request, emit), emit)
+        return await first_answer(self, lambda model: ask_inner(model, model.respond, request, emit), emit)
+
+    def _identity(self) -> Hashable:
+        return tuple(map(identity, self.models))
 
 
 async def first_answer(

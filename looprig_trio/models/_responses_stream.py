@@ -15,12 +15,15 @@ from ._stream import BETWEEN_PASSAGES, REFUSAL, Assembler, convert, decode, erro
 
 class _Details(msgspec.Struct):
     cached_tokens: Any = 0
+    cache_write_tokens: Any = 0
+    reasoning_tokens: Any = 0
 
 
 class _Usage(msgspec.Struct):
     input_tokens: Any = 0
     output_tokens: Any = 0
     input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
 
 
 class _Incomplete(msgspec.Struct):
@@ -156,8 +159,14 @@ class ResponseAssembler(Assembler):
         else:
             response.incomplete_details = None
         if usage := response.usage:
-            cached = (usage.input_tokens_details or _Details()).cached_tokens
-            self.usage = Usage(usage.input_tokens, usage.output_tokens, cached_tokens=cached)
+            read, written = usage.input_tokens_details or _Details(), usage.output_tokens_details or _Details()
+            self.usage = Usage(
+                usage.input_tokens,
+                usage.output_tokens,
+                cached_tokens=read.cached_tokens,
+                cache_write_tokens=read.cache_write_tokens,
+                reasoning_tokens=written.reasoning_tokens,
+            )
         self._ending, self.model = response, response.model or ""
         self.complete = self.ended = True
 

@@ -17,7 +17,7 @@ from ..protocols import ModelRequest, Tool
 from ._adapter import MAX_STREAM_BYTES, THINKING_TIMEOUT, TIMEOUT, Adapter
 from ._anthropic_request import DIALECT, block, reply_blocks, turn_began_without_thinking
 from ._anthropic_stream import MessageAssembler
-from ._credentials import NO_KEY, forget_environment_headers, guard_redirects, is_at, is_provider
+from ._credentials import NO_KEY, forget_environment_headers, is_at, is_provider
 from ._history import wire_name
 from ._json import Json, without
 from ._output import Output
@@ -46,6 +46,9 @@ class AnthropicModel(Adapter):
 
     _provider = "anthropic"
     _path = "/v1/messages"
+    _default_url = "https://api.anthropic.com"
+    _environment = "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_PROFILE"
+    _pool_type = anthropic.DefaultAsyncHttpxClient
     _status_error = anthropic.APIStatusError
     _connection_error = anthropic.APIConnectionError
 
@@ -76,7 +79,7 @@ class AnthropicModel(Adapter):
         self._leaves_room_to_think = max_tokens is None and not budget and "max_tokens" not in self._extra_body
         self._temperature, self._cache = temperature, cache
 
-    def _new_client(self) -> anthropic.AsyncAnthropic:
+    def _new_client(self, pool: Any) -> anthropic.AsyncAnthropic:
         configured = os.environ.get("ANTHROPIC_BASE_URL") or None
         base_url = self._base_url or configured
         at_provider = base_url is None or is_provider(base_url, "api.anthropic.com")
@@ -84,9 +87,7 @@ class AnthropicModel(Adapter):
         key_is_set = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
         # Given any key, the SDK looks for none: not in the environment, a profile or a federation.
         key = self._api_key or (None if at_provider or (trusted and key_is_set) else NO_KEY)
-        http = anthropic.DefaultAsyncHttpxClient()
-        client = anthropic.AsyncAnthropic(base_url=base_url, api_key=key, timeout=TIMEOUT, http_client=http)
-        guard_redirects(http, client.base_url)
+        client = anthropic.AsyncAnthropic(base_url=base_url, api_key=key, timeout=TIMEOUT, http_client=pool)
         if not trusted:
             forget_environment_headers(client)
         if not (client.api_key or client.auth_token or client.credentials):

@@ -14,7 +14,7 @@ from ..protocols import ModelRequest, Tool
 from . import _chat_request, _responses_request
 from ._adapter import MAX_STREAM_BYTES, THINKING_TIMEOUT, TIMEOUT, Adapter
 from ._chat_stream import ChatAssembler
-from ._credentials import NO_KEY, forget_environment_headers, guard_redirects, is_at, is_provider
+from ._credentials import NO_KEY, forget_environment_headers, is_at, is_provider
 from ._history import wire_name
 from ._json import Json, without
 from ._output import Output
@@ -28,6 +28,9 @@ _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
 class _OpenAIAdapter(Adapter):
+    _default_url = "https://api.openai.com/v1"
+    _environment = "OPENAI_BASE_URL", "OPENAI_API_KEY"
+    _pool_type = openai.DefaultAsyncHttpxClient
     _status_error = openai.APIStatusError
     _connection_error = openai.APIConnectionError
 
@@ -49,17 +52,15 @@ class _OpenAIAdapter(Adapter):
         self._temperature, self._max_tokens = temperature, max_tokens
         self._schema_beside_tools = schema_beside_tools
 
-    def _new_client(self) -> openai.AsyncOpenAI:
+    def _new_client(self, pool: Any) -> openai.AsyncOpenAI:
         configured = os.environ.get("OPENAI_BASE_URL") or None
-        base_url = self._base_url or configured or "https://api.openai.com/v1"
+        base_url = self._base_url or configured or self._default_url
         at_provider = is_provider(base_url, "api.openai.com")
         trusted = at_provider or is_at(base_url, configured)
         key = self._api_key or (os.environ.get("OPENAI_API_KEY", "").strip() if trusted else None)
         if at_provider and not key:
             raise ModelError("there is no API key; pass api_key or set OPENAI_API_KEY")
-        http = openai.DefaultAsyncHttpxClient()
-        client = openai.AsyncOpenAI(base_url=base_url, api_key=key or NO_KEY, timeout=TIMEOUT, http_client=http)
-        guard_redirects(http, client.base_url)
+        client = openai.AsyncOpenAI(base_url=base_url, api_key=key or NO_KEY, timeout=TIMEOUT, http_client=pool)
         if not trusted:
             client.organization = client.project = None
             forget_environment_headers(client)

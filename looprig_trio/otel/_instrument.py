@@ -83,6 +83,8 @@ class OpenTelemetry(Instrument):
                 case event.HustleStarted():
                     parent, attributes = session.inside(each.call_id, each.turn_id), {"looprig.run.id": each.run_id}
                     self._begin_agent(session_id, each.run_id, each.name, parent, attributes, self._metrics.hustles)
+                case event.ModelUsed() if each.run_id and each.run_id in session.agents:
+                    session.agents[each.run_id].used += each.usage
                 case event.HustleCompleted() | event.HustleFailed():
                     self._end_agent(session, each.run_id, each)
                 case event.ToolCallCompleted() if each.result.status == "unknown":
@@ -228,7 +230,7 @@ class OpenTelemetry(Instrument):
             return
         session.remember(id, agent.span)
         answer = AssistantMessage(end.text, truncated=end.truncated) if isinstance(end, event.TurnDone) else None
-        self._note_answer(agent.span, getattr(end, "usage", Usage()), answer)
+        self._note_answer(agent.span, agent.used + getattr(end, "usage", Usage()), answer)
         if isinstance(end, event.TurnFailed):
             agent.end(str(end.reason), _content.clipped(end.detail) if self._content else None, outcome="failed")
         elif isinstance(end, event.HustleFailed):
@@ -267,6 +269,8 @@ class OpenTelemetry(Instrument):
             span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
             span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
             span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+            span.set_attribute("gen_ai.usage.cache_creation.input_tokens", usage.cache_write_tokens)
+            span.set_attribute("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens)
         if answer is not None and self._content and span.is_recording():
             span.set_attribute("gen_ai.output.messages", _content.output(answer))
 

@@ -8,7 +8,7 @@ import attrs
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Span, SpanContext, StatusCode
 
-from .. import errors
+from .. import Usage, errors
 from ..event import StepEvent
 from ..protocols import TurnInfo
 from . import _content
@@ -26,6 +26,7 @@ class Operation:
     began: float = attrs.Factory(time.monotonic)
     token: Any = None
     left_at: float | None = None
+    used: Usage = Usage()  # by the models of a hustle's run, but for the last
 
     def enter(self) -> None:
         """Make the span the current one of this task, so that the user's spans are its children."""

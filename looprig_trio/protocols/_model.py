@@ -48,7 +48,10 @@ Every call restarts the silence deadline, so emit `""` for progress that is not 
 
 @runtime_checkable
 class Model(Protocol):
-    """A language model. One that is also an async context manager is entered for as long as a runtime is open."""
+    """A language model. Its `name`, if it has one, is put on the tokens for which no response names a model.
+
+    One that is also an async context manager is entered for as long as a runtime is open, if the rig names it.
+    """
 
     async def respond(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """Make one attempt, or raise `ModelError`. The runtime does the retries and the silence deadline."""

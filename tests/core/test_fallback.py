@@ -63,8 +63,8 @@ async def test_the_next_model_takes_the_step_and_the_first_ones_text_is_void(mak
     live = [(getattr(each, "text", "void"), each.attempt) for each in of(event.LiveEvent, seen)]
     assert live == [("hal", 1), ("void", 1), ("whole", 2)]
     assert [each.offset for each in of(event.TokenDelta, seen)] == [0, 0]
-    [replied] = of(event.ModelReplied, await journal(store))
-    assert (replied.model, replied.usage, replied.context_tokens) == ("second", lr.Usage(13), 10)
+    spent = of(event.ModelUsed | event.ModelReplied, await journal(store))
+    assert [(each.model, each.usage) for each in spent] == [("", lr.Usage(3)), ("second", lr.Usage(10))]
 
 
 async def test_each_step_begins_with_the_first_model_which_is_entered_once():

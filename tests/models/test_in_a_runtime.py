@@ -32,7 +32,8 @@ async def ask_once(model, store=None, **options):
 async def test_a_turn_with_a_tool_on_one_connection(server, provider):
     server.replies += [Says(ToolCall("add", {"a": 1, "b": 2}, id="theirs")), Says("It is 3.")]
     reply = await ask_once(server.model(provider))
-    assert (reply.text, reply.usage) == ("It is 3.", Usage(20, 10, cached_tokens=8))
+    written = 2 if provider == "anthropic" else 0
+    assert (reply.text, reply.usage) == ("It is 3.", Usage(20, 10, cached_tokens=8, cache_write_tokens=written))
     assert "theirs" in str(server.requests[1].body["messages"][-1])
     assert server.connections == 1
     await server.wait_until(lambda: not server.open_connections)

@@ -44,7 +44,7 @@ async def test_text_calls_and_usage(server, provider, call):
     server.default = Says("Café 🙂", *calls)
     response = await call(server.model(provider))
     assert response.message.content == (Text("Café 🙂"), *calls)
-    assert response.usage == Usage(10, 5, cached_tokens=4)
+    assert response.usage == Usage(10, 5, cached_tokens=4, cache_write_tokens=int(provider == "anthropic"))
     assert call.text == "Café 🙂"
 
 
@@ -65,7 +65,7 @@ async def test_keep_alives_are_not_progress(server, provider, call):
 
 async def test_input_tokens_are_emitted_before_the_text(server, call):
     await call(server.model("anthropic"))
-    assert call.emitted[0] == Usage(10, cached_tokens=4)
+    assert call.emitted[0] == Usage(10, cached_tokens=4, cache_write_tokens=1)
 
 
 async def test_a_length_stop_is_truncated_and_invents_no_arguments(server, provider, call):

@@ -8,7 +8,7 @@ from looprig_actors import Mailbox, ReplyTo
 from ..._base.kinds import AdmissionReason
 from ..._rig.limits import Limits
 from ...errors import AdmissionError
-from ...event import DurableEvent, HustleCompleted, HustleFailed, HustleStarted
+from ...event import DurableEvent, HustleCompleted, HustleFailed, HustleStarted, ModelUsed
 
 
 class Admit(NamedTuple):
@@ -24,8 +24,9 @@ class AwaitSlot(NamedTuple):
 
 
 class End(NamedTuple):
-    """Record the end of a run, which frees its slot or its place in the queue."""
+    """Record the end of a run, which frees its slot or its place in the queue. `used` goes in the same commit."""
 
+    used: list[ModelUsed]
     record: HustleCompleted | HustleFailed
     reply: ReplyTo[None]
 
@@ -55,8 +56,9 @@ async def serve(publish: Callable[[DurableEvent], DurableEvent], limits: Limits,
                 queued[run_id] = slot
             case AwaitSlot(_, slot):  # it was refused, and will not use this
                 slot.send(None)
-            case End(end, ended):
-                publish(end)
+            case End(used, end, ended):
+                for each in *used, end:
+                    publish(each)
                 _leave(end.run_id, queued, executing)
                 ended.send(None)
             case Release(run_id):

@@ -30,9 +30,12 @@ from ...errors import (
     WorkerPanicError,
     WorkerPoisonError,
 )
+from ...errors._base import foreign_cause
 from ...errors._hustle import attach
-from ...protocols import HustleOutcome
+from ...models._callers import current_caller
+from ...protocols import HustleOutcome, Model
 from . import actor
+from .timeout import Timeout
 from .work import Output, Work
 
 
@@ -53,6 +56,8 @@ class HustleRun:
         self._scope = trio.CancelScope(deadline=deadline, shield=True)
         self._stopped: tuple[QueueFailureReason, BaseException | None] | None = None
         self._duration = 0.0
+        # A hook that runs a hustle waits for the model's turn too.
+        work.model_call.clocks = caller.clocks if (caller := current_caller.get()) else ()
         self.done = trio.Event()
         self.abandoned = False  # by its caller
         self.output: Any = None
@@ -97,16 +102,19 @@ class HustleRun:
             await self._slot.wait()
             await trio.lowlevel.checkpoint_if_cancelled()
             began = trio.current_time()
-            self._scope.deadline = min(self.deadline, began + work.hustle.timeout)
-            model = work.hustle.model
-            if isinstance(model, str):
+            work.model_call.clocks += (Timeout(self._scope, work.hustle.timeout),)
+            source: Model | Loop
+            if isinstance(work.hustle.model, str):
                 definition = work.site.definition
                 if not isinstance(definition, Loop):
                     missing = SessionError(SessionErrorKind.LOOP_NOT_FOUND, f"{work.site.loop.name!r} has no model")
                     return self._failure(RunStage.MODEL_RESOLUTION, RunReasonCode.MODEL_RESOLUTION, missing)
-                model = definition.model
-            work.stage = RunStage.INFERENCE
-            worker = self._job("hustle", partial(work.run, model)).start()
+                source = definition
+            else:
+                source = work.hustle.model
+            if not (isinstance(source, Loop) and callable(source.model)):
+                work.stage = RunStage.INFERENCE
+            worker = self._job("hustle", partial(work.run, source)).start()
             await worker.wait()
             await trio.lowlevel.checkpoint()  # so that a validator which blocked past the deadline is late
             self._duration = trio.current_time() - began
@@ -139,6 +147,10 @@ class HustleRun:
             result = EvidenceError(EvidenceReason.EXECUTION)
         if isinstance(result, GuardError) or (isinstance(result, ModelError) and stage is RunStage.INFERENCE):
             return self._failure(stage, RunReasonCode.INFERENCE, result)
+        if isinstance(result, ModelError) and stage is RunStage.MODEL_RESOLUTION:
+            if foreign_cause(result) is not None:
+                log.error("the hustle %r got no model", self.name, exc_info=result)
+            return self._failure(stage, RunReasonCode.MODEL_RESOLUTION, result)
         if result.__traceback__ is None:  # the worker returned it
             panicked = isinstance(result.__cause__, CallbackPanicError)
             return self._failure(stage, RunReasonCode.INTERNAL if panicked else RunReasonCode.INVALID_OUTPUT, result)
@@ -147,10 +159,12 @@ class HustleRun:
 
     async def _record(self, result: Output | RunError | QueueFailureError) -> RunError | QueueFailureError | None:
         failure = None if isinstance(result, Output) else (result.stage, result.reason_code)
-        record = records.run_ended(self.id, self.name, self._work.model_call.usage, round(self._duration, 6), failure)
+        model, usage, others = self._work.model_call.tally.split()
+        used = [records.used(other, spent, self._work.site.turn_id, self.id) for other, spent in others]
+        record = records.run_ended(self.id, self.name, usage, round(self._duration, 6), failure, model)
         try:
             with trio.CancelScope(shield=True):  # ends with the write, or with the hub
-                await self._lane.ask_nowait(partial(actor.End, record)).wait()
+                await self._lane.ask_nowait(partial(actor.End, used, record)).wait()
                 await self._hub.wait_stored(record.seq)
         except (SessionError, ActorExitedError) as fault:
             if isinstance(result, Output):

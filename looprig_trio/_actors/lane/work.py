@@ -18,9 +18,10 @@ from ..._jobs.access import screen
 from ..._jobs.context import CallScope
 from ..._jobs.jobs import sole_error
 from ..._jobs.model_call import ModelCall
+from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
 from ..._jobs.tool_call import call_tool
-from ..._rig.definitions import Hustle, shape_of
+from ..._rig.definitions import Hustle, Loop, shape_of
 from ..._rig.function import BadArgumentsError
 from ..._state.calls import needs_screening
 from ...errors import (
@@ -50,7 +51,9 @@ class Work:
         self.stage = RunStage.MODEL_RESOLUTION
         self._calls = self._evidence_bytes = 0
 
-    async def run(self, model: Model) -> Output | LooprigError:
+    async def run(self, source: Model | Loop) -> Output | LooprigError:
+        """Do the run with this model, or with this loop's."""
+        model = await model_of(source, self.site.env) if isinstance(source, Loop) else source
         hustle, shape = self.hustle, shape_of(self.hustle)
         messages: list[Message] = [UserMessage(self.input)]
         for rounds_left in reversed(range(hustle.max_rounds)):

@@ -10,9 +10,10 @@ from ..._base.logs import log
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
 from ..._jobs.model_call import ModelCall
+from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
 from ..._rig.definitions import Loop, Rig, check_tool_name, shape_of
-from ..._state.commands import Replied
+from ..._state.commands import Replied, ReplyCutOff
 from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
 from ...event import ModelRetrying, TokenDelta
@@ -26,10 +27,11 @@ _COMPACT_AT = 0.8
 class Stepped:
     """What a step came to: the model's `reply`, and the `tools` that it was offered.
 
-    There is no reply in a restored step, which has one already, or once compaction has spent the turn's last tokens.
+    There is no whole reply in a restored step, which has one already, or once compaction has spent the turn's last
+    tokens.
     """
 
-    reply: Replied | None
+    reply: Replied | ReplyCutOff | None
     tools: dict[str, Tool]
 
 
@@ -59,12 +61,12 @@ class Stream(ModelCall):
             self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
 
     def so_far(self, message: AssistantMessage, model: str = "", misfit: str | None = None) -> Replied:
-        usage, duration = self.usage, round(trio.current_time() - self._began, 6)
+        tally, duration = self.tally, round(trio.current_time() - self._began, 6)
+        # A hook may have refused or replaced the reply, and the tokens are still those of the model that spent them.
+        model, usage, others = tally.split(model)
         # Failed attempts cost tokens, but add nothing to the context.
-        last = self.last_usage.total_tokens
-        context_tokens = None if last == usage.total_tokens else last
-        # A hook may have refused or replaced the reply, and the tokens are still that model's.
-        return Replied(message, usage, duration, context_tokens, model or self.model, misfit)
+        context_tokens = None if usage is tally.last or usage == tally.last else tally.last.total_tokens
+        return Replied(message, usage, duration, context_tokens, model, misfit, others=others)
 
 
 def fixed_tools(rig: Rig, loop: Loop) -> dict[str, Tool] | None:
@@ -114,6 +116,7 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
         await env.workspace.ready()
     tools = await load_tools(site, loop)
     instructions = await _load_instructions(site, loop)
+    model = await model_of(loop, env) if callable(loop.model) else loop.model
 
     def request() -> ModelRequest:
         return ModelRequest(
@@ -130,17 +133,17 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
         if out_of_tokens(site.state, site.turn_id, env.limits):
             return Stepped(None, tools)
     try:
-        response = await stream.ask(loop.model, request())
+        response = await stream.ask(model, request())
     except ModelError as error:
         if not error.too_long or loop.compact is None:
             raise
         compacted = await _try_to_compact(site, keep_recent=False)
         if out_of_tokens(site.state, site.turn_id, env.limits):
-            return Stepped(None, tools)
+            return Stepped(ReplyCutOff(stream.so_far(AssistantMessage((), interrupted=True))), tools)
         if not compacted:
             raise
         stream.on_retry(error, 0)
-        response = await stream.ask(loop.model, request())
+        response = await stream.ask(model, request())
 
     message, misfit = response.message, None
     if message.tool_calls:

@@ -1,0 +1,72 @@
+"""The tokens of one model call, by the name of the model that spent them."""
+
+from typing import NamedTuple
+
+from ..messages import Usage
+from ..models._callers import Source, SourcedUsage
+from ..protocols import ModelResponse
+
+_NOTHING = Usage()
+
+
+class _Attempt(NamedTuple):
+    key: str | int  # the name of the model at work, or its `id` if it has none
+    asked: str  # the name of the model that the runtime asked, which may have that one inside it
+    answer: str | None  # the name in the response, if there was one
+    usage: Usage
+
+
+class Tally:
+    """Counts a call's attempts. `last` is the usage of the latest, and `spent` that of those before it.
+
+    An attempt that fails has no response to name its model. It gets the name under which that model has answered in
+    this call, which may be more exact than its own, or else its own.
+    """
+
+    spent = last = _NOTHING
+    answer: str | None = None
+    _name = ""
+    _key: str | int = ""
+    _source: Source | None = None  # of `last`, if that is from a model inside the one that was asked
+    _earlier: tuple[_Attempt, ...] = ()
+
+    def begin(self, name: str, key: str | int) -> None:
+        """Begin an attempt at the model with this `name`."""
+        if self.last is not _NOTHING or self.answer:
+            self._earlier += (self._latest(),)
+            self.spent += self.last
+        self.last, self.answer, self._name, self._key, self._source = _NOTHING, None, name, key, None
+
+    def begin_again(self) -> None:
+        """Begin another attempt inside the model that was asked."""
+        self.begin(self._name, self._key)
+
+    def note(self, usage: Usage) -> None:
+        """Take the usage of the latest attempt so far."""
+        source = usage.source if isinstance(usage, SourcedUsage) else None
+        if source is not None and source is not self._source and self._source is not None and self._source.failed:
+            self.begin_again()  # a user's wrapper has gone on to another model, and has not said so
+        self.last = usage.plain() if isinstance(usage, SourcedUsage) else usage
+        self._source = source or self._source
+
+    def answered(self, response: ModelResponse) -> None:
+        if self._source is not None and self._source.failed:
+            self.begin_again()
+        if response.usage.total_tokens:
+            self.note(response.usage)
+        self.answer = response.model
+
+    def split(self, model: str = "") -> tuple[str, Usage, tuple[tuple[str, Usage], ...]]:
+        """A model's name and usage, and those of each other that has any. By default it is the latest attempt's."""
+        if not self._earlier and self.answer is not None and model in (self.answer, ""):
+            return self.answer, self.last, ()
+        attempts, by_model, name = (*self._earlier, self._latest()), dict[str, Usage](), ""
+        answers = {each.key: each.answer for each in attempts if each.answer}
+        for key, asked, answer, usage in attempts:
+            name = answer or answers.get(key) or (key if isinstance(key, str) else asked)
+            by_model[name] = by_model.get(name, _NOTHING) + usage
+        usage = by_model.pop(model or name, _NOTHING)
+        return model or name, usage, tuple(each for each in by_model.items() if each[1].total_tokens)
+
+    def _latest(self) -> _Attempt:
+        return _Attempt(self._source.key if self._source else self._key, self._name, self.answer, self.last)

@@ -1,0 +1,86 @@
+"""What a model needs of the runtime that calls it, through any wrappers of the user's, on Trio or on asyncio."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+import attrs
+
+from ..messages import Usage
+
+
+class Pausable(Protocol):
+    """A deadline that can be stopped. Pauses may overlap."""
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+
+
+class Caller:
+    """Whoever calls a model: an attempt, a hook, or a loop's function that chooses one.
+
+    `clocks` are the deadlines that stop while it waits for its turn. `model` is the one that it asks itself.
+    `refusals` counts the 429s that have been laid at some model's door.
+    """
+
+    model: object = None
+    refusals = 0
+
+    def __init__(self, *clocks: Pausable) -> None:
+        self.clocks = clocks
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        clocks = self.clocks
+        for clock in clocks:
+            clock.pause()
+        try:
+            yield
+        finally:
+            for clock in clocks:
+                clock.resume()
+
+
+current_caller: ContextVar[Caller | None] = ContextVar("looprig_trio.caller", default=None)
+
+
+def name_of(model: object) -> str:
+    name = getattr(model, "name", None)
+    return name if isinstance(name, str) else ""
+
+
+@attrs.define(eq=False)
+class Source:
+    """One attempt at a model inside another. `key` is the model's name, or its `id` if it has none."""
+
+    key: str | int
+    failed: bool = False
+
+    def mark(self, usage: Usage) -> Usage:
+        """Mark `usage` as this attempt's, unless one further in has marked it."""
+        if isinstance(usage, SourcedUsage) or not usage.total_tokens:
+            return usage
+        return SourcedUsage(**attrs.asdict(usage), source=self)
+
+
+@attrs.frozen(eq=False, repr=False)
+class SourcedUsage(Usage):
+    """A `Usage` that says where it is from, and to a user's wrapper is like any other.
+
+    The source travels with the tokens, since under `lr.aio` they may reach the runtime after the next model has begun.
+    """
+
+    source: Source = attrs.field(kw_only=True)
+
+    def plain(self) -> Usage:
+        return Usage(**{field.name: getattr(self, field.name) for field in attrs.fields(Usage)})
+
+    def __eq__(self, other: object) -> bool:
+        return self.plain() == other
+
+    def __hash__(self) -> int:
+        return hash(self.plain())
+
+    def __repr__(self) -> str:
+        return repr(self.plain())
