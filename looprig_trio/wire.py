@@ -12,7 +12,7 @@ import attrs
 
 from ._base.text import dump_json
 from ._journal.codec import tag_members
-from .event import Event, Gate
+from .event import Event, Gate, Trouble
 from .messages import Message, Part
 
 __all__ = ["to_json"]
@@ -42,6 +42,7 @@ def _converter() -> Any:
     converter.register_unstructure_hook(
         Gate, lambda gate: {**fields_of(gate), "tool": gate.tool, "arguments": _arguments(gate)}
     )
+    converter.register_unstructure_hook(Trouble, lambda each: {**attrs.asdict(each), "is_step": each.is_step})
     return converter
 
 

@@ -25,7 +25,7 @@ async def test_an_input_is_stored_before_the_202_and_its_reply_can_be_fetched(st
             "input_id": accepted.json()["input_id"],
             "state": "done",
             "text": "got hello",
-            "usage": {"input_tokens": 0, "output_tokens": 0, "cached_tokens": 0},
+            "usage": {f"{kind}_tokens": 0 for kind in ("input", "output", "cached", "cache_write", "reasoning")},
             "truncated": False,
         }
         status = await http.read("/sessions/s/status")
@@ -304,10 +304,10 @@ async def test_a_mounted_app_recovers_at_start_and_at_intervals_and_past_a_faili
     class Flaky(lr.MemoryStore):
         broken = False
 
-        async def list_sessions(self, **options):
+        async def find_sessions(self, query):
             if self.broken:
                 raise OSError("the disk is away")
-            return await super().list_sessions(**options)
+            return await super().find_sessions(query)
 
     store = Flaky()
 

@@ -1,6 +1,6 @@
 // A card for each gate and each trouble. New ones go last and finished ones stay until cleared, so that nothing
 // slides under the pointer. A card is "open", "sending", in the "inbox", or "done".
-const MOST_CARDS = 200, RECHECKED_AT_ONCE = 5, STEADY_MS = 700;
+const MOST_CARDS = 200, RECHECKED_AT_ONCE = 12, STEADY_MS = 700;
 const TROUBLES = { failed_turn: "failed turn", unknown_outcome: "unknown outcome", held: "held" };
 const cards = new Map();
 const anonymous = kept("localStorage", "id") || kept("localStorage", "id", Math.random().toString(16).slice(2, 6));
@@ -51,12 +51,16 @@ function makeCard(session, item) {
   const kind = item.call ? (item.question ? "question" : "approval") : TROUBLES[item.kind] ?? item.kind;
   top.append(element("span", "pill", kind), element("bdi", "", item.tool ?? item.name ?? ""), linkTo(session.id), card.when);
   const lines = new Set([item.summary, item.detail, ...(item.requirements ?? []).map((each) => each.description)]);
+  const isPlainQuestion = item.question && Object.keys(item.arguments ?? {}).join() === "question";
+  if (isPlainQuestion) lines.add(`${item.arguments.question}`);
+  lines.delete(`Use ${item.tool}`); // which the heading says
   node.append(top, ...[...lines].filter(Boolean).map((line) => element("p", "", line)));
-  if (item.call && item.call.arguments !== "{}") node.append((card.block = exactly(item.call.arguments)));
+  if (item.call && !isPlainQuestion && item.call.arguments !== "{}") node.append((card.block = exactly(item.call.arguments)));
   if (node.querySelector("mark")) node.append(element("p", "warning", "The marked escapes are characters that would not be seen."));
   for (const action of card.actions) {
     const press = () => isUsable(card, action) && (action.prompt ? openForm(card, action) : act(card, action));
-    row.append((action.button = button(action === card.actions[0] && action.label !== "Dismiss" ? "primary" : "", action.label, press)));
+    const isUsual = action === card.actions[0] && (item.call || item.kind === "failed_turn");
+    row.append((action.button = button(isUsual ? "primary" : "", action.label, press)));
   }
   row.append(card.output);
   node.append(row, card.off);
@@ -64,14 +68,16 @@ function makeCard(session, item) {
   return card;
 }
 
-const isUsable = (card, action) => card.state === "open" && !card.session.off[action.sends];
+// With a form open, Approve would look as if it took what is typed there.
+const isUsable = (card, action) =>
+  card.state === "open" && !card.session.off[action.sends] && Boolean(action.prompt || !card.node.querySelector("form"));
 
 // Each action keeps its form, and so what was typed there.
 function openForm(card, action) {
   if (!action.form) {
     const [label, field] = [element("label", "", action.prompt), element("textarea")];
     const [form, send] = [(action.form = element("form")), element("button", "primary", action.submit)];
-    const close = () => { form.remove(); action.button.focus(); steady(); };
+    const close = () => { form.remove(); action.button.focus(); paint(card); steady(); };
     Object.assign(field, { value: action.start?.() ?? "", required: true, spellcheck: false });
     field.rows = Math.min(field.value.split("\n").length + 1, 16);
     label.append(field);
@@ -88,6 +94,7 @@ function openForm(card, action) {
   card.node.querySelector("form")?.remove();
   card.node.append(action.form);
   action.form.elements[0].focus();
+  paint(card);
   steady();
 }
 
@@ -128,7 +135,7 @@ function endOf(card, session) {
 function finish(card, session) {
   const event = decisionOn(card, session), wasWaiting = card.state === "inbox";
   if (wasWaiting && !event) return set(card, "done", "A runtime has read the inbox, and this is dealt with.");
-  if (event?.by === card.mine?.by && event) return set(card, "done", card.mine.done);
+  if (event && card.mine && event.by === card.mine.by) return set(card, "done", card.mine.done);
   set(card, "done", `${wasWaiting ? "Too late: yours changed nothing. " : ""}${endOf(card, session)}`, wasWaiting);
 }
 

@@ -40,7 +40,8 @@ async def session(service: ClientService, request: Request) -> Response:
 
 async def _shown(service: ClientService, statuses: list[SessionStatus]) -> list[dict[str, Any]]:
     def costs() -> list[str | None]:
-        return [(cost := cost_of(status.usage_by_model)) and str(cost) for status in statuses]
+        found = (cost_of(status.usage_by_model) for status in statuses)
+        return [None if cost is None else str(cost) for cost in found]
 
     # In a thread, since the first takes a second.
     priced = await trio.to_thread.run_sync(costs, limiter=service.pricing) if statuses else []

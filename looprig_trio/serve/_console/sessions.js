@@ -15,12 +15,17 @@ function linkTo(id) {
 
 function waitsFor(session) {
   const since = session.waiting_since ? ` (${distance(session.waiting_since)})` : "";
+  const names = new Set([
+    ...session.gates.map((gate) => (gate.question ? "an answer" : `approval of ${gate.tool}`)),
+    ...session.waits.filter((wait) => wait.name && !["gate", "schedule"].includes(wait.kind)).map((wait) => wait.name),
+  ]);
+  const what = session.state.startsWith("waiting") && names.size ? cut([...names].join(", ")) : session.waiting_for;
   const due = Math.min(...session.waits.map((wait) => wait.due ?? Infinity));
   return [
     session.unreadable && `unreadable: ${session.unreadable}`,
     session.open_error && `cannot be restored: ${session.open_error}`,
-    session.waiting_for && session.waiting_for + since,
-    !session.waiting_for && due < Infinity && `its next wait ends ${distance(due)}`,
+    what && what + since,
+    !what && due < Infinity && `its next wait ends ${distance(due)}`,
     !session.holder && (session.has_mail ? "a runtime to read its inbox" : session.state === "running" && "a runtime to take it"),
   ].filter(Boolean).join("; ");
 }
@@ -98,7 +103,7 @@ async function showTimeline(session, signal) {
       await frame.loaded;
       frame.contentWindow?.postMessage(new DOMParser().parseFromString(page, "text/html").getElementById("data").textContent, "*");
     } else {
-      const made = Object.assign(element("iframe"), { title: "Timeline and transcript", sandbox: "allow-scripts", name: "console", srcdoc: page });
+      const made = Object.assign(element("iframe"), { title: "Timeline and transcript", sandbox: "allow-scripts", srcdoc: page });
       made.loaded = new Promise((resolve) => made.addEventListener("load", resolve));
       place.replaceChildren(made);
     }

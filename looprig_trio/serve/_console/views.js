@@ -71,10 +71,11 @@ async function loadList(signal) {
   const isFiltered = ["prefix", "rig", "state", "where", ...(all ? ["has_gates", "has_trouble"] : [])].some((name) => here[name]);
   const scope = `${isFiltered ? " with these filters" : ""}${here.after ? " on this page" : ""}`;
   Object.assign(byId("older"), { hidden: !page.next, href: hashOf({ after: page.next }) });
-  if (isStranger && !page.next) throw new Failure({ ...page.refusal, detail: `there is no session${scope} that you may see` });
+  const further = "none of the newest sessions is yours. Give the start of your ids, or look at older ones";
+  if (isStranger) throw new Failure({ ...page.refusal, detail: page.next ? further : `there is no session${scope} that you may see` });
   if (left) return `There is no room for ${number(left)} more. Clear finished ones, or use a filter.`;
   if (page.sessions.length) return "";
-  return page.next ? "None of the newest are yours to see. Give the start of your ids, or look at older ones." : `${view.empty}${scope}.`;
+  return page.next ? `There may be more: ${further}.` : `${view.empty}${scope}.`;
 }
 
 async function loadSession(signal) {
