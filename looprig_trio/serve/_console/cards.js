@@ -126,7 +126,7 @@ const decisionOn = (card, session) => session?.decided.find((event) => event.gat
 
 function endOf(card, session) {
   const event = decisionOn(card, session);
-  if (!event) return card.item.call ? "It has been decided elsewhere, or has closed." : "It has been dealt with elsewhere.";
+  if (!event) return card.item.call ? "It has been decided elsewhere, or has closed." : "It has been dealt with.";
   if (!event.decision) return "It closed when its turn ended.";
   const verb = event.decision === "deny" ? "Denied" : card.item.question ? "Answered" : "Approved";
   return `${verb}${event.arguments_json ? " with other arguments" : ""} by ${event.by ?? "somebody else"}.`;
@@ -150,7 +150,7 @@ function hintOn({ session, item }) {
   const unknown = session.trouble.filter((each) => each.is_step && each.kind === "unknown_outcome" && each.turn_id === item.id);
   if (session.has_mail && !session.holder) return "Commands wait in this session's inbox. One may have dealt with this already.";
   if (item.call && held.some((each) => each.id === item.call.id)) return "Held: the rig cannot run this call as it is. Edit or deny it.";
-  if (item.kind === "held") return "It waits for a runtime that can run it. Open the session to stop it, or to edit or deny its gate.";
+  if (item.kind === "held") return "It waits for a runtime that can run it. In its session you can stop it, or edit or deny its gate.";
   return unknown.length ? `Settle ${unknown.map((each) => each.name).join(", ")} first, or a retry fails again.` : "";
 }
 
@@ -201,7 +201,9 @@ function showCards(sessions, itemsIn) {
 
 function seenOpen(card, session) {
   if (card.state === "sending") return; // its `last_seq` has to stay before its own decision
-  if (card.state === "inbox" && !session.has_mail) set(card, "open", "A runtime has read the inbox, and refused your command.", true);
+  if (card.state === "inbox" && !session.has_mail) {
+    set(card, "open", `A runtime has read the inbox, and did not apply your command. ${hintOn({ ...card, session })}`.trim(), true);
+  }
   Object.assign(card, { session, checked: performance.now() });
 }
 
