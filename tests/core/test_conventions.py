@@ -170,6 +170,7 @@ async def test_a_memory_store_and_the_plain_models_are_checkpoints_too():
     others = [
         partial(store.list_sessions, after="", limit=1),
         partial(lr.models.Fallback(model).respond, request, None),
+        partial(lr.models.Limited(model).respond, request, None),
     ]
     for method in *others, *[partial(getattr(store, name), *arguments) for name, arguments in calls.items()]:
         with trio.testing.assert_checkpoints():
@@ -194,6 +195,7 @@ def test_the_walk_leaves_out_no_public_class():
         "MemoryStore",
         "FunctionModel",
         "Fallback",
+        "Limited",
     }
     do_io = {"OpenAIModel", "OpenAIResponsesModel", "AnthropicModel", "McpServer", "AcpEngine"}
     others = {"Model", "Source", "FaultyStore", "Misbehaviour"}
