@@ -52,6 +52,7 @@ class Sweep:
         self._results: Counter[_Result] = Counter()
         self._answers: Counter[str | None] = Counter()  # by owner
         self._silent: set[str] = set()  # owners that have answered nothing for a whole timeout
+        self._stuck: set[str] = set()  # sessions in which a command has timed out
 
     async def all(self, client: Client, filters: dict[str, Any]) -> None:
         places = trio.Semaphore(1 if self._dry_run else _SESSIONS_AT_ONCE)  # a dry run keeps the order of ids
@@ -83,8 +84,8 @@ class Sweep:
         is_blocked = status.has_mail and not self._force
         why_not = "commands wait in its inbox already, perhaps this one. --force adds it" if is_blocked else None
         for trouble, refusal, remark in await self._choose(client, status):
-            if status.holder in self._silent:
-                why_not = why_not or f"{status.holder} does not answer. Run this again later"
+            if status.holder in self._silent or status.id in self._stuck:
+                why_not = why_not or "its owner does not answer. Run this again later"
             if refusal is not None:
                 result, said = _Result.REFUSED, refusal
             elif why_not is not None:
@@ -127,6 +128,7 @@ class Sweep:
             self._answers[status.holder] += 1
             return _Result.DONE, "somebody else was first" if outcome is False else remark
         self._note_silence(status.holder, answers)
+        self._stuck.add(status.id)
         if (await client.status(status.id)).has_mail:
             return _Result.QUEUED, f"no answer within {self._timeout:g} s, so it waits in the inbox"
         return _Result.NOT_SENT, f"no answer within {self._timeout:g} s; looprig show says whether it was applied"

@@ -59,10 +59,10 @@ class Prospects:
     @classmethod
     async def read(cls, client: Client, status: SessionStatus, trouble: Sequence[Trouble]) -> "Prospects":
         prospects, first = cls(status.id), min((each.seq for each in trouble), default=status.last_seq + 1)
-        await each_event(client, status.id, first - 1, status.last_seq, prospects._note)
+        await each_event(client, status.id, first - 1, status.last_seq, prospects.note)
         return prospects
 
-    def _note(self, event: ev.DurableEvent) -> None:
+    def note(self, event: ev.DurableEvent) -> None:
         match event:
             case ev.TurnFailed():
                 self._failures[event.turn_id], self._last_turns[event.loop_id] = event, event.turn_id
@@ -97,7 +97,7 @@ class Prospects:
             )
         if item.kind is TroubleKind.UNKNOWN_OUTCOME:
             if item.is_step and not {item.turn_id, self._calls.get(item.id)} & self._over:
-                return f"Find out whether it happened, and settle it: {how_to_settle(self._id, item.id)}"
+                return f"Look into it, and settle it: {how_to_settle(self._id, item.id)}"
             return f"It is not run again. Find out whether it happened, put that right if need be, then: {dismiss}"
         if self._has_moved_on(item):
             return f"The conversation has moved on. Send the input again if it is still wanted, then: {dismiss}"
