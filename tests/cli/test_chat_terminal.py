@@ -51,7 +51,7 @@ class Chat:
     def expect(self, ending):
         self.until(lambda: self.text.endswith(ending))
 
-    def say(self, keys, ending="5 out\n>"):
+    def say(self, keys, ending="5 out; session: unpriced\n>"):
         """Type, and wait until the screen has changed and ends so."""
         before = self.text
         self.type(keys)
@@ -77,9 +77,9 @@ class Chat:
 def terminal():
     started = []
 
-    def start(*arguments, **env):
+    def start(*arguments, ending="\n>", **env):
         started.append(chat := Chat(arguments, env))
-        chat.expect("\n>")
+        chat.expect(ending)
         return chat
 
     yield start
@@ -116,7 +116,7 @@ def test_ctrl_c_interrupts_the_turn_and_then_leaves(terminal):
     for line, sign in [("stall", "so far"), ("hang", "hanging"), ("pay 1", ALLOW)]:
         chat.say(f"{line}\r", sign)
         chat.say(CTRL_C, "interrupted\n>")
-        chat.say("again\r", "echo again\ntokens: 10 in, 5 out\n>")
+        chat.say("again\r", "echo again\ntokens: 10 in, 5 out; session: unpriced\n>")
         time.sleep(1)  # two presses within a second leave
     assert "so far" in chat.text
     assert chat.leave(CTRL_C) == 130
@@ -145,7 +145,7 @@ def test_an_expired_gate_takes_its_prompt_away_and_a_refusal_ends_nothing(termin
     chat = terminal("rigs:impatient")
     chat.say("pay 1\r")
     assert ALLOW not in chat.text
-    chat.say("y\r", "echo y\ntokens: 10 in, 5 out\n>")
+    chat.say("y\r", "echo y\ntokens: 10 in, 5 out; session: unpriced\n>")
     chat.type("x" * 1001 + "\r")
     chat.until(lambda: "input_bytes" in chat.text and chat.text.endswith("\n>"))
     chat.process.terminate()
@@ -220,9 +220,9 @@ def test_a_diff_at_an_edit_and_a_rewind(terminal, tmp_path):
 def test_commands(terminal):
     chat = terminal("rigs:rig")
     chat.say("/help\r", "with a space.\n>")
-    chat.say("/etc/hosts is?\r", "echo /etc/hosts is?\ntokens: 10 in, 5 out\n>")
+    chat.say("/etc/hosts is?\r", "echo /etc/hosts is?\ntokens: 10 in, 5 out; session: unpriced\n>")
     chat.say(" /help\r")
-    chat.say("/usage\r", "30 tokens: 20 in, 10 out.\n>")
+    chat.say("/usage\r", "30 tokens: 20 in, 10 out. Cost: unpriced.\n>")
     chat.say("/compact\r", "Compacted.\n>")
     chat.say("/rewind\r", "takes back a message.\n>")
     chat.say("/rewind x\r", "Usage: /rewind [N]\n>")
@@ -235,16 +235,16 @@ def test_a_fork_takes_back_a_message_and_offers_it_for_editing(terminal, tmp_pat
     (tmp_path / "files").mkdir()
     chat = terminal("rigs:editor", "--store", tmp_path / "s.db", "--session", "s", EDITOR_ROOT=str(tmp_path / "files"))
     chat.say("one\r")
-    chat.say("count\r", "2 messages\ntokens: 10 in, 5 out\n>")
+    chat.say("count\r", "2 messages\ntokens: 10 in, 5 out; session: unpriced\n>")
     chat.say("/fork 1 copy\r", "Now in session copy, a fork of s.\n> count")
-    chat.say(" again\r", "2 messages\ntokens: 10 in, 5 out\n>")
+    chat.say(" again\r", "2 messages\ntokens: 10 in, 5 out; session: unpriced\n>")
     chat.type("/fork s\r")
     chat.until(lambda: "'s'" in chat.text and chat.text.endswith("\n>"))  # the name is taken, so it stays
-    chat.say("count\r", "3 messages\ntokens: 10 in, 5 out\n>")
+    chat.say("count\r", "3 messages\ntokens: 10 in, 5 out; session: unpriced\n>")
 
 
 def test_input_that_comes_due_is_shown_and_the_draft_is_kept(terminal):
     chat = terminal("rigs:rig")
     chat.say("remind\r")
     chat.type("half a thou")
-    chat.expect("echo reminder\ntokens: 10 in, 5 out\n> half a thou")
+    chat.expect("echo reminder\ntokens: 10 in, 5 out; session: unpriced\n> half a thou")

@@ -14,7 +14,14 @@ from cli import rigs
 from format.helpers import loaded
 from looprig_trio._journal import codec
 
-READS = [["sessions"], ["show", "s"], ["tail", "s"], ["verify"], ["timeline", "s", "-o", "-"]]
+READS = [
+    ["sessions"],
+    ["check", "cli.rigs:rig"],
+    ["show", "s"],
+    ["tail", "s"],
+    ["verify"],
+    ["timeline", "s", "-o", "-"],
+]
 # How each store's tables name session 's' and a record's position.
 SQLITE = {
     "records": "key >> 32 = (SELECT number FROM looprig_sessions WHERE id = 's')",
@@ -38,7 +45,8 @@ def sql(store, statement):
 def test_sessions_show_and_delete(looprig, converse, database):
     converse(database, "a", "hello")
     converse(database, "b", "pay 3")
-    _, first, second = looprig("sessions", "--store", database).out.splitlines()
+    _, first, second, *_, total = looprig("sessions", "--store", database).out.splitlines()
+    assert total == "Total: 2 sessions, 15 tokens, unpriced"
     assert first.split()[:4] == ["a", "stopped", "8", "15"]
     assert second.split()[:2] == ["b", "waiting_on_gate"]
     [parked] = looprig("sessions", "--store", database, "--state", "waiting_on_gate", "--json").json

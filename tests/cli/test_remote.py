@@ -120,8 +120,11 @@ async def test_show_and_sessions_say_why_a_turn_failed(owner):
     async with owner() as (runtime, cli):
         with pytest.raises(lr.errors.TurnFailedError):
             await runtime.ref("s").ask("fail")
+        [trouble] = (await runtime.status("s")).trouble
+        assert f"failed turn {trouble.id}: model_error" in (await cli("show", "s")).out
+        assert "TROUBLE: 1 failed turn: model_error" in (await cli("sessions")).out
+        await runtime.ref("s").dismiss(trouble.id)
         assert "Its last turn failed: model_error" in (await cli("show", "s")).out
-        assert "failed: model_error" in (await cli("sessions")).out
 
 
 async def test_verify_compares_the_snapshot_with_the_replay():

@@ -30,10 +30,10 @@ async def test_show_names_an_unknown_step_and_complete_settles_it(owner):  # noq
         await runtime.read_outcome("s", ticket.id, wait=60)
         shown = (await cli("show", "s")).out
         assert "step 'reserve' ok: 7" in shown
-        [step_id] = re.findall(rf"Unknown step 'charge' of input {ticket.id}, as (\S+): .*the bank hung up", shown)
+        [step_id] = re.findall(r"TROUBLE .*: unknown step 'charge' (\S+): .*the bank hung up", shown)
         (await cli("complete", "s", step_id, "a receipt")).complains("RESULT is JSON", 2)
         assert (await cli("complete", "s", step_id, "12")).out.startswith("Kept for when")
-        assert "Unknown step" not in (await cli("show", "s")).out
+        assert "unknown step 'charge'" not in (await cli("show", "s")).out
         await ticket.retry()
         assert (await ticket.reply()).output == 12
 
@@ -83,7 +83,7 @@ async def test_values_and_schedules_are_set_shown_and_removed(owner):  # noqa: F
         assert (shown + listed).replace("\n", "").isprintable()
 
         await runtime.read_outcome("s", (await runtime.ref("s").submit("fail")).id, wait=60)
-        assert "failed: model_error" in (await cli("sessions")).out
+        assert "1 failed turn: model_error" in (await cli("sessions")).out
         assert (await cli("unschedule", "s", "daily")).out == "Removed.\n"
         await runtime.ref("s").shutdown()
         assert (await cli("unschedule", "s", "daily")).out == "There is no schedule 'daily'.\n"
@@ -96,7 +96,7 @@ def test_a_piped_chat_shows_steps_asks_approvals_and_says_how_to_retry(spawn, lo
     for words in "← step 'reserve' ok: 7", "→ sleep 'nap' until 2", "← approval 'boss' denied by chat":
         assert words in done.err
     assert "work asks for approval 'boss': Pay a/b \\x1b[31m\\u202eé? {\"cents\": 5}" in done.err
-    assert re.search(r"To retry: POST /sessions/a%20b/inputs/\w+/retry", done.err)
+    assert re.search(r"To retry: looprig retry 'a b' \w+", done.err)
     [settle] = re.findall("looprig (complete .*) JSON", done.err)
     assert "waits in its inbox" in looprig(*shlex.split(settle), "12", "--store", tmp_path / "s.db").out
 
