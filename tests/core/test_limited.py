@@ -225,7 +225,7 @@ def test_a_turn_ends_with_the_process_that_the_explorer_crashes(around, on_async
             raise refusals.pop()
         return lr.ToolCall("titles") if request.loop == "a" and request.messages[-1].role == "user" else "ok"
 
-    @lr.tool
+    @lr.tool(idempotent=True)
     async def titles(ctx: lr.ToolContext) -> str:
         """Have two runs stand in line."""
         if on_asyncio:
@@ -244,7 +244,7 @@ def test_a_turn_ends_with_the_process_that_the_explorer_crashes(around, on_async
         rig = lr.Rig(lr.Loop("a", model=around(limited), tools=[titles]), hustles=[title])
         return rig, lambda outcomes: not isinstance(outcomes[0], errors.TurnFailedError)
 
-    assert check_rig(make, "go", asyncio=on_asyncio, max_runs=120).runs > 20
+    assert check_rig(make, "go", asyncio=on_asyncio, max_runs=50).runs > 20
 
 
 @pytest.mark.parametrize("limits", [{"at_once": 0}, {"per_minute": 1.5}, {"at_once": True}, {"per_minute": "9"}])

@@ -19,9 +19,10 @@ from opentelemetry.trace import SpanKind, StatusCode
 import looprig_trio as lr
 from durable.kit import DAY, Effects, flow, race, ref_to
 from looprig_trio.errors import ModelError
-from looprig_trio.models import Fallback
+from looprig_trio.models import Fallback, Limited
 from looprig_trio.otel import OpenTelemetry
 from looprig_trio.testing import FunctionModel
+from model_doubles import Provider, down, rig_of
 from provider_server import Says, provider_server
 from support import Script, call, running, until
 
@@ -154,6 +155,17 @@ async def test_children_and_hustles_are_nested(telemetry):
                 await session.ask("go")
     child = "request > invoke_agent lead > execute_tool start_agent > invoke_agent child"
     assert f"{child} > execute_tool title > invoke_agent titler > chat" in telemetry.paths("chat")
+
+
+async def test_a_run_has_the_tokens_of_all_its_models_and_a_limited_one_its_name(telemetry):
+    answer = lr.ModelResponse("ok", usage=lr.Usage(10, 5, cache_write_tokens=1, reasoning_tokens=2))
+    model = Fallback(Limited(Provider(down(), name="one"), at_once=1), Script(answer))
+    async with running(rig_of(model), **telemetry.options()) as session:
+        await session.run_hustle("title", "It.")
+    [run] = telemetry.spans("invoke_agent title")
+    kinds = "input_tokens", "cache_creation.input_tokens", "reasoning.output_tokens"
+    assert [run.attributes[f"gen_ai.usage.{kind}"] for kind in kinds] == [13, 1, 2]
+    assert [span.name for span in telemetry.spans("chat")] == ["chat one", "chat"]
 
 
 async def test_retries_fallbacks_and_a_retried_turn(telemetry, autojump_clock):
