@@ -6,7 +6,8 @@ import psycopg
 import pytest
 import trio
 
-from looprig_trio.errors import InvalidArgumentError, LeaseHeldError
+from looprig_trio.errors import InvalidArgumentError, LeaseHeldError, StoreError
+from looprig_trio.protocols import Query
 from looprig_trio.stores._postgres import PostgresStore
 
 from .helpers import IDLE, LONG, Child, failure, opened, run_sql, start, until
@@ -98,6 +99,35 @@ async def test_lost_acknowledgements(relay):
         relay.cuts += 1
         await store.release(lease)
         assert (relay.cuts, (await store.describe("s")).holder) == (0, None)
+
+
+async def test_a_search_gives_up_a_silent_connection(relay, caplog):
+    async def search():
+        with contextlib.suppress(StoreError):
+            await store.find_sessions(Query(limit=1))
+
+    async with opened(PostgresStore(relay.url)) as store:
+        await start(store)
+        relay.generation += 1
+        with trio.fail_after(30):
+            await search()
+            await search()
+            assert len(await store.find_sessions(Query(limit=1))) == 1
+    assert not caplog.records
+
+
+async def test_a_search_that_is_refused_leaves_its_connection_fit_for_use(postgres_url, caplog):
+    async with opened(PostgresStore(postgres_url)) as store:
+        await start(store)
+        sql(postgres_url, "ALTER TABLE looprig_entries RENAME TO away")
+        for _ in range(10):
+            assert "42P01" in str(await failure(store.find_sessions, Query(limit=1)))
+        sql(postgres_url, "ALTER TABLE away RENAME TO looprig_entries")
+        for _ in range(20):
+            assert len(await store.find_sessions(Query(limit=1))) == 1
+        for _ in range(4):
+            assert await store._select("SHOW enable_sort") == [("on",)]
+    assert not caplog.records
 
 
 async def test_connections_that_stay_silent_are_given_up(relay):

@@ -11,7 +11,7 @@ from looprig_trio.stores import _search
 from looprig_trio.stores._postgres import PostgresStore
 from looprig_trio.stores._sqlite import SqliteStore
 
-from .helpers import LONG, opened, run_sql
+from .helpers import LONG, opened, run_sql, start
 
 LETTERS = "ab%_\\'é\ud7fb\uffee\U0001f600"
 ODD = "\0\x01\ud7ff\ud800\udfff\ue000\U0010ffff"
@@ -121,3 +121,13 @@ async def test_a_store_finds_what_a_plain_filter_finds(store, where, seed, monke
                     break
                 wanted = wanted[query.limit :]
                 query = attrs.evolve(query, after=page[-1].id, after_time=page[-1].updated_at)
+
+
+async def test_many_filters_fit_in_one_statement(store):
+    tags, rigs = tuple(map(str, range(50))), (*map(str, range(50)), None)
+    async with opened(store):
+        lease = await start(store, "s", Summary("idle", 1.0, b"", changes={tag: Entry(b"", tag) for tag in tags}))
+        await store.release(lease)
+        query = Query(limit=1, prefix="s", rigs=rigs, tags=tags, without=("a",), due_by=2.0, newest_first=True)
+        for each in query, attrs.evolve(query, rigs=()):
+            assert [row.id for row in await store.find_sessions(each)] == ["s"]
