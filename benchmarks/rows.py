@@ -132,6 +132,42 @@ def stop(bench):
     yield Line([f"Stopping {size:,} live sessions, half in mid-turn", measured, target])
 
 
+DATABASES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
+SEARCHES = {
+    "prefix": "`prefix`",
+    "rig": "`rig`",
+    "state": "`state`",
+    "where": "`where`",
+    "has_gates": "`has_gates`",
+    "has_trouble": "`has_trouble`",
+    "newest": "Newest first",
+    "newest_gates": "Newest first, with `has_gates`",
+}
+
+
+def on_both_databases(bench, workload, size):
+    commands = {mode: bench.command("search.py", workload, "--mode", mode, "--size", size) for mode in DATABASES}
+    return bench.by_turns(commands, 1).values()
+
+
+def change_line(title, pairs, most):
+    cells = [f"{duration(before)}, then {duration(after)}: {ratio(after, before)}" for before, after in pairs]
+    return Line([title, *cells, verdict(f"at most {most}x", all(after <= most * before for before, after in pairs))])
+
+
+def pages(bench):
+    both = on_both_databases(bench, "pages", bench.size(300_000, 2000))
+    for key, title in SEARCHES.items():
+        for share, how in ("few", "100 are marked"), ("most", "all but 100 are"):
+            pairs = [(figures[f"{key} {share} small"], figures[f"{key} {share} large"]) for figures in both]
+            yield change_line(f"{title}; {how}", pairs, 1.5)
+
+
+def updated_index(bench):
+    pairs = [(each["without"], each["with"]) for each in on_both_databases(bench, "index", bench.size(3000, 200))]
+    yield change_line("A turn without the index of `updated_at`, then with it", pairs, 1.15)
+
+
 def printed_by(script):
     for text in output_of(sys.executable, HERE / script).splitlines():
         yield Line([f"`{script}`", " ".join(text.split())])
@@ -181,6 +217,7 @@ SECTIONS = [
         ["", "Measured", "Target"],
         {"workers": postgres, "remote": remote, "idle-queries": idle_queries, "stop": stop},
     ),
+    Section("search", ["", *DATABASES.values(), "Target"], {"pages": pages, "updated-index": updated_index}),
     Section(
         "tools",
         ["Script", "Measured"],

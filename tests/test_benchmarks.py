@@ -39,7 +39,8 @@ def benchmark_module(monkeypatch):
     ("script", "arguments"),
     [(script, each) for script in ("ours.py", "floor.py") for each in SHARED]
     + [("growth.py", each) for each in GROWTH]
-    + [("workflows.py", each) for each in WORKFLOWS],
+    + [("workflows.py", each) for each in WORKFLOWS]
+    + [("search.py", each) for each in ("pages --size 300", "index --size 100")],
 )
 def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     with benchmark_module("provider").provider() if arguments.startswith("http") else nullcontext() as url:
