@@ -195,7 +195,7 @@ class Trouble:
     """Something that a person should look at, since the record `seq` and the Unix time `since`.
 
     `id` is that of the ticket, the call or the step, and `name` that of its loop, tool or step. It belongs to the turn
-    `turn_id`. A workflow that is held has its ticket's id.
+    `turn_id`. A workflow that is held has its ticket's id, unless it is a child.
     """
 
     kind: TroubleKind
@@ -336,7 +336,7 @@ class HistoryImported(LoopEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Forked(LoopEvent):
-    """The session is a fork: its history is that of `source`, up to the input `before`, which had cost so many `tokens`.
+    """The session is a fork: its history is that of `source`, up to the input `before`, which had cost `tokens`.
 
     Those count against its budget, and stay out of its usage. Before format 3 they are in `usage`, and part of both.
     The definition `answering` has the conversation. It sees `summary` in place of the first `upto` messages, and a note
@@ -734,10 +734,14 @@ class DelegationRefused(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class GateOpened(TurnEvent):
-    """A call waits for a decision. The gate's arguments are `whole` if they include the defaults."""
+    """A call waits for a decision. The gate's arguments are `whole` if they include the defaults.
+
+    `schema_digest` is that of the tool's schema, if the tool is no function.
+    """
 
     gate: Gate
     whole: bool = False
+    schema_digest: str = ""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

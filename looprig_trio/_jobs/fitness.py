@@ -1,6 +1,10 @@
 """Whether a rig can carry on a call that an earlier one has gated or begun. It runs validators, and nothing else."""
 
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TypeAlias
 
 from .._base.logs import log
 from .._base.text import clip
@@ -9,14 +13,27 @@ from .._rig.function import FunctionTool
 from .._state.data import Call, State, Turn
 from ..errors import ToolError
 from ..protocols import Tool
-from .access import check_against_schema
 from .approved import Approved, all_values
+from .json_schema import UNCHECKED, misfit
+
+InThread: TypeAlias = Callable[[Callable[[], str | None]], Awaitable[str | None]]
 
 _DETAIL_BYTES = 1000
 
 
-def why_unfit(
-    state: State, turn: Turn, call: Call, definition: AnyLoop | None, tools: Mapping[str, Tool]
+def schema_digest(tool: Tool) -> str:
+    """What tells whether the schema of a tool that does not check its own arguments has changed since a gate opened."""
+    if isinstance(tool, FunctionTool):
+        return ""
+    return hashlib.sha256(json.dumps(tool.schema, default=_plain, skipkeys=True).encode()).hexdigest()[:16]
+
+
+def _plain(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else None
+
+
+async def why_unfit(
+    state: State, turn: Turn, call: Call, definition: AnyLoop | None, tools: Mapping[str, Tool], in_thread: InThread
 ) -> str | None:
     """Why a loop with this definition and these tools could not carry the call on, if it could not."""
     loop, name = state.loops[turn.loop_id].name, call.request.name
@@ -35,11 +52,9 @@ def why_unfit(
         elif call.function is not None and not tools[name].durable:
             return f"the tool {name!r} is no longer durable"
         elif has_acted or not call.started:
-            _check_arguments(tools[name], call)
+            await _check_arguments(tools[name], call, in_thread)
     except Exception as error:
-        what = (
-            f"the input does not fit the workflow {loop!r}" if turn.is_workflow else f"the call does not fit {name!r}"
-        )
+        what = f"its input does not fit {loop!r}" if turn.is_workflow else f"the call does not fit {name!r}"
         if isinstance(error, ToolError) or (turn.is_workflow and isinstance(error, ValueError)):
             return clip(f"{what}: {error}", _DETAIL_BYTES)
         log.exception("checking what %r was given raised", name)  # its text may hold a secret
@@ -47,8 +62,11 @@ def why_unfit(
     return None
 
 
-def _check_arguments(tool: Tool, call: Call) -> None:
+async def _check_arguments(tool: Tool, call: Call, in_thread: InThread) -> None:
     approved = Approved.at(call.shown)
     values = all_values(tool, (approved.pin(tool, call.request) if approved else call.request).arguments)
-    if not isinstance(tool, FunctionTool):
-        check_against_schema(values, tool.schema)
+    # Under the schema that the gate opened with, only the tool can say: a server may take more than it declares.
+    if call.shown and schema_digest(tool) not in ("", call.shown.schema_digest):
+        problem = await in_thread(partial(misfit, values, tool.schema))
+        if problem is not None and not problem.startswith(UNCHECKED):
+            raise ToolError(problem)

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+UNCHECKED = "they cannot be checked against the tool's schema"
+
 _CHECK_SECONDS, _PROCESS_SECONDS = 2, 20
 
 
@@ -27,7 +29,7 @@ def misfit(arguments: dict[str, Any], schema: Mapping[str, Any]) -> str | None:
         why = f"it took over {_CHECK_SECONDS} s" if b"Timeout (" in done.stderr else said[-1]
     except Exception as error:
         why = type(error).__name__
-    return f"they cannot be checked against the tool's schema: {why:.300}"
+    return f"{UNCHECKED}: {why:.300}"
 
 
 def _check(arguments: dict[str, Any], schema: dict[str, Any]) -> str | None:

@@ -1,9 +1,9 @@
 """Finding, before a deploy, the work in a store that a rig could not carry on. It only reads."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import attrs
+import trio
 
 from .._jobs.delegation import builtin_tools
 from .._jobs.fitness import why_unfit
@@ -14,6 +14,7 @@ from .._rig.definitions import Loop, Rig
 from .._state.data import State
 from .._state.holds import at_stake
 from .._state.records import definition_of
+from .._state.trouble import id_when_held
 from ..errors import LooprigError, SessionNotFoundError, StoreError, find
 from ..protocols import Query, SessionRow, Tool
 from .passed_over import first_loop_of, is_adopted_by
@@ -68,7 +69,7 @@ async def check(journals: Journals, rig: Rig) -> DeployCheck:
                 raise
             unreadable.append(Finding(row.id, "", str(error)))
         else:
-            for id, why, is_sure in _unfit(state, rig):
+            for id, why, is_sure in await _unfit(state, rig):
                 (held if is_sure else unchecked).append(Finding(row.id, id, why))
         sessions += 1
     return DeployCheck(
@@ -88,8 +89,9 @@ async def _unfinished(journals: Journals, rig: Rig) -> list[SessionRow]:
     return found
 
 
-def _unfit(state: State, rig: Rig) -> Iterator[tuple[str, str, bool]]:
+async def _unfit(state: State, rig: Rig) -> list[tuple[str, str, bool]]:
     """The id of each call that does not fit, why, and whether that is sure."""
+    found, in_thread = [], partial(trio.to_thread.run_sync, abandon_on_cancel=True)
     for turn in state.running_turns():
         definition = definition_of(rig, state, state.loops[turn.loop_id])
         loop = definition if isinstance(definition, Loop) and not turn.is_workflow else None
@@ -98,6 +100,7 @@ def _unfit(state: State, rig: Rig) -> Iterator[tuple[str, str, bool]]:
         has_toolsets = len(tools) < len(sources)
         for id, call in at_stake(state, turn).items():
             if has_toolsets and call.request.name not in tools:
-                yield id, f"only a toolset could have the tool {call.request.name!r}", False
-            elif (why := why_unfit(state, turn, call, definition, tools)) is not None:
-                yield turn.id if turn.is_workflow else id, why, True
+                found.append((id, f"only a toolset could have the tool {call.request.name!r}", False))
+            elif (why := await why_unfit(state, turn, call, definition, tools, in_thread)) is not None:
+                found.append((id_when_held(state, turn, id), why, True))
+    return found

@@ -1,6 +1,7 @@
 """The sessions that are due, and that a runtime leaves to others since its rig cannot run them."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from .._journal.journals import Journals
 from .._journal.status import details_of
@@ -22,6 +23,14 @@ async def first_loop_of(journals: Journals, row: SessionRow) -> str | None:
     return None
 
 
+class _Held(NamedTuple):
+    """Calls that are not worth another look `until` a Unix time, which was `pause` seconds after the last."""
+
+    calls: frozenset[str]
+    until: float
+    pause: float
+
+
 class PassedOver:
     """What one runtime has found that it cannot run. It is kept in memory, so a new release looks afresh.
 
@@ -31,23 +40,30 @@ class PassedOver:
 
     def __init__(self, rig: Rig, journals: Journals) -> None:
         self._rig, self._journals = rig, journals
-        self._held: dict[str, tuple[float, float]] = {}  # when to try again, and the pause until then
+        self._held: dict[str, _Held] = {}
         self.strangers: dict[str, str] = {}
 
-    def note_stop(self, id: str, *, is_held: bool) -> None:
-        _, pause = self._held.pop(id, (0, _FIRST_PAUSE / 2))
-        if is_held:
-            pause = min(2 * pause, _LONGEST_PAUSE)
-            self._held[id] = self._journals.world.now() + pause, pause
+    def note_stop(self, id: str, found: tuple[str, ...], left: tuple[str, ...]) -> None:
+        """Note the calls that were held when a session opened here, and when it stopped.
+
+        Both count, or two rigs that can each run one of two calls would pass the session back and forth.
+        """
+        earlier, now = self._held.pop(id, None), self._journals.world.now()
+        if left:
+            pause: float = _FIRST_PAUSE
+            if earlier and earlier.calls.issuperset(left):
+                pause = min(earlier.pause * (2 if now >= earlier.until else 1), _LONGEST_PAUSE)
+            self._held[id] = _Held(frozenset(found + left), now + pause, pause)
             if len(self._held) > _REMEMBERED:
                 del self._held[next(iter(self._held))]
 
     def has(self, row: SessionRow) -> bool:
         """Whether opening a session that is due would be of no use."""
         now = self._journals.world.now()
-        if row.id in self._held and now < self._held[row.id][0] and not row.has_mail:
+        if (known := self._held.get(row.id)) and now < known.until and not row.has_mail:
             with suppress(ReplayDecodeError):
-                if (details := details_of(row)).held and (details.due is None or details.due > now):
+                held, due = (details := details_of(row)).held, details.due
+                if held and known.calls.issuperset(held) and (due is None or due > now):
                     return True
         return is_anothers(self._rig, row)
 

@@ -68,7 +68,7 @@ def _check_hooks(command: SessionCommand, row: SessionRow) -> None:
         hooks = "tool"
     if hooks and not getattr(command, "screened", False):
         problem = f"session {row.id!r} has {hooks} hooks, which only a program with its rig can apply"
-        advice = "Pass rig= to connect (or --rig), or unscreened=True (or --unscreened) to let this lie in the store as it is"
+        advice = "Pass rig= to connect (or --rig), or unscreened=True (or --unscreened) to store this as it is"
         raise GuardError(f"{problem}. {advice}")
 
 

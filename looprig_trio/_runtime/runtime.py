@@ -107,7 +107,7 @@ class Runtime(Client):
         return None
 
     async def recover(self, limit: int = 100) -> list[Session]:
-        """Restore up to `limit` of this rig's sessions that have work to do and no owner, and return them.
+        """Restore up to `limit` of its rig's sessions that have work to do and no owner, and return them.
 
         Many machines may call it at once: each session goes to one. A session that fails to open is logged,
         and left alone for a while that grows with each failure. After a cancellation, sessions go on opening.
@@ -123,7 +123,8 @@ class Runtime(Client):
         workspace. The tokens spent by then count against its budget, and are not in its usage. The source is only
         read, so anybody may own it meanwhile.
 
-        Raises `SessionNotFoundError`, `OtherRigError`, or `InvalidArgumentError` if there is no such input or `id` is taken.
+        Raises `SessionNotFoundError`, `OtherRigError`, or `InvalidArgumentError` if there is no such input or `id` is
+        taken.
         """
         mint = self._router.checks.new_id
         id = mint() if id is None else id

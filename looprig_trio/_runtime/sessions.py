@@ -129,8 +129,8 @@ class Sessions:
         del self.live[id]
         self._on_stopped(id)
         self._handles.pop(id, None)
-        if supervisor.session is not None:
-            self.passed_over.note_stop(id, is_held=supervisor.session.hub.summary.held)
+        if (session := supervisor.session) is not None:
+            self.passed_over.note_stop(id, session.found_held, session.hub.summary.held)
         if report and report.errors and supervisor.session and not (supervisor.open_error or supervisor.is_deleted):
             for error in report.errors:
                 _let_go_of_the_session(error)

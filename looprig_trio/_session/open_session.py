@@ -64,6 +64,7 @@ class OpenSession:
         stop: Callable[[StopReason, float], None],
     ) -> None:
         self.id, self.services, self.state, self.lifecycle = writer.lease.session_id, services, state, lifecycle
+        self.found_held = tuple(state.held)  # by an earlier owner
         self.reader = Reader(services.journals, self.id, writer.trail.incarnation)
         self._stop, self.workspace, self.new_id = stop, workspace, services.checks.new_id
         self.callers, self.failures = Callers(lifecycle), Failures(self.id, lifecycle)

@@ -54,11 +54,11 @@ def advance(
             break  # the rig cannot even say whether those behind it may run beside it
         if call.started and not (tool and _may_run_again(call, tool)):
             events += completed(state, loop, call, results.unknown(id, _CUT_OFF))
+        elif call.answer and call.answer.decision is Decision.DENY:
+            events += _refuse(state, loop, call, results.denied(id, call.answer.reason or "a person said no."), limits)
         elif tool is None:
             problem = f"There is no tool named {name[:100]!r}. There are: {', '.join(tools)}"
             events += _refuse(state, loop, call, results.error(id, problem), limits)
-        elif call.answer and call.answer.decision is Decision.DENY:
-            events += _refuse(state, loop, call, results.denied(id, call.answer.reason or "a person said no."), limits)
         # Again after an approval: the policy, the request or the values may have changed.
         elif id not in facts.cleared and (call.shown or needs_screening(tool)):
             if may_go:
@@ -77,7 +77,7 @@ def advance(
 
 
 def blocked(loop: LoopState, turn: Turn) -> Events:
-    """Record that the line cannot move, unless that is known. The journal does not have the rig, so it has to be told."""
+    """Record that the line cannot move, unless that is known. The journal has no rig, so it has to be told."""
     if turn.blocked or not turn.line:
         return []
     id, name = next(iter(turn.line.items()))
@@ -130,7 +130,7 @@ def screened(state: State, turn: Turn, report: CallScreened) -> Verdict:
     if not unmet:
         return [], True
     gate = OpenGate(turn.id, report.call, report.summary, unmet, report.expires_at)
-    return waits.open_gate(state, gate, question=report.question)[0], False
+    return waits.open_gate(state, gate, question=report.question, schema_digest=report.schema_digest)[0], False
 
 
 def ended(state: State, loop: LoopState, turn: Turn, report: CallEnded, facts: Facts, limits: Limits) -> Events:

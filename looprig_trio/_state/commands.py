@@ -60,6 +60,7 @@ class CallScreened:
     expires_at: float | None = None
     question: bool = False
     moved: bool = False
+    schema_digest: str = ""
 
 
 @attrs.frozen

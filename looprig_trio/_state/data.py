@@ -263,8 +263,9 @@ class State:
     `busy` lists the loops with unfinished work. `starting` goes from each delegation whose child has no input yet to
     that child. `alarms` has, by loop, the ids of the waits that have a due time, the earliest first. `follow_ups`
     counts, by chain, the further work that follow-ups have asked for. `files_at` is the checkpoint that was last taken
-    or rewound to. `values` has JSON texts. It, `usage_by_model` and `trouble` are replaced at each change, so that a reader
-    may keep them. `held` has the calls that the last owner to look could not carry on. A fork has `inherited_tokens`.
+    or rewound to. `values` has JSON texts. It, `usage_by_model` and `trouble` are replaced at each change, so that a
+    reader may keep them. `held` has the calls that the last owner to look could not carry on. A fork's history had cost
+    `inherited_tokens`.
 
     A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
     of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.

@@ -17,8 +17,8 @@ class SummaryDetails:
     """The part of a summary that every commit replaces. Waits, values and trouble are stored apart.
 
     `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch`, `holder`
-    and `size_limits` are those of the last owner that opened it, and `incarnation` is `SessionStarted`'s. If some
-    work is `held`, `due` leaves that out. The other fields are `SessionStatus`'s.
+    and `size_limits` are those of the last owner that opened it, and `incarnation` is `SessionStarted`'s. `due` leaves
+    out the calls that are `held`. The other fields are `SessionStatus`'s.
     """
 
     state: SessionState
@@ -35,7 +35,7 @@ class SummaryDetails:
     incarnation: str = ""
     usage_by_model: dict[str, Usage] | None = None
     trouble_dropped: int = 0
-    held: bool = False
+    held: tuple[str, ...] = ()
     rig: str | None = None
 
 
@@ -58,7 +58,7 @@ class Value:
 def summary_of(state: State) -> SummaryDetails:
     whose = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits, state.holder, state.incarnation
     fields = *activity_of(state), state.usage, state.last_failure, *whose
-    return SummaryDetails(*fields, state.usage_by_model, state.trouble_dropped, bool(state.held), state.rig)
+    return SummaryDetails(*fields, state.usage_by_model, state.trouble_dropped, tuple(state.held), state.rig)
 
 
 def open_wait(state: State, id: str) -> OpenWait | None:

@@ -30,11 +30,16 @@ def remove(state: State, id: str) -> None:
         del state.trouble[id]
 
 
+def id_when_held(state: State, turn: Turn, call_id: str) -> str:
+    """A workflow is known by its ticket. A child's has none, and its turn has the id of its parent's call or step."""
+    return turn.id if turn.is_workflow and turn.id not in state.delegations else call_id
+
+
 def release(state: State, turn: Turn, call_id: str) -> None:
     """End the hold on a call, if it has one."""
     if state.held.pop(call_id, None) is not None:
         turn.blocked = False
-        remove(state, turn.id if turn.is_workflow else call_id)
+        remove(state, id_when_held(state, turn, call_id))
 
 
 @folds
@@ -42,7 +47,7 @@ def _held(state: State, event: ev.WorkHeld) -> None:
     turn, earlier = state.turns[event.turn_id], state.held.get(event.call_id)
     state.held[event.call_id] = event
     if earlier is None or earlier.detail != event.detail:  # each owner says it again, and it may have been dismissed
-        id, name = turn.id if turn.is_workflow else event.call_id, turn.calls[event.call_id].request.name
+        id, name = id_when_held(state, turn, event.call_id), turn.calls[event.call_id].request.name
         add(state, event, TroubleKind.HELD, id, name, event.detail)
 
 

@@ -22,7 +22,7 @@ from .data import Call, Events, LoopState, State, Verdict, fingerprint, is_cover
 from .turns import completed
 
 
-def open_gate(state: State, command: OpenGate, *, question: bool = False) -> Verdict:
+def open_gate(state: State, command: OpenGate, *, question: bool = False, schema_digest: str = "") -> Verdict:
     """Open a gate, unless its turn is over. The outcome is its id."""
     turn = state.turns[command.turn_id]
     if turn.end is not None:
@@ -38,7 +38,7 @@ def open_gate(state: State, command: OpenGate, *, question: bool = False) -> Ver
         question=question,
         expires_at=command.expires_at,
     )
-    return [ev.GateOpened(**loop.turn_tags(), gate=gate, whole=True)], gate.id
+    return [ev.GateOpened(**loop.turn_tags(), gate=gate, whole=True, schema_digest=schema_digest)], gate.id
 
 
 def resolve(state: State, gate_id: str, decision: Decision | None, **answer: Any) -> Events:

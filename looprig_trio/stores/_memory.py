@@ -118,8 +118,17 @@ class MemoryStore:
         return self._find(Query(after=after, limit=limit, state=state, due_by=due_by))
 
     async def find_sessions(self, query: Query) -> Sequence[SessionRow]:
-        await self._begin()
-        return self._find(query)
+        if query.newest_first or query.prefix or query.tags or query.without or query.unfinished:
+            await self._begin()
+            return self._find(query)
+        # By way of `list_sessions`, so that a subclass which changes that changes plain listings and recovery too.
+        found, after, size = list[SessionRow](), query.after, query.limit
+        while True:
+            rows = await self.list_sessions(after=after, limit=size, state=query.state, due_by=query.due_by)
+            found += [row for row in rows if not query.rigs or row.summary.rig in query.rigs]
+            if len(rows) < size or len(found) >= query.limit:
+                return found[: query.limit]
+            after, size = rows[-1].id, 2 * size
 
     async def unfinished_rigs(self) -> Sequence[str]:
         await self._begin()

@@ -10,7 +10,7 @@ from .. import event as ev
 from .._base.kinds import SessionState, ToolStatus
 from .._journal import codec
 from ..protocols import ModelRequest, StepAttempt
-from ..stores._entries import VALUE, wait_key
+from ..stores._entries import TROUBLE, VALUE, wait_key
 from ..stores._memory import _Journal
 from ._audit_steps import StepAudit
 from ._rules import ANSWERED, FINALIZED, IN_ORDER, ONE_RESULT, RUNS_ONCE, STOPPED_LAST, STORED_FIRST, VALUES, require
@@ -233,7 +233,7 @@ class Audit:
         values = {VALUE + key for key, text in self._values.items() if text is not None}
         stored = {key for key in entries if key.startswith(VALUE)}
         require(values == stored, VALUES, f"they are {sorted(values)}, and {sorted(stored)} are stored")
-        entries -= stored
+        entries -= stored | {key for key in entries if key.startswith(TROUBLE)}
         named = self._steps.waits | self._schedules
         waits, calls = (
             {wait_key(id) for id in ids} for ids in (self._gates | self._delayed | self._deferred | named, self._calls)

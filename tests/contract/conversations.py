@@ -80,6 +80,31 @@ async def _():
     return refusals
 
 
+@provokes("OtherRigError")
+async def _():
+    store = lr.MemoryStore()
+    await ask(loop(), store=store)
+    await ask(loop(name="other"), store=store)
+
+
+@provokes("TroubleKind.failed_turn", "TroubleKind.unknown_outcome", "TroubleKind.held", "StopReason.held")
+async def _():
+    @lr.tool
+    async def pay():
+        raise errors.OutcomeUnknownError("the bank hung up")
+
+    store, refund = lr.MemoryStore(), lr.tool(name="refund", approval=True)(trio.lowlevel.checkpoint)
+    replies = lr.ToolCall("pay"), errors.ModelError(), lr.ToolCall("refund")
+    async with lr.open_runtime(rig(loop(*replies, tools=[pay, refund])), store=store) as runtime:
+        for text in "Pay.", "Refund.":
+            await runtime.ref("s").submit(text)
+        await trio.sleep(1)
+    async with lr.open_runtime(rig(loop()), store=store) as runtime:
+        session = await runtime.session("s")
+        await trio.sleep(10)
+        return (await runtime.status("s")).trouble, session.shutdown_report
+
+
 @provokes("NoOwnerError")
 async def _():
     store = lr.MemoryStore()

@@ -92,6 +92,7 @@ async def test_every_public_async_method_is_a_checkpoint(tmp_path):
             "complete": (ids["call"], "x"),
             "schedule": ("job", "x"),
             "unschedule": ("job",),
+            "dismiss": ("nothing",),
             "resource": ("r", nothing),
             "run_hustle": ("h", "x"),
         }
@@ -112,7 +113,7 @@ async def test_every_public_async_method_is_a_checkpoint(tmp_path):
         await (await runtime.session("gone")).shutdown()
         await runtime.session("s")
         by_id = dict.fromkeys(["session", "live_session", "status", "read_events", "fork", "verify"], ("s",))
-        others = {"delete_session": ("gone",), "read_outcome": ("s", ticket.id)}
+        others = {"delete_session": ("gone",), "check": (rig,), "read_outcome": ("s", ticket.id)}
         others["delete_if_unchanged"] = (attrs.evolve(await runtime.status("s"), last_seq=1),)
         waits = {name for name in async_methods(lr.Runtime) if name.startswith("wait_")}
         polled = type("Runtime", (), {name: getattr(lr.Runtime, name) for name in async_methods(lr.Runtime) - waits})
@@ -162,6 +163,8 @@ async def test_a_memory_store_and_the_plain_models_are_checkpoints_too():
         "note_setback": ("s", None),
         "delete": (lease,),
         "release": (lease,),
+        "find_sessions": (lr.protocols.Query(limit=1),),
+        "unfinished_rigs": (),
         "open": (),
         "close": (),
     }

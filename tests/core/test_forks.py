@@ -109,7 +109,7 @@ async def test_a_source_that_another_runtime_is_running_gives_its_finished_turns
         assert texts(await (await other.fork("s", before=steering.id)).history()) == ["one", "1"]
 
 
-async def test_a_fork_inherits_the_tokens_and_no_approvals_keys_waits_or_children(autojump_clock):
+async def test_a_fork_inherits_no_usage_approvals_keys_waits_or_children(autojump_clock):
     start = lr.ModelResponse([call("deploy"), call("start_agent", agent="child", task="Work.")], usage=lr.Usage(10))
     model = Script(start, "done", [call("list_agents"), call("deploy")])
     child = lr.Loop("child", model=Script(lr.ModelResponse("worked", usage=lr.Usage(5))))
@@ -121,7 +121,7 @@ async def test_a_fork_inherits_the_tokens_and_no_approvals_keys_waits_or_childre
         await source.submit("tomorrow", delay=86_400)
         fork = await runtime.fork("s")
         status = await runtime.status(fork.id)
-        assert (fork.usage, status.usage, status.waits) == (lr.Usage(15), lr.Usage(15), ())
+        assert (fork.usage, status.usage, status.waits) == (lr.Usage(), lr.Usage(), ())
         await fork.submit("another input", key="k")
         await fork.answer((await first_gate(fork)).id, "deny")
         await fork.wait_idle()
@@ -182,7 +182,9 @@ async def test_a_fork_under_a_rig_with_a_new_first_loop_is_empty_as_its_source_w
     store = lr.MemoryStore()
     async with opened(main(Script()), store=store) as runtime:
         await runtime.ref("s").ask("go")
-    async with opened(lr.Loop("new", model=Script()), main(Script()), store=store) as runtime:
+    async with lr.open_runtime(
+        lr.Rig(lr.Loop("new", model=Script()), main(Script()), name="main"), store=store
+    ) as runtime:
         assert await (await runtime.fork("s")).history() == await runtime.ref("s").history() == []
 
 

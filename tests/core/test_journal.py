@@ -237,7 +237,7 @@ async def test_the_current_rig_decides_what_an_open_call_means(office, autojump_
     async with running(office.rig([call("safe", seconds=9), call("safe")], parallel_tool_calls=1), store) as session:
         await session.submit("go")
         await trio.sleep(1)
-    async with running(lr.Loop("renamed", model=Script()), store) as session:
+    async with running(lr.Rig(lr.Loop("renamed", model=Script()), name="main"), store) as session:
         await session.wait_idle()
         assert [result.status for result in await results(session)] == ["unknown", "error"]
 

@@ -80,6 +80,7 @@ def started(id, tool="pay"):
 
 
 DENIED = [*GATED, ev.GateResolved(**TURN, gate_id="g", decision=Decision.DENY)]
+HELD = ev.WorkHeld(**TURN, call_id="c", detail="there is no such tool")
 RESTARTED = [*RUNNING, FENCE, ev.ToolCallRestarted(**TURN, call_id="c", tool="pay")]
 UNSTARTED = [*RUNNING, ev.ToolCallUnstarted(**TURN, call_id="c", tool="pay")]
 BEHIND_A_CHILD = delegated([*calling("pay", "save"), started("c")])
@@ -101,7 +102,10 @@ AFTER_A_RESTORE = [
     (DEFERRED, {}, "", ""),
     (CALLED, {}, "ToolCallCompleted:error", "ask_model"),
     (GATED, GUARDED, "", ""),
-    (GATED, {}, "GateResolved ToolCallCompleted:error", "ask_model"),
+    ([*GATED, HELD], {}, "", ""),
+    ([*GATED, HELD], None, "", ""),
+    ([*APPROVED, HELD], {}, "ToolCallBlocked", ""),
+    ([*DENIED[:-1], HELD, DENIED[-1]], {}, "WorkReleased ToolCallCompleted:denied", "ask_model"),
     (APPROVED, GUARDED, "", "screen_call"),
     (DENIED, GUARDED, "ToolCallCompleted:denied", "ask_model"),
     ([*RUNNING, FENCE, *DENIED[-2:]], GUARDED, "ToolCallCompleted:unknown", "ask_model"),

@@ -73,8 +73,8 @@ async def test_in_any_other_tool_the_methods_say_that_they_need_a_durable_one(me
         assert (await ref.ask("go")).text.startswith(f"error: ctx.{method} works only in a durable function")
 
 
-@pytest.mark.parametrize("change", ["no longer durable", "denied", "removed", "newly durable"])
-async def test_a_call_that_a_deploy_cannot_carry_on_is_unknown(change, memory, ran, autojump_clock):
+@pytest.mark.parametrize("change", ["denied", "newly durable"])
+async def test_a_call_that_a_deploy_forbids_or_has_no_steps_of_is_unknown(change, memory, ran, autojump_clock):
     async def work(ctx: lr.ToolContext):
         if change == "newly durable":
             return await ran.step("a", takes=100)()
@@ -88,27 +88,10 @@ async def test_a_call_that_a_deploy_cannot_carry_on_is_unknown(change, memory, r
     async with ref_to(make(durable=change != "newly durable"), memory) as ref:
         ticket = await ref.submit("go")
         await trio.sleep(1)
-    changes = {"no longer durable": {"durable": False}, "denied": {"access": {"pay": "deny"}}, "removed": {"name": "x"}}
-    async with ref_to(make(**changes.get(change, {})), memory) as ref:
+    async with ref_to(make(access={"pay": "deny" if change == "denied" else "allow"}), memory) as ref:
         text = (await ref.ticket(ticket.id).reply()).text
         assert (text[:7], "done: 'a'" in text, ran) == ("unknown", change != "newly durable", ["a"])
         assert (await ref.status()).waits == ()
-
-
-async def test_a_loop_that_a_deploy_turns_into_another_kind_fails_its_open_turn(memory, autojump_clock):
-    async def fn(input, ctx):
-        await ctx.sleep("pause", 10)
-        return "finished"
-
-    async with ref_to(flow(fn), memory) as ref:
-        ticket = await ref.submit("go")
-        await trio.sleep(1)
-    async with ref_to(lr.Rig(agent(lambda _: "chat", "flow")), memory) as ref:
-        assert (await failure(ref.ticket(ticket.id))).reason == "loop_undefined"
-        assert (await ref.ask("hi")).text == "chat"
-    async with ref_to(flow(fn), memory) as ref:
-        await ref.ticket(ticket.id).retry()
-        assert (await ref.ticket(ticket.id).reply()).text == "finished"
 
 
 @pytest.mark.parametrize("order", [("work", "other"), ("other", "work")])

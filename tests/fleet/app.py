@@ -37,14 +37,18 @@ def parse(text):
 
 
 class App:
-    """One process's model, tools, hooks and `deps`."""
+    """One process's model, tools, hooks and `deps`.
+
+    A rig that `is_changed` has another parameter for `refund`, and other names for the durable tool and the courier.
+    """
 
     slow_deps = slow_hooks = -1  # until when
     openings = 0
 
-    def __init__(self, process, fleet):
+    def __init__(self, process, fleet, *, is_changed):
         self._process, self._notes, self._random, self._options = process, fleet.notes, fleet.random, fleet.options
-        self._fleet = fleet
+        self._fleet, self._is_changed = fleet, is_changed
+        self._order, self.courier_name = ("order_2", "courier 2") if is_changed else ("order", "courier")
         # Most of those that replace the first four have the new release, so there are rollbacks too.
         self._is_new_release = bool(fleet.options.durable) and len(fleet.processes) >= 4 and fleet.random.random() < 0.7
 
@@ -53,23 +57,28 @@ class App:
         tools = [
             lr.tool(self.pay),
             lr.tool(self.look, idempotent=True),
-            lr.tool(self.refund, approval=True),
+            lr.tool(self.refund_in if self._is_changed else self.refund, name="refund", approval=True),
             lr.tool(self.export),
             lr.tool(self.remind, idempotent=True),
         ]
         both = {"model": model, "tools": tools, "delegates": ["clerk"], "compact": options.compact}
+        delegates = ["clerk", self.courier_name]
         if options.durable:
-            both |= {"tools": [*tools, lr.tool(self.order, durable=True)], "delegates": ["clerk", "courier"]}
-        office = lr.Workflow("office", self.office, delegates=["clerk", "courier"])
+            both |= {"tools": [*tools, lr.tool(self.order, name=self._order, durable=True)], "delegates": delegates}
+        office = lr.Workflow("office", self.office, delegates=delegates)
         return lr.Rig(
             *[office] * (options.durable == "workflow"),
             lr.Loop("desk", handoffs=["expert"], **both),
             lr.Loop("expert", handoffs=["desk"], **both),
             lr.Loop("clerk", model=model, tools=tools),
-            *[lr.Workflow("courier", self.courier)] * bool(options.durable),
+            *[lr.Workflow(self.courier_name, self.courier)] * bool(options.durable),
             hooks=[self] if options.hooks else [],
             limits=lr.Limits(queued_inputs=QUEUED_INPUTS, gate_timeout=WAIT_SECONDS, inline_record_bytes=4096),
         )
+
+    def committed(self, session_id, events, duration):
+        if any(isinstance(event, lr.event.WorkHeld) for event in events):
+            self._notes.holds.append((session_id, trio.current_time()))
 
     async def deps(self, id):
         self.openings += 1
@@ -139,6 +148,10 @@ class App:
                 return lr.ToolCall("start_agent", json.dumps(arguments))
             case "handoff":
                 return lr.ToolCall("hand_off", json.dumps({"agent": "expert" if loop == "desk" else "desk"}))
+            case "refund" if self._is_changed:
+                return lr.ToolCall(task, json.dumps({"number": number, "currency": "EUR"}))
+            case "order":
+                task = self._order
         return lr.ToolCall(task, json.dumps({"number": number}))
 
     async def _run(self, number, ctx, seconds):
@@ -158,6 +171,10 @@ class App:
         return await self._run(number, ctx, self._random.choice([0, 3]))
 
     async def refund(self, number: int, ctx: lr.ToolContext) -> str:
+        """Refund."""
+        return await self._run(number, ctx, 0.5)
+
+    async def refund_in(self, number: int, currency: str, ctx: lr.ToolContext) -> str:
         """Refund."""
         return await self._run(number, ctx, 0.5)
 

@@ -168,4 +168,25 @@ BUGS = [
         "(old.message, old.loop_id) == (message, loop.id):\n        return fire(state, name, now), None",
         "a schedule gives at most one input",
     ),
+    bug(
+        "deploys: an approval is spent on a call that cannot run",
+        "_state/holds.py",
+        "    return call.gate_id is not None and call.result",
+        "    return False and call.gate_id is not None and call.result",
+        "a deploy damages nothing",
+    ),
+    bug(
+        "deploys: a durable function that has begun is not held",
+        "_state/holds.py",
+        "    if call.function is not None:\n        return True",
+        "    if call.function is not None:\n        return False",
+        "a deploy damages nothing",
+    ),
+    bug(
+        "deploys: held work is not let go",
+        "_session/supervisor.py",
+        "                self.stop(StopReason.HELD)",
+        "                pass",
+        "once faults stop, everything ends",
+    ),
 ]

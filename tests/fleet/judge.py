@@ -31,6 +31,10 @@ def is_refusal(error):
     return isinstance(error, _REFUSALS) or (isinstance(error, errors.StoreError) and not error.uncertain)
 
 
+def met_an_unfit_rig(call):
+    return isinstance(call.error, errors.GateError) and "cannot be approved here" in str(call.error)
+
+
 def was_accepted(call):
     return call.returned or isinstance(call.error, errors.TurnFailedError | errors.TurnInterruptedError)
 
@@ -156,6 +160,7 @@ class Judge:
                     call.process, call.began, call.ended
                 )
                 is_lost = call.verb == "complete" and self._may_lose(input, call.ended)
+                is_lost |= self._options.changes_rig and met_an_unfit_rig(call)
                 if is_refusal(call.error) and not (is_late or is_lost or self._was_stopped(input, call.ended)):
                     yield input.session, f"{call} was {input.due - call.began:.1f} s early, and got {call.error!r}"
 
@@ -227,6 +232,17 @@ class Judge:
                 may_have_stopped = self._options.idle_timeout or stops  # a session that meets trouble as it stops
                 if not notes.was_troubled(process, 0, left, for_at_least=0 if may_have_stopped else LEASE_TTL):
                     yield "", f"{process} left with {process.exit_error!r}"
+
+    def rule_deploys(self):
+        """a deploy damages nothing"""
+        for input in self._inputs:
+            is_approved = any(call.returned for call in self._calls_about(input, "approve"))
+            for result in () if self._was_stopped(input, math.inf) else input.results:
+                is_spent = is_approved and result.status == "error"
+                has_begun = input.task == "order" and any(step.tries for step in input.steps)
+                is_half_done = has_begun and result.status != "ok" and not input.failures
+                if (is_spent or is_half_done) and "the turn failed" not in result.text:  # as at the limit on crashes
+                    yield input.session, f"the model was told of {input.text}: {result.text:.80}"
 
     def rule_errors(self):
         """no call fails for a fault shorter than the lease, and nothing is refused under its limit"""

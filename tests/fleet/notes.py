@@ -137,6 +137,7 @@ class Notes:
         self.inputs: dict[int, Input] = {}
         self.faults: list[Fault] = []
         self.ticks: list[tuple[str, float]] = []  # the inputs of schedules, and when each was seen
+        self.holds: list[tuple[str, float]] = []  # the session, and when a rig could not carry its work on
         self.dawdles: list[tuple[str, float, float]] = []  # the session, and from when to when its user's code was slow
         self.injected = Counter()
         self.rolled_back: set[str] = set()  # the sessions that lost commits with no owner there to know

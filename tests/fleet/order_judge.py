@@ -5,12 +5,13 @@ import json
 import math
 from collections import Counter, defaultdict
 
-from fleet.judge import IN_TIME, TAKEOVER_SECONDS, Judge, is_refusal
+from fleet.judge import IN_TIME, TAKEOVER_SECONDS, Judge, is_refusal, met_an_unfit_rig
 from fleet.notes import MOST_SKEW
 from fleet.orders import CLOCK, PATIENCE, STEP_TIMEOUT, TICK_SECONDS
 from looprig_trio import event as ev
 from looprig_trio.testing._story import UNIX_TIME_AT_START
 
+_HELD_SECONDS = 90  # the length of the load, through which no replica may have the rig
 _NOT_IDEMPOTENT = "charge", "attempt", "deliver"
 
 
@@ -79,7 +80,8 @@ class OrderJudge(Judge):
                 is_screened = step.is_in_a_race and self._options.hooks and call.ended > due - IN_TIME
                 if is_late or is_screened or input.failures or self._was_stopped(input, call.ended):
                     continue
-                if is_refusal(call.error) and not self._may_be_blamed(input):
+                is_unfit = self._options.changes_rig and met_an_unfit_rig(call)
+                if is_refusal(call.error) and not (is_unfit or self._may_be_blamed(input)):
                     yield input.session, f"{call} was in time, and got {call.error!r}"
                 if call.returned and any(order != [step.name] for order in _firm(step.branches)):
                     yield input.session, f"{call} was in time, and lost the race"
@@ -169,7 +171,8 @@ class OrderJudge(Judge):
         notes, since = self._notes, since - TAKEOVER_SECONDS
         is_slowed = any(id == session and began <= at and since <= ended for id, began, ended in notes.dawdles)
         was_moved = self._lost_a_process(since, at) or self._any(session, "shutdown", since, at)
-        return not (is_slowed or was_moved or notes.was_troubled(None, since, at))
+        is_held = any(id == session and since - _HELD_SECONDS <= held <= at for id, held in notes.holds)
+        return not (is_slowed or was_moved or is_held or notes.was_troubled(None, since, at))
 
     def rule_sleep(self):
         """a sleep ends neither early nor late"""

@@ -171,7 +171,13 @@ class Run:
         return (await self._ctx.ask(step.name, "clerk", "Quote a price.")).text
 
     async def _deliver(self, step):
-        return (await self._ctx.ask(step.name, "courier", json.dumps([self._input.number, step.name]))).text
+        courier, task = self._process.app.courier_name, json.dumps([self._input.number, step.name])
+        try:
+            return (await self._ctx.ask(step.name, courier, task)).text
+        except errors.TurnFailedError as error:
+            if error.reason == "loop_undefined" and step.tries:
+                self._notes.alarms.append(("a deploy damages nothing", self._input.session, f"{step.name}: {error}"))
+            raise
 
     async def as_courier(self, name):
         return await self._charge(next(step for step in self._input.steps if step.name == name))

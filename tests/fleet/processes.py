@@ -35,11 +35,11 @@ class Process:
     exited = float("inf")
     was_killed = False
 
-    def __init__(self, name, fleet, *, has_rig):
+    def __init__(self, name, fleet, *, has_rig, is_changed):
         self.name, self.has_rig, self._fleet, self._notes = name, has_rig, fleet, fleet.notes
         self.world = Machine(name, fleet.random.random())
         self.link = (NotifyingLink if fleet.options.notifications else Link)(self, fleet)
-        self.app = App(self, fleet)
+        self.app = App(self, fleet, is_changed=is_changed)
         self.started = trio.current_time()
         self.exit_error = None
         self._block, self._waiting = trio.CancelScope(), {}
@@ -75,6 +75,7 @@ class Process:
             lease_ttl=LEASE_TTL,
             idle_timeout=options.idle_timeout,
             recover_every=options.recover_every,
+            instruments=[self.app] * options.changes_rig,
         )
 
     def tasks(self):

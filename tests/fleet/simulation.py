@@ -35,6 +35,11 @@ _CALLS_FOR_A_COMMAND, _LEASES_FOR_A_COMMAND = 60, 5
 _STORY_SECONDS = 45
 
 
+def changes_rig(seed):
+    """Whether a seed has deploys between two rigs that cannot carry on each other's work."""
+    return seed % 5 == 2
+
+
 @attrs.frozen
 class Options:
     """How a seed's fleet is set up. Each leaves some faults and features out, since one can hide the bug of another."""
@@ -52,6 +57,7 @@ class Options:
     idle_timeout: float | None
     recover_every: float
     durable: str | None = None  # whether the durable function is the first loop, a "workflow", or an agent's "tool"
+    changes_rig: bool = False
 
     @classmethod
     def pick(cls, chance, seed):
@@ -70,6 +76,8 @@ class Options:
             idle_timeout=chance.choice([None, 2, 8]),
             recover_every=chance.choice([1, 5]),
         )
+        if changes_rig(seed):
+            options = attrs.evolve(options, changes_rig=True, faults=[*options.faults, "deploy"])
         if seed % DURABLE_EVERY:
             return options
         durable = chance.choice(["workflow", "workflow", "tool"])
@@ -119,9 +127,11 @@ class Fleet:
         self._numbers, self._replaced = itertools.count(1), set()
         self.broken = []  # the rule, the session and what happened
 
-    def start(self, *, has_rig):
+    def start(self, *, has_rig, is_changed=None):
         name = f"{'replica' if has_rig else 'client'}{next(self._numbers)}"
-        self.processes.append(process := Process(name, self, has_rig=has_rig))
+        if is_changed is None:
+            is_changed = self.options.changes_rig and len(self.processes) >= 4 and self.random.random() < 0.5
+        self.processes.append(process := Process(name, self, has_rig=has_rig, is_changed=is_changed))
         self.nursery.start_soon(process.run, name=name)
 
     async def replace(self, process, after):
@@ -159,6 +169,8 @@ class Fleet:
         self.nursery.start_soon(work)
         await faults.Faults(self).strike_until(LOAD_SECONDS)
         self.notes.tell("fault: no more")
+        for is_changed in (False, True) if self.options.changes_rig else ():  # so that all that is held can go on
+            self.start(has_rig=True, is_changed=is_changed)
         calm.set()
         with trio.move_on_after(TO_FINISH_SECONDS * (2 if self.options.durable else 1)):
             await done.wait()
@@ -213,6 +225,7 @@ class Outcome(NamedTuple):
     seed: int
     injected: Counter
     commands: int
+    holds: int
     broken: list[tuple[str, str, str]]
     report: str
 
@@ -229,7 +242,7 @@ def simulate(seed, *, whole_story=False):
     again = f"To see it again: uv run nox -s simulate -- --seed {seed}"
     verdict = f"Seed {seed} breaks the promise {rule!r}: {detail}" if rule else f"Seed {seed} keeps every promise."
     lines = [verdict, str(fleet.options), *(run.story.lines(whole=whole_story) if rule or whole_story else ()), again]
-    return Outcome(seed, fleet.notes.injected, len(fleet.notes.calls), broken, "\n".join(lines))
+    return Outcome(seed, fleet.notes.injected, len(fleet.notes.calls), len(fleet.notes.holds), broken, "\n".join(lines))
 
 
 def _cut_story(story, notes, session, detail):

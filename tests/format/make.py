@@ -17,6 +17,8 @@ import trio
 
 import looprig_trio as lr
 from looprig_trio import errors, tools
+from looprig_trio.models import Fallback
+from looprig_trio.protocols import Tool
 from looprig_trio.stores._sqlite import SqliteStore
 from looprig_trio.testing import FunctionModel
 
@@ -385,8 +387,34 @@ async def claims(home, path):
         return as_after_a_kill(path, home / "claims.db")
 
 
+async def deployed(path):
+    """More of version 3: "deployed", which has dismissed trouble and a fallback's tokens, and ends with a held call."""
+
+    async def overloaded(request, emit):
+        await emit(lr.Usage(7, cache_write_tokens=3))
+        raise errors.ModelError("overloaded", status=503, retryable=True)
+
+    model = Model()
+    both = Fallback(SimpleNamespace(respond=overloaded, name="acme-0"), model)
+    send = Tool(name="send", description="Send.", schema={"type": "object"}, run=None, approval=True)
+    rig = lr.Rig(lr.Loop("old", model=both, tools=[ship, send]), name="post", limits=lr.Limits(model_retries=0))
+    async with lr.open_runtime(rig, store=path) as runtime:
+        session = await runtime.session("deployed")
+        model.next += [errors.ModelError("no credit", status=402)] * 2 + [[call("ship"), call("send")]]
+        failed, *_ = [await session.submit(text) for text in ("Fail.", "Fail again.", "Ship and send.")]
+        await until(lambda: len(session.gates()) == 2)
+        assert await session.dismiss(failed.id)
+    async with lr.open_runtime(lr.Rig(lr.Loop("new", model=model), name="post"), store=path) as runtime:
+        async with runtime.ref("deployed").subscribe() as events:
+            session = await runtime.session("deployed")
+            await wait_for(events, lr.event.WorkHeld, 2)
+            await session.answer(session.gates()[1].id, "deny")
+            await wait_for(events, lr.event.ToolCallCompleted)
+    return path
+
+
 async def everything(home):
-    return await claims(home, await team(await moved(home, await desk(home, await story(home)))))
+    return await deployed(await claims(home, await team(await moved(home, await desk(home, await story(home))))))
 
 
 def legible(blob):

@@ -8,7 +8,7 @@ from support import Script, running
 
 from .helpers import assert_every_field_is_read_back, assert_no_damage, events_in, loaded, records_in
 
-IDS = "parked", "story", "desk", "fork", "suspect", "moved", "team", "team fork", "claims"
+IDS = "parked", "story", "desk", "fork", "suspect", "moved", "team", "team fork", "claims", "deployed"
 
 
 @pytest.fixture

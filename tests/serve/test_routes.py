@@ -304,10 +304,10 @@ async def test_a_mounted_app_recovers_at_start_and_at_intervals_and_past_a_faili
     class Flaky(lr.MemoryStore):
         broken = False
 
-        async def find_sessions(self, query):
+        async def list_sessions(self, **options):
             if self.broken:
                 raise OSError("the disk is away")
-            return await super().find_sessions(query)
+            return await super().list_sessions(**options)
 
     store = Flaky()
 

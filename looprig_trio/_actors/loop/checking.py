@@ -1,11 +1,12 @@
 """The job that finds out whether the rig can carry on a restored turn's gated and durable calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.logs import log
+from ..._jobs.context import CallScope
 from ..._jobs.fitness import why_unfit
 from ..._jobs.site import Site
 from ..._rig.definitions import Loop
@@ -35,11 +36,17 @@ async def check_calls(site: Site, only: str | None = None) -> Checked:
         if not site.closing:
             log.error("the tools of %r could not be loaded: %s", site.loop.name, log_text(error))
         failure = f"the tools of the loop {site.loop.name!r} could not be loaded: {safe_text(error)}"
-    turn, unfit = state.turns.get(site.turn_id or ""), []
+    turn, unfit = state.turns.get(site.turn_id or ""), list[tuple[ToolCall, str]]()
     for id, call in at_stake(state, turn).items():
-        if turn and only in (id, None) and (why := failure or why_unfit(state, turn, call, definition, tools or {})):
-            unfit.append((call.request, why))
+        request, in_thread = call.request, partial(_in_thread, CallScope(site, id, call.request.name))
+        if turn and turn.end is None and only in (id, None):
+            why = failure or await why_unfit(state, turn, call, definition, tools or {}, in_thread)
+            unfit += [(request, why)] if why else []
     return Checked(tuple(unfit), tools)
+
+
+async def _in_thread(ctx: CallScope, fn: Callable[[], str | None]) -> str | None:
+    return fn() if ctx.site.env.world.is_virtual else await ctx.run_in_thread(fn)  # a test's clock would jump meanwhile
 
 
 class CheckJob(TurnJob[Checked]):

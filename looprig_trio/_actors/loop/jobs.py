@@ -12,6 +12,7 @@ from ..._base.logs import log
 from ..._jobs.access import Screening, gate_expiry, screen
 from ..._jobs.approved import Approved
 from ..._jobs.context import CallScope
+from ..._jobs.fitness import schema_digest
 from ..._jobs.jobs import Job
 from ..._jobs.results import failure, unprepared
 from ..._jobs.site import Site
@@ -116,7 +117,8 @@ class ScreenJob(TurnJob[Screening]):
         if found.denial:
             return tell.CallRefused(results.denied(self.id, found.denial))
         shown, summary = found.shown or found.call, found.request.summary
-        return tell.CallScreened(shown, found.gated, summary, expires_at, self._tool.question, found.moved)
+        digest = schema_digest(self._tool) if found.gated else ""
+        return tell.CallScreened(shown, found.gated, summary, expires_at, self._tool.question, found.moved, digest)
 
 
 class FunctionJob(TurnJob[T]):
