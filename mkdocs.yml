@@ -39,6 +39,9 @@ nav:
           - testing-real-code.md
       - Running it:
           - deploying.md
+          - tenants.md
+          - on-call.md
+          - console.md
           - shutdown.md
           - asyncio.md
           - http.md
