@@ -105,6 +105,7 @@ def interrupt(id: str, store: str, timeout: float) -> None:
 @click.argument("text")
 @store_option
 @click.option("--key", help="The same key never gives a second turn.")
+@click.option("--loop", metavar="NAME", help="The loop that gets it, in place of the first.")
 @click.option("--delay", type=float, default=0, metavar="SECONDS", help="Queue the input only after this long.")
 @screening_options
 @timeout_option

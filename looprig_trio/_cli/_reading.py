@@ -5,6 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import click
 import trio
 
 from .. import Client, SessionStatus, connect
@@ -33,6 +34,11 @@ async def each_page(
     client: Client, visit: Callable[[list[SessionStatus]], Awaitable[None]], limit: int | None = None, **filters: Any
 ) -> bool:
     """Call `visit` with each page of the sessions that match, up to `limit` in all. Returns whether more match."""
+    # Other commands take --rig MODULE:RIG. Here that would find nothing, and look like good news.
+    if ":" in (rig := filters.get("rig") or "") and not await client.list_sessions(rig=rig, limit=1):
+        raise click.UsageError(
+            f"here --rig is a filter, and takes a rig's name, as looprig sessions shows; got {rig!r}"
+        )
     after: str | tuple[float, str] = ""
     room = sys.maxsize if limit is None else limit
     while page := await client.list_sessions(after=after, limit=min(PAGE, room + 1), **filters):

@@ -47,8 +47,9 @@ class Prospects:
     An owner has the last word. This is for when there is none to ask, and for saying so beforehand.
     """
 
-    def __init__(self, id: str) -> None:
-        self._id = id
+    def __init__(self, status: SessionStatus) -> None:
+        self._id, self._gated = status.id, {gate.call.id for gate in status.gates}
+        self._flags = " (its rig has hooks, so add --rig and --deps, or --unscreened)" * status.tool_hooks
         self._failures: dict[str, ev.TurnFailed] = {}
         self._calls: dict[str, str] = {}  # the call of each unknown step
         self._settled: dict[str, int] = {}  # where each step was last settled
@@ -58,7 +59,7 @@ class Prospects:
 
     @classmethod
     async def read(cls, client: Client, status: SessionStatus, trouble: Sequence[Trouble]) -> "Prospects":
-        prospects, first = cls(status.id), min((each.seq for each in trouble), default=status.last_seq + 1)
+        prospects, first = cls(status), min((each.seq for each in trouble), default=status.last_seq + 1)
         await each_event(client, status.id, first - 1, status.last_seq, prospects.note)
         return prospects
 
@@ -92,21 +93,22 @@ class Prospects:
         dismiss = command_line("dismiss", self._id, item.id)
         if item.kind is TroubleKind.HELD:
             give_up = command_line("interrupt", self._id)
-            return (
-                f"It goes on by itself under a rig that can run it. To give it up, deny its gate if any, or: {give_up}"
-            )
+            deny = ", deny its gate, or" if item.id in self._gated else ""
+            return f"It goes on by itself under a rig that can run it. To give it up{deny}: {give_up}"
         if item.kind is TroubleKind.UNKNOWN_OUTCOME:
             if item.is_step and not {item.turn_id, self._calls.get(item.id)} & self._over:
-                return f"Look into it, and settle it: {how_to_settle(self._id, item.id)}"
+                return f"Look into it, and settle it: {how_to_settle(self._id, item.id)}{self._flags}"
             return f"It is not run again. Find out whether it happened, put that right if need be, then: {dismiss}"
         if self._has_moved_on(item):
             return f"The conversation has moved on. Send the input again if it is still wanted, then: {dismiss}"
         if steps := self.unsettled(item):
             more = f". Do the same for {', '.join(steps[1:])}" if steps[1:] else ""
-            return f"Settle its unknown step before a retry: {how_to_settle(self._id, steps[0])}{more}"
+            return f"Settle its unknown step before a retry: {how_to_settle(self._id, steps[0])}{self._flags}{more}"
         return None
 
     def advice(self, item: Trouble) -> str:
+        if item.id in self._failures and self._failures[item.id].reason is TurnFailureReason.INVALID_INPUT:
+            return f"Send an input that fits, then: {command_line('dismiss', self._id, item.id)}"
         return self.obstacle(item) or f"Mend the cause, then: {command_line('retry', self._id, item.id)}"
 
     def _has_moved_on(self, item: Trouble) -> bool:

@@ -67,9 +67,10 @@ def _check_hooks(command: SessionCommand, row: SessionRow) -> None:
     if owner.tool_hooks and isinstance(command, Complete):
         hooks = "tool"
     if hooks and not getattr(command, "screened", False):
-        problem = f"session {row.id!r} has {hooks} hooks, which only a program with its rig can apply"
-        advice = "Pass rig= to connect (or --rig), or unscreened=True (or --unscreened) to store this as it is"
-        raise GuardError(f"{problem}. {advice}")
+        name = f", {row.summary.rig!r}," if row.summary.rig else ""
+        problem = f"session {row.id!r} has {hooks} hooks, which only a program with its rig{name} can apply"
+        advice = "Give connect that rig and its deps (--rig, --deps), or pass unscreened=True (--unscreened)"
+        raise GuardError(f"{problem}. {advice} to store this as it is")
 
 
 @protected
@@ -325,4 +326,4 @@ class Router:
             session = self.here(id)
             return session.env.deps if session else await Deps(code, id).get()
 
-        return Screener(id, code.rig, code.jobs, claim, get_deps, partial(self._values, id))
+        return Screener(id, code.rig, code.jobs, claim, get_deps, partial(self._values, id), self.sessions is None)

@@ -187,7 +187,8 @@ class Intake:
         )
         reasons = [why for _, why in job.result.unfit] if job.returned else ["its tools did not load in time"]
         if reasons and gate.id in self._state.gates:
-            advice = "It stays open: deny it, edit it, or approve it once a rig can run it"
+            way_out = "interrupt the turn" if is_step_id(gate.id) else "deny it, edit it"
+            advice = f"It stays open: {way_out}, or approve it once a rig can run it"
             raise GateError(GateErrorKind.ACTION_INVALID, gate.id, f"cannot be approved here: {reasons[0]}. {advice}")
 
     def _check_has_ended(self, id: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import attrs
 
 from .._base.kinds import ShutdownCleanupPhase as Phase
+from .._base.kinds import ToolStatus
 from .._base.text import parse_json
 from .._base.values import Values
 from .._jobs import hooks
@@ -42,7 +43,10 @@ def has_typed_text(answer: Answer) -> bool:
 
 @attrs.frozen
 class Screener:
-    """Runs the hooks for one session. `claim` gets a `Claim` to its owner, and returns the outcome."""
+    """Runs the hooks for one session. `claim` gets a `Claim` to its owner, and returns the outcome.
+
+    A program that `is_a_client` may lack what the hooks need, so their failure there must not use a result up.
+    """
 
     session_id: str
     rig: Rig
@@ -50,6 +54,7 @@ class Screener:
     claim: Callable[[Claim], Awaitable[dict[str, Any] | None]]
     get_deps: Callable[[], Awaitable[Any]]
     get_values: Callable[[], Awaitable[Mapping[str, str]]]
+    is_a_client: bool = False
 
     async def screened(self, command: Answer | Complete) -> Answer | Complete:
         """The command as the hooks leave it."""
@@ -96,10 +101,17 @@ class Screener:
         job = await self.jobs.run("tool", call.name, Phase.LOOP_DRAIN, through, None)
         if job.overran or job.error:
             failure = job.overran if isinstance(job.overran, GuardError) else GuardError("a hook failed")
-            return Complete(refused(ctx, failure), command.digest, screened=True)
-        if not job.returned:
+            result = refused(ctx, failure)
+        elif job.returned:
+            result = job.result
+        else:
             raise closing_error()
-        return Complete(job.result, command.digest, screened=True)
+        was_ok, is_ok = command.result.status is ToolStatus.OK, result.status is ToolStatus.OK
+        # For a step, an error says that it did not happen, and a retry would then run it again.
+        if was_ok != is_ok and (facts.get("settles") or (self.is_a_client and was_ok)):
+            why = "a hook would turn the error into a value" if is_ok else result.text
+            raise GuardError(f"nothing is stored, since the hooks did not let the result through as it was: {why}")
+        return Complete(result, command.digest, screened=True)
 
 
 def _values_in(value: Any) -> Iterator[str]:

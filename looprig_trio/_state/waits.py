@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from .. import event as ev
-from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, StepStatus, WaitKind
+from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, StepKind, StepStatus, WaitKind
 from .._base.step_ids import is_step_id
 from .._rig.limits import Limits
 from ..command import Answer, Complete
@@ -214,7 +214,8 @@ def put_off(state: State, command: PutOff, sent: Sent | None, limits: Limits) ->
 
 
 def _for_hooks(state: State, id: str) -> dict[str, Any]:
-    """The loop, the context and the call of a gate or a call, as JSON."""
+    """The loop, the context and the call of a gate or a call, as JSON, and whether a result for it `settles` a step."""
+    settles = False
     loop, turn_id, call = state.first_loop, None, None  # of a gate that a compaction has forgotten
     if (resolved := state.decided.get(id)) is not None:  # so that a repeated answer is screened as the first one was
         loop, turn_id, call = resolved.loop, resolved.turn_id, ToolCall("", resolved.arguments_json)
@@ -223,8 +224,9 @@ def _for_hooks(state: State, id: str) -> dict[str, Any]:
     elif is_step_id(id) and (durable := state.find_function(id)) is not None:  # as a result of its function's call
         loop, turn_id = state.loops[durable[0].loop_id].name, durable[0].id
         call = attrs.evolve(durable[1].request, id=id)
+        settles = id in durable[2].steps and durable[2].steps[id].kind is StepKind.STEP
     elif (found := state.find_call(id)) is not None:
         loop, turn_id, call = found[0].name, found[0].turn_id, found[1].request
     turn, call = state.turns.get(turn_id or ""), call or ToolCall("")
     fields = {"name": call.name, "arguments": call.arguments_json, "id": call.id, "provider_id": call.provider_id}
-    return {"loop": loop, "context_json": turn and turn.context_json, "call": fields}
+    return {"loop": loop, "context_json": turn and turn.context_json, "call": fields, "settles": settles}

@@ -281,3 +281,11 @@ def test_hooks_run_on_asyncio(spawn, looprig, converse, tmp_path, monkeypatch):
     done = spawn("send", "s", "on asyncio", *options).finish()
     assert (done.status, done.err, "waits in its inbox" in done.out) == (0, "", True)
     spawn("send", "nobody", "hi", *options).finish().complains("no session")
+
+
+async def test_a_module_as_the_filter_for_a_rig_is_no_all_clear(serving):
+    async with serving() as (runtime, cli):
+        await run(runtime, "a", "fail")
+        for command in "sessions", "retry":
+            done = await cli(command, "--rig", "cli.shop:rig")
+            assert (done.status, "takes a rig's name" in done.err) == (2, True)

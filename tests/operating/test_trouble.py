@@ -1,5 +1,7 @@
 """What a session's trouble lists, and how sessions are found."""
 
+from types import SimpleNamespace
+
 import pytest
 import trio
 
@@ -186,3 +188,55 @@ async def test_a_forks_tokens_count_against_its_budget_and_are_billed_once(memor
             await (await runtime.fork("fork", id="again")).ask("three")
         billed = [each.usage_by_model for each in await runtime.list_sessions()]
     assert billed == [{}, {"big": lr.Usage(60)}, {"big": lr.Usage(60)}]
+
+
+@pytest.mark.parametrize("sender", ["owner", "replica", "client"])
+@pytest.mark.parametrize("failure", [errors.GuardError("no"), TypeError()])
+async def test_a_hook_that_fails_cannot_turn_a_step_that_happened_into_one_that_did_not(
+    sender, failure, memory, autojump_clock
+):
+    charges, failures = [], [failure]
+
+    async def charge() -> str:
+        charges.append(1)
+        raise errors.OutcomeUnknownError("the bank hung up")
+
+    async def flow(input, ctx):
+        return await ctx.step("charge", charge)
+
+    async def around_tool(call, run, ctx):
+        result = await run()
+        if failures:
+            raise failures.pop()
+        return result
+
+    rig = lr.Rig(lr.Workflow("shop", flow), hooks=[SimpleNamespace(around_tool=around_tool)])
+    other = lr.connect(memory, rig=rig) if sender == "client" else lr.open_runtime(rig, store=memory)
+    async with lr.open_runtime(rig, store=memory) as owner, other as elsewhere:
+        ticket = await owner.ref("s").submit("go")
+        before, ref = await trouble(owner), (owner if sender == "owner" else elsewhere).ref("s")
+        step = (await ref.status()).trouble[0]
+        with pytest.raises(errors.GuardError, match="nothing is stored"):
+            await ref.complete(step.id, "receipt")
+        assert await trouble(owner) == before
+        await ref.complete(step.id, "receipt")
+        await ticket.retry()
+        assert ((await ticket.reply()).output, charges) == ("receipt", [1])
+
+
+async def test_a_hook_that_fails_in_a_client_does_not_use_up_a_deferred_result(memory, autojump_clock):
+    async def pay(amount: int):
+        return lr.Deferred()
+
+    async def around_tool(call, run, ctx):
+        return await run() if ctx.deps.upper() else None
+
+    rig = shop(lr.tool(pay), hooks=[SimpleNamespace(around_tool=around_tool)])
+    async with lr.open_runtime(rig, store=memory, deps=str) as runtime, lr.connect(memory, rig=rig) as with_no_deps:
+        ticket = await runtime.ref("s").submit("go")
+        await trio.sleep(1)
+        [wait] = (await runtime.status("s")).waits
+        with pytest.raises(errors.GuardError, match="AttributeError"):
+            await with_no_deps.ref("s").complete(wait.id, "paid")
+        await runtime.ref("s").complete(wait.id, "paid")
+        assert (await ticket.reply()).text == "ok: paid"

@@ -7,7 +7,7 @@ from typing import Any
 from ..._base.kinds import SessionErrorKind, StepKind, StepStatus
 from ..._base.step_ids import call_of
 from ..._base.text import parse_json, size_of
-from ..._rig.definitions import message_for
+from ..._rig.definitions import Workflow, message_for
 from ..._rig.stored import hint_of, json_of, shape_for, value_of
 from ..._state.commands import BeginStep
 from ..._state.sizes import too_large
@@ -35,7 +35,10 @@ async def step(
     end = await run.outcome(command, StepWork(call, shape, retries, timeout))
     if end.status is StepStatus.UNKNOWN:
         problem = f"the outcome of the step {name!r} is unknown: {end.error.removesuffix('.')}"
-        raise _about(end, OutcomeUnknownError(f"{problem}. Check, and settle it with complete({end.step_id!r}, ...)."))
+        # A tool's call has its result before anybody could settle the step.
+        can_settle = isinstance(run.site.definition, Workflow)
+        advice = f" Check, and settle it with complete({end.step_id!r}, ...)." if can_settle else ""
+        raise _about(end, OutcomeUnknownError(f"{problem}.{advice}"))
     try:
         return value_of(_value(end), shape)
     except ValueError as error:
