@@ -644,7 +644,10 @@ class FunctionWaiting(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class WorkHeld(TurnEvent):
-    """The owner's rig cannot carry a call or a workflow on, and leaves it as it is. `detail` says why."""
+    """The owner's rig cannot carry a call or a workflow on, and leaves it as it is. `detail` says why.
+
+    `call_id` is the turn's own id if the rig lacks its loop, and it has no call at stake.
+    """
 
     call_id: str
     detail: str

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..messages import Usage
-from ..models._callers import Source, SourcedUsage
+from ..models._callers import Source, SourcedUsage, source_of
 from ..protocols import ModelResponse
 
 _NOTHING = Usage()
@@ -14,6 +14,7 @@ class _Attempt(NamedTuple):
     asked: str  # the name of the model that the runtime asked, which may have that one inside it
     answer: str | None  # the name in the response, if there was one
     usage: Usage
+    source: Source | None
 
 
 class Tally:
@@ -29,31 +30,39 @@ class Tally:
     _key: str | int = ""
     _source: Source | None = None  # of `last`, if that is from a model inside the one that was asked
     _earlier: tuple[_Attempt, ...] = ()
+    _before_this = 0  # of those, the number from before the runtime last asked a model
 
     def begin(self, name: str, key: str | int) -> None:
         """Begin an attempt at the model with this `name`."""
-        if self.last is not _NOTHING or self.answer:
-            self._earlier += (self._latest(),)
-            self.spent += self.last
-        self.last, self.answer, self._name, self._key, self._source = _NOTHING, None, name, key, None
+        if self.last is not _NOTHING or self.answer or self._earlier:
+            self.begin_again()
+        self._name, self._key, self._source, self._before_this = name, key, None, len(self._earlier)
 
     def begin_again(self) -> None:
         """Begin another attempt inside the model that was asked."""
-        self.begin(self._name, self._key)
+        if self.last is not _NOTHING or self.answer:
+            self._earlier += (self._latest(),)
+            self.spent += self.last
+        self.last, self.answer, self._source = _NOTHING, None, None
 
     def note(self, usage: Usage) -> None:
         """Take the usage of the latest attempt so far."""
-        source = usage.source if isinstance(usage, SourcedUsage) else None
-        if source is not None and source is not self._source and self._source is not None and self._source.failed:
+        source = source_of(usage)
+        if source is not None and self._source not in (source, None):
             self.begin_again()  # a user's wrapper has gone on to another model, and has not said so
+            if any(each.source is source for each in self._earlier):  # or back to one that it asks side by side
+                self._earlier = tuple(each for each in self._earlier if each.source is not source)
+                self.spent = sum((each.usage for each in self._earlier), _NOTHING)
         self.last = usage.plain() if isinstance(usage, SourcedUsage) else usage
         self._source = source or self._source
 
     def answered(self, response: ModelResponse) -> None:
-        if self._source is not None and self._source.failed:
-            self.begin_again()
-        if response.usage.total_tokens:
-            self.note(response.usage)
+        inner = self._earlier and [each.usage for each in self._earlier[self._before_this :] if each.source]
+        if not (inner and response.usage == sum(inner, self.last)):  # a wrapper may give the sum of its models'
+            if self._source is not None and self._source.failed:
+                self.begin_again()
+            if response.usage.total_tokens:
+                self.note(response.usage)
         self.answer = response.model
 
     def split(self, model: str = "") -> tuple[str, Usage, tuple[tuple[str, Usage], ...]]:
@@ -62,11 +71,12 @@ class Tally:
             return self.answer, self.last, ()
         attempts, by_model, name = (*self._earlier, self._latest()), dict[str, Usage](), ""
         answers = {each.key: each.answer for each in attempts if each.answer}
-        for key, asked, answer, usage in attempts:
+        for key, asked, answer, usage, _ in attempts:
             name = answer or answers.get(key) or (key if isinstance(key, str) else asked)
             by_model[name] = by_model.get(name, _NOTHING) + usage
         usage = by_model.pop(model or name, _NOTHING)
         return model or name, usage, tuple(each for each in by_model.items() if each[1].total_tokens)
 
     def _latest(self) -> _Attempt:
-        return _Attempt(self._source.key if self._source else self._key, self._name, self.answer, self.last)
+        source = self._source
+        return _Attempt(source.key if source else self._key, self._name, self.answer, self.last, source)

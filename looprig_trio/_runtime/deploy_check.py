@@ -5,6 +5,7 @@ from functools import partial
 import attrs
 import trio
 
+from .._base.kinds import WaitKind
 from .._jobs.delegation import builtin_tools
 from .._jobs.fitness import why_unfit
 from .._journal.journals import Journals
@@ -12,7 +13,7 @@ from .._journal.reader import Reader
 from .._journal.replay import restore
 from .._rig.definitions import Loop, Rig
 from .._state.data import State
-from .._state.holds import at_stake
+from .._state.holds import at_stake, loop_is_gone, needs_its_loop
 from .._state.records import definition_of
 from .._state.trouble import id_when_held
 from ..errors import LooprigError, SessionNotFoundError, StoreError, find
@@ -94,6 +95,8 @@ async def _unfit(state: State, rig: Rig) -> list[tuple[str, str, bool]]:
     found, in_thread = [], partial(trio.to_thread.run_sync, abandon_on_cancel=True)
     for turn in state.running_turns():
         definition = definition_of(rig, state, state.loops[turn.loop_id])
+        if definition is None and needs_its_loop(state, turn):
+            found.append((turn.id, loop_is_gone(state.loops[turn.loop_id].name), True))
         loop = definition if isinstance(definition, Loop) and not turn.is_workflow else None
         sources = (*loop.tools, *builtin_tools(rig, loop)) if loop else ()
         tools = {each.name: each for each in sources if isinstance(each, Tool)}
@@ -103,4 +106,8 @@ async def _unfit(state: State, rig: Rig) -> list[tuple[str, str, bool]]:
                 found.append((id, f"only a toolset could have the tool {call.request.name!r}", False))
             elif (why := await why_unfit(state, turn, call, definition, tools, in_thread)) is not None:
                 found.append((id_when_held(state, turn, id), why, True))
+    for wait in state.waits.values():
+        waiter = state.loops[wait.loop_id]
+        if wait.kind is WaitKind.DELAYED_INPUT and waiter.has_run_a_workflow and not definition_of(rig, state, waiter):
+            found.append((wait.id, loop_is_gone(waiter.name), True))
     return found

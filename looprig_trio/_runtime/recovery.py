@@ -36,24 +36,23 @@ async def recover(sessions: Sessions, limit: int, *, wait_for_slow: bool = True)
             await _try_to_open(sessions, id, recovered)
         opening.remove(id)
 
-    failure = None
+    failure, has_passed_over = None, False
     while len(recovered) < limit:
         # The outer loop makes up for those that fail to open, or that somebody else takes first.
         async with trio.open_nursery() as nursery:
             try:
                 while (room := limit - len(recovered) - len(opening)) > 0:
-                    query = Query(after=after, limit=min(room, _PER_ROUND), due_by=journals.world.now(), rigs=rigs)
-                    if not (rows := await journals.bounded(journals.store.find_sessions(query))):
+                    size = _PER_ROUND if has_passed_over else min(room, _PER_ROUND)  # those may be many in a row
+                    query = Query(after=after, limit=size, due_by=journals.world.now(), rigs=rigs)
+                    if not (page := await journals.bounded(journals.store.find_sessions(query))):
                         limit = 0
                         break
-                    after = rows[-1].id
+                    rows = [row for row in page if await _is_for(sessions, row)]
+                    has_passed_over |= len(rows) < len(page)
+                    after, rows = rows[room - 1].id if len(rows) > room else page[-1].id, rows[:room]
                     # In an order of its own, so that it seldom tries the same one as another replica.
                     for row in journals.world.random.sample(rows, len(rows)):
-                        if (
-                            await _is_for(sessions, row)
-                            and row.id not in sessions.live
-                            and not sessions.latched.is_set()
-                        ):
+                        if row.id not in sessions.live and not sessions.latched.is_set():
                             await places.acquire()
                             opening.add(row.id)
                             nursery.start_soon(take, row.id)

@@ -51,6 +51,7 @@ from ..event import CommandApplied, DurableEvent, SessionStopped
 from ..protocols import SessionRow
 from .delivery import Delivery, Place, explain_doubt, is_neglected
 from .feeds import Chore, Feed
+from .passed_over import first_loop_of, is_adopted_by
 from .sessions import Sessions
 from .watcher import StoreWatcher
 
@@ -166,11 +167,19 @@ class Router:
         with_no_rig = Router(self.journals, self.checks, self.watcher)
         return await with_no_rig.send(id, as_given, until, unscreened=unscreened)
 
+    async def _check_rig(self, row: SessionRow) -> None:
+        """Raise `OtherRigError` unless a session is this rig's. One that has none yet goes to a runtime that asks."""
+        check_rig(self.rig, row)
+        if self.rig is not None and row.summary.rig is None and self.sessions is None:
+            first = await self.journals.ride_out(partial(first_loop_of, self.journals, row))
+            if first is not None and not is_adopted_by(self.rig, first):
+                raise OtherRigError(row.id, first)
+
     async def _refuse_unless_owned_elsewhere(self, id: str, refusal: LooprigError) -> None:
         """Refuse what is too large before any hook or new session. But another owner's limits may be larger."""
         with suppress(SessionNotFoundError):
             if not self.here(id):
-                check_rig(self.rig, row := await Reader(self.journals, id).row())
+                await self._check_rig(row := await Reader(self.journals, id).row())
                 if row.holder is not None:
                     return
         raise refusal
@@ -233,6 +242,8 @@ class Router:
         row, last = feed.row, feed.last
         if self.sessions is None or row is None or not self._is_ripe(row) or not feed.subscriptions:
             return
+        if row.summary.rig is None:  # only looking at a session from before format 3 must not make it this rig's
+            return
         was_shut_down = isinstance(last, SessionStopped) and last.reason is StopReason.SHUTDOWN
         if not was_shut_down and not (row.setback and row.setback.retry_at > self._now()):
             self.sessions.start(row.id, RESTORE)
@@ -271,7 +282,7 @@ class Router:
             command = await self._screener(id, self._code).screened(command)
         row = await (reader := Reader(self.journals, id)).row()
         if not delivery.in_doubt:
-            check_rig(self.rig, row)
+            await self._check_rig(row)
         limits: dict[str, Any] = dict(details_of(row).size_limits)  # refuses a session in a newer format
         if self.sessions is None and not unscreened:
             _check_hooks(command, row)
@@ -305,13 +316,13 @@ class Router:
         if (session := self.here(id)) is not None:
             return session.hub.values
         with suppress(SessionNotFoundError):
-            check_rig(self.rig, row := await self.journals.ride_out(partial(self.journals.row, id, entries=True)))
+            await self._check_rig(row := await self.journals.ride_out(partial(self.journals.row, id, entries=True)))
             return values_of(row)
         return {}
 
     def _screener(self, id: str, code: UserCode) -> Screener:
         async def claim(command: Claim) -> Any:
-            check_rig(code.rig, await (reader := Reader(self.journals, id)).row())
+            await self._check_rig(await (reader := Reader(self.journals, id)).row())
             sent = Sent(0, self._now())
             with suppress(NoOwnerError):
                 return (await self.send(id, command))[0]

@@ -44,7 +44,8 @@ class Sessions:
     async def open(self, id: str, opening: Opening, *, wait: bool = False, keeps_handle: bool = False) -> Session:
         supervisor = await self.supervisor(id, opening, wait=wait)
         assert supervisor.session is not None
-        supervisor.session.callers.has_handle |= keeps_handle
+        if keeps_handle:
+            supervisor.session.callers.has_handle, supervisor.session.callers.has_called = True, False
         if self.live.get(id) is not supervisor:  # it has stopped already
             return Session(supervisor)
         if id not in self._handles:

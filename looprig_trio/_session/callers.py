@@ -12,7 +12,7 @@ class Callers:
     """Counts the calls that are under way on a session: `with callers:` wraps each.
 
     `received` holds the failures that some caller has been given, which leaving the runtime does not raise again.
-    `has_handle` says that somebody has asked for a `Session`, and `has_called` that some call has ended.
+    `has_handle` says that somebody has asked for a `Session`, and `has_called` that some call has ended since.
     """
 
     has_handle = has_called = False

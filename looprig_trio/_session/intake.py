@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._actors.hub.hub import Hub
-from .._actors.loop.checking import check_calls
+from .._actors.loop.checking import TOO_SLOW, check_calls
 from .._actors.loop.step import load_tools
 from .._base.interrupts import protected
 from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, ToolStatus
@@ -185,7 +185,7 @@ class Intake:
         job = await self._until_closed(
             partial(env.jobs.run, "tools of loop", loop.name, Phase.LOOP_DRAIN, check, env.limits.prepare_timeout)
         )
-        reasons = [why for _, why in job.result.unfit] if job.returned else ["its tools did not load in time"]
+        reasons = [why for _, why in job.result.unfit] if job.returned else [TOO_SLOW]
         if reasons and gate.id in self._state.gates:
             way_out = "interrupt the turn" if is_step_id(gate.id) else "deny it, edit it"
             advice = f"It stays open: {way_out}, or approve it once a rig can run it"

@@ -7,6 +7,8 @@ from .data import Function, State, Turn
 
 def only_waits(turn: Turn) -> bool:
     """Whether the planner wants nothing for a turn until one of its waits ends."""
+    if turn.held:
+        return True
     if not turn.calls:  # a foreign loop's calls are its own, and only their gates are known
         return turn.open_waits > 0
     return (turn.blocked or not turn.line) and turn.running.keys() <= turn.waiting.keys()
@@ -32,7 +34,7 @@ def _waiting_for(state: State, turns: list[Turn]) -> tuple[str | None, float | N
     """The work that has gone on longest, or else the oldest wait. A parent only waits for its children."""
     work = []
     for turn in turns:
-        if not (turn.calls or turn.open_waits):
+        if not (turn.calls or turn.open_waits or turn.held):
             work.append((turn.since, model_of(state.loops[turn.loop_id])))
         for id, tool in turn.running.items():
             if id not in state.delegations and id not in turn.waiting:
@@ -41,10 +43,8 @@ def _waiting_for(state: State, turns: list[Turn]) -> tuple[str | None, float | N
                 break
     if work:
         return min(work)[::-1]
-    for id, held in state.held.items():
-        return f"a rig that can run {state.turns[held.turn_id].calls[id].request.name!r}", state.turns[
-            held.turn_id
-        ].since
+    for held in state.held.values():
+        return f"a rig that can run {state.name_of(held)!r}", state.turns[held.turn_id].since
     for wait in state.waits.values():
         if wait.kind is not WaitKind.CHILD and (wait.kind is not WaitKind.SCHEDULE or not turns):
             return wait.kind.replace("_", " ") + (f" {wait.name!r}" if wait.name else ""), wait.since

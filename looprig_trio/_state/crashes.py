@@ -24,6 +24,8 @@ def about_to_run(state: State, turn: Turn) -> tuple[str, ...]:
 
 def _user_code(state: State, turn: Turn, *, started: bool = False) -> list[tuple[str, str]]:
     """The model or the tools that the turn's step runs: each by its name, and by its name with its arguments."""
+    if turn.held:
+        return []
     if not turn.calls:
         return [(model_of(state.loops[turn.loop_id]),) * 2]
     return [

@@ -176,7 +176,7 @@ class Turn:
 
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
-    `note` enters the transcript after the results of the current step.
+    `note` enters the transcript after the results of the current step. It is `held` as a whole if its loop is gone.
     """
 
     id: str
@@ -205,6 +205,7 @@ class Turn:
     note: UserMessage | None = None
     is_workflow: bool = False
     set_aside: Call | None = None
+    held: bool = False
 
 
 @attrs.define
@@ -234,6 +235,7 @@ class LoopState:
     compacted: int = 0
     context_tokens: int = 0
     session_ref: str | None = None
+    has_run_a_workflow: bool = False
 
     def tags(self) -> LoopTags:
         return {"loop": self.name, "loop_id": self.id, "parent_call": self.parent_call}
@@ -353,6 +355,11 @@ class State:
             return None
         call = turn.calls.get(call_id, turn.set_aside)
         return (turn, call, call.function) if call and call.function and call.request.id == call_id else None
+
+    def name_of(self, held: ev.WorkHeld) -> str:
+        """The name of the tool or the loop that is held."""
+        call = self.turns[held.turn_id].calls.get(held.call_id)
+        return held.loop if call is None else call.request.name
 
     def root_of(self, input_id: str) -> Input:
         return self.inputs[self.inputs[input_id].root_id]

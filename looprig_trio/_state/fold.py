@@ -453,6 +453,8 @@ def _turn_ended(state: State, event: Ending) -> None:
     if turn.is_workflow:
         fold_steps.end_workflow(state, turn, loop, event)
     assert not turn.calls
+    if turn.held:
+        trouble.release(state, turn, turn.id)
     turn.end, turn.ends_at, loop.turn_id = event, loop.length, None
     if isinstance(event, ev.TurnInterrupted):
         state.last_interrupt = event.seq

@@ -16,6 +16,7 @@ _WAITS = {StepKind.SLEEP: WaitKind.SLEEP, StepKind.RECEIVE: WaitKind.DEFERRED_RE
 def _workflow_started(state: State, event: ev.WorkflowStarted) -> None:
     turn, id = state.turns[event.turn_id], event.call_id
     if not turn.calls:
+        state.loops[event.loop_id].has_run_a_workflow = True
         turn.is_workflow, turn.calls = True, {id: Call(ToolCall(event.loop, id=id), started=True, function=Function())}
     turn.running[id] = take_out(turn, id).request.name
 

@@ -6,6 +6,7 @@ is, and the session is let go for an owner with another rig.
 
 from .. import event as ev
 from .._base.kinds import Decision
+from .._base.step_ids import is_step_id
 from .commands import CallsChecked
 from .data import Call, Events, State, Turn
 
@@ -26,7 +27,25 @@ def _is_at_stake(state: State, id: str, call: Call) -> bool:
 
 
 def held_in(state: State, turn: Turn) -> list[str]:
-    return [id for id, held in state.held.items() if held.turn_id == turn.id]
+    """The ids of a turn's calls that are held."""
+    return [id for id, held in state.held.items() if held.turn_id == turn.id != id]
+
+
+def needs_its_loop(state: State, turn: Turn) -> bool:
+    """Whether a turn with no call at stake must outlast the loss of its loop: a function waits for it, or is it."""
+    is_awaited = is_step_id(turn.id) and turn.id in state.waits
+    return (is_awaited or state.loops[turn.loop_id].has_run_a_workflow) and not at_stake(state, turn)
+
+
+def loop_is_gone(name: str) -> str:
+    return f"the rig has no loop named {name!r}"
+
+
+def hold_whole(state: State, turn: Turn) -> Events:
+    """Hold a turn whose loop is gone, under its own id, unless this owner has."""
+    loop, held = state.loops[turn.loop_id], state.held.get(turn.id)
+    is_news = held is None or held.seq < state.fence
+    return [ev.WorkHeld(**loop.turn_tags(), call_id=turn.id, detail=loop_is_gone(loop.name))] if is_news else []
 
 
 def checked(state: State, turn: Turn, report: CallsChecked) -> Events:

@@ -25,7 +25,9 @@ def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Even
         return [*reports], None
     # Cancellation flows down. As a rule over the state, that holds across a crash too.
     if loop.parent_id is not None and (orphans := list(filter(state.is_orphaned, state.unfinished(loop)))):
-        return turns.interrupt(state, loop, orphans, facts, limits), None
+        *_, top = state.turn_and_above(state.delegations[orphans[0]].turn_id)
+        by_a_user = isinstance(top.end, ev.TurnInterrupted)  # and not by a race that it lost, or a parent's failure
+        return turns.interrupt(state, loop, orphans, facts, limits, by_a_user=by_a_user), None
     # No model reads a workflow's past, so it needs no summary, and one on a schedule would grow for ever.
     if turn is None and type(facts.definition) is Workflow and len(loop.transcript) >= _WORKFLOW_MESSAGES_KEPT:
         return [archive.compacted(state, loop, loop.length, loop.summary)], None
@@ -42,6 +44,10 @@ def _next_in_turn(
 ) -> tuple[Events, Sequence[tuple[JobKind, str]]]:
     if facts.unchecked and facts.crash is None:
         return [], [(JobKind.CHECK_CALLS, turn.id)]
+    if facts.definition is None and facts.crash is None and holds.needs_its_loop(state, turn):
+        return holds.release_settled(state, turn) + holds.hold_whole(state, turn), ()
+    if turn.held:
+        return [ev.WorkReleased(**loop.turn_tags(), call_id=turn.id)], ()
     if state.held and facts.crash is None and holds.held_in(state, turn):
         if released := holds.release_settled(state, turn):
             return released, ()

@@ -36,9 +36,10 @@ def id_when_held(state: State, turn: Turn, call_id: str) -> str:
 
 
 def release(state: State, turn: Turn, call_id: str) -> None:
-    """End the hold on a call, if it has one."""
-    if state.held.pop(call_id, None) is not None:
-        turn.blocked = False
+    """End the hold on a call, or with the turn's own id on all of the turn, if there is one."""
+    if (held := state.held.get(call_id)) is not None and held.turn_id == turn.id:
+        del state.held[call_id]
+        turn.blocked, turn.held = False, turn.held and call_id != turn.id
         remove(state, id_when_held(state, turn, call_id))
 
 
@@ -46,9 +47,10 @@ def release(state: State, turn: Turn, call_id: str) -> None:
 def _held(state: State, event: ev.WorkHeld) -> None:
     turn, earlier = state.turns[event.turn_id], state.held.get(event.call_id)
     state.held[event.call_id] = event
+    turn.held |= event.call_id == turn.id
     if earlier is None or earlier.detail != event.detail:  # each owner says it again, and it may have been dismissed
-        id, name = id_when_held(state, turn, event.call_id), turn.calls[event.call_id].request.name
-        add(state, event, TroubleKind.HELD, id, name, event.detail)
+        id = id_when_held(state, turn, event.call_id)
+        add(state, event, TroubleKind.HELD, id, state.name_of(event), event.detail)
 
 
 @folds

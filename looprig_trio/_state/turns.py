@@ -146,7 +146,9 @@ def fail(state: State, turn: Turn, reason: Failure, detail: str, **more: Any) ->
     return end(state, turn, ev.TurnFailed(**tags, reason=reason, detail=detail, **more))
 
 
-def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits) -> Events:
+def interrupt(
+    state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits, *, by_a_user: bool = True
+) -> Events:
     """Withdraw these inputs of a loop, or stop the turn that has them.
 
     A turn that is stopped takes with it the input that it has led to: from its tools, its children and their tools.
@@ -154,7 +156,8 @@ def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Fa
     named, turn, events = dict.fromkeys(input_ids), state.running_turn(loop), Events()
     reports = take_reports(state, loop, limits)
     if turn is not None and not named.keys().isdisjoint(turn.input_ids):
-        events += end(state, turn, ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply))
+        ending = ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply)
+        events += end(state, turn, ending, is_interrupt=by_a_user)
         ids = [*state.waits, *(id for busy in state.busy for id in state.loops[busy].queue)]
         for to_come in *reports, *(state.inputs[id].accepted for id in ids if id in state.inputs):
             cause = state.delegations.get(to_come.reports_on or "")
@@ -170,11 +173,10 @@ def interrupt(state: State, loop: LoopState, input_ids: Iterable[str], facts: Fa
     return events
 
 
-def end(state: State, turn: Turn, ending: Ending) -> Events:
+def end(state: State, turn: Turn, ending: Ending, *, is_interrupt: bool = False) -> Events:
     """Close the turn's gates, give each open call a truthful result, and only then end it."""
     tags = state.loops[turn.loop_id].turn_tags()
-    is_interrupt = isinstance(ending, ev.TurnInterrupted)
-    why = "the turn was interrupted." if is_interrupt else "the turn failed."
+    why = "the turn was interrupted." if isinstance(ending, ev.TurnInterrupted) else "the turn failed."
     events: Events = [
         ev.GateResolved(**tags, gate_id=gate.id)
         for gate in state.gates.values()

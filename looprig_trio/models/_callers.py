@@ -59,19 +59,24 @@ class Source:
 
     def mark(self, usage: Usage) -> Usage:
         """Mark `usage` as this attempt's, unless one further in has marked it."""
-        if isinstance(usage, SourcedUsage) or not usage.total_tokens:
+        if source_of(usage) is not None or not usage.total_tokens:
             return usage
-        return SourcedUsage(**attrs.asdict(usage), source=self)
+        marked = SourcedUsage(**attrs.asdict(usage))
+        object.__setattr__(marked, "source", self)
+        return marked
 
 
-@attrs.frozen(eq=False, repr=False)
+def source_of(usage: Usage) -> Source | None:
+    return getattr(usage, "source", None)
+
+
 class SourcedUsage(Usage):
     """A `Usage` that says where it is from, and to a user's wrapper is like any other.
 
     The source travels with the tokens, since under `lr.aio` they may reach the runtime after the next model has begun.
     """
 
-    source: Source = attrs.field(kw_only=True)
+    __slots__ = ("source",)  # no field, or `attrs.asdict` would show it
 
     def plain(self) -> Usage:
         return Usage(**{field.name: getattr(self, field.name) for field in attrs.fields(Usage)})

@@ -343,3 +343,68 @@ async def test_check_only_reads_and_says_what_it_cannot_know(old, new, memory, a
             await client.check("app:rig")
     assert await journal(memory) == before
     assert not any(isinstance(each, event.WorkHeld) for each in before)
+
+
+@pytest.mark.parametrize("end", ["rollback", "interrupt"])
+async def test_a_child_that_a_function_waits_for_outlasts_the_loss_of_its_loop(end, memory, autojump_clock):
+    async def think(_):
+        await trio.sleep(5)
+        return "advice"
+
+    async def flow(input, ctx):
+        return (await ctx.ask("advice", "clerk", "Well?")).text
+
+    def rig(child):
+        return lr.Rig(lr.Workflow("shop", flow, delegates=[child]), lr.Loop(child, model=Script(think)))
+
+    ticket = await leave_open(rig("clerk"), memory)
+    async with lr.open_runtime(rig("renamed"), store=memory, recover_every=1) as runtime:
+        assert await trouble(runtime) == [("held", "clerk")]
+        status, [found] = await runtime.status("s"), (await runtime.check(runtime.rig)).held
+        assert (status.holder, status.trouble[0].id, status.trouble[0].detail) == (None, found.id, found.detail)
+        if end == "interrupt":
+            await runtime.ref("s").interrupt()
+            assert (await trouble(runtime), (await runtime.status("s")).unfinished) == ([], False)
+            return
+    async with lr.open_runtime(rig("clerk"), store=memory) as runtime:
+        assert ((await runtime.ref("s").ticket(ticket).reply()).text, await trouble(runtime)) == ("advice", [])
+
+
+async def test_a_workflows_later_input_outlasts_the_loss_of_its_loop(memory, autojump_clock):
+    full = lr.Rig(*shop().loops, lr.Workflow("nightly", chat))
+    async with lr.open_runtime(full, store=memory) as runtime:
+        await runtime.ref("s").ask("now", loop="nightly")
+        ticket = await runtime.ref("s").submit("later", loop="nightly", delay=5)
+    async with lr.open_runtime(shop(), store=memory, recover_every=1) as runtime:
+        assert [each.id for each in (await runtime.check(runtime.rig)).held] == [ticket.id]
+        await trio.sleep(6)
+        assert await trouble(runtime) == [("held", "nightly")]
+    async with lr.open_runtime(full, store=memory) as runtime:
+        assert ((await runtime.ref("s").ticket(ticket.id).reply()).text, await trouble(runtime)) == ("chat", [])
+
+
+async def test_a_toolset_that_hangs_does_not_keep_the_session(old, memory, autojump_clock):
+    await leave_open(shop(old), memory)
+    async with lr.open_runtime(shop(SimpleNamespace(tools=lambda ctx: trio.sleep_forever())), store=memory) as runtime:
+        await runtime.session("s")
+        await trio.sleep(61)
+        assert (await trouble(runtime), (await runtime.status("s")).holder) == ([("held", "pay")], None)
+
+
+async def test_recovery_with_little_room_passes_over_held_sessions_a_page_at_a_time(old, new, autojump_clock):
+    class Counting(lr.MemoryStore):
+        searches = 0
+
+        async def find_sessions(self, query):
+            self.searches += 1
+            return await super().find_sessions(query)
+
+    store = Counting()
+    for id in range(30):
+        await leave_open(shop(old), store, id=str(id))
+    async with lr.open_runtime(shop(new), store=store, max_sessions=1) as runtime:
+        for id in range(30):
+            await runtime.session(str(id))
+            await trio.sleep(0.1)
+        await trio.sleep(6)
+        assert (await runtime.recover(), store.searches) == ([], 3)

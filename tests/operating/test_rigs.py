@@ -178,3 +178,24 @@ async def test_a_loops_description_is_shown_to_those_that_may_start_it_or_hand_o
         await runtime.ref("s").ask("hi")
     said = {tool.name: tool.description.partition("Knows ")[2] for tool in model.requests[0].tools}
     assert {name: text for name, text in said.items() if text} == {"start_agent": "clerk.", "hand_off": "billing."}
+
+
+async def test_watching_or_screening_does_not_give_an_old_session_to_a_stranger(tmp_path):
+    store, screened = loaded("v2.sql", tmp_path / "v2.db"), []
+    hooks = [SimpleNamespace(on_input=lambda message, ctx: screened.append(message) or message)]
+    stranger = lr.Rig(lr.Loop("stranger", model=Script()), hooks=hooks)
+    async with lr.open_runtime(stranger, store=store) as runtime, runtime.ref("story").subscribe():
+        await trio.sleep(0.5)
+        assert (await runtime.status("story")).rig is None
+    async with lr.connect(store, rig=stranger) as client:
+        with pytest.raises(errors.GuardError, match="input hooks"):
+            await client.ref("desk").submit("card 4111")
+    assert screened == []
+
+
+async def test_a_handle_that_has_just_been_given_is_not_parked_to_make_room(memory, autojump_clock):
+    async with lr.open_runtime(app("a", []), store=memory, max_sessions=1) as runtime:
+        await runtime.ref("s").ask("one")
+        session = await runtime.session("s")
+        await runtime.ref("other").ask("hi")
+        assert (await session.ask("two")).text == "a"

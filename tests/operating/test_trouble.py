@@ -1,12 +1,15 @@
 """What a session's trouble lists, and how sessions are found."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
+import attrs
 import pytest
 import trio
 
 import looprig_trio as lr
 from looprig_trio import errors
+from looprig_trio.models import Limited
 from looprig_trio.testing import FunctionModel
 from operating.kit import calling, leave_open, shop, trouble
 from support import Script, call, running
@@ -240,3 +243,50 @@ async def test_a_hook_that_fails_in_a_client_does_not_use_up_a_deferred_result(m
             await with_no_deps.ref("s").complete(wait.id, "paid")
         await runtime.ref("s").complete(wait.id, "paid")
         assert (await ticket.reply()).text == "ok: paid"
+
+
+@pytest.mark.parametrize("cause", ["race", "cancel"])
+async def test_a_child_that_is_cut_off_by_its_parents_own_timeout_leaves_trouble(cause, memory, autojump_clock):
+    async def flow(input, ctx):
+        with trio.move_on_after(5):
+            await ctx.ask("pay", "shop", "Pay.")
+
+    pay = lr.tool(name="pay")(trio.sleep_forever)
+    rig = lr.Rig(lr.Workflow("flow", flow, delegates=["shop"]), *shop(pay, calls=[call("pay")]).loops)
+    async with lr.open_runtime(rig, store=memory) as runtime:
+        ticket = await runtime.ref("s").submit("go")
+        await trio.sleep(1)
+        await (ticket.reply() if cause == "race" else ticket.cancel())
+        assert await trouble(runtime) == [("unknown_outcome", "pay")] * (cause == "race")
+
+
+@pytest.mark.parametrize("first", ["answers", "fails", "side by side"])
+@pytest.mark.parametrize("sums", [False, True])
+async def test_each_model_inside_a_wrapper_is_billed_once(first, sums, memory, autojump_clock):
+    def model(name, tokens):
+        async def respond(request, emit):
+            for so_far in tokens // 2, tokens:
+                await emit(lr.Usage(so_far))
+                await trio.sleep(1)
+            if (name, first) == ("cheap", "fails"):
+                raise errors.ModelError("down")
+            return lr.ModelResponse("hi", usage=lr.Usage(tokens), model=name)
+
+        return Limited(SimpleNamespace(name=name, respond=respond))
+
+    async def cascade(request, emit):
+        async def ask_cheap():
+            with suppress(errors.ModelError):
+                await cheap.respond(request, emit)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask_cheap)
+            await trio.sleep(0.5 if first == "side by side" else 5)
+            response = await dear.respond(request, emit)
+        assert lr.Usage(**attrs.asdict(response.usage)) == response.usage
+        return attrs.evolve(response, usage=lr.Usage(108)) if sums else response
+
+    cheap, dear = model("cheap", 100), model("dear", 8)
+    async with lr.open_runtime(lr.Rig(lr.Loop("a", model=SimpleNamespace(respond=cascade))), store=memory) as runtime:
+        await runtime.ref("s").ask("go")
+        assert (await runtime.status("s")).usage_by_model == {"cheap": lr.Usage(100), "dear": lr.Usage(8)}

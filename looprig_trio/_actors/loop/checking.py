@@ -19,6 +19,8 @@ from ...protocols import Tool
 from .jobs import ReportTo, TurnJob
 from .step import load_tools
 
+TOO_SLOW = "the tools of its loop did not load in time (Limits.prepare_timeout)"
+
 
 class Checked(NamedTuple):
     """The calls that are `unfit`, each with why, and the loop's `tools` if they could be had."""
@@ -51,13 +53,19 @@ async def _in_thread(ctx: CallScope, fn: Callable[[], str | None]) -> str | None
 
 class CheckJob(TurnJob[Checked]):
     def __init__(self, site: Site, report_to: ReportTo) -> None:
-        id, work = site.turn_id or "", partial(check_calls, site)
-        self.key = JobKind.CHECK_CALLS, id
-        super().__init__(site.env.jobs, "tools of loop", site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id)
+        id, work, timeout = site.turn_id or "", partial(check_calls, site), site.env.limits.prepare_timeout
+        self.key, self._site, jobs = (JobKind.CHECK_CALLS, id), site, site.env.jobs
+        super().__init__(
+            jobs, "tools of loop", site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id, timeout=timeout
+        )
 
     def report(self, facts: Facts) -> CallsChecked | None:
         if facts.ending or facts.stage is Stage.CLOSING:  # a failure may be of our own making
             return None
+        if self.overran:
+            calls = at_stake(self._site.state, self._site.state.turns[self.id]).values()
+            facts.unchecked, facts.tools = False, None
+            return CallsChecked(tuple((call.request, TOO_SLOW) for call in calls))
         if not self.returned:
             self.jobs.check(self)
             return None
