@@ -86,7 +86,7 @@ async def test_tasks_begin_in_order_and_their_outcomes_keep_theirs(count, memory
 
         async def act(number):
             begun.append(number)
-            await ctx.sleep(str(number), count - number)
+            await ctx.sleep(str(number), 10 * (count - number))
             ended.append(number)
 
         async with trio.open_nursery() as nursery:

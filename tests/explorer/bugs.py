@@ -366,7 +366,7 @@ BUGS = [
     Bug(
         "the end of a workflow's turn leaves its steps open",
         "looprig_trio/_state/turns.py",
-        "events += step_ends.close(state, call.function)",
+        "events += step_ends.close(state, call.function, interrupted=is_interrupt)",
         "pass",
         WORKFLOW,
         "a function leaves no step or wait open",

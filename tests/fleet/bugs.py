@@ -41,7 +41,7 @@ BUGS = [
     bug(
         "an answer waits for its session to open",
         "_runtime/router.py",
-        "isinstance(command, _Creating | Retry | Unschedule)",
+        "isinstance(command, _Creating | Retry | Dismiss | Unschedule)",
         "not isinstance(command, Stop)",
         "a command that came in time counts",
     ),

@@ -90,7 +90,11 @@ async def follow(runtime):
 
 async def restore(runtime):
     session = await runtime.session("story", create=False)
-    await session.wait_idle()
+    try:
+        await session.wait_idle()
+    except errors.SessionStoppedError:  # this rig lacks the tool that the story waits at
+        if session.shutdown_report.reason != "held":
+            raise
     await session.shutdown()
 
 
