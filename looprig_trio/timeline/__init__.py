@@ -26,8 +26,8 @@ def _read(*names: str) -> str:
     return "\n".join(files(__name__).joinpath(name).read_text("utf-8") for name in names)
 
 
-_HTML, _STYLE = Template(_read("page.html")), _read("page.css")
-_SCRIPT = _read("words.js", "chart.js", "panels.js", "controls.js")
+_HTML, _STYLE = Template(_read("page.html")), _read("palette.css", "page.css")
+_SCRIPT = _read("text.js", "words.js", "chart.js", "panels.js", "controls.js", "growing.js")
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 
 CONTENT_SECURITY_POLICY = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{_SCRIPT_HASH}'"

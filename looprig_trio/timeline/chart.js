@@ -51,20 +51,23 @@ function zoomTo(start, end) {
 
 // Drawing
 
-const bars = [];
-let height = 0;
-for (const row of data.rows) {
-  row.top = height;
-  height += ROW_PADDING;
-  row.tracks = row.tracks.map((track) => track.map((id) => data.bars[id]));
-  for (const track of row.tracks) {
-    for (const bar of track) bars.push(Object.assign(bar, { row, top: height, entries: [] }));
-    height += track[0].kind === "turn" ? TURN_TRACK : TRACK;
+let bars;
+function placeBars() {
+  bars = [];
+  let height = 0;
+  for (const row of data.rows) {
+    row.top = height;
+    height += ROW_PADDING;
+    row.tracks = row.tracks.map((track) => track.map((id) => data.bars[id]));
+    for (const track of row.tracks) {
+      for (const bar of track) bars.push(Object.assign(bar, { row, top: height, entries: [] }));
+      height += track[0].kind === "turn" ? TURN_TRACK : TRACK;
+    }
+    row.bottom = height = Math.max(height + ROW_PADDING - 3, row.top + (row.task ? 44 : 32));
   }
-  row.bottom = height = Math.max(height + ROW_PADDING - 3, row.top + (row.task ? 44 : 32));
+  bars.sort((a, b) => a.start - b.start || a.events[0][0] - b.events[0][0]);
+  for (const id of ["plot", "names"]) byId(id).style.height = `${height}px`;
 }
-bars.sort((a, b) => a.start - b.start || a.events[0][0] - b.events[0][0]);
-for (const id of ["plot", "names"]) byId(id).style.height = `${height}px`;
 
 let frame = 0;
 function redraw() {

@@ -75,6 +75,8 @@ scroller.addEventListener("scroll", redraw);
 addEventListener("resize", unshareScreen);
 new ResizeObserver(redraw).observe(scroller);
 
+placeBars();
+placeEntries();
 summarise();
 showTranscript();
 refold();

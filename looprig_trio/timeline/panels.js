@@ -1,12 +1,16 @@
 // Around the chart: the totals, the details, the transcript and the teardown.
 
-for (const entry of data.transcript) {
-  entry.bar = data.bars[entry.bar];
-  entry.bar.entries.push(entry);
-}
-const loops = data.rows.filter((row) => row.kind === "loop");
 const LINKS_SHOWN = 200, ENTRIES_IN_A_PART = 100, MARKS_IN_A_TEXT = 200;
-const spansDays = new Set(data.transcript.map((entry) => dayOf(entry.at))).size > 1;
+let loops, spansDays;
+
+function placeEntries() {
+  for (const entry of data.transcript) {
+    entry.bar = data.bars[entry.bar];
+    entry.bar.entries.push(entry);
+  }
+  loops = data.rows.filter((row) => row.kind === "loop");
+  spansDays = new Set(data.transcript.map((entry) => dayOf(entry.at))).size > 1;
+}
 
 function select(bar) {
   unmark();
@@ -137,24 +141,35 @@ function linkTerm(name, text, action, after = "") {
 // A bar that says nothing itself, such as a hustle's, is found by the bar that it is linked to.
 const entryNear = (bar) => bar.entries[0] ?? data.bars[bar.links[0]?.[1]]?.entries[0];
 
-function showTranscript() {
+function showTranscript({ reuse } = {}) {
   const loop = loops[byId("whose").selectedIndex]; // none for the last choice, which is all of them
   for (const entry of data.transcript) {
     const { row } = entry.bar;
-    entry.node = !loop || row === loop || row.kind === "session" ? paragraph(entry, loop ? "" : `${row.name} · `) : null;
+    const isShown = !loop || row === loop || row.kind === "session";
+    entry.node = isShown ? (reuse && entry.node) || paragraph(entry, loop ? "" : `${row.name} · `) : null;
   }
   // The browser lays out only those parts of a long transcript that are in view.
   const nodes = data.transcript.filter((entry) => entry.node).flatMap(afterItsDay), parts = [];
   for (let start = 0; start < nodes.length; start += ENTRIES_IN_A_PART) {
-    parts.push(element("div", nodes.length > ENTRIES_IN_A_PART ? "part" : ""));
-    parts.at(-1).append(...nodes.slice(start, start + ENTRIES_IN_A_PART));
+    const part = byId("transcript").children[parts.length] ?? element("div");
+    part.className = nodes.length > ENTRIES_IN_A_PART ? "part" : "";
+    adopt(part, nodes.slice(start, start + ENTRIES_IN_A_PART));
+    parts.push(part);
   }
-  byId("transcript").replaceChildren(...parts);
+  adopt(byId("transcript"), parts);
+}
+
+// As `replaceChildren`, but the first nodes, if they are there already, keep their focus, selection and scrolling.
+function adopt(parent, nodes) {
+  let same = 0;
+  while (same < nodes.length && parent.children[same] === nodes[same]) same++;
+  while (parent.children.length > same) parent.lastChild.remove();
+  parent.append(...nodes.slice(same));
 }
 
 function afterItsDay(entry, index, shown) {
   const isSameDay = index > 0 && dayOf(shown[index - 1].at) === dayOf(entry.at);
-  return isSameDay ? [entry.node] : [element("p", "day", `${dayOf(entry.at)} UTC`), entry.node];
+  return isSameDay ? [entry.node] : [(entry.day ??= element("p", "day", `${dayOf(entry.at)} UTC`)), entry.node];
 }
 
 function paragraph(entry, prefix) {
@@ -237,6 +252,14 @@ function failures(test, one, many) {
   return pair;
 }
 
+// The option that is chosen stays so, though others come before it.
+function offer(menu, names) {
+  const old = new Map([...menu.options].map((option) => [option.textContent, option])), chosen = menu.selectedOptions[0];
+  const take = (name) => { const option = old.get(name); old.delete(name); return option; };
+  adopt(menu, names.map((name) => take(visible(name)) ?? element("option", "", name)));
+  if (chosen?.isConnected) chosen.selected = true;
+}
+
 function summarise() {
   const tally = (count, noun) => term(count === 1 ? noun : `${noun}s`, number(count));
   const distinct = (fact, among) => new Set(among.map((bar) => bar.facts[fact]).filter(Boolean)).size;
@@ -246,7 +269,7 @@ function summarise() {
   document.title = visible(`${data.id} · looprig timeline`);
   byId("title").textContent = visible(data.id);
   byId("subtitle").textContent = visible(`${data.headline} · ${number(data.events)} events from ${utc(data.origin)}${source}${inherited}`);
-  byId("totals").append(
+  byId("totals").replaceChildren(
     term("elapsed", duration(data.last)),
     tally(distinct("Input", ofKind("turn")), "turn"),
     tally(ofKind("model").length, "model call"),
@@ -264,14 +287,13 @@ function summarise() {
   // Room for the longest count, so that none pushes the buttons about.
   byId("matches").style.width = `${2 * number(bars.length).length + 3}ch`;
   const names = loops.map((row) => (row.task ? `${row.name}: ${row.task.slice(0, 60)}` : row.name));
-  for (const name of [...names, "every loop"]) byId("whose").append(element("option", "", name));
+  offer(byId("whose"), [...names, "every loop"]);
   byId("whose").hidden = loops.length < 2;
 
   const stops = data.teardowns.map((each) => data.bars[each.bar]), wedged = stops.findLastIndex((bar) => bar.bad);
   byId("stops").hidden = byId("key").hidden = !stops.length;
-  for (const bar of stops) {
-    byId("stops").append(element("option", "", `${bar.status}, at ${elapsed(bar.start, 0.1)}: ${bar.facts.Reason}`));
-  }
-  if (stops.length) showTeardown(wedged < 0 ? stops.length - 1 : wedged);
-  else byId("waterfall").append(element("p", "hint", "The journal holds no teardown of this session."));
+  const chosen = byId("stops").length === stops.length && byId("stops").selectedIndex;
+  offer(byId("stops"), stops.map((bar) => `${bar.status}, at ${elapsed(bar.start, 0.1)}: ${bar.facts.Reason}`));
+  if (stops.length) showTeardown(chosen !== false ? chosen : wedged < 0 ? stops.length - 1 : wedged);
+  else byId("waterfall").replaceChildren(element("p", "hint", "The journal holds no teardown of this session."));
 }

@@ -1,37 +1,11 @@
-// The page's data, and how it is put into words. All four scripts are joined into one module.
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
+// The page's data, and how it is put into words. All the scripts are joined into one module.
+let data = JSON.parse(byId("data").textContent);
 const KINDS = {
   wait: "waiting call", model: "model call", tool: "tool call", life: "process", mark: "event", queued: "waiting input",
   durable: "durable call",
 };
 const NAMED_WAITS = ["sleep", "receive", "ask"];
 
-// What would hide or reorder the text around it is shown as an escape. Joiners stay: scripts and emoji need them.
-const UNSEEN = /[^\P{Cc}\n\t]|[\p{Bidi_Control}\p{Cs}\u200b\u2028\u2029\u2060\ufeff\u{e0000}-\u{e007f}]/gu;
-const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-const visible = (text) => text.replaceAll("\r\n", "\n").replace(UNSEEN, escaped);
-
-function element(tag, className = "", text = "", box = {}) {
-  const made = Object.assign(document.createElement(tag), { className, textContent: visible(text) });
-  for (const [side, pixels] of Object.entries(box)) made.style[side] = `${pixels}px`;
-  return made;
-}
-
-function term(name, value, className) {
-  const pair = element("div", className);
-  pair.append(element("dt", "", name), element("dd", "", value));
-  return pair;
-}
-
-function button(className, text, action) {
-  const made = element("button", className, text);
-  made.addEventListener("click", action);
-  return made;
-}
-
-const number = (value) => value.toLocaleString("en");
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
 const utc = (at) => `${new Date(at * 1000).toISOString().replace("T", " ").slice(0, -1)} UTC`;
 
 const dayOf = (at) => utc(at).slice(0, 10);

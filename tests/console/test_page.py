@@ -210,11 +210,39 @@ def test_a_session_with_hostile_text_on_a_phone(visit, server, owner):
 
     owner.tell(id, "submit", "hang")
     poll(page)
-    expect(page.locator("#facts")).to_contain_text("running")
+    expect(page.locator("#facts")).to_contain_text("tool 'hang'")
     press(page, "Stop")
+    expect(page.locator("#stop")).to_have_text("Stop for good?")
     page.keyboard.press("Enter")
     expect(page.locator("#stopped")).to_have_text("Stopped.")
     assert not owner.tell(id, "status").unfinished
+
+
+def test_the_timeline_grows_and_keeps_the_readers_place(visit, server, owner):
+    for number in range(12):
+        owner.tell("grow/1", "ask", f"hello {number}")
+    page = visit(f"{server.link}&view=session&id=grow/1", viewport={"width": 1400, "height": 900})
+    frame = page.frame_locator("iframe")
+    transcript, last = frame.locator("#transcript"), frame.locator(".entry").last
+    expect(last).to_be_in_viewport()
+    owner.tell("grow/1", "ask", "followed")
+    poll(page)
+    expect(last).to_contain_text("got followed")
+    expect(last).to_be_in_viewport()
+
+    frame.locator("#find").fill("hello 2")
+    page.keyboard.press("Enter")
+    (time := frame.locator(".entry.selected button").first).focus()
+    place, heading = transcript.evaluate("node => node.scrollTop"), frame.locator("#details h2").text_content()
+    owner.tell("grow/1", "submit", "kettle", loop="order")
+    owner.tell("grow/1", "ask", "not followed")
+    poll(page)
+    expect(transcript).to_contain_text("got not followed")
+    expect(frame.locator("#whose option")).to_have_text(["desk", "order", "every loop"])
+    expect(time).to_be_focused()
+    expect(frame.locator("#find")).to_have_value("hello 2")
+    expect(frame.locator("#details h2")).to_have_text(heading)
+    assert transcript.evaluate("node => node.scrollTop") == place
 
 
 def test_hooks_and_no_owner(visit, server, place):

@@ -22,12 +22,13 @@ def _hash(text: str) -> str:
 
 
 _HERE, _TIMELINE = __name__.rpartition(".")[0], timeline.__name__
-_STYLE = _read(_TIMELINE, "page.css").partition("}")[0] + "}" + _read(_HERE, "console.css")
-_SCRIPT = _read(_TIMELINE, "words.js") + _read(_HERE, "server.js", "exact.js", "cards.js", "sessions.js", "views.js")
+_STYLE = _read(_TIMELINE, "palette.css") + _read(_HERE, "console.css")
+_SCRIPT = _read(_TIMELINE, "text.js") + _read(_HERE, "server.js", "exact.js", "cards.js", "sessions.js", "views.js")
 _HTML = Template(_read(_HERE, "console.html")).substitute(style=_STYLE, script=_SCRIPT)
 # The timeline's frame inherits the policy, so that has its style and script too.
+_FRAMED_STYLE = _read(_TIMELINE, "palette.css", "page.css")
 _POLICY = (
-    f"default-src 'none'; connect-src 'self'; style-src {_hash(_STYLE)} {_hash(_read(_TIMELINE, 'page.css'))}; "
+    f"default-src 'none'; connect-src 'self'; style-src {_hash(_STYLE)} {_hash(_FRAMED_STYLE)}; "
     f"script-src {_hash(_SCRIPT)} {timeline.CONTENT_SECURITY_POLICY.split()[-1]}; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
