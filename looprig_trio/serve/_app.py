@@ -86,7 +86,7 @@ def create_app(
     - `max_body`: bytes in a request's body. By default, twice `Limits.input_bytes` and 4 KiB.
     - `cors_origins`: origins such as `https://app.example.com`, whose pages may call the app.
     - `token_secret`: signs read tokens, and is the same on every server. By default, that of `bearer_token`.
-    - `console`: whether `/console` has the operator's page, which lists each session whose status `authorize` allows.
+    - `console`: whether `/console` has the operator's page, which shows only what `authorize` allows.
 
     Raises `DefinitionError` for a bad option, and `SessionError` if the runtime is closing.
     """

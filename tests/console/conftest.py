@@ -117,3 +117,16 @@ def visit(browser):
     with ExitStack() as stack:
         yield visit
     assert complaints == []
+
+
+def press(within, name):
+    """Click a button once it takes clicks, and the screen shows where it is.
+
+    Playwright would retry with a scroll before each try, and Chromium gives a click that comes in the same instant as a
+    scroll to what was there before, which may be the timeline's frame.
+    """
+    button = within.get_by_role("button", name=name, exact=True)
+    expect(button).not_to_have_css("pointer-events", "none")
+    button.scroll_into_view_if_needed()
+    button.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    button.click()

@@ -68,7 +68,7 @@ async def authorize(request):
     tenant, _, role = request.cookies.get("user", "").partition(".")
     if request.headers.get("authorization") == "Bearer staff":
         return True
-    is_own = bool(tenant) and request.url.path.startswith(f"/agent/sessions/{tenant}/")
+    is_own = bool(tenant) and request.url.path.startswith((f"/agent/sessions/{tenant}/", "/agent/console/sessions"))
     return is_own and (request.method == "GET" or role != "auditor")
 
 

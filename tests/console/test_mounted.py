@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 from console import shop
-from console.conftest import Owner, served
+from console.conftest import Owner, press, served
 
 
 def test_tenants_see_and_do_only_what_they_may(tmp_path, visit):
@@ -13,13 +13,13 @@ def test_tenants_see_and_do_only_what_they_may(tmp_path, visit):
     with served(tmp_path, "-m", "uvicorn", "console.shop:app", "--port", "0") as server:
         url = f"{server.link}/agent/console"
         page = visit(url)
-        expect(page.locator("#note")).to_have_text("Refused: there is no session that you may see.")
+        expect(page.locator("#note")).to_contain_text("Refused")
         page.goto(f"{url}#token=staff")
         expect(page.locator("#rows .id")).to_have_count(2)
         assert "staff" not in page.url + server.output + server.log
 
         page = visit(f"{url}#view=waiting", cookie="acme.auditor")
-        page.get_by_role("button", name="Approve").click()
+        press(page, "Approve")
         expect(page.locator("article output")).to_contain_text("Refused: you are not allowed to do this")
         page.goto(f"{url}#view=session&id=globex/1")
         expect(page.locator("#note")).to_contain_text("Refused")
@@ -30,7 +30,7 @@ def test_tenants_see_and_do_only_what_they_may(tmp_path, visit):
         expect(page.locator("#rows .id")).to_have_text(["acme/1"])
         page.click("#rows .id")
         expect(page.frame_locator("iframe").locator("#transcript")).to_contain_text("refund")
-        page.get_by_role("button", name="Approve").click()
+        press(page, "Approve")
         expect(page.locator("article output")).to_have_text("Approved.")
 
         server.terminate()

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 import looprig_trio as lr
 from console import shop
-from console.conftest import Owner, console
+from console.conftest import Owner, console, press
 
 HOSTILE = '<img src=x onerror="window.hacked=1"></script>'
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True}
@@ -28,10 +28,6 @@ def owner(place):
 def server(place, owner):
     with console(place) as server:
         yield server
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
 
 
 def poll(page):

@@ -26,7 +26,8 @@ LOAD_SECONDS = 90
 TO_FINISH_SECONDS = 300
 """Everything ends within this time of the last fault. The longest queue of the slowest turns takes most of it.
 
-Durable functions are slower, and get twice that.
+Durable functions are slower, and get twice that. So does a changed rig: an approval that hooks have claimed a gate for,
+and that is then refused, keeps the gate open for 195 s.
 """
 
 _QUIET_SECONDS = 20
@@ -172,7 +173,7 @@ class Fleet:
         for is_changed in (False, True) if self.options.changes_rig else ():  # so that all that is held can go on
             self.start(has_rig=True, is_changed=is_changed)
         calm.set()
-        with trio.move_on_after(TO_FINISH_SECONDS * (2 if self.options.durable else 1)):
+        with trio.move_on_after(TO_FINISH_SECONDS * (2 if self.options.durable or self.options.changes_rig else 1)):
             await done.wait()
             return []
         call = next(call for call in self.notes.calls if call.ended == math.inf or call is self.notes.calls[-1])

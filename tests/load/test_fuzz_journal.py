@@ -93,7 +93,7 @@ async def restore(runtime):
     try:
         await session.wait_idle()
     except errors.SessionStoppedError:  # this rig lacks the tool that the story waits at
-        if session.shutdown_report.reason != "held":
+        if not any(each.kind == "held" for each in (await runtime.status("story")).trouble):
             raise
     await session.shutdown()
 

@@ -83,7 +83,7 @@ async def test_a_tenants_pages_are_whole_and_bounded_and_name_nobody_else(monkey
 
     def authorize(request):
         asked.append(request.url.path)
-        return request.url.path.startswith("/sessions/acme/")
+        return request.url.path.startswith(("/sessions/acme/", "/console/sessions"))
 
     async with serving(authorize=authorize) as client:
         await create(client, "acme/1", *(f"globex/{n}" for n in range(9)), "acme/2", "acme/3", "acme/4", "globex/9")
@@ -93,14 +93,22 @@ async def test_a_tenants_pages_are_whole_and_bounded_and_name_nobody_else(monkey
         asked.clear()
         first = await client.get("/console/sessions")
         assert "globex" not in first.text
-        assert len(asked) == 4 + 2
+        assert len(asked) == 4 + 3
         assert await pages(client, "/console/sessions", prefix="glob") == [[]]
         assert problem(await client.get("/console/session?id=globex/1")) == (401, "unauthorized")
 
 
-async def test_ids_that_are_secrets_are_not_listed():
-    async with serving(authorize=lambda request: "id" in request.path_params) as client:
-        await create(client, "unguessable")
+@pytest.mark.parametrize(
+    "authorize",
+    [
+        lambda request: "id" in request.path_params,
+        lambda request: request.path_params.get("id", "").startswith("chat-"),
+        lambda request: request.url.path != "/sessions",
+    ],
+)
+async def test_ids_that_are_secrets_are_not_listed(authorize):
+    async with serving(authorize=authorize) as client:
+        await create(client, "chat-unguessable")
         assert problem(await client.get("/console/sessions")) == (401, "unauthorized")
     async with serving(console=False) as client:
         assert problem(await client.get("/console")) == (404, "not_found")
@@ -109,9 +117,9 @@ async def test_ids_that_are_secrets_are_not_listed():
 @pytest.mark.parametrize(
     ("status", "headers", "page", "list"),
     [
-        (403, {}, 200, 200),
-        (303, {"Location": "/login"}, 303, 200),
-        (401, {"WWW-Authenticate": "Basic"}, 401, 200),
+        (403, {}, 200, 403),
+        (303, {"Location": "/login"}, 303, 303),
+        (401, {"WWW-Authenticate": "Basic"}, 401, 401),
         (503, {}, 503, 503),
     ],
 )

@@ -58,6 +58,7 @@ async def fill(where):
             session = await runtime.session(id)
             await session.submit(text)
             await until(runtime, id, lambda status, gates=gates: len(status.gates) == gates)
+        await until(runtime, id, lambda _: len(session.gates()) == GATES)  # the store has them before the handle does
         await session.answer(session.gates()[3].id, "deny")
         if not hasattr(lr, "Deferred"):
             return

@@ -38,11 +38,12 @@ async def refusal_of(check: Awaitable[None]) -> Problem | None:
 async def visible_page(service: ClientService, request: Request) -> Page:
     access = service.access
     refusal = await refusal_of(access.check_at(request, "GET", "/sessions"))
-    if refusal and access.is_all_or_nothing:
-        raise refusal
-    # Whoever may read any session whose id they know, and may not list them, must not learn the ids here.
-    if refusal and not await refusal_of(access.check_as(request, "GET", secrets.token_hex(12), "status")):
-        raise refusal
+    if refusal:
+        # In some apps, knowing an id is what lets somebody in. So whoever may not list sessions needs leave to search
+        # here, and does not get it by a rule that lets them read any id at all.
+        await access.check(request)
+        if not await refusal_of(access.check_as(request, "GET", secrets.token_hex(12), "status")):
+            raise refusal
     query = query_of(request, "updated")
     page = await _search(service, request, query, limit_of(request))
     if page.sessions or not refusal:
