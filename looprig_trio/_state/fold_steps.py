@@ -33,6 +33,9 @@ def end_workflow(state: State, turn: Turn, loop: LoopState, end: Ending) -> None
     for id in end.step_ids if isinstance(end, ev.TurnFailed) else ():
         if call.function and (given := call.function.steps[id].end) and given.status is StepStatus.OK:
             state.completions.pop(id, None)  # it was settled with a value that does not fit
+            if given.digest is not None and given.kind is StepKind.STEP:
+                problem = "it was settled with a value that does not fit its type, and has to be settled again"
+                trouble.add(state, end, TroubleKind.UNKNOWN_OUTCOME, id, given.name, problem)
 
 
 def take_up_again(turn: Turn) -> None:

@@ -287,7 +287,9 @@ function summarise() {
   // Room for the longest count, so that none pushes the buttons about.
   byId("matches").style.width = `${2 * number(bars.length).length + 3}ch`;
   const names = loops.map((row) => (row.task ? `${row.name}: ${row.task.slice(0, 60)}` : row.name));
+  const isFirstTime = !byId("whose").length;
   offer(byId("whose"), [...names, "every loop"]);
+  if (isFirstTime) byId("whose").selectedIndex = Math.max(loops.findIndex((row) => data.transcript.some((entry) => entry.bar.row === row)), 0);
   byId("whose").hidden = loops.length < 2;
 
   const stops = data.teardowns.map((each) => data.bars[each.bar]), wedged = stops.findLastIndex((bar) => bar.bad);

@@ -26,6 +26,9 @@ def test_tenants_see_and_do_only_what_they_may(tmp_path, visit):
 
         page = visit(f"{url}#view=trouble", cookie="acme")
         expect(page.locator("#note")).to_have_text("There is no trouble.")
+        page.goto(f"{url}#state=running")
+        expect(page.locator("#note")).to_have_text("There are no sessions with these filters.")
+        page.goto(f"{url}#view=trouble")
         page.click("#to-sessions")
         expect(page.locator("#rows .id")).to_have_text(["acme/1"])
         page.click("#rows .id")

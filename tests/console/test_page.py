@@ -282,3 +282,35 @@ def test_only_this_machine_and_this_page_are_answered(visit, server):
     policy = api.get(f"{url}/console").headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
     assert "unsafe" not in policy
+
+
+def test_right_to_left_words_leave_the_numbers_in_their_order(visit, server, owner):
+    owner.gate("rtl/1", 'refund {"order": 1, "note": ["\u05e9\u05dc\u05d5\u05dd 500 - 20"]}')
+    page = visit(f"{server.link}&view=waiting&prefix=rtl/")
+    lefts = page.locator(".exact").evaluate("""(block) => ["500", "20"].map((digits) => {
+      const [nodes, range] = [document.createTreeWalker(block, NodeFilter.SHOW_TEXT), document.createRange()];
+      while (!nodes.nextNode().data.includes(digits));
+      const at = nodes.currentNode.data.indexOf(digits);
+      range.setStart(nodes.currentNode, at);
+      range.setEnd(nodes.currentNode, at + 1);
+      return range.getBoundingClientRect().left;
+    })""")
+    assert lefts[0] < lefts[1]
+
+
+def test_a_command_from_the_inbox_that_is_refused_says_why(visit, server, owner):
+    owner.gate("refused/1")
+    owner.tell("refused/1", "shutdown")
+    page = visit(f"{server.link}&view=waiting&prefix=refused/")
+    press(page, "Edit…")
+    page.locator("textarea").fill('{"order": "lots"}')
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("article output")).to_contain_text("waits in its inbox")
+    owner.run(owner.runtime.session, "refused/1")
+    expect(page.locator("article output")).to_contain_text(re.compile("It refused: .*cannot take those arguments"))
+
+
+def test_the_transcript_opens_on_a_loop_that_has_something_to_read(visit, server, owner):
+    owner.tell("unused/1", "submit", "one kettle", loop="order")
+    page = visit(f"{server.link}&view=session&id=unused/1")
+    expect(page.frame_locator("iframe").locator("#transcript")).to_contain_text("one kettle")

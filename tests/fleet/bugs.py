@@ -174,6 +174,7 @@ BUGS = [
         "    return call.gate_id is not None and call.result",
         "    return False and call.gate_id is not None and call.result",
         "a deploy damages nothing",
+        first_seed=67,
     ),
     bug(
         "deploys: a durable function that has begun is not held",
@@ -181,6 +182,7 @@ BUGS = [
         "    if call.function is not None:\n        return True",
         "    if call.function is not None:\n        return False",
         "a deploy damages nothing",
+        first_seed=87,
     ),
     bug(
         "deploys: held work is not let go",

@@ -290,3 +290,19 @@ async def test_each_model_inside_a_wrapper_is_billed_once(first, sums, memory, a
     async with lr.open_runtime(lr.Rig(lr.Loop("a", model=SimpleNamespace(respond=cascade))), store=memory) as runtime:
         await runtime.ref("s").ask("go")
         assert (await runtime.status("s")).usage_by_model == {"cheap": lr.Usage(100), "dear": lr.Usage(8)}
+
+
+async def test_a_step_that_is_settled_with_a_misfit_is_trouble_again(memory, autojump_clock):
+    async def charge() -> int:
+        raise errors.OutcomeUnknownError("the bank hung up")
+
+    async def flow(input, ctx):
+        return await ctx.step("charge", charge)
+
+    async with lr.open_runtime(lr.Rig(lr.Workflow("shop", flow)), store=memory) as runtime:
+        ticket = await (ref := runtime.ref("s")).submit("go")
+        for value in "twelve", 12:
+            assert await trouble(runtime) == [("unknown_outcome", "charge"), ("failed_turn", "shop")]
+            await ref.complete((await ref.status()).trouble[0].id, value)
+            await ticket.retry()
+        assert ((await ticket.reply()).output, await trouble(runtime)) == (12, [])

@@ -105,7 +105,7 @@ async function act(card, action, text) {
   try {
     const body = action.body?.(text), before = await reread(card);
     if (!isIn(before, card)) return set(card, "done", `Too late, so yours was not sent. ${endOf(card, before)}`, true);
-    [card.mine, isSent] = [{ by: myName(), done: action.done, isBehind: before.has_mail }, true];
+    [card.mine, isSent] = [{ by: myName(), done: action.done, isBehind: before.has_mail, after: before.last_seq }, true];
     const { dismissed } = await post(action.path, body);
     const after = card.item.call && (await reread(card).catch(() => null)), decided = after && decisionOn(card, after);
     const isLate = dismissed === false || (decided && decided.by !== card.mine.by);
@@ -150,7 +150,8 @@ function hintOn({ session, item }) {
   const unknown = session.trouble.filter((each) => each.is_step && each.kind === "unknown_outcome" && each.turn_id === item.id);
   if (session.has_mail && !session.holder) return "Commands wait in this session's inbox. One may have dealt with this already.";
   if (item.call && held.some((each) => each.id === item.call.id)) return "Held: the rig cannot run this call as it is. Edit or deny it.";
-  if (item.kind === "held") return "It waits for a runtime that can run it. In its session you can stop it, or edit or deny its gate.";
+  if (item.call && session.waiting_for?.startsWith("a rig that")) return `Some of this session's work is held, and waits for ${session.waiting_for}.`;
+  if (item.kind === "held") return "It waits for a runtime that can run it. In its session you can stop it, or edit or deny a gated call.";
   return unknown.length ? `Settle ${unknown.map((each) => each.name).join(", ")} first, or a retry fails again.` : "";
 }
 
@@ -202,7 +203,11 @@ function showCards(sessions, itemsIn) {
 function seenOpen(card, session) {
   if (card.state === "sending") return; // its `last_seq` has to stay before its own decision
   if (card.state === "inbox" && !session.has_mail) {
-    set(card, "open", `A runtime has read the inbox, and did not apply your command. ${hintOn({ ...card, session })}`.trim(), true);
+    const said = "A runtime has read the inbox, and did not apply your command.";
+    set(card, "open", said, true);
+    read("session", { id: session.id, after: card.mine.after }).then(({ refused }) => {
+      if (card.said === said && refused.length) set(card, "open", `${said} It refused: ${refused.join(" And: ")}`, true);
+    }, () => {});
   }
   Object.assign(card, { session, checked: performance.now() });
 }

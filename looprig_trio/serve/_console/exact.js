@@ -2,6 +2,9 @@
 const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{[]\s*[}\]]|[{}[\],:]|[^\s"{}[\],:]+/g;
 // Stricter than for prose: all that shows as nothing, or as a plain space.
 const BLANK = /((?:(?! )[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800])+)/u;
+// Words of a script that runs from right to left. Left to themselves, they would reverse the numbers beside them.
+const RTL_LETTER = "(?:(?!\\p{N})[\\u0590-\\u08ff\\ufb1d-\\ufdff\\ufe70-\\ufefc])";
+const RIGHT_TO_LEFT = new RegExp(`(${RTL_LETTER}+(?: ${RTL_LETTER}+)*)`, "u");
 const DEEPEST_INDENT = 20;
 const asEscapes = (text) => text.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join("");
 
@@ -23,7 +26,8 @@ function exactly(json) {
 function quoted(piece) {
   const made = Object.assign(element("bdi"), { dir: "ltr" });
   for (const [index, part] of JSON.stringify(JSON.parse(piece)).split(BLANK).entries()) {
-    made.append(index % 2 ? element("mark", "", asEscapes(part)) : part);
+    if (index % 2) made.append(element("mark", "", asEscapes(part)));
+    else made.append(...part.split(RIGHT_TO_LEFT).map((run, at) => (at % 2 ? Object.assign(element("bdi"), { textContent: run }) : run)));
   }
   return made;
 }

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ... import SessionStatus
-from ...event import GateResolved
+from ...event import CommandApplied, GateResolved
 from ...prices import cost_of
 from ...wire import to_json
 from .._answers import json_response
@@ -22,20 +22,21 @@ _EVENTS_SEARCHED = 1000
 
 async def sessions(service: ClientService, request: Request) -> Response:
     page = await visible_page(service, request)
-    shown, refusal = await _shown(service, page.sessions), page.refusal and page.refusal.fields
-    return json_response({"sessions": shown, "next": page.next, "refusal": refusal, "now": time.time()})
+    return json_response({"sessions": await _shown(service, page.sessions), "next": page.next, "now": time.time()})
 
 
 async def session(service: ClientService, request: Request) -> Response:
-    """One session. With `after`, it also says who has decided which gates since that position."""
+    """One session. With `after`, it also says who has decided which gates since then, and what was refused."""
     id, after = service.client.ref(request.query_params.get("id", "")).id, request.query_params.get("after")
     await service.access.check_as(request, "GET", id, "status")
-    status, decided = await service.client.status(id), []
+    status, events = await service.client.status(id), []
     if after and not await refusal_of(service.access.check_as(request, "GET", id, "events")):
         events = await service.client.read_events(id, whole_number("after", after, 0, 2**62), _EVENTS_SEARCHED)
-        decided = [to_json(event) for event in events if isinstance(event, GateResolved)]
+    decided = [to_json(event) for event in events if isinstance(event, GateResolved)]
+    outcomes = (json.loads(event.outcome_json) for event in events if isinstance(event, CommandApplied))
+    refused = [outcome["message"] for outcome in outcomes if "error" in outcome]
     [shown] = await _shown(service, [status])
-    return json_response(shown | {"decided": decided, "now": time.time()})
+    return json_response(shown | {"decided": decided, "refused": refused, "now": time.time()})
 
 
 async def _shown(service: ClientService, statuses: list[SessionStatus]) -> list[dict[str, Any]]:

@@ -1,5 +1,5 @@
 // Which view is shown, which is in the URL's fragment, and keeping it up to date.
-const PAGE = 50, POLL_MS = 1500, HIDDEN_POLL_MS = 15000, TYPING_MS = 250, PAGES_SKIPPED = 4;
+const PAGE = 50, POLL_MS = 1500, HIDDEN_POLL_MS = 15000, TYPING_MS = 250, PAGES_SKIPPED = 4, SLOW_MS = 5000;
 const VIEWS = {
   sessions: { title: "Sessions", empty: "There are no sessions" },
   waiting: { title: "Waiting for a person", empty: "Nothing waits for a person", only: { has_gates: true }, items: (each) => each.gates },
@@ -65,15 +65,13 @@ async function loadList(signal) {
   const view = VIEWS[here.view];
   const [queues, all] = await Promise.all([countQueues(signal), view.items ? null : listOf("sessions", signal)]);
   const page = all ?? queues[here.view];
-  // The server cannot tell a stranger from a tenant who has nothing here. Any other session can.
-  const isStranger = Object.values(queues).every((each) => each.refusal) && (all ?? (await listOf("sessions", signal))).refusal;
   const left = view.items ? showCards(page.sessions, view.items) : showRows(page.sessions);
   const isFiltered = ["prefix", "rig", "state", "where", ...(all ? ["has_gates", "has_trouble"] : [])].some((name) => here[name]);
   const scope = `${isFiltered ? " with these filters" : ""}${here.after ? " on this page" : ""}`;
   Object.assign(byId("older"), { hidden: !page.next, href: hashOf({ after: page.next }) });
   const further = "none of the newest sessions is yours. Give the start of your ids, or look at older ones";
-  if (isStranger) throw new Failure({ ...page.refusal, detail: page.next ? further : `there is no session${scope} that you may see` });
   if (left) return `There is no room for ${number(left)} more. Clear finished ones, or use a filter.`;
+  if (page.sessions.length && page.next && view.items) return "These are of the sessions that changed last. Older, below, has those that have waited longer.";
   if (page.sessions.length) return "";
   return page.next ? `There may be more: ${further}.` : `${view.empty}${scope}.`;
 }
@@ -93,6 +91,7 @@ async function refresh() {
   clearTimeout(timer);
   const [{ signal }, began] = [(round = new AbortController()), performance.now()];
   let note = "", failure;
+  const slow = setTimeout(() => loadedAt && !signal.aborted && write(byId("alarm"), "The server is slow to answer, so this may be out of date."), SLOW_MS);
   try {
     note = await (here.view === "session" ? loadSession : loadList)(signal);
     steady();
@@ -100,6 +99,7 @@ async function refresh() {
   } catch (error) {
     failure = error;
   }
+  clearTimeout(slow);
   if (signal.aborted) return;
   const words = failure && (failure.isRefusal ? `Refused: ${failure.message}.`
     : failure.status >= 400 && failure.status < 500 ? `This cannot be shown: ${failure.message}.`
@@ -107,7 +107,9 @@ async function refresh() {
   if (!failure) loadedAt = new Date();
   write(byId("note"), failure && !loadedAt ? words : note);
   write(byId("alarm"), failure && loadedAt ? `${words} What you see is from ${loadedAt.toLocaleTimeString()}.` : "");
+  const isNewlyRefused = byId("sign-in").hidden && failure?.status === 401 && !loadedAt;
   byId("sign-in").hidden = failure?.status !== 401;
+  if (isNewlyRefused && document.activeElement === document.body) byId("token").focus();
   steady();
   timer = setTimeout(refresh, Math.max(document.hidden ? HIDDEN_POLL_MS : POLL_MS, Math.min(3 * (performance.now() - began), HIDDEN_POLL_MS)));
 }

@@ -17,11 +17,10 @@ _MOMENT_SECONDS = 1e-5
 
 
 class Page(NamedTuple):
-    """Sessions, newest first. One that is empty has the `refusal` that `GET /sessions` would get, if any."""
+    """Sessions, newest first."""
 
     sessions: list[SessionStatus]
     next: str | None
-    refusal: Problem | None = None
 
 
 async def refusal_of(check: Awaitable[None]) -> Problem | None:
@@ -49,7 +48,7 @@ async def visible_page(service: ClientService, request: Request) -> Page:
     if page.sessions or not refusal:
         return page
     # With a prefix, a cursor would let a stranger spell out others' ids.
-    return Page([], None if query.get("prefix") else page.next, refusal)
+    return Page([], None if query.get("prefix") else page.next)
 
 
 async def _search(service: ClientService, request: Request, query: dict[str, Any], limit: int) -> Page:
