@@ -18,7 +18,7 @@ from .._state.records import definition_of
 from .._state.trouble import id_when_held
 from ..errors import LooprigError, SessionNotFoundError, StoreError, find
 from ..protocols import Query, SessionRow, Tool
-from .passed_over import first_loop_of, is_adopted_by
+from .passed_over import strangers_loop
 
 _PAGE = 100
 
@@ -57,8 +57,7 @@ async def check(journals: Journals, rig: Rig) -> DeployCheck:
     others, sessions = set(await journals.bounded(journals.store.unfinished_rigs())), 0
     for row in await _unfinished(journals, rig):
         try:
-            first = None if row.summary.rig else await first_loop_of(journals, row)
-            if first is not None and not is_adopted_by(rig, first):
+            if (first := await strangers_loop(journals, rig, row)) is not None:
                 others.add(first)
                 continue
             reader = Reader(journals, row.id)

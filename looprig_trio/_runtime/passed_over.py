@@ -15,10 +15,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 60, 6 * 3600
 _REMEMBERED = 100_000  # past that, the oldest are looked at again
 
 
-async def first_loop_of(journals: Journals, row: SessionRow) -> str | None:
-    """The loop that a session was created with, which its second record names."""
-    for event in await journals.page(row.id, 1, 2) if row.tip > 1 else ():
-        if isinstance(event, SessionStarted):
+async def strangers_loop(journals: Journals, rig: Rig, row: SessionRow) -> str | None:
+    """The first loop of a session from before format 3, if it is not this rig's. The second record names it."""
+    for event in await journals.page(row.id, 1, 2) if row.summary.rig is None and row.tip > 1 else ():
+        if isinstance(event, SessionStarted) and event.loop != rig.name and find_loop(rig, event.loop) is None:
             return event.loop
     return None
 
@@ -71,15 +71,8 @@ class PassedOver:
         """Whether a session has no rig yet, and was created with a loop that this rig does not have."""
         if row.summary.rig is not None:
             self.strangers.pop(row.id, None)
-        elif row.id not in self.strangers:
-            first = await first_loop_of(self._journals, row)
-            if first is not None and not is_adopted_by(self._rig, first):
-                self.strangers[row.id] = first
-                if len(self.strangers) > _REMEMBERED:
-                    del self.strangers[next(iter(self.strangers))]
+        elif row.id not in self.strangers and (first := await strangers_loop(self._journals, self._rig, row)):
+            self.strangers[row.id] = first
+            if len(self.strangers) > _REMEMBERED:
+                del self.strangers[next(iter(self.strangers))]
         return row.id in self.strangers
-
-
-def is_adopted_by(rig: Rig, first_loop: str) -> bool:
-    """Whether a rig's recovery takes a session from before format 3 that was created with this loop."""
-    return first_loop == rig.name or find_loop(rig, first_loop) is not None

@@ -51,7 +51,7 @@ from ..event import CommandApplied, DurableEvent, SessionStopped
 from ..protocols import SessionRow
 from .delivery import Delivery, Place, explain_doubt, is_neglected
 from .feeds import Chore, Feed
-from .passed_over import first_loop_of, is_adopted_by
+from .passed_over import strangers_loop
 from .sessions import Sessions
 from .watcher import StoreWatcher
 
@@ -171,8 +171,8 @@ class Router:
         """Raise `OtherRigError` unless a session is this rig's. One that has none yet goes to a runtime that asks."""
         check_rig(self.rig, row)
         if self.rig is not None and row.summary.rig is None and self.sessions is None:
-            first = await self.journals.ride_out(partial(first_loop_of, self.journals, row))
-            if first is not None and not is_adopted_by(self.rig, first):
+            first = await self.journals.ride_out(partial(strangers_loop, self.journals, self.rig, row))
+            if first is not None:
                 raise OtherRigError(row.id, first)
 
     async def _refuse_unless_owned_elsewhere(self, id: str, refusal: LooprigError) -> None:

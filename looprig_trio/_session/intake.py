@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._actors.hub.hub import Hub
-from .._actors.loop.checking import TOO_SLOW, check_calls
+from .._actors.loop.checking import TOO_SLOW, check_calls, in_thread
 from .._actors.loop.step import load_tools
 from .._base.interrupts import protected
 from .._base.kinds import CompletionErrorKind, Decision, GateErrorKind, ToolStatus
@@ -90,9 +90,7 @@ class Intake:
             case Schedule():
                 command = await self._screened(command) if state.input_hooks and not command.screened else command
                 return await loops.send(loops.find(None).id, command, until, self._dated(sent))
-            case SetValues() | Unschedule():
-                return await loops.send(loops.find(None).id, command, until, sent)
-            case Dismiss():
+            case SetValues() | Unschedule() | Dismiss():
                 return await loops.send(loops.find(None).id, command, until, sent)
             case InterruptAll():
                 for each in queued_by(state, sent) if command.queued and sent else ():
@@ -219,8 +217,7 @@ class Intake:
             arguments = call.arguments if tool.normalize is None else tool.normalize(call.arguments)
             ctx = CallScope(site, call.id, call.name)
             if not isinstance(tool, FunctionTool):
-                fits = partial(check_against_schema, arguments, tool.schema)
-                fits() if env.world.is_virtual else await ctx.run_in_thread(fits)  # a test's clock would jump meanwhile
+                await in_thread(ctx, partial(check_against_schema, arguments, tool.schema))
             screening = await screen(tool, call, ctx, Approved.at(shown))
             if screening.denial:
                 raise ToolError(screening.denial)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..._base.kinds import ShutdownCleanupPhase as Phase
 from ..._base.logs import log
@@ -18,6 +18,8 @@ from ...messages import ToolCall
 from ...protocols import Tool
 from .jobs import ReportTo, TurnJob
 from .step import load_tools
+
+T = TypeVar("T")
 
 TOO_SLOW = "the tools of its loop did not load in time (Limits.prepare_timeout)"
 
@@ -40,14 +42,14 @@ async def check_calls(site: Site, only: str | None = None) -> Checked:
         failure = f"the tools of the loop {site.loop.name!r} could not be loaded: {safe_text(error)}"
     turn, unfit = state.turns.get(site.turn_id or ""), list[tuple[ToolCall, str]]()
     for id, call in at_stake(state, turn).items():
-        request, in_thread = call.request, partial(_in_thread, CallScope(site, id, call.request.name))
+        request, run = call.request, partial(in_thread, CallScope(site, id, call.request.name))
         if turn and turn.end is None and only in (id, None):
-            why = failure or await why_unfit(state, turn, call, definition, tools or {}, in_thread)
+            why = failure or await why_unfit(state, turn, call, definition, tools or {}, run)
             unfit += [(request, why)] if why else []
     return Checked(tuple(unfit), tools)
 
 
-async def _in_thread(ctx: CallScope, fn: Callable[[], str | None]) -> str | None:
+async def in_thread(ctx: CallScope, fn: Callable[[], T]) -> T:
     return fn() if ctx.site.env.world.is_virtual else await ctx.run_in_thread(fn)  # a test's clock would jump meanwhile
 
 
