@@ -32,6 +32,7 @@ __all__ = [
     "Compacted",
     "DelegationRefused",
     "DelegationRequested",
+    "Delta",
     "DurableEvent",
     "Event",
     "Forked",
@@ -58,6 +59,7 @@ __all__ = [
     "ModelUsed",
     "OutputRejected",
     "PromptSent",
+    "ReasoningDelta",
     "ResultReceived",
     "ResumedAlone",
     "RewindStarted",
@@ -79,6 +81,7 @@ __all__ = [
     "ToolCallBlocked",
     "ToolCallCompleted",
     "ToolCallDeferred",
+    "ToolCallDelta",
     "ToolCallRestarted",
     "ToolCallStarted",
     "ToolCallUnstarted",
@@ -876,8 +879,8 @@ class LiveEvent(Event):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
-class TokenDelta(LiveEvent):
-    """Text as it streams. `attempt` counts from 1; `offset` characters of this attempt came before it."""
+class Delta(LiveEvent):
+    """A piece of a reply as it streams. `attempt` counts from 1; `offset` characters of its kind came before it."""
 
     text: str
     attempt: int
@@ -885,8 +888,26 @@ class TokenDelta(LiveEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class TokenDelta(Delta):
+    """A piece of a reply's text."""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ReasoningDelta(Delta):
+    """A piece of the model's reasoning, as far as its provider shows it."""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ToolCallDelta(Delta):
+    """A piece of the arguments of a call to `tool`. It has the id `call_id` if this attempt's reply is stored."""
+
+    call_id: str
+    tool: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelRetrying(LiveEvent):
-    """A model's `attempt` failed with `error`, so its text is void. The next begins in `delay` seconds."""
+    """A model's `attempt` failed with `error`, so its deltas are void. The next begins in `delay` seconds."""
 
     attempt: int
     error: str

@@ -19,6 +19,7 @@ from ..models._fallback import Fallback, first_answer
 from ..models._holds import HeldError, hold_if_asked, refuse_if_held
 from ..models._limited import Limited, in_turn
 from ..protocols import Model, ModelAttempt, ModelRequest, ModelResponse
+from ..protocols._model import Piece
 from . import hooks
 from .context import LoopScope
 from .jobs import sole_error
@@ -59,6 +60,10 @@ class ModelCall(Caller):
 
     def on_text(self, text: str) -> bool:
         """Take a piece of the reply's text. Returns whether readers need a turn at once."""
+        return False
+
+    def on_piece(self, piece: Piece) -> bool:
+        """Likewise, for a piece of its reasoning or of a call."""
         return False
 
     def on_retry(self, error: ModelError, delay: float) -> None:
@@ -214,7 +219,7 @@ class ModelCall(Caller):
         self.keep_alive()
         self._unyielded += 1
         if isinstance(delta, str):
-            if delta and self._shown and self.on_text(delta):
+            if self._shown and (self.on_text(delta) if delta else isinstance(delta, Piece) and self.on_piece(delta)):
                 self._unyielded = _DELTAS_PER_YIELD
         elif isinstance(delta, Usage):
             self.tally.note(delta)

@@ -19,7 +19,16 @@ from .._journal.journals import Journals
 from .._journal.leases import Leases
 from .._journal.reader import Reader
 from ..errors import LooprigError, SessionNotFoundError
-from ..event import DurableEvent, LiveEvent, ModelRetrying, TokenDelta, ToolProgress
+from ..event import (
+    Delta,
+    DurableEvent,
+    LiveEvent,
+    ModelRetrying,
+    ReasoningDelta,
+    TokenDelta,
+    ToolCallDelta,
+    ToolProgress,
+)
 from ..protocols import Notifications
 from ..stores import MemoryStore
 from .feeds import Feed, News
@@ -30,7 +39,7 @@ _POLL_SECONDS, _BUSY_POLL_SECONDS = 0.25, 0.03
 _ANNOUNCED_BYTES = 2000  # and then one more id, of 2,400 at most
 _READERS_KEPT = 100_000
 _TEXT_PER_NOTIFICATION = 300  # characters, each of which may take twelve bytes
-_LIVE = {kind.__name__: kind for kind in (TokenDelta, ModelRetrying, ToolProgress)}
+_LIVE = {kind.__name__: kind for kind in (TokenDelta, ReasoningDelta, ToolCallDelta, ModelRetrying, ToolProgress)}
 
 
 class Reactions(NamedTuple):
@@ -253,8 +262,8 @@ def _notifications(where: list[str | int], what: News) -> list[bytes]:
     if not isinstance(what, LiveEvent):
         return [json.dumps([*where, "", {}]).encode()]
     fields, size = attrs.asdict(what), _TEXT_PER_NOTIFICATION
-    if isinstance(what, TokenDelta):
-        starts = range(0, len(what.text), size)
+    if isinstance(what, Delta):
+        starts = range(0, len(what.text) or 1, size)  # a call may begin with no arguments
         pieces = [fields | {"text": what.text[at : at + size], "offset": what.offset + at} for at in starts]
     else:
         pieces = [fields | {name: fields[name][:size] for name in ("text", "error") if name in fields}]

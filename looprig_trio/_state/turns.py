@@ -120,13 +120,18 @@ def _record(loop: LoopState, reply: Replied, message: AssistantMessage) -> Event
     return [*events, replied]
 
 
+def call_id_of(turn: Turn, index: int) -> str:
+    """The id of the call at `index` among those of the turn's next reply."""
+    return f"{turn.id}-{turn.calls_made + index + 1}"
+
+
 def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
     """Give each call an id that is unique, since the turn's is. A provider's may be missing or repeated."""
-    number, own = turn.calls_made, []
+    index, own = 0, []
     for part in parts:
         if isinstance(part, ToolCall):
-            number += 1
-            part = ToolCall(part.name, part.arguments_json, id=f"{turn.id}-{number}", provider_id=part.id)
+            part = ToolCall(part.name, part.arguments_json, id=call_id_of(turn, index), provider_id=part.id)
+            index += 1
         own.append(part)
     return own
 

@@ -12,7 +12,7 @@ from .._base.logs import log
 from .._base.text import size_of
 from ..errors import ModelError
 from ..messages import AssistantMessage, Document, Image, Reasoning, Text, Usage
-from ..protocols import Emit, ForeignTurn, ModelResponse
+from ..protocols import Emit, ForeignTurn, ModelResponse, ReasoningPiece
 from ._agent import CANCELLED, PERMISSION, Agent, dump, load
 from ._handshake import try_logins
 from ._permission import choose_option, describe_call, requirement_for
@@ -186,6 +186,7 @@ class AgentPrompt:
                 raise ValueError(f"more than {self._agent.engine.max_bytes:,} bytes of text in one turn (max_bytes)")
             if kind == "agent_thought_chunk":
                 self._thought.append(text)
+                await self._emit(ReasoningPiece(text))
             else:
                 self._said.append(f"\n\n{text}" if self._new_paragraph else text)
                 self._new_paragraph = False

@@ -6,7 +6,7 @@ Only protocols, and the values that pass through them. Nothing here does I/O.
 from ._foreign import Engine, ForeignTurn
 from ._hooks import CallModel, HookContext, Hooks
 from ._instrument import Instrument, ModelAttempt, StepAttempt, ToolAttempt, TurnInfo
-from ._model import Emit, HustleOutcome, Model, ModelRequest, ModelResponse
+from ._model import CallPiece, Emit, HustleOutcome, Model, ModelRequest, ModelResponse, ReasoningPiece
 from ._reply import Approval
 from ._report import StepReport
 from ._store import Entry, Lease, Mail, Notifications, Query, SessionRow, Setback, Store, Summary
@@ -15,6 +15,7 @@ from ._tool import Deferred, LoopContext, Tool, ToolContext, Toolset
 __all__ = [
     "Approval",
     "CallModel",
+    "CallPiece",
     "Deferred",
     "Emit",
     "Engine",
@@ -33,6 +34,7 @@ __all__ = [
     "ModelResponse",
     "Notifications",
     "Query",
+    "ReasoningPiece",
     "SessionRow",
     "Setback",
     "StepAttempt",

@@ -1,7 +1,7 @@
 """One call to a model, and the outcome of a hustle."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import attrs
 
@@ -31,16 +31,52 @@ def _as_reply(message: AssistantMessage | Content) -> AssistantMessage:
 
 @attrs.frozen
 class ModelResponse:
-    """A complete reply: an `AssistantMessage`, or the content of one. `model` names the model that gave it."""
+    """A complete reply: an `AssistantMessage`, or the content of one. `model` names the model that gave it.
+
+    `usage` is what is billed. The context now holds its input and its output, less the reasoning, unless
+    `context_tokens` says otherwise, as it has to for a reply that took several requests.
+    """
 
     message: AssistantMessage = attrs.field(converter=_as_reply)
     usage: Usage = attrs.field(default=Usage(), kw_only=True, validator=attrs.validators.instance_of(Usage))
     model: str = attrs.field(default="", kw_only=True, validator=attrs.validators.instance_of(str))
+    context_tokens: int | None = attrs.field(
+        default=None, kw_only=True, validator=attrs.validators.optional(attrs.validators.instance_of(int))
+    )
+
+
+class Piece(str):
+    """Something that streams and is not the answer's text. What it holds is in `text`.
+
+    It is itself an empty string, so code between a model and the runtime that knows only text takes it for progress.
+    """
+
+    text: str
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        return super().__new__(cls)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
+
+
+class ReasoningPiece(Piece):
+    """A piece of a model's reasoning, for `emit`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class CallPiece(Piece):
+    """A piece of a call's arguments, for `emit`. `position` is its place among the reply's calls, from 0."""
+
+    def __init__(self, position: int, name: str, text: str = "") -> None:
+        self.position, self.name, self.text = position, name, text
 
 
 Emit: TypeAlias = Callable[[str | Usage | ModelError], Awaitable[None]]
-"""Takes streamed text, or the usage so far, which is kept if the call is cut off. A `ModelError` says that the text so
-far is void, and that the reply begins again.
+"""Takes streamed text, a `ReasoningPiece`, a `CallPiece`, or the usage so far, which is kept if the call is cut off. A
+`ModelError` says that all that has streamed is void, and that the reply begins again.
 
 Every call restarts the silence deadline, so emit `""` for progress that is not text.
 """

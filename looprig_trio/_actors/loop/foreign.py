@@ -15,7 +15,8 @@ from ..._rig.definitions import ForeignLoop
 from ..._state.commands import CloseGate, OpenGate, SendPrompt
 from ...event import Requirement
 from ...messages import AssistantMessage, Reasoning, Text, ToolCall, UserMessage
-from .step import Stepped, Stream
+from .step import Stepped
+from .stream import Stream
 
 
 class Prompt(Stream):

@@ -30,7 +30,8 @@ from ...errors._base import foreign_cause, safe_text
 from ...messages import AssistantMessage, ToolCall, ToolResult
 from ...protocols import Deferred, Tool
 from .foreign import Prompt
-from .step import Stepped, Stream, restore_tools, take_step
+from .step import Stepped, restore_tools, take_step
+from .stream import Stream
 
 T = TypeVar("T")
 ReportTo: TypeAlias = Callable[[Any], None]

@@ -9,16 +9,15 @@ import trio
 from ..._base.logs import log
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
-from ..._jobs.model_call import ModelCall
 from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
 from ..._rig.definitions import Loop, Rig, check_tool_name, shape_of
 from ..._state.commands import Replied, ReplyCutOff
 from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
-from ...event import ModelRetrying, TokenDelta
 from ...messages import AssistantMessage
 from ...protocols import ModelRequest, Tool
+from .stream import Stream
 
 _COMPACT_AT = 0.8
 
@@ -33,40 +32,6 @@ class Stepped:
 
     reply: Replied | ReplyCutOff | None
     tools: dict[str, Tool]
-
-
-class Stream(ModelCall):
-    """Shows a reply's text to subscribers, and keeps it in case the turn is interrupted."""
-
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._show, self._tags = site.session.hub.show, site.loop.turn_tags()
-        self._offset = 0
-        self._began = trio.current_time()
-        self.chunks: list[str] = []
-        self.muted = False
-
-    def on_text(self, text: str) -> bool:
-        if self.muted:
-            return True
-        delta = TokenDelta(**self._tags, text=text, attempt=self.attempt, offset=self._offset)
-        self._offset += len(text)
-        if not self._around:  # text that a hook has not seen may not reach the journal
-            self.chunks.append(text)
-        return self._show(delta)
-
-    def on_retry(self, error: ModelError, delay: float) -> None:
-        self._offset, self.chunks = 0, []
-        if not self.muted:
-            self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
-
-    def so_far(self, message: AssistantMessage, model: str = "", misfit: str | None = None) -> Replied:
-        tally, duration = self.tally, round(trio.current_time() - self._began, 6)
-        # A hook may have refused or replaced the reply, and the tokens are still those of the model that spent them.
-        model, usage, others = tally.split(model)
-        # Failed attempts cost tokens, but add nothing to the context.
-        context_tokens = None if usage is tally.last or usage == tally.last else tally.last.total_tokens
-        return Replied(message, usage, duration, context_tokens, model, misfit, others=others)
 
 
 def fixed_tools(rig: Rig, loop: Loop) -> dict[str, Tool] | None:
