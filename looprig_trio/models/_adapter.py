@@ -209,7 +209,13 @@ class Adapter(Identified, ABC):
         message = self._in_callers_terms(message, request, output)
         if output is not None and output.wrapped:
             await emit(message.text)
-        return ModelResponse(message, usage=reply.usage, model=valid_unicode(reply.model[:200]) or self.name)
+        finish = "length" if message.truncated else "tool_call" if message.tool_calls else "stop"
+        return ModelResponse(
+            message,
+            usage=reply.usage,
+            model=valid_unicode(reply.model[:200]) or self.name,
+            finish_reason="content_filter" if reply.filtered else finish,
+        )
 
     async def _stream(
         self, client: Any, server: Server, request: ModelRequest, output: Output | None, reply: Assembler, emit: Emit

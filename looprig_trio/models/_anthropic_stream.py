@@ -175,15 +175,15 @@ class MessageAssembler(Assembler):
         if reason == "model_context_window_exceeded" and all(block.start.type in THINKING for block in self._blocks):
             raise provider_error(f"the reply stopped with {reason!r}")
         cut_short = reason in ("max_tokens", "model_context_window_exceeded", "pause_turn")
-        blocks = self._blocks
-        if reason == "refusal" or not self.complete:
+        blocks, self.filtered = self._blocks, reason == "refusal"
+        if self.filtered or not self.complete:
             blocks = [block for block in blocks if block.start.type != "tool_use"]
         if all(block.start.type != "tool_use" for block in blocks):
             # Nothing more will come of this turn, and a server's call is refused without its result.
             answered = {block.start.tool_use_id for block in blocks}
             blocks = [b for b in blocks if not b.start.type.endswith("_tool_use") or b.start.id in answered]
         parts = [part for block in blocks for part in self._parts(block, cut_short)]
-        if reason == "refusal":
+        if self.filtered:
             cut_short = any(isinstance(part, Text) for part in parts)
             if not cut_short:
                 parts.append(Text((self._stop.stop_details or _StopDetails()).explanation or REFUSAL))

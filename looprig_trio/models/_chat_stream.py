@@ -169,7 +169,7 @@ class ChatAssembler(Assembler):
             raise ended_early()  # a proxy may add [DONE] to a stream that was cut behind it
         if reason == _OUT_OF_CONTEXT and not self._content.answer and not self._calls:
             raise provider_error(f"the reply stopped with {reason!r}")
-        filtered = reason == "content_filter"
+        self.filtered = filtered = reason.startswith("content_filter")  # Gemini adds which
         cut_short = filtered or reason in ("length", "model_length", _OUT_OF_CONTEXT)
         calls = [] if filtered or not self.complete else self._calls.finish(cut_short)
         thinking, tags, self._unsent = self._content.finish(is_thought=cut_short or bool(calls))

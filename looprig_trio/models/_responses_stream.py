@@ -179,7 +179,7 @@ class ResponseAssembler(Assembler):
 
     def message(self) -> AssistantMessage:
         incomplete = self._ending.incomplete_details
-        filtered = incomplete is not None and incomplete.reason == "content_filter"
+        self.filtered = filtered = incomplete is not None and incomplete.reason == "content_filter"
         output = self._output()
         reasoning = [convert(fields, _Item) for fields in output if fields.get("type") == "reasoning"]
         # An id ties an item to the reasoning before it, and either is refused without the other.

@@ -40,6 +40,8 @@ class Assembler(ABC):
     ended = False
     """The last event has come."""
     model = ""
+    filtered = False
+    """The provider stopped the reply for what it said."""
     may_be_thinking = True
     """The model can be at work with nothing to show, so keep-alives count as progress."""
 

@@ -35,6 +35,9 @@ class ModelResponse:
 
     `usage` is what is billed. The context now holds its input and its output, less the reasoning, unless
     `context_tokens` says otherwise, as it has to for a reply that took several requests.
+
+    `finish_reason` is for traces, in OpenTelemetry's words: `stop`, `tool_call`, `length` or `content_filter`. If it is
+    empty, they go by the message.
     """
 
     message: AssistantMessage = attrs.field(converter=_as_reply)
@@ -43,6 +46,7 @@ class ModelResponse:
     context_tokens: int | None = attrs.field(
         default=None, kw_only=True, validator=attrs.validators.optional(attrs.validators.instance_of(int))
     )
+    finish_reason: str = attrs.field(default="", kw_only=True, validator=attrs.validators.instance_of(str))
 
 
 class Piece(str):
