@@ -7,7 +7,7 @@ import attrs
 from attrs.validators import instance_of, optional
 
 from ._base.kinds import ToolStatus
-from ._base.text import parse_json, write_json
+from ._base.text import parse_json, unquoted_json, write_json
 
 __all__ = [
     "AssistantMessage",
@@ -79,7 +79,10 @@ class Reasoning:
 
 def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
     if isinstance(arguments, str):
-        return "{}" if arguments.strip() in ("", "null") else arguments
+        text = arguments.strip()
+        if text.startswith('"') and (inner := unquoted_json(text).strip()).startswith("{"):
+            return inner
+        return "{}" if text in ("", "null") else arguments
     return write_json(dict(arguments or {}))
 
 
@@ -87,7 +90,8 @@ def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
 class ToolCall:
     """A model's request to run a tool. `arguments` is a dict, or JSON text just as the model wrote it.
 
-    The runtime gives each call its own `id`, and keeps the one that it came with as `provider_id`.
+    An object that was encoded twice, as some servers do, is unwrapped. The runtime gives each call its own `id`, and
+    keeps the one that it came with as `provider_id`.
     """
 
     name: str = attrs.field(validator=_is_str)

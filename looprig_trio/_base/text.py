@@ -1,6 +1,7 @@
 """Text that came from outside: any `str`, lone surrogates included."""
 
 import json
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,6 +24,14 @@ def parse_json(text: str) -> Any:
         return _decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def unquoted_json(text: str) -> str:
+    """What is inside a JSON string, however many times that was encoded. Any other text stays as it is."""
+    with suppress(ValueError):
+        while text.lstrip().startswith('"'):
+            text = parse_json(text)
+    return text
 
 
 def decode_json(decoder: msgspec.json.Decoder[T], data: bytes, errors: str) -> T:

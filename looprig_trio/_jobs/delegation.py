@@ -167,4 +167,11 @@ def _builtin(function: Callable[..., Any], agents: Sequence[str] = (), about: st
     if agents:
         made.schema["properties"]["agent"]["enum"] = list(agents)
     description = made.description + about
-    return BuiltinTool(name=made.name, description=description, schema=made.schema, run=made.run, idempotent=True)
+    return BuiltinTool(
+        name=made.name,
+        description=description,
+        schema=made.schema,
+        run=made.run,
+        normalize=made.normalize,
+        idempotent=True,
+    )

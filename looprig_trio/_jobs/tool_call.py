@@ -14,6 +14,7 @@ from ..errors import GuardError, ToolError
 from ..messages import ToolCall, ToolResult
 from ..protocols import Deferred, Tool, ToolAttempt
 from . import hooks, results
+from .approved import as_coerced
 from .context import CallScope
 from .jobs import current_job, sole_error
 
@@ -49,7 +50,7 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | 
         return outcome
 
     try:
-        result = await through_hooks(around, call, run, ctx)
+        result = await through_hooks(around, as_coerced(tool, call), run, ctx)
     except BaseException as error:
         if not isinstance(sole_error(error), _Deferring):
             raise

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from operator import is_
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from .._base.text import parse_json
+from .._base.text import parse_json, unquoted_json
 
 STRICT = "x-strict"  # marks a part of a schema whose author has turned coercion off
 
@@ -19,6 +21,8 @@ _TYPES: dict[type, set[str]] = {
     list: {"array"},
     dict: {"object"},
 }
+_JOINS = ("$ref", "allOf", "anyOf", "oneOf")
+_OF_OBJECTS = ("properties", "required", "patternProperties", "additionalProperties")
 _EXACT_FLOATS = 2**53  # from here on, a float may not be the whole number that was written
 _WITHOUT_SECONDS = re.compile(r"\A((?:\d{4}-\d\d-\d\d[Tt ])?\d\d:\d\d)(?=\Z|[Zz+-])")
 
@@ -33,26 +37,51 @@ def fit(value: Any, schema: Mapping[str, Any], *, coerce: bool) -> Fitted:
 
     Bounds and patterns are for the validator that comes next. A time gets its missing seconds even without `coerce`.
     """
-    return _Fitter(schema.get("$defs", {})).fit(value, schema, coerce)
+    return _Fitter(schema).fit(value, schema, coerce)
 
 
 class _Fitter:
-    def __init__(self, definitions: Mapping[str, Any]) -> None:
-        self._definitions = definitions
+    """Fits values to the parts of one schema. What needs no change stays the same object."""
+
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root = root
         # Without this, a union that contains itself would double the work at each level of the value.
-        self._unions: dict[tuple[int, int, bool], tuple[Any, Fitted]] = {}
+        self._joined: dict[tuple[int, int, bool], tuple[Any, Any, Fitted]] = {}
 
     def fit(self, value: Any, schema: Any, coerce: bool) -> Fitted:
         if not isinstance(schema, Mapping):
             return Fitted(value, schema is not False)
+        if value is None and schema.get("nullable"):  # OpenAPI's spelling, which some MCP servers pass on
+            return Fitted(value, True)
         coerce = coerce and STRICT not in schema
-        if "$ref" in schema:
-            return self.fit(value, self._definitions.get(schema["$ref"].removeprefix("#/$defs/")), coerce)
-        if options := schema.get("anyOf") or schema.get("oneOf"):
-            key = id(value), id(schema), coerce
-            if key not in self._unions:
-                self._unions[key] = value, self._fit_union(value, options, coerce)  # `value` is kept for its id
-            return self._unions[key][1]
+        if schema.keys().isdisjoint(_JOINS):
+            return self._fit_own(value, schema, coerce)
+        key = id(value), id(schema), coerce
+        if key not in self._joined:
+            self._joined[key] = value, schema, self._fit_joined(value, schema, coerce)  # two are kept for their ids
+        return self._joined[key][2]
+
+    def _fit_joined(self, value: Any, schema: Mapping[str, Any], coerce: bool) -> Fitted:
+        """Fit a value to each of the schemas that this one names, and then to what it says itself."""
+        steps = [Fitted(value, True)]
+        for part in self._target(schema.get("$ref")), *schema.get("allOf", ()):
+            steps.append(self.fit(steps[-1].value, part, coerce))
+        for options in filter(None, map(schema.get, ("anyOf", "oneOf"))):
+            steps.append(self._fit_union(steps[-1].value, options, coerce))
+        steps.append(self._fit_own(steps[-1].value, schema, coerce))
+        return Fitted(steps[-1].value, all(step.fits for step in steps))
+
+    def _target(self, reference: object) -> Any:
+        """The part of the schema that a `$ref` points to. `None`, which any value fits, if there is none."""
+        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+            return None
+        found: Any = self._root
+        for step in unquote(reference).split("/")[1:]:
+            members = {str(at): item for at, item in enumerate(found)} if isinstance(found, list) else found
+            found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, Mapping) else None
+        return found
+
+    def _fit_own(self, value: Any, schema: Mapping[str, Any], coerce: bool) -> Fitted:
         for reading in _readings(value) if coerce else [value]:
             if _has_type(reading, schema):
                 return self._fit_inside(reading, schema, coerce)
@@ -71,19 +100,28 @@ class _Fitter:
         return changed[0] if len(changed) == 1 else Fitted(value, False)
 
     def _fit_inside(self, value: Any, schema: Mapping[str, Any], coerce: bool) -> Fitted:
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not schema.keys().isdisjoint(_OF_OBJECTS):
             return self._fit_object(value, schema, coerce)
-        if isinstance(value, list):
-            first, rest = schema.get("prefixItems", ()), schema.get("items")
-            items = [self.fit(item, first[at] if at < len(first) else rest, coerce) for at, item in enumerate(value)]
-            return Fitted([item.value for item in items], all(item.fits for item in items))
+        if isinstance(value, list) and ("items" in schema or "prefixItems" in schema):
+            return self._fit_list(value, schema, coerce)
         if isinstance(value, str) and schema.get("format") in ("date-time", "time"):
             return Fitted(_WITHOUT_SECONDS.sub(r"\1:00", value), True)
         return Fitted(value, True)
 
+    def _fit_list(self, value: list[Any], schema: Mapping[str, Any], coerce: bool) -> Fitted:
+        first, rest = schema.get("prefixItems", ()), schema.get("items")
+        if isinstance(rest, list):  # a tuple, as drafts before 2020 spell it
+            first, rest = rest, schema.get("additionalItems")
+        fitted = [self.fit(item, first[at] if at < len(first) else rest, coerce) for at, item in enumerate(value)]
+        items = [item.value for item in fitted]
+        return Fitted(value if all(map(is_, items, value)) else items, all(item.fits for item in fitted))
+
     def _fit_object(self, value: dict[str, Any], schema: Mapping[str, Any], coerce: bool) -> Fitted:
         known, required = schema.get("properties", {}), schema.get("required", ())
-        others = next(iter(schema.get("patternProperties", {}).values()), schema.get("additionalProperties"))
+        # A server's pattern may take any time to match, so a key that is not known may be for any of them.
+        options = list(schema.get("patternProperties", {}).values())
+        options += [schema["additionalProperties"]] if "additionalProperties" in schema else []
+        others = {"anyOf": options} if len(options) > 1 else next(iter(options), None)
         members, fits = {}, all(name in value for name in required)
         for name, item in value.items():
             member = self.fit(item, known.get(name, others), coerce)
@@ -91,12 +129,11 @@ class _Fitter:
             if not means_default:
                 members[name] = member.value
                 fits = fits and member.fits
-        return Fitted(members, fits)
+        is_same = len(members) == len(value) and all(map(is_, members.values(), value.values()))
+        return Fitted(value if is_same else members, fits)
 
 
 def _has_type(value: Any, schema: Mapping[str, Any]) -> bool:
-    if value is None and schema.get("nullable"):  # OpenAPI's spelling, which some MCP servers pass on
-        return True
     types = _TYPES.get(type(value), set())
     wanted = schema.get("type")
     if wanted is not None and types.isdisjoint([wanted] if isinstance(wanted, str) else wanted):
@@ -112,6 +149,8 @@ def _readings(value: Any) -> Iterator[Any]:
     if isinstance(value, str):
         try:
             value = parse_json(value.lower() if value in ("True", "False", "TRUE", "FALSE") else value)
+            if isinstance(value, str) and (inner := unquoted_json(value)).lstrip().startswith(("[", "{")):
+                value = parse_json(inner)
         except ValueError:
             return
         if isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value)):

@@ -24,14 +24,9 @@ def with_valid_characters(name: str) -> str:
 
 
 def coerced(schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Coerce arguments as for a function, if that makes them fit.
-
-    Otherwise they stay as written, for the server to judge.
-    """
+    """Coerce arguments as for a function. What cannot be made to fit stays as written, for the server to judge."""
     with suppress(TypeError, AttributeError, LookupError, RecursionError):  # a server's schema can be any JSON
-        value, fits = fit(arguments, schema, coerce=True)
-        if fits:
-            return dict(value)
+        return dict(fit(arguments, schema, coerce=True).value)
     return arguments
 
 

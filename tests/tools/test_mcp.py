@@ -2,64 +2,16 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
+from contextlib import AsyncExitStack
 
 import pytest
 import trio
 
 import looprig_trio as lr
-from looprig_trio.errors import DefinitionError, ResourceError, TurnFailedError, find
+from looprig_trio.errors import DefinitionError, ResourceError, find
 from looprig_trio.tools import McpServer
 from support import Script, call, results, running, until
-
-SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
-KEY = {"Authorization": "Bearer right"}
-
-
-def stdio(notes, name="local", **options):
-    return McpServer(name, command=[*SERVER, str(notes)], connect_timeout=90, **options)
-
-
-def noted(notes, name):
-    return (notes / name).read_text().split() if (notes / name).exists() else []
-
-
-@asynccontextmanager
-async def http(notes, port=0):
-    process = await trio.lowlevel.open_process([*SERVER, str(notes), str(port)], stdout=subprocess.PIPE)
-    try:
-        yield int(await process.stdout.receive_some())
-    finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.wait()
-            await process.stdout.aclose()
-
-
-def remote(port, headers=KEY, **options):
-    return McpServer("remote", url=f"http://127.0.0.1:{port}/mcp", headers=headers, **options)
-
-
-@asynccontextmanager
-async def agent(*servers, **limits):
-    model = Script()
-
-    async def use(*calls):
-        model.replies.append(list(calls))
-        await session.ask("go")
-        return [(result.status, result.text) for result in (await results(session))[-len(calls) :]]
-
-    async with running(lr.Rig(lr.Loop("a", model=model, tools=servers), limits=lr.Limits(**limits))) as session:
-        use.session, use.model = session, model
-        yield use
-
-
-async def failure_to_open(*servers):
-    async with agent(*servers) as use:
-        with pytest.raises(TurnFailedError) as caught:
-            await use.session.ask("go")
-    return caught.value
+from tools.mcp_kit import SERVER, agent, failure_to_open, http, noted, remote, stdio
 
 
 @pytest.fixture(params=["stdio", "newest", "legacy", "sse"])

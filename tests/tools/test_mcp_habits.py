@@ -1,11 +1,9 @@
 """The habits of published MCP servers, and what a rig may say about them."""
 
 import json
-import sys
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 
@@ -13,24 +11,7 @@ import looprig_trio as lr
 from looprig_trio.errors import DefinitionError
 from looprig_trio.tools import McpServer
 from support import Script, call, results, running, until
-
-STAND_IN = [sys.executable, "-S", str(Path(__file__).with_name("mcp_stand_in.py"))]
-
-
-def stand_in(settings=(), name="m", **options):
-    return McpServer(name, command=[*STAND_IN, json.dumps(dict(settings))], **options)
-
-
-async def run(servers, *steps, **rig_options):
-    """One turn of these steps. Gives the model's requests, and each result's status and text."""
-    model = Script(*steps)
-    async with running(lr.Rig(lr.Loop("a", model=model, tools=servers), **rig_options)) as session:
-        await session.ask("go")
-        return model.requests, [(result.status, result.text) for result in await results(session)]
-
-
-def offered(request):
-    return [tool.name for tool in request.tools]
+from tools.mcp_kit import STAND_IN, offered, run, stand_in
 
 
 @pytest.mark.parametrize("unknown", ["exit", "ignore"])
