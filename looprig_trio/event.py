@@ -343,7 +343,8 @@ class Forked(LoopEvent):
 
     Those count against its budget, and stay out of its usage. Before format 3 they are in `usage`, and part of both.
     The definition `answering` has the conversation. It sees `summary` in place of the first `upto` messages, and a note
-    in place of those at the positions `withdrawn`.
+    in place of those at the positions `withdrawn`. The first `counted` messages filled `context_tokens` of its context,
+    which had not held less than `floor` since compaction was last tried.
     """
 
     source: str
@@ -354,6 +355,9 @@ class Forked(LoopEvent):
     summary: str = ""
     withdrawn: tuple[int, ...] = ()
     tokens: int = 0
+    context_tokens: int = 0
+    counted: int = 0
+    floor: int = 0
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -522,7 +526,8 @@ class ModelReplied(TurnEvent):
     """A model call ended after `duration` seconds. One that was cut off may leave only its usage.
 
     `model` names the model that answered, and is empty if that is unknown. `usage` counts each of its attempts, and
-    those of other models are in `ModelUsed`. If there were several, `context_tokens` is the count of the last alone.
+    those of other models are in `ModelUsed`. `context_tokens` is what the conversation now fills of the context. If it
+    is `None`, that is the input and the output of `usage`, less the reasoning.
     """
 
     message: AssistantMessage
@@ -802,7 +807,10 @@ class TurnInterrupted(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class HustleStarted(DurableEvent):
-    """A hustle's run was admitted: for `loop_id`, at the cost of `turn_id`, and by the tool call `call_id`, if any."""
+    """A hustle's run was admitted: for `loop_id`, at the cost of `turn_id`, and by the tool call `call_id`, if any.
+
+    A run that `compacts` summarises that loop's conversation, or a piece of it.
+    """
 
     run_id: str
     name: str
@@ -810,6 +818,7 @@ class HustleStarted(DurableEvent):
     loop_id: str | None = None
     turn_id: str | None = None
     call_id: str | None = None
+    compacts: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -193,6 +193,7 @@ class ModelCall(Caller):
         if name and not response.model:
             response = attrs.evolve(response, model=name)
         self.tally.answered(response)
+        self.replies += (response,)
         return response
 
     def pause(self) -> None:

@@ -47,7 +47,8 @@ class _Reading:
 
     def _now(self, loop: LoopState) -> ForkPoint:
         values, tokens = tuple(self.state.values.items()), self.state.inherited_tokens + self.state.usage.total_tokens
-        return ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, tokens, values=values)
+        point = ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, tokens, values=values)
+        return attrs.evolve(point, context_tokens=loop.context_tokens, counted=loop.counted, floor=loop.floor)
 
     @property
     def loop(self) -> LoopState:

@@ -21,6 +21,9 @@ from .stored import check_comes_back, hint_of, is_async, message_of, shape_for, 
 
 DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
 
+COMPACTION = "compaction"  # the name of the summariser of a loop that gives none
+_SMALLEST_SUMMARISER_INPUT = 256
+
 HOOK_METHODS = {
     "on_input": ("message", "ctx"),
     "around_model": ("request", "call", "ctx"),
@@ -117,6 +120,14 @@ def _check_model(model: object, or_else: str = "") -> None:
     need(fits, "model", f"must be an object with respond(), such as OpenAIModel(name){or_else}; got {model!r}")
 
 
+def _check_summariser(given: object) -> None:
+    fits = isinstance(given, Hustle | Model | str | None) and not isinstance(given, type)
+    need(fits, "summariser", f"must be a Hustle, the name of one of the rig's, or a model; got {given!r:.200}")
+    if isinstance(given, Hustle):
+        problem = f"{given.name!r} needs a max_input of {_SMALLEST_SUMMARISER_INPUT} bytes or more to read summaries"
+        need(given.max_input >= _SMALLEST_SUMMARISER_INPUT, "summariser", problem)
+
+
 @attrs.frozen(eq=False)
 class Loop:
     """The definition of one agent: its model, its instructions and its tools.
@@ -125,6 +136,8 @@ class Loop:
     start, and `handoffs` those that it may hand its conversation to. `description` is shown to the models that may do
     either to this one. `output` is a type for a structured answer.
     `compact` is the model's context size in tokens: at four fifths of it, older messages are replaced by a summary.
+    `summariser` writes that: a `Hustle`, the name of one of the rig's, or a model, which gets the built-in prompt.
+    By default it is the rig's hustle "compaction" if there is one, or else this loop's model.
     """
 
     name: str
@@ -135,6 +148,7 @@ class Loop:
     handoffs: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_handoffs)
     output: Any = attrs.field(default=None, kw_only=True)
     compact: int | None = attrs.field(default=None, kw_only=True)
+    summariser: "Hustle | Model | str | None" = attrs.field(default=None, kw_only=True)
     description: str = attrs.field(default="", kw_only=True)
     _shape: Shape | None = attrs.field(default=None, init=False, repr=False)
 
@@ -151,6 +165,8 @@ class Loop:
         names = [tool.name for tool in self.tools if isinstance(tool, Tool)]
         names += ["hand_off"] if self.handoffs else []
         _check_unique("tools", [*names, *(DELEGATION_TOOLS if self.delegates else ())])
+        _check_summariser(self.summariser)
+        need(not isinstance(self.compact, Hustle | Model), "compact", "is a size in tokens; pass this as summariser=")
         sized = self.compact is None or (type(self.compact) is int and self.compact > 0)
         need(sized, "compact", f"must be the model's context size in tokens; got {self.compact!r}")
         if self.output is not None:
@@ -321,12 +337,21 @@ class Rig:
             for named in getattr(loop, "handoffs", ()):
                 takes_over = any(isinstance(other, Loop) and other.name == named for other in loops)
                 need(takes_over, "handoffs", f"{loop.name!r} names {named!r}, which is no Loop of this rig")
+            if isinstance(loop, Loop) and isinstance(given := loop.summariser, str | None):
+                found = find_hustle(hustles, COMPACTION if given is None else given)
+                problem = f"{loop.name!r} names {given!r}, which is not in Rig(hustles=...)"
+                need(found or given in (None, COMPACTION), "summariser", problem)
+                _check_summariser(found)
         check_name(name := names[0] if name is None else name)
         self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks, name)
 
 
 def find_loop(rig: Rig, name: str) -> AnyLoop | None:
     return next((loop for loop in rig.loops if loop.name == name), None)
+
+
+def find_hustle(hustles: Iterable[Hustle], name: str) -> Hustle | None:
+    return next((hustle for hustle in hustles if hustle.name == name), None)
 
 
 def hooks_for(rig: Rig, method: str) -> list[Callable[..., Any]]:

@@ -10,7 +10,8 @@ from .._base.interrupts import protected
 from .._base.logs import log
 from .._jobs.jobs import Jobs
 from .._jobs.resources import Resources
-from .._rig.definitions import Rig
+from .._rig.definitions import Loop, Rig
+from .._rig.summariser import summariser_of
 from ..errors import ResourceError
 from ..models import Fallback, Limited, _keeping
 
@@ -39,6 +40,8 @@ class ManagedModels:
     async def open(self) -> None:
         users = {f"loop {loop.name}": getattr(loop, "model", None) for loop in self._rig.loops}
         users |= {f"hustle {hustle.name}": hustle.model for hustle in self._rig.hustles}
+        loops = [loop for loop in self._rig.loops if isinstance(loop, Loop)]
+        users |= {f"summariser of {loop.name}": summariser_of(self._rig, loop).model for loop in loops}
         opened = set()
         for user, given in users.items():
             for number, model in enumerate(_members(given)):

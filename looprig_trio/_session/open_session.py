@@ -126,7 +126,7 @@ class OpenSession:
         )
 
     async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
-        return await compact(Site(self.env, self, loop, turn_id), self.lanes.run, keep_recent)
+        return await compact(Site(self.env, self, loop, turn_id), self.lanes.summarise, keep_recent)
 
     async def submit_from_tool(self, site: Site, input_id: str, input: Any, delay: float) -> Ticket:
         """Give input to the conversation that a tool works for, which in a child is that of the loop at the top."""

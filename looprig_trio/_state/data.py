@@ -215,6 +215,9 @@ class LoopState:
     The model sees `summary` in place of the first `compacted` messages, and then `transcript`. Where that has a note
     for a withdrawn message, `withdrawn` has the message, by its position in the whole transcript.
 
+    The first `counted` messages filled `context_tokens` of the context, which is 0 if that is not known. `floor` is
+    the least that it has held since compaction was last tried.
+
     `reports` are the answers of background children that it has yet to take in: from the id that each will have as
     an input, to its delegation.
     """
@@ -234,6 +237,8 @@ class LoopState:
     summary: str = ""
     compacted: int = 0
     context_tokens: int = 0
+    counted: int = 0
+    floor: int = 0
     session_ref: str | None = None
     has_run_a_workflow: bool = False
 

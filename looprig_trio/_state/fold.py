@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import attrs
 
 from .. import event as ev
-from .._base.kinds import Decision, Lane, ToolStatus, TroubleKind, WaitKind
+from .._base.kinds import Decision, Lane, RunReasonCode, ToolStatus, TroubleKind, WaitKind
 from .._base.step_ids import call_of, is_step_id
 from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
@@ -145,6 +145,7 @@ def _forked(state: State, event: ev.Forked) -> None:
     _charge(state, None, event.usage, "")
     _summarise(loop, event.upto, event.summary)
     _withdraw(loop, event.withdrawn)
+    loop.context_tokens, loop.counted, loop.floor = event.context_tokens, event.counted, event.floor
 
 
 @folds
@@ -309,7 +310,11 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
     _charge(state, turn.id, event.usage, event.model)
     if event.message.content:
         loop.transcript.append(event.message)
-        loop.context_tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
+        if (tokens := event.context_tokens) is None:
+            tokens = event.usage.input_tokens + max(event.usage.output_tokens - event.usage.reasoning_tokens, 0)
+        if tokens:
+            loop.context_tokens, loop.counted = tokens, loop.compacted + len(loop.transcript)
+            loop.floor = min(loop.floor, tokens)
     turn.calls = {part.id: Call(part) for part in event.message.content if isinstance(part, ToolCall)}
     turn.line = {id: call.request.name for id, call in turn.calls.items()}
     turn.open_calls = len(turn.calls)
@@ -401,7 +406,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
             loop.transcript.append(turn.note)
         turn.calls, turn.since, turn.note = {}, event.at, None
         if turn.handoff is not None:  # only now, so that the step's other calls keep the tools they were made for
-            loop.name, turn.handoff = turn.handoff.to, None
+            loop.name, loop.floor, turn.handoff = turn.handoff.to, 0, None
 
 
 @folds
@@ -510,6 +515,9 @@ def _hustle_ended(state: State, event: ev.HustleCompleted | ev.HustleFailed) -> 
     started = state.runs.pop(event.run_id)
     state.blocking_runs -= started.lane is Lane.BLOCKING
     _charge(state, started.turn_id, event.usage, event.model)
+    was_canceled = isinstance(event, ev.HustleFailed) and event.reason_code is RunReasonCode.CANCELED
+    if started.compacts and not was_canceled and (loop := state.loops.get(started.loop_id or "")) is not None:
+        loop.floor = loop.context_tokens or loop.floor
 
 
 @folds

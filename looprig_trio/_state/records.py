@@ -24,6 +24,9 @@ class ForkPoint:
     before: str | None = None
     withdrawn: tuple[int, ...] = ()
     values: tuple[tuple[str, str], ...] = ()
+    context_tokens: int = 0
+    counted: int = 0
+    floor: int = 0
 
 
 def first_loop_id(rig: Rig | None, state: State) -> str:
@@ -87,9 +90,11 @@ def applied(id: str, position: int, outcome_json: str, *, ahead: bool) -> ev.Com
 
 
 def run_started(
-    id: str, name: str, lane: Lane, loop_id: str, turn_id: str | None, call_id: str | None
+    id: str, name: str, lane: Lane, loop_id: str, turn_id: str | None, call_id: str | None, compacts: bool
 ) -> ev.HustleStarted:
-    return ev.HustleStarted(run_id=id, name=name, lane=lane, loop_id=loop_id, turn_id=turn_id, call_id=call_id)
+    return ev.HustleStarted(
+        run_id=id, name=name, lane=lane, loop_id=loop_id, turn_id=turn_id, call_id=call_id, compacts=compacts
+    )
 
 
 def used(model: str, usage: Usage, turn_id: str | None, run_id: str) -> ev.ModelUsed:

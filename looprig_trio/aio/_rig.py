@@ -8,7 +8,7 @@ from functools import partial, wraps
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
-from .. import Loop, Model, ModelRequest, ModelResponse, Rig, Workflow
+from .. import Hustle, Loop, Model, ModelRequest, ModelResponse, Rig, Workflow
 from ..models import Fallback, Limited
 from ..protocols import Emit, Engine, ForeignTurn, LoopContext, Tool, Toolset
 from ._calls import HeldOnHost, HostCall, is_plain, needs_trio, on_host, on_trio
@@ -167,10 +167,22 @@ def _hook(hook: object) -> object:
     return SimpleNamespace(**{name: _hook_method(method) for name, method in methods.items() if method is not None})
 
 
+def _hustle(hustle: Hustle, seen: dict[int, Model]) -> Hustle:
+    model = "loop" if hustle.model == "loop" else _model(hustle.model, seen)
+    return _replaced(hustle, model=model, tools=_tools(hustle.tools))
+
+
+def _summariser(given: object, seen: dict[int, Model]) -> object:
+    if isinstance(given, Hustle):
+        return _hustle(given, seen)
+    return _model(given, seen) if isinstance(given, Model) else given
+
+
 def _loop(loop: T, seen: dict[int, Model]) -> T:
     if isinstance(loop, Loop):
         model = _model(loop.model, seen) if isinstance(loop.model, Model) else _model_function(loop.model)
-        return _replaced(loop, model=model, tools=_tools(loop.tools), instructions=hosted(loop.instructions))
+        tools, summariser = _tools(loop.tools), _summariser(loop.summariser, seen)
+        return _replaced(loop, model=model, tools=tools, instructions=hosted(loop.instructions), summariser=summariser)
     if isinstance(loop, Workflow) and not needs_trio(loop.fn):
         return _replaced(loop, fn=_with_ctx(partial(run_durably, loop.fn)))
     return loop
@@ -179,10 +191,7 @@ def _loop(loop: T, seen: dict[int, Model]) -> T:
 def hosted_rig(rig: Rig) -> Rig:
     seen: dict[int, Model] = {}
     loops = [_loop(loop, seen) for loop in rig.loops]
-    hustles = [
-        _replaced(each, model="loop" if each.model == "loop" else _model(each.model, seen), tools=_tools(each.tools))
-        for each in rig.hustles
-    ]
+    hustles = [_hustle(each, seen) for each in rig.hustles]
     engines = {name: each if needs_trio(each.prompt) else _Engine(each) for name, each in rig.engines.items()}
     copied = _replaced(
         rig,

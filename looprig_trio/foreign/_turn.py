@@ -33,10 +33,13 @@ def _usage_in(result: Any) -> Usage:
     """The tokens that a prompt's result reports. It is read as sent: some releases of the SDK drop the field."""
     if not isinstance(result, dict) or not isinstance(used := result.get("usage"), dict):
         return Usage()
-    names = "inputTokens", "outputTokens", "totalTokens", "cachedReadTokens"
-    read, written, total, cached = (count if type(count) is int else 0 for count in map(used.get, names))
-    # Agents differ on whether input counts the cache. A total does.
-    return Usage(max(read, total - written), written, cached_tokens=cached)
+    names = "inputTokens", "outputTokens", "totalTokens", "thoughtTokens", "cachedReadTokens", "cachedWriteTokens"
+    read, written, total, thought, cached, stored = (n if type(n) is int else 0 for n in map(used.get, names))
+    # Agents differ on whether input counts the cache, and output the thoughts. A total counts both.
+    if thought > written or total - written - thought in (read, read + cached + stored):
+        written += thought
+    read = max(read, total - written)
+    return Usage(read, written, cached_tokens=cached, cache_write_tokens=stored, reasoning_tokens=thought)
 
 
 class AgentPrompt:

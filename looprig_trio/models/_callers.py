@@ -8,6 +8,7 @@ from typing import Protocol
 import attrs
 
 from ..messages import Usage
+from ..protocols import ModelResponse
 
 
 class Pausable(Protocol):
@@ -21,11 +22,13 @@ class Caller:
     """Whoever calls a model: an attempt, a hook, or a loop's function that chooses one.
 
     `clocks` are the deadlines that stop while it waits for its turn. `model` is the one that it asks itself.
-    `refusals` counts the 429s that have been laid at some model's door.
+    `refusals` counts the 429s that have been laid at some model's door. `replies` has each response that it has
+    got, after those of the models inside the one that gave it.
     """
 
     model: object = None
     refusals = 0
+    replies: tuple[ModelResponse, ...] = ()
 
     def __init__(self, *clocks: Pausable) -> None:
         self.clocks = clocks

@@ -37,4 +37,5 @@ async def ask_inner(
         raise
     if not isinstance(response, ModelResponse):
         return response  # for the runtime to refuse
+    caller.replies += (response,)
     return attrs.evolve(response, usage=source.mark(response.usage), model=response.model or name)

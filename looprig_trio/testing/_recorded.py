@@ -73,6 +73,7 @@ class _Recording:
         self._inputs: dict[str, _Entry] = {}
         self._delegations: set[str] = set()
         self._hustles: set[str] = set()
+        self._summarisers = {"compaction"}  # older journals do not mark their runs
         self._compactions: list[ev.Compacted] = []
         for event in events:
             if isinstance(event, ev.LoopEvent):
@@ -80,6 +81,8 @@ class _Recording:
                 self._transcripts[event.loop_id] += self._entries_of(event)
             elif isinstance(event, ev.HustleStarted):
                 self._hustles.add(event.name)
+                if event.compacts:
+                    self._summarisers.add(event.name)
         self._conversations = [(id, _segments(entries)) for id, entries in self._transcripts.items()]
         for compacted in self._compactions:
             summary = _Entry(UserMessage(compacted.summary), compacted.seq, exact=False)
@@ -116,7 +119,7 @@ class _Recording:
     def reply(self, request: ModelRequest) -> ModelResponse:
         asked = _segments(_Entry(message, position) for position, message in enumerate(request.messages, 1))
         stored = [segments for id, segments in self._conversations if request.loop in self._names[id]]
-        if not stored and request.loop == "compaction" and self._compactions:
+        if not stored and request.loop in self._summarisers and self._compactions:
             return ModelResponse(self._summary(request))
         if not stored:
             error = ModelError if request.loop in self._hustles else ConversationDiffersError

@@ -80,6 +80,13 @@ async def test_no_model_call_follows_a_compaction_that_spent_the_rest(replies):
     assert model.requests[-1].loop == "compaction"
 
 
+async def test_reasoning_counts_against_a_budget():
+    thinking = lr.ModelResponse("done", usage=lr.Usage(5, 95, reasoning_tokens=90))
+    async with running(within(100, lr.Loop("main", model=Script(thinking)))) as session:
+        await session.ask("go")
+        await assert_spent(session)
+
+
 async def test_a_fork_has_what_was_left_at_that_point():
     rig = within(100, lr.Loop("main", model=Script(costing(60), costing(60))))
     async with lr.open_runtime(rig, store=lr.MemoryStore()) as runtime:

@@ -121,14 +121,18 @@ class Agent:
         self.cancelled.set()
 
     async def on_prompt(self, params):
+        self.usage = {"totalTokens": 12, "inputTokens": 10, "outputTokens": 2}
         self.cancelled, self.blocks = asyncio.Event(), params["prompt"]
         self.heard.append(text := self.blocks[0]["text"])
         (HOME / self.id).write_text(json.dumps(self.heard))
         note("prompt", text)
         return {
             "stopReason": await self.do(text) or "end_turn",
-            "usage": {"totalTokens": 12, "inputTokens": 10, "outputTokens": 2},
+            "usage": self.usage,
         }
+
+    async def do_spend(self, usage):
+        self.usage = json.loads(usage)
 
     async def do(self, text):
         verb, _, rest = text.partition(" ")

@@ -43,6 +43,14 @@ async def gates(session, count):
     return session.gates()
 
 
+async def test_thoughts_and_the_cache_are_counted_once_however_an_agent_adds_them_up(vendor):
+    parts = {"totalTokens": 150, "thoughtTokens": 20, "cachedReadTokens": 60, "cachedWriteTokens": 30}
+    async with running(vendor.rig(limits=UNHURRIED)) as session:
+        for read, written in (100, 50), (10, 50), (100, 30), (10, 30):
+            reply = await session.ask("spend " + json.dumps(parts | {"inputTokens": read, "outputTokens": written}))
+            assert reply.usage == lr.Usage(100, 50, cached_tokens=60, cache_write_tokens=30, reasoning_tokens=20)
+
+
 async def test_a_conversation_in_one_process(vendor):
     async with running(vendor.rig(limits=UNHURRIED)) as session:
         assert await streamed(session, "say a|é\u2028|c") == ["a", "é\u2028", "c"]

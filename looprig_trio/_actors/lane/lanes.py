@@ -20,7 +20,7 @@ from ..._base.kinds import (
 from ..._base.logs import log
 from ..._base.text import dump_json, size_of
 from ..._jobs.site import Environment, Session, Site
-from ..._rig.definitions import Hustle
+from ..._rig.definitions import Hustle, find_hustle
 from ...errors import (
     AdmissionError,
     CallerCancelledError,
@@ -93,8 +93,7 @@ class Lanes:
             raise RequestError(RequestReason.INVALID_CONTEXT, detail)
         if not env.rig.hustles:
             raise RequestError(RequestReason.RUNTIME_UNAVAILABLE, "the rig has no hustles; see Rig(hustles=...)")
-        hustle = next((hustle for hustle in env.rig.hustles if hustle.name == name), None)
-        if hustle is None:
+        if (hustle := find_hustle(env.rig.hustles, name)) is None:
             known = ", ".join(hustle.name for hustle in env.rig.hustles)
             raise RequestError(RequestReason.UNKNOWN_DEFINITION, f"no hustle is named {name!r}; the rig has {known}")
         turn = loops.state.turns.get(turn_id or "")
@@ -102,14 +101,21 @@ class Lanes:
             asker = loops.state.loops[turn.loop_id] if turn and loop is None else loops.find(loop)
         except SessionError:
             raise RequestError(RequestReason.INVALID_CAUSE, f"there is no loop named {loop!r}") from None
-        return await self.run(hustle, input, Site(env, self._session, asker, turn_id), call_id, **options)
+        return await self.run(hustle, input, Site(env, self._session, asker, turn_id), call_id, False, **options)
+
+    async def summarise(self, hustle: Hustle, site: Site, text: str) -> str:
+        """Run a loop's summariser: in the blocking lane whatever its own is, since its answer changes the loop."""
+        summary: str = await self.run(hustle, text, site, None, True, lane=Lane.BLOCKING)
+        return summary
 
     async def run(
         self,
         hustle: Hustle,
         input: object,
         site: Site,
-        call_id: str | None = None,
+        call_id: str | None,
+        compacts: bool,
+        /,
         *,
         validate: Callable[[Any], object] | None = do_nothing,
         finalize: Callable[[HustleOutcome], object] | None = do_nothing,
@@ -129,7 +135,7 @@ class Lanes:
             raise AdmissionError(AdmissionReason.RUN_ID, "no id could be made", error.cause) from error.cause
         deadline = math.inf if deadline is None else deadline
         self._check(run_id, deadline)
-        work = Work(site._replace(run_id=run_id), hustle, text, validate)
+        work = Work(site._replace(run_id=run_id), hustle, text, validate, compacts)
         chosen = Lane(lane or hustle.lane)
         run = self._runs[run_id] = HustleRun(self, work, finalize, deadline)
         run.begin(self._actor(chosen), chosen, call_id)

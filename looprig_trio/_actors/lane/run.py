@@ -66,7 +66,7 @@ class HustleRun:
     def begin(self, lane: Ref[actor.Message], name: Lane, call_id: str | None) -> None:
         """Ask the lane for admission: here, and not in the job, so that runs keep the order of their requests."""
         site, self._lane = self._work.site, lane
-        record = records.run_started(self.id, self.name, name, site.loop.id, site.turn_id, call_id)
+        record = records.run_started(self.id, self.name, name, site.loop.id, site.turn_id, call_id, self._work.compacts)
         admitted = lane.ask_nowait(partial(actor.Admit, record))
         self._slot = lane.ask_nowait(partial(actor.AwaitSlot, self.id))
         self._job("hustle", partial(self._live, admitted), self._env.jobs.check).start()

@@ -44,10 +44,14 @@ class Output:
 
 
 class Work:
-    def __init__(self, site: Site, hustle: Hustle, input: str, validate: Callable[[Any], object]) -> None:
+    """What a run does. One that `compacts` gives its answer as text, even if that has to fit a type."""
+
+    def __init__(
+        self, site: Site, hustle: Hustle, input: str, validate: Callable[[Any], object], compacts: bool
+    ) -> None:
         assert site.run_id is not None
         self.site, self.hustle, self.run_id, self.input, self.validate = site, hustle, site.run_id, input, validate
-        self.model_call = ModelCall(site)
+        self.compacts, self.model_call = compacts, ModelCall(site)
         self.stage = RunStage.MODEL_RESOLUTION
         self._calls = self._evidence_bytes = 0
 
@@ -109,7 +113,7 @@ class Work:
         except Exception:
             log.exception("the validator of the hustle %r raised", self.hustle.name)
             return OutputError(reason, CallbackPanicError(RunStage.OUTPUT))
-        return Output(output)
+        return Output(text if self.compacts else output)
 
     def _check_calls(self, reply: AssistantMessage) -> ToolResponseError | EvidenceError | None:
         hustle, calls = self.hustle, reply.tool_calls

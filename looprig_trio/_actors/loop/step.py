@@ -9,6 +9,7 @@ import trio
 from ..._base.logs import log
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
+from ..._jobs.fullness import estimate, needs_compaction, tokens_after, tokens_in
 from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
 from ..._rig.definitions import Loop, Rig, check_tool_name, shape_of
@@ -18,8 +19,6 @@ from ...errors import DefinitionError, LooprigError, ModelError
 from ...messages import AssistantMessage
 from ...protocols import ModelRequest, Tool
 from .stream import Stream
-
-_COMPACT_AT = 0.8
 
 
 @attrs.define
@@ -93,7 +92,7 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
             session_id=env.session_id,
         )
 
-    if loop.compact is not None and site.loop.context_tokens >= loop.compact * _COMPACT_AT:
+    if loop.compact is not None and needs_compaction(request(), site.loop, loop.compact):
         await _try_to_compact(site, keep_recent=True)
         if out_of_tokens(site.state, site.turn_id, env.limits):
             return Stepped(None, tools)
@@ -108,6 +107,7 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
         if not compacted:
             raise
         stream.on_retry(error, 0)
+        stream.replies = ()  # of a hook, for a conversation that is gone
         response = await stream.ask(model, request())
 
     message, misfit = response.message, None
@@ -119,7 +119,11 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
             shape.parse(message.text)
         except ValueError as error:
             misfit = str(error)[:2000]
-    return Stepped(stream.so_far(message, response.model, misfit), tools)
+    reply = stream.so_far(message, response.model, misfit)
+    if loop.compact is not None or len(stream.replies) > 1 or response.context_tokens is not None:
+        expected = tokens_in(request(), site.loop) + estimate([message]) if loop.compact else 0
+        reply.context_tokens = tokens_after(response, stream.replies, stream.tally.last, expected)
+    return Stepped(reply, tools)
 
 
 async def _try_to_compact(site: Site, *, keep_recent: bool) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import trio
 
+from ..._jobs.fullness import filled_by
 from ..._jobs.model_call import ModelCall
 from ..._jobs.site import Site
 from ..._state.commands import Replied
@@ -57,5 +58,5 @@ class Stream(ModelCall):
         # A hook may have refused or replaced the reply, and the tokens are still those of the model that spent them.
         model, usage, others = tally.split(model)
         # Failed attempts cost tokens, but add nothing to the context.
-        context_tokens = None if usage is tally.last or usage == tally.last else tally.last.total_tokens
+        context_tokens = None if usage is tally.last or usage == tally.last else filled_by(tally.last)
         return Replied(message, usage, duration, context_tokens, model, misfit, others=others)
