@@ -62,19 +62,25 @@ class Dismiss:
 
 @attrs.frozen
 class Interrupt:
-    """Withdraw these inputs or stop their turn. Naming them keeps a late repeat away from the next turn."""
+    """Withdraw these inputs or stop their turn. Naming them keeps a late repeat away from the next turn.
+
+    With `tells_parent`, a parent that expects a report on one of them gets one.
+    """
 
     input_ids: tuple[str, ...]
+    tells_parent: bool = False
 
 
 @attrs.frozen
 class InterruptAll:
     """Stop every turn that existed when this was sent. The session turns it into an `Interrupt` for each loop.
 
-    With `queued`, it also withdraws the input that was queued or due then.
+    With `queued`, it also withdraws the input that was queued or due then. With `loop`, an id or a name, it stops
+    only that loop and its descendants.
     """
 
     queued: bool = False
+    loop: str | None = None
 
 
 @attrs.frozen

@@ -28,6 +28,7 @@ from .messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, Us
 
 __all__ = [
     "Awaited",
+    "Child",
     "CommandApplied",
     "Compacted",
     "DelegationRefused",
@@ -191,6 +192,18 @@ class Wait:
     due: float | None = None
     late_after: float | None = None
     name: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Child:
+    """A child that has unfinished work. `id` is its events' `loop_id`, and its parent's `agent_id`.
+
+    `loop` is the definition that has it now.
+    """
+
+    id: str
+    loop: str
+    parent_id: str
 
 
 @attrs.frozen(kw_only=True)

@@ -16,7 +16,7 @@ from ._delete import delete
 from ._migrate import migrate
 from ._retry import dismiss, retry
 from ._sessions import sessions
-from ._show import show, tail
+from ._show import history, show, tail
 from ._timeline import timeline
 from ._verify import verify
 from ._words import printable
@@ -29,7 +29,7 @@ _URL = re.compile(r"[\w+.-]+://.*|[\w+.-]+:.+@.+[:/].*|.*\bpassword\s*=.*", re.I
 
 @click.group(
     commands=[
-        *(chat, serve, console, sessions, show, tail, verify, timeline, delete, migrate),
+        *(chat, serve, console, sessions, show, tail, history, verify, timeline, delete, migrate),
         *(answer, complete, interrupt, send, values, schedule, unschedule),
         *(retry, dismiss, check),
     ],

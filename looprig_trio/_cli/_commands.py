@@ -90,12 +90,13 @@ def complete(
 @click.command()
 @click.argument("id")
 @store_option
+@click.option("--loop", metavar="ID", help="Stop only this loop and its descendants: a child's id, or a name.")
 @timeout_option
-def interrupt(id: str, store: str, timeout: float) -> None:
+def interrupt(id: str, store: str, loop: str | None, timeout: float) -> None:
     """Stop a session's running turns for good."""
 
     async def command(ref: SessionRef) -> str:
-        return "Interrupted." if await ref.interrupt() else "No turn was running."
+        return "Interrupted." if await ref.interrupt(loop=loop) else "No turn was running."
 
     _deliver(store, id, timeout, command)
 

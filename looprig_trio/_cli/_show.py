@@ -1,4 +1,4 @@
-"""`show` and `tail`: the commands that print a session's events."""
+"""`show`, `tail` and `history`: the commands that print a session's events, or a conversation in it."""
 
 import json
 import textwrap
@@ -58,6 +58,25 @@ def tail(id: str, store: str, last: int, full: bool, as_json: bool) -> None:
     with_client(store, job)
 
 
+@click.command()
+@click.argument("id")
+@store_option
+@click.option("--loop", metavar="ID", help="A child's id, or a loop's name, in place of the first loop.")
+@full_option
+@json_option
+def history(id: str, store: str, loop: str | None, full: bool, as_json: bool) -> None:
+    """Print the whole conversation of one loop."""
+
+    async def job(client: Client) -> None:
+        for message in await client.ref(id).history(loop=loop):
+            if as_json:
+                click.echo(json.dumps(to_json(message)))
+            else:
+                _print_after(f"{message.role:<9}", content(message), full=full)
+
+    with_client(store, job)
+
+
 class _Printer:
     """Prints events in order, and keeps what they say that a status does not."""
 
@@ -101,6 +120,8 @@ def _summary(status: SessionStatus, seen: _Printer) -> Iterator[str]:
         yield f"Waiting for {status.waiting_for}{since}."
     if status.has_mail:
         yield "Commands wait in its inbox."
+    for child in status.children:
+        yield f"Child {child.id} is at work for {child.parent_id}"
     for wait in status.waits:
         due = "" if wait.due is None else f", due at {when(wait.due)}"
         if wait.kind is WaitKind.DELAYED_INPUT:
@@ -134,6 +155,10 @@ def _trouble(status: SessionStatus, prospects: Prospects, width: int) -> Iterato
 def _print_line(event: DurableEvent, said: str, *, full: bool) -> None:
     loop = printable(short_id(event)) if isinstance(event, LoopEvent) else "-"
     head = click.style(f"{event.seq:>5}  {utc(event.at)}", dim=True) + f"  {loop:<16}  {type(event).__name__:<19}"
+    _print_after(head, said, full=full)
+
+
+def _print_after(head: str, said: str, *, full: bool) -> None:
     if full and ("\n" in said or len(said) > 200):  # indented, so that no text can pass for an event
         click.echo(f"{head.rstrip()}\n{textwrap.indent(prose(said), ' ' * 7 + '| ', lambda _: True)}")
     else:

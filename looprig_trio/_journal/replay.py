@@ -24,7 +24,14 @@ from .journals import Journals
 
 # Raise it when the fold changes what a field means. A change to the fields themselves is noticed by `_layout`.
 _FOLD_VERSION = 2
-_PLAIN = "archived", "keys", "answers", "completions", "commands"  # they are large, and JSON as they stand
+_PLAIN = (
+    "archived",
+    "started_as",
+    "keys",
+    "answers",
+    "completions",
+    "commands",
+)  # they are large, and JSON as they stand
 BYTES_PER_TURN = 2**16  # of a snapshot, after which other tasks get to run
 _IN_LINES = {kind.__name__: kind for kind in (Input, *get_args(Message))}
 
@@ -80,7 +87,7 @@ def snapshot_lines(state: State, session_id: str) -> Iterator[bytes]:
             values.append(message)
     transcripts = {loop.id: [line_of[id(message)] for message in loop.transcript] for loop in state.loops.values()}
     loops = {loop.id: attrs.evolve(loop, transcript=[]) for loop in state.loops.values()}
-    rest = attrs.evolve(state, loops=loops, inputs={}, archived={}, keys={}, answers={}, completions={}, commands={})
+    rest = attrs.evolve(state, loops=loops, inputs={}, **{name: {} for name in _PLAIN})
     about = {"session": session_id, "layout": _layout(), "count": len(values), "transcripts": transcripts}
     yield codec.seal(codec.to_fields(rest) | about | {"plain": {name: getattr(state, name) for name in _PLAIN}}) + b"\n"
     for value in values:

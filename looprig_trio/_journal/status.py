@@ -12,12 +12,12 @@ import trio
 from .._base.kinds import SessionState
 from .._base.logs import log
 from .._base.values import NO_VALUES, Values
-from .._state.summary import OpenWait, SummaryDetails, Value
+from .._state.summary import Children, OpenWait, SummaryDetails, Value
 from ..errors import NewerFormatError, ReplayDecodeError
-from ..event import Gate, Trouble, Wait
+from ..event import Child, Gate, Trouble, Wait
 from ..messages import Usage
 from ..protocols._store import Entry, SessionRow, Summary
-from ..stores._entries import GATE, IN_TROUBLE, TROUBLE, VALUE, WAIT, trouble_key, value_tag, wait_key
+from ..stores._entries import CHILD, GATE, IN_TROUBLE, TROUBLE, VALUE, WAIT, child_key, trouble_key, value_tag, wait_key
 from . import codec
 from .journals import Journals
 
@@ -40,6 +40,8 @@ class SessionStatus:
     `rig` names the rig that it belongs to, and is `None` until one has opened a session from before format 3.
     `trouble` is what a person should look at, oldest first. `trouble_dropped` counts the failed turns that have made
     room there for newer ones. `usage_by_model` adds up to `usage`; a model whose name is unknown is `""`.
+
+    `children` are those with unfinished work, at any depth. `history` and `interrupt` take their ids as `loop`.
 
     `unreadable` is set only in a list, for a session whose `status` raises. It says why; gates and usage are empty.
     """
@@ -67,6 +69,7 @@ class SessionStatus:
     trouble: tuple[Trouble, ...] = ()
     trouble_dropped: int = 0
     usage_by_model: Mapping[str, Usage] = attrs.field(factory=dict, hash=False)
+    children: tuple[Child, ...] = ()
 
 
 def encode_summary(details: SummaryDetails, changes: Mapping[str, Entry | None]) -> Summary:
@@ -100,6 +103,18 @@ def encode_trouble(new: Mapping[str, Trouble], old: Mapping[str, Trouble]) -> di
     changes: dict[str, Entry | None] = {trouble_key(id): None for id in old if id not in new}
     changed = (each for id, each in new.items() if old.get(id) is not each)
     return changes | {trouble_key(each.id): Entry(codec.seal(codec.to_fields(each)), IN_TROUBLE) for each in changed}
+
+
+def encode_children(new: Children, old: Children) -> dict[str, Entry | None]:
+    """Return the changes to a session's entries that turn its `old` children at work into the `new`."""
+    changes: dict[str, Entry | None] = {child_key(id): None for id in old if id not in new}
+    changed = (Child(id=id, loop=each[0], parent_id=each[1]) for id, each in new.items() if old.get(id) != each)
+    return changes | {child_key(each.id): Entry(codec.seal(codec.to_fields(each)), None) for each in changed}
+
+
+def children_of(row: SessionRow) -> list[Child]:
+    """Decode the children among a row's entries. Raises as `details_of` does."""
+    return [_decode(row, entry.data, Child) for key, entry in row.entries.items() if key.startswith(CHILD)]
 
 
 def trouble_of(row: SessionRow) -> list[Trouble]:
@@ -165,7 +180,7 @@ def listed_status(row: SessionRow) -> SessionStatus:
 
 
 def status_of(row: SessionRow, details: SummaryDetails | None = None) -> SessionStatus:
-    """Decode a row's status. It has no waits, gates, values or trouble if the row was read without its entries."""
+    """Decode a row's status. It has no waits, children, values or trouble if the row was read without its entries."""
     details, waits = details or details_of(row), waits_of(row)
     is_parked = details.state in (SessionState.WAITING_ON_GATE, SessionState.WAITING_ON_RESULT)
     return SessionStatus(
@@ -189,6 +204,7 @@ def status_of(row: SessionRow, details: SummaryDetails | None = None) -> Session
         values=Values(values_of(row)),
         rig=row.summary.rig,
         trouble=tuple(trouble_of(row)),
+        children=tuple(children_of(row)),
         trouble_dropped=details.trouble_dropped,
         # A summary from before format 3 has only the sum.
         usage_by_model=details.usage_by_model or ({"": details.usage} if details.usage.total_tokens else {}),

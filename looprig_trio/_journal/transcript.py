@@ -7,21 +7,22 @@ import attrs
 from .. import event as ev
 from .._rig.definitions import Rig, find_loop
 from .._state.data import LoopState, State
+from .._state.names import loops_called, only_one
 from .._state.records import ForkPoint, first_loop_id
 from ..errors import InvalidArgumentError
 from ..messages import AssistantMessage, Message, ToolCall, ToolResult
 from .journals import Journals
-from .replay import fold_stored
+from .replay import fold_stored, restore
 
 
 class _Reading:
-    """A replay that keeps what compaction drops. It reads the loop that takes the session's input.
+    """A replay that keeps what compaction drops. It reads `loop_id`, or the loop that takes the session's input.
 
     `mark` is how that loop stood before the turn that the input `marked` joined.
     """
 
-    def __init__(self, rig: Rig | None, marked: str | None = None) -> None:
-        self.state, self._rig, self._marked = State(), rig, marked
+    def __init__(self, rig: Rig | None, marked: str | None = None, loop_id: str | None = None) -> None:
+        self.state, self._rig, self._marked, self._loop_id = State(), rig, marked, loop_id
         self.mark: ForkPoint | None = None
         self._dropped: dict[str, list[Message]] = {}
         self._withdrawn: dict[str, set[int]] = {}
@@ -36,7 +37,11 @@ class _Reading:
                 fold_stored(self.state, event, session_id)
 
     def _before(self, event: ev.DurableEvent) -> None:
-        if not isinstance(event, ev.LoopEvent) or event.parent_call or event.loop_id not in self.state.loops:
+        if isinstance(event, ev.Compacted) and self._loop_id in event.forgotten:
+            self._dropped[self.loop.id] = self.messages()
+        if not isinstance(event, ev.LoopEvent) or event.loop_id not in self.state.loops:
+            return
+        if event.parent_call and event.loop_id != self._loop_id:
             return
         loop = self.state.loops[event.loop_id]
         if isinstance(event, ev.Compacted | ev.Forked):
@@ -52,7 +57,7 @@ class _Reading:
 
     @property
     def loop(self) -> LoopState:
-        id = first_loop_id(self._rig, self.state)
+        id = self._loop_id or first_loop_id(self._rig, self.state)
         return self.state.loops.get(id) or LoopState(id, id)  # a loop comes into being when it is first addressed
 
     def messages(self) -> list[Message]:
@@ -74,8 +79,33 @@ def _input_entering(event: ev.DurableEvent, loop_id: str) -> str | None:
     return event.turn_id if isinstance(event, ev.TurnStarted) else None
 
 
-async def read_history(journals: Journals, session_id: str, end: int, rig: Rig | None) -> list[Message]:
-    reading = _Reading(rig)
+def id_of(state: State, rig: Rig | None, name: str) -> str:
+    """The id of the loop whose history is asked for. One that the rig defines has its name, until it is addressed."""
+    return only_one(loops_called(state, rig, name), name) or name
+
+
+def held_whole(state: State, id: str) -> list[Message] | None:
+    """A loop's conversation, unless a part of it is only in the journal."""
+    if (loop := state.loops.get(id)) is None:
+        return None if id in state.started_as else []
+    return None if loop.compacted else loop.as_written()
+
+
+async def read_history(
+    journals: Journals, session_id: str, end: int, rig: Rig | None, name: str | None
+) -> list[Message]:
+    """The conversation of the loop with this id or name, or of the first."""
+    if name is None:
+        return await replay_history(journals, session_id, end, rig, None)
+    state, _ = await restore(journals, session_id, end)
+    messages = held_whole(state, id := id_of(state, rig, name))
+    return await replay_history(journals, session_id, end, rig, id) if messages is None else messages
+
+
+async def replay_history(
+    journals: Journals, session_id: str, end: int, rig: Rig | None, loop_id: str | None
+) -> list[Message]:
+    reading = _Reading(rig, loop_id=loop_id)
     await reading.run(journals, session_id, end)
     return reading.messages()
 

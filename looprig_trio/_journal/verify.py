@@ -5,7 +5,7 @@ import attrs
 from .. import errors
 from .._base.kinds import WaitKind
 from .._state.data import State
-from .._state.summary import open_wait, summary_of
+from .._state.summary import children_at_work, open_wait, summary_of
 from ..errors import LooprigError, ReplayDecodeError, StoreError, WorkspaceError, find
 from ..event import DurableEvent, WorkspaceCheckpointed
 from ..protocols import SessionRow
@@ -13,6 +13,8 @@ from . import codec
 from .journals import Journals
 from .replay import fold_stored, read_snapshot
 from .status import (
+    children_of,
+    encode_children,
     encode_summary,
     encode_trouble,
     encode_values,
@@ -151,14 +153,16 @@ class _Check:
     def _summary_agrees(self) -> bool:
         row, state, replayed = self._row, self._state, encode_summary(summary_of(self._state), {})
         agrees = (replayed.state, replayed.due) == (row.summary.state, row.summary.due)
-        ids, trouble = list(state.waits), state.trouble
+        ids, trouble, children = list(state.waits), state.trouble, children_at_work(state)
         if codec.unseal(row.summary.details, row.id, row.tip)["v"] < _FIRST_FORMAT_WITH_ALL_ENTRIES:
-            ids, trouble = [id for id in ids if state.waits[id].kind is not WaitKind.CHILD], {}
+            ids, trouble, children = [id for id in ids if state.waits[id].kind is not WaitKind.CHILD], {}, {}
             agrees |= row.summary.due == 0  # its writer could take a session that only waits for one with work to do
         waits = {id: open_wait(state, id) for id in ids}
         entries = encode_waits(waits) | encode_values(state.values) | encode_trouble(trouble, {})
+        entries |= encode_children(children, {})
         tags = [{key: each and each.tag for key, each in them.items()} for them in (row.entries, entries)]
         agrees &= values_of(row) == state.values and {each.id: each for each in trouble_of(row)} == trouble
+        agrees &= {each.id: (each.loop, each.parent_id) for each in children_of(row)} == children
         agrees &= row.summary.rig == state.rig
         return agrees and tags[0] == tags[1] and {each.wait.id: each for each in waits_of(row)} == waits
 

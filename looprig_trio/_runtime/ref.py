@@ -16,7 +16,7 @@ from .._journal.reader import Reader
 from .._journal.status import SessionStatus, read_status
 from .._journal.transcript import read_history
 from .._rig.limits import check_seconds
-from .._session.checks import check_count
+from .._session.checks import check_count, check_loop
 from .._session.handle import Session
 from .._session.opening import is_anothers
 from .._session.verbs import Ticket, Verbs
@@ -69,13 +69,14 @@ class SessionRef(Verbs):
             raise InvalidArgumentError(f"a ticket's id is text; got a {type(id).__name__}")
         return Ticket(self, id)
 
-    async def history(self) -> list[Message]:
-        """The first loop's whole conversation, as `Session.history` gives it. It only reads."""
+    async def history(self, *, loop: str | None = None) -> list[Message]:
+        """A loop's whole conversation, as `Session.history` gives it. It only reads."""
+        check_loop(loop)
         if (session := self._router.here(self.id)) is not None:
-            return await session.history()
+            return await session.history(loop)
         row = await (reader := self._reader()).row()
         rig = None if is_anothers(self._rig, row) else self._rig
-        return await reader.read(partial(read_history, reader.journals, self.id, row.tip, rig))
+        return await reader.read(partial(read_history, reader.journals, self.id, row.tip, rig, loop))
 
     async def status(self) -> SessionStatus:
         """The session's status, as `Runtime.status` gives it."""

@@ -30,7 +30,9 @@ from .._session.deps import Deps, UserCode
 from .._session.open_session import OpenSession
 from .._session.opening import RESTORE, Opening, check_rig, is_anothers
 from .._session.screening import Screener, has_typed_text, screen_submit
+from .._state.children import work_under
 from .._state.commands import PutOff, Sent
+from .._state.names import loops_called, only_one
 from .._state.sizes import too_large, within
 from .._state.waits import put_off
 from ..command import Answer, Claim, Complete, Dismiss, InterruptAll, Retry, Schedule, SetValues, Submit, Unschedule
@@ -288,7 +290,7 @@ class Router:
             _check_hooks(command, row)
         command = within(command, self.rig.limits if self.rig and row.holder is None else Limits(**limits))
         is_repeat = delivery.goes_to(id, reader.incarnation, row.tip) is not None
-        if isinstance(command, InterruptAll) and not (is_repeat or status_of(row).unfinished):
+        if isinstance(command, InterruptAll) and not (is_repeat or await self._may_stop_any(reader, row, command)):
             return False, reader.incarnation
 
         def is_ours(event: DurableEvent) -> bool:
@@ -310,6 +312,15 @@ class Router:
             applied = await feed.wait_for(row.tip, is_ours, Chore(is_neglected, see_to_it))
         assert isinstance(applied, CommandApplied)
         return decode_outcome(applied.outcome_json), reader.incarnation
+
+    async def _may_stop_any(self, reader: Reader, row: SessionRow, command: InterruptAll) -> bool:
+        """Whether an interrupt is worth posting. A bad `loop` is refused here, if no owner is going to see to that."""
+        is_unfinished, name = status_of(row).unfinished, command.loop
+        if name is None or (is_unfinished and (row.holder or self.sessions)):
+            return is_unfinished
+        state, _ = await reader.read(partial(restore, self.journals, row.id, row.tip))
+        at_work = [id for id in loops_called(state, self.rig, name) if work_under(state, id, row.tip)]
+        return only_one(at_work, name) is not None
 
     async def _values(self, id: str) -> dict[str, str]:
         """A session's values, for hooks that run outside it."""

@@ -24,7 +24,7 @@ from ..messages import Document, Image, ToolResult, UserMessage
 from ..protocols import Deferred, Instrument
 
 _LONGEST_DELAY = 1e10  # three centuries
-_LONGEST_CRON = 1000
+_LONGEST_CRON = _LONGEST_LOOP = 1000
 
 
 def digest_of(result: ToolResult) -> str:
@@ -34,6 +34,11 @@ def digest_of(result: ToolResult) -> str:
 def check_count(name: str, value: object, least: int) -> None:
     if not (type(value) is int and least <= value < 2**62):
         raise InvalidArgumentError(f"{name} must be a whole number, {least} or more; got {value!r}")
+
+
+def check_loop(loop: object) -> None:
+    if not (loop is None or (isinstance(loop, str) and 0 < len(loop) <= _LONGEST_LOOP)):
+        raise InvalidArgumentError(f"loop is a loop's id or a definition's name; got {loop!r:.200}")
 
 
 @attrs.frozen

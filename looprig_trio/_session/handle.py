@@ -18,7 +18,7 @@ from ..event import Gate, WorkspaceCheckpointed
 from ..messages import Message, Usage
 from ..protocols import HustleOutcome
 from ..protocols._report import ShutdownReport, combine
-from .checks import check_count
+from .checks import check_count, check_loop
 from .open_session import LocalVerbs
 from .supervisor import Supervisor
 from .verbs import Ticket
@@ -76,9 +76,14 @@ class Session(LocalVerbs):
             check_count("after", after, 0)
         return Subscription(self._hub, after, self._session.env.limits.subscriber_buffer, self._session.reader.page)
 
-    async def history(self) -> list[Message]:
-        """The first loop's whole conversation as it was written, whatever has been compacted or withdrawn since."""
-        return await self._session.history()
+    async def history(self, *, loop: str | None = None) -> list[Message]:
+        """A loop's whole conversation as it was written, whatever has been compacted or withdrawn since.
+
+        `loop` is the id of any loop that the session has had, or the name of a definition; the default is the first.
+        Raises `SessionError` if it is neither, and `InvalidArgumentError` if several have had that name.
+        """
+        check_loop(loop)
+        return await self._session.history(loop)
 
     async def wait_idle(self) -> None:
         """Wait until no input is unfinished and no blocking hustle runs. `SessionStoppedError` once stopped."""

@@ -92,6 +92,11 @@ class Intake:
                 return await loops.send(loops.find(None).id, command, until, self._dated(sent))
             case SetValues() | Unschedule() | Dismiss():
                 return await loops.send(loops.find(None).id, command, until, sent)
+            case InterruptAll(loop=str(name)):
+                await trio.lowlevel.checkpoint_if_cancelled()
+                stopped = loops.interrupt_one(name, sent.position if sent else None)
+                await self._hub.wait_stored(0 if until is Until.DECIDED else None)
+                return stopped
             case InterruptAll():
                 for each in queued_by(state, sent) if command.queued and sent else ():
                     await loops.send(each.loop_id, Cancel(each.input_id), Until.DECIDED)

@@ -14,9 +14,11 @@ from .._jobs.site import Environment, Lifecycle, Session, Site, Until, closing_e
 from .._jobs.suspects import Suspects
 from .._rig.definitions import find_loop
 from .._state import records
+from .._state.children import stopped_since, work_under
 from .._state.commands import Command, Expire, Sent
 from .._state.data import Ending, LoopState, State
 from .._state.inputs import interruptible
+from .._state.names import loops_called, only_one
 from ..command import Interrupt
 from ..errors import InvalidArgumentError, LooprigError, LoopTerminatedError, SessionError
 
@@ -104,7 +106,7 @@ class Loops:
         self._deliver(loop_id, Request(command))
 
     def decide(self, loop_id: str, command: Command) -> Any:
-        """Have a loop decide a job's command in the caller's own task. Returns the outcome, or raises the refusal.
+        """Have a loop decide a command in the caller's own task. Returns the outcome, or raises the refusal.
 
         Nothing can then come between a step's end and its record, or between that and the next step's start.
         """
@@ -137,6 +139,20 @@ class Loops:
             await hub.until(lambda: all(hub.has_ended(id) for ids in doomed.values() for id in ids))
             stopped = True
         return stopped
+
+    def interrupt_one(self, name: str, sent_at: int | None) -> bool:
+        """Stop the work of the loop with this id or name, and its descendants'. Returns whether there was any.
+
+        It is all one commit, and parents go first, so none mistakes its child's interruption for a result.
+        """
+        state, sent_at = self.state, self.state.seq if sent_at is None else sent_at
+        called = loops_called(state, self._env.rig, name)
+        target = only_one([id for id in called if work_under(state, id, sent_at)], name)
+        # Again, since a child whose answer was in the mail ends with a report, which is more work for its parent.
+        while target and (doomed := work_under(state, target, sent_at)):
+            for loop_id, input_ids in doomed.items():
+                self.decide(loop_id, Interrupt(input_ids, tells_parent=loop_id == target))
+        return stopped_since(state, called, sent_at)  # so a repeat says what its first application did
 
     async def resume(self, now: float) -> None:
         """End the waits that were due by `now`, and have every loop carry on. Returns once that is stored."""

@@ -23,7 +23,7 @@ from .._jobs.site import Environment, Lifecycle, Site, Until
 from .._journal.inputs import read_progress
 from .._journal.mail import SessionCommand
 from .._journal.reader import Reader
-from .._journal.transcript import read_history
+from .._journal.transcript import held_whole, id_of, replay_history
 from .._journal.writer import Writer
 from .._state.commands import Sent
 from .._state.data import LoopState, State
@@ -114,15 +114,15 @@ class OpenSession:
             ).end
         return None if event is None else End(event, self.loops.causes.get(getattr(event, "turn_id", "")))
 
-    async def history(self) -> list[Message]:
-        first = self.state.loops[self.loops.first_id]
-        transcript = None if first.compacted else first.as_written()
+    async def history(self, loop: str | None) -> list[Message]:
+        id = self.loops.first_id if loop is None else id_of(self.state, self.env.rig, loop)
+        transcript = held_whole(self.state, id)
         with suppress(SessionError):  # then the end of it was never stored
             await self.hub.wait_stored()
             if transcript is not None:
                 return transcript
         return await self.reader.read(
-            partial(read_history, self.services.journals, self.id, self.hub.stored, self.env.rig)
+            partial(replay_history, self.services.journals, self.id, self.hub.stored, self.env.rig, id)
         )
 
     async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:

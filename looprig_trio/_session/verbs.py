@@ -15,7 +15,7 @@ from ..command import Cancel, Dismiss, InterruptAll, Retry, Submit
 from ..errors import InvalidArgumentError, TurnFailedError
 from ..event import TurnFailed
 from ..protocols._reply import Reply
-from .checks import Checks
+from .checks import Checks, check_loop
 
 
 @protected
@@ -197,12 +197,18 @@ class Verbs(ABC):
             raise InvalidArgumentError(f"dismiss() takes an id, such as trouble.id; got a {type(id).__name__}")
         return bool(await self._send(Dismiss(id)))
 
-    async def interrupt(self) -> bool:
+    async def interrupt(self, *, loop: str | None = None) -> bool:
         """Stop for good every turn that is running now, and say whether there was one.
 
         Input that users have queued goes on. What tools have queued is withdrawn, as is all that those turns submitted.
+
+        With `loop`, it stops only that loop and its descendants. A child loses its queued input too, and its parent
+        goes on, with an error result or a report that says so. `loop` is an id, as in `status.children`, or the name
+        of a definition. Raises `SessionError` if it is neither, and `InvalidArgumentError` if several of that name are
+        at work.
         """
-        return bool(await self._send(InterruptAll()))
+        check_loop(loop)
+        return bool(await self._send(InterruptAll(loop=loop)))
 
     @abstractmethod
     async def _send(self, command: SessionCommand, unscreened: bool = False) -> Any:

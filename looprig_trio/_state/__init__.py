@@ -6,7 +6,8 @@ A session is a journal of events. Everything else is derived, in one direction:
 
 `data` is the state, and `fold` is how an event changes it. `rules.decide` says what a command leads to, and `plan.plan`
 what happens next; the rules behind them are in `inputs`, `turns`, `calls`, `waits`, `steps`, `values`, `schedules`,
-`holds` and `trouble`. `summary` is what can be seen from outside. They obey these rules:
+`children`, `holds` and `trouble`. `names` finds the loop that a user means, and `summary` is what can be seen from
+outside. They obey these rules:
 
 1. The state is flat. A record refers to another by its id, never by holding it. So two states can be compared with
    `==`, and one can be encoded.

@@ -83,12 +83,16 @@ class Input:
 
 @attrs.define
 class Delegation:
-    """Work that the turn `turn_id` gave to a child. The call, the delegation and the child's input share an id."""
+    """Work that the turn `turn_id` gave to a child. The call, the delegation and the child's input share an id.
+
+    `seq` is the position of its record.
+    """
 
     turn_id: str
     child_id: str
     wait: bool
     context_json: str | None
+    seq: int = 0
 
 
 @attrs.define
@@ -277,6 +281,7 @@ class State:
     A repeat is known for good, by very little: `archived` has the position of each input that compaction has put out
     of sight, `answers` the fingerprint of each gate's decision, and `completions` the digest of each outside result.
     `commands` has the position of the latest that were applied from the inbox or that set values, by id.
+    `started_as` has the first definition of every child that there has been, by its id.
     """
 
     seq: int = 0
@@ -300,6 +305,7 @@ class State:
     trouble_dropped: int = 0
     held: dict[str, ev.WorkHeld] = attrs.Factory(dict)
     loops: dict[str, LoopState] = attrs.Factory(dict)
+    started_as: dict[str, str] = attrs.Factory(dict)
     busy: list[str] = attrs.Factory(list)
     inputs: dict[str, Input] = attrs.Factory(dict)
     archived: dict[str, int] = attrs.Factory(dict)
@@ -394,6 +400,10 @@ class State:
             return False
         return origin.wait or isinstance(end, ev.TurnInterrupted)
 
+    def expects_report(self, input_id: str) -> bool:
+        """Whether a child's input is from a parent that went on, and still wants to hear of its end."""
+        return input_id in self.delegations and not self.delegations[input_id].wait and not self.is_orphaned(input_id)
+
     def covers(self, requirement: ev.Requirement) -> bool:
         """Whether an earlier `approve_always` covers a requirement."""
         return is_covered(requirement, self.always)
@@ -402,6 +412,11 @@ class State:
 def is_covered(requirement: ev.Requirement, always: Sequence[tuple[str, str]]) -> bool:
     matches = [requirement.match, *(candidate.match for candidate in requirement.candidates)]
     return any((requirement.kind, match) in always for match in matches)
+
+
+def report_id(delegation_id: str, seq: int) -> str:
+    """The id of a report as an input. It is hashed, or ids would grow along a chain of delegations and reports."""
+    return hashlib.sha256(f"{delegation_id} {seq}".encode()).hexdigest()[:24]
 
 
 def fingerprint(decision: Decision | None, arguments_json: str | None, text: str | None) -> str:

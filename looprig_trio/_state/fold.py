@@ -3,7 +3,6 @@
 The events of durable functions are in `fold_steps`, and those of held and dismissed work in `trouble`.
 """
 
-import hashlib
 from collections.abc import Iterable
 
 import attrs
@@ -15,7 +14,7 @@ from ..messages import ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
 from . import archive, crashes, fold_steps, trouble
 from .changes import FOLDS, dequeue, end_wait, folds, open_wait, remember_command, stop_alarm, take_out, update_busy
-from .data import Call, Delegation, Ending, Function, Input, LoopState, Schedule, State, Turn, fingerprint
+from .data import Call, Delegation, Ending, Function, Input, LoopState, Schedule, State, Turn, fingerprint, report_id
 from .edits import edited
 from .schedules import wait_id
 from .values import digest_of_write
@@ -130,7 +129,7 @@ def _loop_started(state: State, event: ev.LoopStarted) -> None:
     if event.parent_id is not None:
         parent = state.loops[event.parent_id]
         parent.children.append(loop.id)
-        loop.depth = parent.depth + 1
+        loop.depth, state.started_as[loop.id] = parent.depth + 1, loop.name
 
 
 @folds
@@ -412,7 +411,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
 @folds
 def _delegation_requested(state: State, event: ev.DelegationRequested) -> None:
     turn = state.turns[event.turn_id]
-    state.delegations[event.call_id] = Delegation(turn.id, event.child_id, event.wait, turn.context_json)
+    state.delegations[event.call_id] = Delegation(turn.id, event.child_id, event.wait, turn.context_json, event.seq)
     state.starting[event.call_id] = event.child_id
     if not event.wait:
         _count_follow_up(state, state.inputs[turn.id])
@@ -474,7 +473,7 @@ def _turn_ended(state: State, event: Ending) -> None:
     if loop.parent_id is not None:
         for id in filter(state.waits.__contains__, turn.input_ids):
             end_wait(state, id)
-        # An interrupted child sends no report: that would start a turn which nobody asked for.
+        # An interrupted child owes no report: that would start a turn which nobody asked for. But see `tell_parent`.
         if not isinstance(event, ev.TurnInterrupted):
             _owe_report(state, turn, state.loops[loop.parent_id], event.seq)
     update_busy(state, loop)
@@ -482,9 +481,8 @@ def _turn_ended(state: State, event: Ending) -> None:
 
 def _owe_report(state: State, turn: Turn, parent: LoopState, seq: int) -> None:
     for id in turn.input_ids:
-        if id in state.delegations and not state.delegations[id].wait and not state.is_orphaned(id):
-            # Hashed, or ids would grow with each link in a chain of delegations and reports.
-            parent.reports[hashlib.sha256(f"{id} {seq}".encode()).hexdigest()[:24]] = id
+        if state.expects_report(id):
+            parent.reports[report_id(id, seq)] = id
             update_busy(state, parent)
             return
 

@@ -53,7 +53,8 @@ def decide(
         case Unschedule():
             return schedules.unschedule(state, command.name)
         case Interrupt():
-            return turns.interrupt(state, loop, command.input_ids, facts, limits), None
+            events = turns.interrupt(state, loop, command.input_ids, facts, limits)
+            return events + (children.tell_parent(state, loop, events) if command.tells_parent else []), None
         case Retry():
             return inputs.retry(state, loop, command.input_id, sent)
         case Dismiss():

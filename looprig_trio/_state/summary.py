@@ -1,6 +1,7 @@
 """A session's summary: the facts that are stored with each batch of events, so that `status` needs no replay."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import attrs
 
@@ -11,10 +12,12 @@ from .activity import activity_of
 from .data import State
 from .schedules import wait_id
 
+Children: TypeAlias = dict[str, tuple[str, str]]  # each one's definition and parent, by its id
+
 
 @attrs.define  # one is made for each commit, and a frozen class takes three times as long to make
 class SummaryDetails:
-    """The part of a summary that every commit replaces. Waits, values and trouble are stored apart.
+    """The part of a summary that every commit replaces. Waits, children, values and trouble are stored apart.
 
     `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch`, `holder`
     and `size_limits` are those of the last owner that opened it, and `incarnation` is `SessionStarted`'s. `due` leaves
@@ -59,6 +62,11 @@ def summary_of(state: State) -> SummaryDetails:
     whose = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits, state.holder, state.incarnation
     fields = *activity_of(state), state.usage, state.last_failure, *whose
     return SummaryDetails(*fields, state.usage_by_model, state.trouble_dropped, tuple(state.held), state.rig)
+
+
+def children_at_work(state: State) -> Children:
+    loops = map(state.loops.__getitem__, state.busy)
+    return {loop.id: (loop.name, loop.parent_id) for loop in loops if loop.parent_id is not None}
 
 
 def open_wait(state: State, id: str) -> OpenWait | None:

@@ -34,11 +34,14 @@ def take_reports(state: State, loop: LoopState, limits: Limits) -> list[ev.Input
         end = state.end_of(delegation_id)
         assert isinstance(end, ev.TurnDone | ev.TurnFailed)
         report = {name: clip(value, limits.tool_result_bytes) for name, value in report_of(end.loop_id, end).items()}
-        message = UserMessage(f"Report from an agent that you started: {dump_json(report)}")
-        events.append(
-            ev.InputAccepted(**loop.tags(), input_id=input_id, message=message, steer=True, reports_on=delegation_id)
-        )
+        events.append(as_input(loop, input_id, delegation_id, report))
     return events
+
+
+def as_input(parent: LoopState, input_id: str, delegation_id: str, report: dict[str, str]) -> ev.InputAccepted:
+    """A report, as the input that steers a parent's turn or starts one."""
+    message = UserMessage(f"Report from an agent that you started: {dump_json(report)}")
+    return ev.InputAccepted(**parent.tags(), input_id=input_id, message=message, steer=True, reports_on=delegation_id)
 
 
 def take_steering(state: State, loop: LoopState) -> Events:

@@ -60,7 +60,7 @@ async def status(service: ClientService, request: Request) -> Response:
 
 async def history(service: Service, request: Request) -> Response:
     async with service.whole_reads:
-        messages = await service.runtime.ref(request.path_params["id"]).history()
+        messages = await service.runtime.ref(request.path_params["id"]).history(loop=request.query_params.get("loop"))
         return json_response({"messages": [to_json(message) for message in messages]})
 
 
@@ -157,7 +157,9 @@ def _outcome_json(service: Service, request: Request, end: DurableEvent | None) 
 
 
 async def interrupt(service: ClientService, request: Request) -> Response:
-    return json_response({"interrupted": await _ref(service, request).interrupt()})
+    # In the query too, as for `history`: to overlook it there would be to stop everything.
+    loop = (await read_body(request, service.max_body, {}, {"loop": str})).get("loop", request.query_params.get("loop"))
+    return json_response({"interrupted": await _ref(service, request).interrupt(loop=loop)})
 
 
 async def answer(service: ClientService, request: Request) -> Response:

@@ -9,8 +9,10 @@ VALUE = "value "
 """What the key of a value's entry starts with."""
 TROUBLE = "trouble "
 """What the key of an item of trouble starts with."""
+CHILD = "child "
+"""What the key of a child at work starts with."""
 IN_TROUBLE = "trouble"
-"""The tag of each of those."""
+"""The tag of each item of trouble."""
 GATE = "gate"
 """The tag of a wait that has a gate."""
 LONGEST_VALUE = 1000
@@ -25,6 +27,10 @@ def wait_key(id: str) -> str:
 
 def trouble_key(id: str) -> str:
     return TROUBLE + _indexable(id)
+
+
+def child_key(id: str) -> str:
+    return CHILD + _indexable(id)
 
 
 def value_tag(key: str, value: object) -> str | None:

@@ -11,6 +11,7 @@ import looprig_trio as lr
 from aio.loops import on_asyncio, running
 from looprig_trio import aio, timeline
 from support import Script, names
+from team import team
 
 RIG = lr.Rig(lr.Loop("a", model=Script()))
 
@@ -113,3 +114,26 @@ def test_signals_stay_the_hosts():
         loop.run_until_complete(main())
     finally:
         loop.close()
+
+
+@on_asyncio
+async def test_one_child_is_read_and_stopped():
+    started, cancelled = asyncio.Event(), asyncio.Event()
+
+    @lr.tool
+    async def hang() -> None:
+        started.set()
+        try:
+            await asyncio.Future()
+        finally:
+            cancelled.set()
+
+    async with aio.open_runtime(team(tools=[hang]), store=lr.MemoryStore()) as runtime:
+        ref = runtime.ref("s")
+        ticket = await ref.submit("ask coder hang")
+        await started.wait()
+        [child] = (await ref.status()).children
+        assert await ref.interrupt(loop=child.id)
+        await cancelled.wait()
+        assert "was stopped" in (await ticket.reply()).text
+        assert (await ref.history(loop=child.id))[-1].status == "unknown"

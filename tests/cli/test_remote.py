@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import looprig_trio as lr
+import team
 from cli.test_commands import sql
 from looprig_trio._journal.journals import Journals
 from looprig_trio._journal.replay import replay, snapshot_lines
@@ -144,3 +145,18 @@ async def test_verify_compares_the_snapshot_with_the_replay():
         store.snapshot = tip, b"".join(snapshot_lines(attrs.evolve(state, usage=lr.Usage(1, 1)), "s"))
         [problem] = (await runtime.verify("s")).problems
         assert (problem.seq, "snapshot" in problem.message) == (tip, True)
+
+
+async def test_one_child_is_found_read_and_stopped(owner):
+    async with owner(team.rig) as (runtime, cli), runtime.ref("s").subscribe() as events:
+        ticket = await runtime.ref("s").submit("ask coder deploy")
+        async for event in events:
+            if isinstance(event, lr.event.GateOpened):
+                break
+        assert f"Child {event.loop_id} is at work for lead" in (await cli("show", "s")).out
+        assert (await cli("history", "s", "--loop", event.loop_id)).out == "user       deploy\nassistant  deploy {}\n"
+        assert (await cli("history", "s", "--json")).json[0]["content"][0]["text"] == "ask coder deploy"
+        for command in "history", "interrupt":
+            (await cli(command, "s", "--loop", "nobody")).complains(event.loop_id)
+        assert (await cli("interrupt", "s", "--loop", "coder")).out == "Interrupted.\n"
+        assert "was stopped" in (await ticket.reply()).text

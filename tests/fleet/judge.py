@@ -23,6 +23,7 @@ TAKEOVER_SECONDS = 1.2 * LEASE_TTL + 2
 _SHUTDOWN_BOUND = 24 + 1
 _EVENTS, _HISTORIES = ("subscribe", "follow", "read_events"), ("history", "last history", "fork")
 _IMPATIENT = "status", "fork", "verify", "read_events", "compact"  # these do not wait out an outage
+_STOPS = "interrupt", "cancel", "stop_child", "delete"
 _ONLY_ONCE = "pay", "refund", "export", "delegate", "background"
 
 
@@ -167,10 +168,11 @@ class Judge:
     def rule_stopped(self):
         """what was stopped stays stopped"""
         for stop in self._calls:
-            for input in self._inputs if stop.returned and stop.verb in ("interrupt", "cancel", "delete") else ():
+            for input in self._inputs if stop.returned and stop.verb in _STOPS else ():
                 is_meant = {
                     "interrupt": input.seen and input.seen[0] < stop.began,
                     "cancel": input.number == stop.number and input.task != "background",
+                    "stop_child": input.number == stop.number,
                     "delete": _acknowledged(input) < stop.began,
                 }[stop.verb]
                 if input.session != stop.session or not is_meant or self._may_be_twice(input):
@@ -266,6 +268,8 @@ class Judge:
             error, errors.TurnInterruptedError | errors.GateError | errors.CompletionError | errors.RetryError
         ):
             return True  # other rules judge these
+        if isinstance(error, errors.SessionError) and error.kind == "loop_not_found":  # since a status had the child
+            return self._any(call.session, "delete", call.began - 2 * TAKEOVER_SECONDS, call.ended)
         if isinstance(error, errors.SessionNotFoundError | errors.InvalidArgumentError):
             return self._may_be_missing(call) or (call.verb in _IMPATIENT and notes.was_troubled(call.process, *during))
         if self._lost_a_process(*during, call.process) or notes.was_cut_off(call.process, *during):
@@ -314,7 +318,7 @@ class Judge:
         for call in self._calls:
             # One that is refused has nothing to stop, and a stopping owner leaves refusals to the next.
             if (
-                call.verb in ("interrupt", "cancel")
+                call.verb in ("interrupt", "cancel", "stop_child")
                 and not is_refusal(call.error)
                 and call.ended - call.began > _STOP_SECONDS
             ):

@@ -170,7 +170,7 @@ class Notes:
     def found_nothing_in_a_short_journal(self, stop):
         """Whether an interrupt was aimed by a journal that had lost commits, and so said that it stopped nothing."""
         is_short = any(id == stop.session and stop.overlaps(began, ended) for id, began, ended in self.shortened)
-        return stop.verb == "interrupt" and stop.value is False and is_short
+        return stop.verb in ("interrupt", "stop_child") and stop.value is False and is_short
 
     def was_cut_off(self, process, began, ended):
         """Whether a process met trouble that lasted as long as a lease, which is more than it has to ride out."""

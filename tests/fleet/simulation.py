@@ -20,6 +20,7 @@ from fleet.store import Database
 from looprig_trio.testing._run import ScenarioRun, in_charge
 
 DURABLE_EVERY = 3
+TEAM_EVERY = 6
 """The seeds that are multiples of this have durable functions, values and schedules."""
 
 LOAD_SECONDS = 90
@@ -80,7 +81,9 @@ class Options:
         if changes_rig(seed):
             options = attrs.evolve(options, changes_rig=True, faults=[*options.faults, "deploy"])
         if seed % DURABLE_EVERY:
-            return options
+            return (
+                attrs.evolve(options, verbs=[*options.verbs, *users.TEAM_VERBS]) if seed % TEAM_EVERY == 2 else options
+            )
         durable = chance.choice(["workflow", "workflow", "tool"])
         verbs = [verb for verb in options.verbs if verb != "compact" or durable == "tool"]
         idle_timeout = chance.choice([options.idle_timeout, 0.3])  # so that many waits end in a rerun

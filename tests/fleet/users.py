@@ -38,6 +38,7 @@ VERBS = {
 """How often each is used."""
 
 DURABLE_VERBS = {"set_values": 3, "schedule": 3}
+TEAM_VERBS = {"stop_child": 10}
 
 
 class Users:
@@ -54,7 +55,7 @@ class Users:
         verbs = self._options.verbs
         while trio.current_time() < end:
             await trio.sleep(self._random.choice([0, 0.01, 1, 4, 10]) * self._random.random())
-            [verb] = self._random.choices(verbs, [(VERBS | DURABLE_VERBS)[verb] for verb in verbs])
+            [verb] = self._random.choices(verbs, [(VERBS | DURABLE_VERBS | TEAM_VERBS)[verb] for verb in verbs])
             await getattr(self, f"_{verb}")(session)
 
     async def _call(self, verb, session, request, number=None, *, needs_rig=False, quietly=False):
@@ -173,6 +174,16 @@ class Users:
     async def _interrupt(self, session):
         await self._call("interrupt", session, lambda client: client.ref(session).interrupt())
 
+    async def _stop_child(self, session):
+        """Find a child at work, read whose task it has, and stop it."""
+        call = await self._status(session)
+        if not (call.returned and call.value.children):
+            return
+        id = self._random.choice(call.value.children).id
+        call = await self._call("history", session, partial(history, session, loop=id))
+        for number in call.value or ():
+            await self._call("stop_child", session, lambda client: client.ref(session).interrupt(loop=id), number)
+
     async def _shutdown(self, session):
         grace = self._random.choice([0, 10])
         await self._call("shutdown", session, lambda client: client.ref(session).shutdown(grace=grace))
@@ -247,7 +258,7 @@ def _position_and_input(event):
     return event.seq, found[1] if found else None
 
 
-async def history(session, client):
+async def history(session, client, loop=None):
     """The numbers of a session's inputs, in the order in which its conversation has them."""
-    messages = await client.ref(session).history()
+    messages = await client.ref(session).history(loop=loop)
     return [found[1] for message in messages if message.role == "user" and (found := parse(message.text))]

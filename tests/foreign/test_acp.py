@@ -12,7 +12,9 @@ import trio
 import looprig_trio as lr
 from looprig_trio import errors, event
 from looprig_trio.foreign import AcpEngine
+from looprig_trio.testing import FunctionModel
 from support import Script, call, journal, results, running, until
+from team import obey
 
 PATIENT = 60  # as a cancel_timeout, for tests in which a slow machine must not get the agent killed
 UNHURRIED = lr.Limits(shutdown=lr.ShutdownTimeouts(loop_send=60, loop_drain=60, session_resources=60))
@@ -382,3 +384,15 @@ def test_bad_options_name_the_field(options):
     with pytest.raises(errors.DefinitionError) as caught:
         AcpEngine(**{"command": ["agent"], **options})
     assert [caught.value.field] == list(options)
+
+
+async def test_a_foreign_child_is_read_and_stopped_by_itself(vendor):
+    foreign = lr.ForeignLoop("vendor", engine="acp")
+    lead = lr.Loop("lead", model=FunctionModel(obey), delegates=["vendor"])
+    async with running(lr.Rig(lead, foreign, engines={"acp": vendor.engine()})) as session:
+        ticket = await session.submit("ask vendor wait")
+        await vendor.notes("waiting")
+        assert await session.interrupt(loop="vendor")
+        assert "was stopped" in (await ticket.reply()).text
+        await vendor.notes("cancel")
+        assert (await session.history(loop="vendor"))[0].text == "wait"

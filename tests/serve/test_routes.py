@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Mount
 
 import looprig_trio as lr
+import team
 from looprig_trio.serve import bearer_token, create_app
 from serve.helpers import TOKEN, Client, listen, make_rig, problem, read_all, rig, serving
 from support import names, until
@@ -329,3 +330,25 @@ async def test_a_mounted_app_recovers_at_start_and_at_intervals_and_past_a_faili
             await http.status_when(lambda status: status["state"] == "idle", "late")
             assert (await http.ask("hi"))["text"] == "got hi"
         nursery.cancel_scope.cancel()
+
+
+async def test_history_and_interrupt_reach_one_child_and_a_mistake_stops_nothing():
+    async with serving(team.rig) as http:
+        reply = await http.submit("ask coder deploy & ask coder deploy")
+        first, second = (await http.status_when(lambda status: len(status["gates"]) == 2))["children"]
+        assert (first["loop"], first["parent_id"]) == ("coder", "lead")
+        [task, _] = (await http.read(f"/sessions/s/history?loop={first['id']}"))["messages"]
+        assert task["content"][0]["text"] == "deploy"
+        refusals = {
+            "nobody": (404, "loop_not_found"),
+            "coder": (400, "invalid_argument"),
+            "": (400, "invalid_argument"),
+        }
+        for loop, refusal in refusals.items():
+            assert problem(await http.get(f"/sessions/s/history?loop={loop}")) == refusal
+            assert problem(await http.post("/sessions/s/interrupt", json={"loop": loop})) == refusal
+        assert problem(await http.post("/sessions/s/interrupt", json={"loop_id": first["id"]}))[0] == 400
+        assert (await http.post("/sessions/s/interrupt", json={"loop": first["id"]})).json() == {"interrupted": True}
+        assert (await http.read("/sessions/s/status"))["children"] == [second]
+        assert (await http.post(f"/sessions/s/interrupt?loop={second['id']}")).json() == {"interrupted": True}
+        assert (await http.read(reply))["state"] == "done"

@@ -17,11 +17,11 @@ from ... import event as ev
 from ..._base.interrupts import protected
 from ..._base.kinds import RejectReason, SessionErrorKind, ToolStatus
 from ..._base.logs import log_trouble
-from ..._journal.status import encode_summary, encode_trouble, encode_values, encode_waits
+from ..._journal.status import encode_children, encode_summary, encode_trouble, encode_values, encode_waits
 from ..._journal.writer import Writer
 from ..._state.data import State
 from ..._state.fold import fold
-from ..._state.summary import OpenWait, SummaryDetails, open_wait, summary_of, waits_touched
+from ..._state.summary import Children, OpenWait, SummaryDetails, children_at_work, open_wait, summary_of, waits_touched
 from ...errors import LooprigError, SessionError
 from ...event import DurableEvent, LiveEvent
 from ...protocols import Instrument
@@ -58,6 +58,8 @@ class Hub:
         self.fault: Exception | None = None
         self.idle, self.values = state.idle, state.values
         self._stored_trouble = self._trouble = state.trouble  # the second is as of the last event that will be stored
+        self._stored_children: Children = {}  # an owner's first commit has them all
+        self._final_children: Children = {}
         self.ended = self.closed = False
         self.subscriptions: dict[Listener, None] = {}
         self._lingering: trio.CancelScope | None = None
@@ -83,7 +85,7 @@ class Hub:
             for id in waits_touched(state, event) if had_waits or state.waits else ():
                 waits[id] = open_wait(state, id)
             if type(event) is ev.SessionStopped:
-                self._final = summary_of(state)
+                self._final, self._final_children = summary_of(state), children_at_work(state)
         return event
 
     def linger(self) -> None:
@@ -177,6 +179,7 @@ class Hub:
     async def _store(self, events: Sequence[DurableEvent], waits: dict[str, OpenWait | None]) -> None:
         # Taken before the write: by its end the state will have moved on, past what this batch holds.
         summary, idle, trouble = self._final or summary_of(self._state), self._state.idle, self._trouble
+        children = self._final_children if self._final or not self._state.started_as else children_at_work(self._state)
         values: dict[str, str | None] = {}
         for event in events:
             if type(event) is ev.ValuesSet:
@@ -185,11 +188,12 @@ class Hub:
             # An owner's first commit also mends entries that are damaged, or that an older format did not have.
             every = {id: OpenWait(wait, self.gates.get(id)) for id, wait in self.waits.items()} | waits
             wanted = encode_waits(every) | encode_values(self.values | values) | encode_trouble(trouble, {})
-            changes = await self.writer.changes_to(wanted)
+            changes = await self.writer.changes_to(wanted | encode_children(children, {}))
         else:
             changes = encode_waits({id: new for id, new in waits.items() if new or id in self.waits}) if waits else {}
             changes |= encode_values(values) if values else {}
             changes |= encode_trouble(trouble, self._stored_trouble) if trouble is not self._stored_trouble else {}
+            changes |= encode_children(children, self._stored_children) if children != self._stored_children else {}
         began = trio.current_time()
         try:
             await self.writer.append(events, encode_summary(summary, changes))
@@ -198,6 +202,7 @@ class Hub:
         if self.closed:
             return
         self.stored, self.summary, self.idle, self._stored_trouble = events[-1].seq, summary, idle, trouble
+        self._stored_children = children
         if values:
             self.values = {key: text for key, text in (self.values | values).items() if text is not None}
         for id, new in waits.items():
