@@ -27,6 +27,7 @@ PROJECT = {
 TASK = "Make total() in prices.py apply its discount."
 CHECK = [sys.executable, "-B", "check.py"]
 ATTEMPTS = 3
+CONTEXT = 128_000  # the models', in tokens. Work that nears it is summarised
 
 
 @dataclass
@@ -35,41 +36,44 @@ class Outcome:
     problem: str
 
 
-def this_turn(request: lr.ModelRequest) -> tuple[str, list[lr.ToolResult]]:
-    """The latest input, and the tool results since."""
-    messages = list(request.messages)
-    start = max(index for index, message in enumerate(messages) if message.role == "user")
-    return messages[start].text, [message for message in messages[start:] if message.role == "tool"]
-
-
 async def planner(request: lr.ModelRequest) -> lr.ToolCall | str:
     """Stands in for a model: hands the task to the editor, runs the check, and says how that went."""
-    task, results = this_turn(request)
-    if not results:
-        return lr.ToolCall("start_agent", {"agent": "editor", "task": task})
-    if len(results) == 1 or results[-1].status == "unknown":  # a check that was cut off is safe to repeat
+    last = request.messages[-1]
+    if last.role != "tool":
+        return lr.ToolCall("start_agent", {"agent": "editor", "task": last.text})
+    if '"exit_code"' not in last.text:  # the editor's report, or a check that was cut off, which is safe to repeat
         return lr.ToolCall("run_command", {"argv": CHECK})
-    check = json.loads(results[-1].text)
+    check = json.loads(last.text)
     return json.dumps({"passed": check["exit_code"] == 0, "problem": check["stderr"].strip()})
 
 
 async def editor(request: lr.ModelRequest) -> list[lr.ToolCall] | str:
     """Stands in for a model that takes a percentage for an amount, until it is told of the failed check."""
-    task, results = this_turn(request)
-    if results:
+    last = request.messages[-1]
+    if last.role == "tool":
         return "I have changed total()."
 
     def replace_sum(new: str) -> lr.ToolCall:
         return lr.ToolCall("edit_file", {"path": "prices.py", "old_text": "sum(cents)", "new_text": new})
 
-    if "failed" in task:
+    if "failed" in last.text:
         return [replace_sum("sum(cents) * (100 - percent_off) // 100")]
     notes = lr.ToolCall("write_file", {"path": "notes/discounts.md", "content": "Subtract the discount.\n"})
     return [replace_sum("sum(cents) - percent_off"), notes]
 
 
+async def note_taker(request: lr.ModelRequest) -> str:
+    """Stands in for a small, cheap model."""
+    return f"The task: {TASK} No change has passed the check yet."
+
+
 def make_rig(root: Path) -> lr.Rig:
     files = Files()  # with no root of their own, these tools and `command` work in the session's workspace
+    summariser = lr.Hustle(
+        "notes",
+        model=FunctionModel(note_taker),
+        instructions="Summarise this work. Keep the task, each file that was changed, and each check that failed.",
+    )
     return lr.Rig(
         lr.Loop(
             "planner",
@@ -78,8 +82,18 @@ def make_rig(root: Path) -> lr.Rig:
             tools=[*files.read_only, command()],
             delegates=["editor"],
             output=Outcome,
+            compact=CONTEXT,
+            summariser=summariser,
         ),
-        lr.Loop("editor", model=FunctionModel(editor), instructions="Make the change, and no other.", tools=files.all),
+        lr.Loop(
+            "editor",
+            model=FunctionModel(editor),
+            description="Changes the project's files. It cannot run them.",
+            instructions="Make the change, and no other.",
+            tools=files.all,
+            compact=CONTEXT,
+            summariser=summariser,
+        ),
         workspace=lr.Workspace(root),
         access={"file.write": "allow", "command.execute": "allow"},  # with a real model, leave commands to a gate
     )

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from .._base.text import size_of, write_json
+from .._base.text import size_of
 from .._state.data import LoopState
 from ..messages import Document, Image, Message, Text, ToolCall, Usage
 from ..protocols import ModelRequest, ModelResponse
 
 FULL = 0.8  # of the context
 _BYTES_PER_TOKEN = 4
-_TOKENS_PER_PART = 4  # roles, ids and separators
+_TOKENS_PER_TEXT = 4  # its role and separators
+_TOKENS_PER_CALL = 20  # and its id, which its result repeats
 _TOKENS_PER_ATTACHMENT = 1000  # its bytes say little about its tokens
 
 
@@ -18,16 +19,17 @@ def estimate(messages: Iterable[Message]) -> int:
     """About how many tokens these messages fill, without their reasoning."""
     tokens = 0
     for part in (part for message in messages for part in message.content):
-        if isinstance(part, Text | ToolCall):
-            text = part.text if isinstance(part, Text) else part.name + part.arguments_json
-            tokens += size_of(text) // _BYTES_PER_TOKEN + _TOKENS_PER_PART
+        if isinstance(part, Text):
+            tokens += size_of(part.text) // _BYTES_PER_TOKEN + _TOKENS_PER_TEXT
+        elif isinstance(part, ToolCall):
+            tokens += size_of(part.name + part.arguments_json) // _BYTES_PER_TOKEN + _TOKENS_PER_CALL
         elif isinstance(part, Image | Document):
             tokens += _TOKENS_PER_ATTACHMENT
     return tokens
 
 
 def _instructions_and_tools(request: ModelRequest) -> int:
-    tools = [f"{tool.name}{tool.description}{write_json(dict(tool.schema))}" for tool in request.tools]
+    tools = [f"{tool.name}{tool.description}{tool.schema}" for tool in request.tools]
     return sum(map(size_of, [request.instructions, *tools])) // _BYTES_PER_TOKEN
 
 

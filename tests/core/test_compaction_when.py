@@ -59,7 +59,7 @@ class Provider(FunctionModel):
     [
         (0, {}, 10),
         (0, {"growth": 2900, "steps": 30}, 30),
-        (0, {"growth": 0, "note": "text" * 300, "steps": 100}, 8),
+        (0, {"growth": 0, "note": "text" * 300, "steps": 100}, 12),
         (8200, {"growth": 20}, 30),
         (9300, {"growth": 5}, 40),
         (5000, {"growth": 20, "summary": "long" * 3300}, 30),
