@@ -53,6 +53,7 @@ __all__ = [
     "Lane",
     "LeaseFence",
     "LiveEvent",
+    "LongResultKept",
     "LoopEvent",
     "LoopStarted",
     "ModelReplied",
@@ -498,6 +499,14 @@ class Compacted(LoopEvent):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
+class LongResultKept(LoopEvent):
+    """The whole `text` of a result that is too long to show. The loop's model can read it in pages, by `result_id`."""
+
+    result_id: str
+    text: str
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnEvent(LoopEvent):
     """An event of one turn. `turn_id` is the id of the input that opened it."""
 
@@ -579,11 +588,12 @@ class PromptSent(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallStarted(TurnEvent):
-    """A call is about to run. From here on it may have had its effect. It is `durable` if its tool is."""
+    """A call is about to run. From here on it may have had its effect. `durable` and `ends_turn` are its tool's."""
 
     call_id: str
     tool: str
     durable: bool = False
+    ends_turn: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -593,6 +603,7 @@ class ToolCallRestarted(TurnEvent):
     call_id: str
     tool: str
     durable: bool = False
+    ends_turn: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -637,11 +648,15 @@ class ResultReceived(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallCompleted(TurnEvent):
-    """The one result of a call, whether it started or not. It is `interrupted` if an interrupt cut it off."""
+    """The one result of a call, whether it started or not. It is `interrupted` if an interrupt cut it off.
+
+    `result` is as the model sees it. `answer` is its whole text, if the call succeeded and its tool ends the turn.
+    """
 
     tool: str
     result: ToolResult
     interrupted: bool = False
+    answer: str | None = None
 
     @property
     def call_id(self) -> str:
@@ -788,12 +803,16 @@ class GateResolved(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnDone(TurnEvent):
-    """The turn's answer. `usage` includes its children and hustles. A workflow's `is_json` unless it gave a string."""
+    """The turn's answer. `usage` includes its children and hustles. A workflow's `is_json` unless it gave a string.
+
+    One that is `from_tool` is the result of a tool that ends the turn, and no model has said it.
+    """
 
     text: str
     usage: Usage = Usage()
     truncated: bool = False
     is_json: bool = False
+    from_tool: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

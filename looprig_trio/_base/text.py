@@ -60,14 +60,30 @@ def size_of(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
+def head_of(text: str, limit: int) -> str:
+    """As much of the start of a text as fits in `limit` bytes."""
+    data = text[:limit].encode(errors="surrogatepass")
+    while limit < len(data) and _continues_a_character(data[limit]):
+        limit -= 1
+    return data[:limit].decode(errors="surrogatepass")
+
+
+def tail_of(text: str, limit: int) -> str:
+    """As much of the end of a text as fits in `limit` bytes."""
+    return head_of(text[: -limit - 1 : -1], limit)[::-1]
+
+
+def _continues_a_character(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
 def clip(text: str, limit: int) -> str:
     """Shorten text to at most `limit` bytes: its head and its tail, around a marker."""
-    if size_of(text) <= limit:
+    if (size := size_of(text)) <= limit:
         return text
-    data = text.encode(errors="surrogatepass")
-    marker = f"\n[... truncated from {len(data):,} bytes ...]\n"
+    marker = f"\n[... truncated from {size:,} bytes ...]\n"
     half = max(limit - len(marker), 0) // 2
-    return data[:half].decode(errors="ignore") + marker + data[len(data) - half :].decode(errors="ignore")
+    return head_of(text, half) + marker + tail_of(text, half)
 
 
 def printable(text: str) -> str:

@@ -164,6 +164,8 @@ def gist(event: ev.DurableEvent) -> str:
             return (
                 (event.decision or "closed") + (f" by {event.by}" if event.by else "") + (f": {said}" if said else "")
             )
+        case ev.LongResultKept():
+            return f"{event.result_id}, {count(len(event.text), 'character')}: {event.text}"
         case ev.TurnDone() if event.usage.total_tokens:
             return f"tokens: {tokens(event.usage)}"
         case ev.TurnFailed():

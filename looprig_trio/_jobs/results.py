@@ -1,11 +1,11 @@
-"""From what a tool returned or raised to what the model is shown."""
+"""From what a tool returned or raised to its result."""
 
 from .._base.logs import log
 from .._base.text import clip
 from .._rig.data import text_of, to_json
 from .._rig.limits import Limits
 from .._state import results as no_result
-from .._state.sizes import fit
+from .._state.sizes import fit, kept_bytes
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
 from ..errors._base import safe_text
 from ..messages import Document, Image, Text, ToolResult
@@ -33,6 +33,8 @@ def parts_of(value: object) -> list[Text | Image | Document]:
 
 
 def success(call_id: str, value: object, limits: Limits) -> ToolResult:
+    if type(value) is str and 4 * len(value) <= limits.tool_result_bytes:  # as most are
+        return ToolResult(call_id, value)
     return fit(ToolResult(call_id, parts_of(value)), limits)
 
 
@@ -41,7 +43,7 @@ def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> To
     if not isinstance(error, ToolError | TurnRejectedError):  # the second comes from `ctx.submit`
         log.error("the tool %r raised", tool, exc_info=error)
         return no_result.error(call_id, f"The tool failed with {type(error).__name__}.")
-    text = clip(str(error.args[0]) if error.args else safe_text(error), limits.tool_result_bytes)
+    text = clip(str(error.args[0]) if error.args else safe_text(error), kept_bytes(limits))
     if isinstance(error, OutcomeUnknownError):
         return no_result.unknown(call_id, text)
     return no_result.error(call_id, text)

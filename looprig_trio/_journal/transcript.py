@@ -52,7 +52,10 @@ class _Reading:
 
     def _now(self, loop: LoopState) -> ForkPoint:
         values, tokens = tuple(self.state.values.items()), self.state.inherited_tokens + self.state.usage.total_tokens
-        point = ForkPoint(loop.length, loop.compacted, loop.summary, loop.name, tokens, values=values)
+        kept = tuple(loop.long_results.values())
+        point = ForkPoint(
+            loop.length, loop.compacted, loop.summary, loop.name, tokens, values=values, long_results=kept
+        )
         return attrs.evolve(point, context_tokens=loop.context_tokens, counted=loop.counted, floor=loop.floor)
 
     @property
@@ -136,6 +139,8 @@ async def read_for_fork(
         messages.append(message)
     withdrawn = tuple(position for position in reading.withdrawn() if point.upto <= position < point.length)
     answering = point.answering if find_loop(rig, point.answering) else ""
+    records = [(await journals.page(source, position - 1, position))[0] for position in point.long_results]
+    point = attrs.evolve(point, kept=tuple(each for each in records if isinstance(each, ev.LongResultKept)))
     if reading.mark is None:  # a running turn is left out, but not a tenant that was set meanwhile
         point = attrs.evolve(point, values=tuple(reading.state.values.items()))
     return tuple(messages), attrs.evolve(point, source=source, before=before, answering=answering, withdrawn=withdrawn)

@@ -251,6 +251,7 @@ class Hustle:
                 raise DefinitionError("tools", _not_a_tool(tool))
             need(not tool.approval, "tools", f"{tool.name!r} needs approval, and a hustle opens no gate")
             need(not tool.durable, "tools", f"{tool.name!r} is durable, and a hustle stores no steps")
+            need(not tool.ends_turn, "tools", f"{tool.name!r} ends a turn, and a hustle has none")
         _check_unique("tools", [tool.name for tool in self.tools])
         if self.output is not None:
             object.__setattr__(self, "_shape", Shape(self.output, "output"))

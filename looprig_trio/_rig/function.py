@@ -184,6 +184,7 @@ def tool(
     prepare: Callable[..., Request | Awaitable[Request]] | None = None,
     sequential: bool = False,
     durable: bool = False,
+    ends_turn: bool = False,
     timeout: float | None = None,
     strict: bool = False,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
@@ -197,6 +198,7 @@ def tool(
     prepare: Callable[..., Request | Awaitable[Request]] | None = None,
     sequential: bool = False,
     durable: bool = False,
+    ends_turn: bool = False,
     timeout: float | None = None,
     strict: bool = False,
 ) -> Any:
@@ -208,6 +210,7 @@ def tool(
       async; a plain one runs on the Trio thread, so it must not block.
     - `sequential`: a call runs with no other call of its step beside it.
     - `durable`: an async function that runs again after a restore, and remembers its steps; see `ToolContext.step`.
+    - `ends_turn`: the result of a call that succeeds is the turn's answer, and the model is not asked again.
     - `timeout`: after this many seconds the call is cancelled, and its result is `unknown`.
     - `strict`: arguments are not coerced, so `"3"` is no `int` and `null` does not stand for a default.
 
@@ -247,6 +250,7 @@ def tool(
             approval=approval,
             sequential=sequential,
             durable=durable,
+            ends_turn=ends_turn,
             timeout=timeout,
         )
 

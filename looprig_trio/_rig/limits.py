@@ -68,6 +68,7 @@ class Limits:
 
     parallel_tool_calls: int = count(8)
     tool_result_bytes: int = count(256 * KIB, least=64)
+    long_result_bytes: int = count(16 * MIB, least=64)
     tool_threads: int = count(40)
     prepare_timeout: float = seconds(60.0)
     hook_timeout: float = seconds(60.0)

@@ -12,7 +12,7 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log
-from .._base.world import new_world, random_id
+from .._base.world import World, new_world, random_id
 from .._jobs.instruments import METHODS, combined
 from .._jobs.jobs import Jobs
 from .._jobs.threads import Threads
@@ -137,10 +137,13 @@ async def _host(
     async with AsyncExitStack() as outer:
         if handle_signals:
             outer.enter_context(watchdog.watching())
+        world = new_world.get()()
+        if world.probe:  # before a database's thread can race with the explorer's clock
+            world.probe.check_store(store)
         opened = await outer.enter_async_context(open_store(store, limits.store_timeout))
         try:
             async with trio.open_nursery() as nursery:
-                runtime = block.begin(nursery, opened)
+                runtime = block.begin(nursery, opened, world)
                 try:
                     await block.open_models()
                     with block.scope:
@@ -174,8 +177,8 @@ class _Block:
         self._interrupted = False
         self._failures: dict[str, list[Exception]] = {}
 
-    def begin(self, nursery: trio.Nursery, store: Store) -> Runtime:
-        options, rig, world = self._options, self._rig, new_world.get()()
+    def begin(self, nursery: trio.Nursery, store: Store, world: World) -> Runtime:
+        options, rig = self._options, self._rig
         store = world.probe.store(store) if world.probe else store
         journals = Journals(store, rig.limits.store_timeout, options.lease_ttl, world)
         leases = Leases(journals, options.lease_ttl)

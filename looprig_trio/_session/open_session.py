@@ -30,6 +30,7 @@ from .._state.data import LoopState, State
 from .._state.sizes import within
 from ..command import Cancel, Submit
 from ..errors import LoopTerminatedError, SessionError
+from ..event import DurableEvent
 from ..messages import Message
 from ..protocols import Instrument
 from .callers import Callers
@@ -127,6 +128,10 @@ class OpenSession:
 
     async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
         return await compact(Site(self.env, self, loop, turn_id), self.lanes.summarise, keep_recent)
+
+    async def record_at(self, position: int) -> DurableEvent:
+        await self.hub.wait_stored(position)
+        return (await self.reader.page(position - 1, position))[0]
 
     async def submit_from_tool(self, site: Site, input_id: str, input: Any, delay: float) -> Ticket:
         """Give input to the conversation that a tool works for, which in a child is that of the loop at the top."""

@@ -71,7 +71,9 @@ def advance(
         else:
             starting.append(tool)
             kind = ev.ToolCallRestarted if call.started else ev.ToolCallStarted
-            events.append(kind(**loop.turn_tags(), call_id=id, tool=name, durable=tool.durable))
+            events.append(
+                kind(**loop.turn_tags(), call_id=id, tool=name, durable=tool.durable, ends_turn=tool.ends_turn)
+            )
     is_stuck = turn.line and may_go and not (events or to_screen) and turn.running.keys() <= turn.waiting.keys()
     return blocked(loop, turn) if is_stuck else events, to_screen
 

@@ -41,6 +41,13 @@ class Replied:
 
 
 @attrs.frozen
+class ToolAnswered:
+    """The answer that a tool gave has been checked. `misfit` says why it is not of the loop's `output` type."""
+
+    misfit: str | None = None
+
+
+@attrs.frozen
 class ReplyCutOff:
     """A model call ended with only a `part` of its reply. With a `failure`, that fails the turn."""
 
@@ -236,7 +243,8 @@ class WriteValues:
 
 
 CallEnded: TypeAlias = CallRan | CallRefused | CallDeferred | CallCutOff
-_Reports: TypeAlias = Replied | ReplyCutOff | CallScreened | CallsChecked | CallEnded | Admitted | Expire
+_Replies: TypeAlias = Replied | ReplyCutOff | ToolAnswered
+_Reports: TypeAlias = _Replies | CallScreened | CallsChecked | CallEnded | Admitted | Expire
 _FromJobs: TypeAlias = OpenGate | CloseGate | Delegate | HandOff | SendPrompt | Compact | WriteValues
 _FromFunctions: TypeAlias = BeginStep | EndStep | WithdrawStep | OnlyWaits | WorkflowReturned | WorkflowFailed
 _FromUsers: TypeAlias = Submit | Retry | Interrupt | Cancel | Answer | Complete | SetValues | Schedule | Unschedule

@@ -145,7 +145,8 @@ class Call:
     `answer` closed its latest gate, and `approved` holds the identities of the requirements that a person has allowed.
     `shown` is the gate whose values it has to run with. `request` is `edited` if a person approved other arguments.
     `early` is a result that came while the tool ran, and `claimed` has the digests of those that are with the hooks.
-    A durable call has a `function`. `writes` counts the session's values that it has set, by digest.
+    A durable call has a `function`. `writes` counts the session's values that it has set, by digest. One that
+    `ends_turn` offers its `turn_answer` once it has succeeded.
     """
 
     request: ToolCall
@@ -162,6 +163,8 @@ class Call:
     claimed: tuple[str, ...] = ()
     function: Function | None = None
     writes: dict[str, int] | None = None
+    ends_turn: bool = False
+    turn_answer: str | None = None
 
     @property
     def wait_id(self) -> str | None:
@@ -181,6 +184,7 @@ class Turn:
     `began` is the position in the journal at which it started or was last retried, and `since` the Unix time at
     which its current model call or tool calls did. `ends_at` is the length of the whole transcript at its end.
     `note` enters the transcript after the results of the current step. It is `held` as a whole if its loop is gone.
+    `answer` is the one that a tool of its last step gave, in place of the model's.
     """
 
     id: str
@@ -210,6 +214,7 @@ class Turn:
     is_workflow: bool = False
     set_aside: Call | None = None
     held: bool = False
+    answer: str | None = None
 
 
 @attrs.define
@@ -223,7 +228,7 @@ class LoopState:
     the least that it has held since compaction was last tried.
 
     `reports` are the answers of background children that it has yet to take in: from the id that each will have as
-    an input, to its delegation.
+    an input, to its delegation. `long_results` has the position of each `LongResultKept`, by its id.
     """
 
     id: str
@@ -245,6 +250,7 @@ class LoopState:
     floor: int = 0
     session_ref: str | None = None
     has_run_a_workflow: bool = False
+    long_results: dict[str, int] = attrs.Factory(dict)
 
     def tags(self) -> LoopTags:
         return {"loop": self.name, "loop_id": self.id, "parent_call": self.parent_call}

@@ -10,12 +10,14 @@ import attrs
 from .. import event as ev
 from .._base.kinds import Decision, Lane, RunReasonCode, ToolStatus, TroubleKind, WaitKind
 from .._base.step_ids import call_of, is_step_id
-from ..messages import ToolCall, ToolResult, Usage, UserMessage
+from .._base.text import clip
+from ..messages import AssistantMessage, ToolCall, ToolResult, Usage, UserMessage
 from ..protocols._access import identity
 from . import archive, crashes, fold_steps, trouble
 from .changes import FOLDS, dequeue, end_wait, folds, open_wait, remember_command, stop_alarm, take_out, update_busy
 from .data import Call, Delegation, Ending, Function, Input, LoopState, Schedule, State, Turn, fingerprint, report_id
 from .edits import edited
+from .long_results import shown_bytes
 from .schedules import wait_id
 from .values import digest_of_write
 
@@ -328,7 +330,7 @@ def _model_used(state: State, event: ev.ModelUsed) -> None:
 @folds
 def _output_rejected(state: State, event: ev.OutputRejected) -> None:
     turn = state.turns[event.turn_id]
-    turn.rejected_outputs += 1
+    turn.rejected_outputs, turn.answer = turn.rejected_outputs + 1, None
     state.loops[event.loop_id].transcript.append(event.message)
 
 
@@ -342,7 +344,7 @@ def _prompt_sent(state: State, event: ev.PromptSent) -> None:
 def _call_started(state: State, event: ev.ToolCallStarted | ev.ToolCallRestarted) -> None:
     turn = state.turns[event.turn_id]
     call = take_out(turn, event.call_id)
-    call.started = True
+    call.started, call.ends_turn = True, event.ends_turn
     if event.durable and call.function is None:
         call.function = Function()
     turn.running[event.call_id] = event.tool
@@ -388,7 +390,7 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
         end_wait(state, id)
     call = take_out(turn, id)
     assert call.result is None
-    call.result, call.function = event.result, None
+    call.result, call.function, call.turn_answer = event.result, None, event.answer
     turn.open_calls -= 1
     turn.open_waits -= call.deferred
     state.starting.pop(id, None)
@@ -401,11 +403,27 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
         crashes.clear(state, turn, event.tool)
     if not turn.open_calls:  # results enter the transcript together, in the order of their calls
         loop.transcript += [call.result for call in turn.calls.values() if call.result]
+        turn.answer = _answer_among(turn.calls.values())
         if turn.note is not None:
             loop.transcript.append(turn.note)
         turn.calls, turn.since, turn.note = {}, event.at, None
         if turn.handoff is not None:  # only now, so that the step's other calls keep the tools they were made for
             loop.name, loop.floor, turn.handoff = turn.handoff.to, 0, None
+
+
+def _answer_among(calls: Iterable[Call]) -> str | None:
+    """The first answer that a step's calls offer. It may count on the others, so all have to have succeeded."""
+    answer = None
+    for call in calls:
+        if call.result is None or call.result.status is not ToolStatus.OK:
+            return None
+        answer = call.turn_answer if answer is None else answer
+    return answer
+
+
+@folds
+def _long_result_kept(state: State, event: ev.LongResultKept) -> None:
+    state.loops[event.loop_id].long_results[event.result_id] = event.seq
 
 
 @folds
@@ -456,6 +474,9 @@ def _turn_ended(state: State, event: Ending) -> None:
     assert loop.turn_id == turn.id
     if turn.is_workflow:
         fold_steps.end_workflow(state, turn, loop, event)
+    elif turn.answer is not None and isinstance(event, ev.TurnDone):  # so that the conversation has what its user saw
+        loop.transcript += [AssistantMessage(clip(event.text, shown_bytes(state)))] if event.text else []
+        turn.answer = None
     assert not turn.calls
     if turn.held:
         trouble.release(state, turn, turn.id)

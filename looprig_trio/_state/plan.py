@@ -21,8 +21,8 @@ def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Even
     """The next events of a loop, and what it wants after them: `None` if only the next plan can tell."""
     loop = state.loops[loop_id]
     turn = None if loop.turn_id is None else state.turns[loop.turn_id]
-    if loop.reports and (reports := turns.take_reports(state, loop, limits)):
-        return [*reports], None
+    if loop.reports:
+        return turns.take_reports(state, loop), None
     # Cancellation flows down. As a rule over the state, that holds across a crash too.
     if loop.parent_id is not None and (orphans := list(filter(state.is_orphaned, state.unfinished(loop)))):
         *_, top = state.turn_and_above(state.delegations[orphans[0]].turn_id)
@@ -69,6 +69,8 @@ def _next_in_turn(
         return events, jobs + to_screen
     if not may_go:
         return [], jobs
+    if turn.answer is not None:
+        return [], [*jobs, (JobKind.CHECK_ANSWER, turn.id)]
     takes_steering = loop.queue and not facts.asking and not isinstance(facts.definition, ForeignLoop)
     return turns.take_steering(state, loop) if takes_steering else [], [*jobs, (JobKind.ASK_MODEL, turn.id)]
 
@@ -80,7 +82,7 @@ def _reason_to_fail(
         return Failure.INTERNAL, facts.crash
     if facts.asking:
         return None
-    made_for = Workflow if turn.is_workflow else Loop if turn.calls else object
+    made_for = Workflow if turn.is_workflow else Loop if turn.calls or turn.answer is not None else object
     is_workflow = isinstance(facts.definition, Workflow)
     if facts.definition is None or not isinstance(facts.definition, made_for) or (is_workflow and turn.calls_made):
         return Failure.LOOP_UNDEFINED, f"the rig no longer defines the loop {state.loops[turn.loop_id].name!r}"
@@ -88,7 +90,7 @@ def _reason_to_fail(
         return Failure.PROMPT_LOST, "the session stopped while the agent had the prompt, so it is not resent"
     if has_crashed and (why := crashes.verdict(state, turn, limits)) is not None:
         return Failure.CRASH_LIMIT, why
-    if turn.calls or is_workflow:
+    if turn.calls or is_workflow or turn.answer is not None:
         return None
     if turn.steps >= limits.steps_per_turn:
         return Failure.STEP_LIMIT, f"no answer in {turn.steps} steps (Limits.steps_per_turn)"

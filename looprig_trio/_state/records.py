@@ -13,7 +13,10 @@ from .sizes import size_limits
 
 @attrs.frozen
 class ForkPoint:
-    """How a loop stood between two turns. The fields are `Forked`'s, its `length`, and the session's `values`."""
+    """How a loop stood between two turns. The fields are `Forked`'s, its `length`, and the session's `values`.
+
+    `long_results` has the positions of those that it could read, and `kept` their records once a fork has read them.
+    """
 
     length: int
     upto: int
@@ -27,6 +30,8 @@ class ForkPoint:
     context_tokens: int = 0
     counted: int = 0
     floor: int = 0
+    long_results: tuple[int, ...] = ()
+    kept: tuple[ev.LongResultKept, ...] = ()
 
 
 def first_loop_id(rig: Rig | None, state: State) -> str:
@@ -67,8 +72,13 @@ def opened(
     if history:
         events.append(ev.HistoryImported(loop=id, loop_id=id, messages=history))
     if fork is not None:
-        fields = attrs.asdict(fork, recurse=False, filter=attrs.filters.exclude("length", "values"))
+        fields = attrs.asdict(
+            fork, recurse=False, filter=attrs.filters.exclude("length", "values", "long_results", "kept")
+        )
         events.append(ev.Forked(loop=id, loop_id=id, **fields))
+        events += [
+            ev.LongResultKept(loop=id, loop_id=id, result_id=each.result_id, text=each.text) for each in fork.kept
+        ]
         events += [ev.ValuesSet(changes=fork.values)] if fork.values else []
     # Runs that a crash cut off are not repeated, and their finalizers are gone.
     lost = RunStage.INFERENCE, RunReasonCode.CANCELED

@@ -30,6 +30,8 @@ def decide(
             return calls.screened(state, state.turns[loop.turn_id or ""], command)
         case job.ReplyCutOff():
             return turns.cut_off(state, state.turns[loop.turn_id or ""], command), None
+        case job.ToolAnswered():
+            return turns.take_tools_answer(state, state.turns[loop.turn_id or ""], command, limits), None
         case job.BeginStep():
             return steps.begin(state, loop, command, limits)
         case job.EndStep():

@@ -17,12 +17,20 @@ from ..messages import Document, Image, Text, ToolResult
 C = TypeVar("C")
 
 _DEFAULTS = Limits()
+_SIZES = (
+    *("input_bytes", "input_parts", "tool_result_bytes", "long_result_bytes"),
+    *("step_result_bytes", "value_bytes", "session_values"),
+)
 
 
 def size_limits(limits: Limits) -> tuple[tuple[str, int], ...]:
     """Those limits that a sender has to know, and that are not the default."""
-    names = "input_bytes", "input_parts", "tool_result_bytes", "step_result_bytes", "value_bytes", "session_values"
-    return tuple((name, getattr(limits, name)) for name in names if getattr(limits, name) != getattr(_DEFAULTS, name))
+    return tuple((name, getattr(limits, name)) for name in _SIZES if getattr(limits, name) != getattr(_DEFAULTS, name))
+
+
+def kept_bytes(limits: Limits) -> int:
+    """How much of a result's text is kept. That is never less than the model is shown."""
+    return max(limits.long_result_bytes, limits.tool_result_bytes)
 
 
 def too_large(command: object, limits: Limits) -> InputTooLargeError | None:
@@ -67,11 +75,11 @@ def within(command: C, limits: Limits) -> C:
 
 
 def fit(result: ToolResult, limits: Limits) -> ToolResult:
-    """A result as the model may see it: with its text clipped, and without attachments that are too large."""
+    """A result as it may be stored: with its text clipped, and without attachments that are too large."""
     text, attachments = result.text, [part for part in result.content if isinstance(part, Image | Document)]
     if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
         what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
         text, attachments = f"{text}\n[{size:,} bytes of {what} left out: too large]", []
-    elif size_of(text) <= limits.tool_result_bytes or _is_value(result):
+    elif size_of(text) <= kept_bytes(limits) or _is_value(result):
         return result
-    return ToolResult(result.call_id, [Text(clip(text, limits.tool_result_bytes)), *attachments], status=result.status)
+    return ToolResult(result.call_id, [Text(clip(text, kept_bytes(limits))), *attachments], status=result.status)

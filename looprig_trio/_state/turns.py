@@ -11,11 +11,12 @@ from .._base.kinds import TurnFailureReason as Failure
 from .._base.step_ids import is_step_id
 from .._base.text import clip, dump_json
 from .._rig.limits import Limits
-from ..messages import AssistantMessage, Part, ToolCall, ToolResult, UserMessage
+from ..messages import AssistantMessage, Part, Text, ToolCall, ToolResult, UserMessage
 from . import results, step_ends
-from .commands import Replied, ReplyCutOff, WorkflowReturned
+from .commands import Replied, ReplyCutOff, ToolAnswered, WorkflowReturned
 from .data import Call, Ending, Events, Function, LoopState, State, Turn
 from .fold import steering_context
+from .long_results import shorten
 from .wants import Facts
 
 
@@ -26,14 +27,17 @@ def report_of(loop_id: str, end: ev.TurnDone | ev.TurnFailed) -> dict[str, str]:
     return {"agent_id": loop_id, "state": "idle", "response": end.text}
 
 
-def take_reports(state: State, loop: LoopState, limits: Limits) -> list[ev.InputAccepted]:
+def take_reports(state: State, loop: LoopState) -> Events:
     """Make inputs of the answers of a loop's background children."""
     # They pass `Limits.queued_inputs`: the work is done, and `busy_children` bounds their number.
-    events: list[ev.InputAccepted] = []
+    events: Events = []
     for input_id, delegation_id in loop.reports.items():
         end = state.end_of(delegation_id)
         assert isinstance(end, ev.TurnDone | ev.TurnFailed)
-        report = {name: clip(value, limits.tool_result_bytes) for name, value in report_of(end.loop_id, end).items()}
+        report = report_of(end.loop_id, end)
+        for name in report.keys() & {"response", "error"}:
+            kept, report[name] = shorten(state, loop, report[name])
+            events += kept
         events.append(as_input(loop, input_id, delegation_id, report))
     return events
 
@@ -94,11 +98,23 @@ def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Even
             usage += other
         done = ev.TurnDone(**tags, text=message.text, usage=usage, truncated=message.truncated)
         return events + end(state, turn, done)
-    text = f"That answer does not fit the schema: {reply.misfit}\nAnswer again, with the JSON alone."
-    events.append(ev.OutputRejected(**tags, message=UserMessage(text)))
-    if turn.rejected_outputs >= limits.output_retries:
-        events += fail(state, turn, Failure.INVALID_OUTPUT, reply.misfit)
-    return events
+    return events + _reject(state, turn, reply.misfit, limits)
+
+
+def take_tools_answer(state: State, turn: Turn, report: ToolAnswered, limits: Limits) -> Events:
+    """End a turn with the answer that a tool has given, or have the model answer if that does not fit."""
+    assert turn.answer is not None
+    if report.misfit is not None:
+        return _reject(state, turn, report.misfit, limits)
+    tags = state.loops[turn.loop_id].turn_tags()
+    return end(state, turn, ev.TurnDone(**tags, text=turn.answer, usage=turn.usage, from_tool=True))
+
+
+def _reject(state: State, turn: Turn, misfit: str, limits: Limits) -> Events:
+    text = f"That answer does not fit the schema: {misfit}\nAnswer again, with the JSON alone."
+    rejected = ev.OutputRejected(**state.loops[turn.loop_id].turn_tags(), message=UserMessage(text))
+    is_the_last = turn.rejected_outputs >= limits.output_retries
+    return [rejected, *(fail(state, turn, Failure.INVALID_OUTPUT, misfit) if is_the_last else ())]
 
 
 def cut_off(state: State, turn: Turn, report: ReplyCutOff) -> Events:
@@ -162,7 +178,7 @@ def interrupt(
     A turn that is stopped takes with it the input that it has led to: from its tools, its children and their tools.
     """
     named, turn, events = dict.fromkeys(input_ids), state.running_turn(loop), Events()
-    reports = take_reports(state, loop, limits)
+    reports = [each for each in take_reports(state, loop) if isinstance(each, ev.InputAccepted)]
     if turn is not None and not named.keys().isdisjoint(turn.input_ids):
         ending = ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply)
         events += end(state, turn, ending, is_interrupt=by_a_user)
@@ -216,11 +232,21 @@ def completed(state: State, loop: LoopState, call: Call, result: ToolResult, *, 
     events: Events = []
     if call.early is not None and result.status is ToolStatus.UNKNOWN:
         result = call.early  # the tool is lost, but somebody has told us how it went
+    text = result.text
+    answer = text if call.ends_turn and result.status is ToolStatus.OK else None
+    kept, shown = shorten(state, loop, text)
+    if shown is not text:
+        attachments = [part for part in result.content if not isinstance(part, Text)]
+        result = ToolResult(result.call_id, [shown, *attachments], status=result.status)
     if call.function is not None:
         events = step_ends.close(state, call.function, interrupted=interrupted)
         result = step_ends.result_of(call.function, result)
     if call.edited:
         note = f"[A person changed this call's arguments to {clip(call.request.arguments_json, 4096)}]\n"
         result = ToolResult(result.call_id, [note, *result.content], status=result.status)
-    ended = ev.ToolCallCompleted(**loop.turn_tags(), tool=call.request.name, result=result, interrupted=interrupted)
-    return [*events, ended]
+    tags, name = loop.turn_tags(), call.request.name
+    return [
+        *events,
+        *kept,
+        ev.ToolCallCompleted(**tags, tool=name, result=result, interrupted=interrupted, answer=answer),
+    ]

@@ -45,6 +45,7 @@ class JobKind(IntEnum):
     """The kinds of job that a turn can want, beside those that run its calls."""
 
     ASK_MODEL = auto()
+    CHECK_ANSWER = auto()
     LOAD_TOOLS = auto()
     CHECK_CALLS = auto()
     SCREEN_CALL = auto()

@@ -171,6 +171,7 @@ class Tool:
     question: bool = False
     sequential: bool = False
     durable: bool = False
+    ends_turn: bool = False
     timeout: float | None = None
 
 

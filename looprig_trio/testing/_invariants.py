@@ -1,6 +1,7 @@
 """The probe of one run. It tells what sessions do, and holds them to the runtime's rules."""
 
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -62,12 +63,16 @@ class Invariants:
     def broker_type(self) -> Any:
         return self.doubles.get("broker")
 
+    def check_store(self, given: object) -> None:
+        if not isinstance(given, MemoryStore):
+            what = "database" if isinstance(given, str | os.PathLike) else type(given).__name__
+            self._fail("unseen", f"the explorer cannot see into a {what}; use MemoryStore or a subclass")
+
     def store(self, real: Store) -> Store:
-        if isinstance(real, MemoryStore):
-            self._stores[id(real)] = real
-            return cast(Store, _WatchedStore(real, self))
-        self._fail("unseen", f"the explorer cannot see into a {type(real).__name__}; use MemoryStore or a subclass")
-        return real
+        if not isinstance(real, MemoryStore):  # the run has failed, and only unwinds
+            return real
+        self._stores[id(real)] = real
+        return cast(Store, _WatchedStore(real, self))
 
     def acquired(self, store: MemoryStore, lease: Lease) -> None:
         stored = store._journals[lease.session_id]

@@ -1,14 +1,14 @@
 """A scripted model."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 
 import trio
 
 from .._rig.definitions import need
-from ..messages import AssistantMessage, Content
-from ..protocols import Emit, ModelRequest, ModelResponse
+from ..messages import AssistantMessage, Content, Reasoning
+from ..protocols import CallPiece, Emit, ModelRequest, ModelResponse, ReasoningPiece
 from ._internals import times_yielded
 
 _ModelOutput: TypeAlias = Content | AssistantMessage | ModelResponse
@@ -18,7 +18,8 @@ class FunctionModel:
     """A model that is a function of the request.
 
     `fn` returns a final `str`, a `ToolCall`, a list of them, or a whole `ModelResponse` if usage matters.
-    The text is streamed in deltas of `chunk` characters, or as one.
+    The text is streamed as one delta. With `chunk`, it comes in deltas of that many characters, and so do the
+    reasoning and the arguments of calls.
     """
 
     def __init__(
@@ -49,8 +50,19 @@ class FunctionModel:
         if inspect.isawaitable(answer):
             answer = await answer
         response = answer if isinstance(answer, ModelResponse) else ModelResponse(answer)
-        if text := response.message.text:
-            size = self._chunk or len(text)
-            for start in range(0, len(text), size):
-                await emit(text[start : start + size])
+        if self._chunk:
+            for delta in _deltas(response.message, self._chunk):
+                await emit(delta)
+        elif text := response.message.text:
+            await emit(text)
         return response
+
+
+def _deltas(message: AssistantMessage, size: int) -> Iterator[str]:
+    def pieces(text: str) -> Iterator[str]:
+        return (text[start : start + size] for start in range(0, len(text), size))
+
+    yield from map(ReasoningPiece, pieces("".join(part.text for part in message.content if type(part) is Reasoning)))
+    yield from pieces(message.text)
+    for position, call in enumerate(message.tool_calls):
+        yield from (CallPiece(position, call.name, text) for text in pieces(call.arguments_json))

@@ -311,7 +311,7 @@ class LoopsView:
             case ev.TurnDone():
                 chart.close(turn.bar, "done")
                 self.steps.quote(turn.id, event.text)
-                if "Workflow" in turn.bar.facts:  # an agent's answer is its model's last reply
+                if event.from_tool or "Workflow" in turn.bar.facts:  # or else it is the model's last reply
                     chart.say(
                         turn.bar, "result" if event.is_json else "assistant", f"{event.loop} returned", event.text
                     )

@@ -72,7 +72,7 @@ class SessionView:
             case ev.ValuesSet():
                 call = self._loops.calls.bars.get(event.call_id or "")
                 _marks.values_set(chart, event, call or self._loops.turns.get(event.turn_id or ""))
-            case ev.SessionStarted() | ev.CommandApplied() | ev.WaitClaimed():
+            case ev.SessionStarted() | ev.CommandApplied() | ev.WaitClaimed() | ev.LongResultKept():
                 pass
             case _:
                 if not (isinstance(event, ev.LoopEvent) and self._loops.add(event)):

@@ -413,8 +413,24 @@ async def deployed(path):
     return path
 
 
+async def report(path):
+    """More of version 3: "report", whose turn ends with a tool's result that is too long to show."""
+
+    @lr.tool(ends_turn=True)
+    async def figures() -> str:
+        return " ".join(map(str, range(100)))
+
+    loop = lr.Loop("main", model=FunctionModel(lambda _: call("figures")), tools=[figures])
+    async with lr.open_runtime(
+        lr.Rig(loop, name="reports", limits=lr.Limits(tool_result_bytes=150)), store=path
+    ) as runtime:
+        await runtime.ref("report").ask("Give me the figures.")
+    return path
+
+
 async def everything(home):
-    return await deployed(await claims(home, await team(await moved(home, await desk(home, await story(home))))))
+    path = await team(await moved(home, await desk(home, await story(home))))
+    return await report(await deployed(await claims(home, path)))
 
 
 def legible(blob):

@@ -8,7 +8,7 @@ from support import Script, running
 
 from .helpers import assert_every_field_is_read_back, assert_no_damage, events_in, loaded, records_in
 
-IDS = "parked", "story", "desk", "fork", "suspect", "moved", "team", "team fork", "claims", "deployed"
+IDS = "parked", "story", "desk", "fork", "suspect", "moved", "team", "team fork", "claims", "deployed", "report"
 
 
 @pytest.fixture
@@ -46,6 +46,13 @@ async def test_its_files_are_put_back_and_its_gate_runs_with_the_default_that_it
     *_, result, note = model.requests[0].messages
     assert (result.text, "restored" in note.text) == ("shipped 1", True)
     assert (tmp_path / "files" / "notes.txt").read_text() == "first"
+
+
+async def test_its_long_result_can_still_be_read(v3):
+    [kept] = [each for each in await events_in(v3, ["report"]) if isinstance(each, event.LongResultKept)]
+    model = Script(lr.ToolCall("read_long_result", {"id": kept.result_id}), lambda request: request.messages[-1].text)
+    async with running(lr.Rig(lr.Loop("main", model=model), name="reports"), v3, "report") as session:
+        assert (await session.ask("Read it.")).text == " ".join(map(str, range(100))) + "\n[end]"
 
 
 async def test_its_workflow_keeps_its_steps_its_values_and_its_schedule(v3):

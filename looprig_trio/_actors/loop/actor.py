@@ -29,7 +29,7 @@ from ...errors import LoopTerminatedError, SessionError
 from ...messages import ToolCall
 from ...protocols import Tool, TurnInfo
 from .checking import CheckJob
-from .jobs import CallJob, FunctionJob, ScreenJob, StepJob, SuspectJob, TurnJob
+from .jobs import AnswerJob, CallJob, FunctionJob, ScreenJob, StepJob, SuspectJob, TurnJob
 from .step import fixed_tools
 from .workflow import WorkflowJob
 
@@ -103,7 +103,7 @@ class LoopActor:
         self._cleared: dict[str, ToolCall] = {}  # as their screening left them, which may have written values out
         self._timer: tuple[float, Job[None]] | None = None
         self._name, definition = self.loop.name, site.definition
-        tools = fixed_tools(site.env.rig, definition) if isinstance(definition, Loop) else None
+        tools = fixed_tools(site, definition) if isinstance(definition, Loop) else None
         self._facts = Facts(definition=definition, tools=tools, restored=True, cleared=self._cleared)
         if self.loop.turn_id is not None:
             self._check_again()
@@ -247,6 +247,8 @@ class LoopActor:
             return ScreenJob(*self._call(id), self.ref.post)
         if kind is JobKind.CHECK_CALLS:
             return CheckJob(self._here(), self.ref.post)
+        if kind is JobKind.CHECK_ANSWER:
+            return AnswerJob(self._here(), self.ref.post)
         if kind is JobKind.RUN_ALONE:
             return SuspectJob(self._here(), self._directory.suspects, self.ref.post)
         return StepJob(self._here(), self._facts, kind, self.told, self.ref.post)

@@ -18,7 +18,7 @@ from ..._jobs.results import failure, unprepared
 from ..._jobs.site import Site
 from ..._jobs.suspects import PATIENCE_SECONDS, Suspects
 from ..._jobs.tool_call import call_tool, refused
-from ..._rig.definitions import ForeignLoop, Loop
+from ..._rig.definitions import ForeignLoop, Loop, shape_of
 from ..._state import commands as tell
 from ..._state import results
 from ..._state.calls import malformed
@@ -89,6 +89,27 @@ class StepJob(TurnJob[Stepped]):
         reason = Failure.MODEL_ERROR if isinstance(error, ModelError) or stream.attempt else Failure.INTERNAL
         is_refusal = isinstance(error, ModelError) and (error.too_long or error.status in _REFUSALS)
         return tell.ReplyCutOff(part, reason, safe_text(error), is_refusal)
+
+
+class AnswerJob(TurnJob[None]):
+    """Checks the answer that a tool has given against the loop's `output` type, whose validators are user code."""
+
+    def __init__(self, site: Site, report_to: ReportTo) -> None:
+        async def work() -> None:
+            if isinstance(loop := site.definition, Loop) and (shape := shape_of(loop)) is not None:
+                shape.parse(site.state.turns[self.id].answer or "")
+
+        id = site.turn_id or ""
+        self.key = JobKind.CHECK_ANSWER, id
+        super().__init__(site.env.jobs, "model of loop", site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id)
+
+    def report(self, facts: Facts) -> Command | None:
+        if facts.ending or not (self.returned or self.error):
+            return None
+        if self.error is None or isinstance(self.error, ValueError):
+            return tell.ToolAnswered(None if self.error is None else str(self.error)[:2000])
+        log.error("the output type of the %s raised", self, exc_info=self.error)
+        return tell.ToolAnswered(f"checking it raised {type(self.error).__name__}")
 
 
 class ScreenJob(TurnJob[Screening]):

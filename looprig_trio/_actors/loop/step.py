@@ -10,9 +10,10 @@ from ..._base.logs import log
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
 from ..._jobs.fullness import estimate, needs_compaction, tokens_after, tokens_in
+from ..._jobs.long_results import reading_tools
 from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
-from ..._rig.definitions import Loop, Rig, check_tool_name, shape_of
+from ..._rig.definitions import Loop, check_tool_name, shape_of
 from ..._state.commands import Replied, ReplyCutOff
 from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
@@ -33,9 +34,10 @@ class Stepped:
     tools: dict[str, Tool]
 
 
-def fixed_tools(rig: Rig, loop: Loop) -> dict[str, Tool] | None:
+def fixed_tools(site: Site, loop: Loop) -> dict[str, Tool] | None:
     """The loop's tools, unless it has a toolset, which is user code and has to be asked in a job."""
-    tools = {tool.name: tool for tool in (*loop.tools, *builtin_tools(rig, loop)) if isinstance(tool, Tool)}
+    sources = *reading_tools(site.loop), *loop.tools, *builtin_tools(site.env.rig, loop)
+    tools = {tool.name: tool for tool in sources if isinstance(tool, Tool)}
     return tools if all(isinstance(tool, Tool) for tool in loop.tools) else None
 
 
@@ -56,6 +58,8 @@ async def load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
         for tool in found:
             if tools.setdefault(tool.name, tool) is not tool:
                 raise DefinitionError("tools", f"the loop {loop.name!r} has two tools named {tool.name!r}")
+    for tool in reading_tools(site.loop) if site.loop.long_results else ():
+        tools.setdefault(tool.name, tool)
     return tools
 
 

@@ -91,7 +91,7 @@ async def recent_messages(runtime: Runtime, id: str, loop_id: str, upto: int) ->
             messages.append(event.message)
         elif isinstance(event, ev.WorkflowStarted):
             workflows.add(event.turn_id)
-        elif isinstance(event, ev.TurnDone) and event.turn_id in workflows:
+        elif isinstance(event, ev.TurnDone) and (event.from_tool or event.turn_id in workflows):
             messages.append(AssistantMessage(event.text))
     return [message for message in messages if message.role != "tool" and message.text]
 

@@ -7,6 +7,7 @@ from typing import Any
 import trio
 
 from ..._base.kinds import ToolStatus
+from ..._base.text import clip
 from ..._jobs import results
 from ..._jobs.context import CallScope
 from ..._jobs.delegation import builtin_tools
@@ -50,7 +51,7 @@ class Caller:
             if isinstance(error, SessionError) and self.site.closing:
                 return _STOPPING, True
             result = results.failure("", tool.name, error, self.limits)
-        return result.text, result.status is not ToolStatus.OK
+        return clip(result.text, self.limits.tool_result_bytes), result.status is not ToolStatus.OK
 
     def _admit(self, tool: Tool, size: int) -> CallScope:
         site, turn, now = self.site, self.site.state.running_turn(self.site.loop), trio.current_time()
