@@ -152,7 +152,8 @@ class Intake:
             put_off = PutOff(command.id, env.world.now() + command.seconds, command.digest)
             return await self._loops.send(self._loop_of(command.id), put_off, until, sent)
         if isinstance(command, Complete) and (earlier := state.completions.get(command.result.call_id)):
-            is_repeat = earlier == digest_of(fit(command.result, env.limits))  # format 2 took it of the clipped result
+            as_shown = attrs.evolve(env.limits, long_result_bytes=env.limits.tool_result_bytes)
+            is_repeat = earlier == digest_of(fit(command.result, as_shown))  # format 2 took it of the clipped result
             command = attrs.evolve(command, digest=earlier) if is_repeat else command
 
         if isinstance(command, Complete) and command.result.status is not ToolStatus.OK:

@@ -144,12 +144,12 @@ def test_it_holds_under_every_fault_with_a_long_result():
     def respond(request):
         return call("say", text="x" * 500) if request.messages[-1].role == "user" else "it failed"
 
-    def verify(history):
-        if history[-2].status == "ok" if len(history) > 3 else False:
-            assert history[-1].text == history[-2].text[:5] + history[-1].text[5:]
+    def verify(outcomes):
+        answers.update(each.text for each in outcomes if isinstance(each, lr.Reply))
 
     def make():
         return lr.Rig(lr.Loop("a", model=FunctionModel(respond), tools=[say]), limits=limits), verify
 
-    limits = lr.Limits(tool_result_bytes=200)
+    limits, answers = lr.Limits(tool_result_bytes=200), set()
     assert check_rig(make, "go").exhausted
+    assert answers == {"x" * 500, "it failed"}

@@ -469,7 +469,7 @@ async def test_a_long_result_is_a_repeat_of_its_clipped_form_which_is_all_that_f
             [wait] = (await ref.status()).waits
             await ref.complete(wait.id, result)
             await ticket.reply()
-            result = (await results(ref))[-1].text
+            result = "x" * 31 + "\n[... truncated from 1,000 bytes ...]\n" + "x" * 31
         await ref.complete(wait.id, "x" * 1000)
         with pytest.raises(errors.CompletionError, match="another result"):
             await ref.complete(wait.id, "y" * 1000)
