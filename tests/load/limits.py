@@ -149,7 +149,15 @@ async def tool_result_bytes(size, path):
         await session.ask("go")
         [text] = [result.text for result in await results(session)]
         assert (text[:4], text[-4:]) == ("head", "tail")
-        return {"clipped" if f"truncated from {size:,} bytes" in text else "ok": round(len(text) / KIB)}
+        outcome = {"shown": round(len(text) / KIB)}
+        if len(text) < size:
+            async with session.subscribe(after=0) as events:
+                while not isinstance(kept := await anext(events), lr.event.LongResultKept):
+                    pass
+            outcome["clipped" if f"truncated from {size:,} bytes" in kept.text else "kept"] = round(
+                len(kept.text) / MIB
+            )
+        return outcome
 
 
 async def delegation_depth(size, path):

@@ -17,7 +17,11 @@ CASES = {
     "steps_per_turn": {100: {"ok": 100}, 10**9: {"step_limit": 100}},
     "tokens_per_turn": {9 * 10**6: {"ok": 9}, 10**12: {"token_limit": 10}},
     "parallel_tool_calls": {8: {"ok": 8, "at_once": 8}, 2000: {"ok": 2000, "at_once": 8}},
-    "tool_result_bytes": {256 * KIB: {"ok": 256}, 128 * MIB: {"clipped": 256}},
+    "tool_result_bytes": {
+        256 * KIB: {"shown": 256},
+        16 * MIB: {"shown": 256, "kept": 16},
+        128 * MIB: {"shown": 256, "clipped": 16},
+    },
     "delegation_depth": {3: {"ok": 3}, 10**9: {"loop_depth_exceeded": 3}},
     "busy_children": {64: {"ok": 64}, 1600: {"ok": 64, "loop_quota_exceeded": 1536}},
     "subscriber_buffer": {250: {"deltas": 250}, 100_000: {"deltas": 254}},  # two records are ahead of them
