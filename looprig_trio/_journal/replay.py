@@ -87,7 +87,8 @@ def snapshot_lines(state: State, session_id: str) -> Iterator[bytes]:
             values.append(message)
     transcripts = {loop.id: [line_of[id(message)] for message in loop.transcript] for loop in state.loops.values()}
     loops = {loop.id: attrs.evolve(loop, transcript=[]) for loop in state.loops.values()}
-    rest = attrs.evolve(state, loops=loops, inputs={}, **{name: {} for name in _PLAIN})
+    emptied: dict[str, Any] = {name: {} for name in ("inputs", *_PLAIN)}
+    rest = attrs.evolve(state, loops=loops, **emptied)
     about = {"session": session_id, "layout": _layout(), "count": len(values), "transcripts": transcripts}
     yield codec.seal(codec.to_fields(rest) | about | {"plain": {name: getattr(state, name) for name in _PLAIN}}) + b"\n"
     for value in values:
