@@ -13,6 +13,7 @@ from .._rig.function import FunctionTool
 from .._state.data import Call, State, Turn
 from ..errors import ToolError
 from ..protocols import Tool
+from ..protocols._tool import is_optional
 from .approved import Approved, all_values
 from .json_schema import UNCHECKED, misfit
 
@@ -48,7 +49,8 @@ async def why_unfit(
         elif not isinstance(definition, Loop):
             return f"the rig has no Loop named {loop!r}"
         elif name not in tools:
-            return f"the loop {loop!r} has no tool named {name!r}"
+            hint = "; an optional server may be down" if any(map(is_optional, definition.tools)) else ""
+            return f"the loop {loop!r} has no tool named {name!r}{hint}"
         elif call.function is not None and not tools[name].durable:
             return f"the tool {name!r} is no longer durable"
         elif has_acted or not call.started:

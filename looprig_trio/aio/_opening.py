@@ -13,7 +13,7 @@ import trio
 
 import looprig_trio as lr
 
-from ..protocols.bridge import carrier, runs_on_trio
+from ..protocols.bridge import carrier, hosting, runs_on_trio
 from . import _guest
 from ._calls import HostCall, TrioCall, unfinished
 from ._handles import for_asyncio
@@ -119,6 +119,7 @@ def on_asyncio(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 async def _entered(block: AbstractAsyncContextManager[T], calls: set[HostCall]) -> AsyncIterator[T]:
     async with _guest.running():
         carrier.set(carry)
+        hosting.set(hosted)
         holder = _Holder(block, calls)
         entered = await holder.enter()
         try:

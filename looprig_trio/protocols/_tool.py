@@ -198,3 +198,8 @@ class Toolset(Protocol):
 
         If the object also has `async instructions(ctx)`, the text that it gives is added to the loop's.
         """
+
+
+def is_optional(source: Tool | Toolset) -> bool:
+    """Whether a toolset says that it gives no tools while it is down, and bounds its own wait."""
+    return getattr(source, "optional", False) is True

@@ -15,6 +15,14 @@ T = TypeVar("T")
 carrier = trio.lowlevel.RunVar[Callable[..., Awaitable[Any]] | None]("carrier", default=None)
 """Set where Trio is the guest of another loop. There, `await carrier(fn, *args, **kwargs)` runs `fn` in a Trio task."""
 
+hosting = trio.lowlevel.RunVar[Callable[[Any], Any] | None]("hosting", default=None)
+"""Set with `carrier`. `hosting(fn)` gives a function for Trio code to await, which runs `fn` on that other loop."""
+
+
+def on_users_loop(fn: T) -> T:
+    """Make a user's function fit to call from Trio, whichever loop the program runs on. Await what it may give."""
+    return fn if (host := hosting.get()) is None else host(fn)
+
 
 class FunctionTasks(Protocol):
     """The tasks of one run of a durable function, as its event loop knows them. The methods are called on Trio."""

@@ -10,8 +10,8 @@ from trio.lowlevel import Task
 
 from .._jobs.wrong_loop import is_asyncio_under_trio
 from ..aio._calls import on_host
-from ..aio._rig import carry
-from ..protocols.bridge import carrier
+from ..aio._rig import carry, hosted
+from ..protocols.bridge import carrier, hosting
 from . import _clocks, _holdings, _internals, _sqlite
 from ._asyncio import AsyncioTask, SteppedLoop, is_only_a_look
 from ._failures import comes_of_a_timeout, raised_at
@@ -89,6 +89,7 @@ class RunWithStrands(ScenarioRun):
             else:
                 self.loop.begin()
                 carrier.set(carry)
+                hosting.set(hosted)
                 await (scenario() if getattr(scenario, "runs_on_trio", False) else on_host(scenario))
             self.last_look()
 

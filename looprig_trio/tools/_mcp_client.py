@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-import httpx2
 import trio
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
@@ -14,73 +13,61 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from .._base.logs import log
 from .._base.text import clip
 from .._rig.limits import KIB
-from ..errors import OutcomeUnknownError, ResourceError, ToolError, find
+from ..errors import LooprigError, OutcomeUnknownError, ResourceError, ToolError
 from ..protocols import LoopContext, Tool, ToolContext
 from ..protocols._access import Candidate, Request, Requirement
 from ..protocols.bridge import runs_on_trio
 from ._labels import label
-from ._mcp_connection import Connection, NotSentError
+from ._mcp_connection import NotSentError
+from ._mcp_link import Link
 from ._mcp_options import ServerOptions
 from ._mcp_selection import select
-from ._mcp_transport import http_statuses
+from ._mcp_transport import header_failures, http_statuses, is_unreachable
 from ._mcp_values import coerced, content_of, valid_names, with_valid_characters
 
 _MAX_INSTRUCTIONS = 32 * KIB
+_UNAVAILABLE = (
+    "The MCP server {} is unavailable, so its tools are not offered now. They may come back. "
+    "If the task needs them, say so."
+)
 # The SDK makes these up when it has no usable reply, so they say nothing of what the server did.
 _NO_REPLY = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.INVALID_REQUEST, types.REQUEST_TIMEOUT)
 
 
-class _Connections:
-    """A session's connections to its MCP servers. They are one resource, so that ten stop in the time of one."""
+class _Links:
+    """A session's links to its MCP servers. They are one resource, so that ten stop in the time of one."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._latest: dict[ServerOptions, Connection] = {}
-        self._last_opened: dict[ServerOptions, Connection] = {}
+        self._links: dict[ServerOptions, Link] = {}
 
-    async def get(self, server: ServerOptions) -> Connection:
-        """Return an open connection to the server, connecting if need be, or raise `ResourceError`."""
-        connection = self._latest.get(server)
-        if connection is None or connection.lost:
-            previous = connection
-            connection = Connection(server, partial(_offered, server), check_names=server not in self._last_opened)
-            self._latest[server] = connection
-            self._nursery.start_soon(connection.hold, previous, name=f"MCP server {server.name}")
-        await connection.settled.wait()
-        if not connection.opened:
-            raise ResourceError(server.name, "failed to open", connection.error)
-        self._last_opened[server] = connection
-        return connection
-
-    async def last_opened(self, server: ServerOptions) -> Connection:
-        """Return the latest connection that opened, even if it is lost.
-
-        A server that has died keeps its tools, so that the turn goes on and a call restarts it.
-        """
-        return self._last_opened.get(server) or await self.get(server)
+    def to(self, server: ServerOptions, deps: Any) -> Link:
+        if server not in self._links:
+            self._links[server] = Link(server, deps, self._nursery, partial(_offered, server))
+        return self._links[server]
 
 
 @asynccontextmanager
-async def _open_connections() -> AsyncIterator[_Connections]:
+async def _open_links() -> AsyncIterator[_Links]:
     async with trio.open_nursery() as nursery:
-        yield _Connections(nursery)
+        yield _Links(nursery)
         nursery.cancel_scope.cancel()  # each transport says goodbye under a bounded shield
 
 
-async def _connections(ctx: LoopContext) -> _Connections:
-    return await ctx.resource("MCP servers", _open_connections)
+async def _link(server: ServerOptions, ctx: LoopContext) -> Link:
+    return (await ctx.resource("MCP servers", _open_links)).to(server, ctx.deps)
 
 
 async def tools_of(server: ServerOptions, ctx: LoopContext) -> Sequence[Tool]:
-    connection = await (await _connections(ctx)).last_opened(server)
-    return await connection.current_tools()
+    return await (await _link(server, ctx)).tools()
 
 
 async def instructions_of(server: ServerOptions, ctx: LoopContext) -> str:
-    connection = await (await _connections(ctx)).last_opened(server)
-    if not (text := connection.instructions.strip()):
-        return ""
     naming = f", whose tools' names start with {with_valid_characters(server.prefix)!r} here" if server.prefix else ""
+    if (text := await (await _link(server, ctx)).instructions()) is None:
+        return _UNAVAILABLE.format(f"{server.name!r}{naming}{naming and ','}")
+    if not (text := text.strip()):
+        return ""
     return f"From the MCP server {server.name!r}{naming}:\n{clip(text, _MAX_INSTRUCTIONS)}"
 
 
@@ -122,11 +109,12 @@ async def _call(server: ServerOptions, tool: types.Tool, arguments: dict[str, An
         raise ToolError("Not run: the arguments hold a lone surrogate, which is no character.") from None
     for _ in range(2):
         try:
-            connection = await (await _connections(ctx)).get(server)
+            connection = await (await _link(server, ctx)).connection()
         except ResourceError as error:
             log.error("%s", error)  # the reason may hold what a model should not see
             break
         http_statuses.set(statuses := list[int]())
+        header_failures.set(unsent := list[LooprigError]())
         try:
             with trio.fail_after(server.timeout):  # not the tool's own, which would count a restart as well
                 result = await connection.call(tool.name, arguments, show)
@@ -135,6 +123,9 @@ async def _call(server: ServerOptions, tool: types.Tool, arguments: dict[str, An
         except NotSentError:
             continue
         except Exception as error:
+            if unsent and not statuses:
+                log.warning("a call to the MCP server %r was not sent: %s", server.name, unsent[0])
+                raise ToolError(f"Not run: the headers for the MCP server {server.name!r} could not be made.") from None
             raise _failure(server, error, statuses) from error
         return content_of(result)
     raise ToolError(f"Not run: the MCP server {server.name!r} cannot be reached.")
@@ -142,7 +133,7 @@ async def _call(server: ServerOptions, tool: types.Tool, arguments: dict[str, An
 
 def _failure(server: ServerOptions, error: Exception, statuses: list[int]) -> ToolError:
     who, status = f"the MCP server {server.name!r}", statuses[-1] if statuses else 200
-    if not statuses and (find(error, httpx2.ConnectError) or find(error, httpx2.ConnectTimeout)):
+    if is_unreachable(error):
         return ToolError(f"Not run: {who} cannot be reached.")
     if isinstance(error, ConnectionClosedError):
         return OutcomeUnknownError(f"the connection to {who} was lost during this call.")

@@ -3,14 +3,16 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .._rig.definitions import need
 from .._rig.limits import check_seconds
 from ..errors import DefinitionError
+from ._mcp_headers import added_to
 from ._mcp_restrictions import ENTRY_KEYS, UNSUPPORTED, Settings, is_on, restrictions_in
+from ._mcp_variables import Variables
 
 # Each key of an entry, in the spellings of several clients, and the option that it sets.
 _OPTIONS = {
@@ -25,21 +27,24 @@ _OPTIONS = {
 # The transport is found by trying, and the others are for a client's own display or restarts.
 _IGNORED = {"type", "transport", "transportType", "description", "name", "icon", "version", "gallery", "source"}
 _IGNORED |= {"dev", "watchPaths", "alwaysLoad", "comment", "_comment", "$comment", "//"}
-_KNOWN = {*_OPTIONS, *_IGNORED, *ENTRY_KEYS, "args", "timeout"}
+_KNOWN = {*_OPTIONS, *_IGNORED, *ENTRY_KEYS, "args", "timeout", "optional"}
 _CLINE_KEYS = {"autoApprove", "alwaysAllow", "transportType"}
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
 _COMMENT = re.compile(rf"(?P<kept>{_STRING})|//.*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(rf"(?P<kept>{_STRING}|[\[{{]\s*+,)|,(?=\s*+[\]}}])")
-_VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>[^${}]+?)(?::-(?P<default>[^${}]*))?\}|\$(?P<bare>[A-Za-z]\w*)")
 
 
-def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dict[str, Mapping[str, Any]], Settings]:
-    """Read an `mcpServers` file into each server's entry, by name, and what the rest of the file says of them."""
+def read_config(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+) -> tuple[dict[str, Mapping[str, Any]], Settings, Path | None]:
+    """Read an `mcpServers` file into each server's entry, by name, what the rest says of them, and its path."""
     whole: object = config
+    path = None
     if not isinstance(config, Mapping):
         is_json = isinstance(config, str) and ("\n" in config or config.lstrip("\ufeff \t").startswith("{"))
+        path = None if is_json else Path(config).expanduser()
         try:
-            data = str(config).encode() if is_json else Path(config).expanduser().read_bytes()
+            data = str(config).encode() if path is None else path.read_bytes()
             whole = json.loads(_plain_json(data.decode(json.detect_encoding(data))), object_pairs_hook=_members)
         except DefinitionError:
             raise
@@ -50,13 +55,14 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dic
     entries = outer[holder] if holder else whole
     if not (isinstance(entries, Mapping) and all(isinstance(entry, Mapping) for entry in entries.values())):
         raise DefinitionError("config", 'must be like {"mcpServers": {"name": {"command": ...}}}')
-    return dict(entries), Settings({key: value for key, value in outer.items() if holder and key != holder})
+    return dict(entries), Settings({key: value for key, value in outer.items() if holder and key != holder}), path
 
 
 def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     for key, value in pairs:
-        need(key in _IGNORED or members[key] == value, key, "is there twice, so one of its values would be dropped")
+        is_same = members[key] is value or members[key] == value  # NaN equals nothing
+        need(key in _IGNORED or is_same, key, "is there twice, so one of its values would be dropped")
     return members
 
 
@@ -68,18 +74,22 @@ def _plain_json(text: str) -> str:
 
 
 def options_of(
-    name: str, entry: Mapping[str, Any], settings: Settings, given: Mapping[str, Any]
+    name: str, entry: Mapping[str, Any], settings: Settings, variables: Variables, given: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """The server's options, or `None` if it is switched off. Those `given` in code lift nothing that the file says."""
     if not (settings.admits(name) and is_on(entry)):
         return None
     for key, value in entry.items():
         need(key in _KNOWN or value is None, key, UNSUPPORTED)
-    options = {"prefix": f"{name}_", **_place_of(entry)}
+    options = {"prefix": f"{name}_", "optional": entry.get("optional") or False, **_place_of(entry, variables)}
+    for_others = ("env", "cwd") if "url" in options else ("headers",)  # a file may have servers of both kinds
+    given = {field: value for field, value in given.items() if field not in for_others}
     chosen = {**options, **given, "_from_file": (*restrictions_in(entry), *settings.restrictions)}
     for field in "env", "headers":  # a server is often confined by these, as with READ_ONLY=1
         if isinstance(options.get(field), Mapping) and isinstance(given.get(field), Mapping):
             chosen[field] = {**options[field], **given[field]}
+    if isinstance(options.get("headers"), Mapping) and callable(given.get("headers")):
+        chosen["headers"] = added_to(options["headers"], given["headers"])
     if entry.get("timeout") is not None:
         timeout = _seconds(entry)
         check_seconds("timeout", chosen.setdefault("timeout", timeout))
@@ -101,7 +111,7 @@ def _seconds(entry: Mapping[str, Any]) -> float:
     return timeout
 
 
-def _place_of(entry: Mapping[str, Any]) -> dict[str, Any]:
+def _place_of(entry: Mapping[str, Any], variables: Variables) -> dict[str, Any]:
     """The options that say where the server is."""
     options = {_OPTIONS[key]: value for key, value in entry.items() if key in _OPTIONS and value is not None}
     if "command" in options:
@@ -111,31 +121,8 @@ def _place_of(entry: Mapping[str, Any]) -> dict[str, Any]:
     elif "url" in options:  # files keep an `env` beside a url, where no client uses it
         options.pop("env", None)
     own = options["env"] if isinstance(options.get("env"), Mapping) else ()
-    return {field: _expand(field, value, own if field == "command" else ()) for field, value in options.items()}
-
-
-def _expand(field: str, value: object, own: Collection[str]) -> object:
-    """Fills in the host's variables, and makes text of a number or a bool, such as a port in `env`.
-
-    `own` are the server's variables, which a shell in its command fills in.
-    """
-
-    def look_up(found: re.Match[str]) -> str:
-        name = found["name"] or found["bare"]
-        text, default = os.environ.get(name), found["default"]
-        if default is not None:
-            return text or default
-        if text is not None:
-            return text
-        in_a_word = found.string[: found.start()][-1:].isalnum()
-        if found["bare"] and (name in own or in_a_word or not name.isupper()):  # as in a password
-            return found[0]
-        raise DefinitionError(field, f"uses the variable {name!r}, which is not set")
-
-    if isinstance(value, Mapping):
-        return {key: _expand(field, item, own) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(field, item, own) for item in value]
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
+    options = {key: variables.expand(key, value, own if key == "command" else ()) for key, value in options.items()}
+    need(isinstance(cwd := options.get("cwd", ""), str), "cwd", "must be text")
+    if "command" in options and variables.start_in is not None:
+        options["cwd"] = str(variables.start_in / os.path.expanduser(cwd))
+    return options

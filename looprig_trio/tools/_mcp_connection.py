@@ -20,7 +20,7 @@ from ..errors._base import describe, first_error
 from ..protocols import Tool
 from ._mcp_options import ServerOptions
 from ._mcp_selection import check_names
-from ._mcp_transport import Stdio, http_statuses, open_http, open_sse
+from ._mcp_transport import Stdio, header_failures, http_statuses, is_unreachable, open_http, open_sse
 from ._mcp_values import repaired_tool
 
 _MAX_PAGES = 1000
@@ -40,22 +40,30 @@ class NotSentError(Exception):
 class Connection:
     """One connection to an MCP server.
 
-    Once `settled`, it is `opened` or has an `error`. `offer` makes tools of those that the server lists.
+    Once `settled`, it is `opened` or has an `error`, and `on_settled` has been called unless the session is closing.
+    `offer` makes `tools` of those that the server lists.
     """
 
     opened = False
     instructions = ""
+    tools: Sequence[Tool] = ()
     error: Exception = LooprigError("the session is closing")
     _client: Client
 
     def __init__(
-        self, server: ServerOptions, offer: Callable[[dict[str, types.Tool]], Sequence[Tool]], *, check_names: bool
+        self,
+        server: ServerOptions,
+        deps: Any,
+        offer: Callable[[dict[str, types.Tool]], Sequence[Tool]],
+        on_settled: Callable[["Connection"], None],
+        *,
+        check_names: bool,
     ) -> None:
-        self._server, self._offer, self._check_names = server, offer, check_names
+        self._server, self._deps, self._offer = server, deps, offer
+        self._on_settled, self._check_names = on_settled, check_names
         self.settled, self._retired, self.closed = trio.Event(), trio.Event(), trio.Event()
         self._stdio: Stdio | None = None
         self._requests = AsyncValue(0)
-        self._tools: Sequence[Tool] = ()
         self._changes = 0  # how often the list may have changed
         self._changes_listed = AsyncValue(0)
         self._listing = trio.Lock()
@@ -79,6 +87,8 @@ class Connection:
                 self.error = LooprigError(f"the MCP server {late}; see the log")
             if handshake.cancelled_caught or broke:
                 self._log_failure()
+            if not self.opened:
+                self._on_settled(self)
         finally:
             self._retired.set()
             self.settled.set()
@@ -87,7 +97,7 @@ class Connection:
     async def current_tools(self) -> Sequence[Tool]:
         """The server's tools, listed again if they may have changed.
 
-        If that fails, the old list serves until the next time.
+        If that fails, the old list serves until the next time, and an optional server counts as lost.
         """
         async with self._listing:
             aged = self._changes_quietly and trio.current_time() > self._listed_at + _RELIST_SECONDS
@@ -97,7 +107,9 @@ class Connection:
                         await self._list_tools()
                 except Exception as error:
                     log.warning("the MCP server %r did not list its tools: %s", self._server.name, describe(error))
-        return self._tools
+                    if self._server.optional and not self._requests.value:  # or it may be only busy
+                        self._retired.set()
+        return self.tools
 
     async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
         """Call one of the server's tools. Raises `NotSentError`, or what the SDK does."""
@@ -110,6 +122,8 @@ class Connection:
                 if isinstance(error, SessionNotFoundError) or await self._is_forgotten():
                     self._retired.set()
                     raise NotSentError from error
+                if self._server.optional and is_unreachable(error):  # nothing else shows that it is down
+                    self._retired.set()
                 raise
             finally:
                 if self._changes_quietly:
@@ -146,6 +160,7 @@ class Connection:
         ways = _WAYS_TO_A_COMMAND if self._server.url is None else _WAYS_TO_A_URL
         for index, (transport, mode) in enumerate(ways):
             http_statuses.set([])
+            header_failures.set(unsent := list[LooprigError]())
             self._retired, greeted = trio.Event(), False
             try:
                 async with self._make_client(transport, mode) as self._client:
@@ -153,7 +168,7 @@ class Connection:
                     await self._serve(handshake)
                 return True
             except Exception as group:
-                error = first_error(group)
+                error = unsent[0] if unsent and not self.opened else first_error(group)
             refused = not greeted and _is_refusal(error)
             if index == 0 or not refused:  # of several refusals, the first is the likeliest to say what is wrong
                 self._explain(error)
@@ -165,8 +180,10 @@ class Connection:
         if transport == "stdio":
             self._stdio = Stdio(self._server, self._retired.set)
             streams = self._stdio.open()
+        elif transport == "http":
+            streams = open_http(self._server, self._deps)
         else:
-            streams = open_http(self._server) if transport == "http" else open_sse(self._server, self._retired.set)
+            streams = open_sse(self._server, self._deps, self._retired.set)
         # A filter runs in order of arrival, so a change that a call makes is known by the time of its result.
         middleware: list[ClientMiddleware] = [_repair, NotificationFilter(self._note_change)]
         return Client(streams, mode=mode, middleware=middleware, cache=None, validate_tool_results=False)
@@ -181,6 +198,7 @@ class Connection:
         tells = ability is not None and ability.list_changed
         # A server this new may announce changes only in the next version of the protocol, as the Python SDK's do.
         self._changes_quietly = not tells and client.protocol_version == "2025-11-25"
+        self._on_settled(self)
         self.settled.set()
         async with trio.open_nursery() as nursery:
             if tells and client.session.discover_result is not None:
@@ -216,7 +234,7 @@ class Connection:
             if error.code != types.METHOD_NOT_FOUND or self._client.server_capabilities.tools is not None:
                 raise
             found = {}  # it has only prompts or resources
-        self._tools, self._changes_listed.value = self._offer(found), changes
+        self.tools, self._changes_listed.value = self._offer(found), changes
         return found
 
     def _explain(self, error: BaseException) -> None:
@@ -271,11 +289,20 @@ async def _repair(message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
 
 
 async def _all_pages(client: Client) -> dict[str, types.Tool]:
+    """List all tools. An empty cursor is one like any other, though many servers mean by it that there are no more."""
     found: dict[str, types.Tool] = {}
-    cursor = None
+    cursor: str | None = None
+    used = set[str]()
     for _ in range(_MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor == "" and _is_refusal(error) and error.code != types.CONNECTION_CLOSED:
+                return found
+            raise
+        has_news = any(tool.name not in found for tool in page.tools)
         found |= {tool.name: tool for tool in page.tools}
-        if not (cursor := page.next_cursor):
+        if (cursor := page.next_cursor) is None or (cursor in used and not has_news):
             return found
+        used.add(cursor)
     raise LooprigError(f"the MCP server's list of tools goes on past {_MAX_PAGES} pages")

@@ -8,6 +8,7 @@ import attrs
 
 from .._rig.definitions import check_name, need
 from .._rig.limits import check_seconds
+from ._mcp_headers import Headers, check_headers
 
 Effect: TypeAlias = Literal["only", "exclude", "gate", "gate_others"]
 
@@ -35,11 +36,12 @@ class ServerOptions:
     env: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
     cwd: str | os.PathLike[str] | None = attrs.field(default=None, kw_only=True)
     url: str | None = attrs.field(default=None, kw_only=True, repr=False)
-    headers: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
+    headers: Headers = attrs.field(factory=dict, kw_only=True, repr=False)
     only: Collection[str] | None = attrs.field(default=None, kw_only=True)
     exclude: Collection[str] = attrs.field(default=(), kw_only=True)
     approval: bool | Collection[str] = attrs.field(default=False, kw_only=True)
     policy: bool | None = attrs.field(default=None, kw_only=True)
+    optional: bool = attrs.field(default=False, kw_only=True)
     prefix: str = attrs.field(default="", kw_only=True)
     timeout: float = attrs.field(default=300, kw_only=True)
     connect_timeout: float = attrs.field(default=30, kw_only=True)
@@ -55,17 +57,17 @@ class ServerOptions:
         else:
             need(str(self.url).startswith(("http://", "https://")), "url", "must start with http:// or https://")
             need(not self.env and self.cwd is None, "url", "takes headers; env and cwd go with a command")
-        for field, pairs in ("env", self.env), ("headers", self.headers):
-            need(isinstance(pairs, Mapping) and is_texts([*pairs, *pairs.values()]), field, "must map text to text")
-        # An HTTP client's own complaint would quote the value, which is usually a secret.
-        sendable = all(text.isascii() and text.isprintable() and text == text.strip() for text in self.headers.values())
-        need(sendable, "headers", "values must be printable ASCII, with no space or newline at either end")
+        need(
+            isinstance(self.env, Mapping) and is_texts([*self.env, *self.env.values()]), "env", "must map text to text"
+        )
+        check_headers(self.headers)
         need(self.only is None or is_texts(self.only), "only", "must be a list of tools' names")
         need(is_texts(self.exclude), "exclude", "must be a list of tools' names")
         need(isinstance(self.policy, bool | None), "policy", "must be True or False; the rules go in Rig(access=...)")
         need(
             isinstance(self.approval, bool) or is_texts(self.approval), "approval", "must be a bool or a list of names"
         )
+        need(isinstance(self.optional, bool), "optional", "must be True or False")
         need(isinstance(self.prefix, str), "prefix", "must be text")
         check_seconds("timeout", self.timeout)
         check_seconds("connect_timeout", self.connect_timeout)

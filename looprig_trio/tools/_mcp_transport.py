@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -20,15 +21,21 @@ from mcp.types import CONNECTION_CLOSED, ErrorData, JSONRPCError, jsonrpc_messag
 from .._base.logs import log
 from .._pipes.process import environment, open_process_group
 from .._rig.limits import MIB
+from ..errors import LooprigError, find
+from ._mcp_headers import headers_from
 from ._mcp_options import ServerOptions
 
 _MAX_MESSAGE = 64 * MIB
 _UNSENT_MESSAGES = 256  # room for cancellations, for which the SDK would wait under a shield
 _DRAIN_SECONDS = 0.2
 _GOODBYE_SECONDS = 1
+_SHORTEST_SECRET = 8
+_OF_THE_PROTOCOL = re.compile(r"accept|content-(type|length)|transfer-encoding|last-event-id|mcp-.*")
 
 http_statuses: ContextVar[list[int]] = ContextVar("http_statuses")
 """Collects the statuses of a task's requests, which the SDK's errors leave out. It posts in the sender's context."""
+header_failures: ContextVar[list[LooprigError]] = ContextVar("header_failures")
+"""Likewise collects why the headers function kept a request from being sent."""
 _cancelling = ContextVar("cancelling", default=False)
 
 
@@ -129,18 +136,52 @@ class _Outgoing(ObjectSendStream[SessionMessage]):
 
 
 class _HttpClient(httpx2.AsyncClient):
-    def __init__(self, server: ServerOptions) -> None:
+    def __init__(self, server: ServerOptions, deps: Any) -> None:
         timeout = httpx2.Timeout(server.connect_timeout, read=None)  # a call has its own deadline
-        super().__init__(headers=dict(server.headers), timeout=timeout)
+        super().__init__(headers={} if callable(server.headers) else dict(server.headers), timeout=timeout)
+        self._server, self._deps = server, deps
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        patience = self._server.connect_timeout / 2  # for the headers, so that a handshake's error can name them
         # Unanswered, a DELETE would use up the session_resources phase, and a cancellation block all later calls.
         if request.method == "DELETE" or _cancelling.get():
-            request.extensions["timeout"] = httpx2.Timeout(_GOODBYE_SECONDS).as_dict()
+            request.extensions["timeout"] = httpx2.Timeout(patience := _GOODBYE_SECONDS).as_dict()
+        own = await self._own_headers(request, patience)
+        request.headers.update({name: value for name, value in own.items() if not _OF_THE_PROTOCOL.fullmatch(name)})
         response = await super().send(request, **options)
         if request.method == "POST":
             http_statuses.get([]).append(response.status_code)
-        return response
+        return await _without(own, response) if own and response.is_error else response
+
+    async def _own_headers(self, request: httpx2.Request, patience: float) -> dict[str, str]:
+        if not callable(function := self._server.headers):
+            return {}
+        try:
+            given = await headers_from(function, self._deps, patience)
+        except LooprigError as error:
+            header_failures.get([]).append(error)
+            # The SDK fails one request for an error of this kind, and the whole connection for any other.
+            raise httpx2.RequestError(str(error), request=request) from None
+        return {name.lower(): value for name, value in given.items()}
+
+
+async def _without(headers: dict[str, str], refusal: httpx2.Response) -> httpx2.Response:
+    """Blank out a user's token in a refusal that quotes it, since the refusal's message is logged."""
+    if not (kind := refusal.headers.get("content-type", "")).lower().startswith("application/json"):
+        return refusal  # the SDK reads no other
+    try:
+        body = await refusal.aread()
+    finally:
+        await refusal.aclose()
+    for word in " ".join(headers.values()).split():
+        if len(word) >= _SHORTEST_SECRET:
+            body = body.replace(json.dumps(word)[1:-1].encode(), b"[hidden]")
+    return httpx2.Response(refusal.status_code, headers={"content-type": kind}, content=body, request=refusal.request)
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether this task's request failed before the server could read it."""
+    return not http_statuses.get([]) and bool(find(error, httpx2.ConnectError) or find(error, httpx2.ConnectTimeout))
 
 
 class _SseClient(_HttpClient):
@@ -149,8 +190,8 @@ class _SseClient(_HttpClient):
     The SDK would stop writing, and leave the caller waiting.
     """
 
-    def __init__(self, server: ServerOptions, deliver: ObjectSendStream[Any]) -> None:
-        super().__init__(server)
+    def __init__(self, server: ServerOptions, deps: Any, deliver: ObjectSendStream[Any]) -> None:
+        super().__init__(server, deps)
         self._deliver = deliver
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
@@ -173,9 +214,9 @@ class _SseClient(_HttpClient):
 
 
 @asynccontextmanager
-async def open_http(server: ServerOptions) -> AsyncIterator[Any]:
+async def open_http(server: ServerOptions, deps: Any) -> AsyncIterator[Any]:
     async with (
-        _HttpClient(server) as client,
+        _HttpClient(server, deps) as client,
         streamable_http_client(
             str(server.url), http_client=client, max_sse_event_size=_MAX_MESSAGE, keep_open_on_network_error=True
         ) as (incoming, outgoing),
@@ -186,7 +227,7 @@ async def open_http(server: ServerOptions) -> AsyncIterator[Any]:
 
 
 @asynccontextmanager
-async def open_sse(server: ServerOptions, on_end: Callable[[], object]) -> AsyncIterator[Any]:
+async def open_sse(server: ServerOptions, deps: Any, on_end: Callable[[], object]) -> AsyncIterator[Any]:
     """Connect by the older SSE transport.
 
     One long GET carries all that the server says, and the session ends with it.
@@ -195,7 +236,7 @@ async def open_sse(server: ServerOptions, on_end: Callable[[], object]) -> Async
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
 
     def make_client(headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
-        return _SseClient(server, deliver)
+        return _SseClient(server, deps, deliver)
 
     async def carry(received: AsyncIterable[SessionMessage | Exception]) -> None:
         with deliver, suppress(anyio.BrokenResourceError):

@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import uuid
 from contextlib import asynccontextmanager
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -80,3 +82,42 @@ async def run(servers, *steps, **rig_options):
 
 def offered(request):
     return [tool.name for tool in request.tools]
+
+
+class Forgetful(BaseHTTPRequestHandler):
+    """A server with sessions. The tool `restart` forgets them all, and `bad` is answered 400 after it has run."""
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, session=None, **body):
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        if session:
+            self.send_header("mcp-session-id", session)
+        self.end_headers()
+        self.wfile.write(json.dumps({"jsonrpc": "2.0", **body}).encode() if body else b"")
+
+    def do_GET(self):
+        self.answer(405)
+
+    do_DELETE = do_GET
+
+    def do_POST(self):
+        server, asked = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if asked["method"] == "initialize":
+            server.sessions.add(session := uuid.uuid4().hex)
+            hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
+            return self.answer(200, session, id=asked["id"], result=hello)
+        if self.headers["mcp-session-id"] not in server.sessions:
+            return self.answer(server.status)
+        if "id" not in asked:
+            return self.answer(202)
+        if asked["method"] == "tools/list":
+            return self.answer(200, id=asked["id"], result={"tools": [{"name": n} for n in ("t", "bad", "restart")]})
+        server.calls.append(name := asked["params"]["name"])
+        if name == "bad":
+            return self.answer(400, id=asked["id"], error={"code": -32602, "message": "bad city"})
+        if name == "restart":
+            server.sessions.clear()
+        return self.answer(200, id=asked["id"], result={"content": []})

@@ -1,8 +1,9 @@
 """An MCP server on stdio with no SDK, so it starts at once and can be as wrong as published ones are.
 
 Its argument is JSON, with any of: `hello` (more fields for `initialize`), `newest` (it has no `initialize`), `tools`,
-`echo` (a call gives its arguments back) and `unknown` ("exit" or "ignore", for a method that it does not know).
-A call's arguments say what it does: `result`, `error` (it is refused with that), and `tools` (a new list).
+`pages` (for each cursor, a tool and the next), `echo` (a call gives its arguments back) and
+`unknown` ("exit" or "ignore", for a method that it does not know).
+A call's arguments say what it does: `result`, `die`, `error` (it is refused with that), and `tools` (a new list).
 """
 
 import json
@@ -32,6 +33,13 @@ for line in sys.stdin:
             "serverInfo": {"name": "", "version": ""},
         }
         send(id=message["id"], result=hello | settings.get("hello", {}))
+    elif method == "tools/list" and "pages" in settings:
+        if page := settings["pages"].get(message.get("params", {}).get("cursor", "first")):
+            send(id=message["id"], result={"tools": [{"name": page[0]}], "nextCursor": page[1]})
+        else:
+            send(id=message["id"], error={"code": -32602, "message": "Invalid cursor"})
+    elif "die" in arguments:
+        sys.exit(1)
     elif method == "tools/list" and tools is not None:
         listed = [
             {"name": tool, "inputSchema": {"type": "object"}} if isinstance(tool, str) else tool for tool in tools

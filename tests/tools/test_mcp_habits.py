@@ -2,8 +2,7 @@
 
 import json
 import threading
-import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 
@@ -11,7 +10,7 @@ import looprig_trio as lr
 from looprig_trio.errors import DefinitionError
 from looprig_trio.tools import McpServer
 from support import Script, call, results, running, until
-from tools.mcp_kit import STAND_IN, offered, run, stand_in
+from tools.mcp_kit import STAND_IN, Forgetful, offered, run, stand_in
 
 
 @pytest.mark.parametrize("unknown", ["exit", "ignore"])
@@ -112,45 +111,6 @@ async def test_the_policy_allows_gates_and_denies_by_server_and_name():
         assert [result.status for result in await results(session)] == ["ok", "denied", "ok", "ok", "ok", "denied"]
 
 
-class Forgetful(BaseHTTPRequestHandler):
-    """A server with sessions. The tool `restart` forgets them all, and `bad` is answered 400 after it has run."""
-
-    def log_message(self, *_):
-        pass
-
-    def answer(self, status, session=None, **body):
-        self.send_response(status)
-        self.send_header("content-type", "application/json")
-        if session:
-            self.send_header("mcp-session-id", session)
-        self.end_headers()
-        self.wfile.write(json.dumps({"jsonrpc": "2.0", **body}).encode() if body else b"")
-
-    def do_GET(self):
-        self.answer(405)
-
-    do_DELETE = do_GET
-
-    def do_POST(self):
-        server, asked = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if asked["method"] == "initialize":
-            server.sessions.add(session := uuid.uuid4().hex)
-            hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
-            return self.answer(200, session, id=asked["id"], result=hello)
-        if self.headers["mcp-session-id"] not in server.sessions:
-            return self.answer(server.status)
-        if "id" not in asked:
-            return self.answer(202)
-        if asked["method"] == "tools/list":
-            return self.answer(200, id=asked["id"], result={"tools": [{"name": n} for n in ("t", "bad", "restart")]})
-        server.calls.append(name := asked["params"]["name"])
-        if name == "bad":
-            return self.answer(400, id=asked["id"], error={"code": -32602, "message": "bad city"})
-        if name == "restart":
-            server.sessions.clear()
-        return self.answer(200, id=asked["id"], result={"content": []})
-
-
 @pytest.mark.parametrize("status", [400, 404])
 async def test_a_restart_is_told_from_a_bad_call_and_no_call_runs_twice(status):
     with ThreadingHTTPServer(("127.0.0.1", 0), Forgetful) as http:
@@ -245,3 +205,17 @@ async def test_edited_arguments_are_checked_against_the_servers_schema():
         await until(session.gates)
         with pytest.raises(lr.errors.LooprigError, match="does not fit"):
             await session.answer(session.gates()[0].id, "approve", arguments={"a": "many"})
+
+
+@pytest.mark.parametrize(
+    ("pages", "expected"),
+    [
+        ({"first": ["a", ""], "": ["b", "c"], "c": ["c", None]}, "abc"),
+        ({"first": ["a", "b"], "b": ["b", ""], "": ["a", "b"]}, "ab"),  # to it, an empty cursor is none
+        ({"first": ["a", ""], "": ["b", ""]}, "ab"),
+        ({"first": ["a", ""]}, "a"),  # it refuses its own
+    ],
+)
+async def test_an_empty_cursor_is_followed_and_a_circle_ends(pages, expected):
+    [request], _ = await run([stand_in({"pages": pages})])
+    assert offered(request) == list(expected)

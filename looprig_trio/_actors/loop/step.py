@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import attrs
 import trio
@@ -10,6 +11,7 @@ from ..._base.logs import log
 from ..._jobs.context import LoopScope
 from ..._jobs.delegation import builtin_tools
 from ..._jobs.fullness import estimate, needs_compaction, tokens_after, tokens_in
+from ..._jobs.jobs import current_job
 from ..._jobs.long_results import reading_tools
 from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
@@ -19,6 +21,7 @@ from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
 from ...messages import AssistantMessage
 from ...protocols import ModelRequest, Tool
+from ...protocols._tool import is_optional
 from .stream import Stream
 
 
@@ -52,7 +55,9 @@ async def load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
         if isinstance(source, Tool):
             found = [source]
         else:
-            found = await source.tools(LoopScope(site))
+            # An optional one bounds its own wait. If that used up a restore's, the calls of other tools would be held.
+            with job.off_the_clock() if is_optional(source) and (job := current_job.get()) else nullcontext():
+                found = await source.tools(LoopScope(site))
             for tool in found:
                 check_tool_name(tool.name)
         for tool in found:
