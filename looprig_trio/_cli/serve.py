@@ -44,6 +44,12 @@ _BACKLOG = 1024
     metavar="ORIGIN",
     help="Let this origin's pages call it. May be repeated.",
 )
+@click.option(
+    "--page-sees", multiple=True, metavar="KEY", help="Show this value to AG-UI pages, as state. May be repeated."
+)
+@click.option(
+    "--page-changes", multiple=True, metavar="KEY", help="Show them this value, and let them set it. May be repeated."
+)
 @deps_option
 @click.option("--asyncio", "on_asyncio", is_flag=True, help="Run the rig's tools, models, hooks and deps on asyncio.")
 def serve(
@@ -54,6 +60,8 @@ def serve(
     grace: float,
     idle_timeout: float,
     origins: tuple[str, ...],
+    page_sees: tuple[str, ...],
+    page_changes: tuple[str, ...],
     deps: str | None,
     on_asyncio: bool,
 ) -> None:
@@ -72,7 +80,9 @@ def serve(
 
     @lr.aio.runs_on_trio
     async def answer_requests(runtime: lr.Runtime, listener: socket.socket) -> None:
-        app = create_app(runtime, authorize=authorize, cors_origins=origins)
+        app = create_app(
+            runtime, authorize=authorize, cors_origins=origins, page_sees=page_sees, page_changes=page_changes
+        )
         click.echo(f"Serving on {url_of(listener)}" + ("" if given else f"\nLOOPRIG_TOKEN={token}"))
         await run_server(app, listener)
 

@@ -73,6 +73,8 @@ def create_app(
     cors_origins: Sequence[str] = (),
     token_secret: str | None = None,
     console: bool = True,
+    page_sees: Sequence[str] = (),
+    page_changes: Sequence[str] = (),
 ) -> Starlette:
     """Make the ASGI app for a runtime's sessions, to serve or to mount: on Trio, or with `lr.aio` on asyncio.
 
@@ -87,6 +89,8 @@ def create_app(
     - `cors_origins`: origins such as `https://app.example.com`, whose pages may call the app.
     - `token_secret`: signs read tokens, and is the same on every server. By default, that of `bearer_token`.
     - `console`: whether `/console` has the operator's page, which shows only what `authorize` allows.
+    - `page_sees`: keys of a session's values that an AG-UI page gets as its state.
+    - `page_changes`: keys that it gets, and may set too.
 
     Raises `DefinitionError` for a bad option, and `SessionError` if the runtime is closing.
     """
@@ -103,9 +107,11 @@ def create_app(
     usable = token_secret is None or (isinstance(token_secret, str) and len(token_secret) >= _SHORTEST_SECRET)
     _need(usable, "token_secret", f"must be text of {_SHORTEST_SECRET} characters or more")
     _need(isinstance(console, bool), "console", f"must be True or False; got {console!r}")
+    sharing = _ag_ui.Sharing(runtime.rig, page_sees, page_changes)
     access = Access(authorize, token_secret, cors_origins)
     service = Service(runtime, access, keep_alive=keep_alive, client_timeout=client_timeout, max_body=max_body)
     app = app_of(service, [*ROUTES, *(CONSOLE_ROUTES if console else ())], cors_origins)
+    app.state.sharing = sharing
     service.start(recover_every)
     return app
 

@@ -1,31 +1,24 @@
-// Has a conversation through the protocol's own client, and prints what that client made of each run.
+// Makes runs with the protocol's own client. Each line in is a page and its run; each line out is the page afterwards.
 const { HttpAgent } = require("@ag-ui/client");
+const { createInterface } = require("node:readline");
 
-async function main(url, token) {
-  const agent = new HttpAgent({ url, threadId: "s", headers: { Authorization: `Bearer ${token}` } });
-  const endings = [];
-  let interrupts = [];
-  const subscriber = {
-    onRunFinishedEvent({ event }) {
-      interrupts = event.outcome.interrupts;
-      endings.push(event.outcome.type);
-    },
-    onRunErrorEvent: ({ event }) => void endings.push(event.code),
+let warnings = [];
+console.warn = console.error = (...words) => warnings.push(words.join(" "));
+
+async function run({ url, token, thread, messages, state, interrupts, parameters, abortAt }) {
+  const headers = { Authorization: `Bearer ${token}` };
+  const agent = new HttpAgent({ url, threadId: thread, headers, initialMessages: messages, initialState: state });
+  agent.pendingInterrupts = interrupts;
+  const events = [];
+  warnings = [];
+  const onEvent = ({ event }) => {
+    events.push(event);
+    if (event.type === abortAt) agent.abortRun();
   };
-  const run = (options = {}) => agent.runAgent(options, subscriber);
-  const say = (content) => (agent.addMessage({ id: content, role: "user", content }), run());
-  const resume = (...answers) => run({ resume: answers.map((it, n) => ({ interruptId: interrupts[n].id, ...it })) });
-
-  await say("hello");
-  await run();
-  await say("twice");
-  await resume({ status: "resolved", payload: { approved: true, editedArgs: { amount: 9 } } }, { status: "cancelled" });
-  await say("ask");
-  await resume({ status: "resolved", payload: { text: "The red one" } });
-  await say("a secret");
-  await say("forbidden");
-  await say("fail");
-  console.log(JSON.stringify({ endings, messages: agent.messages }));
+  await agent.runAgent(parameters, { onEvent }).catch((error) => warnings.push(String(error)));
+  return { events, warnings, messages: agent.messages, state: agent.state, interrupts: agent.pendingInterrupts };
 }
 
-main(...process.argv.slice(2));
+createInterface({ input: process.stdin }).on("line", async (line) => {
+  console.log(JSON.stringify(await run(JSON.parse(line))));
+});

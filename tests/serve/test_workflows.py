@@ -8,7 +8,7 @@ import trio
 import looprig_trio as lr
 from serve import desk, office
 from serve.helpers import TOKEN, problem, serving
-from serve.test_ag_ui import APPROVE, answers, deltas, own_client, run, user
+from serve.pages import APPROVE, Page, answers, deltas, run, user
 
 DAILY = {"name": "inputs", "input": {"do": "echo"}, "cron": "0 9 * * *", "tz": "Europe/Berlin"}
 
@@ -117,13 +117,15 @@ async def test_bad_or_unauthorized_values_and_schedules_create_nothing():
     ],
 )
 async def test_the_ag_ui_client_approves_and_gets_the_answer_once(rig, input, answer):
-    edit = json.dumps({"amount" if "refund" in input else "cents": 9})
+    edit = {"approved": True, "editedArgs": {"amount" if "refund" in input else "cents": 9}}
     async with serving(rig) as http:
-        seen = await own_client(http, "ag_ui_approver.cjs", input, edit)
-    assert seen["endings"] == ["interrupt", "success", "success"]
-    [interrupt] = seen["interrupts"]
+        page = Page(http)
+        assert await page.say(input) == "interrupt"
+        [interrupt] = page.interrupts
+        assert (await page.run({"status": "resolved", "payload": edit}), await page.run()) == ("success", "success")
+        await page.check_reload()
     assert (interrupt["reason"], "toolCallId" in interrupt) == ("confirmation", False)
-    [said] = [each["content"] for each in seen["messages"] if each["role"] == "assistant" and each.get("content")]
+    [said] = [each["content"] for each in page.messages if each["role"] == "assistant" and each.get("content")]
     assert answer in said
 
 
