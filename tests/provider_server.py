@@ -110,7 +110,7 @@ def _anthropic_events(says, ids):
 
 def item_events(index, item, *deltas):
     """An item of the Responses API: its start, its deltas as (event type, text), and the whole of it."""
-    head = {key: item[key] for key in ("type", "id", "name", "call_id") if key in item}
+    head = {key: item[key] for key in ("type", "id", "name", "call_id", "phase") if key in item}
     return [
         {"type": "response.output_item.added", "output_index": index, "item": head},
         *({"type": f"response.{kind}.delta", "output_index": index, "delta": text} for kind, text in deltas),
@@ -239,7 +239,10 @@ def _check_responses(body):
             _check_name(tool["name"])
             _check_parameters(tool["parameters"])
             assert tool["strict"] is False, "a tool is strict by default"
-    if wanted := body.get("text", {}).get("format"):
+    wanted = body.get("text", {}).get("format")
+    if wanted == {"type": "json_object"}:
+        assert "json" in str(body["input"]).lower(), "JSON mode, and no word of it in the input"
+    elif wanted:
         _check_parameters(wanted["schema"])
         if wanted["strict"]:
             _check_strict(wanted["schema"], all_required=True)

@@ -108,6 +108,7 @@ class ModelCall(Caller):
 
     async def _with_retries(self, model: Model, request: ModelRequest) -> ModelResponse:
         retries, held_for, longest = 0, 0.0, self._limits.max_retry_delay
+        self._final: dict[int, ModelError] = {}  # the models in a `Fallback` that are not to be asked again
         while True:
             try:
                 return await self._reach(model, request)
@@ -136,7 +137,7 @@ class ModelCall(Caller):
     def _reach(self, model: Model, request: ModelRequest) -> Awaitable[ModelResponse]:
         """Go through our own wrappers here, so that each model in them has an attempt and a deadline of its own."""
         if isinstance(model, Fallback):
-            return first_answer(model, partial(self._reach, request=request), self._fall_back)
+            return first_answer(model, partial(self._reach, request=request), self._fall_back, self._final)
         if isinstance(model, Limited):
             return in_turn(model, partial(self._reach, request=request), request, self)
         self._asked = model

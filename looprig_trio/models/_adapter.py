@@ -4,7 +4,7 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -13,7 +13,7 @@ import msgspec
 
 from .._base.logs import log_trouble
 from ..errors._base import DefinitionError, ModelError
-from ..messages import AssistantMessage, Text, ToolCall, Usage
+from ..messages import AssistantMessage, Text, ToolCall
 from ..protocols import Emit, ModelRequest, ModelResponse, Tool
 from ..protocols.bridge import runs_on_trio
 from . import _keeping
@@ -21,12 +21,13 @@ from ._callers import current_caller
 from ._clients import Clients
 from ._credentials import NO_KEY, redacted, secrets_in, secrets_of
 from ._failures import MAX_REASON, CallRejectedError, malformed, provider_error
-from ._history import REJECTED, reasoning_in, wire_name
+from ._history import REJECTED, tools_called, wire_name, with_calls_as_text
 from ._holds import Identified
 from ._inner import ask_inner
 from ._json import Json, encode, valid_unicode
-from ._media import after_refusal
 from ._output import Output
+from ._refusals import changes_for, is_refusal
+from ._relay import Relay
 from ._server import Quirk, Server
 from ._stream import CLOSE_SECONDS, Assembler, read
 from ._transcripts import Dialect
@@ -35,11 +36,9 @@ MAX_STREAM_BYTES = 64 * 2**20
 # The runtime has the deadlines for a slow reply.
 TIMEOUT = httpx2.Timeout(None, connect=10)
 THINKING_TIMEOUT = 900.0
-_MAX_CHANGES = 4
+_MAX_CHANGES = 8
 _MAX_PAUSES = 10
 _WANTS_A_KEY = "pass api_key=, as the environment's key goes only to the provider or the environment's base URL"
-_blames_media = re.compile(r"image|pdf|(\b|_)(document|file|vision|multi-?modal)s?\b|content\[\]\.type", re.I).search
-_blames_kept_data = re.compile(r"signature|encrypted|srvtoolu_|of type 'reasoning'|item with id", re.I).search
 _find_name = re.compile(r"""(?:"name":\s*"|<function=|(?:for|call) tool '?)([\w.-]{1,64})""").search
 
 
@@ -138,9 +137,20 @@ class Adapter(Identified, ABC):
         """The request that gets the rest of the reply, if the server has paused it."""
         return None
 
+    def _rewrites_arguments(self, tool: Tool) -> bool:
+        """Whether `_own_call` may change the arguments of a call to `tool`."""
+        return False
+
     def _own_call(self, call: ToolCall, tool: Tool) -> ToolCall:
         """Give a call the names that the tool itself uses, in place of those sent to the provider."""
         return call if call.name == tool.name else attrs.evolve(call, name=tool.name)
+
+    def _offers_tools(self, request: ModelRequest) -> bool:
+        return bool(request.tools or self._extra_body.get("tools"))
+
+    def _stand_ins(self, request: ModelRequest) -> list[str]:
+        """The names of the tools that the history has calls to, if there are none to offer."""
+        return [] if self._offers_tools(request) else tools_called(request.messages)
 
     def _conversation(self, request: ModelRequest, dialect: Dialect, server: Server) -> list[Any]:
         return _keeping.kept(Clients).transcripts.items(request, dialect, server)
@@ -189,73 +199,75 @@ class Adapter(Identified, ABC):
         known = self._server or (servers.get((self._provider, self._identity())) if servers else None)
         if known is not None and known.name == server.name:
             server = known  # with the quirks that it has shown
-        reply = self._assembler(server)
-
-        async def emit_unless_wrapped(delta: str | Usage | ModelError) -> None:
-            await emit("" if isinstance(delta, str) and output is not None and output.wrapped else delta)
-
-        sink = emit if output is None else emit_unless_wrapped
+        reply, relay = self._assembler(server), Relay(emit, request, output, self._rewrites_arguments)
         try:
             try:
-                await self._stream(client, server, request, output, reply, sink)
+                server, body = await self._stream(client, server, request, output, reply, relay.emit)
                 message = reply.message()
+                if message.tool_calls and body.get("tools") and not self._offers_tools(request):
+                    self._remember(server.having(Quirk.OLD_CALLS_AS_TEXT))  # it does not heed `tool_choice`
+                    raise ModelError("it called a tool, and there are none on offer", retryable=True, retry_after=0)
             except CallRejectedError as error:
                 reply.complete = False
-                message = _with_rejected_call(reply.message(), error, request, client)
+                begun = [name for _, name in sorted(relay.calls_begun.items())]
+                message = _with_rejected_calls(reply.message(), begun, error, request, client)
         except RecursionError:
             raise malformed("it is nested too deeply") from None
-        if rest := reply.unsent_text():
-            await sink(rest)
-        message = self._in_callers_terms(message, request, output)
-        if output is not None and output.wrapped:
-            await emit(message.text)
+        await relay.finish(message := self._in_callers_terms(message, request, output))
         finish = "length" if message.truncated else "tool_call" if message.tool_calls else "stop"
         return ModelResponse(
             message,
             usage=reply.usage,
             model=valid_unicode(reply.model[:200]) or self.name,
+            context_tokens=reply.context_tokens(),
             finish_reason="content_filter" if reply.filtered else finish,
         )
 
     async def _stream(
         self, client: Any, server: Server, request: ModelRequest, output: Output | None, reply: Assembler, emit: Emit
-    ) -> None:
-        """Send the request, and feed its stream to `reply`.
+    ) -> tuple[Server, Json]:
+        """Send the request, and feed its stream to `reply`. Returns the request that was taken, and its quirks.
 
         A refusal that shows how to change the request is followed at once by the changed one.
         """
+        body = self._request(client, server, request, output)
         for changes_left in reversed(range(_MAX_CHANGES + 1)):
-            body = self._body(client, server, request, output)
             try:
-                response = await self._post(client, body)
+                await read(await self._post(client, body), reply, emit, self._max_stream_bytes, self._thinking_timeout)
                 break
-            except CallRejectedError:
-                raise
             except ModelError as error:
-                before, server = server, self._after_refusal(server, error, request)
-                if server == before or not changes_left:
+                if reply.has_begun or not changes_left or (isinstance(error, CallRejectedError) and request.tools):
                     raise
-        if changes_left < _MAX_CHANGES:
-            self._server = server.for_later_requests()
-            _keeping.kept(Clients).servers.put((self._provider, self._identity()), self._server)
-        await read(response, reply, emit, self._max_stream_bytes, self._thinking_timeout)
+                refused = encode(body)
+                for changed in self._changes(server, error, request):
+                    if encode(body := self._request(client, changed, request, output)) != refused:
+                        server = changed
+                        break
+                else:
+                    raise
+        if changes_left < _MAX_CHANGES:  # only now that it has worked, so that a wrong guess is forgotten
+            self._remember(server)
         for _ in range(_MAX_PAUSES):
             if (rest := self._continuation(server, body, reply)) is None:
                 break
             await read(await self._post(client, rest), reply, emit, self._max_stream_bytes, self._thinking_timeout)
+        return server, body
 
-    def _after_refusal(self, server: Server, error: ModelError, request: ModelRequest) -> Server:
+    def _request(self, client: Any, server: Server, request: ModelRequest, output: Output | None) -> Json:
+        if Quirk.OLD_CALLS_AS_TEXT in server.quirks and not self._offers_tools(request):
+            request = attrs.evolve(request, messages=with_calls_as_text(request.messages))
+        return self._body(client, server, request, output)
+
+    def _changes(self, server: Server, error: ModelError, request: ModelRequest) -> Iterator[Server]:
         said = str(error)[:MAX_REASON]
-        # llama.cpp says with a 500 that its model has no eyes.
-        if error.status not in (400, 404, 415, 422) and not (error.status == 500 and "not supported" in said):
-            return server
-        if (adjusted := self._adjusted(server, said, request)) != server or error.too_long:
-            return adjusted
-        if _blames_media(said) and (quirk := after_refusal(request.messages, server.quirks)):
-            return server.having(quirk)
-        if _blames_kept_data(said) and any(map(server.gets_back, reasoning_in(request.messages))):
-            return server.having(Quirk.NO_KEPT_DATA)
-        return server
+        if is_refusal(error.status, said) and (adjusted := self._adjusted(server, said, request)) != server:
+            yield adjusted
+        if not error.too_long:
+            yield from changes_for(server, error.status, said, request)
+
+    def _remember(self, server: Server) -> None:
+        self._server = server.for_later_requests()
+        _keeping.kept(Clients).servers.put((self._provider, self._identity()), self._server)
 
     async def _post(self, client: Any, body: Json) -> httpx2.Response:
         content = encode(body)
@@ -295,17 +307,20 @@ class Adapter(Identified, ABC):
         return attrs.evolve(message, content=[*reasoning, Text(answer)])
 
 
-def _with_rejected_call(
-    so_far: AssistantMessage, error: CallRejectedError, request: ModelRequest, client: Any
+def _with_rejected_calls(
+    so_far: AssistantMessage, begun: list[str], error: CallRejectedError, request: ModelRequest, client: Any
 ) -> AssistantMessage:
-    """Add to a reply a call that cannot run, so that its result tells the model why the server rejected its own."""
+    """Add to a reply calls that cannot run, so that their results tell the model why the server rejected its own.
+
+    Those that had `begun` to stream keep their places.
+    """
     if not request.tools:
-        raise ModelError(str(error), retryable=True, status=error.status) from None
+        raise ModelError(str(error), retryable=error.retryable, status=error.status) from None
     said = _presentable(f"{_presentable(str(error), client)[:400]} {error.written}", client)
     named = _find_name(error.written) or _find_name(str(error))
     only_tool = wire_name(request.tools[0].name) if len(request.tools) == 1 else "unreadable_call"
-    call = ToolCall(named[1] if named else only_tool, f"{REJECTED} {said}")
-    return AssistantMessage([*so_far.content, call])
+    names = [*begun, named[1]] if named and named[1] not in begun else begun or [only_tool]
+    return AssistantMessage([*so_far.content, *(ToolCall(name, f"{REJECTED} {said}") for name in names)])
 
 
 def _presentable(text: str, client: Any) -> str:

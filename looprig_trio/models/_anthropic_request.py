@@ -7,7 +7,7 @@ import msgspec
 
 from ..messages import AssistantMessage, Image, Message, Part, Reasoning, Text, ToolCall, ToolResult, ToolStatus
 from ._anthropic_stream import REDACTED, THINKING
-from ._history import EMPTY, ReplyPair, says_something, shown, wire_arguments, wire_name
+from ._history import EMPTY, NOTED, ReplyPair, says_something, shown, wire_arguments, wire_name
 from ._json import Json
 from ._media import Media, MediaLimits, in_base64
 from ._server import Quirk, Server
@@ -20,16 +20,18 @@ _MEDIA = MediaLimits(
 
 
 def _write(pair: ReplyPair, server: Server) -> list[Json]:
-    blocks = [_result(call_id, result) for call_id, result in pair.results]
-    if pair.said:
-        blocks += [block(item) for item in shown(pair.said)]
-    users_side = {"role": "user", "content": blocks}
+    results = [_result(call_id, result) for call_id, result in pair.results]
+    said = [block(item) for item in shown(pair.said)] if pair.said else []
+    users_side = [{"role": "user", "content": results + said}]
+    if results and said and Quirk.REPLY_AFTER_RESULTS in server.quirks:
+        between = {"role": "assistant", "content": [block(NOTED)]}
+        users_side = [{"role": "user", "content": results}, between, {"role": "user", "content": said}]
     if not pair.reply:
-        return [users_side]
+        return users_side
     reply = reply_blocks(pair.reply, pair.call_ids, server)
     if not pair.call_ids and reply[-1]["type"] in THINKING:
         reply.append(block(EMPTY))  # an answer cannot end in thinking
-    return [{"role": "assistant", "content": reply}, users_side]
+    return [{"role": "assistant", "content": reply}, *users_side]
 
 
 def block(item: str | Media) -> Json:

@@ -1,5 +1,6 @@
 """A reply from the events of Anthropic's Messages API."""
 
+import itertools
 import json
 from contextlib import suppress
 from typing import Any
@@ -8,7 +9,9 @@ import attrs
 import msgspec
 
 from .._base.text import parse_json
-from ..messages import AssistantMessage, Part, Reasoning, Text, ToolCall, Usage
+from ..messages import AssistantMessage, Part, Reasoning, Text, ToolCall
+from ..protocols import CallPiece, ReasoningPiece
+from ._anthropic_usage import Counts
 from ._failures import malformed, provider_error
 from ._json import Json, valid_unicode, without
 from ._server import Server
@@ -17,6 +20,7 @@ from ._stream import BETWEEN_PASSAGES, REFUSAL, Assembler, convert, decode, erro
 # `Reasoning.data` is a signature; or this and the data of a redacted block; or `Kept`.
 REDACTED = "redacted:"
 THINKING = ("thinking", "redacted_thinking")
+_DIRECT = {"type": "direct"}
 
 
 class _Start(msgspec.Struct):
@@ -61,7 +65,6 @@ class _Event(msgspec.Struct):
 
 
 _decoder = msgspec.json.Decoder(_Event)
-_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens", "thinking_tokens")
 
 
 @attrs.define
@@ -72,6 +75,9 @@ class _Block:
     signature: list[str]
     citations: list[Any] = attrs.Factory(list)
     starts_passage: bool = False
+    position: int = 0
+    """A call's place among the reply's calls."""
+    has_arguments: bool = False
 
     @property
     def is_servers_own(self) -> bool:
@@ -87,13 +93,14 @@ class MessageAssembler(Assembler):
         super().__init__(server)
         self._blocks: list[_Block] = []
         self._has_text = self._passage_ended = False
+        self._calls = 0
         self.container = ""
         self.expect_stream()
 
     def expect_stream(self) -> None:
         self.complete = self.ended = False
         self._at_index: dict[int, _Block] = {}
-        self._earlier_usage, self._counts = self.usage, dict.fromkeys(_COUNTS, 0)
+        self._earlier_usage, self._counts = self.usage, Counts()
         self._stop = _Stop()
 
     @property
@@ -110,7 +117,7 @@ class MessageAssembler(Assembler):
             raise provider_error(event.error) if event.error else error_in(data)
         if event.type == "message_start" and isinstance(event.message, _Message):
             self.model = event.message.model or ""
-            self._count(event.message.usage or {})
+            self._count(event.message.usage or {}, at_start=True)
         elif event.type == "message_delta":
             self._count(event.usage or {})
             if (stop := convert(event.delta or {}, _Stop)).stop_reason:
@@ -127,6 +134,9 @@ class MessageAssembler(Assembler):
         # Thinking may be hidden, a call's input comes a whole value at a time, and the server's tools take time.
         self.may_be_thinking = start.type != "text"
         self._passage_ended |= block.is_servers_own and self._has_text
+        if start.type == "tool_use":
+            block.position, self._calls = self._calls, self._calls + 1
+            block.has_arguments = bool(start.input)
         return self._add_piece(block, start.text or start.thinking or "")
 
     def _add_delta(self, index: int, delta: Json) -> str | None:
@@ -146,6 +156,11 @@ class MessageAssembler(Assembler):
 
     def _add_piece(self, block: _Block, piece: str) -> str:
         block.pieces.append(piece)
+        if block.start.type == "tool_use" and block.start.name:
+            block.has_arguments |= bool(piece.strip())
+            self.pieces.append(CallPiece(block.position, block.start.name, piece))
+        elif block.start.type == "thinking" and piece:
+            self.pieces.append(ReasoningPiece(piece))
         if block.start.type != "text" or not piece:
             return ""
         self._has_text = True
@@ -154,19 +169,21 @@ class MessageAssembler(Assembler):
             return BETWEEN_PASSAGES + piece
         return piece
 
-    def _count(self, usage: Json) -> None:
-        if isinstance(details := usage.get("output_tokens_details"), dict):
-            usage = usage | {"thinking_tokens": details.get("thinking_tokens")}
-        # Each number is a running total, and an event may leave out those that it does not change.
-        self._counts |= {key: usage[key] for key in _COUNTS if isinstance(usage.get(key), int) and usage[key] > 0}
-        fresh, written, cached, output, thought = self._counts.values()
-        self.usage = self._earlier_usage + Usage(
-            fresh + written + cached, output, cached_tokens=cached, cache_write_tokens=written, reasoning_tokens=thought
-        )
+    def _count(self, usage: Json, *, at_start: bool = False) -> None:
+        self._counts.add(usage, at_start=at_start)
+        self.usage = self._earlier_usage + self._counts.billed()
+
+    def context_tokens(self) -> int | None:
+        # The model reads again after each run of results, but not for the calls that its own code makes.
+        own = [block for block in self._at_index.values() if block.fields.get("caller") in (None, _DIRECT)]
+        is_result = [block.start.type.endswith("_tool_result") for block in own]
+        rounds = 1 + sum(before and not after for before, after in itertools.pairwise(is_result))
+        context = self._counts.context(rounds)
+        return None if context in (0, self.usage.total_tokens - self.usage.reasoning_tokens) else context
 
     def parts_so_far(self) -> list[Part]:
         """The parts of the reply so far, which the server needs in order to go on after a pause."""
-        return [part for block in self._blocks for part in self._parts(block, cut_short=False)]
+        return [part for block in self._blocks for part in self._parts(block)]
 
     def message(self) -> AssistantMessage:
         reason = self._stop.stop_reason
@@ -178,18 +195,21 @@ class MessageAssembler(Assembler):
         blocks, self.filtered = self._blocks, reason == "refusal"
         if self.filtered or not self.complete:
             blocks = [block for block in blocks if block.start.type != "tool_use"]
+        # Absent arguments mean none, unless the model was stopped before it could write them.
+        while cut_short and blocks and blocks[-1].start.type == "tool_use" and not blocks[-1].has_arguments:
+            blocks = blocks[:-1]
         if all(block.start.type != "tool_use" for block in blocks):
             # Nothing more will come of this turn, and a server's call is refused without its result.
             answered = {block.start.tool_use_id for block in blocks}
             blocks = [b for b in blocks if not b.start.type.endswith("_tool_use") or b.start.id in answered]
-        parts = [part for block in blocks for part in self._parts(block, cut_short)]
+        parts = [part for block in blocks for part in self._parts(block)]
         if self.filtered:
             cut_short = any(isinstance(part, Text) for part in parts)
             if not cut_short:
                 parts.append(Text((self._stop.stop_details or _StopDetails()).explanation or REFUSAL))
         return AssistantMessage(parts, truncated=cut_short)
 
-    def _parts(self, block: _Block, cut_short: bool) -> list[Part]:
+    def _parts(self, block: _Block) -> list[Part]:
         start, text, server = block.start, valid_unicode("".join(block.pieces)), self._server
         if start.type == "text" and text:
             citations = block.citations or block.fields.get("citations")
@@ -201,23 +221,20 @@ class MessageAssembler(Assembler):
         if start.type == "redacted_thinking" and start.data:
             return [Reasoning(provider=server.provider, server=server.name, data=REDACTED + start.data)]
         if start.type == "tool_use":
-            return self._call(block, text, cut_short)
+            return self._call(block, text)
         if block.is_servers_own:
             with suppress(ValueError):
                 block.fields["input"] = parse_json(text)
             return [server.keep(item=block.fields)]
         return []
 
-    def _call(self, block: _Block, text: str, cut_short: bool) -> list[Part]:
+    def _call(self, block: _Block, text: str) -> list[Part]:
         start = block.start
         if not start.name:
             raise malformed("a tool call has no name")
         arguments = text if text.strip() else json.dumps(start.input) if start.input else ""
-        # Absent arguments mean none, unless the model was stopped before it could write them.
-        if cut_short and not arguments:
-            return []
         unknown = without(block.fields, "type", "id", "name", "input")
-        if unknown.get("caller") == {"type": "direct"}:  # the default, which comes with every call
+        if unknown.get("caller") == _DIRECT:  # the default, which comes with every call
             del unknown["caller"]
         kept = [self._server.keep(fields=unknown)] if unknown else []
         return [*kept, ToolCall(start.name, arguments, id=start.id or "")]

@@ -7,6 +7,7 @@ import attrs
 import msgspec
 
 from ..messages import ToolCall
+from ..protocols import CallPiece
 from ._failures import malformed
 from ._json import Json, is_json, valid_unicode, without
 from ._stream import convert
@@ -38,6 +39,10 @@ class _PartialCall:
     overlaps: bool = False
     """It began at the index of an unfinished call."""
     unknown: UnknownFields = attrs.Factory(UnknownFields)
+    position: int | None = None
+    """Its place among the reply's calls, once it is known to be one."""
+    shown: int = 0
+    """How many of the pieces have been passed on."""
 
     def is_whole(self) -> bool:
         return bool(self.pieces) and self.pieces[-1].rstrip()[-1:] in "}" and is_json("".join(self.pieces))
@@ -51,14 +56,15 @@ class Calls:
 
     def __init__(self) -> None:
         self._all: list[_PartialCall] = []
+        self._in_order: list[_PartialCall] = []
         self._at_index: dict[int | None, _PartialCall] = {}
         self._with_id: dict[tuple[int | None, str], _PartialCall] = {}
 
     def __bool__(self) -> bool:
         return bool(self._all)
 
-    def add(self, fields: Json) -> bool:
-        """Take in a fragment of a call, and return whether it held anything."""
+    def add(self, fields: Json) -> str | None:
+        """Take in a fragment. Returns a `CallPiece`, `""` for other progress, or `None` if it held nothing."""
         fragment = convert(fields, _Fragment)
         unknown = without(fields, "index", "id", "type", "function")
         if in_function := without(fields.get("function") or {}, "name", "arguments"):
@@ -68,7 +74,7 @@ class Calls:
         if not isinstance(piece, str):
             piece = "" if piece is None else json.dumps(piece)
         if not (call_id or name or piece or (unknown and index in self._at_index)):
-            return False
+            return None
         call = self._with_id.get((index, call_id)) or self._at_index.get(index)
         if call is None or self._is_another(call, call_id, name, piece):
             before, call = call, _PartialCall(index, call_id, name)
@@ -85,7 +91,13 @@ class Calls:
             self._with_id[index, call_id] = call
         if piece.strip() or (piece and call.pieces):
             call.pieces.append(piece)
-        return True
+        if call.position is None and (call.pieces or not call.echo):
+            call.position = len(self._in_order)
+            self._in_order.append(call)
+        if call.position is None or not call.name:
+            return ""
+        text, call.shown = "".join(call.pieces[call.shown :]), len(call.pieces)
+        return CallPiece(call.position, call.name, text)
 
     @staticmethod
     def _is_another(call: _PartialCall, call_id: str, name: str, piece: str) -> bool:
@@ -108,15 +120,15 @@ class Calls:
 
     def finish(self, cut_short: bool) -> list[tuple[ToolCall, Json]]:
         """Return each finished call, with its unknown fields."""
-        calls = []
-        for call in self._all:
-            # Absent arguments mean none, unless the model was stopped before it could write them.
-            if not call.pieces and (cut_short or (call.echo and call.id)):
-                continue
-            if not call.name:
-                raise malformed("a tool call has no name")
-            if call.echo and not call.pieces:
-                raise malformed(_AMBIGUOUS)
-            made = ToolCall(call.name, valid_unicode("".join(call.pieces)), id=call.id)
-            calls.append((made, call.unknown.joined()))
-        return calls
+        if not cut_short and any(call.position is None and not call.id for call in self._all):
+            raise malformed(_AMBIGUOUS)
+        calls = list(self._in_order)
+        # Absent arguments mean none, unless the model was stopped before it could write them.
+        while cut_short and calls and not calls[-1].pieces:
+            calls.pop()
+        if not all(call.name for call in calls):
+            raise malformed("a tool call has no name")
+        return [
+            (ToolCall(call.name, valid_unicode("".join(call.pieces)), id=call.id), call.unknown.joined())
+            for call in calls
+        ]

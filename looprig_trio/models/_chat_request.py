@@ -6,7 +6,7 @@ import attrs
 
 from ..messages import Image, Reasoning, Text, ToolCall
 from ..protocols import ModelRequest
-from ._history import ReplyPair, reasoning_in, shown, wire_arguments, wire_name
+from ._history import NOTED, ReplyPair, reasoning_in, shown, wire_arguments, wire_name
 from ._json import Json
 from ._media import Media, MediaLimits, data_url, file_name
 from ._server import Kept, Quirk, Server
@@ -50,6 +50,8 @@ def _write(pair: ReplyPair, server: Server) -> list[Json]:
         messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
     if pair.said:
         said += shown(pair.said)
+    if said and pair.results and Quirk.REPLY_AFTER_RESULTS in server.quirks:
+        messages.append({"role": "assistant", "content": NOTED})
     if said:
         plain = len(said) == 1 and isinstance(said[0], str)
         messages.append({"role": "user", "content": said[0] if plain else [_part(item) for item in said]})

@@ -4,13 +4,15 @@ from typing import Any
 
 import msgspec
 
-from ..messages import AssistantMessage, Part, Text, Usage
+from ..messages import AssistantMessage, Part, Text
+from ..protocols import ReasoningPiece
 from ._chat_calls import Calls
 from ._failures import ended_early, provider_error
 from ._json import Json, valid_unicode, without
 from ._server import Server
 from ._stream import REFUSAL, Assembler, convert, decode, error_in
 from ._unknown import UnknownFields
+from ._usage import usage_in
 
 # The fields of a delta that are read here, and those that only describe the reply. Any other is sent back.
 _KNOWN = frozenset(
@@ -29,24 +31,12 @@ class _Choice(msgspec.Struct):
     index: int | None = None
     delta: Json | None = None
     finish_reason: str | None = None
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: Any = 0
-    cache_write_tokens: Any = 0
-    reasoning_tokens: Any = 0
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: Any = 0
-    completion_tokens: Any = 0
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    usage: Any = None  # Moonshot
 
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: Json | None = None
     model: Any = None
     error: Any = None
     object: Any = None
@@ -63,9 +53,11 @@ class _Content:
 
     def __init__(self) -> None:
         self.answer: list[str] = []
+        self.thoughts: list[str] = []
+        """The thinking that is certain, and has yet to be taken from here."""
         self._held: list[str] = []
         self._thinking = self._thought = False
-        self._recent = ""  # the end of what is held, since a tag can come in pieces
+        self._recent = ""  # the end of what is held, if it may be the start of a tag
 
     def add(self, text: str) -> str:
         """Take in more text, and return as much of the answer as is now certain."""
@@ -76,20 +68,26 @@ class _Content:
 
     def _past_thinking(self, text: str) -> str:
         self._held.append(text)
-        recent = (self._recent + text).lstrip()
+        recent, self._recent = self._recent + text, ""
         if not self._thinking and not self._thought:
-            self._thinking = recent.startswith(_OPEN)
-            if not self._thinking and not _OPEN.startswith(recent):
+            recent = recent.lstrip()
+            if not recent.startswith(_OPEN):
+                if _OPEN.startswith(recent):
+                    self._recent = recent
+                    return ""
                 text, self._held = "".join(self._held), []
                 return text
-        if self._thinking and _CLOSE in recent:
-            self._thinking, self._thought = False, True
-            recent = recent.partition(_CLOSE)[2].lstrip()
-        if self._thought:
-            self._held[-1], self._recent = text.removesuffix(recent), ""
-            return recent
-        self._recent = recent[-len(_CLOSE) :]
-        return ""
+            self._thinking, recent = True, recent.removeprefix(_OPEN)
+        if self._thinking:
+            thought, closed, recent = recent.partition(_CLOSE)
+            if closed:
+                self._thinking, self._thought = False, True
+            elif (tag_at := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[tag_at:]):
+                thought, self._recent = thought[:tag_at], thought[tag_at:]
+            self.thoughts += [thought] if thought else []
+        answer = recent.lstrip()
+        self._held[-1] = text.removesuffix(answer)
+        return answer
 
     def finish(self, is_thought: bool) -> tuple[str, str, str]:
         """Return the thinking, the tags around it, and what was held back but is the answer after all.
@@ -110,7 +108,7 @@ class ChatAssembler(Assembler):
         self._content = _Content()
         self._unknown = UnknownFields()
         self._calls = Calls()
-        self._finish_reason = self._unsent = ""
+        self._finish_reason = ""
         self._has_choice = False
 
     def add(self, data: bytes) -> str | None:
@@ -122,20 +120,15 @@ class ChatAssembler(Assembler):
             raise provider_error(chunk.error) if chunk.error else error_in(data)
         if chunk.model and isinstance(chunk.model, str):
             self.model = chunk.model
-        if usage := chunk.usage:
-            read, written = usage.prompt_tokens_details or _Details(), usage.completion_tokens_details or _Details()
-            self.usage = Usage(
-                usage.prompt_tokens,
-                usage.completion_tokens,
-                cached_tokens=read.cached_tokens,
-                cache_write_tokens=read.cache_write_tokens,
-                reasoning_tokens=written.reasoning_tokens,
-            )
+        if chunk.usage:
+            self.usage = usage_in(chunk.usage)
             if not chunk.choices and self._has_choice and self.usage.output_tokens:
                 self.complete = True  # the totals come last
         for choice in chunk.choices or ():
             if choice.index:
                 continue
+            if isinstance(choice.usage, dict) and choice.usage and not chunk.usage:
+                self.usage = usage_in(choice.usage)
             if reason := choice.finish_reason:
                 if reason in _FAILED or "malformed_function_call" in reason.lower():
                     raise provider_error(f"the reply stopped with {reason!r}")
@@ -150,9 +143,12 @@ class ChatAssembler(Assembler):
         if not _KNOWN.issuperset(delta):
             self._unknown.add(unknown := without(delta, *_KNOWN))
             progress = "" if any(unknown.values()) else None
+            if thought := _thought_in(unknown):
+                self.pieces.append(ReasoningPiece(thought))
         if fragments := delta.get("tool_calls"):
             for fragment in convert(fragments, list[Json]):
-                if self._calls.add(fragment):
+                if (piece := self._calls.add(fragment)) is not None:
+                    self.pieces.append(piece)
                     progress, self.may_be_thinking = "", False
         text = delta.get("content") or delta.get("refusal")
         if text and not isinstance(text, str):
@@ -161,6 +157,9 @@ class ChatAssembler(Assembler):
             return progress
         if text := self._content.add(text):
             self.may_be_thinking = False
+        if self._content.thoughts:
+            self.pieces += map(ReasoningPiece, self._content.thoughts)
+            self._content.thoughts.clear()
         return text
 
     def message(self) -> AssistantMessage:
@@ -172,7 +171,7 @@ class ChatAssembler(Assembler):
         self.filtered = filtered = reason.startswith("content_filter")  # Gemini adds which
         cut_short = filtered or reason in ("length", "model_length", _OUT_OF_CONTEXT)
         calls = [] if filtered or not self.complete else self._calls.finish(cut_short)
-        thinking, tags, self._unsent = self._content.finish(is_thought=cut_short or bool(calls))
+        thinking, tags, held = self._content.finish(is_thought=cut_short or bool(calls))
         parts: list[Part] = []
         fields = {name: value for name, value in self._unknown.joined().items() if value or calls}
         in_calls = [unknown for _, unknown in calls] if any(unknown for _, unknown in calls) else []
@@ -180,16 +179,17 @@ class ChatAssembler(Assembler):
             parts.append(self._reasoning(fields, in_calls))
         if tags:
             parts.append(self._server.keep(thinking, tags=tags))
-        if (text := valid_unicode("".join(self._content.answer)) + self._unsent) or filtered:
+        if (text := valid_unicode("".join(self._content.answer)) + held) or filtered:
             parts.append(Text(text or REFUSAL))
         return AssistantMessage([*parts, *(call for call, _ in calls)], truncated=cut_short)
 
     def _reasoning(self, fields: Json, in_calls: list[Json]) -> Part:
-        text = fields.get("reasoning_content") or fields.get("reasoning")
-        text = text if isinstance(text, str) else ""
+        text = _thought_in(fields)
         text_fields = [name for name, value in fields.items() if value == text]
         fields = without(fields, *text_fields)
         return self._server.keep(valid_unicode(text), fields=fields, text_fields=text_fields, calls=in_calls)
 
-    def unsent_text(self) -> str:
-        return self._unsent
+
+def _thought_in(fields: Json) -> str:
+    text = fields.get("reasoning_content") or fields.get("reasoning")
+    return text if isinstance(text, str) else ""

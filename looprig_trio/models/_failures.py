@@ -4,8 +4,9 @@ import email.utils
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from ..errors._base import ModelError
 
@@ -30,8 +31,14 @@ _too_long = re.compile(
 _is_about_rate = re.compile(r"rate.?limit|throttl|quota|per (minute|hour|day)|please wait", re.IGNORECASE).search
 # How an error with no status, or a 429, says that asking again will not help.
 _is_final = re.compile(
-    r"insufficient_quota|(invalid_request|authentication|permission|not_found|billing)_error"
+    r"(invalid_request|authentication|permission|not_found)_error|billing|payment_required"
     r"|invalid_prompt|policy|image|data_residency"
+).search
+# Money or an allowance has run out, whatever the status. "Quota" alone may be one for each minute.
+_is_spent = re.compile(
+    r"insufficient[_ ](quota|balance|credit|funds)|spend(ing)?[_ ](limit|cap)|usage_limit|exceeded_current_quota"
+    r"|credit[_ ]balance|budget(_| has been )exceeded|all available credits|RequestsPerDay|TokensPerModelPerDay",
+    re.IGNORECASE,
 ).search
 _is_bad_call = re.compile(
     r"tool_use_failed|tool call validation failed|failed to call a function|malformed_function_call"
@@ -61,30 +68,54 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
     code = fields.get("code")
     if status is None and isinstance(code, int) and 400 <= code < 600:
         status = code
-    kinds = " ".join(kind for kind in (fields.get("type"), code) if isinstance(kind, str))
+    kinds = " ".join(dict.fromkeys(kind for kind in _kinds(fields) if isinstance(kind, str)))
     said = fields.get("message") or fields.get("detail") or error or "no reason given"
     try:
         text = f"{said} ({kinds})" if kinds else str(said)
     except RecursionError:  # printing takes more of the stack than parsing did
         text = kinds or "the reason is nested too deeply to show"
+    if isinstance(param := fields.get("param"), str) and param not in text:
+        text += f", about {param}"
     if isinstance(metadata := fields.get("metadata"), dict) and isinstance(metadata.get("raw"), str):
         text += f": {metadata['raw']}"  # a gateway's own message says only that the provider failed
     reason = f"{kinds} {text[:MAX_REASON]}"
+    told = should_retry(headers or {})
     if _is_bad_call(reason):
-        rejection = CallRejectedError(text, status=status)
+        rejection = CallRejectedError(text, status=status, retryable=told is not False)
         rejection.written = written if isinstance(written := fields.get("failed_generation"), str) else ""
         return rejection
     too_long = status == 413 or (status != 429 and bool(_too_long(reason)) and not _is_about_rate(reason))
     retryable = not _is_final(kinds) if status is None or status == 429 else status in (408, 409) or status >= 500
+    retryable = (retryable or code == "json_validate_failed") if told is None else told
+    retryable = retryable and not too_long and not _is_spent(reason)
     where = f"HTTP {status}" if headers is not None else f"error {status or 'event'} in the stream"
     advice = "call session.compact(), or set Loop(compact=...)" if too_long else _ADVICE.get(status or 0)
     return ModelError(
         f"{where}, {advice}: {text}" if advice else f"{where}: {text}",
-        retryable=(retryable or code == "json_validate_failed") and not too_long,
-        retry_after=_retry_after(headers or {}),
+        retryable=retryable,
+        # A time would hold back other calls, and hide from them that waiting does not help.
+        retry_after=_retry_after(headers or {}) if retryable else None,
         too_long=too_long,
         status=status,
     )
+
+
+def _kinds(fields: Mapping[str, Any]) -> Iterator[object]:
+    """All that an error may be classed by. Anthropic has an object for `details`, and Google a list."""
+    yield from map(fields.get, ("type", "code", "error_code"))
+    if isinstance(details := fields.get("details"), dict):
+        yield details.get("error_code")
+    for detail in _objects_in(details):
+        yield from (violation.get("quotaId") for violation in _objects_in(detail.get("violations")))
+
+
+def _objects_in(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def should_retry(headers: Mapping[str, str]) -> bool | None:
+    """What the server says, in the header that both official SDKs put above the status."""
+    return {"true": True, "false": False}.get(headers.get("x-should-retry", "").lower())
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

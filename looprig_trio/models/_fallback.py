@@ -14,7 +14,8 @@ class Fallback(Identified):
 
     Any `ModelError`, silence included, passes the step on: another provider may be up, have the key or take a longer
     context. Other exceptions are bugs, and do not. Readers see the text so far voided, as on a retry. If all fail,
-    the runtime's retries begin again with the first. One that a 429 holds back is passed over.
+    the runtime's retries begin again with the first. One that a 429 holds back is passed over, and so in a retry is one
+    whose failure was not retryable.
     """
 
     models: tuple[Model, ...]
@@ -35,23 +36,33 @@ class Fallback(Identified):
         If all fail, raises the `ModelError` that leaves the most hope: a retryable one, or else one that compaction can
         mend.
         """
-        return await first_answer(self, lambda model: ask_inner(model, model.respond, request, emit), emit)
+        return await first_answer(self, lambda model: ask_inner(model, model.respond, request, emit), emit, {})
 
     def _identity(self) -> Hashable:
         return tuple(map(identity, self.models))
 
 
 async def first_answer(
-    fallback: Fallback, ask: Callable[[Model], Awaitable[ModelResponse]], void: Callable[[ModelError], Awaitable[None]]
+    fallback: Fallback,
+    ask: Callable[[Model], Awaitable[ModelResponse]],
+    void: Callable[[ModelError], Awaitable[None]],
+    final: dict[int, ModelError],
 ) -> ModelResponse:
+    """Make one pass through the models. `final` has, by a model's `id`, the failures that outlast a pass."""
     failures: list[ModelError] = []
-    for model in fallback.models:
-        if failures:
-            await void(failures[-1])
+    failed = None
+    for model, error in [(model, final.get(id(model))) for model in fallback.models]:
+        if error is not None:
+            failures.append(error)
+            continue
+        if failed is not None:
+            await void(failed)
         try:
             return await ask(model)
         except (ModelError, ExceptionGroup) as raised:  # a group, from a model that opens a nursery
-            if (error := find(raised, ModelError)) is None:
+            if (failed := find(raised, ModelError)) is None:
                 raise
-            failures.append(error)
+            failures.append(failed)
+            if not failed.retryable:
+                final[id(model)] = failed
     raise max(reversed(failures), key=lambda error: (error.retryable, error.too_long, -(error.retry_after or 0)))

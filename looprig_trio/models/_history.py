@@ -7,13 +7,16 @@ from typing import Any
 import attrs
 import msgspec
 
-from ..messages import AssistantMessage, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from ..messages import AssistantMessage, Message, Part, Reasoning, Text, ToolCall, ToolResult, UserMessage
 from ._json import digest, encode
 from ._media import Media
 
 EMPTY = "(empty)"
 # How the arguments of a call start if the server rejected it. Not being JSON, they keep the tool from running.
 REJECTED = "The provider rejected this call, so it did not run. Write it again."
+# The reply that is put between a result and the user's next words, for a server that insists on one.
+NOTED = "Noted."
+STAND_IN = "Unavailable."
 _CONTINUE = Text("Continue.")
 _is_name = re.compile(r"[a-zA-Z0-9_-]{1,64}").fullmatch
 _parse_object = msgspec.json.Decoder(dict).decode
@@ -61,6 +64,28 @@ def reply_pairs(messages: Sequence[Message], start: int, valid_id: re.Pattern[st
         if not pair.results and not pair.said:
             pair.said.append(_CONTINUE)
     return found
+
+
+def tools_called(messages: Sequence[Message]) -> list[str]:
+    """The names, for the wire, of the tools that the history has calls to."""
+    names = dict.fromkeys(part.name for message in messages for part in message.content if type(part) is ToolCall)
+    return [wire_name(name) for name in names]
+
+
+def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    """The same conversation, with its calls and results told in words."""
+    told: list[Message] = []
+    names: dict[str, str] = {}
+    for message in messages:
+        if type(message) is ToolResult:
+            told.append(UserMessage([f"[Result of {names.get(message.call_id, 'a tool')}]\n", *message.content]))
+        elif type(message) is AssistantMessage and (calls := message.tool_calls):
+            names = {call.id: call.name for call in calls}
+            lines = [message.text, *(f"[Called {call.name} with {wire_arguments(call)}]" for call in calls)]
+            told.append(AssistantMessage("\n".join(lines).strip()))
+        else:
+            told.append(message)
+    return told
 
 
 def reasoning_in(messages: Sequence[Message]) -> list[Reasoning]:

@@ -27,30 +27,29 @@ class Output:
     `schema` has an object at its root. If the user's has not, it is `wrapped` in one, as `value`.
     """
 
+    wrapped = False
+
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._original = encode(schema)
         root: Json = json.loads(self._original)
         root.pop("$schema", None)
         mend(root)
         root = _inline_root(root)
-        self.wrapped = root.get("type") != "object" or any(key in root for key in (*SCHEMA_LISTS, "enum"))
-        self.schema = _wrap(root) if self.wrapped else root
+        self._needs_wrapping = root.get("type") != "object" or any(key in root for key in (*SCHEMA_LISTS, "enum"))
+        self.schema = _wrap(root) if self._needs_wrapping else root
         found = [node for node, _ in nodes(self.schema)]
         # Closing one member of an `allOf` would shut out the fields of the others.
         if not any("allOf" in node for node in found):
             for node in found:
                 _narrow(node)
 
-    def ask_in_words_only(self) -> None:
-        """Go back to the user's own schema, for a request in which the provider is not asked to enforce it."""
-        self.schema, self.wrapped = json.loads(self._original), False
-
-    def instructions(self, instructions: str) -> str:
-        """Add the schema to the instructions.
+    def ask(self, instructions: str, *, enforced: bool) -> str:
+        """Add the schema to the instructions: `schema` if the server has a format `enforced`, or else the user's own.
 
         Some servers enforce a schema without showing it to the model, so it is always spelled out.
         """
-        schema = encode(self.schema).decode()
+        self.wrapped = enforced and self._needs_wrapping
+        schema = (encode(self.schema) if enforced else self._original).decode()
         ask = f"Give your final answer as JSON that fits this schema, with no other text:\n{schema}"
         return f"{instructions}\n\n{ask}" if instructions.strip() else ask
 

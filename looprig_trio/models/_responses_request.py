@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ..messages import Image, Part, Reasoning, Text, ToolCall
 from ._chat_request import OPENAI_MEDIA
-from ._history import ReplyPair, shown, wire_arguments, wire_name
+from ._history import NOTED, ReplyPair, shown, wire_arguments, wire_name
 from ._json import Json
 from ._media import Media, data_url, file_name
-from ._server import Server
+from ._server import Quirk, Server
 from ._transcripts import Dialect
 
 
@@ -16,6 +16,8 @@ def _write(pair: ReplyPair, server: Server) -> list[Json]:
     items = _reply(pair, server)
     for call_id, result in pair.results:
         items.append({"type": "function_call_output", "call_id": call_id, "output": _content(result.content)})
+    if pair.said and pair.results and Quirk.REPLY_AFTER_RESULTS in server.quirks:
+        items.append(_message(NOTED, {}))
     if pair.said:
         items.append({"type": "message", "role": "user", "content": _content(pair.said)})
     return items
@@ -40,10 +42,12 @@ def _reply(pair: ReplyPair, server: Server) -> list[Json]:
     call_ids = iter(pair.call_ids)
     for part in pair.reply:
         if type(part) is Reasoning and (kept := server.kept_in(part)):
-            items += [kept.item] if kept.item else []
-            fields = kept.fields
-            continue
-        if type(part) is ToolCall:
+            if not kept.text_fields:
+                items += [kept.item] if kept.item else []
+                fields = kept.fields
+                continue
+            items.append(_message(part.text, kept.fields))  # commentary
+        elif type(part) is ToolCall:
             call = {"call_id": next(call_ids), "name": wire_name(part.name), "arguments": wire_arguments(part)}
             items.append({"type": "function_call", **call, **fields})
         elif type(part) is Text and (part.text.strip() or "id" in fields):

@@ -18,6 +18,7 @@ class Quirk(enum.Enum):
     ALL_MEDIA_AS_NOTES = enum.auto()
     NO_KEPT_DATA = enum.auto()
     LITTLE_ROOM_LEFT = enum.auto()
+    NOT_THIS_SCHEMA = enum.auto()
 
     SHORT_REPLIES = enum.auto()
     NO_THINKING = enum.auto()
@@ -26,10 +27,22 @@ class Quirk(enum.Enum):
     REASONING_ON_EVERY_CALL = enum.auto()
     SIGNATURE_ON_EVERY_CALL = enum.auto()
     NINE_CHARACTER_IDS = enum.auto()
+    NO_JSON_SCHEMA = enum.auto()
+    NO_JSON_MODE = enum.auto()
+    NO_FORMAT_BESIDE_TOOLS = enum.auto()
+    STAND_IN_TOOLS = enum.auto()
+    OLD_CALLS_AS_TEXT = enum.auto()
+    REPLY_AFTER_RESULTS = enum.auto()
 
 
 # These come of what one conversation holds, so they say nothing about the server's next request.
-_PASSING = {Quirk.OLD_MEDIA_AS_NOTES, Quirk.ALL_MEDIA_AS_NOTES, Quirk.NO_KEPT_DATA, Quirk.LITTLE_ROOM_LEFT}
+_PASSING = {
+    Quirk.OLD_MEDIA_AS_NOTES,
+    Quirk.ALL_MEDIA_AS_NOTES,
+    Quirk.NO_KEPT_DATA,
+    Quirk.LITTLE_ROOM_LEFT,
+    Quirk.NOT_THIS_SCHEMA,
+}
 
 
 class Kept(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -40,7 +53,7 @@ class Kept(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     fields: Json = {}
     """Unknown fields of the text or call that comes next. In chat completions, those of the message."""
     text_fields: list[str] = []
-    """Fields of the message that held the part's own text, which is not stored twice."""
+    """Fields of the message that held the part's own text, which is not stored twice. Commentary has `content`."""
     calls: list[Json] = []
     """Unknown fields of each of the message's calls."""
     tags: str = ""
@@ -67,6 +80,12 @@ class Server:
 
     def having(self, quirk: Quirk) -> Self:
         return attrs.evolve(self, quirks=self.quirks | {quirk})
+
+    def takes_a_format(self, *, beside_tools: bool) -> bool:
+        return not (beside_tools and Quirk.NO_FORMAT_BESIDE_TOOLS in self.quirks)
+
+    def takes_the_schema(self) -> bool:
+        return self.quirks.isdisjoint({Quirk.NO_JSON_SCHEMA, Quirk.NOT_THIS_SCHEMA})
 
     def for_later_requests(self) -> Self:
         return attrs.evolve(self, quirks=self.quirks - _PASSING)

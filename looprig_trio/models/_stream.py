@@ -16,7 +16,7 @@ from .._base.text import decode_json
 from ..errors._base import ModelError
 from ..messages import AssistantMessage, Usage
 from ..protocols import Emit
-from ._failures import ended_early, malformed, provider_error
+from ._failures import ended_early, malformed, provider_error, should_retry
 from ._server import Server
 
 T = TypeVar("T")
@@ -35,6 +35,8 @@ class Assembler(ABC):
     """Builds one reply from a provider's events."""
 
     usage = Usage()
+    has_begun = False
+    """The model has written something, so the request was not refused."""
     complete = False
     """The reply is whole, though usage may follow."""
     ended = False
@@ -47,6 +49,8 @@ class Assembler(ABC):
 
     def __init__(self, server: Server) -> None:
         self._server = server
+        self.pieces: list[str] = []
+        """What `add` has found to emit before what it returns: reasoning, calls, and text that it had held back."""
 
     @abstractmethod
     def add(self, data: bytes) -> str | None:
@@ -56,9 +60,9 @@ class Assembler(ABC):
     def message(self) -> AssistantMessage:
         """The reply, once it is complete."""
 
-    def unsent_text(self) -> str:
-        """The end of the reply's text, if `add` did not return it."""
-        return ""
+    def context_tokens(self) -> int | None:
+        """How much of the context is filled, if `usage` does not say."""
+        return None
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
@@ -135,8 +139,12 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
             now = trio.current_time()
             for data in events.feed(chunk or b"\n\n"):
                 if (text := reply.add(data)) is not None:
-                    progressed = now
-                    await emit(text)
+                    progressed, reply.has_begun = now, True
+                    pieces, reply.pieces = reply.pieces, []
+                    for piece in pieces:
+                        await emit(piece)
+                    if text or not pieces:
+                        await emit(text)
                 if reply.usage is not usage and reply.usage != usage:
                     await emit(usage := reply.usage)
                 if reply.ended:
@@ -147,6 +155,9 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
                 await emit("")
         if not reply.complete:
             raise _incomplete(response, start)
+    except ModelError as error:
+        error.retryable = error.retryable and should_retry(response.headers) is not False
+        raise
     finally:
         try:
             # Closing httpx's generator would abandon those inside it. Cancelled as they read, all of them end.

@@ -12,13 +12,13 @@ with needs_extra("anthropic"):
     import anthropic
 
 from ..errors._base import DefinitionError, ModelError
-from ..messages import AssistantMessage, ToolCall
+from ..messages import ToolCall
 from ..protocols import ModelRequest, Tool
 from ._adapter import MAX_STREAM_BYTES, THINKING_TIMEOUT, TIMEOUT, Adapter
 from ._anthropic_request import DIALECT, block, reply_blocks, turn_began_without_thinking
 from ._anthropic_stream import MessageAssembler
 from ._credentials import NO_KEY, forget_environment_headers, is_at, is_provider
-from ._history import wire_name
+from ._history import STAND_IN, wire_name
 from ._json import Json, without
 from ._output import Output
 from ._schema import original_names, parameters
@@ -115,6 +115,9 @@ class AnthropicModel(Adapter):
         container = {"container": reply.container} if reply.container else {}
         return container | body | {"messages": body["messages"] + so_far}
 
+    def _rewrites_arguments(self, tool: Tool) -> bool:
+        return bool(original_names(tool))
+
     def _own_call(self, call: ToolCall, tool: Tool) -> ToolCall:
         if (names := original_names(tool)) and (arguments := call.arguments):
             call = attrs.evolve(call, arguments={names.get(name, name): value for name, value in arguments.items()})
@@ -136,13 +139,14 @@ class AnthropicModel(Adapter):
             thinking, server = {}, server.having(Quirk.NO_THINKING)
         elif Quirk.DROP_STALE_THINKING in server.quirks:
             thinking = {"type": "adaptive", **thinking, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        # Anthropic's own API long wanted tools beside old calls, and its imitators still do.
+        tools = [_tool(tool) for tool in request.tools] or [_stand_in(name) for name in self._stand_ins(request)]
         instructions, output_config = request.instructions, dict(self._extra_body.get("output_config") or {})
         if output is not None:
-            if output.strict_for_anthropic():
+            takes_it = server.takes_the_schema() and server.takes_a_format(beside_tools=bool(tools))
+            if enforced := takes_it and output.strict_for_anthropic():
                 output_config["format"] = {"type": "json_schema", "schema": output.schema}
-            else:
-                output.ask_in_words_only()
-            instructions = output.instructions(instructions)
+            instructions = output.ask(instructions, enforced=enforced)
         roomy = self._leaves_room_to_think and server.quirks.isdisjoint({Quirk.SHORT_REPLIES, Quirk.LITTLE_ROOM_LEFT})
         body: Json = {
             "model": self.name,
@@ -152,14 +156,12 @@ class AnthropicModel(Adapter):
             "thinking": thinking or None,
             "system": [block(instructions)] if instructions.strip() else None,
             "messages": self._conversation(request, DIALECT, server),
-            "tools": [_tool(tool) for tool in request.tools] or None,
+            "tools": tools or None,
         }
-        if not request.tools and not self._extra_body.get("tools"):
-            body["tools"] = _tools_called_before(request) or None
         if self._cache:
             _mark_for_cache(body)
         body = self._with_extra_body(body) | {"output_config": output_config or None}
-        if not request.tools and not self._extra_body.get("tools"):
+        if not self._offers_tools(request):
             body["tool_choice"] = {"type": "none"} if body["tools"] else None
         return without(body)
 
@@ -169,14 +171,8 @@ def _tool(tool: Tool) -> Json:
     return {"name": wire_name(tool.name), "description": tool.description, "input_schema": schema}
 
 
-def _tools_called_before(request: ModelRequest) -> list[Json]:
-    """Make stand-ins for the tools that the history has calls to.
-
-    A request with calls in its history has to define tools, even if none may be called.
-    """
-    replies = [message for message in request.messages if isinstance(message, AssistantMessage)]
-    names = dict.fromkeys(wire_name(call.name) for reply in replies for call in reply.tool_calls)
-    return [{"name": name, "description": "Unavailable.", "input_schema": {"type": "object"}} for name in names]
+def _stand_in(name: str) -> Json:
+    return {"name": name, "description": STAND_IN, "input_schema": {"type": "object"}}
 
 
 def _mark_for_cache(body: Json) -> None:

@@ -15,7 +15,7 @@ from . import _chat_request, _responses_request
 from ._adapter import MAX_STREAM_BYTES, THINKING_TIMEOUT, TIMEOUT, Adapter
 from ._chat_stream import ChatAssembler
 from ._credentials import NO_KEY, forget_environment_headers, is_at, is_provider
-from ._history import wire_name
+from ._history import STAND_IN, wire_name
 from ._json import Json, without
 from ._output import Output
 from ._responses_stream import ResponseAssembler
@@ -70,20 +70,35 @@ class _OpenAIAdapter(Adapter):
         # As the SDK's own method does, which keeps an admin key out of the request.
         return super()._options(client, body) | {"security": {"bearer_auth": True}}
 
-    def _asking_for(self, output: Output | None, request: ModelRequest, *, trusted: bool) -> tuple[str, Json | None]:
-        """The instructions, and the schema for the server to enforce if it is to."""
+    def _functions(self, server: Server, request: ModelRequest) -> list[Json]:
+        """The request's tools, or else stand-ins for those of its old calls if the server insists on some."""
+        names = self._stand_ins(request) if Quirk.STAND_IN_TOOLS in server.quirks else ()
+        none = {"type": "object", "properties": {}}
+        stand_ins = [{"name": name, "description": STAND_IN, "parameters": none} for name in names]
+        return stand_ins or [_function(tool) for tool in request.tools]
+
+    def _asking_for(
+        self, client: openai.AsyncOpenAI, server: Server, request: ModelRequest, output: Output | None, tools: bool
+    ) -> tuple[str, Json | None]:
+        """The instructions, and the format for the server to enforce if it is to, as the Responses API spells it."""
         if output is None:
             return request.instructions, None
         # A server that enforces the schema with a grammar leaves the model no way to call a tool.
-        if request.tools and not (trusted if self._schema_beside_tools is None else self._schema_beside_tools):
-            output.ask_in_words_only()
-            return output.instructions(request.instructions), None
-        schema = {"name": "answer", "schema": output.schema, "strict": output.strict_for_openai()}
-        return output.instructions(request.instructions), schema
+        does_both = _is_official(client) if self._schema_beside_tools is None else self._schema_beside_tools
+        wanted: Json | None = None
+        if (does_both or not request.tools) and server.takes_a_format(beside_tools=tools):
+            if server.takes_the_schema():
+                strict = output.strict_for_openai()
+                wanted = {"type": "json_schema", "name": "answer", "schema": output.schema, "strict": strict}
+            elif Quirk.NO_JSON_MODE not in server.quirks:
+                wanted = {"type": "json_object"}
+        return output.ask(request.instructions, enforced=wanted is not None), wanted
 
-    def _finished(self, body: Json) -> Json:
+    def _finished(self, body: Json, request: ModelRequest) -> Json:
         body = self._with_extra_body({"model": self.name, "stream": True, "temperature": self._temperature} | body)
-        return without(body) if body["tools"] else without(body, "tool_choice", "parallel_tool_calls")
+        if not body["tools"]:
+            return without(body, "tool_choice", "parallel_tool_calls")
+        return without(body if self._offers_tools(request) else body | {"tool_choice": "none"})
 
 
 class OpenAIModel(_OpenAIAdapter):
@@ -108,18 +123,20 @@ class OpenAIModel(_OpenAIAdapter):
         return _chat_request.adjusted(server, refusal, request)
 
     def _body(self, client: openai.AsyncOpenAI, server: Server, request: ModelRequest, output: Output | None) -> Json:
-        official = _is_official(client)
-        instructions, schema = self._asking_for(output, request, trusted=official)
+        functions = self._functions(server, request)
+        instructions, wanted = self._asking_for(client, server, request, output, bool(functions))
+        if wanted is not None and "schema" in wanted:
+            wanted = {"type": "json_schema", "json_schema": without(wanted, "type")}
         system = [{"role": "system", "content": instructions}] if instructions.strip() else []
         body = {
             "stream_options": {"include_usage": True},
             # OpenAI's reasoning models refuse the old name, and many other servers ignore the new one.
-            "max_completion_tokens" if official else "max_tokens": self._max_tokens,
-            "tools": [{"type": "function", "function": _function(tool)} for tool in request.tools] or None,
-            "response_format": schema and {"type": "json_schema", "json_schema": schema},
+            "max_completion_tokens" if _is_official(client) else "max_tokens": self._max_tokens,
+            "tools": [{"type": "function", "function": function} for function in functions] or None,
+            "response_format": wanted,
             "messages": system + self._conversation(request, _chat_request.dialect(server), server),
         }
-        return self._finished(body)
+        return self._finished(body, request)
 
 
 class OpenAIResponsesModel(_OpenAIAdapter):
@@ -140,19 +157,24 @@ class OpenAIResponsesModel(_OpenAIAdapter):
         return server.having(Quirk.NO_ENCRYPTED_REASONING) if does_not_reason else server
 
     def _body(self, client: openai.AsyncOpenAI, server: Server, request: ModelRequest, output: Output | None) -> Json:
-        instructions, schema = self._asking_for(output, request, trusted=_is_official(client))
+        functions = self._functions(server, request)
+        instructions, wanted = self._asking_for(client, server, request, output, bool(functions))
         body = self._finished(
             {
                 "store": False,
                 "max_output_tokens": self._max_tokens,
                 "instructions": instructions if instructions.strip() else None,
                 # Left to itself, this API makes a tool strict, and with that every parameter required.
-                "tools": [{"type": "function", **_function(tool), "strict": False} for tool in request.tools] or None,
+                "tools": [{"type": "function", **function, "strict": False} for function in functions] or None,
                 "input": self._conversation(request, _responses_request.DIALECT, server),
-            }
+            },
+            request,
         )
-        if schema is not None:
-            body["text"] = {"format": {"type": "json_schema", **schema}} | body.get("text", {})
+        if wanted is not None:
+            body["text"] = {"format": wanted} | body.get("text", {})
+        if wanted == {"type": "json_object"}:
+            # This API looks for the word in the input, and not in the instructions.
+            body["input"] = [{"type": "message", "role": "system", "content": "Answer in JSON."}, *body["input"]]
         include = self._extra_body.get("include", [])
         if include is not None and Quirk.NO_ENCRYPTED_REASONING not in server.quirks:
             body["include"] = list(dict.fromkeys([_ENCRYPTED_REASONING, *include]))

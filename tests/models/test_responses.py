@@ -46,7 +46,7 @@ async def test_items_go_back_as_they_came_and_in_order(server, call):
     server.replies.append(Stream([*events, ending(model="dated")]))
     async with server.model("responses") as model:
         response = await call(model)
-        assert (response.message.text, call.text, response.model) == (*["Looking.\n\nFound."] * 2, "dated")
+        assert (response.message.text, call.text, response.model) == ("Found.", "Found.", "dated")
         await call(model, UserMessage("Go"), response.message, ToolResult("c", "3"))
     assert server.requests[1].body["input"][1:-1] == output
 
