@@ -134,6 +134,8 @@ class ModelError(LooprigError):
     the request does not fit the model's context. `status` is the HTTP status, if there was one.
     """
 
+    _forbids_retry = False  # the server said so, which holds even while another model in a `Fallback` is retried
+
     def __init__(
         self,
         message: str = "the model call failed",

@@ -87,10 +87,11 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
     too_long = status == 413 or (status != 429 and bool(_too_long(reason)) and not _is_about_rate(reason))
     retryable = not _is_final(kinds) if status is None or status == 429 else status in (408, 409) or status >= 500
     retryable = (retryable or code == "json_validate_failed") if told is None else told
-    retryable = retryable and not too_long and not _is_spent(reason)
+    forbidden = told is False or bool(_is_spent(reason))
+    retryable = retryable and not too_long and not forbidden
     where = f"HTTP {status}" if headers is not None else f"error {status or 'event'} in the stream"
     advice = "call session.compact(), or set Loop(compact=...)" if too_long else _ADVICE.get(status or 0)
-    return ModelError(
+    failure = ModelError(
         f"{where}, {advice}: {text}" if advice else f"{where}: {text}",
         retryable=retryable,
         # A time would hold back other calls, and hide from them that waiting does not help.
@@ -98,6 +99,8 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
         too_long=too_long,
         status=status,
     )
+    failure._forbids_retry = forbidden
+    return failure
 
 
 def _kinds(fields: Mapping[str, Any]) -> Iterator[object]:

@@ -15,7 +15,7 @@ class Fallback(Identified):
     Any `ModelError`, silence included, passes the step on: another provider may be up, have the key or take a longer
     context. Other exceptions are bugs, and do not. Readers see the text so far voided, as on a retry. If all fail,
     the runtime's retries begin again with the first. One that a 429 holds back is passed over, and so in a retry is one
-    whose failure was not retryable.
+    whose server said not to ask again.
     """
 
     models: tuple[Model, ...]
@@ -63,6 +63,6 @@ async def first_answer(
             if (failed := find(raised, ModelError)) is None:
                 raise
             failures.append(failed)
-            if not failed.retryable:
+            if failed._forbids_retry:
                 final[id(model)] = failed
     raise max(reversed(failures), key=lambda error: (error.retryable, error.too_long, -(error.retry_after or 0)))

@@ -156,7 +156,8 @@ async def read(response: httpx2.Response, reply: Assembler, emit: Emit, max_byte
         if not reply.complete:
             raise _incomplete(response, start)
     except ModelError as error:
-        error.retryable = error.retryable and should_retry(response.headers) is not False
+        if should_retry(response.headers) is False:
+            error.retryable, error._forbids_retry = False, True
         raise
     finally:
         try:
