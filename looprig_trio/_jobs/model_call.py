@@ -44,6 +44,7 @@ class ModelCall(Caller):
     """
 
     _silence: trio.CancelScope
+    _first_event_at: float | None = None
     _pauses = 0
     _deadline_before_pause = 0.0
 
@@ -160,8 +161,13 @@ class ModelCall(Caller):
             number=self.attempt + 1,
         )
         env.instrument.model_call_started(attempt)
+        began, self._first_event_at = trio.current_time(), None
         try:
-            response = await self._attempt(model, request)
+            try:
+                response = await self._attempt(model, request)
+            finally:
+                attempt.usage = self.tally.of_this_attempt()
+                attempt.first_event = None if self._first_event_at is None else self._first_event_at - began
         except BaseException as error:
             env.instrument.model_call_ended(attempt, error)
             raise
@@ -214,6 +220,8 @@ class ModelCall(Caller):
     def keep_alive(self) -> None:
         deadline = trio.current_time() + self._limits.silence_timeout
         if deadline > self._deadline:  # moving a deadline costs more than a delta, so it moves in strides
+            if not self._deadline:
+                self._first_event_at = trio.current_time()
             self._silence.deadline = self._deadline = deadline + self._limits.silence_timeout / 1000
 
     @trio.lowlevel.enable_ki_protection

@@ -65,6 +65,10 @@ class Tally:
                 self.note(response.usage)
         self.answer = response.model
 
+    def of_this_attempt(self) -> Usage:
+        """All that was spent since `begin`, by the model that was asked and by any inside it."""
+        return sum((each.usage for each in self._earlier[self._before_this :]), self.last)
+
     def split(self, model: str = "") -> tuple[str, Usage, tuple[tuple[str, Usage], ...]]:
         """A model's name and usage, and those of each other that has any. By default it is the latest attempt's."""
         if not self._earlier and self.answer is not None and model in (self.answer, ""):

@@ -50,6 +50,7 @@ class Adapter(Identified, ABC):
     _pool_type: ClassVar[type]
     _status_error: ClassVar[type[Any]]
     _connection_error: ClassVar[type[Exception]]
+    _sampling: Mapping[str, float | None]
 
     def __init__(
         self,
@@ -85,6 +86,18 @@ class Adapter(Identified, ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
+
+    @property
+    def server_url(self) -> str:
+        """Where its requests go."""
+        if self._given_client is not None:
+            return str(self._given_client.base_url)
+        return str(self._base_url or os.environ.get(self._environment[0]) or self._default_url)
+
+    @property
+    def request_settings(self) -> Mapping[str, Any]:
+        """The `temperature`, `max_tokens` and `extra_body` that it was given, in one mapping."""
+        return {key: value for key, value in self._sampling.items() if value is not None} | self._extra_body
 
     @runs_on_trio
     async def __aenter__(self) -> Self:

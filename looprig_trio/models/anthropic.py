@@ -78,6 +78,7 @@ class AnthropicModel(Adapter):
             raise DefinitionError("max_tokens", f"must be over {budget}, as it includes any thinking budget")
         self._leaves_room_to_think = max_tokens is None and not budget and "max_tokens" not in self._extra_body
         self._temperature, self._cache = temperature, cache
+        self._sampling = {"temperature": temperature, "max_tokens": max_tokens}
 
     def _new_client(self, pool: Any) -> anthropic.AsyncAnthropic:
         configured = os.environ.get("ANTHROPIC_BASE_URL") or None

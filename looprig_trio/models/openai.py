@@ -50,6 +50,7 @@ class _OpenAIAdapter(Adapter):
     ) -> None:
         super().__init__(name, base_url, api_key, client, extra_body, max_stream_bytes, thinking_timeout)
         self._temperature, self._max_tokens = temperature, max_tokens
+        self._sampling = {"temperature": temperature, "max_tokens": max_tokens}
         self._schema_beside_tools = schema_beside_tools
 
     def _new_client(self, pool: Any) -> openai.AsyncOpenAI:

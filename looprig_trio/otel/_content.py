@@ -27,8 +27,8 @@ def inputs(messages: Sequence[Message]) -> str:
     return _json([_message(messages[index]) for index in last])
 
 
-def output(message: AssistantMessage) -> str:
-    return _json([_message(message) | {"finish_reason": finish_reason(message)}])
+def output(message: AssistantMessage, reason: str) -> str:
+    return _json([_message(message) | {"finish_reason": reason}])
 
 
 def _json(value: object) -> str:

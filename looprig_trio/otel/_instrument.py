@@ -1,6 +1,5 @@
 """The instrument: which span begins and ends when, and inside which other."""
 
-import inspect
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,14 +11,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from .. import AssistantMessage, Deferred, ModelResponse, ShutdownReport, ToolResult, Usage, event
 from ..protocols import Instrument, ModelAttempt, StepAttempt, StepReport, ToolAttempt, TurnInfo
-from . import _content
+from . import _content, _models
 from ._metrics import Metrics
 from ._spans import Operation, SessionSpans
 from ._steps import StepSpans
 
 _SCHEMA = "https://opentelemetry.io/schemas/1.41.0"
 _W3C = TraceContextTextMapPropagator()
-_PROVIDERS = {"looprig_trio.models.openai": "openai", "looprig_trio.models.anthropic": "anthropic"}
 
 
 class OpenTelemetry(Instrument):
@@ -85,6 +83,8 @@ class OpenTelemetry(Instrument):
                     self._begin_agent(session_id, each.run_id, each.name, parent, attributes, self._metrics.hustles)
                 case event.ModelUsed() if each.run_id and each.run_id in session.agents:
                     session.agents[each.run_id].used += each.usage
+                case event.ModelUsed(run_id=None) | event.ModelReplied() if each.turn_id in session.agents:
+                    self._replied(session.agents[each.turn_id or ""], each)
                 case event.HustleCompleted() | event.HustleFailed():
                     self._end_agent(session, each.run_id, each)
                 case event.ToolCallCompleted() if each.result.status == "unknown":
@@ -106,14 +106,16 @@ class OpenTelemetry(Instrument):
         session.waiting_since = {wait.id: wait.since for wait in waits}
 
     def model_call_started(self, attempt: ModelAttempt) -> None:
-        labels, request = _model_labels(attempt.model), attempt.request
-        if agent := self._session(attempt.session_id).agents.get(attempt.run_id or attempt.turn_id or ""):
-            agent.span.set_attributes(labels)
-        attributes: dict[str, Any] = {"looprig.attempt": attempt.number, "gen_ai.agent.name": request.loop}
+        names, request = _models.names_of(attempt.model), attempt.request
+        if agent := self._agent_of(attempt):
+            agent.span.set_attributes(names)
+            agent.has_chat = True
+        attributes = {"looprig.attempt": attempt.number, "gen_ai.agent.name": request.loop}
+        attributes |= _models.settings_of(attempt.model)
         if request.output_schema is not None:
             attributes["gen_ai.output.type"] = "json"
-        subject, duration = labels.get("gen_ai.request.model", ""), self._metrics.model_calls
-        span = self._begin_call(attempt, "chat", subject, labels, attributes, duration)
+        subject, labels = names.get("gen_ai.request.model", ""), names | _models.server_of(attempt.model)
+        span = self._begin_call(attempt, "chat", subject, labels, attributes, self._metrics.model_calls)
         if self._content and span.is_recording():
             span.set_attribute("gen_ai.input.messages", _content.inputs(request.messages))
             if request.instructions:
@@ -121,16 +123,21 @@ class OpenTelemetry(Instrument):
 
     def model_call_ended(self, attempt: ModelAttempt, outcome: ModelResponse | BaseException) -> None:
         call = self._leave(attempt)
+        if isinstance(outcome, ModelResponse) and outcome.model:
+            call.labels["gen_ai.response.model"] = outcome.model
+        self._spend(call, attempt.usage, call.labels)
+        if attempt.first_event is not None:
+            call.span.set_attribute("gen_ai.request.stream", True)
+            call.span.set_attribute("gen_ai.response.time_to_first_chunk", attempt.first_event)
+            self._metrics.first_chunks.record(attempt.first_event, dict(call.labels))
         if isinstance(outcome, BaseException):
             call.note_error(outcome, content=self._content).end()
             return
-        if outcome.model:
-            call.labels["gen_ai.response.model"] = outcome.model
-        call.span.set_attribute("gen_ai.response.finish_reasons", [_content.finish_reason(outcome.message)])
-        self._note_answer(call.span, outcome.usage, outcome.message)
-        if outcome.usage.total_tokens:
-            for kind, tokens in ("input", outcome.usage.input_tokens), ("output", outcome.usage.output_tokens):
-                self._metrics.tokens.record(tokens, call.labels | {"gen_ai.token.type": kind})
+        reason = outcome.finish_reason or _content.finish_reason(outcome.message)
+        if agent := self._agent_of(attempt):
+            agent.was_filtered = reason == "content_filter"
+        call.span.set_attribute("gen_ai.response.finish_reasons", [reason])
+        self._note_answer(call.span, outcome.message, reason)
         call.end()
 
     def tool_call_started(self, attempt: ToolAttempt) -> None:
@@ -229,8 +236,10 @@ class OpenTelemetry(Instrument):
         if (agent := session.agents.pop(id, None)) is None:
             return
         session.remember(id, agent.span)
-        answer = AssistantMessage(end.text, truncated=end.truncated) if isinstance(end, event.TurnDone) else None
-        self._note_answer(agent.span, agent.used + getattr(end, "usage", Usage()), answer)
+        agent.span.set_attributes(_models.counts_of(agent.used + getattr(end, "usage", Usage()), "looprig.usage"))
+        if isinstance(end, event.TurnDone):
+            reason = "content_filter" if agent.was_filtered else "length" if end.truncated else "stop"
+            self._note_answer(agent.span, AssistantMessage(end.text), reason)
         if isinstance(end, event.TurnFailed):
             agent.end(str(end.reason), _content.clipped(end.detail) if self._content else None, outcome="failed")
         elif isinstance(end, event.HustleFailed):
@@ -243,7 +252,7 @@ class OpenTelemetry(Instrument):
         attempt: ModelAttempt | ToolAttempt,
         operation: str,
         subject: str,
-        labels: dict[str, str],
+        labels: dict[str, Any],
         attributes: dict[str, Any],
         duration: metrics.Histogram,
     ) -> Span:
@@ -264,24 +273,32 @@ class OpenTelemetry(Instrument):
         call.leave()
         return call
 
-    def _note_answer(self, span: Span, usage: Usage, answer: AssistantMessage | None) -> None:
+    def _agent_of(self, attempt: ModelAttempt) -> Operation | None:
+        session = self._sessions.get(attempt.session_id)  # a model that ignores its cancellation outlasts it
+        return session.agents.get(attempt.run_id or attempt.turn_id or "") if session else None
+
+    def _replied(self, turn: Operation, record: event.ModelReplied | event.ModelUsed) -> None:
+        """Count a foreign agent's tokens on the span of its turn, since it has no chat span."""
+        if not turn.has_chat and record.usage.total_tokens:
+            names = {"gen_ai.provider.name": "custom"} | (
+                {"gen_ai.response.model": record.model} if record.model else {}
+            )
+            turn.span.set_attributes(names)
+            self._spend(turn, record.usage, names | {"gen_ai.operation.name": "invoke_agent"})
+        if isinstance(record, event.ModelReplied):
+            turn.has_chat = False
+
+    def _spend(self, operation: Operation, usage: Usage, labels: dict[str, Any]) -> None:
+        """Report tokens. Backends add up `gen_ai.usage.*` over a trace, so each token comes here just once."""
         if usage.total_tokens:
-            span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
-            span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
-            span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
-            span.set_attribute("gen_ai.usage.cache_creation.input_tokens", usage.cache_write_tokens)
-            span.set_attribute("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens)
-        if answer is not None and self._content and span.is_recording():
-            span.set_attribute("gen_ai.output.messages", _content.output(answer))
+            operation.spent += usage
+            operation.span.set_attributes(_models.counts_of(operation.spent))
+            for kind, tokens in ("input", usage.input_tokens), ("output", usage.output_tokens):
+                self._metrics.tokens.record(tokens, labels | {"gen_ai.token.type": kind})
 
-
-def _model_labels(model: Any) -> dict[str, str]:
-    """The labels that name a model and its provider. A user's model can have the attributes `name` and `provider`."""
-    name, provider = getattr(model, "name", None), getattr(model, "provider", None)
-    if not isinstance(provider, str):
-        modules = (kind.__module__ for kind in type(inspect.unwrap(model)).__mro__)
-        provider = next((_PROVIDERS[module] for module in modules if module in _PROVIDERS), "custom")
-    return {"gen_ai.provider.name": provider} | ({"gen_ai.request.model": name} if isinstance(name, str) else {})
+    def _note_answer(self, span: Span, answer: AssistantMessage, finish_reason: str) -> None:
+        if self._content and span.is_recording():
+            span.set_attribute("gen_ai.output.messages", _content.output(answer, finish_reason))
 
 
 def _note_failures(span: Span, failures: Sequence[Exception], stragglers: Sequence[str]) -> None:

@@ -21,6 +21,7 @@ class Metrics:
             explicit_bucket_boundaries_advisory=_TOKENS,
         )
         self.model_calls = seconds("gen_ai.client.operation.duration", "One attempt at a model call")
+        self.first_chunks = seconds("gen_ai.client.operation.time_to_first_chunk", "The wait for a stream to begin")
         self.turns = seconds("looprig.turn.duration", "A turn, for as long as one runtime had it")
         self.hustles = seconds("looprig.hustle.duration", "A hustle's run, from its admission")
         self.tool_calls = seconds("looprig.tool.duration", "One run of a tool")

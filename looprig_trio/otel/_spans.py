@@ -21,12 +21,15 @@ class Operation:
     """An open span. Its `labels` are those of its attributes that a metric may have."""
 
     span: Span
-    labels: dict[str, str]
+    labels: dict[str, Any]
     duration: metrics.Histogram | None
     began: float = attrs.Factory(time.monotonic)
     token: Any = None
     left_at: float | None = None
     used: Usage = Usage()  # by the models of a hustle's run, but for the last
+    spent: Usage = Usage()  # what the span itself reports, and none inside it does
+    has_chat: bool = False  # whether a chat span has the tokens of a turn's next reply
+    was_filtered: bool = False  # whether its last reply was
 
     def enter(self) -> None:
         """Make the span the current one of this task, so that the user's spans are its children."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from ..event import DurableEvent, Wait
-from ..messages import ToolCall, ToolResult
+from ..messages import ToolCall, ToolResult, Usage
 from ._model import Model, ModelRequest, ModelResponse
 from ._report import ShutdownReport, StepReport
 from ._tool import Deferred, Tool
@@ -29,9 +29,13 @@ class TurnInfo:
     is_workflow: bool = False
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.define(kw_only=True, eq=False)
 class ModelAttempt:
-    """One request to a model: for the turn `turn_id`, or for the hustle's run `run_id`. `number` counts from 1."""
+    """One request to a model: for the turn `turn_id`, or for the hustle's run `run_id`. `number` counts from 1.
+
+    Once it has ended, in whatever way, `usage` is what it has cost, and `first_event` the seconds until the model
+    first emitted anything, if it did.
+    """
 
     session_id: str
     turn_id: str | None
@@ -39,6 +43,8 @@ class ModelAttempt:
     model: Model
     request: ModelRequest
     number: int
+    usage: Usage = Usage()
+    first_event: float | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False)

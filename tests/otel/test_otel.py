@@ -68,6 +68,13 @@ class Telemetry:
         [resource] = self._reader.get_metrics_data().resource_metrics
         return {metric.name: metric.data.data_points for scope in resource.scope_metrics for metric in scope.metrics}
 
+    def tokens(self):
+        """The input and output tokens that the spans add up to, which the metric has to agree with."""
+        kinds, points = ("input", "output"), self.points()["gen_ai.client.token.usage"]
+        sums = [sum(span.attributes.get(f"gen_ai.usage.{kind}_tokens", 0) for span in self.spans()) for kind in kinds]
+        assert sums == [sum(each.sum for each in points if each.attributes["gen_ai.token.type"] == k) for k in kinds]
+        return lr.Usage(*sums)
+
     def total(self, name):
         return sum(point.value for point in self.points()[name])
 
@@ -88,7 +95,7 @@ async def test_a_turn_follows_the_conventions(provider, telemetry):
             return a
 
     async with provider_server(Says(call("add", a=1)), Says("Done.")) as server:
-        model = server.model(provider)
+        model = server.model(provider, temperature=0, max_tokens=99, extra_body={"top_p": 0.5})
         async with running(lr.Loop("a", model=model, tools=[add]), **telemetry.options()) as session:
             with telemetry.span("request"):
                 await session.ask("go")
@@ -102,12 +109,18 @@ async def test_a_turn_follows_the_conventions(provider, telemetry):
         "gen_ai.provider.name": provider,
         "gen_ai.request.model": model.name,
         "gen_ai.conversation.id": "s",
+        "gen_ai.request.stream": True,
+        "gen_ai.request.temperature": 0.0,
+        "gen_ai.request.max_tokens": 99,
+        "gen_ai.request.top_p": 0.5,
+        "server.address": "127.0.0.1",
         "gen_ai.usage.input_tokens": 10,
         "gen_ai.usage.output_tokens": 5,
         "gen_ai.usage.cache_read.input_tokens": 4,
     }
     assert expected.items() <= chat.attributes.items()
-    assert agent.attributes["gen_ai.usage.input_tokens"] == 20
+    assert agent.attributes["looprig.usage.input_tokens"] == 20
+    assert 0 < chat.attributes["gen_ai.response.time_to_first_chunk"] < (chat.end_time - chat.start_time) / 1e9
     used = {name for span in telemetry.spans() for name in span.attributes if name.startswith("gen_ai.")}
     assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
     tokens = telemetry.points()["gen_ai.client.token.usage"]
@@ -164,8 +177,90 @@ async def test_a_run_has_the_tokens_of_all_its_models_and_a_limited_one_its_name
         await session.run_hustle("title", "It.")
     [run] = telemetry.spans("invoke_agent title")
     kinds = "input_tokens", "cache_creation.input_tokens", "reasoning.output_tokens"
-    assert [run.attributes[f"gen_ai.usage.{kind}"] for kind in kinds] == [13, 1, 2]
+    assert [run.attributes[f"looprig.usage.{kind}"] for kind in kinds] == [13, 1, 2]
     assert [span.name for span in telemetry.spans("chat")] == ["chat one", "chat"]
+
+
+class Spender:
+    """A model, or a foreign agent, that spends 10 and 1 tokens, and then gives or does the next of `ends`."""
+
+    def __init__(self, *ends):
+        self.ends, self.asked = list(ends), 0
+
+    async def respond(self, request, emit):
+        self.asked += 1
+        await emit(lr.Usage(10, 1))
+        end = self.ends.pop(0) if self.ends else "done"
+        if isinstance(end, Exception):
+            raise end
+        return await end() if callable(end) else lr.ModelResponse(end, usage=lr.Usage(10, 1))
+
+    prompt = respond
+
+
+async def test_a_trace_adds_up_to_what_was_spent(telemetry, autojump_clock):
+    class Wrapper:
+        async def respond(self, request, emit):
+            return await Fallback(first, second).respond(request, emit)
+
+    async def review(input, ctx):
+        await ctx.ask("outside", "coder", input)
+        return await ctx.step("title", ctx.run_hustle, "titler", input)
+
+    busy = ModelError("busy", retryable=True)
+    lead, titler = (
+        Spender(busy, call("start_agent", agent="review", task="x"), "done", trio.sleep_forever),
+        Spender(busy),
+    )
+    first, second, coder = Spender(ModelError("down", status=503)), Spender(), Spender("ok", busy, trio.sleep_forever)
+    rig = lr.Rig(
+        lr.Loop("lead", model=lead, delegates=["review"]),
+        lr.Workflow("review", review, delegates=["coder"]),
+        lr.ForeignLoop("coder", engine="agent"),
+        lr.Loop("wrapped", model=Wrapper()),
+        hustles=[lr.Hustle("titler", model=titler, instructions="")],
+        engines={"agent": coder},
+    )
+    async with lr.open_runtime(rig, store=lr.MemoryStore(), **telemetry.options()) as runtime:
+        session = await runtime.session("s")
+        with telemetry.span("request"):
+            assert (await session.ask("go")).usage == telemetry.tokens() == lr.Usage(60, 6)
+            await session.ask("go", loop="wrapped")
+            with pytest.raises(lr.errors.TurnFailedError):
+                await session.ask("go", loop="coder")
+            for loop in "lead", "coder":
+                await session.submit("go", loop=loop)
+                await trio.sleep(1)
+                await session.interrupt()
+        assert len({span.context.trace_id for span in telemetry.spans()}) == 1
+        await session.compact()
+        asked = sum(each.asked for each in (lead, titler, first, second, coder))
+        assert (
+            telemetry.tokens() == (await runtime.status("s")).usage == lr.Usage(10 * asked, asked) == lr.Usage(120, 12)
+        )
+
+
+async def test_a_compaction_is_counted_in_the_trace_of_its_turn(telemetry):
+    model = Spender("done " * 500, ModelError("too long", too_long=True))
+    async with running(lr.Loop("a", model=model, compact=1000), **telemetry.options()) as session:
+        with telemetry.span("request"):
+            spent = (await session.ask("go")).usage + (await session.ask("more")).usage
+        assert len({span.context.trace_id for span in telemetry.spans()}) == 1
+    assert telemetry.tokens() == spent == lr.Usage(40, 4)
+
+
+async def test_a_filtered_reply_is_not_said_to_be_too_long(telemetry):
+    class Whole:
+        async def respond(self, request, emit):
+            return lr.ModelResponse(lr.AssistantMessage("Well", truncated=True), finish_reason="content_filter")
+
+    async with running(lr.Loop("a", model=Whole()), **telemetry.options(content=True)) as session:
+        await session.ask("go")
+    [chat], [agent] = telemetry.spans("chat"), telemetry.spans("invoke_agent")
+    assert chat.attributes["gen_ai.response.finish_reasons"] == ("content_filter",)
+    assert "gen_ai.request.stream" not in chat.attributes
+    for span in chat, agent:
+        assert json.loads(span.attributes["gen_ai.output.messages"])[0]["finish_reason"] == "content_filter"
 
 
 async def test_retries_fallbacks_and_a_retried_turn(telemetry, autojump_clock):
