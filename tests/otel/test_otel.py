@@ -246,7 +246,8 @@ async def test_a_compaction_is_counted_in_the_trace_of_its_turn(telemetry):
         with telemetry.span("request"):
             spent = (await session.ask("go")).usage + (await session.ask("more")).usage
         assert len({span.context.trace_id for span in telemetry.spans()}) == 1
-    assert telemetry.tokens() == spent == lr.Usage(40, 4)
+    assert telemetry.tokens() == spent == lr.Usage(10 * model.asked, model.asked)
+    assert len(telemetry.spans("invoke_agent")) > 2
 
 
 async def test_a_filtered_reply_is_not_said_to_be_too_long(telemetry):
