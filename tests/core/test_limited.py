@@ -200,18 +200,31 @@ def test_one_limit_holds_across_threads_and_event_loops():
 
 @AROUND
 def test_on_asyncio_the_wait_is_on_no_deadline_and_is_interrupted(around):
-    model = Provider(seconds=0.1)
+    """The place is taken from a runtime with long deadlines, so that only waiting is done under the short one."""
+    model, taken, release = Provider(), asyncio.Event(), asyncio.Event()
+
+    class Holding(Wrapper):
+        async def respond(self, request, emit):
+            taken.set()
+            await release.wait()
+            return await super().respond(request, emit)
 
     async def main():
-        limited = around(Limited(model, at_once=1))
-        async with runtime_of(limited, host=lr.aio, silence_timeout=0.6, model_retries=0) as runtime:
-            tickets = [await runtime.ref(str(id)).submit("go") for id in range(10)]
-            await runtime.ref("8").interrupt()
-            for ticket in tickets[:8] + tickets[9:]:
-                await ticket.reply()
+        limited = around(Limited(Holding(model), at_once=1))
+        async with (
+            runtime_of(limited, host=lr.aio) as patient,
+            runtime_of(limited, host=lr.aio, silence_timeout=0.6, model_retries=0) as hasty,
+        ):
+            first = await patient.ref("first").submit("go")
+            await taken.wait()
+            _, last = [await hasty.ref(id).submit("go") for id in ("stopped", "last")]
+            await asyncio.sleep(0.8)
+            assert await hasty.ref("stopped").interrupt()
+            release.set()
+            assert [(await ticket.reply()).text for ticket in (first, last)] == ["ok", "ok"]
 
     asyncio.run(main())
-    assert (len(model.starts), model.most) == (9, 1)
+    assert [id for _, id in model.starts] == ["first", "last"]
 
 
 @pytest.mark.parametrize("on_asyncio", [False, True])

@@ -89,7 +89,10 @@ async def test_a_runtime_that_closes_cuts_only_its_own_calls(server, provider):
 
 
 async def test_closing_them_keeps_the_bound(server, monkeypatch):
+    allowed = []
+
     async def hang(pool):
+        allowed.append(trio.current_effective_deadline() - trio.current_time())  # which a slow machine only shortens
         await close(pool)
         await trio.sleep_forever()
 
@@ -98,8 +101,8 @@ async def test_closing_them_keeps_the_bound(server, monkeypatch):
     shutdown = lr.ShutdownTimeouts(session_resources=0.1)
     async with runtime_of(lambda _: server.model("openai"), shutdown=shutdown) as runtime:
         await ask_all(runtime, "a")
-        began = trio.current_time()
-    assert trio.current_time() - began < 0.9
+    assert allowed
+    assert max(allowed) <= 0.1
 
 
 async def test_a_new_adapter_knows_the_quirks_that_an_earlier_one_met(server):
