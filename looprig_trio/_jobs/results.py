@@ -33,8 +33,6 @@ def parts_of(value: object) -> list[Text | Image | Document]:
 
 
 def success(call_id: str, value: object, limits: Limits) -> ToolResult:
-    if type(value) is str and 4 * len(value) <= limits.tool_result_bytes:  # as most are
-        return ToolResult(call_id, value)
     return fit(ToolResult(call_id, parts_of(value)), limits)
 
 

@@ -41,12 +41,18 @@ class ModelResponse:
     """
 
     message: AssistantMessage = attrs.field(converter=_as_reply)
-    usage: Usage = attrs.field(default=Usage(), kw_only=True, validator=attrs.validators.instance_of(Usage))
-    model: str = attrs.field(default="", kw_only=True, validator=attrs.validators.instance_of(str))
-    context_tokens: int | None = attrs.field(
-        default=None, kw_only=True, validator=attrs.validators.optional(attrs.validators.instance_of(int))
-    )
-    finish_reason: str = attrs.field(default="", kw_only=True, validator=attrs.validators.instance_of(str))
+    usage: Usage = attrs.field(default=Usage(), kw_only=True)
+    model: str = attrs.field(default="", kw_only=True)
+    context_tokens: int | None = attrs.field(default=None, kw_only=True)
+    finish_reason: str = attrs.field(default="", kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        for name, kind in _KINDS:
+            if not isinstance(value := getattr(self, name), kind):
+                raise TypeError(f"a ModelResponse's {name!r} cannot be a {type(value).__name__}")
+
+
+_KINDS = ("usage", Usage), ("model", str), ("context_tokens", int | None), ("finish_reason", str)
 
 
 class Piece(str):
