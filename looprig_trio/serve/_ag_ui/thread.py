@@ -192,8 +192,8 @@ async def read_thread(runtime: Runtime, status: SessionStatus | None, own: Seque
 async def _read_back(
     runtime: Runtime, status: SessionStatus, loop_ids: Container[str], keys: Container[str]
 ) -> tuple[list[ev.LoopEvent], int]:
-    """The events of these loops and of deferred calls, the last first, and how many records lie before them."""
-    events, waits = list[ev.LoopEvent](), {wait.id for wait in status.waits}
+    """The events of these loops and of others' open calls, the last first, and how many records lie before them."""
+    events, completed = list[ev.LoopEvent](), set[str]()
     after, floor, messages, size = status.last_seq, max(status.last_seq - _MOST_EVENTS, 0), 0, 0
     while after > floor:
         count = min(after, _EVENTS_A_READ)
@@ -212,7 +212,9 @@ async def _read_back(
                 spare = 1 if isinstance(event, ev.InputAccepted) else 2
                 if messages >= spare * _MOST_MESSAGES or size >= spare * _MOST_BYTES:
                     return events, event.seq - 1
-            elif any(id in waits for id in _calls_in(event)):
+            elif isinstance(event, ev.ToolCallCompleted):
+                completed.add(event.call_id)
+            elif not completed.issuperset(_calls_in(event)):
                 events.append(event)
         after -= count
     return events, after
