@@ -27,11 +27,15 @@ def body(*messages, **fields):
     return json.dumps({"threadId": "s", "runId": "r", "messages": messages, **fields})
 
 
-async def run(http, *messages, **fields):
+async def run(http, *messages, on_snapshot=None, **fields):
+    events = []
     with trio.fail_after(60):
-        response = await http.post("/sessions/s/ag-ui", content=body(*messages, **fields))
-    assert response.status_code == 200, response.text
-    events = [json.loads(line[6:]) for line in response.text.split("\n\n") if line.startswith("data: ")]
+        async with http.stream("POST", "/sessions/s/ag-ui", content=body(*messages, **fields)) as response:
+            assert response.status_code == 200, await response.aread()
+            async for line in response.aiter_lines():
+                events += [json.loads(line[6:])] if line.startswith("data: ") else []
+                if on_snapshot and "MESSAGES_SNAPSHOT" in line:
+                    on_snapshot()
     for event in events:
         EVENT.validate_python(event)
     assert events[0]["type"] == "RUN_STARTED"

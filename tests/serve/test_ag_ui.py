@@ -96,12 +96,7 @@ async def test_a_reload_follows_the_turn_that_the_page_left():
         left = Page(http)
         await left.say("count", abort_at="TEXT_MESSAGE_CONTENT")
         assert left.shown == ["user: count", "assistant: One, "]
-        events = []
-        async with http.stream("POST", "/sessions/s/ag-ui", content=body()) as response:
-            async for line in response.aiter_lines():
-                events += [json.loads(line[6:])] if line.startswith("data: ") else []
-                if "MESSAGES_SNAPSHOT" in line:
-                    go_on.set()
+        events = await run(http, on_snapshot=go_on.set)
         await left.run()
     assert (snapshot(events), deltas(events), ending(events)) == ([user("count")], ["One, two."], "success")
     assert left.shown == ["user: count", "assistant: One, two."]
@@ -410,3 +405,33 @@ async def test_a_message_that_the_provider_refuses_does_not_fail_every_later_tur
     async with serving(rig_of(respond)) as http:
         page = Page(http)
         assert [await page.say("poison", "and this"), await page.say("hello")] == ["model_error", "success"]
+
+
+async def test_the_answer_of_a_tool_that_ends_the_turn_is_shown_once():
+    @lr.tool(ends_turn=True)
+    async def report() -> str:
+        """Write the report."""
+        return "All is well."
+
+    async with serving(rig_of(lambda request: lr.ToolCall("report"), tools=[report])) as http:
+        page = Page(http)
+        assert [await page.say("go"), deltas(page.events), await page.run()] == ["success", ["All is well."], "success"]
+        assert page.shown == ["user: go", "assistant: report{}", "tool: All is well.", "assistant: All is well."]
+        await page.check_reload()
+
+
+async def test_a_message_in_place_of_an_answer_stops_a_foreign_agent():
+    decisions = []
+
+    class Engine:
+        async def prompt(self, turn, emit):
+            await turn.sending("ref")
+            while turn.message.text == "edit":
+                decisions.append(await turn.ask_permission(lr.ToolCall("write")))
+            return lr.ModelResponse("Stopped.")
+
+    async with serving(lr.Rig(lr.ForeignLoop("main", engine="e"), engines={"e": Engine()})) as http:
+        page = Page(http)
+        assert (await page.say("edit"), page.shown[-1]) == ("interrupt", "assistant: write{}")
+        assert await page.say("stop", answer=CANCEL) == "success"
+        assert (page.shown, decisions) == (["user: edit", "user: stop", "assistant: Stopped."], [])

@@ -1,6 +1,7 @@
 """A page's state and its own tools."""
 
 import pytest
+import trio
 
 import looprig_trio as lr
 from looprig_trio.serve import PageTools, bearer_token, create_app
@@ -204,3 +205,19 @@ async def test_the_command_serves_state_and_tools_on_asyncio(tmp_path):
             await page.run()
     assert (page.shown[2], page.shown[-1]) == ("tool: was Oslo", "assistant: got red (ok)")
     assert shared(page) == {"city": "Bergen", "a/b~": [1]}
+
+
+async def test_a_reload_learns_of_a_childs_call_that_is_deferred_after_it_began():
+    go_on = trio.Event()
+
+    class Slow:
+        async def around_tool(self, tool_call, run, ctx):
+            if tool_call.name == "pick":
+                await go_on.wait()
+            return await run()
+
+    async with serving(rig_of(hooks=[Slow()])) as http:
+        await http.runtime.ref("s").set_values(**{"ag-ui:tools": {"pick": {"description": "", "schema": {}}}})
+        await http.submit("delegate")
+        await http.status_when(lambda status: status["waiting_for"] == "tool 'pick'")
+        assert len(pending(await run(http, on_snapshot=go_on.set))) == 1

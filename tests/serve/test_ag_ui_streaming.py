@@ -5,6 +5,7 @@ import trio
 
 import looprig_trio as lr
 from looprig_trio.protocols import CallPiece, ReasoningPiece
+from provider_server import PROTOCOLS, Says, provider_server
 from serve.helpers import serving
 from serve.pages import Page, deltas, run, user
 
@@ -113,3 +114,33 @@ async def test_a_hook_holds_every_kind_of_piece_back():
     async with serving(rig_of(Scripted(WRONG), hooks=[Reader()])) as http:
         events = await run(http, user("go"))
     assert ("WRONG" in repr(events), deltas(events, KINDS[0])) == (False, ["Two sums."])
+
+
+async def test_what_an_earlier_owner_streamed_is_taken_back():
+    streamed = trio.Event()
+
+    async def hang():
+        streamed.set()
+        await trio.sleep_forever()
+
+    async def hand_over():
+        await streamed.wait()
+        await http.runtime.ref("s").shutdown()
+
+    async with serving(rig_of(Scripted([*WRONG, hang], PIECES)), recover_every=0.05) as http:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(hand_over)
+            page = Page(http)
+            assert await page.say("go") == "success"
+        assert (deltas(page.events)[0], page.shown) == ("WRONG", [*SHOWN, "assistant: Done."])
+        await page.check_reload()
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_a_providers_reasoning_and_arguments_stream_and_need_no_correction(protocol):
+    replies = Says(lr.Reasoning("I should add."), "Adding.", REPLY[2], REPLY[3]), Says("Done.")
+    async with provider_server(*replies) as server:
+        page = await page_after(server.model(protocol))
+    thought, _, arguments = (deltas(page.events, kind) for kind in KINDS)
+    assert ("".join(thought), len(thought) > 1, len(arguments) > 2) == ("I should add.", True, True)
+    assert "MESSAGES_SNAPSHOT" not in [event["type"] for event in page.events]
