@@ -9,6 +9,7 @@ import signal
 import sys
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -18,6 +19,7 @@ import trio.testing
 import looprig_trio as lr
 from looprig_trio import errors, event
 from looprig_trio.protocols import Tool
+from looprig_trio.serve import PageTools
 from looprig_trio.testing import FunctionModel
 from support import Script, call, journal, results, running
 
@@ -174,6 +176,7 @@ async def test_a_memory_store_and_the_plain_models_are_checkpoints_too():
         partial(store.list_sessions, after="", limit=1),
         partial(lr.models.Fallback(model).respond, request, None),
         partial(lr.models.Limited(model).respond, request, None),
+        partial(PageTools("pick").tools, SimpleNamespace(values={})),
     ]
     for method in *others, *[partial(getattr(store, name), *arguments) for name, arguments in calls.items()]:
         with trio.testing.assert_checkpoints():
@@ -199,6 +202,7 @@ def test_the_walk_leaves_out_no_public_class():
         "FunctionModel",
         "Fallback",
         "Limited",
+        "PageTools",
     }
     do_io = {"OpenAIModel", "OpenAIResponsesModel", "AnthropicModel", "McpServer", "AcpEngine"}
     others = {"Model", "Source", "FaultyStore", "Misbehaviour"}

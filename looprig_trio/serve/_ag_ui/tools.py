@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Sequence
 from typing import Any
 
+import trio
 from ag_ui import core as ag
 
 from ... import Deferred, ToolContext
@@ -38,6 +39,7 @@ class PageTools:
         async def defer(arguments: dict[str, Any], ctx: ToolContext) -> Deferred:
             return self._deferred
 
+        await trio.lowlevel.checkpoint()
         offered = ctx.values.get(OFFERED, {})
         return [
             Tool(name=name, description=each["description"], schema=each["schema"], run=defer, idempotent=True)
