@@ -44,6 +44,7 @@ class Submit:
     from_turn: str | None = None
     trace: str | None = None
     screened: bool = False
+    until_next: bool = False
 
 
 @attrs.frozen

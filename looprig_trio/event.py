@@ -378,8 +378,9 @@ class Forked(LoopEvent):
 class InputAccepted(LoopEvent):
     """The loop took an input, and owes an answer to `message`.
 
-    One with a `due` time, which is a Unix time, joins the queue only then. `reports_on` names a background delegation
-    whose result it is, and `from_turn` the turn whose tool submitted it. `trace` is the submitter's trace context.
+    One with a `due` time, which is a Unix time, joins the queue only then, or with `until_next` just ahead of a user's
+    next input. `reports_on` names a background delegation whose result it is, and `from_turn` the turn whose tool
+    submitted it. `trace` is the submitter's trace context.
     """
 
     input_id: str
@@ -391,6 +392,7 @@ class InputAccepted(LoopEvent):
     due: float | None = None
     from_turn: str | None = None
     trace: str | None = None
+    until_next: bool = False
 
     @property
     def context(self) -> Any:

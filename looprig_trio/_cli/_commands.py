@@ -108,6 +108,7 @@ def interrupt(id: str, store: str, loop: str | None, timeout: float) -> None:
 @click.option("--key", help="The same key never gives a second turn.")
 @click.option("--loop", metavar="NAME", help="The loop that gets it, in place of the first.")
 @click.option("--delay", type=float, default=0, metavar="SECONDS", help="Queue the input only after this long.")
+@click.option("--until-next", is_flag=True, help="With --delay: queue it sooner, just ahead of the next input.")
 @screening_options
 @timeout_option
 def send(id: str, text: str, store: str, timeout: float, screening: Screening, **options: Any) -> None:

@@ -60,7 +60,17 @@ class Checks:
             raise SessionError(failure, "no id could be made", error) from error
         return text
 
-    def submit(self, input: Any, key: str | None, context: Any, steer: bool, loop: str | None, delay: float) -> Submit:
+    def submit(
+        self,
+        input: Any,
+        key: str | None,
+        context: Any,
+        steer: bool,
+        loop: str | None,
+        delay: float,
+        *,
+        until_next: bool = False,
+    ) -> Submit:
         self._check_parts(input)
         try:
             message = UserMessage(input) if type(input) is str else message_for(self.rig, loop, input)
@@ -71,6 +81,8 @@ class Checks:
             raise InvalidArgumentError(f"key must be text; got {key!r}")
         if not (type(delay) in (int, float) and 0 <= delay < _LONGEST_DELAY):
             raise InvalidArgumentError(f"delay must be a number of seconds, 0 or more; got {delay!r}")
+        if until_next and not delay:
+            raise InvalidArgumentError("until_next needs a delay: the longest that the input waits for the next")
         return Submit(
             loop="" if loop is None else str(loop) or " ",
             input_id=self.new_id(),
@@ -79,6 +91,7 @@ class Checks:
             context_json=context_json,
             steer=bool(steer),
             due=self.world.now() + delay if delay else None,
+            until_next=bool(until_next),
             trace=None if self.instrument is None else self.instrument.trace_context(),
         )
 

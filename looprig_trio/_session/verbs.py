@@ -88,6 +88,7 @@ class Verbs(ABC):
         steer: bool = False,
         loop: str | None = None,
         delay: float = 0,
+        until_next: bool = False,
         unscreened: bool = False,
     ) -> Ticket:
         """Give a loop some input, and return once that is stored.
@@ -97,13 +98,15 @@ class Verbs(ABC):
 
         The same `key` gives the same ticket, for good. `context` is JSON for tools. `steer` folds the input
         into the running turn at its next step. `loop` names the loop; the default is the first. With
-        `delay`, the input joins the queue after that many seconds, in whichever runtime then has the session.
+        `delay`, the input joins the queue after that many seconds, in whichever runtime then has the session. With
+        `until_next` too, it does so sooner if an input with no delay comes: just ahead of that, in the same commit.
 
         Raises `TurnRejectedError` if it is refused, and `InvalidArgumentError` or a subclass if it is too large, is
         none of those, or has the key of another input; `GuardError` if a hook refuses it.
         A cancelled call may have stored it.
         """
-        return Ticket(self, *await self._send(self._checks.submit(input, key, context, steer, loop, delay), unscreened))
+        command = self._checks.submit(input, key, context, steer, loop, delay, until_next=until_next)
+        return Ticket(self, *await self._send(command, unscreened))
 
     async def ask(
         self,

@@ -41,8 +41,17 @@ def submit(state: State, loop: LoopState, command: Submit, sent: Sent | None, fa
         due=command.due,
         from_turn=command.from_turn,
         trace=command.trace,
+        until_next=command.until_next,
     )
-    return [accepted], (id, state.seq + 1)
+    is_next = loop.id in state.alarms and command.due is None and not command.from_turn
+    ahead = _waiting_for_the_next(state, loop) if is_next else []
+    return [*ahead, accepted], (id, state.seq + len(ahead) + 1)
+
+
+def _waiting_for_the_next(state: State, loop: LoopState) -> list[ev.InputDue]:
+    delayed = (id for id in state.alarms[loop.id] if state.waits[id].kind is WaitKind.DELAYED_INPUT)
+    waiting = {each.seq: id for id in delayed if (each := state.inputs[id].accepted).until_next}
+    return [ev.InputDue(**loop.tags(), input_id=waiting[seq]) for seq in sorted(waiting)]
 
 
 def key_conflict(earlier: ev.InputAccepted, loop_id: str, command: Submit) -> KeyConflictError | None:

@@ -95,7 +95,7 @@ async def read_token(service: Service, request: Request) -> Response:
 async def submit(service: Service, request: Request) -> Response:
     id, key = request.path_params["id"], request.headers.get("idempotency-key")
     check_new_id(id)
-    optional = {"context": object, "steer": bool, "loop": str, "delay": int | float}
+    optional = {"context": object, "steer": bool, "loop": str, "delay": int | float, "until_next": bool}
     options = await read_body(request, service.max_body, {"input": str | list | dict}, optional)
     input = input_of(options.pop("input"), service.limits.input_parts)
     check_storable("context", options.get("context"))

@@ -203,3 +203,19 @@ async def test_teardown_does_not_wait_for_a_hook_that_is_looking_at_a_result(aut
         await trio.sleep(1)
         await session.shutdown()
         assert trio.current_time() == 2
+
+
+async def test_inputs_that_wait_for_the_next_reach_the_model_with_it_and_others_keep_their_time(autojump_clock):
+    model, store = Script(), lr.MemoryStore()
+    async with running(lr.Loop("a", model=model), store) as session, lr.connect(store) as client:
+        await session.submit("later", delay=100)
+        first = await session.submit("one", delay=50, until_next=True, steer=True)
+        await client.ref("s").submit("two", delay=20, until_next=True, steer=True)
+        last = await client.ref("s").submit("three", steer=True)
+        assert (await last.reply()).text == (await first.reply()).text
+        assert [[each.text for each in request.messages] for request in model.requests] == [["one", "two", "three"]]
+        began = trio.current_time()
+        await (await session.submit("alone", delay=5, until_next=True)).reply()
+        assert trio.current_time() - began == pytest.approx(5, abs=0.1)
+        with pytest.raises(errors.InvalidArgumentError, match="needs a delay"):
+            await session.submit("x", until_next=True)

@@ -210,6 +210,14 @@ async def test_messages_that_come_together_are_each_taken_once_and_in_order(rig)
         assert await stored(http) == texts
 
 
+async def test_the_model_reads_messages_that_come_together_before_it_acts():
+    async with serving(rig_of(lambda request: " ".join(each.text for each in request.messages))) as http:
+        page = Page(http)
+        assert await page.say("Ship it.", "No, wait.") == "success"
+        assert page.shown == ["user: Ship it.", "user: No, wait.", "assistant: Ship it. No, wait."]
+        await page.check_reload()
+
+
 async def test_a_message_that_is_refused_holds_up_no_other_and_is_reported():
     async with serving(desk.rig) as http:
         page = Page(http)

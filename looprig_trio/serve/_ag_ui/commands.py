@@ -17,6 +17,8 @@ from .thread import KEY, Input, Thread
 from .tools import OFFERED, offer_of
 
 QUOTE = "[I wrote this earlier in our chat. The answers to it were not stored, so you cannot see them.]\n"
+# So that the model does not act on one message while the next, which may correct it, is on its way.
+_MORE: dict[str, Any] = {"delay": 5, "until_next": True}
 _NO_RESULT = "The page gave no result: the user sent a new message instead."
 
 
@@ -156,7 +158,9 @@ class Commands:
         for message in new:
             try:
                 input = UserMessage([*quote, *content_of(message, self._most_parts).content])
-                ticket = await self._ref.submit(input, key=KEY + message.id, steer=True)
+                ticket = await self._ref.submit(
+                    input, key=KEY + message.id, steer=True, **({} if message is new[-1] else _MORE)
+                )
             except (errors.GuardError, errors.InvalidArgumentError) as error:
                 self._note(error)
                 self.pending.pop(message.id, None)

@@ -139,7 +139,7 @@ class Thread:
         input = self.inputs[id] = Input(event, user_message(message_id, event.message) if is_a_users else None)
         if is_a_users:
             self.by_message[message_id] = input
-        if event.due is None:
+        if event.due is None or event.until_next:
             self.queued[id] = input
 
     def _enter(self, input_id: str, turn_id: str) -> None:
