@@ -24,14 +24,8 @@ from .journals import Journals
 
 # Raise it when the fold changes what a field means. A change to the fields themselves is noticed by `_layout`.
 _FOLD_VERSION = 2
-_PLAIN = (
-    "archived",
-    "started_as",
-    "keys",
-    "answers",
-    "completions",
-    "commands",
-)  # they are large, and JSON as they stand
+# These are large, and JSON as they stand.
+_PLAIN = "archived", "started_as", "keys", "answers", "completions", "commands"
 BYTES_PER_TURN = 2**16  # of a snapshot, after which other tasks get to run
 _IN_LINES = {kind.__name__: kind for kind in (Input, *get_args(Message))}
 

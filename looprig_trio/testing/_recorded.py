@@ -101,6 +101,8 @@ class _Recording:
                 return [_Entry(event.message, event.seq)]
             case ev.ModelReplied() if event.message.content:
                 return [_Entry(event.message, event.seq, _response_of(event))]
+            case ev.TurnDone(from_tool=True) if event.text:  # it may be clipped, and its result has been compared
+                return [_Entry(AssistantMessage(event.text), event.seq, exact=False)]
             case ev.DelegationRequested():
                 self._delegations.add(event.call_id)
             case ev.ToolCallCompleted():

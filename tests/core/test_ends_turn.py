@@ -8,7 +8,7 @@ import trio
 import looprig_trio as lr
 from looprig_trio import errors
 from looprig_trio import event as ev
-from looprig_trio.testing import FunctionModel, check_rig
+from looprig_trio.testing import FunctionModel, check_rig, recorded_model
 from support import Script, call, journal, running
 
 
@@ -153,3 +153,14 @@ def test_it_holds_under_every_fault_with_a_long_result():
     limits, answers = lr.Limits(tool_result_bytes=200), set()
     assert check_rig(make, "go").exhausted
     assert answers == {"x" * 500, "it failed"}
+
+
+@pytest.mark.parametrize("text", ["hello", "long " * 100, ""])
+async def test_a_recording_of_it_plays_again(text):
+    async def talk(model, store):
+        rig = lr.Rig(lr.Loop("a", model=model, tools=[say]), limits=lr.Limits(tool_result_bytes=200))
+        async with lr.open_runtime(rig, store=store) as runtime:
+            return [(await runtime.ref("s").ask(input)).text for input in ("go", "and now?")]
+
+    assert await talk(Script(call("say", text=text), "again"), store := lr.MemoryStore()) == [text, "again"]
+    assert await talk(await recorded_model(store, "s"), lr.MemoryStore()) == [text, "again"]
