@@ -502,10 +502,15 @@ class Compacted(LoopEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class LongResultKept(LoopEvent):
-    """The whole `text` of a result that is too long to show. The loop's model can read it in pages, by `result_id`."""
+    """A result that is too long to show, or the piece of it that starts `offset` characters in.
+
+    The loop's model can read it in pages, by `result_id`. `source` tells it which call or child that was.
+    """
 
     result_id: str
+    source: str
     text: str
+    offset: int = 0
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -590,12 +595,16 @@ class PromptSent(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ToolCallStarted(TurnEvent):
-    """A call is about to run. From here on it may have had its effect. `durable` and `ends_turn` are its tool's."""
+    """A call is about to run. From here on it may have had its effect. `durable` and `ends_turn` are its tool's.
+
+    If the rig has an `around_tool` hook and the arguments had to be coerced, `coerced_json` is what that hook sees.
+    """
 
     call_id: str
     tool: str
     durable: bool = False
     ends_turn: bool = False
+    coerced_json: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -606,6 +615,7 @@ class ToolCallRestarted(TurnEvent):
     tool: str
     durable: bool = False
     ends_turn: bool = False
+    coerced_json: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

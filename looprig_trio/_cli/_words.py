@@ -165,7 +165,7 @@ def gist(event: ev.DurableEvent) -> str:
                 (event.decision or "closed") + (f" by {event.by}" if event.by else "") + (f": {said}" if said else "")
             )
         case ev.LongResultKept():
-            return f"{event.result_id}, {count(len(event.text), 'character')}: {event.text}"
+            return f"{event.result_id}, {count(len(event.text), 'character')} from {event.offset:,}: {event.text}"
         case ev.TurnDone() if event.usage.total_tokens:
             return f"tokens: {tokens(event.usage)}"
         case ev.TurnFailed():

@@ -26,15 +26,6 @@ def all_values(tool: Tool, arguments: dict[str, Any], ctx: ToolContext | None = 
     return values | {name: member["default"] for name, member in left_out.items() if "default" in member}
 
 
-def as_coerced(tool: Tool, call: ToolCall) -> ToolCall:
-    """The call as a hook sees it. A guard that looks at a list must not miss one that was written as text."""
-    read = tool.normalize.coerced if isinstance(tool.normalize, SettledValues) else tool.normalize
-    with suppress(Exception):  # the tool refuses it likewise when it runs
-        if read is not None and (text := write_json(read(call.arguments))) != write_json(call.arguments):
-            return attrs.evolve(call, arguments=text)
-    return call
-
-
 class Approved(NamedTuple):
     """The `values` that a gate showed. They are not `whole` after an edit, or if format version 1 or 2 stored them."""
 

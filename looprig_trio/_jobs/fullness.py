@@ -43,7 +43,8 @@ def tokens_in(request: ModelRequest, loop: LoopState) -> int:
 def needs_compaction(request: ModelRequest, loop: LoopState, size: int) -> bool:
     """Whether the context is four fifths full, and half of the room that compaction could make is used up.
 
-    That room is what the last try left, whether it failed or not, and at most what instructions and tools leave.
+    The second condition keeps a compaction that frees little, or fails, from running at every step. The room is
+    measured from the context's size after the last try, or before any from the size of the instructions and tools.
     """
     if (tokens := tokens_in(request, loop)) < size * FULL:
         return False

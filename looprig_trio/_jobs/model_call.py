@@ -238,7 +238,7 @@ class ModelCall(Caller):
             self.tally.begin_again()
             self.attempt += 1
         else:
-            raise TypeError(f"emit takes a str or a Usage, not {type(delta).__name__}")
+            raise TypeError(f"emit takes a str, a piece or a Usage, not {type(delta).__name__}")
         if self._unyielded >= _DELTAS_PER_YIELD:  # a pass of the scheduler costs as much as ten deltas
             self._unyielded = 0
             await trio.lowlevel.checkpoint()

@@ -1,9 +1,13 @@
 """From what a tool returned or raised to its result."""
 
+from contextlib import suppress
+
 from .._base.logs import log
 from .._base.text import clip
 from .._rig.data import text_of, to_json
+from .._rig.definitions import AnyLoop, Loop, shape_of
 from .._rig.limits import Limits
+from .._rig.stored import json_of, value_of
 from .._state import results as no_result
 from .._state.sizes import fit, kept_bytes
 from ..errors import OutcomeUnknownError, RequestValidationError, ToolError, TurnRejectedError
@@ -30,6 +34,19 @@ def parts_of(value: object) -> list[Text | Image | Document]:
         # The effect has happened, so this must not read as a failure that is worth another call.
         log.exception("a tool's result cannot be turned into JSON")
         return [Text(f"The call succeeded, but its result, a {type(value).__name__}, cannot be shown.")]
+
+
+def as_answer(value: object, loop: AnyLoop | None) -> object:
+    """What a tool that ends the turn has returned: as JSON if it is of the loop's `output` type, and else as it is.
+
+    What a model is shown of a value would not do, since it has no quotes around text, and leaves out some fields.
+    """
+    if (shape := shape_of(loop) if isinstance(loop, Loop) else None) is None:
+        return "" if value is None else value
+    with suppress(Exception):  # the answer's own check says what is wrong
+        if value_of(text := json_of(value), shape) == value:
+            return text
+    return value
 
 
 def success(call_id: str, value: object, limits: Limits) -> ToolResult:

@@ -4,17 +4,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+import attrs
 import trio
 
 from .._base.kinds import ToolStatus
 from .._base.text import clip
+from .._rig.coercion import coerced_json
 from .._rig.definitions import hooks_for
 from .._state import results as no_result
 from ..errors import GuardError, ToolError
 from ..messages import ToolCall, ToolResult
 from ..protocols import Deferred, Tool, ToolAttempt
 from . import hooks, results
-from .approved import as_coerced
 from .context import CallScope
 from .jobs import current_job, sole_error
 
@@ -49,8 +50,9 @@ async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | 
             raise _Deferring
         return outcome
 
+    seen = attrs.evolve(call, arguments=coerced_json(tool, call) or call.arguments_json)
     try:
-        result = await through_hooks(around, as_coerced(tool, call), run, ctx)
+        result = await through_hooks(around, seen, run, ctx)
     except BaseException as error:
         if not isinstance(sole_error(error), _Deferring):
             raise
@@ -136,4 +138,7 @@ async def _run(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Defer
         if isinstance(value, Deferred):
             raise ToolError("a hustle cannot wait for a deferred result")
         return ToolResult(call.id, results.parts_of(value))
-    return value if isinstance(value, Deferred) else results.success(call.id, value, site.env.limits)
+    if isinstance(value, Deferred):
+        return value
+    value = results.as_answer(value, site.definition) if tool.ends_turn else value
+    return results.success(call.id, value, site.env.limits)

@@ -52,7 +52,7 @@ class _Reading:
 
     def _now(self, loop: LoopState) -> ForkPoint:
         values, tokens = tuple(self.state.values.items()), self.state.inherited_tokens + self.state.usage.total_tokens
-        kept = tuple(loop.long_results.values())
+        kept = tuple(position for each in loop.long_results.values() for position, _, _ in each.pieces)
         point = ForkPoint(
             loop.length, loop.compacted, loop.summary, loop.name, tokens, values=values, long_results=kept
         )
@@ -83,7 +83,7 @@ def _input_entering(event: ev.DurableEvent, loop_id: str) -> str | None:
 
 
 def id_of(state: State, rig: Rig | None, name: str) -> str:
-    """The id of the loop whose history is asked for. One that the rig defines has its name, until it is addressed."""
+    """The id of the loop whose history is asked for. For one of the rig's that has had no input, that is its name."""
     return only_one(loops_called(state, rig, name), name) or name
 
 
@@ -140,7 +140,7 @@ async def read_for_fork(
     withdrawn = tuple(position for position in reading.withdrawn() if point.upto <= position < point.length)
     answering = point.answering if find_loop(rig, point.answering) else ""
     records = [(await journals.page(source, position - 1, position))[0] for position in point.long_results]
-    point = attrs.evolve(point, kept=tuple(each for each in records if isinstance(each, ev.LongResultKept)))
+    point = attrs.evolve(point, kept=[each for each in records if isinstance(each, ev.LongResultKept)])
     if reading.mark is None:  # a running turn is left out, but not a tenant that was set meanwhile
         point = attrs.evolve(point, values=tuple(reading.state.values.items()))
     return tuple(messages), attrs.evolve(point, source=source, before=before, answering=answering, withdrawn=withdrawn)

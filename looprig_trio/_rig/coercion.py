@@ -3,12 +3,15 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from operator import is_
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from .._base.text import parse_json, unquoted_json
+from .._base.text import parse_json, unquoted_json, write_json
+from ..messages import ToolCall
+from ..protocols import Tool
 
 STRICT = "x-strict"  # marks a part of a schema whose author has turned coercion off
 
@@ -40,6 +43,21 @@ def fit(value: Any, schema: Mapping[str, Any], *, coerce: bool) -> Fitted:
     return _Fitter(schema).fit(value, schema, coerce)
 
 
+def coerced(schema: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments with the JSON types that its schema asks for. What cannot be made to fit stays as written."""
+    with suppress(TypeError, AttributeError, LookupError, RecursionError):  # a server's schema can be any JSON
+        return dict(fit(arguments, schema, coerce=True).value)
+    return arguments
+
+
+def coerced_json(tool: Tool, call: ToolCall) -> str | None:
+    """A call's arguments as a hook sees them, if they differ. A guard must not miss a list that was written as text."""
+    if tool.normalize is None:  # it takes them as they are
+        return None
+    text = write_json(coerced(tool.schema, call.arguments))
+    return None if text == write_json(call.arguments) else text
+
+
 class _Fitter:
     """Fits values to the parts of one schema. What needs no change stays the same object."""
 
@@ -58,7 +76,7 @@ class _Fitter:
             return self._fit_own(value, schema, coerce)
         key = id(value), id(schema), coerce
         if key not in self._joined:
-            self._joined[key] = value, schema, self._fit_joined(value, schema, coerce)  # two are kept for their ids
+            self._joined[key] = value, schema, self._fit_joined(value, schema, coerce)  # held, so no id is reused
         return self._joined[key][2]
 
     def _fit_joined(self, value: Any, schema: Mapping[str, Any], coerce: bool) -> Fitted:

@@ -21,7 +21,6 @@ from .stored import check_comes_back, hint_of, is_async, message_of, shape_for, 
 
 DELEGATION_TOOLS = frozenset({"start_agent", "message_agent", "list_agents", "stop_agent"})
 
-COMPACTION = "compaction"  # the name of the summariser of a loop that gives none
 _SMALLEST_SUMMARISER_INPUT = 256
 
 HOOK_METHODS = {
@@ -137,7 +136,7 @@ class Loop:
     either to this one. `output` is a type for a structured answer.
     `compact` is the model's context size in tokens: at four fifths of it, older messages are replaced by a summary.
     `summariser` writes that: a `Hustle`, the name of one of the rig's, or a model, which gets the built-in prompt.
-    By default it is the rig's hustle "compaction" if there is one, or else this loop's model.
+    By default it is this loop's model.
     """
 
     name: str
@@ -338,10 +337,9 @@ class Rig:
             for named in getattr(loop, "handoffs", ()):
                 takes_over = any(isinstance(other, Loop) and other.name == named for other in loops)
                 need(takes_over, "handoffs", f"{loop.name!r} names {named!r}, which is no Loop of this rig")
-            if isinstance(loop, Loop) and isinstance(given := loop.summariser, str | None):
-                found = find_hustle(hustles, COMPACTION if given is None else given)
-                problem = f"{loop.name!r} names {given!r}, which is not in Rig(hustles=...)"
-                need(found or given in (None, COMPACTION), "summariser", problem)
+            if isinstance(loop, Loop) and isinstance(given := loop.summariser, str):
+                found = find_hustle(hustles, given)
+                need(found, "summariser", f"{loop.name!r} names {given!r}, which is not in Rig(hustles=...)")
                 _check_summariser(found)
         check_name(name := names[0] if name is None else name)
         self.__attrs_init__(loops, hustles, limits, access, workspace, MappingProxyType(dict(engines)), hooks, name)

@@ -72,13 +72,9 @@ class Parameters:
         given = msgspec.structs.asdict(given)
         return {name: self._defaults[name] if value is msgspec.UNSET else value for name, value in given.items()}
 
-    def coerced(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A call's arguments with the JSON types that their schema asks for. No validator runs."""
-        return dict(fit(arguments, self.schema, coerce=self._coerce).value)
-
     def normalize(self, arguments: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
         """The `values` that `check` gave for `arguments`, as JSON, with the defaults of those that were left out."""
-        written = self.coerced(arguments)
+        written = fit(arguments, self.schema, coerce=self._coerce).value
         normal = {}
         for name, value in values.items():
             key = key_of(name, field := self._fields.get(name), arguments)

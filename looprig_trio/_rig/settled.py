@@ -13,7 +13,7 @@ class SettledValues:
     """Keeps the values first read for each prepared call, for as long as the runtime keeps that call's context."""
 
     def __init__(self, parameters: Parameters) -> None:
-        self._parameters, self.coerced = parameters, parameters.coerced
+        self._parameters = parameters
         self._first: WeakKeyDictionary[ToolContext, tuple[str, dict[str, Any]]] = WeakKeyDictionary()
 
     def to_prepare(self, arguments: dict[str, Any], ctx: ToolContext) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import attrs
 
-from .definitions import COMPACTION, Hustle, Loop, Rig, find_hustle
+from .definitions import Hustle, Loop, Rig, find_hustle
 
 _BUILT_IN = Hustle(
-    COMPACTION,
+    "compaction",
     model="loop",
     timeout=300,
     max_input=2**31,
@@ -19,7 +19,7 @@ _BUILT_IN = Hustle(
 
 
 def summariser_of(rig: Rig, loop: Loop) -> Hustle:
-    given = COMPACTION if loop.summariser is None else loop.summariser
-    if isinstance(given, str):
-        return find_hustle(rig.hustles, given) or _BUILT_IN
+    given = find_hustle(rig.hustles, loop.summariser) if isinstance(loop.summariser, str) else loop.summariser
+    if given is None:
+        return _BUILT_IN
     return given if isinstance(given, Hustle) else attrs.evolve(_BUILT_IN, model=given)

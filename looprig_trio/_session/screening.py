@@ -15,16 +15,14 @@ from .._base.kinds import ToolStatus
 from .._base.text import parse_json
 from .._base.values import Values
 from .._jobs import hooks
-from .._jobs.approved import as_coerced
 from .._jobs.jobs import Jobs
 from .._jobs.site import closing_error
 from .._jobs.tool_call import refused, through_hooks
-from .._rig.definitions import Rig, find_loop, hooks_for
+from .._rig.definitions import Rig, hooks_for
 from .._state.sizes import fit
 from ..command import Answer, Claim, Complete, Schedule, Submit
 from ..errors import GuardError
 from ..messages import ToolCall, ToolResult, UserMessage
-from ..protocols import Tool
 
 C = TypeVar("C", bound=Submit | Schedule)
 
@@ -91,9 +89,6 @@ class Screener:
         if (facts := await self.claim(Claim(id, seconds + _DELIVERY_SECONDS, command.digest))) is None:
             return Complete(ToolResult(id, ()), command.digest, screened=True)  # a repeat, known by its digest alone
         call, deps = ToolCall(**facts["call"]), await self.get_deps()
-        for tool in getattr(find_loop(self.rig, facts["loop"]), "tools", ()):
-            if isinstance(tool, Tool) and tool.name == call.name:
-                call = as_coerced(tool, call)
         values = Values(await self.get_values())
         ctx = hooks.ResultContext(
             self.session_id, facts["loop"], facts["context_json"], values, deps, call_id=id, limits=limits

@@ -198,6 +198,8 @@ class Supervisor:
         for event in records.opened(state, env.rig, self.lease, incarnation, self._history, opening.fork):
             hub.publish(event)
         self._history = ()
+        if opening.fork:
+            opening.fork.kept.clear()  # `opening` lives as long as the session
         await hub.wait_stored()
         self.takes_stops.set()
         with nullcontext() if self._deps.ended.is_set() else session.inbox.held_up(0):

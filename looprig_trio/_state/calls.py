@@ -8,10 +8,12 @@ have had any. That is `unknown`, and runs again only if its tool is idempotent, 
 
 from collections.abc import Mapping
 from itertools import islice
+from typing import Any
 
 from .. import event as ev
 from .._base.kinds import Decision, ToolStatus
 from .._base.text import clip
+from .._rig.coercion import coerced_json
 from .._rig.limits import Limits
 from ..messages import ToolCall, ToolResult
 from ..protocols import Tool
@@ -71,9 +73,10 @@ def advance(
         else:
             starting.append(tool)
             kind = ev.ToolCallRestarted if call.started else ev.ToolCallStarted
-            events.append(
-                kind(**loop.turn_tags(), call_id=id, tool=name, durable=tool.durable, ends_turn=tool.ends_turn)
-            )
+            options: dict[str, Any] = {"durable": tool.durable, "ends_turn": tool.ends_turn}
+            if state.tool_hooks:  # a result may come to a runtime that has the hooks, and not the toolset
+                options["coerced_json"] = coerced_json(tool, call.request)
+            events.append(kind(**loop.turn_tags(), call_id=id, tool=name, **options))
     is_stuck = turn.line and may_go and not (events or to_screen) and turn.running.keys() <= turn.waiting.keys()
     return blocked(loop, turn) if is_stuck else events, to_screen
 

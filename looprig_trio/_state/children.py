@@ -45,8 +45,8 @@ def delegate(state: State, loop: LoopState, command: Delegate, limits: Limits) -
 def work_under(state: State, loop_id: str, sent_at: int) -> dict[str, tuple[str, ...]]:
     """What an interrupt of one loop stops, by loop, with each parent before its children.
 
-    It was sent when the journal ended at `sent_at`. At the top it is `inputs.interruptible`. A child loses all that it
-    had been given by then, with what that has led to. What it is given later is spared, though the root is the same.
+    The interrupt was sent when the journal ended at `sent_at`. A loop with no parent is stopped as by any interrupt. A
+    child loses the work that it had been given by then, and all that came of that work. Work given later is spared.
     """
     if loop_id not in state.loops:
         return {}
@@ -62,7 +62,7 @@ def work_under(state: State, loop_id: str, sent_at: int) -> dict[str, tuple[str,
 
 
 def _was_given(state: State, id: str, family: set[str], seq: int) -> bool:
-    """Whether a family had this input by a position of the journal, or had the one that led to it."""
+    """Whether this input, or an earlier one in the family that caused it, was given at or before the position `seq`."""
     while (input := state.inputs.get(id)) is not None and input.accepted.loop_id in family:
         accepted, turn = input.accepted, state.turns.get(input.turn_id or id)
         cause = state.delegations.get(accepted.reports_on or id)

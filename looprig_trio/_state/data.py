@@ -146,7 +146,7 @@ class Call:
     `shown` is the gate whose values it has to run with. `request` is `edited` if a person approved other arguments.
     `early` is a result that came while the tool ran, and `claimed` has the digests of those that are with the hooks.
     A durable call has a `function`. `writes` counts the session's values that it has set, by digest. One that
-    `ends_turn` offers its `turn_answer` once it has succeeded.
+    `ends_turn` offers its `turn_answer` once it has succeeded. `coerced_json` is `ToolCallStarted`'s.
     """
 
     request: ToolCall
@@ -165,6 +165,7 @@ class Call:
     writes: dict[str, int] | None = None
     ends_turn: bool = False
     turn_answer: str | None = None
+    coerced_json: str | None = None
 
     @property
     def wait_id(self) -> str | None:
@@ -218,6 +219,18 @@ class Turn:
 
 
 @attrs.define
+class LongResult:
+    """Where a long result is kept: each of its records' position, and the offsets at which that starts and ends."""
+
+    source: str
+    pieces: list[tuple[int, int, int]] = attrs.Factory(list)
+
+    @property
+    def length(self) -> int:
+        return self.pieces[-1][2]
+
+
+@attrs.define
 class LoopState:
     """One conversation. `name` is the definition that has it now.
 
@@ -228,7 +241,7 @@ class LoopState:
     the least that it has held since compaction was last tried.
 
     `reports` are the answers of background children that it has yet to take in: from the id that each will have as
-    an input, to its delegation. `long_results` has the position of each `LongResultKept`, by its id.
+    an input, to its delegation. `long_results` are those that its model can read, by id.
     """
 
     id: str
@@ -250,7 +263,7 @@ class LoopState:
     floor: int = 0
     session_ref: str | None = None
     has_run_a_workflow: bool = False
-    long_results: dict[str, int] = attrs.Factory(dict)
+    long_results: dict[str, LongResult] = attrs.Factory(dict)
 
     def tags(self) -> LoopTags:
         return {"loop": self.name, "loop_id": self.id, "parent_call": self.parent_call}

@@ -15,7 +15,20 @@ from ..messages import AssistantMessage, ToolCall, ToolResult, Usage, UserMessag
 from ..protocols._access import identity
 from . import archive, crashes, fold_steps, trouble
 from .changes import FOLDS, dequeue, end_wait, folds, open_wait, remember_command, stop_alarm, take_out, update_busy
-from .data import Call, Delegation, Ending, Function, Input, LoopState, Schedule, State, Turn, fingerprint, report_id
+from .data import (
+    Call,
+    Delegation,
+    Ending,
+    Function,
+    Input,
+    LongResult,
+    LoopState,
+    Schedule,
+    State,
+    Turn,
+    fingerprint,
+    report_id,
+)
 from .edits import edited
 from .long_results import shown_bytes
 from .schedules import wait_id
@@ -332,6 +345,7 @@ def _output_rejected(state: State, event: ev.OutputRejected) -> None:
     turn = state.turns[event.turn_id]
     turn.rejected_outputs, turn.answer = turn.rejected_outputs + 1, None
     state.loops[event.loop_id].transcript.append(event.message)
+    _hand_over(state.loops[event.loop_id], turn)
 
 
 @folds
@@ -344,7 +358,7 @@ def _prompt_sent(state: State, event: ev.PromptSent) -> None:
 def _call_started(state: State, event: ev.ToolCallStarted | ev.ToolCallRestarted) -> None:
     turn = state.turns[event.turn_id]
     call = take_out(turn, event.call_id)
-    call.started, call.ends_turn = True, event.ends_turn
+    call.started, call.ends_turn, call.coerced_json = True, event.ends_turn, event.coerced_json
     if event.durable and call.function is None:
         call.function = Function()
     turn.running[event.call_id] = event.tool
@@ -407,8 +421,14 @@ def _call_completed(state: State, event: ev.ToolCallCompleted) -> None:
         if turn.note is not None:
             loop.transcript.append(turn.note)
         turn.calls, turn.since, turn.note = {}, event.at, None
-        if turn.handoff is not None:  # only now, so that the step's other calls keep the tools they were made for
-            loop.name, loop.floor, turn.handoff = turn.handoff.to, 0, None
+        if turn.handoff is not None and turn.answer is None:
+            _hand_over(loop, turn)
+
+
+def _hand_over(loop: LoopState, turn: Turn) -> None:
+    """Carry out a step's handoff, once its other calls and any answer that they gave have no more need of the loop."""
+    if turn.handoff is not None:
+        loop.name, loop.floor, turn.handoff = turn.handoff.to, 0, None
 
 
 def _answer_among(calls: Iterable[Call]) -> str | None:
@@ -423,7 +443,10 @@ def _answer_among(calls: Iterable[Call]) -> str | None:
 
 @folds
 def _long_result_kept(state: State, event: ev.LongResultKept) -> None:
-    state.loops[event.loop_id].long_results[event.result_id] = event.seq
+    kept = state.loops[event.loop_id].long_results
+    if not event.offset:
+        kept[event.result_id] = LongResult(event.source)
+    kept[event.result_id].pieces.append((event.seq, event.offset, event.offset + len(event.text)))
 
 
 @folds
@@ -474,9 +497,11 @@ def _turn_ended(state: State, event: Ending) -> None:
     assert loop.turn_id == turn.id
     if turn.is_workflow:
         fold_steps.end_workflow(state, turn, loop, event)
-    elif turn.answer is not None and isinstance(event, ev.TurnDone):  # so that the conversation has what its user saw
-        loop.transcript += [AssistantMessage(clip(event.text, shown_bytes(state)))] if event.text else []
-        turn.answer = None
+    elif turn.answer is not None:
+        _hand_over(loop, turn)
+        if isinstance(event, ev.TurnDone):  # so that the conversation has what its user saw
+            loop.transcript += [AssistantMessage(clip(event.text, shown_bytes(state)))] if event.text else []
+            turn.answer = None
     assert not turn.calls
     if turn.held:
         trouble.release(state, turn, turn.id)

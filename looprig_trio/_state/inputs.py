@@ -43,7 +43,7 @@ def submit(state: State, loop: LoopState, command: Submit, sent: Sent | None, fa
         trace=command.trace,
         until_next=command.until_next,
     )
-    is_next = loop.id in state.alarms and command.due is None and not command.from_turn
+    is_next = loop.id in state.alarms and command.due is None and not (command.from_turn or id in state.delegations)
     ahead = _waiting_for_the_next(state, loop) if is_next else []
     return [*ahead, accepted], (id, state.seq + len(ahead) + 1)
 
@@ -108,11 +108,11 @@ def retry(state: State, loop: LoopState, input_id: str, sent: Sent | None) -> Ve
     return [ev.TurnRetried(**loop.tags(), turn_id=turn.id)], None
 
 
-def cancel(state: State, loop: LoopState, input_id: str, facts: Facts, limits: Limits) -> Verdict:
+def cancel(state: State, loop: LoopState, input_id: str, facts: Facts) -> Verdict:
     """Interrupt an input, or hide it from the model if its turn has failed in a way that may be its doing."""
     end = state.end_of(input_id)
     if not isinstance(end, ev.TurnFailed):
-        return turns.interrupt(state, loop, [input_id], facts, limits), None
+        return turns.interrupt(state, loop, [input_id], facts), None
     turn = state.turns[end.turn_id]
     may_recur = end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
     if not may_recur or (turn.dropped and len(turn.input_ids) == 1):

@@ -1,6 +1,6 @@
 """Results that are too long to show. The model sees their two ends, and can read the whole in pages.
 
-The whole is a record of its own, and a loop's state has only its position. So it takes no memory, and outlasts the
+The whole is in records of its own, and a loop's state has only their positions. So it takes no memory, and outlasts the
 compactions that reading it may cause.
 """
 
@@ -14,6 +14,8 @@ from .data import Events, LoopState, State
 READ_TOOL = "read_long_result"
 
 _DEFAULT_BYTES = Limits().tool_result_bytes
+_PIECE = 2**20  # characters in one record, so that a page costs the same however long the whole is
+_LONGEST_SOURCE = 100
 
 
 def shown_bytes(state: State) -> int:
@@ -21,8 +23,8 @@ def shown_bytes(state: State) -> int:
     return dict(state.size_limits).get("tool_result_bytes", _DEFAULT_BYTES)
 
 
-def shorten(state: State, loop: LoopState, text: str) -> tuple[Events, str]:
-    """The record that keeps a text for a loop, if it needs one, and what the model is shown of it."""
+def shorten(state: State, loop: LoopState, text: str, source: str) -> tuple[Events, str]:
+    """The records that keep a text for a loop, if it needs any, and what the model is shown of it."""
     if (size := size_of(text)) <= (limit := shown_bytes(state)):
         return [], text
     # A digest, so that it means the same in a fork, and a result that comes again is stored once.
@@ -32,16 +34,15 @@ def shorten(state: State, loop: LoopState, text: str) -> tuple[Events, str]:
         return f"\n[... truncated from {size:,} bytes: {READ_TOOL}(id='{id}', offset={offset}) ...]\n"
 
     half = max(limit - len(marker(limit)), 0) // 2
-    head = head_of(text, half)
-    kept = ev.LongResultKept(**loop.tags(), result_id=id, text=text)
-    return [] if id in loop.long_results else [kept], head + marker(len(head)) + tail_of(text, half)
+    head, source = head_of(text, half), " ".join(source[:_LONGEST_SOURCE].split())
+    kept: Events = [
+        ev.LongResultKept(**loop.tags(), result_id=id, source=source, offset=at, text=text[at : at + _PIECE])
+        for at in (() if id in loop.long_results else range(0, len(text), _PIECE))
+    ]
+    return kept, head + marker(len(head)) + tail_of(text, half)
 
 
-def page_of(text: str, offset: int, length: int, limit: int) -> str:
-    """Up to `length` characters from `offset` on, and a line that says how to go on, in `limit` bytes together."""
-
-    def footer(end: int) -> str:
-        return f"\n[next offset: {end} of {len(text)}]"
-
-    page = head_of(text[offset : offset + length], limit - len(footer(len(text))))
-    return page + (footer(offset + len(page)) if offset + len(page) < len(text) else "\n[end]")
+def listing(loop: LoopState, most: int) -> str:
+    """A loop's newest long results, one on each line, for a model that no longer sees their markers."""
+    newest = list(loop.long_results.items())[-most:]
+    return "\n".join(f"{id}: {each.length:,} characters from {each.source}" for id, each in newest)

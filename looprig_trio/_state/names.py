@@ -18,7 +18,7 @@ def loops_called(state: State, rig: Rig | None, name: str) -> list[str]:
     """
     if name in state.loops or name in state.started_as:
         return [name]
-    if rig is not None and name == rig.loops[0].name:  # it has been renamed
+    if rig is not None and name == rig.loops[0].name:  # it may be stored under an earlier name
         return [first_loop_id(rig, state)]
     ids = [id for id, first in state.started_as.items() if first == name]
     ids += [loop.id for loop in state.loops.values() if loop.name == name != state.started_as.get(loop.id)]

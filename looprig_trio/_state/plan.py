@@ -22,12 +22,12 @@ def plan(state: State, loop_id: str, facts: Facts, limits: Limits) -> tuple[Even
     loop = state.loops[loop_id]
     turn = None if loop.turn_id is None else state.turns[loop.turn_id]
     if loop.reports:
-        return turns.take_reports(state, loop), None
+        return turns.take_reports(state, loop, keep=not isinstance(facts.definition, ForeignLoop)), None
     # Cancellation flows down. As a rule over the state, that holds across a crash too.
     if loop.parent_id is not None and (orphans := list(filter(state.is_orphaned, state.unfinished(loop)))):
         *_, top = state.turn_and_above(state.delegations[orphans[0]].turn_id)
         by_a_user = isinstance(top.end, ev.TurnInterrupted)  # and not by a race that it lost, or a parent's failure
-        return turns.interrupt(state, loop, orphans, facts, limits, by_a_user=by_a_user), None
+        return turns.interrupt(state, loop, orphans, facts, by_a_user=by_a_user), None
     # No model reads a workflow's past, so it needs no summary, and one on a schedule would grow for ever.
     if turn is None and type(facts.definition) is Workflow and len(loop.transcript) >= _WORKFLOW_MESSAGES_KEPT:
         return [archive.compacted(state, loop, loop.length, loop.summary)], None

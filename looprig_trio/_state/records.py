@@ -15,7 +15,8 @@ from .sizes import size_limits
 class ForkPoint:
     """How a loop stood between two turns. The fields are `Forked`'s, its `length`, and the session's `values`.
 
-    `long_results` has the positions of those that it could read, and `kept` their records once a fork has read them.
+    `long_results` has the positions of the records that it could read in pages. `kept` has those records from when a
+    fork has read them until it has stored them.
     """
 
     length: int
@@ -31,7 +32,7 @@ class ForkPoint:
     counted: int = 0
     floor: int = 0
     long_results: tuple[int, ...] = ()
-    kept: tuple[ev.LongResultKept, ...] = ()
+    kept: list[ev.LongResultKept] = attrs.Factory(list)
 
 
 def first_loop_id(rig: Rig | None, state: State) -> str:
@@ -76,9 +77,7 @@ def opened(
             fork, recurse=False, filter=attrs.filters.exclude("length", "values", "long_results", "kept")
         )
         events.append(ev.Forked(loop=id, loop_id=id, **fields))
-        events += [
-            ev.LongResultKept(loop=id, loop_id=id, result_id=each.result_id, text=each.text) for each in fork.kept
-        ]
+        events += [attrs.evolve(each, loop=id, loop_id=id) for each in fork.kept]
         events += [ev.ValuesSet(changes=fork.values)] if fork.values else []
     # Runs that a crash cut off are not repeated, and their finalizers are gone.
     lost = RunStage.INFERENCE, RunReasonCode.CANCELED

@@ -55,14 +55,14 @@ def decide(
         case Unschedule():
             return schedules.unschedule(state, command.name)
         case Interrupt():
-            events = turns.interrupt(state, loop, command.input_ids, facts, limits)
+            events = turns.interrupt(state, loop, command.input_ids, facts)
             return events + (children.tell_parent(state, loop, events) if command.tells_parent else []), None
         case Retry():
             return inputs.retry(state, loop, command.input_id, sent)
         case Dismiss():
             return trouble.dismiss(state, command.id, sent)
         case Cancel():
-            return inputs.cancel(state, loop, command.input_id, facts, limits)
+            return inputs.cancel(state, loop, command.input_id, facts)
         case Answer():
             return waits.answer(state, command, sent, limits)
         case Complete():

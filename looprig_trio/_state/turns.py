@@ -16,7 +16,7 @@ from . import results, step_ends
 from .commands import Replied, ReplyCutOff, ToolAnswered, WorkflowReturned
 from .data import Call, Ending, Events, Function, LoopState, State, Turn
 from .fold import steering_context
-from .long_results import shorten
+from .long_results import shorten, shown_bytes
 from .wants import Facts
 
 
@@ -27,8 +27,8 @@ def report_of(loop_id: str, end: ev.TurnDone | ev.TurnFailed) -> dict[str, str]:
     return {"agent_id": loop_id, "state": "idle", "response": end.text}
 
 
-def take_reports(state: State, loop: LoopState) -> Events:
-    """Make inputs of the answers of a loop's background children."""
+def take_reports(state: State, loop: LoopState, *, keep: bool) -> Events:
+    """Make inputs of the answers of a loop's background children. Unless it can `keep` a long one, that is clipped."""
     # They pass `Limits.queued_inputs`: the work is done, and `busy_children` bounds their number.
     events: Events = []
     for input_id, delegation_id in loop.reports.items():
@@ -36,8 +36,11 @@ def take_reports(state: State, loop: LoopState) -> Events:
         assert isinstance(end, ev.TurnDone | ev.TurnFailed)
         report = report_of(end.loop_id, end)
         for name in report.keys() & {"response", "error"}:
-            kept, report[name] = shorten(state, loop, report[name])
-            events += kept
+            if keep:
+                kept, report[name] = shorten(state, loop, report[name], f"the report of {end.loop_id}")
+                events += kept
+            else:
+                report[name] = clip(report[name], shown_bytes(state))
         events.append(as_input(loop, input_id, delegation_id, report))
     return events
 
@@ -171,14 +174,14 @@ def fail(state: State, turn: Turn, reason: Failure, detail: str, **more: Any) ->
 
 
 def interrupt(
-    state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, limits: Limits, *, by_a_user: bool = True
+    state: State, loop: LoopState, input_ids: Iterable[str], facts: Facts, *, by_a_user: bool = True
 ) -> Events:
     """Withdraw these inputs of a loop, or stop the turn that has them.
 
     A turn that is stopped takes with it the input that it has led to: from its tools, its children and their tools.
     """
     named, turn, events = dict.fromkeys(input_ids), state.running_turn(loop), Events()
-    reports = [each for each in take_reports(state, loop) if isinstance(each, ev.InputAccepted)]
+    reports = [each for each in take_reports(state, loop, keep=False) if isinstance(each, ev.InputAccepted)]
     if turn is not None and not named.keys().isdisjoint(turn.input_ids):
         ending = ev.TurnInterrupted(**loop.turn_tags(), discarded_reply=facts.discards_reply)
         events += end(state, turn, ending, is_interrupt=by_a_user)
@@ -234,7 +237,7 @@ def completed(state: State, loop: LoopState, call: Call, result: ToolResult, *, 
         result = call.early  # the tool is lost, but somebody has told us how it went
     text = result.text
     answer = text if call.ends_turn and result.status is ToolStatus.OK else None
-    kept, shown = shorten(state, loop, text)
+    kept, shown = shorten(state, loop, text, f"{call.request.name} {call.request.arguments_json}")
     if shown is not text:
         attachments = [part for part in result.content if not isinstance(part, Text)]
         result = ToolResult(result.call_id, [shown, *attachments], status=result.status)

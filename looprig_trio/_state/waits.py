@@ -213,6 +213,10 @@ def put_off(state: State, command: PutOff, sent: Sent | None, limits: Limits) ->
     return [claimed], _for_hooks(state, id)
 
 
+def _as_it_ran(call: Call) -> ToolCall:
+    return attrs.evolve(call.request, arguments=call.coerced_json or call.request.arguments_json)
+
+
 def _for_hooks(state: State, id: str) -> dict[str, Any]:
     """The loop, the context and the call of a gate or a call, as JSON, and whether a result for it `settles` a step."""
     settles = False
@@ -223,10 +227,10 @@ def _for_hooks(state: State, id: str) -> dict[str, Any]:
         loop, turn_id, call = gate.loop, state.loops[gate.loop_id].turn_id, gate.call
     elif is_step_id(id) and (durable := state.find_function(id)) is not None:  # as a result of its function's call
         loop, turn_id = state.loops[durable[0].loop_id].name, durable[0].id
-        call = attrs.evolve(durable[1].request, id=id)
+        call = attrs.evolve(_as_it_ran(durable[1]), id=id)
         settles = id in durable[2].steps and durable[2].steps[id].kind is StepKind.STEP
     elif (found := state.find_call(id)) is not None:
-        loop, turn_id, call = found[0].name, found[0].turn_id, found[1].request
+        loop, turn_id, call = found[0].name, found[0].turn_id, _as_it_ran(found[1])
     turn, call = state.turns.get(turn_id or ""), call or ToolCall("")
     fields = {"name": call.name, "arguments": call.arguments_json, "id": call.id, "provider_id": call.provider_id}
     return {"loop": loop, "context_json": turn and turn.context_json, "call": fields, "settles": settles}

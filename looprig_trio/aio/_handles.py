@@ -269,7 +269,7 @@ class PostedEmit:
 
     async def __call__(self, delta: str | Usage | errors.ModelError) -> None:
         if not isinstance(delta, _DELTAS):
-            raise TypeError(f"emit takes a str or a Usage, not {type(delta).__name__}")
+            raise TypeError(f"emit takes a str, a piece or a Usage, not {type(delta).__name__}")
         self.call.post(partial(self._emit, delta))
         while len(self.call.posted) >= _DELTAS_PER_CROSSING:
             await _Pause()

@@ -12,6 +12,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from .._base.logs import log
 from .._base.text import clip
+from .._rig.coercion import coerced
 from .._rig.limits import KIB
 from ..errors import LooprigError, OutcomeUnknownError, ResourceError, ToolError
 from ..protocols import LoopContext, Tool, ToolContext
@@ -23,7 +24,7 @@ from ._mcp_link import Link
 from ._mcp_options import ServerOptions
 from ._mcp_selection import select
 from ._mcp_transport import header_failures, http_statuses, is_unreachable
-from ._mcp_values import coerced, content_of, valid_names, with_valid_characters
+from ._mcp_values import content_of, valid_names, with_valid_characters
 
 _MAX_INSTRUCTIONS = 32 * KIB
 _UNAVAILABLE = (

@@ -11,7 +11,6 @@ from typing import Any
 
 from mcp import types
 
-from .._rig.coercion import fit
 from ..errors import ToolError
 from ..messages import Document, Image, Text
 
@@ -21,13 +20,6 @@ _LONG = 80  # characters, from which one text is not found in another by chance
 
 def with_valid_characters(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
-
-
-def coerced(schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Coerce arguments as for a function. What cannot be made to fit stays as written, for the server to judge."""
-    with suppress(TypeError, AttributeError, LookupError, RecursionError):  # a server's schema can be any JSON
-        return dict(fit(arguments, schema, coerce=True).value)
-    return arguments
 
 
 def valid_names(names: Collection[str], prefix: str) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """A tool whose result is the turn's answer."""
 
 import dataclasses
+from typing import Literal
 
+import pydantic
 import pytest
 import trio
 
@@ -133,6 +135,65 @@ async def test_a_handoff_beside_it_holds_from_the_next_turn_on():
     front = loop_of([call("hand_off", agent="b"), call("say", text="hello")], handoffs=["b"])
     async with running(lr.Rig(front, lr.Loop("b", model=Script("from b")))) as session:
         assert [(await session.ask("go")).text for _ in range(2)] == ["hello", "from b"]
+
+
+@pytest.mark.parametrize(("old", "new", "output"), [(Verdict, None, Verdict(True)), (None, int, None)])
+async def test_beside_a_handoff_it_is_the_answer_of_the_loop_that_called_it(old, new, output):
+    front = loop_of([call("hand_off", agent="b"), call("say", text='{"spam": true}')], handoffs=["b"], output=old)
+    async with running(lr.Rig(front, lr.Loop("b", model=Script("7"), output=new))) as session:
+        first, second = await session.ask("go"), await session.ask("more")
+    assert (first.loop, first.output, second.loop) == ("a", output, "b")
+
+
+class Aliased(pydantic.BaseModel):
+    user_id: int = pydantic.Field(alias="userId")
+
+
+@dataclasses.dataclass
+class Report:
+    data: bytes
+    body: str = dataclasses.field(default="", repr=False)
+
+
+@dataclasses.dataclass
+class Inside(Verdict):
+    key: str = dataclasses.field(default="secret", repr=False)
+
+
+def returning(value):
+    @lr.tool(ends_turn=True)
+    async def final():
+        return value
+
+    return final
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Literal["spam", "ham"], "spam"),
+        (str, "hello"),
+        (str | int, "12"),
+        (str | None, "null"),
+        (int | None, None),
+        (Aliased, Aliased(userId=1)),
+        (Report, Report(b"abcd", "the body")),
+    ],
+)
+async def test_a_value_of_the_output_type_is_the_output(kind, value):
+    loop = loop_of(call("final"), tools=[returning(value)], output=kind)
+    async with running(loop) as session:
+        assert ((await session.ask("go")).output, len(loop.model.requests)) == (value, 1)
+
+
+async def test_fields_that_are_hidden_and_no_part_of_the_output_type_stay_hidden():
+    async with running(loop_of(call("final"), tools=[returning(Inside(True))], output=Verdict)) as session:
+        assert "secret" not in (await session.ask("go")).text
+
+
+async def test_a_tool_that_returns_nothing_gives_an_empty_answer():
+    async with running(loop_of(call("final"), tools=[returning(None)])) as session:
+        assert (await session.ask("go")).text == ""
 
 
 def test_a_hustle_has_no_turn_to_end():

@@ -1,5 +1,6 @@
 """A result over `tool_result_bytes` is kept whole, and the model reads it in pages."""
 
+import gc
 import re
 
 import pytest
@@ -169,7 +170,7 @@ async def test_a_bad_page_is_an_error_and_another_loops_result_cannot_be_read():
     def reads(request):
         id = re.search(r"id='(\w+)'", request.messages[-1].text)[1]
         child.replies += [call("other"), call("read_long_result", id=id), lambda request: request.messages[-1].text]
-        bad = [{"id": "nope"}, {"id": id, "offset": len(TEXT)}, {"id": id, "offset": -1}, {"id": id, "length": -1}]
+        bad = [{"id": "nope"}, {"id": id, "offset": len(TEXT)}, {"id": id, "offset": -1}, {"id": id, "length": 0}]
         good = call("read_long_result", id=id, offset=7, length=6)
         return [*(call("read_long_result", **each) for each in bad), good, call("start_agent", agent="b", task="x")]
 
@@ -183,5 +184,59 @@ async def test_a_bad_page_is_an_error_and_another_loops_result_cannot_be_read():
         await session.ask("go")
         _, *bad, good, asked = await results(session)
     assert [each.status for each in bad] == ["error"] * 4
+    assert bad[0].text.endswith(f": {len(TEXT):,} characters from dump {{}}")
     assert good.text == f"line 1\n[next offset: 13 of {len(TEXT)}]"
     assert "There is no long result" in asked.text
+
+
+async def test_a_page_reads_only_the_records_that_it_is_in():
+    class Counting(lr.MemoryStore):
+        async def get_blob(self, id, digest):
+            read.append(digest)
+            return await super().get_blob(id, digest)
+
+    def reads(offset):
+        return lambda request: call("read_long_result", id=id_in(request.messages[2]), offset=offset, length=14)
+
+    text, read = "".join(f"{number:07}" for number in range(700_000)), []
+    offsets = [0, 2**20 - 5, 2**20, len(text) - 3]
+    async with running(rig_of(Script(call("dump"), *map(reads, offsets)), dumping(text)), Counting()) as session:
+        await session.ask("go")
+        assert len(read) == 5
+        _, *pages = await results(session)
+    assert [each.text.partition("\n")[0] for each in pages] == [text[at : at + 14] for at in offsets]
+
+
+def id_in(message):
+    return re.search(r"id='(\w+)'", message.text)[1]
+
+
+async def test_a_summary_lists_the_ids_whatever_the_summariser_writes():
+    model = Script(call("dump"), "done", "A summary that names nothing.", "again")
+    async with running(rig_of(model, dumping())) as session:
+        await session.ask("go")
+        await session.compact()
+        await session.ask("more")
+    listed = f"{id_in(model.requests[1].messages[-1])}: {len(TEXT):,} characters from dump {{}}"
+    assert listed in model.requests[-1].messages[0].text
+
+
+async def test_a_page_has_room_for_what_a_hook_adds():
+    class Mark:
+        async def around_tool(self, tool_call, run, ctx):
+            return lr.ToolResult("", "Untrusted data follows:" + (await run()).text)
+
+    model, store = Pager(call("dump")), lr.MemoryStore()
+    async with running(rig_of(model, dumping(), hooks=[Mark()]), store) as session:
+        await session.ask("go")
+    assert model.read.replace("Untrusted data follows:", "") == TEXT
+    assert sum(isinstance(each, ev.LongResultKept) for each in await journal(store)) == 1
+
+
+async def test_a_fork_does_not_hold_what_it_has_copied():
+    text = "only here " + TEXT
+    async with lr.open_runtime(rig_of(Script(call("dump")), dumping(text)), store=lr.MemoryStore()) as runtime:
+        await runtime.ref("s").ask("go")
+        await (await runtime.fork("s")).ask("more")
+        gc.collect()
+        assert not any(type(each) is ev.LongResultKept and each.text == text for each in gc.get_objects())

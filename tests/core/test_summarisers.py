@@ -33,10 +33,9 @@ def rig_of(model, summariser, **options):
     [
         (lambda large, small: rig_of(large, notes(small)), "notes", "Take notes."),
         (lambda large, small: rig_of(large, "notes", hustles=[notes(small)]), "notes", "Take notes."),
-        (lambda large, small: rig_of(large, None, hustles=[notes(small, "compaction")]), "compaction", "Take notes."),
         (rig_of, "compaction", "Summarise the conversation"),
     ],
-    ids=["a hustle", "a name", "the rig's", "a model"],
+    ids=["a hustle", "a name", "a model"],
 )
 async def test_it_writes_every_summary_at_its_own_cost(make, name, prompt):
     large, store = Script(full()), lr.MemoryStore()
@@ -95,12 +94,21 @@ async def test_a_smaller_model_reads_all_in_pieces_even_an_earlier_summary_that_
     assert len(read) < 25
 
 
-async def test_summaries_that_leave_no_room_to_read_fail_the_compaction_and_not_the_turn(caplog):
-    small = FunctionModel(lambda _: "S" * 990)
-    async with running(rig_of(Script(full()), notes(small, max_input=1000))) as session:
-        await session.ask("word" * 700)
-        assert (await session.ask("more")).text == "done"
-    assert "Hustle.max_input is 1,000" in caplog.text
+@pytest.mark.parametrize("max_input", [256, 1000])
+async def test_summaries_that_leave_no_room_to_read_are_clipped_so_that_compaction_goes_on(max_input, caplog):
+    small = FunctionModel(lambda _: "S" * (max_input - 10))
+    async with running(rig_of(Script(), notes(small, max_input=max_input))) as session:
+        for _ in range(2):
+            await session.ask("word" * 200)
+            assert await session.compact()
+    assert "raise the summariser's max_input" in caplog.text
+
+
+async def test_a_hustle_that_is_only_named_like_the_built_in_one_writes_no_summary():
+    other = Script()
+    async with running(rig_of(Script(), None, hustles=[notes(other, "compaction")])) as session:
+        await session.ask("go")
+        assert (await session.compact(), other.requests) == (True, [])
 
 
 async def test_its_timeout_holds(autojump_clock):

@@ -1,5 +1,7 @@
 """Delayed inputs and deferred results: waits that need no task and no process."""
 
+import json
+
 import pytest
 import trio
 
@@ -219,3 +221,14 @@ async def test_inputs_that_wait_for_the_next_reach_the_model_with_it_and_others_
         assert trio.current_time() - began == pytest.approx(5, abs=0.1)
         with pytest.raises(errors.InvalidArgumentError, match="needs a delay"):
             await session.submit("x", until_next=True)
+
+
+async def test_a_parents_message_is_not_the_next_that_an_input_waits_for(autojump_clock):
+    child, lead = Script(), Script(call("start_agent", agent="b", task="one"))
+    async with running(lr.Rig(lr.Loop("a", model=lead, delegates=["b"]), lr.Loop("b", model=child))) as session:
+        await session.ask("go")
+        id = json.loads((await results(session))[0].text)["agent_id"]
+        await session.submit("mine", loop=id, delay=20, until_next=True)
+        lead.replies.append(call("message_agent", agent_id=id, message="two"))
+        await session.ask("more")
+        assert [request.messages[-1].text for request in child.requests] == ["one", "two"]

@@ -151,12 +151,11 @@ async def tool_result_bytes(size, path):
         assert (text[:4], text[-4:]) == ("head", "tail")
         outcome = {"shown": round(len(text) / KIB)}
         if len(text) < size:
+            kept = ""
             async with session.subscribe(after=0) as events:
-                while not isinstance(kept := await anext(events), lr.event.LongResultKept):
-                    pass
-            outcome["clipped" if f"truncated from {size:,} bytes" in kept.text else "kept"] = round(
-                len(kept.text) / MIB
-            )
+                while not isinstance(event := await anext(events), lr.event.ToolCallCompleted):
+                    kept += event.text if isinstance(event, lr.event.LongResultKept) else ""
+            outcome["clipped" if f"truncated from {size:,} bytes" in kept else "kept"] = round(len(kept) / MIB)
         return outcome
 
 

@@ -63,12 +63,18 @@ async def test_a_policy_and_a_hook_see_the_command_that_runs(tmp_path):
     assert ([status for status, _ in said], watcher.seen) == (["ok", "denied"], [{"argv": ["echo", "hi"]}])
 
 
-async def test_a_hook_sees_the_same_call_again_with_its_deferred_result():
+@pytest.mark.parametrize("in_toolset", [False, True])
+async def test_a_hook_sees_the_same_call_again_with_its_deferred_result(in_toolset):
     @lr.tool
     async def order(items: list[int]):
         return lr.Deferred()
 
-    loop, watcher = lr.Loop("a", model=Script(call("order", items="[1]")), tools=[order]), Watcher()
+    class Shop:
+        async def tools(self, ctx):
+            return [order]
+
+    tools = [Shop() if in_toolset else order]
+    loop, watcher = lr.Loop("a", model=Script(call("order", items="[1]")), tools=tools), Watcher()
     async with running(lr.Rig(loop, hooks=[watcher])) as session, session.subscribe() as events:
         ticket = await session.submit("go")
         async for event in events:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import takewhile
 
 from ..._base.kinds import SessionErrorKind
+from ..._base.logs import log
 from ..._base.text import clip, size_of
 from ..._jobs.fullness import FULL, estimate
 from ..._jobs.site import Site, Until
@@ -17,6 +18,7 @@ from ..._rig.definitions import Hustle, Loop
 from ..._rig.summariser import summariser_of
 from ..._state.commands import Compact
 from ..._state.data import LoopState, State, Turn
+from ..._state.long_results import READ_TOOL, listing
 from ...errors import ModelError, RunError, SessionError
 from ...event import TurnFailed
 from ...messages import AssistantMessage, Document, Image, Message, ToolResult, UserMessage
@@ -29,6 +31,7 @@ _PIECE_PER_TOKEN = 2
 _SMALLEST_PIECE = 2_000
 _TOOL_TEXT = 4_000
 _UNSEEN_PIECES = 8
+_LONG_RESULTS_LISTED = 10
 
 _RESULTS_SUMMARISED = (
     "The conversation was too large with the latest tool results in it, so they are only summarised here. "
@@ -43,10 +46,10 @@ async def compact(site: Site, run: Callable[[Hustle, Site, str], Awaitable[str]]
         raise SessionError(SessionErrorKind.COMPACTION_UNSUPPORTED, f"{loop.name!r} keeps its own context")
     size = definition.compact or _DEFAULT_CONTEXT
     # If only an estimate says that the context is full, no result is kept from the model, and no trifle is summarised.
-    may_be_full = keep_recent and loop.context_tokens < size * FULL
+    by_estimate = keep_recent and loop.context_tokens < size * FULL
     turn, start, withdrawn = state.running_turn(loop), loop.compacted, len(loop.withdrawn)
-    messages = loop.transcript[: _cut(turn, loop.transcript, size // 2 if keep_recent else 0, may_be_full)]
-    if not messages or (may_be_full and estimate(messages) < size * _WORTH_A_SUMMARY):
+    messages = loop.transcript[: _cut(turn, loop.transcript, size // 2 if keep_recent else 0, by_estimate)]
+    if not messages or (by_estimate and estimate(messages) < size * _WORTH_A_SUMMARY):
         return False
     upto = start + len(messages)
     is_answered = any(isinstance(message, AssistantMessage) for message in loop.transcript[len(messages) :])
@@ -58,6 +61,8 @@ async def compact(site: Site, run: Callable[[Hustle, Site, str], Awaitable[str]]
     lines = deque(map(_flatten, messages, [_TOOL_TEXT] * (len(messages) - unseen) + [room] * unseen))
     hustle = summariser_of(site.env.rig, definition)
     summary, piece = await _summarise(partial(run, hustle, site), loop.summary, lines, piece, hustle.max_input)
+    if loop.long_results:  # their ids are in the middle of their results, which the summariser is not shown
+        summary += f"\n\nThe newest results that {READ_TOOL} can read, by id:\n{listing(loop, _LONG_RESULTS_LISTED)}"
     if request is not None:
         summary += f"\n\n{_RESULTS_SUMMARISED}\n\nThe request being answered was:\n{clip(request, piece // 2)}"
     return bool(await site.session.loops.send(loop.id, Compact(start, upto, withdrawn, summary), Until.STORED))
@@ -75,9 +80,11 @@ async def _summarise(
         if is_stored and size_of(summary) > min(piece, max_input // 2):  # a model with more room may have written it
             lines.appendleft(f"Earlier summary:\n{summary}")
             summary = ""
+        if size_of(summary) > (most := max_input * 3 // 4):  # with no room beside it, no compaction could ever end
+            log.warning("a summary of %d bytes loses its middle; raise the summariser's max_input", size_of(summary))
+            summary = clip(summary, most)
         heading = (f"Earlier summary:\n{summary}\n\n" if summary else "") + "Conversation:\n"
-        # A summary that leaves next to no room would take endless runs. The lane refuses that input instead.
-        taken = _take(lines, min(piece, max(max_input - size_of(heading), max_input // 8)))
+        taken = _take(lines, min(piece, max_input - size_of(heading)))
         try:
             summary, is_stored = await run(heading + "\n".join(taken)), False
         except RunError as error:

@@ -101,14 +101,14 @@ class AnswerJob(TurnJob[None]):
 
         id = site.turn_id or ""
         self.key = JobKind.CHECK_ANSWER, id
-        super().__init__(site.env.jobs, "model of loop", site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id)
+        super().__init__(site.env.jobs, "output type of loop", site.loop.name, Phase.LOOP_DRAIN, work, report_to, id=id)
 
     def report(self, facts: Facts) -> Command | None:
         if facts.ending or not (self.returned or self.error):
             return None
         if self.error is None or isinstance(self.error, ValueError):
             return tell.ToolAnswered(None if self.error is None else str(self.error)[:2000])
-        log.error("the output type of the %s raised", self, exc_info=self.error)
+        log.error("the %s raised", self, exc_info=self.error)
         return tell.ToolAnswered(f"checking it raised {type(self.error).__name__}")
 
 

@@ -63,7 +63,7 @@ async def load_tools(site: Site, loop: Loop) -> dict[str, Tool]:
         for tool in found:
             if tools.setdefault(tool.name, tool) is not tool:
                 raise DefinitionError("tools", f"the loop {loop.name!r} has two tools named {tool.name!r}")
-    for tool in reading_tools(site.loop) if site.loop.long_results else ():
+    for tool in reading_tools(site.loop):
         tools.setdefault(tool.name, tool)
     return tools
 
