@@ -182,8 +182,11 @@ class ModelCall(Caller):
         clocks, refusals, token = self.clocks, self.refusals, current_caller.set(self)
         try:
             with trio.CancelScope(deadline=trio.current_time() + first) as self._silence:
-                self.clocks = (*clocks, self)
-                return self.accept(await model.respond(request, self.emit), name)
+                self.clocks, before = (*clocks, self), len(self.replies)
+                response = self.accept(await model.respond(request, self.emit), name)
+                if len(self.replies) > before + 1:
+                    self.tally.add_unheard(response, self.replies[before:-1])
+                return response
         except Exception as error:
             hold_if_asked(model, error, self, refusals)
             raise

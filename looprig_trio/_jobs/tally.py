@@ -1,5 +1,6 @@
 """The tokens of one model call, by the name of the model that spent them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..messages import Usage
@@ -64,6 +65,17 @@ class Tally:
             if response.usage.total_tokens:
                 self.note(response.usage)
         self.answer = response.model
+
+    def add_unheard(self, response: ModelResponse, inner: Iterable[ModelResponse]) -> None:
+        """Count the replies of models that a wrapper gave an `emit` of its own, unless it has counted for itself."""
+        has_own_count = response.usage.total_tokens or (self.last.total_tokens and not self._source)
+        if has_own_count and not source_of(response.usage):
+            return
+        for reply in inner:
+            heard = self._source, *(each.source for each in self._earlier)
+            if isinstance(reply.usage, SourcedUsage) and (source := source_of(reply.usage)) and source not in heard:
+                self._earlier += (_Attempt(source.key, self._name, reply.model, reply.usage.plain(), source),)
+                self.spent += reply.usage.plain()
 
     def of_this_attempt(self) -> Usage:
         """All that was spent since `begin`, by the model that was asked and by any inside it."""

@@ -92,17 +92,11 @@ class Intake:
                 return await loops.send(loops.find(None).id, command, until, self._dated(sent))
             case SetValues() | Unschedule() | Dismiss():
                 return await loops.send(loops.find(None).id, command, until, sent)
-            case InterruptAll(loop=str(name)):
+            case InterruptAll():
                 await trio.lowlevel.checkpoint_if_cancelled()
-                stopped = loops.interrupt_one(name, sent.position if sent else None)
+                stopped = await self._interrupt(command, sent, even_closing)
                 await self._hub.wait_stored(0 if until is Until.DECIDED else None)
                 return stopped
-            case InterruptAll():
-                for each in queued_by(state, sent) if command.queued and sent else ():
-                    await loops.send(each.loop_id, Cancel(each.input_id), Until.DECIDED)
-                stopped = await loops.interrupt(state.busy, sent.position if sent else None, even_closing=even_closing)
-                await self._hub.wait_stored(0 if until is Until.DECIDED else None)
-                return stopped or (sent is not None and state.last_interrupt > sent.position)  # it may be a repeat
             case Retry() | Cancel():
                 loops.check_ticket(id := command.input_id)
                 loop_id = state.inputs[id].accepted.loop_id if id in state.inputs else loops.first_id
@@ -115,6 +109,16 @@ class Intake:
         """Cancel the commands that user code is still checking. They have had no effect, so nobody has to wait."""
         for scope in self._waits_for_jobs:
             scope.cancel()
+
+    async def _interrupt(self, command: InterruptAll, sent: Sent | None, even_closing: bool) -> bool:
+        loops, state, sent_at = self._loops, self._state, sent.position if sent else None
+        if command.loop is not None:
+            return loops.interrupt_one(command.loop, sent_at)
+        queued = queued_by(state, sent or Sent(state.seq, self._env.world.now())) if command.queued else []
+        for each in queued:
+            loops.decide(each.loop_id, Cancel(each.input_id))  # with no pause, in which one might start
+        stopped = await loops.interrupt(state.busy, sent_at, even_closing=even_closing)
+        return stopped or bool(queued) or (sent_at is not None and state.last_interrupt > sent_at)  # it may be a repeat
 
     def _dated(self, sent: Sent | None) -> Sent:
         return sent if sent and sent.time else Sent(0, self._env.world.now())

@@ -200,10 +200,11 @@ class Verbs(ABC):
             raise InvalidArgumentError(f"dismiss() takes an id, such as trouble.id; got a {type(id).__name__}")
         return bool(await self._send(Dismiss(id)))
 
-    async def interrupt(self, *, loop: str | None = None) -> bool:
+    async def interrupt(self, *, loop: str | None = None, queued: bool = False) -> bool:
         """Stop for good every turn that is running now, and say whether there was one.
 
-        Input that users have queued goes on. What tools have queued is withdrawn, as is all that those turns submitted.
+        Input that users have queued goes on, unless `queued` is set. What tools have queued is withdrawn, as is all
+        that those turns submitted.
 
         With `loop`, it stops only that loop and its descendants. A child loses its queued input too, and its parent
         goes on, with an error result or a report that says so. `loop` is an id, as in `status.children`, or the name
@@ -211,7 +212,9 @@ class Verbs(ABC):
         at work.
         """
         check_loop(loop)
-        return bool(await self._send(InterruptAll(loop=loop)))
+        if queued and loop is not None:
+            raise InvalidArgumentError("queued=True is for the whole session, so it takes no loop")
+        return bool(await self._send(InterruptAll(bool(queued), loop)))
 
     @abstractmethod
     async def _send(self, command: SessionCommand, unscreened: bool = False) -> Any:

@@ -10,7 +10,7 @@ from ..command import Submit
 from ..errors import KeyConflictError, RetryError, SessionError, ToolError, TurnRejectedError
 from . import sizes, turns
 from .commands import Sent
-from .data import Input, LoopState, State, Verdict
+from .data import Input, LoopState, State, Turn, Verdict
 from .wants import Facts, Stage
 
 
@@ -109,15 +109,23 @@ def retry(state: State, loop: LoopState, input_id: str, sent: Sent | None) -> Ve
 
 
 def cancel(state: State, loop: LoopState, input_id: str, facts: Facts) -> Verdict:
-    """Interrupt an input, or hide it from the model if its turn has failed in a way that may be its doing."""
+    """Interrupt an input, or hide it from the model if a turn has failed in a way that may be its doing."""
     end = state.end_of(input_id)
-    if not isinstance(end, ev.TurnFailed):
+    if not isinstance(end, ev.TurnFailed | ev.TurnInterrupted):
         return turns.interrupt(state, loop, [input_id], facts), None
     turn = state.turns[end.turn_id]
-    may_recur = end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
-    if not may_recur or (turn.dropped and len(turn.input_ids) == 1):
+    if not _may_cause_failures(state, loop, turn) or (turn.dropped and len(turn.input_ids) == 1):
         return [], None
     return [ev.InputDropped(**loop.tags(), input_id=input_id)], None
+
+
+def _may_cause_failures(state: State, loop: LoopState, turn: Turn) -> bool:
+    """Whether a turn has failed at the model, or was stopped, and the model has since been asked only in vain."""
+    end: object = turn.end
+    if isinstance(end, ev.TurnInterrupted) and not turn.is_workflow and turn.ends_at > loop.compacted:
+        since = loop.transcript[turn.ends_at - 1 - loop.compacted :]
+        end = None if any(each.role == "assistant" for each in since) else state.end_of(loop.last_turn_id or "")
+    return isinstance(end, ev.TurnFailed) and end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
 
 
 def interruptible(state: State, loop_ids: Iterable[str], sent_at: int) -> dict[str, tuple[str, ...]]:
@@ -139,11 +147,11 @@ def interruptible(state: State, loop_ids: Iterable[str], sent_at: int) -> dict[s
 
 
 def queued_by(state: State, sent: Sent) -> list[ev.InputAccepted]:
-    """The inputs that were queued when a command was sent, and the delayed ones that were due by then."""
-    due = (id for ids in state.alarms.values() for id in ids if (state.waits[id].due or 0) <= (sent.time or 0))
-    ids = [*(id for busy in state.busy for id in state.loops[busy].queue), *due]
-    accepted = (state.inputs[id].accepted for id in ids if id in state.inputs)
-    return [each for each in accepted if each.seq <= sent.position]
+    """The inputs that were queued when a command was sent, and the delayed ones that were due or `until_next`."""
+    delayed = (state.inputs[id].accepted for ids in state.alarms.values() for id in ids if id in state.inputs)
+    due = (each for each in delayed if each.until_next or (state.waits[each.input_id].due or 0) <= (sent.time or 0))
+    queued = (state.inputs[id].accepted for busy in state.busy for id in state.loops[busy].queue)
+    return [each for each in (*queued, *due) if each.seq <= sent.position]
 
 
 def _was_under_way(state: State, root: Input, seq: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._base.text import parse_json
+from .._base.text import parse_json, size_of
 from ..messages import AssistantMessage, Part, Reasoning, Text, ToolCall
 from ..protocols import CallPiece, ReasoningPiece
 from ._anthropic_usage import Counts
@@ -20,6 +20,7 @@ from ._stream import BETWEEN_PASSAGES, REFUSAL, Assembler, convert, decode, erro
 # `Reasoning.data` is a signature; or this and the data of a redacted block; or `Kept`.
 REDACTED = "redacted:"
 THINKING = ("thinking", "redacted_thinking")
+_LEAST_BYTES_PER_TOKEN = 2
 _DIRECT = {"type": "direct"}
 
 
@@ -178,8 +179,17 @@ class MessageAssembler(Assembler):
         own = [block for block in self._at_index.values() if block.fields.get("caller") in (None, _DIRECT)]
         is_result = [block.start.type.endswith("_tool_result") for block in own]
         rounds = 1 + sum(before and not after for before, after in itertools.pairwise(is_result))
-        context = self._counts.context(rounds)
+        context = self._counts.context(rounds) - self._uncounted_thinking()
         return None if context in (0, self.usage.total_tokens - self.usage.reasoning_tokens) else context
+
+    def _uncounted_thinking(self) -> int:
+        """About how much of the output was thinking, if the server does not say: what the rest cannot account for."""
+        has_thought = any(block.start.type in THINKING for block in self._at_index.values())
+        if not has_thought or self.usage.reasoning_tokens:
+            return 0
+        parts = [part for part in self.parts_so_far() if isinstance(part, Text | ToolCall)]
+        shown = sum(size_of(part.text if isinstance(part, Text) else part.name + part.arguments_json) for part in parts)
+        return max(self._counts.last_output() - shown // _LEAST_BYTES_PER_TOKEN, 0)
 
     def parts_so_far(self) -> list[Part]:
         """The parts of the reply so far, which the server needs in order to go on after a pause."""

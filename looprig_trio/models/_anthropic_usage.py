@@ -38,6 +38,10 @@ class Counts:
             read = max(2 * read // rounds - self._first_input, self._first_input)
         return read + usage.output_tokens - usage.reasoning_tokens
 
+    def last_output(self) -> int:
+        """The output that `context` counts."""
+        return [_usage(self._totals), *self._iterations("message", "fallback_message")][-1].output_tokens
+
     def _iterations(self, *kinds: str) -> list[Usage]:
         listed = self._totals.get("iterations")
         if not isinstance(listed, list):

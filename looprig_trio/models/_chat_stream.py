@@ -37,6 +37,7 @@ class _Choice(msgspec.Struct):
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: Json | None = None
+    x_groq: Any = None
     model: Any = None
     error: Any = None
     object: Any = None
@@ -124,6 +125,8 @@ class ChatAssembler(Assembler):
             self.usage = usage_in(chunk.usage)
             if not chunk.choices and self._has_choice and self.usage.output_tokens:
                 self.complete = True  # the totals come last
+        elif isinstance(chunk.x_groq, dict) and isinstance(groqs := chunk.x_groq.get("usage"), dict):
+            self.usage = usage_in(groqs)
         for choice in chunk.choices or ():
             if choice.index:
                 continue

@@ -37,9 +37,12 @@ _is_final = re.compile(
 # Money or an allowance has run out, whatever the status. "Quota" alone may be one for each minute.
 _is_spent = re.compile(
     r"insufficient[_ ](quota|balance|credit|funds)|spend(ing)?[_ ](limit|cap)|usage_limit|exceeded_current_quota"
-    r"|credit[_ ]balance|budget(_| has been )exceeded|all available credits|RequestsPerDay|TokensPerModelPerDay",
+    r"|credit[_ ]balance|budget(_| has been )exceeded|all available credits|RequestsPerDay|TokensPerModelPerDay"
+    r"|free-models-per-day|(daily|weekly|monthly) usage limit",
     re.IGNORECASE,
 ).search
+# DashScope and Scaleway say "insufficient quota" of these limits too.
+_is_passing = re.compile(r"error-code#token-limit|concurrent requests|per minute", re.IGNORECASE).search
 _is_bad_call = re.compile(
     r"tool_use_failed|tool call validation failed|failed to call a function|malformed_function_call"
     r"|(error parsing|failed to parse) (the )?(tool|function)[ _]call",
@@ -87,7 +90,7 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
     too_long = status == 413 or (status != 429 and bool(_too_long(reason)) and not _is_about_rate(reason))
     retryable = not _is_final(kinds) if status is None or status == 429 else status in (408, 409) or status >= 500
     retryable = (retryable or code == "json_validate_failed") if told is None else told
-    forbidden = told is False or bool(_is_spent(reason))
+    forbidden = told is False or bool(_is_spent(reason) and not (status in (429, None) and _is_passing(reason)))
     retryable = retryable and not too_long and not forbidden
     where = f"HTTP {status}" if headers is not None else f"error {status or 'event'} in the stream"
     advice = "call session.compact(), or set Loop(compact=...)" if too_long else _ADVICE.get(status or 0)
@@ -95,7 +98,7 @@ def provider_error(body: object, status: int | None = None, headers: Mapping[str
         f"{where}, {advice}: {text}" if advice else f"{where}: {text}",
         retryable=retryable,
         # A time would hold back other calls, and hide from them that waiting does not help.
-        retry_after=_retry_after(headers or {}) if retryable else None,
+        retry_after=_retry_after(headers or {}, fields) if retryable else None,
         too_long=too_long,
         status=status,
     )
@@ -121,10 +124,11 @@ def should_retry(headers: Mapping[str, str]) -> bool | None:
     return {"true": True, "false": False}.get(headers.get("x-should-retry", "").lower())
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
+def _retry_after(headers: Mapping[str, str], fields: Mapping[str, Any]) -> float | None:
+    googles = [(str(each.get("retryDelay")).removesuffix("s"), 1) for each in _objects_in(fields.get("details"))]
+    for text, unit in (headers.get("retry-after-ms", ""), 0.001), (headers.get("retry-after", ""), 1), *googles:
+        with suppress(ValueError):
+            if 0 <= (seconds := float(text) * unit) < math.inf:
                 return seconds
     with suppress(KeyError, ValueError, OverflowError):
         return max(0, email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())

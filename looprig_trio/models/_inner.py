@@ -37,5 +37,6 @@ async def ask_inner(
         raise
     if not isinstance(response, ModelResponse):
         return response  # for the runtime to refuse
+    response = attrs.evolve(response, usage=source.mark(response.usage), model=response.model or name)
     caller.replies += (response,)
-    return attrs.evolve(response, usage=source.mark(response.usage), model=response.model or name)
+    return response

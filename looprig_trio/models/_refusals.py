@@ -17,12 +17,14 @@ _blames_kept_data = _any_of(r"signature|encrypted|srvtoolu_|of type 'reasoning'|
 _blames_format = _any_of(
     r"(response|output)[_ ]?(format|schema|mime)|text\.format|output_?config(?!\.effort)",
     r"json[_ -]?(schema|mode|object\b)|structured[_ -]?(output|generation)|grammar|guided[_ ](json|decoding)",
+    r"schema (is too|produces a constraint)|no endpoints found that can handle the requested parameters",
 )
 # These speak of JSON too: a tool's schema, a call's arguments, and an answer that did not fit.
 _blames_other_json = _any_of(r"tools(\.|\[)\d|(for|of) (function|tool)\b|\barguments\b|json_validate_failed")
 _blames_this_schema = _any_of(
     r"(invalid|unsupported) (json )?schema\b(?! type)|too (large|complex|many|deep)|conversion failed|recursi",
     r"keyword|features? not|in context=|format\.schema|json_schema\.schema|response_?schema\.",
+    r"timed? ?out|grammar error|unimplemented key|\b(min|max)(Items|Length|Properties|imum)\b|\b(any|one|all)Of\b",
 )
 _names_tools = _any_of(r"\btools?\b|function[ _]call")
 _blames_tools = _any_of(r"\btools\b|tool[_ ]?(config|choice)|(tool|function) (definition|declaration)")

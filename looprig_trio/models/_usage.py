@@ -30,6 +30,8 @@ def usage_in(fields: Json) -> Usage:
         written += min(beside, reasoning)
     elif not total and reasoning > written:
         written += reasoning
+    if cache_read + cache_written > read:  # such a gateway, whose total leaves them out too
+        read += cache_read + cache_written
     return Usage(
         read,
         written,

@@ -157,9 +157,10 @@ def _outcome_json(service: Service, request: Request, end: DurableEvent | None) 
 
 
 async def interrupt(service: ClientService, request: Request) -> Response:
+    fields = await read_body(request, service.max_body, {}, {"loop": str, "queued": bool})
     # In the query too, as for `history`: to overlook it there would be to stop everything.
-    loop = (await read_body(request, service.max_body, {}, {"loop": str})).get("loop", request.query_params.get("loop"))
-    return json_response({"interrupted": await _ref(service, request).interrupt(loop=loop)})
+    fields.setdefault("loop", request.query_params.get("loop"))
+    return json_response({"interrupted": await _ref(service, request).interrupt(**fields)})
 
 
 async def answer(service: ClientService, request: Request) -> Response:

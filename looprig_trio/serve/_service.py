@@ -97,7 +97,7 @@ class Service(ClientService):
 
     @contextmanager
     def until_the_server_stops(self) -> Iterator[None]:
-        """Leave a long wait early if uvicorn is stopping, since it closes the runtime only after the last response."""
+        """Leave a long wait once the sessions have stopped, or uvicorn is stopping, which waits for each response."""
         if not self._watches_server and uvicorn_server() is not None:
             self._watches_server = True
             self._nursery.start_soon(self._watch_server)
@@ -129,6 +129,8 @@ class Service(ClientService):
             while True:
                 if await self._recover() < _RECOVERED_AT_ONCE:
                     await trio.sleep(every)
+        for scope in self._long_waits:  # so that they can say why they end, before their connections are cut
+            scope.relative_deadline = _DRAIN_SECONDS / 2
         await self.requests.wait_value(0)
 
     async def _recover(self) -> int:

@@ -45,6 +45,7 @@ class Connection:
     """
 
     opened = False
+    lacked_headers = False  # then its failure says nothing about the server
     instructions = ""
     tools: Sequence[Tool] = ()
     error: Exception = LooprigError("the session is closing")
@@ -168,7 +169,8 @@ class Connection:
                     await self._serve(handshake)
                 return True
             except Exception as group:
-                error = unsent[0] if unsent and not self.opened else first_error(group)
+                self.lacked_headers = bool(unsent) and not self.opened
+                error = unsent[0] if self.lacked_headers else first_error(group)
             refused = not greeted and _is_refusal(error)
             if index == 0 or not refused:  # of several refusals, the first is the likeliest to say what is wrong
                 self._explain(error)

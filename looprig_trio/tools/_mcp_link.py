@@ -120,6 +120,8 @@ class Link:
         elif self._server.optional:
             self._mistake = connection.error if isinstance(connection.error, DefinitionError) else None
             self._retry_at, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+            if connection.lacked_headers:
+                return
             if now >= self._began + min(_SLOW_SECONDS, self._server.connect_timeout):
                 self._note_hang()
             else:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from ..errors import DefinitionError
 
-_SETTINGS_FOLDERS = (".vscode", ".vs", ".cursor", ".claude", ".gemini", ".roo")
-_FOR_ALL_PROJECTS = (".cursor", ".claude", ".gemini", ".roo", ".claude.json")  # when they are in the home directory
+_SETTINGS_FOLDER = re.compile(
+    r"\.(vscode|vs|cursor|claude|gemini|roo|amazonq|kilocode|windsurf|trae|qwen|github|kiro/settings|junie/mcp)"
+)
+_ONLY_FOR_ONE_PROJECT = (".vscode", ".vs")  # even in the home directory
 _FOLDER = ("workspaceFolder", "workspaceRoot", "workspacePath")
 _FOLDER_NAME = ("workspaceFolderBasename", "workspaceRootFolderName")
 _ONLY_IN_AN_EDITOR = re.compile(
@@ -27,7 +29,7 @@ class Variables:
     def __init__(self, path: Path | None, folder: str | os.PathLike[str] | None) -> None:
         path = path and Path(os.path.abspath(path))  # not resolved: a link to a shared file is still this project's
         project = Path(os.path.abspath(os.path.expanduser(folder))) if folder is not None else _project_of(path)
-        is_a_clients = path is not None and (path.parent.name in _SETTINGS_FOLDERS or path.name == ".mcp.json")
+        is_a_clients = path is not None and (_settings_folder(path) is not None or path.name == ".mcp.json")
         # Where its client would start a server.
         self.start_in = project if is_a_clients or folder is not None else None
         self._editors = {"userHome": os.path.expanduser("~"), "pathSeparator": os.sep, "/": os.sep}
@@ -80,6 +82,15 @@ def _project_of(path: Path | None) -> Path | None:
     """The folder that a file is for. A user's own file has none, or a server would be given the home directory."""
     if path is None or path.parent.name == "User" or path.parts[-4:-2] == ("User", "profiles"):  # VS Code's
         return None
-    entry = path.parent if path.parent.name in _SETTINGS_FOLDERS else path
-    is_users = entry.name in _FOR_ALL_PROJECTS and entry.parent.resolve() == Path("~").expanduser().resolve()
-    return None if is_users else entry.parent
+    folder = _settings_folder(path)
+    may_be_users = folder.name not in _ONLY_FOR_ONE_PROJECT if folder else path.name == ".claude.json"
+    project = (folder or path).parent
+    return None if may_be_users and project.resolve() == Path("~").expanduser().resolve() else project
+
+
+def _settings_folder(path: Path) -> Path | None:
+    """The editor's folder, at the top of a project, that a file is in."""
+    for folder in path.parents[:2]:
+        if _SETTINGS_FOLDER.fullmatch(path.parent.relative_to(folder.parent).as_posix()):
+            return folder
+    return None

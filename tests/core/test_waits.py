@@ -232,3 +232,20 @@ async def test_a_parents_message_is_not_the_next_that_an_input_waits_for(autojum
         lead.replies.append(call("message_agent", agent_id=id, message="two"))
         await session.ask("more")
         assert [request.messages[-1].text for request in child.requests] == ["one", "two"]
+
+
+@pytest.mark.parametrize("by_mail", [False, True])
+async def test_an_interrupt_may_withdraw_what_is_queued_and_spares_what_is_not_due(by_mail, autojump_clock):
+    model, store = Script(lambda request: trio.sleep_forever()), lr.MemoryStore()
+    async with running(lr.Loop("a", model=model), store) as session, lr.connect(store) as client:
+        options = {}, {}, {"steer": True}, {"delay": 30, "until_next": True}, {"delay": 60}
+        *stopped, later = [await session.submit(f"n{n}", **each) for n, each in enumerate(options)]
+        target = client.ref("s") if by_mail else session
+        with pytest.raises(errors.InvalidArgumentError, match="takes no loop"):
+            await target.interrupt(queued=True, loop="a")
+        assert [await target.interrupt(queued=True) for _ in range(2)] == [True, False]
+        for ticket in stopped:
+            with pytest.raises(errors.TurnInterruptedError):
+                await ticket.reply()
+        await later.reply()
+        assert [each.text for each in model.requests[-1].messages] == ["n0", "n4"]

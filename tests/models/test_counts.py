@@ -19,6 +19,7 @@ async def test_counts_under_every_name(server, call):
         ({"prompt_token_details": {"cached_tokens": 96}}, Usage(100, 10, cached_tokens=96)),
         ({"cache_creation_input_tokens": 96, "total_tokens": 110}, Usage(100, 10, cache_write_tokens=96)),
         ({"cache_read_input_tokens": 900, "total_tokens": 1010}, Usage(1000, 10, cached_tokens=900)),
+        ({"cache_read_input_tokens": 900, "total_tokens": 110}, Usage(1000, 10, cached_tokens=900)),
         ({"total_tokens": "many", "cached_tokens": -1, "completion_tokens_details": []}, Usage(100, 10)),
     ]
     async with server.model("openai") as chat, server.model("responses") as responses:
@@ -33,6 +34,13 @@ async def test_counts_under_every_name(server, call):
             for model in chat, chat, responses:
                 response = await call(model)
                 assert (response.usage, response.context_tokens) == (usage, None), fields
+
+
+async def test_counts_in_groqs_own_field(server, call):
+    usage = {"prompt_tokens": 100, "completion_tokens": 10}
+    server.default = Stream([chunk("stop", content="Hi.") | {"x_groq": {"usage": usage}}])
+    async with server.model("openai") as model:
+        assert (await call(model)).usage == Usage(100, 10)
 
 
 def claude(first_input, *blocks, stop="end_turn", **usage):
@@ -53,6 +61,7 @@ async def test_a_reply_that_claude_read_the_conversation_for_several_times(serve
     ]
     cases = [
         ([claude(1000, text, **thought)], Usage(1000, 20, reasoning_tokens=15), None),
+        ([claude(1000, {"type": "thinking"}, text, output_tokens=9000)], Usage(1000, 9000), 1002),
         ([claude(1000, search, stop="pause_turn"), claude(1500, found, text)], Usage(2500, 40), 1520),
         ([claude(1000, search, search, found, found, text, input_tokens=4000)], Usage(4000, 20), 3020),
         ([claude(1000, search, found, search, found, text, input_tokens=6000)], Usage(6000, 20), 3020),

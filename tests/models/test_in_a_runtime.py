@@ -161,3 +161,22 @@ async def test_a_model_outlives_one_of_the_runtimes_that_share_it(server, provid
         await ask_once(model)
         assert (await (await runtime.session()).ask("Go")).text == "Hello."
     assert server.connections == 1
+
+
+@pytest.mark.parametrize("returns", ["the first", "the last", "its own", "the sum"])
+@pytest.mark.parametrize("passes_emit", [False, True])
+async def test_no_token_is_lost_when_a_wrapper_asks_in_private(server, passes_emit, returns):
+    async def quiet(delta):
+        pass
+
+    class Judged:
+        async def respond(self, request, emit):
+            first = await model.respond(request, emit if passes_emit else quiet)
+            last = await model.respond(request, quiet)
+            spent.append(both := first.usage + last.usage)
+            own = lr.protocols.ModelResponse(last.message, usage=both if returns == "the sum" else Usage())
+            return {"the first": first, "the last": last}.get(returns, own)
+
+    server.default, spent = Says("Hi."), []
+    async with server.model("openai") as model:
+        assert [(await ask_once(Judged())).usage] == spent != [Usage()]

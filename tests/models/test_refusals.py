@@ -60,6 +60,7 @@ def three(request):
         (400, "Invalid parameter: 'text.format' of type 'json_schema' is not supported with model version `x`."),
         (422, {"detail": [{"loc": ["body", "response_format", "type"], "msg": "Input should be 'text'"}]}),
         (405, "json_schema response format is not supported for model: x"),
+        (404, "No endpoints found that can handle the requested parameters."),
         (500, "Structured outputs are not supported by this backend"),
     ],
 )
@@ -91,6 +92,11 @@ async def test_a_server_that_takes_no_format_is_asked_in_words(server, protocol,
         refusal("Invalid schema for response_format 'answer': In context=(), 'if' is not permitted."),
         Says(error={"message": "JSON schema conversion failed"}),
         refusal("The grammar worker has died", 500),
+        refusal("Schema is too complex for compilation."),
+        refusal("The specified schema produces a constraint that has too many states for serving."),
+        refusal("Grammar compilation timed out."),
+        refusal('Grammar error: Unimplemented keys: ["uniqueItems"]'),
+        refusal("output_format: for 'array' type, 'minItems' values other than 0 or 1 are not supported"),
     ],
 )
 async def test_one_schema_that_is_refused_says_nothing_of_the_next(server, call, no):
@@ -233,6 +239,10 @@ async def test_what_waiting_cannot_mend_is_not_retryable(server, protocol, call)
         ({"type": "exceeded_current_quota_error"}, False),
         ({"message": "Your billing account has exceeded its monthly spending cap."}, False),
         ({"message": "Provider returned error", "metadata": {"raw": '{"code": "insufficient_quota"}'}}, False),
+        ({"message": "Rate limit exceeded: free-models-per-day."}, False),
+        ({"message": "Weekly usage limit reached."}, False),
+        ({"message": "See https://example.com/error-code#token-limit", "code": "insufficient_quota"}, True),
+        ({"message": "You exceeded your limit of concurrent requests.", "type": "INSUFFICIENT QUOTA"}, True),
         (quota("GenerateRequestsPerDayPerProjectPerModel"), False),
         (quota("GenerateRequestsPerMinutePerProjectPerModel"), True),
         ({"type": "rate_limit_error", "error_code": "ramp_limit_exceeded"}, True),
@@ -244,6 +254,14 @@ async def test_what_waiting_cannot_mend_is_not_retryable(server, protocol, call)
                 with pytest.raises(ModelError) as caught:
                     await call(model)
                 assert caught.value.retryable == retryable, error
+
+
+async def test_the_wait_that_gemini_asks_for_in_the_body_counts(server, call):
+    server.default = Status(429, [{"error": {"message": "Slow down.", "details": [{}, {"retryDelay": "26.5s"}]}}])
+    async with server.model("openai") as model:
+        with pytest.raises(ModelError) as caught:
+            await call(model)
+    assert caught.value.retry_after == 26.5
 
 
 async def test_the_servers_word_on_retrying_counts_for_more_than_its_status(server, protocol, call):

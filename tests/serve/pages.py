@@ -77,13 +77,17 @@ class Page:
         self.messages += map(user, texts)
         return await self.run(**options)
 
-    async def run(self, answer=None, abort_at=None):
-        """Make a run that gives each pending interrupt this `answer`. Returns how it ended."""
+    async def run(self, answer=None, abort_at=None, stop_at=None):
+        """Make a run that gives each pending interrupt this `answer`. Returns how it ended.
+
+        At an event of the type `abort_at` it disconnects, and at one of `stop_at` it presses the manual's Stop button.
+        """
         if (node := _node()) is None:
             pytest.skip("needs node, with the npm package @ag-ui/client on NODE_PATH")
         resume = {"resume": [{"interruptId": each["id"], **answer} for each in self.interrupts]} if answer else {}
         request = {name: getattr(self, name) for name in ("thread", "messages", "state", "interrupts")}
         request |= {"url": f"{self.http.base_url}/sessions/{self.thread}/ag-ui", "token": TOKEN, "abortAt": abort_at}
+        request["stopAt"] = stop_at
         node.stdin.write(json.dumps(request | {"parameters": {"tools": self.tools, **resume}}).encode() + b"\n")
         node.stdin.flush()
         try:

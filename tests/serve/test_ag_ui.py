@@ -187,6 +187,47 @@ async def test_a_snapshot_fits_the_clients_buffer():
     assert (large, long[-34:]) == ("large\n[The rest is too large to show.]", "é\n[The rest is too large to show.]")
 
 
+def photo(text, size):
+    source = {"type": "data", "value": base64.b64encode(bytes(size)).decode(), "mimeType": "image/png"}
+    return {**user(text), "content": [{"type": "text", "text": text}, {"type": "image", "source": source}]}
+
+
+async def test_a_page_never_grows_too_large_to_send():
+    async with serving(rig_of(lambda request: "ok", limits=lr.Limits(input_bytes=2**20))) as http:
+        page = Page(http)
+        for number, size in enumerate([200_000] * 9 + [1_000_000] * 2):
+            page.messages.append(photo(f"n{number}", size))
+            assert await page.run() == "success"
+        assert len(page.messages) == 22
+        assert [await (tab := Page(http)).run(), await tab.say("more")] == ["success"] * 2
+
+
+async def test_a_run_is_repeated_though_its_message_was_too_large_to_show():
+    failures = [1]
+
+    def respond(request):
+        if failures and failures.pop():
+            raise lr.errors.ModelError("down")
+        return "ok"
+
+    async with serving(rig_of(respond, limits=lr.Limits(input_bytes=2**20))) as http:
+        page = Page(http, [photo("look", 1_000_000)])
+        assert (await page.run(), page.shown) == ("model_error", ["user: look\n[The rest is too large to show.]"])
+        assert await page.run() == "success"
+        page.messages.append({**page.messages[0], "id": "never stored"})
+        assert await page.run() == "invalid_argument"
+
+
+async def test_an_answer_too_large_for_one_event_comes_in_pieces():
+    @lr.tool(ends_turn=True)
+    async def report() -> str:
+        return "x" * 11 * 2**20
+
+    async with serving(rig_of(lambda request: lr.ToolCall("report"), tools=[report])) as http:
+        assert len(pieces := deltas(await run(http, user("go")))) == 22
+        assert "".join(pieces) == "x" * 11 * 2**20
+
+
 async def test_a_reload_of_no_thread_or_a_bad_request_creates_nothing():
     async with serving(desk.rig, page_changes=["a"]) as http:
         assert ending(await run(http, state={"a": 1}, resume=[{"interruptId": "gone", **CANCEL}])) == "success"
@@ -413,6 +454,66 @@ async def test_a_message_that_the_provider_refuses_does_not_fail_every_later_tur
     async with serving(rig_of(respond)) as http:
         page = Page(http)
         assert [await page.say("poison", "and this"), await page.say("hello")] == ["model_error", "success"]
+
+
+@pytest.mark.parametrize("end", ["stop", "outage"])
+@pytest.mark.parametrize("first", ["poison", "fetch"])
+async def test_nor_does_one_whose_own_turn_ended_before_it_was_refused(first, end):
+    @lr.tool
+    async def fetch() -> str:
+        return "poison"
+
+    async def respond(request):
+        if (last := request.messages[-1].text) == "fetch":
+            return lr.ToolCall("fetch")
+        if last == "poison" and end == "stop":
+            await http.post("/sessions/s/interrupt")
+        if any(each.text == "poison" for each in request.messages):
+            raise lr.errors.ModelError("no", status=None if last == "poison" else 400)
+        return " ".join(said(request))
+
+    async with serving(rig_of(respond, tools=[fetch])) as http:
+        page = Page(http)
+        await page.say("kept")
+        assert await page.say(first) == ("cancelled" if end == "stop" else "model_error")
+        for text in ["hello"] if first == "poison" else ["hello", "still there?"]:
+            assert await page.say(text) == "model_error"
+        assert await page.say("and now?") == "success"
+        assert page.shown[-1].startswith("assistant: kept [The user withdrew")
+
+
+async def test_a_refusal_hides_no_earlier_turn_that_the_model_has_answered():
+    def respond(request):
+        if "poison" in said(request):
+            raise lr.errors.ModelError("filtered", status=400)
+        return lr.ToolCall("refund", {"amount": 5}) if len(request.messages) == 1 else said(request)[0]
+
+    async with serving(rig_of(respond, tools=[desk.refund])) as http:
+        page = Page(http)
+        await page.say("refund")
+        await http.post("/sessions/s/interrupt")
+        assert [await page.say("poison", answer=CANCEL), await page.say("hi", answer=CANCEL)] == [
+            "model_error",
+            "success",
+        ]
+        assert page.shown[-1] == "assistant: refund"
+
+
+async def test_the_manuals_stop_button_stops_a_turn_and_the_messages_behind_it_even_in_a_hook():
+    class Slow:
+        async def on_input(self, message, ctx):
+            await trio.sleep(0.3)
+            return message
+
+    async def hang(request):
+        await trio.sleep_forever()
+
+    async with serving(lr.Rig(lr.Loop("main", model=FunctionModel(hang)), hooks=[Slow()])) as http:
+        await http.runtime.ref("s").submit("running")
+        page = Page(http)
+        page.messages += map(user, ["one", "two"])
+        assert await page.run(stop_at="RUN_STARTED") == "cancelled"
+        assert not (await http.runtime.status("s")).unfinished
 
 
 async def test_the_answer_of_a_tool_that_ends_the_turn_is_shown_once():

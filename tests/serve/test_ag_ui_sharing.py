@@ -10,6 +10,7 @@ from serve import desk
 from serve.helpers import TOKEN, Client, serving
 from serve.pages import APPROVE, Page, deltas, ending, run, user
 from serve.test_command import looprig_serve
+from support import until
 
 KEYS = {"page_sees": ["stage", "a/b~"], "page_changes": ["city", "size"]}
 PICK = {"name": "pick", "description": "Let the user pick.", "parameters": {"type": "object", "properties": {}}}
@@ -221,3 +222,16 @@ async def test_a_reload_learns_of_a_childs_call_that_is_deferred_after_it_began(
         await http.submit("delegate")
         await http.status_when(lambda status: status["waiting_for"] == "tool 'pick'")
         assert len(pending(await run(http, on_snapshot=go_on.set))) == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--asyncio"]])
+async def test_a_run_that_sigterm_cuts_short_ends_with_an_error(tmp_path, flags):
+    with looprig_serve(tmp_path, "serve.helpers:rig", "--grace", "0", *flags) as server:
+        async with Client(await server.url()) as http, trio.open_nursery() as nursery:
+
+            @nursery.start_soon
+            async def terminate():
+                await until((tmp_path / "go.started").exists)
+                server.terminate()
+
+            assert ending(await run(http, user("polite go"))) == "session_closing"

@@ -197,6 +197,21 @@ def test_each_request_has_the_headers_of_its_own_session(library, caplog):
     assert TOKEN not in caplog.text + repr(trio.run(journal, store, "ada"))
 
 
+async def test_one_users_headers_that_hang_cost_no_other_user_the_tools(monkeypatch):
+    async def headers(deps):
+        await trio.sleep(60 if deps == "stuck" else 0.1)
+        return {}
+
+    monkeypatch.setattr(_mcp_link, "_SLOW_SECONDS", 0.5)
+    with guarded() as server:
+        tools = [McpServer("m", url=server.url, headers=headers, optional=True, connect_timeout=3)]
+        rig = lr.Rig(lr.Loop("a", model=(model := Script()), tools=tools))
+        async with lr.open_runtime(rig, store=lr.MemoryStore(), deps=lambda id: id) as runtime:
+            for user in "stuck", "ada":
+                await runtime.ref(user).ask("go")
+    assert [bool(request.tools) for request in model.requests] == [False, True]
+
+
 def raising():
     raise ValueError(TOKEN)
 

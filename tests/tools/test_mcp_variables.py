@@ -23,7 +23,7 @@ def load(place, entry, **options):
     return McpServer.from_config(place, **options)[0]
 
 
-@pytest.mark.parametrize("place", [".vscode/mcp.json", ".cursor/mcp.json", ".mcp.json"])
+@pytest.mark.parametrize("place", [".vscode/mcp.json", ".cursor/mcp.json", ".kiro/settings/mcp.json", ".mcp.json"])
 def test_each_variable_in_each_field(place, tmp_path, monkeypatch):
     monkeypatch.setenv("cwd", "the host's")
     place, project = f"my $APP/{place}", str(tmp_path / "my $APP")

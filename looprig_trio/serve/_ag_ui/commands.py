@@ -10,7 +10,7 @@ from ... import ForeignLoop, Loop, SessionStatus, UserMessage, errors
 from ... import event as ev
 from .._answers import Problem, problem_of
 from .._service import Service
-from .messages import answer_of, calls_of, content_of, text_of
+from .messages import answer_of, calls_of, content_of, is_shortened, text_of
 from .sharing import Sharing
 from .state import SharedState
 from .thread import KEY, Input, Thread
@@ -144,13 +144,25 @@ class Commands:
         return False
 
     async def _withdraw_refused(self) -> None:
-        """Hide from the model the last messages if it was refused for them, or they would fail each later turn too."""
-        for input in reversed(self._thread.by_message.values()):
-            end = self._thread.end_of(input.accepted.input_id)
-            if not (isinstance(end, ev.TurnFailed) and (end.refused or end.reason is errors.TurnFailureReason.GUARD)):
+        """Hide from the model the messages that it may have been refused for, or they would fail each later turn too.
+
+        They are those of the refused turns, and the unanswered ones before. If hiding them has not helped, the cause
+        may be a tool's result, so the stopped or failed turn before those goes too.
+        """
+        thread, has_not_helped, is_first = self._thread, False, True
+        for input in (each for each in reversed(thread.by_message.values()) if each.turn_id):
+            end = thread.end_of(input.accepted.input_id)
+            is_refused = isinstance(end, ev.TurnFailed) and (
+                end.refused or end.reason is errors.TurnFailureReason.GUARD
+            )
+            is_suspect = not is_first and (has_not_helped or input.accepted.seq > thread.last_reply_seq)
+            if not (is_refused or (is_suspect and isinstance(end, ev.TurnFailed | ev.TurnInterrupted))):
                 break
             if not input.is_withdrawn:
                 await self._ref.ticket(input.accepted.input_id).cancel()
+            if not is_refused and input.accepted.seq < thread.last_reply_seq:
+                break
+            has_not_helped, is_first = has_not_helped or input.is_withdrawn, False
 
     async def _submit(self, earlier: Sequence[str], new: Sequence[ag.UserMessage]) -> None:
         """Submit messages in order. One that can never be taken leaves the page, and does not hold up the rest."""
@@ -174,7 +186,8 @@ class Commands:
     async def _is_unchanged(self, known: Input) -> bool:
         """Whether the page's last message is still what was stored. Hooks decide, since they may have rewritten it."""
         message, stored = self._input.messages[-1], known.accepted
-        if not (isinstance(message, ag.UserMessage) and known.message and stored.key == KEY + message.id):
+        is_comparable = stored.key == KEY + message.id and not is_shortened(message)
+        if not (isinstance(message, ag.UserMessage) and known.message and is_comparable):
             return True
         with self._noting_refusal():
             if text_of(message) != (text := text_of(known.message)) and not text.startswith(QUOTE):

@@ -14,6 +14,8 @@ from ...errors import InvalidArgumentError
 from ...wire import to_json
 from .._parsing import message_of
 
+_SHORTENED_TO = 20_000
+_NOT_SHOWN = "[The rest is too large to show.]"
 _APPROVAL = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}},
@@ -72,7 +74,20 @@ def calls_of(message: ag.Message) -> list[ag.ToolCall]:
     return message.tool_calls or [] if isinstance(message, ag.AssistantMessage) else []
 
 
+def shortened(message: ag.Message) -> ag.Message:
+    """A message without its attachments, and with the start of its text."""
+    if len(text := text_of(message)) <= _SHORTENED_TO and not isinstance(message.content, list):
+        return message
+    return message.model_copy(update={"content": f"{text[:_SHORTENED_TO]}\n{_NOT_SHOWN}".lstrip()})
+
+
+def is_shortened(message: ag.Message) -> bool:
+    return text_of(message).endswith(_NOT_SHOWN)
+
+
 def content_of(message: ag.UserMessage | ag.ToolMessage, most_parts: int) -> UserMessage:
+    if is_shortened(message):
+        raise InvalidArgumentError("the page has only the start of this message, which was not stored; send it again")
     content = message.content
     return message_of(content if isinstance(content, str) else [_part_of(part) for part in content], most_parts)
 

@@ -11,20 +11,22 @@ from ag_ui import core as ag
 
 from ... import event as ev
 from .._answers import encode
-from .messages import call_of, calls_of, reasoning_id, text_of
+from .messages import call_of, calls_of, reasoning_id, shortened, text_of
 
 Events: TypeAlias = list[ag.BaseEvent]
 
 _SNAPSHOT_BYTES = 8 * 2**20  # the client gives up on an event of 10 MiB
-_SHORTENED_TO = 20_000
+_SMALLEST_ROOM = 2**16
+_DELTA_CHARACTERS = 2**19  # of up to 12 bytes each
 _PASSING_THOUGHT = ag.ReasoningMessage(id="reordering", content="")  # makes a snapshot count for reasoning too
-_NOT_SHOWN = "[The rest is too large to show.]"
 
 
 class Page:
-    """What the client of one run shows."""
+    """What the client of one run shows. It sends all of that with its next run, in `max_body` bytes at most."""
 
-    def __init__(self, messages: Iterable[ag.Message]) -> None:
+    def __init__(self, messages: Iterable[ag.Message], max_body: int) -> None:
+        self._most_bytes = max(max_body // 3, _SMALLEST_ROOM)  # the rest holds the largest input, in base64
+        self._left_out: set[str] = set()  # of the last snapshot, whole or in part
         self._shown = {each.id: each for each in messages if not _is_blank(each)}
         self._draft: _Draft | None = None
 
@@ -63,6 +65,11 @@ class Page:
         self._shown = wanted
         return events
 
+    def make_room(self) -> Events:
+        """Take old attachments and messages off a page that would soon be too large to send."""
+        held = sum(_size_of(each) for each in self._shown.values() if each.id not in self._left_out)
+        return self._replace(list(self._shown.values())) if held > self._most_bytes else []
+
     def _has(self, message: ag.Message) -> bool:
         return _is_same(message, self._shown.get(message.id))
 
@@ -82,7 +89,7 @@ class Page:
         return events
 
     def _replace(self, messages: Sequence[ag.Message]) -> Events:
-        sent, events = _within_bounds(messages), Events()
+        sent, events = _within(messages, min(_SNAPSHOT_BYTES, self._most_bytes)), Events()
         ids = {each.id for each in sent}
         kept = [id for id in self._shown if id in ids]
         in_order = next((n for n, id in enumerate(kept) if id != sent[n].id), len(kept))
@@ -91,6 +98,7 @@ class Page:
             events.append(self._snapshot([*sent[:in_order], *([_PASSING_THOUGHT] if has_reasoning else [])]))
         events.append(self._snapshot(sent))
         self._shown = {each.id: each for each in messages}  # what is too large to send is not tried again
+        self._left_out = self._shown.keys() - {each.id for each in sent if each is self._shown[each.id]}
         return events
 
     def _snapshot(self, messages: list[ag.Message]) -> ag.BaseEvent:
@@ -156,11 +164,12 @@ class _Draft:
             events += opening
         self._pieces.setdefault(id, []).append(text)
         self._lengths[id] = self._lengths.get(id, 0) + len(text)
+        deltas = [text[start : start + _DELTA_CHARACTERS] for start in range(0, len(text), _DELTA_CHARACTERS)]
         if tool is not None:
             self._tools.setdefault(id, tool)
-            return [*events, ag.ToolCallArgsEvent(tool_call_id=id, delta=text)] if text else events
+            return [*events, *(ag.ToolCallArgsEvent(tool_call_id=id, delta=delta) for delta in deltas)]
         kind = ag.ReasoningMessageContentEvent if id == self._reasoning_id else ag.TextMessageContentEvent
-        return [*events, kind(message_id=id, delta=text)]
+        return [*events, *(kind(message_id=id, delta=delta) for delta in deltas)]
 
     def _brackets(self, id: str, tool: str | None) -> tuple[Events, Events]:
         if tool is not None:
@@ -175,8 +184,9 @@ class _Draft:
 
 
 def _result_event(result: ag.ToolMessage) -> ag.BaseEvent:
+    content = text_of(shortened(result) if _size_of(result) > _SNAPSHOT_BYTES else result)
     return ag.ToolCallResultEvent(
-        message_id=result.id, tool_call_id=result.tool_call_id, content=result.content, metadata=result.metadata
+        message_id=result.id, tool_call_id=result.tool_call_id, content=content, metadata=result.metadata
     )
 
 
@@ -193,12 +203,12 @@ def _gist(message: ag.Message) -> object:
     return message.role, text_of(message), calls
 
 
-def _within_bounds(messages: Sequence[ag.Message]) -> list[ag.Message]:
-    """The last messages that fit into one event. One that would take half of the room left is shortened."""
-    kept, room = list[ag.Message](), _SNAPSHOT_BYTES
+def _within(messages: Sequence[ag.Message], room: int) -> list[ag.Message]:
+    """The last messages that fit into `room` bytes. One that would take half of the room left is shortened."""
+    kept = list[ag.Message]()
     for message in reversed(messages):
         if (size := _size_of(message)) > room // 2:
-            size = _size_of(message := _shortened(message))
+            size = _size_of(message := shortened(message))
         if (room := room - size) < 0:
             break
         kept.append(message)
@@ -209,9 +219,3 @@ def _within_bounds(messages: Sequence[ag.Message]) -> list[ag.Message]:
 
 def _size_of(message: ag.Message) -> int:
     return len(encode(message.model_dump(by_alias=True)))
-
-
-def _shortened(message: ag.Message) -> ag.Message:
-    if len(text := text_of(message)) <= _SHORTENED_TO and not isinstance(message.content, list):
-        return message
-    return message.model_copy(update={"content": f"{text[:_SHORTENED_TO]}\n{_NOT_SHOWN}".lstrip()})

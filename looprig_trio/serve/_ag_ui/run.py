@@ -33,7 +33,7 @@ class Run:
         self._service, self._sharing, self._input = service, sharing, input
         self._ref = service.runtime.ref(input.thread_id)
         self._ids: dict[str, Any] = {"thread_id": input.thread_id, "run_id": input.run_id}
-        self._page = Page(input.messages)
+        self._page = Page(input.messages, service.max_body)
         self._state = SharedState(input.state, sharing.sees, sharing.changes)
         self._is_workflow = service.runtime.rig.loops[0].name in service.workflows
         self._own: dict[str | None, list[ag.Message]] = {}
@@ -143,7 +143,7 @@ class Run:
         interrupts = [interrupt_of(gate, shows_calls=not self._is_workflow) for gate in gates]
         asked = [gate.call for gate, each in zip(gates, interrupts, strict=True) if each.tool_call_id]
         asked += [self._thread.other_calls[id] for id in page_calls if id in self._thread.other_calls]
-        events = self._page.show([*self._messages(), *self._calls_of_others(asked)])
+        events = self._page.show([*self._messages(), *self._calls_of_others(asked)]) + self._page.make_room()
 
         end, problem = self._end(awaited), self._commands.problem
         outcome: Any = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=page_calls or None)

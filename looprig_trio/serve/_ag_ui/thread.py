@@ -49,6 +49,7 @@ class Thread:
         self.by_message: dict[str, Input] = {}
         self.queued: dict[str, Input] = {}
         self.last_turn: str | None = None
+        self.last_reply_seq = 0
         self.reply_id: str | None = None  # of the model's next reply
         self.calls: dict[str, ToolCall] = {}  # the loop's own that have no result
         self.other_calls: dict[str, ToolCall] = {}
@@ -129,6 +130,7 @@ class Thread:
             case _:
                 return False
         self.reply_id, self._has_replied = id, isinstance(event, ev.ModelReplied)
+        self.last_reply_seq = event.seq if self._has_replied else self.last_reply_seq
         return True
 
     def _accept(self, event: ev.InputAccepted) -> None:
