@@ -149,6 +149,10 @@ async def test_a_gated_call_is_held_while_its_server_is_down(tmp_path):
         session = await runtime.session("s")
         with pytest.raises(lr.errors.GateError, match="an optional server may be down"):
             await session.answer(session.gates()[0].id, "approve")
+        with trio.fail_after(60):  # the restore has a check of its own, which may end after that of the answer
+            async with session.subscribe(after=0) as events:
+                while not isinstance(await anext(events), lr.event.WorkHeld):
+                    pass
         assert [trouble.kind for trouble in (await runtime.status("s")).trouble] == ["held"]
     (tmp_path / "script").write_text("")
     async with running(rig, store) as session:
