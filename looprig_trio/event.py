@@ -829,7 +829,7 @@ class TurnDone(TurnEvent):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnFailed(TurnEvent):
-    """The turn ended with no answer. `refused`: the provider would not take the request, and will not later.
+    """The turn ended with no answer. `refused`: the provider or a hook would not take the request, and will not later.
 
     `step_ids` are the steps, waits and children whose errors ended a workflow. `unknown_steps` are the ids of those
     that somebody has to settle before a retry can get further, its children's too.

@@ -74,7 +74,10 @@ async def _call(
         answer = await answer if inspect.isawaitable(answer) else answer
     except (Exception, SystemExit) as raised:
         error = sole_error(raised)
-        if isinstance(error, GuardError) or any(error is each for each in passing):
+        if any(error is each for each in passing):
+            raise error from error.__cause__
+        if isinstance(error, GuardError):
+            error._is_verdict = True
             raise error from error.__cause__
         # Only the type is logged and stored: the message may quote just what the hook was there to remove.
         why = f"failed: {ADVICE}" if is_asyncio_under_trio(error) else f"failed with {type(error).__name__}"

@@ -36,7 +36,8 @@ def reply_of(ended: End | None, rig: Rig | None) -> Reply:
         raise SessionError(SessionErrorKind.LOOP_EXITED, cause=cause)
     if isinstance(end, TurnFailed):
         detail = safe_text(cause) if cause and end.reason is not TurnFailureReason.WORKFLOW_ERROR else end.detail
-        raise TurnFailedError(end.reason, f"{detail}. {_REFUSED}" if end.refused else detail, cause)
+        by_provider = end.refused and end.reason is TurnFailureReason.MODEL_ERROR
+        raise TurnFailedError(end.reason, f"{detail}. {_REFUSED}" if by_provider else detail, cause)
     discarded = isinstance(end, TurnInterrupted) and end.discarded_reply
     raise TurnInterruptedError(CommitError(CommitCancelReason.TURN_CANCELLED) if discarded else None)
 

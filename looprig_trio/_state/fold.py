@@ -222,11 +222,12 @@ def _input_dropped(state: State, event: ev.InputDropped) -> None:
     loop, turn = state.loops[event.loop_id], state.turns[state.inputs[event.input_id].turn_id or ""]
     turn.dropped = True
     positions = [state.inputs[event.input_id].position]
-    # The provider may as well have refused the turn's last results, which it has never accepted. They go too.
+    # The provider may as well have refused the turn's last results, which it has never accepted. They go too,
+    # but for the word that a call's outcome is unknown, which keeps the model from repeating it.
     for position in reversed(range(max(state.inputs[turn.id].position, loop.compacted), turn.ends_at)):
-        if (role := loop.transcript[position - loop.compacted].role) == "assistant":
+        if (message := loop.transcript[position - loop.compacted]).role == "assistant":
             break
-        if role == "tool":
+        if isinstance(message, ToolResult) and message.status is not ToolStatus.UNKNOWN:
             positions.append(position)
     _withdraw(loop, positions)
 

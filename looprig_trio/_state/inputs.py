@@ -120,12 +120,11 @@ def cancel(state: State, loop: LoopState, input_id: str, facts: Facts) -> Verdic
 
 
 def _may_cause_failures(state: State, loop: LoopState, turn: Turn) -> bool:
-    """Whether a turn has failed at the model, or was stopped, and the model has since been asked only in vain."""
-    end: object = turn.end
-    if isinstance(end, ev.TurnInterrupted) and not turn.is_workflow and turn.ends_at > loop.compacted:
-        since = loop.transcript[turn.ends_at - 1 - loop.compacted :]
-        end = None if any(each.role == "assistant" for each in since) else state.end_of(loop.last_turn_id or "")
-    return isinstance(end, ev.TurnFailed) and end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
+    """Whether a turn has failed at the model, or was stopped and is still in sight of a last turn that was refused."""
+    if isinstance(turn.end, ev.TurnFailed):
+        return turn.end.reason in (TurnFailureReason.MODEL_ERROR, TurnFailureReason.GUARD)
+    last = state.end_of(loop.last_turn_id or "")
+    return isinstance(last, ev.TurnFailed) and last.refused and not turn.is_workflow and turn.ends_at > loop.compacted
 
 
 def interruptible(state: State, loop_ids: Iterable[str], sent_at: int) -> dict[str, tuple[str, ...]]:

@@ -221,6 +221,8 @@ class CompletionError(LooprigError):
 class GuardError(LooprigError):
     """A hook refused an input, a model call or a tool call. Raise it in the hook; `reason` is stored and shown."""
 
+    _is_verdict = False  # whether a hook raised it. One for a hook's failure says nothing about what it was given
+
     def __init__(self, reason: str, cause: BaseException | None = None) -> None:
         super().__init__(reason, cause)
         self.reason = reason

@@ -47,6 +47,7 @@ ROUTES: Routes = [
     ("POST", "/sessions/{id:path}/fork", _routes.fork),
     ("POST", "/sessions/{id:path}/read-token", _routes.read_token),
     ("POST", "/sessions/{id:path}/ag-ui", _ag_ui.run),
+    ("POST", "/sessions/{id:path}/ag-ui/stop", _ag_ui.stop),
     ("GET", "/sessions/{id:path}/inputs/{input_id:path}/reply", _routes.reply),
     ("POST", "/sessions/{id:path}/inputs/{input_id:path}/cancel", _routes.cancel),
     ("POST", "/sessions/{id:path}/inputs/{input_id:path}/retry", _routes.retry),

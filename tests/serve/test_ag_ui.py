@@ -516,6 +516,60 @@ async def test_the_manuals_stop_button_stops_a_turn_and_the_messages_behind_it_e
         assert not (await http.runtime.status("s")).unfinished
 
 
+async def test_stop_at_another_server_reaches_a_first_message_in_a_hook_and_spares_the_next():
+    class Slow:
+        async def on_input(self, message, ctx):
+            if message.text == "first":
+                await other.post("/sessions/s/ag-ui/stop")
+            return message
+
+    async def respond(request):
+        if request.messages[-1].text == "first":
+            await trio.sleep_forever()
+        return "ok"
+
+    rig, store = lr.Rig(lr.Loop("main", model=FunctionModel(respond)), hooks=[Slow()]), lr.MemoryStore()
+    async with serving(rig, store) as http, serving(rig, store) as other:
+        page = Page(http)
+        assert [await page.say("first"), await page.say("second")] == ["cancelled", "success"]
+
+
+async def test_each_refusal_hides_one_more_stopped_turn_but_never_that_an_outcome_is_unknown():
+    @lr.tool
+    async def send():
+        await http.post("/sessions/s/interrupt")
+        await trio.sleep_forever()
+
+    def respond(request):
+        if len(said(request)) <= 3:
+            return lr.ToolCall("send")
+        if "poison" in said(request):
+            raise lr.errors.ModelError("filtered", status=400)
+        return " ".join(each.text[:7] for each in request.messages[:6] if each.text)
+
+    async with serving(rig_of(respond, tools=[send])) as http:
+        page = Page(http)
+        ends = [await page.say(text) for text in ("kept", "poison", "innocent", *"abcd")]
+        assert ends == [*["cancelled"] * 3, *["model_error"] * 3, "success"]
+        assert page.shown[-1] == "assistant: kept Outcome [The us Outcome"
+
+
+@pytest.mark.parametrize("fault", ["refuses", "crashes", "hangs"])
+async def test_only_a_hook_that_refuses_a_message_hides_it(fault):
+    class Moderator:
+        async def around_model(self, request, call, ctx):
+            if request.messages[-1].text == "first":
+                await trio.sleep(60 if fault == "hangs" else 0)
+                raise lr.errors.GuardError("no") if fault == "refuses" else ConnectionError()
+            return await call(request)
+
+    loop = lr.Loop("main", model=FunctionModel(lambda request: said(request)[0]))
+    async with serving(lr.Rig(loop, hooks=[Moderator()], limits=lr.Limits(hook_timeout=0.5))) as http:
+        page = Page(http)
+        assert [await page.say("first"), await page.say("second")] == ["guard", "success"]
+        assert (page.shown[-1] == "assistant: first") == (fault != "refuses")
+
+
 async def test_the_answer_of_a_tool_that_ends_the_turn_is_shown_once():
     @lr.tool(ends_turn=True)
     async def report() -> str:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import takewhile
 
-from ..._base.kinds import SessionErrorKind
+from ..._base.kinds import SessionErrorKind, TurnFailureReason
 from ..._base.logs import log
 from ..._base.text import clip, size_of
 from ..._jobs.fullness import FULL, estimate
@@ -121,11 +121,9 @@ def _cut(turn: Turn | None, messages: Sequence[Message], room: int, keep_unseen:
 def _request(state: State, loop: LoopState) -> str | None:
     """The input of the turn that is running, or that waits to be retried since the provider refused it."""
     turn = state.turns.get(loop.last_turn_id or "")
-    if (
-        turn is None
-        or turn.dropped
-        or not (turn.end is None or (isinstance(turn.end, TurnFailed) and turn.end.refused))
-    ):
+    end = turn and turn.end
+    was_refused = isinstance(end, TurnFailed) and end.refused and end.reason is TurnFailureReason.MODEL_ERROR
+    if turn is None or turn.dropped or not (end is None or was_refused):
         return None
     return "\n".join(state.inputs[id].accepted.message.text for id in turn.input_ids)
 

@@ -83,7 +83,7 @@ class StepJob(TurnJob[Stepped]):
         if error is None or closing:  # an error may be of our own making. The turn stays open for the next owner
             return tell.ReplyCutOff(part)
         if isinstance(error, GuardError):  # not logged: it may quote what the hook had to remove
-            return tell.ReplyCutOff(part, Failure.GUARD, safe_text(error))
+            return tell.ReplyCutOff(part, Failure.GUARD, safe_text(error), error._is_verdict)
         if foreign_cause(error) is not None:  # the journal gets only its type
             log.error("the %s raised", self, exc_info=error)
         reason = Failure.MODEL_ERROR if isinstance(error, ModelError) or stream.attempt else Failure.INTERNAL

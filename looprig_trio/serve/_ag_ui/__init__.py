@@ -4,8 +4,8 @@ A run keeps nothing. It reads the end of the journal into a `Thread`, sends the 
 adds to it, and then keeps the `Page` equal to the thread until the page has to act. So any server can take any run.
 """
 
-from .route import run
+from .route import run, stop
 from .sharing import Sharing
 from .tools import PageTools
 
-__all__ = ["PageTools", "Sharing", "run"]
+__all__ = ["PageTools", "Sharing", "run", "stop"]

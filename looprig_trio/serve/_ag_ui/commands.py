@@ -11,7 +11,7 @@ from ... import event as ev
 from .._answers import Problem, problem_of
 from .._service import Service
 from .messages import answer_of, calls_of, content_of, is_shortened, text_of
-from .sharing import Sharing
+from .sharing import STOPPED, Sharing
 from .state import SharedState
 from .thread import KEY, Input, Thread
 from .tools import OFFERED, offer_of
@@ -68,7 +68,7 @@ class Commands:
         # Messages go first, so that the model has them by the time that an answer or a result lets it go on.
         if new:
             await self._withdraw_refused()
-            await self._submit(earlier, new)
+            await self._submit(earlier, new, last_stop=status.values.get(STOPPED) if status else None)
         elif known and not await self._is_unchanged(known):
             return
         if self.submitted and status is not None:
@@ -146,25 +146,22 @@ class Commands:
     async def _withdraw_refused(self) -> None:
         """Hide from the model the messages that it may have been refused for, or they would fail each later turn too.
 
-        They are those of the refused turns, and the unanswered ones before. If hiding them has not helped, the cause
-        may be a tool's result, so the stopped or failed turn before those goes too.
+        They are those of the refused turns, and the unanswered ones before. For each that was hidden in vain, one more
+        goes whose turn was stopped or failed half way.
         """
-        thread, has_not_helped, is_first = self._thread, False, True
-        for input in (each for each in reversed(thread.by_message.values()) if each.turn_id):
+        thread, in_vain = self._thread, 0
+        for number, input in enumerate(each for each in reversed(thread.by_message.values()) if each.turn_id):
             end = thread.end_of(input.accepted.input_id)
-            is_refused = isinstance(end, ev.TurnFailed) and (
-                end.refused or end.reason is errors.TurnFailureReason.GUARD
-            )
-            is_suspect = not is_first and (has_not_helped or input.accepted.seq > thread.last_reply_seq)
-            if not (is_refused or (is_suspect and isinstance(end, ev.TurnFailed | ev.TurnInterrupted))):
-                break
+            if isinstance(end, ev.TurnFailed) and end.refused:
+                in_vain += input.is_withdrawn
+            else:
+                in_vain -= input.accepted.seq < thread.last_reply_seq
+                if number == 0 or in_vain < 0 or not isinstance(end, ev.TurnFailed | ev.TurnInterrupted):
+                    break
             if not input.is_withdrawn:
                 await self._ref.ticket(input.accepted.input_id).cancel()
-            if not is_refused and input.accepted.seq < thread.last_reply_seq:
-                break
-            has_not_helped, is_first = has_not_helped or input.is_withdrawn, False
 
-    async def _submit(self, earlier: Sequence[str], new: Sequence[ag.UserMessage]) -> None:
+    async def _submit(self, earlier: Sequence[str], new: Sequence[ag.UserMessage], last_stop: object) -> None:
         """Submit messages in order. One that can never be taken leaves the page, and does not hold up the rest."""
         quote = [QUOTE, *(f"{text}\n" for text in earlier), "[And now:]\n"] if earlier else []
         for message in new:
@@ -182,6 +179,8 @@ class Commands:
             else:
                 self.input_id = self.submitted[message.id] = ticket.id
                 quote = []
+                if (await self._ref.status()).values.get(STOPPED) != last_stop:  # while the hooks had the message
+                    await ticket.cancel()
 
     async def _is_unchanged(self, known: Input) -> bool:
         """Whether the page's last message is still what was stored. Hooks decide, since they may have rewritten it."""

@@ -1,16 +1,20 @@
-"""The route of a run. What it refuses gets an HTTP status, and no events."""
+"""The routes of a run and of Stop. What they refuse gets an HTTP status, and no events."""
+
+import secrets
+from contextlib import suppress
 
 from ag_ui import core as ag
 from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...errors import InvalidArgumentError
+from ...errors import InvalidArgumentError, SessionNotFoundError
+from .._answers import json_response
 from .._parsing import check_new_id, check_storable, read_json
 from .._service import Service
 from .._stream import EventStream
 from .run import Run
-from .sharing import Sharing
+from .sharing import STOPPED, Sharing
 
 
 async def run(service: Service, request: Request) -> Response:
@@ -32,3 +36,14 @@ async def run(service: Service, request: Request) -> Response:
     service.check_open()
     sharing: Sharing = request.app.state.sharing
     return EventStream(Run(service, sharing, input).produce, service.keep_alive)
+
+
+async def stop(service: Service, request: Request) -> Response:
+    """Stop a thread's turns and queued messages, and leave a mark for the runs whose messages are not stored yet."""
+    ref, stopped = service.runtime.ref(request.path_params["id"]), False
+    check_new_id(ref.id)
+    with suppress(SessionNotFoundError):
+        stopped = await ref.interrupt(queued=True)
+    await ref.set_values(**{STOPPED: secrets.token_hex(8)})
+    # Again, for a message whose run looked for the mark just before it was there.
+    return json_response({"interrupted": await ref.interrupt(queued=True) or stopped})

@@ -42,7 +42,11 @@ class Run:
         self._write = write
         await self._send([ag.RunStartedEvent(**self._ids, protocol_version=ag.PROTOCOL_VERSION)])
         try:
-            last = await self._run()
+            last = None
+            with self._service.until_the_server_stops():
+                last = await self._run()
+            if last is None:
+                raise Problem(503, "session_closing", "the server is closing; repeat the run to see the rest")
         except Exception as error:
             last = [*self._page.take_back(), _error_of(problem_of(find(error, LooprigError) or error))]
         await self._send(last)
@@ -56,7 +60,7 @@ class Run:
             return await self._ref.status()
         return None
 
-    async def _run(self) -> Events:
+    async def _run(self) -> Events | None:
         before = await self._status()
         seen = before.last_seq if before else 0
         async with self._service.whole_reads:
@@ -70,10 +74,7 @@ class Run:
             if status is None:
                 return self._ending(None, [])
             await self._send(self._state.snapshot(status.values))
-            with self._service.until_the_server_stops():
-                if (last := await self._follow(events, seen, status)) is not None:
-                    return last
-        raise Problem(503, "session_closing", "the server is closing; repeat the run to see the rest of the turn")
+            return await self._follow(events, seen, status)
 
     async def _follow(self, events: AsyncIterator[ev.Event], seen: int, status: SessionStatus) -> Events | None:
         """Show what happens after the record `seen`. At `status`, the run's commands had all been applied."""

@@ -8,6 +8,8 @@ from ...protocols import Tool
 from .state import RECEIPT
 from .tools import OFFERED
 
+STOPPED = "ag-ui:stopped"  # the key of a value that each Stop changes
+
 
 class Sharing:
     """The keys of the values that a page `sees` and `changes`, and the names of the `tools` that it may offer."""
@@ -26,7 +28,7 @@ class Sharing:
 def _keys(option: str, keys: Sequence[str]) -> tuple[str, ...]:
     if not (isinstance(keys, list | tuple | set | frozenset) and all(isinstance(key, str) and key for key in keys)):
         raise DefinitionError(option, f"must list keys of the session's values, such as ['city']; got {keys!r:.200}")
-    for key in {RECEIPT, OFFERED}.intersection(keys):
+    for key in {RECEIPT, OFFERED, STOPPED}.intersection(keys):
         raise DefinitionError(option, f"cannot have {key!r}, which the server uses")
     return tuple(keys)
 
