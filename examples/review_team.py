@@ -50,9 +50,10 @@ def make_rig(options: Options) -> lr.Rig:
 
         model = OpenAIModel(options.model, base_url=options.base_url)
     files = files_under(options.directory)
+    compact = 100_000 if options.model else None  # the offline rules can neither write a summary nor read one
     return lr.Rig(
         lr.Loop("lead", model=model, instructions=LEAD, tools=[files.list], delegates=["reviewer"]),
-        lr.Loop("reviewer", model=model, instructions=REVIEWER, tools=reviewer_tools(files), compact=100_000),
+        lr.Loop("reviewer", model=model, instructions=REVIEWER, tools=reviewer_tools(files), compact=compact),
         hustles=[
             lr.Hustle("title", model=model, instructions=TITLE, lane="background"),
             lr.Hustle("rank", model=model, instructions=RANK, lane="blocking", output=Ranking),

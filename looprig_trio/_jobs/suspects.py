@@ -1,9 +1,14 @@
 """A runtime's line for turns that were running at several crashes. `_state/crashes.py` says why there is one."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from weakref import WeakMethod
+
 import attrs
 import trio
 
 from .._base.interrupts import protected
+from ..errors import LooprigError
 
 PATIENCE_SECONDS = 60  # for which a suspect may hold its place
 _CLEARED_BEFORE_DOUBLING = 32
@@ -29,6 +34,7 @@ class Suspects:
         self._running: set[Place] = set()
         self._cleared = 0
         self._open_until = -float("inf")
+        self._last_left: WeakMethod[Callable[[], Awaitable[None]]] | None = None
 
     def join(self, *, runs_a_tool: bool) -> Place:
         if not self._running:
@@ -37,9 +43,18 @@ class Suspects:
         self._admit()
         return place
 
-    def leave(self, place: Place) -> None:
+    async def wait_for_turn(self, place: Place) -> None:
+        """Wait to be admitted, and for the last one's records: a crash before they are stored would be laid to it."""
+        await place.admitted.wait()
+        if wait_stored := self._last_left and self._last_left():
+            with trio.move_on_after(PATIENCE_SECONDS), suppress(LooprigError):
+                await wait_stored()
+
+    def leave(self, place: Place, wait_stored: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Give up a place. `wait_stored` is the method of its session's hub."""
         self._waiting.pop(place, None)
         if place in self._running:
+            self._last_left = wait_stored and WeakMethod(wait_stored)
             self._running.remove(place)
             self._cleared += 1
         self._admit()

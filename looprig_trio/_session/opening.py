@@ -127,7 +127,7 @@ async def as_a_suspect(services: Services, row: SessionRow | None, lease: Lease)
     place = services.suspects.join(runs_a_tool=True)
     try:
         with trio.move_on_after(PATIENCE_SECONDS):
-            await place.admitted.wait()
+            await services.suspects.wait_for_turn(place)
         pause = min(_FIRST_PAUSE_AFTER_A_DEATH * 8 ** min(deaths - 1, 8), _DAY)
         reason = f"{_DIED}, at least {deaths} times in a row"
         await _note(services, row.id, Setback(reason, services.world.now() + pause, deaths))

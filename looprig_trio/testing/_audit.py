@@ -10,7 +10,7 @@ from .. import event as ev
 from .._base.kinds import SessionState, ToolStatus
 from .._journal import codec
 from ..protocols import ModelRequest, StepAttempt
-from ..stores._entries import TROUBLE, VALUE, wait_key
+from ..stores._entries import CHILD, TROUBLE, VALUE, child_key, wait_key
 from ..stores._memory import _Journal
 from ._audit_steps import StepAudit
 from ._rules import ANSWERED, FINALIZED, IN_ORDER, ONE_RESULT, RUNS_ONCE, STOPPED_LAST, STORED_FIRST, VALUES, require
@@ -52,6 +52,7 @@ class Audit:
         self._applied = 0  # the position in the inbox of the last command
         self._commands: set[str] = set()
         self._turns: dict[str, str] = {}  # by loop
+        self._children: set[str] = set()
         self._gates: set[str] = set()
         self._steps = StepAudit(self._inherited)
         self._schedules: set[str] = set()  # by the ids of their waits
@@ -92,6 +93,8 @@ class Audit:
         match event:
             case ev.LeaseFence(epoch=epoch):
                 self.epoch = epoch
+            case ev.LoopStarted(parent_id=str()):
+                self._children.add(event.loop_id)
             case ev.InputAccepted(input_id=id):
                 require(id not in self._accepted, ANSWERED, f"input {id} is accepted twice")
                 self._accepted.add(id)
@@ -233,7 +236,9 @@ class Audit:
         values = {VALUE + key for key, text in self._values.items() if text is not None}
         stored = {key for key in entries if key.startswith(VALUE)}
         require(values == stored, VALUES, f"they are {sorted(values)}, and {sorted(stored)} are stored")
-        entries -= stored | {key for key in entries if key.startswith(TROUBLE)}
+        children = {child_key(id) for id in self._children & self._turns.keys()}
+        require(children <= entries, ANSWERED, f"{sorted(children - entries)} are at work, and are not listed")
+        entries -= stored | {key for key in entries if key.startswith((TROUBLE, CHILD))}
         named = self._steps.waits | self._schedules
         waits, calls = (
             {wait_key(id) for id in ids} for ids in (self._gates | self._delayed | self._deferred | named, self._calls)

@@ -218,3 +218,29 @@ async def test_a_session_that_kills_the_process_as_it_opens_is_set_aside(autojum
 
     assert await store.survive(run) == [("guilty", "running", True)]
     assert len(kills) == 3
+
+
+async def test_a_suspect_that_got_through_is_not_blamed_for_the_next_while_the_store_is_slow(autojump_clock):
+    class Slow(FaultyStore):
+        async def append(self, lease, *arguments, **options):
+            await trio.sleep(2 if lease.session_id == "innocent" and answered else 0)
+            return await super().append(lease, *arguments, **options)
+
+    async def model(request):
+        await trio.sleep(3 if request.session_id == "innocent" else 1)
+        if request.session_id == "guilty":
+            store.crash()
+            await trio.sleep_forever()
+        answered.append(1)
+        return "fine"
+
+    async def life():
+        async with lr.open_runtime(lr.Rig(lr.Loop("a", model=FunctionModel(model))), store=store) as runtime:
+            innocent = await runtime.ref("innocent").submit("go", key="k")
+            await trio.sleep(0.1)
+            with pytest.raises(errors.TurnFailedError, match="crashed 3 times"):
+                await runtime.ref("guilty").ask("go", key="k")
+            return (await innocent.reply()).text
+
+    store, answered = Slow(script={}), []
+    assert await store.survive(life) == "fine"

@@ -206,12 +206,12 @@ class SuspectJob(TurnJob[None]):
         async def hold() -> None:
             place = suspects.join(runs_a_tool=runs_a_tool)
             try:
-                await place.admitted.wait()
+                await suspects.wait_for_turn(place)
                 self.admitted = True
                 site.session.loops.post(site.loop.id, tell.Admitted(id, place.alone))
                 await trio.sleep(PATIENCE_SECONDS)
             finally:
-                suspects.leave(place)
+                suspects.leave(place, site.session.hub.wait_stored)
             await trio.sleep_forever()
 
         super().__init__(site.env.jobs, "timer", "", None, hold, report_to, id=id)
