@@ -1,12 +1,15 @@
 """What a turn with one tool call costs on asyncio, against the same turn on Trio, in CPU time.
 
 python benchmarks/aio.py [--turns 200] [--rounds 15]
+
+Prints a line of JSON: for each workload the seconds on Trio, and each other event loop's time as a multiple of them.
 """
 
 import argparse
 import asyncio
 import importlib.util
 import itertools
+import json
 import statistics
 import tempfile
 import time
@@ -72,24 +75,24 @@ def main():
         import uvloop
 
         runners["uvloop"] = lambda *workload: uvloop.run(measure(aio.open_runtime, *workload))
+    figures = {}
     with tempfile.TemporaryDirectory() as directory:
         files = (Path(directory, f"{number}.db") for number in itertools.count())
         workloads = {
-            "one session": (lr.MemoryStore, 1, 0),
-            f"{AT_ONCE} sessions": (lr.MemoryStore, AT_ONCE, 0),
-            f"{DELTAS} deltas": (lr.MemoryStore, 1, DELTAS),
-            "SQLite": (lambda: next(files), 1, 0),
+            "One session, in memory": (lr.MemoryStore, 1, 0),
+            f"{AT_ONCE} sessions at once, in memory": (lr.MemoryStore, AT_ONCE, 0),
+            f"One session, in memory, streaming {DELTAS} deltas": (lr.MemoryStore, 1, DELTAS),
+            "One session, on SQLite": (lambda: next(files), 1, 0),
         }
         for label, (new_store, *shape) in workloads.items():
             rounds = [
                 {name: run(options.turns, new_store(), *shape) for name, run in runners.items()}
                 for _ in range(options.rounds)
             ]
-            cost = {name: statistics.median(each[name] for each in rounds) for name in runners}
-            # Within each round, since the machine's speed drifts between them.
-            ratio = {name: statistics.median(each[name] / each["trio"] for each in rounds) for name in runners}
-            figures = [f"{name} {cost[name] * 1e6:6.0f} us ({ratio[name]:.2f}x)" for name in runners]
-            print(f"{label:<12}", *figures, sep="   ")
+            figures[f"{label}: seconds"] = round(statistics.median(each["trio"] for each in rounds), 6)
+            for name in list(runners)[1:]:  # within each round, since the machine's speed drifts between them
+                figures[f"{label}: {name}"] = round(statistics.median(each[name] / each["trio"] for each in rounds), 2)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

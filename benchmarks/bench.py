@@ -12,7 +12,6 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PEERS_ENVIRONMENT = HERE.parent / ".peers_cache" / f"python{sys.version.split()[0]}"
-FIRST_RELEASE = "e1eecb1"
 TIMEOUT = 900
 
 
@@ -31,6 +30,12 @@ def output_of(*command):
     if done.returncode:
         raise RunFailedError(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr[-3000:]}")
     return done.stdout
+
+
+def report(number, name, figures):
+    label = name if isinstance(name, str) else " / ".join(name)
+    shown = ", ".join(f"{key}={value:.4g}" for key, value in figures.items())
+    print(f"  round {number}  {label:<40} {shown}", file=sys.stderr)
 
 
 class Bench(ExitStack):
@@ -52,18 +57,6 @@ class Bench(ExitStack):
         return self.enter_context(throwaway_postgres())
 
     @cached_property
-    def first_release_python(self):
-        """The words that start our interpreter with version 0.1.0 in place of today's code."""
-        archive = self.folder / "first.tar"
-        output_of("git", "-C", HERE.parent, "archive", "-o", archive, FIRST_RELEASE, "looprig_trio", "actors")
-        output_of("tar", "-xf", archive, "-C", self.folder)
-        python = ["env", f"PYTHONPATH={self.folder}:{self.folder / 'actors'}:{HERE}", sys.executable, "-P"]
-        found = output_of(*python, "-c", "import looprig_trio; print(looprig_trio.__file__)")
-        if not found.startswith(str(self.folder)):
-            raise RunFailedError(f"{found.strip()} was imported in place of version 0.1.0")
-        return python
-
-    @cached_property
     def peers_python(self):
         """The peers get the same interpreter as we do, and packages of their own."""
         python = PEERS_ENVIRONMENT / "bin" / "python"
@@ -73,16 +66,18 @@ class Bench(ExitStack):
         )
         return python
 
-    def command(self, script, *arguments, first_release=False):
-        if first_release:
-            return [*self.first_release_python, HERE / script, *arguments]
+    def command(self, script, *arguments):
         return [self.peers_python if script.startswith("peers/") else sys.executable, HERE / script, *arguments]
 
     def size(self, full, quick):
         return quick if self.quick else full
 
+    def alone(self, script, *arguments, rounds=1):
+        """The figures of a script that races nobody."""
+        return self.by_turns({script: self.command(script, *arguments)}, rounds)[script]
+
     def by_turns(self, commands, rounds, *, before_each=None, far_behind=None):
-        """For each name, the median of each figure that its command prints.
+        """For each name, the median of each figure that its command prints. Each round's go to stderr.
 
         `far_behind` is given the first round's figures, and returns the names that need not run again.
         """
@@ -93,6 +88,7 @@ class Bench(ExitStack):
                 if before_each:
                     before_each()
                 runs[name].append(json.loads(output_of(*commands[name]).splitlines()[-1]))
+                report(number + 1, name, runs[name][-1])
             if far_behind and number == 0:
                 dropped = far_behind({name: runs[name][0] for name in names})
                 names = [name for name in names if name not in dropped]

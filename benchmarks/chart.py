@@ -5,7 +5,7 @@ from html import escape
 from lines import FLOOR, OURS
 
 COLUMNS, PANEL_WIDTH, MARGIN = 2, 440, 24
-NAME_WIDTH, LONGEST_BAR, BAR_PITCH, BAR_HEIGHT = 132, 210, 22, 14
+NAME_WIDTH, LONGEST_BAR, BAR_PITCH, BAR_HEIGHT = 164, 186, 22, 14
 STYLE = """
 text { font: 13px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: #424a53 }
 .title { font-size: 14px; font-weight: 600; fill: #1f2328 }

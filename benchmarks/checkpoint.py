@@ -1,5 +1,7 @@
-"""What a checkpoint of 10,000 files costs when one has changed, as a multiple of a bare `stat` walk."""
+"""What a checkpoint of 10,000 files costs when one has changed, beside a bare `stat` walk. Prints a line of JSON."""
 
+import argparse
+import json
 import os
 import sqlite3
 import statistics
@@ -13,8 +15,8 @@ import trio
 import looprig_trio as lr
 from looprig_trio.testing import FunctionModel
 
-FILES, ROUNDS = 10_000, 21
-LAYOUTS = {"100 directories": 100, "one directory": 1, "2,000 directories": 2000}
+ROUNDS = 21
+LAYOUTS = {"One directory": 1, "100 directories": 100, "2,000 directories": 2000}
 
 
 async def unused(request: object) -> str:
@@ -29,8 +31,8 @@ def stat_walk(directory: str) -> None:
                 stat_walk(entry.path)
 
 
-def fill(root: Path, directories: int) -> list[Path]:
-    paths = [root / f"package{n % directories}" / f"module{n}.py" for n in range(FILES)]
+def fill(root: Path, files: int, directories: int) -> list[Path]:
+    paths = [root / f"package{n % directories}" / f"module{n}.py" for n in range(files)]
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"# {path.name}\n" * 50)
@@ -43,9 +45,9 @@ def blob_bytes(database: Path) -> int:
         return int(db.execute("SELECT sum(length(data)) FROM looprig_blobs").fetchone()[0])
 
 
-async def measure(scratch: Path, layout: str) -> None:
+async def measure(scratch: Path, files: int, layout: str) -> dict[str, float]:
     root, database = scratch / "project", scratch / "sessions.db"
-    paths = fill(root, LAYOUTS[layout])
+    paths = fill(root, files, LAYOUTS[layout])
     rig = lr.Rig(lr.Loop("idle", model=FunctionModel(unused)), workspace=lr.Workspace(root))
     async with lr.open_runtime(rig, store=database) as runtime:
         session = await runtime.session()
@@ -54,7 +56,7 @@ async def measure(scratch: Path, layout: str) -> None:
         first, before = time.perf_counter() - began, blob_bytes(database)
         walks, checkpoints = [], []
         for n in range(ROUNDS):
-            paths[n * 401].write_text(f"changed in round {n}\n")
+            paths[n * 401 % files].write_text(f"changed in round {n}\n")
             began = time.perf_counter()
             stat_walk(str(root))
             walked = time.perf_counter()
@@ -64,15 +66,20 @@ async def measure(scratch: Path, layout: str) -> None:
         stored, began = blob_bytes(database) - before, time.perf_counter()
         await session.rewind(start)
         rewind = time.perf_counter() - began
-        walk, checkpoint = statistics.median(walks), statistics.median(checkpoints)
-        print(
-            f"{layout:18} first {first:.2f} s; stat walk {walk * 1000:.1f} ms; "
-            f"checkpoint with its commits {checkpoint * 1000:.1f} ms ({checkpoint / walk:.2f}x), "
-            f"storing {stored / ROUNDS / 1024:.0f} KiB; rewind of {ROUNDS} files {rewind:.2f} s"
-        )
+    walk, checkpoint = statistics.median(walks), statistics.median(checkpoints)
+    figures = {"first": first, "next": checkpoint, "walk": walk, "kib": stored / ROUNDS / 1024, "rewind": rewind}
+    return {f"{layout}: {name}": value for name, value in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--files", type=int, default=10_000)
+    files, figures = parser.parse_args().files, {}
+    for layout in LAYOUTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            figures |= trio.run(measure, Path(scratch), files, layout)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":
-    for layout in LAYOUTS:
-        with tempfile.TemporaryDirectory() as scratch:
-            trio.run(measure, Path(scratch), layout)
+    main()

@@ -1,5 +1,10 @@
-"""How many orders `explore`, `check` and `check_rig` run in a second of CPU time, with every invariant checked."""
+"""How many orders `explore`, `check` and `check_rig` run in a second of CPU time, with every invariant checked.
 
+Prints a line of JSON.
+"""
+
+import argparse
+import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,19 +49,27 @@ async def scenario(make_store: type) -> None:
                     await session.ask("go")
 
 
-def measure(name: str, search: Callable[[], Exploration]) -> None:
-    result = search()  # the codec is built on first use
+def measure(title: str, search: Callable[[], Exploration], at_least: int) -> dict[str, float]:
     runs, began = 0, time.process_time()
-    while runs < 500:
-        runs += search().runs
-    print(f"{name}, {result}: {runs / (time.process_time() - began):.0f} runs a second")
+    while runs < at_least:
+        runs += (orders := search().runs)
+    return {f"{title}: orders": orders, f"{title}: runs_a_second": round(runs / (time.process_time() - began), 1)}
 
 
 def main() -> None:
-    for make_store in lr.MemoryStore, FaultyStore:
-        measure(make_store.__name__, partial(explore, partial(scenario, make_store)))
-    measure("check", partial(check, partial(scenario, lr.MemoryStore), max_runs=250))
-    measure("check_rig", partial(check_rig, lambda: (rig, lambda: None), "go"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=250, help="repeat each search until it has made this many")
+    runs, figures = max(parser.parse_args().runs, 1), {}
+    searches = {
+        "`explore`": partial(explore, partial(scenario, lr.MemoryStore)),
+        "`explore`, with a `FaultyStore`": partial(explore, partial(scenario, FaultyStore)),
+        "`check`": partial(check, partial(scenario, lr.MemoryStore), max_runs=250),
+        "`check_rig`": partial(check_rig, lambda: (rig, lambda: None), "go"),
+    }
+    searches["`check_rig`"]()  # the codec is built on first use
+    for title, search in searches.items():
+        figures |= measure(title, search, runs)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-OURS, FIRST, FLOOR = "looprig-trio", "0.1.0", "Floor"
+OURS, FLOOR = "looprig-trio", "Floor"
 
 
 @dataclass
@@ -25,10 +25,6 @@ def duration(seconds):
 
 def mib(value):
     return f"{figure(value)} MiB"
-
-
-def verdict(wanted, met):
-    return f"{wanted}: {'met' if met else '**missed**'}"
 
 
 def ratio(value, other):

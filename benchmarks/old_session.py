@@ -4,7 +4,7 @@
     python benchmarks/old_session.py wake STORE                    restore it, and have one more turn
     python benchmarks/old_session.py replay STORE                  restore it with no snapshot
 
-The last two work on a copy of the store. Version 0.1.0 can run this file too.
+The last two work on a copy of the store.
 """
 
 import argparse
@@ -68,9 +68,7 @@ async def restore(store, size, more_turns):
 
 def drop_snapshots(store):
     with closing(sqlite3.connect(store)) as db, db:
-        tables = db.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE '%snapshot%'")
-        for (table,) in tables.fetchall():
-            db.execute(f"DELETE FROM {table}")
+        check("it had snapshots", db.execute("DELETE FROM looprig_snapshots").rowcount > 0, True)
 
 
 def main():

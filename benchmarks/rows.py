@@ -1,135 +1,114 @@
-"""What is measured, against whom, and what is wanted of it. Each row gives the lines of its section's table."""
+"""What is measured, and against whom. Each row gives the lines of its section's table."""
 
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import races
-from bench import HERE, output_of
-from lines import FIRST, OURS, Line, duration, figure, mib, ratio, verdict
+from lines import Line, duration, figure, mib, ratio
+
+
+def change(before, after, show=duration):
+    return f"{show(before)}, then {show(after)}: {ratio(after, before)}"
+
+
+def by_title(figures):
+    """Figures that are called "title: name", as a dictionary for each title."""
+    groups = {}
+    for key, value in figures.items():
+        title, name = key.split(": ")
+        groups.setdefault(title, {})[name] = value
+    return groups
 
 
 def old_session(bench):
     size = bench.size(10_000, 150)
-
-    def commands(step):
-        return {
-            name: bench.command(
-                "old_session.py", step, bench.folder / f"{name}.db", "--size", size, first_release=name == FIRST
-            )
-            for name in (OURS, FIRST)
-        }
-
-    def line(title, results, key, show, wanted):
-        ours, first = results[OURS][key], results[FIRST][key]
-        return Line([title, show(ours), show(first), ratio(first, ours), verdict(f"{wanted}x", first >= wanted * ours)])
-
-    with ThreadPoolExecutor() as pool:  # each release writes its own store, and that is not timed
-        list(pool.map(lambda command: output_of(*command), commands("write").values()))
-    woken = bench.by_turns(commands("wake"), 3)
-    yield line(f"Restore and one turn of a compacted {size:,}-turn session", woken, "seconds", duration, 20)
-    yield line("The memory that this adds, at its peak", woken, "mib", mib, 4)
-    yield line("A full replay of it, with no snapshot", bench.by_turns(commands("replay"), 3), "seconds", duration, 2)
-
-
-def grow(bench, workload, size, rounds, mode="memory"):
-    command = bench.command("growth.py", workload, "--mode", mode, "--size", size)
-    return bench.by_turns({OURS: command}, rounds)[OURS]
-
-
-def growth_line(title, early, late, show, most):
-    measured = f"{show(early)}, then {show(late)}: {late / early:.2f}x"
-    return Line([title, measured, verdict(f"at most {most}x", late <= most * early)])
+    store = bench.folder / "old.db", "--size", size
+    bench.alone("old_session.py", "write", *store)
+    woken, replayed = (bench.alone("old_session.py", step, *store, rounds=3) for step in ("wake", "replay"))
+    yield Line([f"Restore and one turn of a compacted {size:,}-turn session", duration(woken["seconds"])])
+    yield Line(["The memory that this adds, at its peak", mib(woken["mib"])])
+    yield Line(["A full replay of it, with no snapshot", duration(replayed["seconds"])])
 
 
 def length(bench):
     size = bench.size(5000, 300)
-    figures = grow(bench, "length", size, 3)
-    yield growth_line(f"Turn 100, then turn {size:,}, in memory", figures["early"], figures["late"], duration, 1.2)
+    figures = bench.alone("growth.py", "length", "--size", size, rounds=3)
+    yield Line([f"Turn 100, then turn {size:,}, in memory", change(figures["early"], figures["late"])])
 
 
 def restore(bench):
     size = bench.size(5000, 200)
-    figures, turns = grow(bench, "restore", size, 1), f"at {size // 10:,} turns, then {size:,}"
-    stored = figures["early_bytes"] / 2**20, figures["late_bytes"] / 2**20
-    yield growth_line(f"SQLite file {turns}", *stored, mib, 11)
-    yield growth_line(f"Restore {turns}", figures["early_restore"], figures["late_restore"], duration, 11)
+    figures, turns = bench.alone("growth.py", "restore", "--size", size), f"at {size // 10:,} turns, then {size:,}"
+    yield Line([f"SQLite file {turns}", change(figures["early_bytes"] / 2**20, figures["late_bytes"] / 2**20, mib)])
+    yield Line([f"Restore {turns}", change(figures["early_restore"], figures["late_restore"])])
 
 
 def idle(bench):
     size = bench.size(10_000, 300)
-    figures = grow(bench, "idle", size, 1)
+    figures = bench.alone("growth.py", "idle", "--size", size)
     each, took, bound, unclean = (figures[key] for key in ("kib_each", "shutdown", "bound", "unclean"))
-    yield Line([f"{size:,} live sessions, idle", f"{figure(each)} KiB each", verdict("under 100 KiB", each < 100)])
-    wanted = verdict(f"all cleanly, within {bound:g} s", not unclean and took <= bound)
-    yield Line(["Shutting them all down", f"{duration(took)}, {size - unclean:,} cleanly", wanted])
+    yield Line([f"{size:,} live sessions, idle", f"{figure(each)} KiB each"])
+    yield Line(["Shutting them all down", f"{duration(took)} of the {bound:g} s allowed, {size - unclean:,} cleanly"])
 
 
 def churn(bench):
-    size = bench.size(100_000, 1000)
-    figures = grow(bench, "churn", size, 1, "sqlite")
-    memory, threads, descriptors = (
-        (figures[f"early_{key}"], figures[f"late_{key}"]) for key in ("mib", "threads", "descriptors")
-    )
-    level = memory[1] <= 1.1 * memory[0] and threads[1] <= threads[0] and descriptors[1] <= descriptors[0]
-    measured = "{:.1f}, then {:.1f} MiB; {}, then {} threads; {}, then {} descriptors"
-    yield Line(
-        [
-            f"{size // 5:,} sessions opened, used and closed, then {size:,}",
-            measured.format(*memory, *threads, *descriptors),
-            verdict("level, with memory within 10%", level),
-        ]
-    )
+    size = bench.size(50_000, 1000)
+    figures = bench.alone("growth.py", "churn", "--mode", "sqlite", "--size", size)
+    held = (figures[f"{when}_{key}"] for key in ("mib", "threads", "descriptors") for when in ("early", "late"))
+    measured = "{:.1f}, then {:.1f} MiB; {}, then {} threads; {}, then {} descriptors".format(*held)
+    yield Line([f"{size // 5:,} sessions opened, used and closed, then {size:,}", measured])
 
 
 def steps(bench):
     size = bench.size(10_000, 200)
-    figures = bench.by_turns({OURS: bench.command("workflows.py", "growth", "--size", size)}, 1)[OURS]
+    figures = bench.alone("workflows.py", "growth", "--size", size)
     for shape, how in ("row", "in a row"), ("fan", "side by side"):
         for part in "run", "restore":
             early, late = (figures[f"{name}_{shape}_{part}"] for name in ("early", "late"))
-            yield growth_line(f"The {part} of {size // 10:,} steps {how}, then {size:,}", early, late, duration, 11)
+            yield Line([f"The {part} of {size // 10:,} steps {how}, then {size:,}", change(early, late), "", ""])
 
 
 def asleep(bench):
     size = bench.size(2000, 50)
-    each = bench.by_turns({OURS: bench.command("workflows.py", "asleep", "--size", size)}, 1)[OURS]["objects_each"]
-    yield Line(
-        [f"{size:,} more sleeping workflows", f"{each:.1f} Python objects each", verdict("its lease alone", each < 1.5)]
-    )
+    each = bench.alone("workflows.py", "asleep", "--size", size)["objects_each"]
+    yield Line([f"{size:,} more sleeping workflows", f"{each:.1f} Python objects each", "", ""])
+
+
+def on_asyncio(bench):
+    figures = bench.alone("aio.py", "--turns", bench.size(100, 50), "--rounds", bench.size(11, 1))
+    for title, of in by_title(figures).items():
+        multiples = (f"{of[host]:.2f}x" if host in of else "-" for host in ("asyncio", "uvloop"))
+        yield Line([title, duration(of["seconds"]), *multiples])
 
 
 def postgres(bench):
     size = bench.size(100, 10)
-    figures = bench.by_turns({OURS: bench.command("postgres_workers.py", "--size", size)}, 1)[OURS]
+    figures = bench.alone("postgres_workers.py", "--size", size)
     for workers, key in (("one worker process", "one_worker"), ("two worker processes", "two_workers")):
-        yield Line([f"{size} conversations at once, {workers}", f"{figure(figures[key])} turns a second", "-"])
+        yield Line([f"{size} conversations at once, {workers}", f"{figure(figures[key])} turns a second"])
 
 
 def remote(bench):
-    figures = bench.by_turns({OURS: bench.command("replicas.py", "remote", "--size", bench.size(200, 10))}, 1)[OURS]
-    there, here, interrupt = figures["remote"], figures["local"], figures["interrupt"]
+    figures = bench.alone("replicas.py", "remote", "--size", bench.size(200, 10))
+    there, here = figures["remote"], figures["local"]
     measured = f"{duration(there)}, where a local one takes {duration(here)}: {ratio(there, here)}"
-    yield Line(["One-tool `ask` through another replica", measured, verdict("at most 4x", there <= 4 * here)])
-    yield Line(["Interrupt from another replica", duration(interrupt), verdict("within 100 ms", interrupt <= 0.1)])
+    yield Line(["One-tool `ask` through another replica", measured])
+    yield Line(["Interrupt from another replica", duration(figures["interrupt"])])
 
 
 def idle_queries(bench):
     size = bench.size(10_000, 100)
-    figures = bench.by_turns({OURS: bench.command("replicas.py", "idle", "--size", size)}, 1)[OURS]
-    one, many = figures["one"], figures["many"]
-    level = many <= 1.1 * one  # a poll may fall on either side of the watch's end
-    title = f"Queries with one idle session, then {size:,}"
-    yield Line([title, f"{one:.1f}, then {many:.1f} a second", verdict("none added", level)])
+    figures = bench.alone("replicas.py", "idle", "--size", size)
+    yield Line(
+        [f"Queries with one idle session, then {size:,}", "{one:.1f}, then {many:.1f} a second".format(**figures)]
+    )
 
 
 def stop(bench):
     size = bench.size(10_000, 100)
-    figures = bench.by_turns({OURS: bench.command("replicas.py", "stop", "--size", size)}, 1)[OURS]
+    figures = bench.alone("replicas.py", "stop", "--size", size)
     seconds, bound, unclean, held = (figures[name] for name in ("seconds", "bound", "unclean", "held"))
-    measured = f"{duration(seconds)}, {unclean:,.0f} with errors, {held:,.0f} leases left held"
-    target = verdict(f"all cleanly, within {bound:g} s", seconds <= bound and not unclean and not held)
-    yield Line([f"Stopping {size:,} live sessions, half in mid-turn", measured, target])
+    measured = f"{duration(seconds)} of the {bound:g} s allowed, {unclean:,} with errors, {held:,} leases left held"
+    yield Line([f"Stopping {size:,} live sessions, half in mid-turn", measured])
 
 
 DATABASES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
@@ -150,27 +129,32 @@ def on_both_databases(bench, workload, size):
     return bench.by_turns(commands, 1).values()
 
 
-def change_line(title, pairs, most):
-    cells = [f"{duration(before)}, then {duration(after)}: {ratio(after, before)}" for before, after in pairs]
-    return Line([title, *cells, verdict(f"at most {most}x", all(after <= most * before for before, after in pairs))])
-
-
 def pages(bench):
     both = on_both_databases(bench, "pages", bench.size(300_000, 2000))
     for key, title in SEARCHES.items():
-        for share, how in ("few", "100 are marked"), ("most", "all but 100 are"):
-            pairs = [(figures[f"{key} {share} small"], figures[f"{key} {share} large"]) for figures in both]
-            yield change_line(f"{title}; {how}", pairs, 1.5)
+        cells = []
+        for figures in both:
+            large, small = max(
+                (figures[f"{key} {share} large"], figures[f"{key} {share} small"]) for share in ("few", "most")
+            )
+            cells.append(change(small, large))
+        yield Line([title, *cells])
 
 
 def updated_index(bench):
-    pairs = [(each["without"], each["with"]) for each in on_both_databases(bench, "index", bench.size(3000, 200))]
-    yield change_line("A turn without the index of `updated_at`, then with it", pairs, 1.15)
+    cells = [change(each["without"], each["with"]) for each in on_both_databases(bench, "index", bench.size(3000, 200))]
+    yield Line(["A turn without the index of `updated_at`, then with it", *cells])
 
 
-def printed_by(script):
-    for text in output_of(sys.executable, HERE / script).splitlines():
-        yield Line([f"`{script}`", " ".join(text.split())])
+def checkpoints(bench):
+    for layout, of in by_title(bench.alone("checkpoint.py", "--files", bench.size(10_000, 200))).items():
+        first, later, walk, rewind = (duration(of[name]) for name in ("first", "next", "walk", "rewind"))
+        yield Line([layout, first, later, walk, ratio(of["next"], of["walk"]), f"{of['kib']:.0f} KiB", rewind])
+
+
+def explorer(bench):
+    for title, of in by_title(bench.alone("explorer.py", "--runs", bench.size(250, 1))).items():
+        yield Line([title, f"{of['orders']:,}", figure(of["runs_a_second"])])
 
 
 @dataclass
@@ -196,13 +180,13 @@ SECTIONS = [
             "ask": races.ask,
             "import": races.imports,
         },
-        ("agno", "dbos", "openai-agents", "langgraph", "pydantic-ai-slim", "pykka"),
+        ("agno", "dbos", "openai-agents", "langgraph", "pydantic-ai-slim", "pykka", "temporalio"),
     ),
-    Section("old", ["", OURS, FIRST, f"{FIRST} / ours", "Target"], {"old": old_session}),
-    Section("growth", ["", "Measured", "Target"], {"length": length, "restore": restore, "idle": idle, "churn": churn}),
+    Section("old", ["", "Measured"], {"old": old_session}),
+    Section("growth", ["", "Measured"], {"length": length, "restore": restore, "idle": idle, "churn": churn}),
     Section(
         "workflows",
-        ["", "Measured", "Target"],
+        races.WORKFLOW_HEADER,
         {
             "workflow-sqlite": lambda bench: races.workflow(bench, "sqlite", "synced SQLite"),
             "workflow-postgres": lambda bench: races.workflow(bench, "postgres", "PostgreSQL"),
@@ -211,16 +195,18 @@ SECTIONS = [
         },
         ("dbos",),
     ),
+    Section("asyncio", ["CPU time of a turn", "Trio", "asyncio / Trio", "uvloop / Trio"], {"asyncio": on_asyncio}),
     Section("http", races.HTTP_HEADER, {"http": races.http}, ("openai-agents", "openai")),
     Section(
         "postgres",
-        ["", "Measured", "Target"],
+        ["", "Measured"],
         {"workers": postgres, "remote": remote, "idle-queries": idle_queries, "stop": stop},
     ),
-    Section("search", ["", *DATABASES.values(), "Target"], {"pages": pages, "updated-index": updated_index}),
+    Section("search", ["", *DATABASES.values()], {"pages": pages, "updated-index": updated_index}),
     Section(
-        "tools",
-        ["Script", "Measured"],
-        {"checkpoint": lambda _: printed_by("checkpoint.py"), "explorer": lambda _: printed_by("explorer.py")},
+        "checkpoints",
+        ["Files in", "First checkpoint", "Next checkpoint", "`stat` walk", "Next / walk", "Next stores", "Rewind"],
+        {"checkpoints": checkpoints},
     ),
+    Section("explorer", ["", "Orders", "Runs a second"], {"explorer": explorer}),
 ]

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["looprig-trio[openai,postgres]", "pytest"]  # tests/postgres.py imports pytest
+# dependencies = ["looprig-trio[openai,postgres]", "pytest", "uvloop"]  # tests/postgres.py imports pytest
 #
 # [tool.uv.sources]
 # looprig-trio = { path = "..", editable = true }
@@ -12,13 +12,15 @@
     uv run benchmarks/run.py --quick turn-memory    one row, in one small round
     uv run benchmarks/run.py --write growth         one section, written into the page
 
-It needs Linux, uv and a clone with its history, and for the rows on PostgreSQL an installed `initdb`.
+It needs Linux and uv, `initdb` for the rows on PostgreSQL, and `temporal` on PATH for Temporal's. The figures of each
+round go to stderr.
 """
 
 import argparse
 import os
 import platform
 import re
+import shutil
 import sqlite3
 import sys
 import time
@@ -47,6 +49,9 @@ def provenance(bench, section):
     if section.packages and bench.peers:
         program = "import sys, importlib.metadata as m; [print(name, m.version(name)) for name in sys.argv[1:]]"
         versions += output_of(bench.peers_python, "-c", program, *section.packages).splitlines()
+        if "temporalio" in section.packages and shutil.which("temporal"):
+            found = re.findall(r"Server ([\w.]+)", output_of("temporal", "--version"))
+            versions += [f"Temporal server {number}" for number in found]
     command = f"uv run benchmarks/run.py {'--quick ' * bench.quick}{section.name}"
     return f"`{command}`, {time.strftime('%Y-%m-%d')}, on {hardware}, Linux.\n{', '.join(versions)}."
 
@@ -71,6 +76,7 @@ def run_section(bench, section, names, should_write):
     """Whether every row ran. One that fails does not cost the others their figures."""
     lines, complete = [], True
     for name in names:
+        print(name, file=sys.stderr)
         began = time.monotonic()
         try:
             lines += section.rows[name](bench)
@@ -87,7 +93,7 @@ def run_section(bench, section, names, should_write):
 
 
 def main():
-    listing = "\n".join(f"  {section.name:<10}{' '.join(section.rows)}" for section in SECTIONS)
+    listing = "\n".join(f"  {section.name:<13}{' '.join(section.rows)}" for section in SECTIONS)
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"sections, and their rows:\n{listing}",
@@ -95,7 +101,7 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="rows or sections; all of them by default")
     parser.add_argument("--quick", action="store_true", help="one round, at small sizes")
-    parser.add_argument("--no-peers", action="store_true", help="only looprig-trio, version 0.1.0 and the floors")
+    parser.add_argument("--no-peers", action="store_true", help="only looprig-trio and the floors")
     parser.add_argument("--write", action="store_true", help="rewrite those sections of docs/performance.md")
     options = parser.parse_args()
     known = {name for section in SECTIONS for name in (section.name, *section.rows)}

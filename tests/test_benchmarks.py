@@ -40,7 +40,9 @@ def benchmark_module(monkeypatch):
     [(script, each) for script in ("ours.py", "floor.py") for each in SHARED]
     + [("growth.py", each) for each in GROWTH]
     + [("workflows.py", each) for each in WORKFLOWS]
-    + [("search.py", each) for each in ("pages --size 300", "index --size 100")],
+    + [("search.py", each) for each in ("pages --size 300", "index --size 100")]
+    + [("ours.py", "many --size 20 --gc-threshold 50000 20 100"), ("aio.py", "--turns 2 --rounds 1")]
+    + [("checkpoint.py", "--files 30")],
 )
 def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     with benchmark_module("provider").provider() if arguments.startswith("http") else nullcontext() as url:
@@ -49,6 +51,26 @@ def test_a_workload_gives_its_figures(script, arguments, benchmark_module):
     assert figures
     assert all(math.isfinite(figure) for figure in figures.values())
     assert not figures.get("unclean")
+
+
+def test_the_page_has_each_section_with_the_columns_that_a_run_writes(benchmark_module):
+    page = (BENCHMARKS.parent / "docs/performance.md").read_text("utf-8")
+    for section in benchmark_module("rows").SECTIONS:
+        header = page.split(f"<!-- {section.name}: written by benchmarks/run.py -->")[1].strip().splitlines()[0]
+        assert [cell.strip() for cell in header.split("|")[1:-1]] == section.header
+
+
+def test_only_close_rivals_and_named_peers_get_a_second_round(benchmark_module):
+    races = benchmark_module("races")
+    seconds = {races.OURS: 9, "stores less": 0.1, "best": 1, "second": 1.1, "third": 1.2, "slow": 2, races.DBOS: 3}
+    results = {(name, "sqlite"): {"seconds": took} for name, took in seconds.items()}
+    assert races.far_behind(results, aside=["stores less"]) == {("third", "sqlite"), ("slow", "sqlite")}
+
+
+def test_temporal_is_left_out_where_it_is_not_installed(benchmark_module, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert not benchmark_module("races").temporal_if_installed()
+    assert "temporalio-cli" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("postgres_server")  # which skips where none is installed
