@@ -33,19 +33,37 @@ class Mailbox(trio.abc.ReceiveChannel[M]):
         Raises `trio.EndOfChannel` when the actor is stopped and has read all its mail, `trio.ClosedResourceError`
         after `aclose`, and `trio.BusyResourceError` if another task is waiting here.
         """
-        return (await self._queue.wait_for_mail()).take()
+        await self.wait()
+        queue = self._queue
+        return (queue.priority if queue.priority.messages else queue.ordinary).take()
 
     @enable_ki_protection
     async def wait(self) -> None:
         """Wait until there is a message, and leave it there. Raises what `receive` does."""
-        await self._queue.wait_for_mail()
+        queue = self._queue
+        if queue.parked is not None:
+            raise trio.BusyResourceError("a mailbox has one reader")
+        queue.reader = reader = trio.lowlevel.current_task()
+        # Parking is a checkpoint already, and a second one would cost every message a trip through the scheduler.
+        if queue.priority.messages or queue.ordinary.messages or not queue.accepting:
+            await trio.lowlevel.checkpoint()
+        while not (queue.priority.messages or queue.ordinary.messages):
+            if queue.closed:
+                raise trio.ClosedResourceError("the mailbox is closed")
+            if not queue.accepting:
+                raise trio.EndOfChannel
+            if queue.parked is not None:  # it came while this task was at a checkpoint
+                raise trio.BusyResourceError("a mailbox has one reader")
+            queue.parked = reader
+            await trio.lowlevel.wait_task_rescheduled(queue.unpark)
 
     @enable_ki_protection
     def drain(self) -> Iterator[M]:
         """Take messages until none is left, with no checkpoint between them."""
         priority, ordinary = self._queue.priority, self._queue.ordinary
         while priority.messages or ordinary.messages:
-            yield (priority if priority.messages else ordinary).take()
+            buffer = priority if priority.messages else ordinary
+            yield buffer.take() if buffer.blocked else buffer.messages.popleft()
 
     @enable_ki_protection
     async def aclose(self) -> None:

@@ -60,7 +60,7 @@ class Queue(Generic[M]):
     It goes from accepting mail, to only handing it out, to closed.
     """
 
-    __slots__ = ("_parked", "accepting", "closed", "name", "ordinary", "priority", "reader", "restarts", "unanswered")
+    __slots__ = ("accepting", "closed", "name", "ordinary", "parked", "priority", "reader", "restarts", "unanswered")
 
     def __init__(self, capacity: int, priority_capacity: int) -> None:
         self.name = "actor"
@@ -71,37 +71,17 @@ class Queue(Generic[M]):
         self.closed = False
         self.restarts: RestartBudget | None = None
         self.reader: Task | None = None  # the last task to read: the actor's own, unless a child reads for it
-        self._parked: Task | None = None
-
-    def put(self, buffer: Buffer[M], message: M) -> None:
-        buffer.messages.append(message)
-        self._wake_reader()
-
-    async def wait_for_mail(self) -> Buffer[M]:
-        """Return the buffer to read next, after at least one checkpoint."""
-        if self._parked is not None:
-            raise trio.BusyResourceError("a mailbox has one reader")
-        self.reader = reader = trio.lowlevel.current_task()
-        # Parking is a checkpoint already, and a second one would cost every message a trip through the scheduler.
-        if self.priority.messages or self.ordinary.messages or not self.accepting:
-            await trio.lowlevel.checkpoint()
-        while True:
-            if self.priority.messages:
-                return self.priority
-            if self.ordinary.messages:
-                return self.ordinary
-            if self.closed:
-                raise trio.ClosedResourceError("the mailbox is closed")
-            if not self.accepting:
-                raise trio.EndOfChannel
-            if self._parked is not None:  # it came while this task was at a checkpoint
-                raise trio.BusyResourceError("a mailbox has one reader")
-            self._parked = reader
-            await trio.lowlevel.wait_task_rescheduled(self._unpark)
+        self.parked: Task | None = None  # the reader, while it waits for mail
 
     def stop_accepting(self) -> None:
         self.accepting = False
-        self._wake_reader()
+        if self.parked is not None:
+            trio.lowlevel.reschedule(self.parked)
+            self.parked = None
+
+    def unpark(self, _: object) -> Abort:
+        self.parked = None
+        return Abort.SUCCEEDED
 
     def close(self, refusal: Callable[[], ActorExitedError]) -> None:
         """Drop the unread mail, and refuse whoever sent it. A request that was read can still be answered."""
@@ -128,12 +108,3 @@ class Queue(Generic[M]):
         """The ids of the messages that are in a buffer, or that wait for room in one."""
         buffers = self.ordinary, self.priority
         return {id(message) for buffer in buffers for message in (*buffer.messages, *buffer.blocked.values())}
-
-    def _wake_reader(self) -> None:
-        if self._parked is not None:
-            trio.lowlevel.reschedule(self._parked)
-            self._parked = None
-
-    def _unpark(self, _: object) -> Abort:
-        self._parked = None
-        return Abort.SUCCEEDED

@@ -56,7 +56,7 @@ class Ref(Generic[M]):
         buffer = queue.priority if priority else queue.ordinary
         if len(buffer.messages) >= buffer.capacity:
             raise MailboxFullError(f"the mailbox of {self.name!r} holds {buffer.capacity} messages already")
-        queue.put(buffer, message)
+        self.post(message, priority=priority)
 
     @enable_ki_protection
     def post(self, message: M, *, priority: bool = False) -> None:
@@ -66,7 +66,10 @@ class Ref(Generic[M]):
         """
         queue = self._queue
         if queue.accepting:
-            queue.put(queue.priority if priority else queue.ordinary, message)
+            (queue.priority if priority else queue.ordinary).messages.append(message)
+            if queue.parked is not None:
+                trio.lowlevel.reschedule(queue.parked)
+                queue.parked = None
 
     @enable_ki_protection
     async def ask(self, make: Callable[[ReplyTo[R]], M], *, priority: bool = False) -> R:

@@ -3,10 +3,15 @@
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 
 import trio
 
 source: trio.lowlevel.RunVar[Callable[[], float] | None] = trio.lowlevel.RunVar("looprig_trio.clock", default=None)
+
+# `time.time` is looked up at each call, so that a test can replace it.
+_unix_time: Callable[[], float] = partial(methodcaller("time"), time)
 
 
 def wall_time() -> float:
@@ -17,7 +22,7 @@ def wall_time() -> float:
 def wall_clock() -> Callable[[], float]:
     """The function behind `wall_time` in this run of Trio, for code that asks at every event."""
     if (clock := source.get()) is None:
-        source.set(clock := (lambda: time.time() + trio.current_time()) if is_virtual() else lambda: time.time())
+        source.set(clock := (lambda: time.time() + trio.current_time()) if is_virtual() else _unix_time)
     return clock
 
 

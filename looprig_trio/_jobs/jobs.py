@@ -87,7 +87,7 @@ class Job(Generic[T]):
     result: T
     error: BaseException | None = None
     overran: Exception | None = None
-    began = returned = finished = has_had_a_thread = False
+    began = cancelled = returned = finished = has_had_a_thread = False
     ended_at = 0.0
     _finish: trio.Event | None = None
     _clocks: tuple[Clock, ...] = ()
@@ -125,13 +125,10 @@ class Job(Generic[T]):
         """Cancel the task. With `wait_for_threads`, a thread may still deliver, until the next plain `cancel`."""
         for wait in self.thread_waits:
             wait.shield = wait_for_threads
+        self.cancelled = True
         self._scope.cancel()
         if not self.finished and self not in self.jobs.running:
             self._end()
-
-    @property
-    def cancelled(self) -> bool:
-        return self._scope.cancel_called
 
     async def wait(self) -> None:
         if not self.finished:
@@ -159,14 +156,14 @@ class Job(Generic[T]):
         return self._clocks[-1].paused() if self._clocks else nullcontext()
 
     def _spawn(self) -> None:
-        self.jobs.nursery.start_soon(self._run, name=repr(self))
+        self.jobs.nursery.start_soon(self._run, name=f"{self.kind} {self.name!r}")
 
     async def _run(self) -> None:
         current_job.set(self)
         try:
             # The scope is a shield, so no other Cancelled can arrive, and it strips its own from a group.
             with self._scope:
-                if not self._scope.cancel_called:
+                if not self.cancelled:
                     self.began = True
                     if self._timeout is not None:
                         self._start_clock(self._timeout, trio.TooSlowError())
@@ -179,6 +176,9 @@ class Job(Generic[T]):
                 self.error = _explained(sole_error(error))
         del self.jobs.running[self]
         self._end()
+        # Neither the task's context nor an error's traceback may lead back to the job, which may refer to both.
+        current_job.set(None)
+        del self
 
     def _start_clock(self, seconds: float, error: Exception) -> Clock:
         clock = Clock(self.jobs, seconds, partial(self._overrun, error))
@@ -195,6 +195,7 @@ class Job(Generic[T]):
         self.finished = True
         for clock in self._clocks:
             clock.pause()
+        self._clocks = ()
         if self.jobs.ended is not None:
             self.ended_at = trio.current_time()
             self.jobs.ended.append(self)

@@ -49,7 +49,7 @@ class ModelCall(Caller):
     _deadline_before_pause = 0.0
 
     def __init__(self, site: Site) -> None:
-        self._site, self._limits = site, site.env.limits
+        self._site, self._limits, self._clock = site, site.env.limits, site.env.world.clock
         self._deadline = 0.0
         self._unyielded = 0
         self._shown = True
@@ -70,29 +70,28 @@ class ModelCall(Caller):
     def on_retry(self, error: ModelError, delay: float) -> None:
         pass
 
-    async def ask(self, model: Model, request: ModelRequest) -> ModelResponse:
+    def ask(self, model: Model, request: ModelRequest) -> Awaitable[ModelResponse]:
         if not self._around:
+            return self._with_retries(model, request)
+        self._calls = 0
+        self._one_at_a_time = trio.Lock()  # the stream, the silence deadline and the count of tokens follow one call
+        return self._through(self._around, model, True, request, stream=True)
+
+    async def _through(
+        self, rest: Sequence[Callable[..., Any]], model: Model, shown: bool, request: Any, *, stream: bool = False
+    ) -> ModelResponse:
+        """Call the model through the `rest` of the hooks. A hook's `call` gives `request` and `stream`."""
+        if not isinstance(request, ModelRequest):
+            raise GuardError(f"a hook must call the model with a ModelRequest, not {type(request).__name__}")
+        if rest:
+            inner, ctx = partial(self._through, rest[1:], model, shown and stream), LoopScope(self._site)
+            return await hooks.wrap(rest[0], request, inner, ctx, ModelResponse, self._limits.hook_timeout)
+        async with self._one_at_a_time:
+            if self._calls:
+                self._ask_again(self._calls)
+            self._calls += 1
+            self._shown = shown and stream
             return await self._with_retries(model, request)
-        calls = 0
-        one_at_a_time = trio.Lock()  # the stream, the silence deadline and the count of tokens follow one call
-
-        async def call(
-            rest: Sequence[Callable[..., Any]], shown: bool, request: Any, *, stream: bool = False
-        ) -> ModelResponse:
-            nonlocal calls
-            if not isinstance(request, ModelRequest):
-                raise GuardError(f"a hook must call the model with a ModelRequest, not {type(request).__name__}")
-            if rest:
-                inner, ctx = partial(call, rest[1:], shown and stream), LoopScope(self._site)
-                return await hooks.wrap(rest[0], request, inner, ctx, ModelResponse, self._limits.hook_timeout)
-            async with one_at_a_time:
-                if calls:
-                    self._ask_again(calls)
-                calls += 1
-                self._shown = shown and stream
-                return await self._with_retries(model, request)
-
-        return await call(self._around, True, request, stream=True)
 
     def why_out_of_tokens(self) -> str | None:
         uncounted = self.tally.spent.total_tokens + self.tally.last.total_tokens
@@ -181,7 +180,7 @@ class ModelCall(Caller):
         self.attempt, self.model, self._deadline = self.attempt + 1, model, 0.0
         clocks, refusals, token = self.clocks, self.refusals, current_caller.set(self)
         try:
-            with trio.CancelScope(deadline=trio.current_time() + first) as self._silence:
+            with trio.CancelScope(deadline=self._clock() + first) as self._silence:
                 self.clocks, before = (*clocks, self), len(self.replies)
                 response = self.accept(await model.respond(request, self.emit), name)
                 if len(self.replies) > before + 1:
@@ -221,7 +220,7 @@ class ModelCall(Caller):
             self._silence.deadline = trio.current_time() + (first or self._limits.silence_timeout)
 
     def keep_alive(self) -> None:
-        deadline = trio.current_time() + self._limits.silence_timeout
+        deadline = self._clock() + self._limits.silence_timeout
         if deadline > self._deadline:  # moving a deadline costs more than a delta, so it moves in strides
             if not self._deadline:
                 self._first_event_at = trio.current_time()

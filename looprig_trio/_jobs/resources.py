@@ -59,10 +59,14 @@ class Resources:
                 return resource.value  # type: ignore[no-any-return]
         raise SessionError(SessionErrorKind.SESSION_CLOSING, f"the resource {key!r} is closed")
 
+    def refuse_new(self) -> bool:
+        """Open no more. Returns whether there are any to close."""
+        self._closing = True
+        return bool(self._resources)
+
     def close(self, timeout: float) -> Awaitable[None] | None:
         """Close them one at a time, the last opened first, as each may be using those before it."""
-        self._closing = True
-        return self._close_all(timeout) if self._resources else None
+        return self._close_all(timeout) if self.refuse_new() else None
 
     async def _close_all(self, timeout: float) -> None:
         deadline = trio.current_time() + timeout

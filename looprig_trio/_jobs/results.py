@@ -50,7 +50,7 @@ def as_answer(value: object, loop: AnyLoop | None) -> object:
 
 
 def success(call_id: str, value: object, limits: Limits) -> ToolResult:
-    return fit(ToolResult(call_id, parts_of(value)), limits)
+    return fit(ToolResult(call_id, tuple(parts_of(value))), limits)
 
 
 def failure(call_id: str, tool: str, error: BaseException, limits: Limits) -> ToolResult:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 import trio
@@ -131,6 +131,10 @@ class Site(NamedTuple):
     @property
     def definition(self) -> AnyLoop | None:
         return definition_of(self.env.rig, self.state, self.loop)
+
+
+SiteFor: TypeAlias = Callable[[LoopState, str | None], Site]
+"""Gives the site of a loop and a turn."""
 
 
 def closing_error() -> SessionError:

@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar, get_args
 
@@ -37,6 +37,7 @@ def _converter() -> Any:
     converter = cattrs.Converter(omit_if_default=True, use_alias=True, detailed_validation=False)
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
     converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text))
+    converter.register_structure_hook(msgspec.Struct, msgspec.convert)
     converter.register_structure_hook_factory(_is_in_records, constructor)
     for union in Part, Message:
         tag_members(converter, union)
@@ -55,14 +56,18 @@ def tag_members(converter: Any, union: Any) -> None:
     writers = {kind: converter.get_unstructure_hook(kind) for kind in get_args(union)}
     readers = {kind.__name__: (converter.get_structure_hook(kind), kind) for kind in get_args(union)}
 
-    def write(value: object) -> dict[str, Any]:
-        return {"type": type(value).__name__, **writers[type(value)](value)}
+    def write_all(values: Iterable[object]) -> list[dict[str, Any]]:
+        written = []
+        for value in values:
+            written.append({"type": type(value).__name__, **writers[type(value)](value)})
+        return written
 
     def read(fields: dict[str, Any], _: object) -> Any:
         reader, kind = readers[fields["type"]]
         return reader(fields, kind)
 
-    converter.register_unstructure_hook_func(lambda kind: kind == union, write)
+    converter.register_unstructure_hook_func(lambda kind: kind == union, lambda value: write_all([value])[0])
+    converter.register_unstructure_hook_func(lambda kind: kind == tuple[union, ...], write_all)  # quicker than cattrs'
     converter.register_structure_hook_func(lambda kind: kind == union, read)
 
 
@@ -86,7 +91,8 @@ def seal(fields: dict[str, Any]) -> bytes:
     try:
         body = _encode(fields)[:-1]
     except UnicodeEncodeError:  # a lone surrogate, which only `json` keeps. That takes 5.2 µs a record, msgspec 0.5
-        body = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")[:-1]
+        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=msgspec.to_builtins)
+        body = text.encode("utf-8", "surrogatepass")[:-1]
     return body + _CHECKSUM % zlib.crc32(body)
 
 

@@ -73,9 +73,9 @@ class SessionStatus:
 
 
 def encode_summary(details: SummaryDetails, changes: Mapping[str, Entry | None]) -> Summary:
-    fields = {"v": codec.VERSION, **msgspec.to_builtins(details)}  # in C, as this is done for every commit
+    sealed = codec.seal({"v": codec.VERSION, **msgspec.structs.asdict(details)})
     # Held work is due at once, for whichever runtime can carry it on.
-    return Summary(fields["state"], 0.0 if details.held else details.due, codec.seal(fields), details.rig, changes)
+    return Summary(str(details.state), 0.0 if details.held else details.due, sealed, details.rig, changes)
 
 
 def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None]:

@@ -7,9 +7,9 @@ again, and forget inputs that were acknowledged.
 import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import attrs
+import msgspec
 import trio
 
 from .._base.logs import log_trouble
@@ -25,7 +25,7 @@ KEPT_SECONDS = 300
 KEPT_BYTES = 32 * 2**20  # for all of a runtime's sessions, of which one may have half
 
 
-class Commit(NamedTuple):
+class Commit(msgspec.Struct, frozen=True):
     """One append. The position and the summary's details that it `follows` name the journal that it belongs to.
 
     `at` is a Unix time.

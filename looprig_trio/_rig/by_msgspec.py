@@ -11,6 +11,7 @@ from .._base.logs import log
 from .coercion import fit
 
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
+_SCALARS = types.StrType, types.IntType, types.BoolType, types.FloatType
 
 
 class MsgspecReader:
@@ -23,6 +24,7 @@ class MsgspecReader:
         self.kind = kind
         self._info = types.type_info(kind)
         self.schema = _schema_of(kind, self._info)
+        self._checks_itself = _refuses_unknown_fields(self._info)
 
     def read(self, value: object, *, coerce: bool) -> Any:
         try:
@@ -33,7 +35,8 @@ class MsgspecReader:
     def _read_exactly(self, value: object) -> Any:
         try:
             converted = msgspec.convert(value, self.kind, dec_hook=_decode_custom, str_keys=True)
-            _refuse_unknown_fields(value, self._info, "$")
+            if not self._checks_itself:
+                _refuse_unknown_fields(value, self._info, "$")
         except msgspec.ValidationError as error:
             raise ValueError(str(error)) from None
         except ValueError as error:
@@ -139,6 +142,13 @@ def _state_the_implied(node: object) -> None:
     if isinstance(node, list):
         for child in node:
             _state_the_implied(child)
+
+
+def _refuses_unknown_fields(info: types.Type) -> bool:
+    """Whether msgspec is sure to do so by itself, as for the parameters of most tools."""
+    if not (isinstance(info, types.StructType) and info.forbid_unknown_fields):
+        return False
+    return all(isinstance(field.type, _SCALARS) for field in info.fields)
 
 
 def _refuse_unknown_fields(value: Any, info: types.Type, path: str) -> None:

@@ -37,10 +37,11 @@ _EXPORTS = ("to_dicts", "to_pylist", "tolist", "to_list", "_asdict")  # of table
 
 def to_json(value: Any) -> tuple[str, list[Image | Document]]:
     """JSON text for `value`, and the images and documents in it, which the text refers to by number."""
-    with suppress(TypeError, ValueError):  # the quick way, for what is plain data already
+    try:  # the quick way, for what is plain data already
         marshal.dumps(value)  # refuses a subclass, such as a named tuple, whose names JSON would drop
         return write_json(value), []
-    converter = Converter()
+    except (TypeError, ValueError):
+        converter = Converter()
     return write_json(converter.convert(value)), converter.attachments
 
 

@@ -346,7 +346,10 @@ class Rig:
 
 
 def find_loop(rig: Rig, name: str) -> AnyLoop | None:
-    return next((loop for loop in rig.loops if loop.name == name), None)
+    for loop in rig.loops:
+        if loop.name == name:
+            return loop
+    return None
 
 
 def find_hustle(hustles: Iterable[Hustle], name: str) -> Hustle | None:

@@ -5,6 +5,7 @@ import re
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
+from types import CoroutineType, NoneType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
@@ -27,6 +28,7 @@ R = TypeVar("R")
 
 _CONTEXT_TYPES = (ToolContext, ToolContext | None)
 _OTHER_CONTEXTS = ("RunContext", "RunContextWrapper")  # Pydantic AI's, and that of OpenAI Agents
+_PLAIN = {str, int, float, bool, NoneType, dict, list}
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -111,10 +113,10 @@ class _Function:
             result = await ctx.run_in_thread(lambda: _finished(call()))  # a cursor may be tied to its thread
         else:
             result = call()
-        result = await result if inspect.isawaitable(result) else result
-        result = await result if inspect.iscoroutine(result) else result  # or a missing `await` would pass for success
-        if type(result) is str:
+        result = await result if type(result) is CoroutineType or inspect.isawaitable(result) else result
+        if type(result) in _PLAIN:
             return result
+        result = await result if inspect.iscoroutine(result) else result  # or a missing `await` would pass for success
         return await drained_async(result) if isinstance(result, AsyncIterator) else _finished(result)
 
     def _bind(self, values: dict[str, Any]) -> Callable[[], Any]:
@@ -232,10 +234,10 @@ def tool(
         make: Callable[..., FunctionTool[..., Any]] = FunctionTool
         if _is_method(fn):
             make = partial(_MethodTool, bind=lambda instance: decorate(_bound(fn, instance), _bound(prepare, instance)))
-        read = values.to_run if prepares else lambda arguments, _: parameters.check(arguments)
 
         def run(arguments: dict[str, Any], ctx: ToolContext) -> Awaitable[Any]:
-            return function.call(read(arguments, own_context(ctx)), ctx, in_thread=True)
+            checked = values.to_run(arguments, own_context(ctx)) if prepares else parameters.check(arguments)
+            return function.call(checked, ctx, in_thread=True)
 
         run.looprig_function = fn  # type: ignore[attr-defined]  # `aio` picks the event loop by it
         return make(

@@ -105,13 +105,16 @@ class Limits:
             raise DefinitionError("shutdown", f"must be a ShutdownTimeouts; got {self.shutdown!r}")
 
 
+_PHASES = tuple(Phase)
+
+
 def phase_timeouts(limits: Limits) -> dict[Phase, float]:
     derived = {
         Phase.LOOP_DRAIN: limits.cancel_timeout + limits.store_timeout,
         Phase.HUSTLE_DRAIN: limits.cancel_timeout + limits.finalizer_timeout,
         Phase.HUB_STOP: limits.store_timeout,
     }
-    return {phase: getattr(limits.shutdown, phase) or derived[phase] for phase in Phase}
+    return {phase: getattr(limits.shutdown, phase) or derived[phase] for phase in _PHASES}
 
 
 def shutdown_bound(limits: Limits) -> float:

@@ -94,7 +94,7 @@ class Runtime(Client):
         """
         if unfinished not in ("resume", "interrupt"):
             raise InvalidArgumentError(f"unfinished must be 'resume' or 'interrupt'; got {unfinished!r}")
-        opening = Opening(create, unfinished == "resume", checked_history(history))
+        opening = Opening(create, unfinished == "resume", () if history == () else checked_history(history))
         id = self._router.checks.new_id() if id is None else id
         check_session_id(id)
         return await self._sessions.open(id, opening, wait=wait, keeps_handle=True)

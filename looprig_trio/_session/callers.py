@@ -1,6 +1,6 @@
 """Who is using a session, and what they have been told."""
 
-import trio
+from collections.abc import Callable
 
 from .._base.interrupts import protected
 from .._jobs.site import Lifecycle
@@ -17,22 +17,21 @@ class Callers:
 
     has_handle = has_called = False
 
-    def __init__(self, lifecycle: Lifecycle) -> None:
-        self._lifecycle = lifecycle
+    def __init__(self, lifecycle: Lifecycle, clock: Callable[[], float]) -> None:
+        self._lifecycle, self._clock = lifecycle, clock
         self.waiting = 0
-        self.last_seen = trio.current_time()
+        self.last_seen = clock()
         self.received: set[BaseException | None] = set()
 
     def touch(self) -> None:
-        self.last_seen = trio.current_time()
+        self.last_seen = self._clock()
 
     def __enter__(self) -> None:
         self.waiting += 1
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.waiting -= 1
-        self.has_called = True
-        self.touch()
+        self.has_called, self.last_seen = True, self._clock()
         if (
             error
             and self._lifecycle.closing

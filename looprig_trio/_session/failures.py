@@ -35,5 +35,8 @@ class Failures:
     def log(self, error: Exception) -> None:
         log.error("session %r: %s", self._session_id, error, exc_info=error)
 
+    def has(self, step: str) -> bool:
+        return step in self._kept
+
     def take(self, step: str) -> list[Exception]:
         return self._kept.pop(step, [])

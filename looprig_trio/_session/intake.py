@@ -21,7 +21,7 @@ from .._jobs import results
 from .._jobs.access import check_against_schema, screen
 from .._jobs.approved import Approved
 from .._jobs.context import CallScope
-from .._jobs.site import Environment, Session, Site, Until
+from .._jobs.site import Environment, SiteFor, Until
 from .._journal.mail import SessionCommand
 from .._journal.reader import Reader
 from .._rig.definitions import Loop
@@ -58,9 +58,9 @@ C = TypeVar("C", Submit, Schedule)
 @protected
 class Intake:
     def __init__(
-        self, env: Environment, session: Session, loops: Loops, hub: Hub, services: Services, reader: Reader
+        self, env: Environment, site_for: SiteFor, loops: Loops, hub: Hub, services: Services, reader: Reader
     ) -> None:
-        self._env, self._session, self._loops, self._hub, self._services = env, session, loops, hub, services
+        self._env, self._site_for, self._loops, self._hub, self._services = env, site_for, loops, hub, services
         self._state, self._reader = loops.state, reader
         self._waits_for_jobs: set[trio.CancelScope] = set()
         self._earlier_gates = set(self._state.gates)  # another rig may have opened them
@@ -189,7 +189,7 @@ class Intake:
         """Refuse to spend an approval on a call that this rig cannot carry on."""
         env, loop = self._env, self._state.loops[gate.loop_id]
         id = call_of(gate.id) if is_step_id(gate.id) else gate.call.id
-        check = partial(check_calls, Site(env, self._session, loop, loop.turn_id), id)
+        check = partial(check_calls, self._site_for(loop, loop.turn_id), id)
         job = await self._until_closed(
             partial(env.jobs.run, "tools of loop", loop.name, Phase.LOOP_DRAIN, check, env.limits.prepare_timeout)
         )
@@ -215,7 +215,7 @@ class Intake:
     async def _screen_edit(self, gate: Gate, arguments_json: str) -> tuple[Requirement, ...]:
         """Screen edited arguments as if the model had asked for them, so that an edit cannot get past a deny."""
         env, loop = self._env, self._state.loops[gate.loop_id]
-        site, found = Site(env, self._session, loop, loop.turn_id), self._state.find_call(gate.call.id)
+        site, found = self._site_for(loop, loop.turn_id), self._state.find_call(gate.call.id)
         call, shown = edited(found[1], arguments_json) if found else (gate.call, None)  # a foreign loop's is not found
 
         async def check() -> tuple[Requirement, ...]:

@@ -10,7 +10,7 @@ from .._actors.hub.hub import Hub
 from .._actors.loop.actor import LoopActor, Request, forgotten_child
 from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, TurnFailureReason
-from .._jobs.site import Environment, Lifecycle, Session, Site, Until, closing_error
+from .._jobs.site import Environment, Lifecycle, SiteFor, Until, closing_error
 from .._jobs.suspects import Suspects
 from .._rig.definitions import find_loop
 from .._state import records
@@ -23,6 +23,7 @@ from ..command import Interrupt
 from ..errors import InvalidArgumentError, LooprigError, LoopTerminatedError, SessionError
 
 _CAUSES_KEPT = 64
+_FOR_THE_PARENT = ev.InputAccepted | ev.InputCancelled | Ending
 
 
 @protected
@@ -38,7 +39,7 @@ class Loops:
     def __init__(
         self,
         env: Environment,
-        session: Session,
+        site_for: SiteFor,
         hub: Hub,
         state: State,
         lifecycle: Lifecycle,
@@ -46,7 +47,7 @@ class Loops:
         read_inbox: Callable[[], Awaitable[None]],
         on_crash: Callable[[LoopTerminatedError, bool], None],
     ) -> None:
-        self._env, self._session, self._hub, self._on_crash = env, session, hub, on_crash
+        self._env, self._site_for, self._hub, self._on_crash = env, site_for, hub, on_crash
         self.state, self.lifecycle, self.suspects, self.read_inbox = state, lifecycle, suspects, read_inbox
         self._actors: dict[str, LoopActor] = {}
         self._crashes: dict[str, LoopTerminatedError] = {}
@@ -167,6 +168,10 @@ class Loops:
     def live_actors(self) -> list[LoopActor]:
         return [actor for actor in self._actors.values() if not actor.ref.exited]
 
+    def forget_actors(self) -> None:
+        """Let go of the actors once all have exited, since each refers back to the session."""
+        self._actors.clear()
+
     def published(self, loop_id: str, event: ev.DurableEvent, cause: BaseException | None) -> None:
         """Wake whoever else has to know of a loop's event."""
         loops = self.state.loops
@@ -174,7 +179,7 @@ class Loops:
             self._deliver(event.loop_id, None)
         if isinstance(event, ev.StepWithdrawn) and event.step_id in self.state.delegations:
             self._deliver(self.state.delegations[event.step_id].child_id, None)
-        if isinstance(event, ev.InputAccepted | ev.InputCancelled | Ending) and (parent_id := loops[loop_id].parent_id):
+        if isinstance(event, _FOR_THE_PARENT) and (parent_id := loops[loop_id].parent_id):
             self._deliver(parent_id, None)
         if type(event) is ev.WorkHeld:
             self.on_held()
@@ -201,7 +206,7 @@ class Loops:
             self._on_crash(crash, self.state.loops[crash.loop_id].parent_id is not None)
 
     def _new_actor(self, loop_id: str) -> LoopActor:
-        site = Site(self._env, self._session, self.state.loops[loop_id], None)
+        site = self._site_for(self.state.loops[loop_id], None)
         return LoopActor(site, self._hub, self, self._crashes.get(loop_id))
 
     def _deliver(self, loop_id: str, request: Request | None, *, priority: bool = False) -> None:

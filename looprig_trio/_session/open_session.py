@@ -15,6 +15,7 @@ from .._actors.lane.lanes import Lanes
 from .._base.interrupts import protected
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.kinds import StopReason
+from .._base.weak import weakly
 from .._jobs.context import LoopScope
 from .._jobs.jobs import Jobs
 from .._jobs.reply import End
@@ -68,7 +69,7 @@ class OpenSession:
         self.found_held = tuple(state.held)  # by an earlier owner
         self.reader = Reader(services.journals, self.id, writer.trail.incarnation)
         self._stop, self.workspace, self.new_id = stop, workspace, services.checks.new_id
-        self.callers, self.failures = Callers(lifecycle), Failures(self.id, lifecycle)
+        self.callers, self.failures = Callers(lifecycle, services.world.clock), Failures(self.id, lifecycle)
         self.env = env = Environment(
             session_id=self.id,
             world=services.world,
@@ -80,11 +81,12 @@ class OpenSession:
             workspace=workspace,
             instrument=instrument,
         )
-        self.hub = hub = Hub(jobs.nursery, writer, state, self._faulted, instrument)
-        self.loops = Loops(env, self, hub, state, lifecycle, services.suspects, self._read_inbox, self._crashed)
-        self.lanes = Lanes(env, self, hub.publish, self._crashed, self.failures.note_finalizer)
+        site_for, crashed, read_inbox = weakly(self._site_for), weakly(self._crashed), weakly(self._read_inbox)
+        self.hub = hub = Hub(jobs.nursery, writer, state, weakly(self._faulted), instrument)
+        self.loops = Loops(env, site_for, hub, state, lifecycle, services.suspects, read_inbox, crashed)
+        self.lanes = Lanes(env, site_for, self.loops, hub.publish, crashed, self.failures.note_finalizer)
         self.run_hustle = self.lanes.run_named
-        self.intake = Intake(env, self, self.loops, hub, services, self.reader)
+        self.intake = Intake(env, site_for, self.loops, hub, services, self.reader)
         self.inbox = InboxReader(jobs, hub, self.loops, self.intake, stop)
         if workspace is not None:
             workspace.attach(env, hub, state)
@@ -127,7 +129,7 @@ class OpenSession:
         )
 
     async def compact(self, loop: LoopState, turn_id: str | None, *, keep_recent: bool) -> bool:
-        return await compact(Site(self.env, self, loop, turn_id), self.lanes.summarise, keep_recent)
+        return await compact(self._site_for(loop, turn_id), self.lanes.summarise, keep_recent)
 
     async def record_at(self, position: int) -> DurableEvent:
         await self.hub.wait_stored(position)
@@ -156,7 +158,10 @@ class OpenSession:
 
             probe = self.env.world.probe
             self.broker = ((probe and probe.broker_type()) or Broker)(self.env.jobs)
-        return await self.broker.endpoint(Site(self.env, self, loop, None))
+        return await self.broker.endpoint(self._site_for(loop, None))
+
+    def _site_for(self, loop: LoopState, turn_id: str | None) -> Site:
+        return Site(self.env, self, loop, turn_id)
 
     async def _read_inbox(self) -> None:
         await self.inbox.poke().wait()

@@ -18,6 +18,7 @@ class Pacing:
 
     def __init__(self) -> None:
         self._turnstile = trio.Semaphore(_PER_PASS)
+        self._let_through = 0  # since one was last made to wait for a pass
         self._free_places = _AT_THE_STORE
         self._queue: OrderedDict[trio.Event, tuple[float, float]] = OrderedDict()
         self._turned_away: set[trio.Event] = set()
@@ -25,8 +26,10 @@ class Pacing:
 
     async def take_turn(self) -> None:
         """Spreads sessions over the scheduler's passes. In lockstep, one pass over them all could take seconds."""
-        async with self._turnstile:
-            pass
+        self._let_through += 1
+        if self._let_through > _PER_PASS:  # the first are too few to matter
+            async with self._turnstile:
+                self._let_through = 0
 
     def take_free_place(self) -> bool:
         """Take a place at the store if that needs no wait. Whoever gets a place must `leave`."""

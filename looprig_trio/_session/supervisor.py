@@ -5,6 +5,7 @@ order, however many callers there are and whichever of them are cancelled.
 """
 
 import logging
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -16,6 +17,7 @@ from .._base.interrupts import protected
 from .._base.kinds import SessionErrorKind, StopReason
 from .._base.kinds import ShutdownCleanupPhase as Phase
 from .._base.logs import log, log_trouble
+from .._base.weak import weakly
 from .._jobs.instruments import combined
 from .._jobs.jobs import Job, Jobs
 from .._jobs.site import Lifecycle, closing_error
@@ -73,20 +75,22 @@ class Supervisor:
         self._holding, self._acquiring = trio.CancelScope(), trio.CancelScope(shield=True)
 
     async def run(self, opening: Opening, on_stopped: Callable[["Supervisor"], None]) -> None:
-        with trio.CancelScope(shield=True):
-            async with trio.open_nursery() as nursery:
-                self.jobs = Jobs(nursery, self.services.jobs.on_keyboard_interrupt, self._fault)
-                try:
-                    # Actors and jobs are shielded, so nothing may cancel the one task that can stop them.
-                    with trio.CancelScope(shield=True):
-                        await self._hold(opening, self.jobs)
-                        await self._tear_down(self.jobs)
-                finally:
-                    # Before the nursery closes, so that a straggler holds up this task and nobody else.
-                    on_stopped(self)
-                    self.takes_stops.set()
-                    self.opened.set()
-                    self.lifecycle.stopped.set()
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.shield = True
+            self.jobs = Jobs(nursery, self.services.jobs.on_keyboard_interrupt, weakly(self._fault))
+            try:
+                # Actors and jobs are shielded, so nothing may cancel the one task that can stop them.
+                with trio.CancelScope(shield=True):
+                    await self._hold(opening, self.jobs)
+                    await self._tear_down(self.jobs)
+            finally:
+                # Before the nursery closes, so that a straggler holds up this task and nobody else.
+                on_stopped(self)
+                self.takes_stops.set()
+                self.opened.set()
+                self.lifecycle.stopped.set()
+        if self.session is not None:
+            self.session.loops.forget_actors()
 
     def stop(self, reason: StopReason, grace: float = 0) -> None:
         """Begin to stop. This is the latch: it refuses new work and lists the loops. The first caller counts."""
@@ -99,7 +103,7 @@ class Supervisor:
                 self._deps.cancel()
             self.lifecycle.stage = Stage.CLOSING
             if self.session is not None:
-                self._teardown = Teardown(self.session, self._release_leases, reason, grace)
+                self._teardown = Teardown(self.session, weakly(self._release_leases), reason, grace)
 
     def poke(self) -> None:
         """Have the session look for mail in its inbox."""
@@ -179,9 +183,10 @@ class Supervisor:
         incarnation = state.incarnation if state.seq else services.world.new_token()
         trail = Trail(self.id, incarnation, state.seq, self._row.summary.details if self._row else b"")
         writer = services.leases.writer(self.lease, services.rig.limits, trail)
-        session = OpenSession(services, writer, state, self.lifecycle, jobs, self._workspace, instrument, self.stop)
-        session.hub.subscriptions[SnapshotKeeper(session, self.lease, snapshot_at)] = None
-        session.loops.on_held = self._let_go_when_only_held
+        stop = weakly(self.stop)
+        session = OpenSession(services, writer, state, self.lifecycle, jobs, self._workspace, instrument, stop)
+        session.hub.subscriptions[SnapshotKeeper(weakref.proxy(session), self.lease, snapshot_at)] = None
+        session.loops.on_held = weakly(self._let_go_when_only_held)
         services.on_open(self.id, session.hub)
         return session
 

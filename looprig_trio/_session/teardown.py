@@ -7,7 +7,7 @@ fresh deadline. So one wedged tool costs its own phase, and never the last recor
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -64,7 +64,7 @@ class Teardown:
         # Until then, the last two phases still fit into the bound with their whole deadlines.
         latest = trio.current_time() + bound - self._timeouts[Phase.HUB_STOP] - self._timeouts[Phase.LEASE_RELEASE]
         await self._pacing.take_turn()
-        await self._stop_work(latest)
+        await self._take(self._steps_that_stop_work(), latest)
         if self._pacing.take_free_place() or await self._queue_for_the_store(latest):
             try:
                 await self._stop_journal(latest)
@@ -84,17 +84,23 @@ class Teardown:
             self._env.instrument.session_stopped(self._env.session_id, report)
         return report
 
-    async def _stop_work(self, latest: float) -> None:
-        steps = [
-            Step("close_hustles", self._session.lanes.close, 0),
-            self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops)),
-            self._phase(Phase.LOOP_DRAIN, self._drain_loops, inline=True),
-            self._phase(Phase.HUSTLE_DRAIN, lambda: self._join(Phase.HUSTLE_DRAIN)),
-            self._phase(Phase.COLLAB_BROKER, self._stop_broker),
-            self._phase(Phase.CHECKPOINT_DRAIN, self._drain_checkpoints),
-            self._phase(Phase.SESSION_RESOURCES, self._close_resources),
-        ]
-        await self._take(steps, latest)
+    def _steps_that_stop_work(self) -> Iterator[Step]:
+        """Each is made when its turn has come, since the steps before it may have given it work."""
+        session = self._session
+        yield Step("close_hustles", session.lanes.close, 0)
+        yield self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops))
+        yield self._phase(Phase.LOOP_DRAIN, self._drain_loops, inline=True)
+        yield from self._if_needed(Phase.HUSTLE_DRAIN, False, lambda: self._join(Phase.HUSTLE_DRAIN))
+        yield from self._if_needed(Phase.COLLAB_BROKER, session.broker is not None, self._stop_broker)
+        yield from self._if_needed(Phase.CHECKPOINT_DRAIN, session.workspace is not None, self._drain_checkpoints)
+        yield from self._if_needed(Phase.SESSION_RESOURCES, self._env.resources.refuse_new(), self._close_resources)
+
+    def _if_needed(self, phase: Phase, has_a_part: bool, run: Callable[[], Awaitable[None] | None]) -> list[Step]:
+        """The phase's step. With no part to close, job to wait for or failure to report, it only gets its row."""
+        if has_a_part or (self._jobs.running and self._jobs.of(phase)) or self._session.failures.has(phase):
+            return [self._phase(phase, run)]
+        self._add(StepReport(name=str(phase), duration=0.0, timeout=self._timeouts[phase]))
+        return []
 
     async def _queue_for_the_store(self, latest: float) -> bool:
         """Wait for a place, so that deadlines measure the store and not the queue. After `latest`, `hub_stop` pays."""
@@ -112,7 +118,7 @@ class Teardown:
         ]
         await self._take(steps, latest)
 
-    def _take(self, steps: list[Step], latest: float) -> Awaitable[object]:
+    def _take(self, steps: Iterable[Step], latest: float) -> Awaitable[object]:
         until = latest if self._env.world.can_pause else -math.inf
         return tear_down(steps, self._jobs.nursery, on_outcome=self._record, excuse_pauses_until=until)
 
@@ -180,7 +186,7 @@ class Teardown:
     async def _stop_hub(self) -> None:
         """Store `SessionStopped`, which tells the next owner that this was no crash, so that no turn is blamed."""
         hub = self._session.hub
-        steps = tuple(
+        steps = [
             TeardownStep(
                 name=step.name,
                 duration=round(step.duration, 6),
@@ -189,8 +195,8 @@ class Teardown:
                 waited_for=self._awaited.get(step.name, ()),
             )
             for step in self._steps
-        )
-        stopped = hub.publish(records.stopped(self._reason, steps, tuple(self._stragglers)))
+        ]
+        stopped = hub.publish(records.stopped(self._reason, tuple(steps), tuple(self._stragglers)))
         await hub.until(lambda: hub.stored >= stopped.seq or hub.fault)
         if hub.fault is not None:
             raise hub.fault

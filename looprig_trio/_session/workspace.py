@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+import attrs
 import trio
 
 from .._actors.hub.hub import Hub
@@ -87,7 +88,8 @@ class SessionWorkspace:
         self._to_put_back = last
 
     def attach(self, env: Environment, hub: Hub, state: State) -> None:
-        self._env, self._hub, self._state = env, hub, state
+        self._env = attrs.evolve(env, workspace=None)  # or the two would be a reference cycle
+        self._hub, self._state = hub, state
 
     async def begin(self) -> None:
         self._env.jobs.internal("watch on", "the workspace", None, self._watch).start()

@@ -16,7 +16,8 @@ def only_waits(turn: Turn) -> bool:
 
 def activity_of(state: State) -> tuple[SessionState, float | None, str | None, float | None]:
     """The `state`, `due`, `waiting_for` and `waiting_since` of the session's summary."""
-    label = SessionState.STOPPED if state.stopped else SessionState.IDLE if state.idle else SessionState.RUNNING
+    is_at_work = state.busy or state.blocking_runs
+    label = SessionState.STOPPED if state.stopped else SessionState.RUNNING if is_at_work else SessionState.IDLE
     due = 0.0 if state.busy or state.rewinding else None
     turns = state.running_turns() if state.busy else []
     if state.waits or state.held:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 import attrs
+import msgspec
 
 from .._base.kinds import StepKind, StepStatus, TurnFailureReason
 from ..command import Answer, Cancel, Complete, Dismiss, Interrupt, Retry, Schedule, SetValues, Submit, Unschedule
@@ -23,8 +24,7 @@ class Sent:
     incarnation: str | None = None
 
 
-@attrs.define
-class Replied:
+class Replied(msgspec.Struct):
     """A model's whole reply. `misfit` says why a final answer is not of the loop's `output` type.
 
     `usage` is that of `model`, and `others` has that of each other model which was tried, by name.
@@ -84,8 +84,7 @@ class CallRefused:
     result: ToolResult
 
 
-@attrs.frozen
-class CallRan:
+class CallRan(msgspec.Struct, frozen=True):
     result: ToolResult
 
 

@@ -357,7 +357,11 @@ class State:
         return None if loop.turn_id is None else self.turns[loop.turn_id]
 
     def running_turns(self) -> list[Turn]:
-        return [self.turns[turn_id] for id in self.busy if (turn_id := self.loops[id].turn_id) is not None]
+        turns = []
+        for id in self.busy:
+            if (turn_id := self.loops[id].turn_id) is not None:
+                turns.append(self.turns[turn_id])
+        return turns
 
     def unfinished(self, loop: LoopState) -> list[str]:
         """The ids of the inputs that the loop owes an answer."""

@@ -50,7 +50,7 @@ def fold(state: State, event: ev.DurableEvent) -> None:
 
 def _charge(state: State, turn_id: str | None, usage: Usage, model: str) -> None:
     """Count tokens to the session, to the root input, and to the turn with every turn above it."""
-    if not (tokens := usage.total_tokens):
+    if not (tokens := usage.input_tokens + usage.output_tokens):
         return
     state.usage += usage
     by_model = state.usage_by_model
@@ -330,8 +330,10 @@ def _model_replied(state: State, event: ev.ModelReplied) -> None:
         if tokens:
             loop.context_tokens, loop.counted = tokens, loop.compacted + len(loop.transcript)
             loop.floor = min(loop.floor, tokens)
-    turn.calls = {part.id: Call(part) for part in event.message.content if isinstance(part, ToolCall)}
-    turn.line = {id: call.request.name for id, call in turn.calls.items()}
+    turn.calls, turn.line = {}, {}
+    for part in event.message.content:
+        if isinstance(part, ToolCall):
+            turn.calls[part.id], turn.line[part.id] = Call(part), part.name
     turn.open_calls = len(turn.calls)
     turn.calls_made += len(turn.calls)
 

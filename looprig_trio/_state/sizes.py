@@ -76,7 +76,7 @@ def within(command: C, limits: Limits) -> C:
 
 def fit(result: ToolResult, limits: Limits) -> ToolResult:
     """A result as it may be stored: with its text clipped, and without attachments that are too large."""
-    text, attachments = result.text, [part for part in result.content if isinstance(part, Image | Document)]
+    text, attachments = result.text, [part for part in result.content if not isinstance(part, Text)]
     if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
         what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
         text, attachments = f"{text}\n[{size:,} bytes of {what} left out: too large]", []

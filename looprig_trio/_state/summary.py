@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import attrs
+import msgspec
 
 from .. import event as ev
 from .._base.kinds import SessionState
@@ -15,8 +16,7 @@ from .schedules import wait_id
 Children: TypeAlias = dict[str, tuple[str, str]]  # each one's definition and parent, by its id
 
 
-@attrs.define  # one is made for each commit, and a frozen class takes three times as long to make
-class SummaryDetails:
+class SummaryDetails(msgspec.Struct, frozen=True):
     """The part of a summary that every commit replaces. Waits, children, values and trouble are stored apart.
 
     `due` is the Unix time from which a session that nobody owns has something to do: 0 if it has now. `epoch`, `holder`
@@ -59,9 +59,25 @@ class Value:
 
 
 def summary_of(state: State) -> SummaryDetails:
-    whose = state.epoch, state.input_hooks, state.tool_hooks, state.size_limits, state.holder, state.incarnation
-    fields = *activity_of(state), state.usage, state.last_failure, *whose
-    return SummaryDetails(*fields, state.usage_by_model, state.trouble_dropped, tuple(state.held), state.rig)
+    label, due, waiting_for, waiting_since = activity_of(state)
+    return SummaryDetails(
+        label,
+        due,
+        waiting_for,
+        waiting_since,
+        state.usage,
+        state.last_failure,
+        state.epoch,
+        state.input_hooks,
+        state.tool_hooks,
+        state.size_limits,
+        state.holder,
+        state.incarnation,
+        state.usage_by_model,
+        state.trouble_dropped,
+        tuple(state.held),
+        state.rig,
+    )
 
 
 def children_at_work(state: State) -> Children:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-import attrs
+import msgspec
 
 from .. import event as ev
 from .._base.kinds import StepStatus, ToolStatus
@@ -82,24 +82,23 @@ def out_of_tokens(state: State, turn_id: str | None, limits: Limits, uncounted: 
 def take_reply(state: State, turn: Turn, reply: Replied, limits: Limits) -> Events:
     """Record a whole reply, which calls tools, answers, or has to be asked for again."""
     loop, message = state.loops[turn.loop_id], reply.message
-    tags = loop.turn_tags()
-    if message.tool_calls:
+    if ToolCall in map(type, message.content):
         content = _with_own_ids(turn, message.content)
         own = AssistantMessage(content, interrupted=message.interrupted, truncated=message.truncated)
         return _record(loop, reply, own)
     # A model that has called a tool and has nothing to add has not failed. One that was cut short has.
     follows_result = not loop.transcript or loop.transcript[-1].role == "tool"  # compaction may have taken it
     nothing_to_add = turn.calls_made and follows_result and not message.truncated
-    if not (message.text or reply.may_be_empty or nothing_to_add):
+    if not ((text := message.text) or reply.may_be_empty or nothing_to_add):
         detail = "the model replied with no text and no tool call"
-        silence = attrs.evolve(reply, message=AssistantMessage((), interrupted=True))
+        silence = msgspec.structs.replace(reply, message=AssistantMessage((), interrupted=True))
         return cut_off(state, turn, ReplyCutOff(silence, Failure.EMPTY_RESPONSE, detail))
     events = _record(loop, reply, message)
     if reply.misfit is None:
         usage = turn.usage + reply.usage
         for _, other in reply.others:
             usage += other
-        done = ev.TurnDone(**tags, text=message.text, usage=usage, truncated=message.truncated)
+        done = ev.TurnDone(**loop.turn_tags(), text=text, usage=usage, truncated=message.truncated)
         return events + end(state, turn, done)
     return events + _reject(state, turn, reply.misfit, limits)
 
@@ -147,7 +146,7 @@ def call_id_of(turn: Turn, index: int) -> str:
     return f"{turn.id}-{turn.calls_made + index + 1}"
 
 
-def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
+def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> tuple[Part, ...]:
     """Give each call an id that is unique, since the turn's is. A provider's may be missing or repeated."""
     index, own = 0, []
     for part in parts:
@@ -155,7 +154,7 @@ def _with_own_ids(turn: Turn, parts: tuple[Part, ...]) -> list[Part]:
             part = ToolCall(part.name, part.arguments_json, id=call_id_of(turn, index), provider_id=part.id)
             index += 1
         own.append(part)
-    return own
+    return tuple(own)
 
 
 def finish_workflow(state: State, turn: Turn, report: WorkflowReturned) -> Events:
@@ -202,13 +201,11 @@ def interrupt(
 
 def end(state: State, turn: Turn, ending: Ending, *, is_interrupt: bool = False) -> Events:
     """Close the turn's gates, give each open call a truthful result, and only then end it."""
-    tags = state.loops[turn.loop_id].turn_tags()
+    loop, events = state.loops[turn.loop_id], Events()
     why = "the turn was interrupted." if isinstance(ending, ev.TurnInterrupted) else "the turn failed."
-    events: Events = [
-        ev.GateResolved(**tags, gate_id=gate.id)
-        for gate in state.gates.values()
-        if gate.loop_id == turn.loop_id and not is_step_id(gate.id)  # an approval's closes with its function
-    ]
+    for gate in state.gates.values():
+        if gate.loop_id == turn.loop_id and not is_step_id(gate.id):  # an approval's closes with its function
+            events.append(ev.GateResolved(**loop.turn_tags(), gate_id=gate.id))
     for call_id, call in turn.calls.items():
         if turn.is_workflow and call.function:  # the turn's end is its result
             events += step_ends.close(state, call.function, interrupted=is_interrupt)
@@ -216,7 +213,7 @@ def end(state: State, turn: Turn, ending: Ending, *, is_interrupt: bool = False)
             result = results.unknown(call_id, why) if call.started else results.not_started(call_id, why)
             was_lost = call.started and call_id in turn.line and not (call.function or call_id in state.delegations)
             interrupted = is_interrupt and not was_lost  # with an earlier owner, before the interrupt came
-            events += completed(state, state.loops[turn.loop_id], call, result, interrupted=interrupted)
+            events += completed(state, loop, call, result, interrupted=interrupted)
     if turn.id in state.waits:
         events += _to_the_asker(state, turn.id, ending)
     events.append(ending)

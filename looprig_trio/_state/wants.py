@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Mapping, Sequence
 from enum import IntEnum, auto
-from typing import NamedTuple
 
 import attrs
+import msgspec
 
 from .._rig.definitions import AnyLoop
 from ..protocols import Tool
@@ -52,7 +52,7 @@ class JobKind(IntEnum):
     RUN_ALONE = auto()
 
 
-class Wants(NamedTuple):
+class Wants(msgspec.Struct, frozen=True):
     """All that should be going on for a loop, once the events that were planned with this are published.
 
     Each of `jobs` comes with the id of its turn or call. `calls` is the turn's own index of those that run, so that

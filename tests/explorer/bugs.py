@@ -44,7 +44,7 @@ BUGS = [
         KERNEL,
         """    for step in steps:
 """,
-        """    deadline = trio.current_time() + sum(step.timeout for step in steps)
+        """    deadline = trio.current_time() + 17
     for step in steps:
         step = attrs.evolve(step, timeout=max(deadline - trio.current_time(), 0))
 """,

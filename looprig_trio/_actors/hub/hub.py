@@ -15,7 +15,7 @@ from looprig_actors import Mailbox, spawn
 
 from ... import event as ev
 from ..._base.interrupts import protected
-from ..._base.kinds import RejectReason, SessionErrorKind, ToolStatus
+from ..._base.kinds import RejectReason, SessionErrorKind, SessionState, ToolStatus
 from ..._base.logs import log_trouble
 from ..._journal.status import encode_children, encode_summary, encode_trouble, encode_values, encode_waits
 from ..._journal.writer import Writer
@@ -164,21 +164,25 @@ class Hub:
         # The hub waits for the store in its own task: each write is bounded, and all that it could do
         # meanwhile is let the next batch gather.
         while not self.closed:
-            events, acts, waits = await mailbox.receive()
-            if self._lingering is not None:
-                with self._lingering:
-                    await trio.sleep_forever()
-                self._lingering = None
-            self._batch = None
-            if events:
-                await self._store(events, waits)
-            for act in () if self.closed else acts:
-                act()
-            self._wake_those_ready()
+            for events, acts, waits in mailbox.drain():
+                if self._lingering is not None:
+                    with self._lingering:
+                        await trio.sleep_forever()
+                    self._lingering = None
+                self._batch = None
+                if events:
+                    await self._store(events, waits)
+                for act in () if self.closed else acts:
+                    act()
+                self._wake_those_ready()
+                if self.closed or self.ended:
+                    return
+            await mailbox.wait()
 
     async def _store(self, events: Sequence[DurableEvent], waits: dict[str, OpenWait | None]) -> None:
         # Taken before the write: by its end the state will have moved on, past what this batch holds.
-        summary, idle, trouble = self._final or summary_of(self._state), self._state.idle, self._trouble
+        summary, trouble = self._final or summary_of(self._state), self._trouble
+        idle = self._state.idle if self._final else summary.state is SessionState.IDLE
         children = self._final_children if self._final or not self._state.started_as else children_at_work(self._state)
         values: dict[str, str | None] = {}
         for event in events:
@@ -194,7 +198,7 @@ class Hub:
             changes |= encode_values(values) if values else {}
             changes |= encode_trouble(trouble, self._stored_trouble) if trouble is not self._stored_trouble else {}
             changes |= encode_children(children, self._stored_children) if children != self._stored_children else {}
-        began = trio.current_time()
+        began = 0.0 if self._instrument is None else trio.current_time()
         try:
             await self.writer.append(events, encode_summary(summary, changes))
         except LooprigError as error:

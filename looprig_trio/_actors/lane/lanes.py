@@ -19,7 +19,7 @@ from ..._base.kinds import (
 )
 from ..._base.logs import log
 from ..._base.text import dump_json, size_of
-from ..._jobs.site import Environment, Session, Site
+from ..._jobs.site import Environment, Loops, Site, SiteFor
 from ..._rig.definitions import Hustle, find_hustle
 from ...errors import (
     AdmissionError,
@@ -60,12 +60,13 @@ class Lanes:
     def __init__(
         self,
         env: Environment,
-        session: Session,
+        site_for: SiteFor,
+        loops: Loops,
         publish: Callable[[DurableEvent], DurableEvent],
         on_crash: Callable[[LoopTerminatedError], None],
         unheard: Callable[[Exception], None],
     ) -> None:
-        self._env, self._session, self._publish = env, session, publish
+        self._env, self._site_for, self._loops, self._publish = env, site_for, loops, publish
         self._on_crash, self._unheard = on_crash, unheard
         self._actors: dict[Lane, Ref[actor.Message]] = {}
         self._runs: dict[str, HustleRun] = {}
@@ -87,7 +88,7 @@ class Lanes:
         **options: Any,
     ) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        env, loops, deadline = self._env, self._session.loops, options.get("deadline")
+        env, loops, deadline = self._env, self._loops, options.get("deadline")
         if deadline is not None and not (isinstance(deadline, int | float) and deadline > trio.current_time()):
             detail = f"the deadline must be a trio.current_time() that has not passed; got {deadline!r}"
             raise RequestError(RequestReason.INVALID_CONTEXT, detail)
@@ -101,7 +102,7 @@ class Lanes:
             asker = loops.state.loops[turn.loop_id] if turn and loop is None else loops.find(loop)
         except SessionError:
             raise RequestError(RequestReason.INVALID_CAUSE, f"there is no loop named {loop!r}") from None
-        return await self.run(hustle, input, Site(env, self._session, asker, turn_id), call_id, False, **options)
+        return await self.run(hustle, input, self._site_for(asker, turn_id), call_id, False, **options)
 
     async def summarise(self, hustle: Hustle, site: Site, text: str) -> str:
         """Run a loop's summariser: in the blocking lane whatever its own is, since its answer changes the loop."""
@@ -130,7 +131,7 @@ class Lanes:
         if lane is not None and lane not in tuple(Lane):
             raise AdmissionError(AdmissionReason.INVALID_PARTICIPATION, "the lanes are blocking and background")
         try:
-            run_id = self._session.new_id(SessionErrorKind.ID_GENERATION_FAILED)
+            run_id = site.session.new_id(SessionErrorKind.ID_GENERATION_FAILED)
         except SessionError as error:
             raise AdmissionError(AdmissionReason.RUN_ID, "no id could be made", error.cause) from error.cause
         deadline = math.inf if deadline is None else deadline
@@ -175,7 +176,7 @@ class Lanes:
         run.abandoned = True
         if run.done.is_set():
             self._report_if_unheard(run)
-        elif not self._session.loops.lifecycle.closing:
+        elif not self._loops.lifecycle.closing:
             with trio.CancelScope(shield=True) as patience:
                 self._patience.add(patience)
                 await run.done.wait()
@@ -192,7 +193,7 @@ class Lanes:
             raise AdmissionError(AdmissionReason.RUN_ID, "ids() gave an id that is in use")
         if self._poison is not None:
             raise AdmissionError(AdmissionReason.POISONED, "restore the session to run hustles again", self._poison)
-        if self._session.loops.lifecycle.closing:
+        if self._loops.lifecycle.closing:
             raise AdmissionError(AdmissionReason.CLOSED, "the session is shutting down")
 
     def _actor(self, lane: Lane) -> Ref[actor.Message]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-import attrs
+import msgspec
 import trio
 
 from looprig_actors import Mailbox, Ref, ReplyTo, spawn
@@ -39,6 +39,8 @@ E = TypeVar("E", bound=ev.DurableEvent)
 class Publisher(Protocol):
     """What a loop needs of the hub."""
 
+    stored: int
+
     def publish(self, event: E) -> E: ...
     def when_stored(self, act: Callable[[], object]) -> None: ...
     async def wait_stored(self, seq: int | None = None) -> None: ...
@@ -55,8 +57,7 @@ class Directory(Protocol):
     def crashed(self, crash: LoopTerminatedError, *, acknowledges: bool) -> None: ...
 
 
-@attrs.define(eq=False)
-class Request:
+class Request(msgspec.Struct, eq=False):
     """A command, and the slot for its `outcome`, which holds once the record `seq` is stored.
 
     Its sender waits for that on the hub, and so wakes once. One that cannot wait so long passes `decided`.
@@ -131,8 +132,9 @@ class LoopActor:
             self.told.set()
             self._set_timer(None)
             if self._stop is not None:
-                with suppress(SessionError):  # the hub's own phase reports that
-                    await self._hub.wait_stored()
+                if self._hub.stored < self._state.seq:
+                    with suppress(SessionError):  # the hub's own phase reports that
+                        await self._hub.wait_stored()
                 self._stop.reply.send(self._crash)
         finally:
             for request in [message for message in mailbox.drain() if isinstance(message, Request)]:
@@ -141,7 +143,6 @@ class LoopActor:
     async def _read(self, mailbox: Mailbox[Message]) -> None:
         loop, state = self.loop, self._state
         while True:
-            await mailbox.wait()
             if loop.id not in state.loops:
                 return  # a compaction has forgotten this child
             for message in mailbox.drain():  # with no checkpoint, so that all these decisions share one commit
@@ -159,6 +160,7 @@ class LoopActor:
                     return
             elif loop.parent_id is not None and loop.id not in state.busy and loop.id not in state.alarms:
                 return  # an idle child costs no task; its next mail starts another
+            await mailbox.wait()
 
     def take(self, request: Request) -> None:
         """Decide a command. After the latch, when nothing is planned, this works with no task running too."""

@@ -39,7 +39,9 @@ class Prompt(Stream):
         response = self.accept(await engine.prompt(_Turn(self._site, self._definition, self._told), self.emit))
         said = [part for part in response.message.content if isinstance(part, Text | Reasoning)]
         message = AssistantMessage(said, truncated=response.message.truncated)
-        return Stepped(attrs.evolve(self.so_far(message, response.model), may_be_empty=True), {})
+        reply = self.so_far(message, response.model)
+        reply.may_be_empty = True
+        return Stepped(reply, {})
 
 
 @protected

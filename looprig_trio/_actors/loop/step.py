@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-import attrs
+import msgspec
 import trio
 
 from ..._base.logs import log
@@ -25,8 +25,7 @@ from ...protocols._tool import is_optional
 from .stream import Stream
 
 
-@attrs.define
-class Stepped:
+class Stepped(msgspec.Struct, frozen=True):
     """What a step came to: the model's `reply`, and the `tools` that it was offered.
 
     There is no whole reply in a restored step, which has one already, or once compaction has spent the turn's last
@@ -120,10 +119,9 @@ async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
         response = await stream.ask(model, request())
 
     message, misfit = response.message, None
-    if message.tool_calls:
-        if env.workspace is not None:
-            await env.workspace.settled()  # or the last turn's checkpoint could hold half of this one's edits
-    elif shape is not None:
+    if env.workspace is not None and message.tool_calls:
+        await env.workspace.settled()  # or the last turn's checkpoint could hold half of this one's edits
+    if shape is not None and not message.tool_calls:
         try:
             shape.parse(message.text)
         except ValueError as error:

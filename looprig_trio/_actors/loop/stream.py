@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import trio
-
 from ..._jobs.fullness import filled_by
 from ..._jobs.model_call import ModelCall
 from ..._jobs.site import Site
@@ -23,7 +21,7 @@ class Stream(ModelCall):
         self._show, self._tags = site.session.hub.show, site.loop.turn_tags()
         self._offset = 0
         self._offsets: dict[int | None, int] = {}  # of each call's arguments by its position, and of the reasoning
-        self._began = trio.current_time()
+        self._began = self._clock()
         self.chunks: list[str] = []
         self.muted = False
 
@@ -54,7 +52,7 @@ class Stream(ModelCall):
             self._show(ModelRetrying(**self._tags, attempt=self.attempt, error=str(error), delay=delay))
 
     def so_far(self, message: AssistantMessage, model: str = "", misfit: str | None = None) -> Replied:
-        tally, duration = self.tally, round(trio.current_time() - self._began, 6)
+        tally, duration = self.tally, round(self._clock() - self._began, 6)
         # A hook may have refused or replaced the reply, and the tokens are still those of the model that spent them.
         model, usage, others = tally.split(model)
         # Failed attempts cost tokens, but add nothing to the context.

@@ -8,7 +8,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import trio
@@ -46,7 +46,8 @@ class Outcomes:
     def __init__(
         self, site: Site, job: Job[Any], function: Function, running: dict[str, Any], on_rest: Callable[[], object]
     ) -> None:
-        self._site, self._job, self._function, self._running, self._on_rest = site, job, function, running, on_rest
+        self._site, self._function, self._running, self._on_rest = site, function, running, on_rest
+        self._off_the_clock: Callable[[], AbstractContextManager[None]] = job.off_the_clock
         self._waiters: dict[str, _Waiter] = {}
         self._resting: set[int] = set()
         self._ready: list[tuple[float, str]] = []  # a heap of the waiters that can be released, by position
@@ -124,6 +125,7 @@ class Outcomes:
     def close(self) -> None:
         """Stop handing out outcomes, and wake any task that has outlived the function."""
         self._is_closed = True
+        self._on_rest, self._off_the_clock = bool, nullcontext  # or the run and its job would be in cycles with this
         if self._pump is not None:
             self._pump.cancel()
         for waiter in self._waiters.values():
@@ -199,7 +201,7 @@ class Outcomes:
             return len(self._function.ended) > seen
 
         self._nap = trio.CancelScope()
-        with self._nap, self._job.off_the_clock() if only_waits else nullcontext():
+        with self._nap, self._off_the_clock() if only_waits else nullcontext():
             is_at_rest = not (only_waits and self._resting)
             if not is_at_rest and len(self._waiters) <= _FEW_TASKS:
                 await self._tasks.settle()

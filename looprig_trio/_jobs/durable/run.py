@@ -56,6 +56,7 @@ class DurableRun:
         finally:
             self.was_stopped |= self._job.cancelled
             self._is_over = True
+            del self._job  # which refers to this run
             self._outcomes.close()
             self.stop()  # on asyncio, tasks can outlive the function
 

@@ -85,7 +85,10 @@ class _Ordered:
         return self.send(None)
 
     def send(self, value: Any) -> Any:
-        return self._resume(*(self._held or (self._coroutine.send, value)))
+        try:
+            return self._resume(*(self._held or (self._coroutine.send, value)))
+        finally:
+            del value  # as in `_resume`
 
     def throw(self, error: Any, *_: object) -> Any:
         return self._resume(self._coroutine.throw, error)

@@ -56,6 +56,7 @@ class Broker:
             shutil.rmtree(os.path.dirname(self._path), ignore_errors=True)
         for connection in self._connections:
             connection.stop()
+        self._callers.clear()  # each refers back to the session
 
     def _listen(self) -> None:
         fits = len(os.fsencode(f"{tempfile.gettempdir()}/looprig-12345678/broker")) <= _PATH_BYTES
