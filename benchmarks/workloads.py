@@ -99,6 +99,7 @@ async def converse(side, id, turns=1):
 async def warm_up(side, id="warm"):
     await converse(side, id, 5)
     await side.close(id)
+    gc.collect()  # or the full collection that the imports have made due would fall on whoever is unlucky
     script.model_calls = script.tool_calls = 0
 
 
@@ -125,6 +126,7 @@ async def workflow(side, size=100):
     """`size` workflows, one after another, each of ten steps that add one to a number."""
     for number in range(5):
         await side.workflow(f"warm{number}")
+    gc.collect()
     script.tool_calls, began = 0, now()
     for number in range(size):
         check("the workflow's result", await side.workflow(f"w{number}"), STEPS_PER_WORKFLOW)

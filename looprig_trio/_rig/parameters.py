@@ -71,7 +71,7 @@ class Parameters:
             return given
         given = msgspec.structs.asdict(given)
         if not self._defaults:
-            return given  # type: ignore[no-any-return]
+            return given
         return {name: self._defaults[name] if value is msgspec.UNSET else value for name, value in given.items()}
 
     def normalize(self, arguments: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ..messages import Document, Image, Text, ToolResult
 C = TypeVar("C")
 
 _DEFAULTS = Limits()
+_ATTACHMENT = Image | Document
 _SIZES = (
     *("input_bytes", "input_parts", "tool_result_bytes", "long_result_bytes"),
     *("step_result_bytes", "value_bytes", "session_values"),
@@ -76,7 +77,7 @@ def within(command: C, limits: Limits) -> C:
 
 def fit(result: ToolResult, limits: Limits) -> ToolResult:
     """A result as it may be stored: with its text clipped, and without attachments that are too large."""
-    text, attachments = result.text, [part for part in result.content if not isinstance(part, Text)]
+    text, attachments = result.text, [part for part in result.content if isinstance(part, _ATTACHMENT)]
     if attachments and (size := sum(len(each.data) for each in attachments)) > limits.input_bytes:
         what = "images" if all(isinstance(each, Image) for each in attachments) else "attachments"
         text, attachments = f"{text}\n[{size:,} bytes of {what} left out: too large]", []

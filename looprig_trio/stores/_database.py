@@ -17,12 +17,12 @@ from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotF
 from ..protocols._store import Entry, Lease, Mail, Notifications, Query, SessionRow, Setback, Summary
 from . import _migrations as migrations
 from ._bounds import PAGE_BYTES
+from ._calls import Call, CallQueue
 from ._deadline import current_deadline
 from ._detail import Detail
 from ._jobs import DELETING, RENEWAL_PIECE, Kind, Select, TryAgain, Verdict, Write, Writes, call_to_write, locked
 from ._retries import DatabaseRetries
 from ._search import MAX_INTEGER, Dialect, Search, unfinished_rigs
-from ._workers import Call, Workers
 
 _GROUP_LOOKUPS = 64
 _CLOSE_WAIT = 1.0
@@ -41,7 +41,7 @@ class PartlyRenewedError(StoreError):
 
 
 class DatabaseStore(abc.ABC):
-    """A store on SQL tables. A subclass gives the threads that reach them, and the SQL that differs.
+    """A store on SQL tables. A subclass gives the queues that reach them, and the SQL that differs.
 
     With `create`, opening it makes or migrates the tables. Without, it changes nothing.
     """
@@ -63,14 +63,14 @@ class DatabaseStore(abc.ABC):
     def __init__(self, name: str, where: str, *, create: bool) -> None:
         self._name, self._where, self._create = name, where, create
         self._opens = 0
-        self._workers: tuple[Workers[Writes], Workers[Select]] | None = None
+        self._queues: tuple[CallQueue[Writes], CallQueue[Select]] | None = None
         self._nonces: dict[tuple[str, str], int] = {}
         self.version_found = 0
         """The version that the tables had when the store was last opened, or 0 if there were none."""
 
     @abc.abstractmethod
-    def _start(self) -> tuple[Workers[Writes], Workers[Select]]:
-        """Start the threads that write and those that read."""
+    def _start(self) -> tuple[CallQueue[Writes], CallQueue[Select]]:
+        """Start the queue of writes and that of queries."""
 
     @abc.abstractmethod
     def _migrate(self, given_up: threading.Event) -> int:
@@ -78,7 +78,7 @@ class DatabaseStore(abc.ABC):
 
     async def open(self) -> None:
         """Check the tables, and make or migrate them if need be. Several runtimes may share a store."""
-        self._workers = self._workers or self._start()
+        self._queues = self._queues or self._start()
         self._opens += 1
         try:
             await self._prepare()
@@ -89,14 +89,14 @@ class DatabaseStore(abc.ABC):
 
     async def close(self) -> None:
         self._opens = max(self._opens - 1, 0)
-        if self._opens or self._workers is None:
+        if self._opens or self._queues is None:
             return
-        both, self._workers = self._workers, None
-        for workers in both:
-            workers.close()
+        both, self._queues = self._queues, None
+        for queue in both:
+            queue.close()
         with trio.move_on_after(_CLOSE_WAIT):
-            for workers in both:
-                await workers.join()
+            for queue in both:
+                await queue.join()
 
     async def acquire(self, session_id: str, holder: str, ttl: float) -> Lease:
         # An attempt that got no answer may have won. The next one shows the same nonce, and gets that lease.
@@ -311,12 +311,12 @@ class DatabaseStore(abc.ABC):
         return verdict
 
     async def _ask(
-        self, workers: Workers[Any], make_call: Callable[[], Call[Any]], repeatable: bool = True
+        self, queue: CallQueue[Any], make_call: Callable[[], Call[Any]], repeatable: bool = True
     ) -> list[Any]:
         retries = DatabaseRetries()
         while True:
             try:
-                result: list[Any] = await workers.submit(call := make_call())
+                result: list[Any] = await queue.submit(call := make_call())
                 return result
             except TryAgain as failed:
                 await retries.pause(failed.error, call.begun or call.posted, repeatable=repeatable)
@@ -324,10 +324,10 @@ class DatabaseStore(abc.ABC):
                 error.uncertain |= retries.uncertain
                 raise
 
-    def _running(self) -> tuple[Workers[Writes], Workers[Select]]:
-        if self._workers is None:
+    def _running(self) -> tuple[CallQueue[Writes], CallQueue[Select]]:
+        if self._queues is None:
             raise StoreError(f"{self._name} is not open: use it inside its runtime's `async with` block")
-        return self._workers
+        return self._queues
 
 
 def _to_row(id: str, tip: int, *columns: Any) -> SessionRow:

@@ -1,13 +1,14 @@
-"""The writes and queries that a database store hands to its threads, and how writes are committed in groups."""
+"""The writes and queries that a database store puts into its queues, and how writes are committed in groups."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import attrs
 
 from ..errors import StoreError
 from ..protocols._store import Lease, Setback, Summary
-from ._workers import Call
+from ._calls import Call
 
 DELETING = "(deleting)"
 """The state and the holder of a session that is deleted, until the last piece of it has been removed."""
@@ -110,27 +111,28 @@ def call_to_write(write: Write) -> Call[Writes]:
     return Call([write], share, bulk=size > _BULK_BYTES)
 
 
-def commit_group(
+def writes_of(calls: Sequence[Call[Writes]]) -> Writes:
+    return [write for call in calls for write in call.job]
+
+
+def settle_group(
     calls: Sequence[Call[Writes]],
-    commit: Callable[[Writes], list[Verdict]],
+    outcome: list[Verdict] | Exception,
     explain: Callable[[Exception], Exception],
     separable: Callable[[Exception], bool],
-) -> None:
-    """Set each call's result, with one `commit` if possible.
+) -> list[Sequence[Call[Writes]]]:
+    """Set each call's result from the `outcome` of their commit, or return groups to try instead, the first last.
 
-    After a failure that is `separable` (nothing was stored, and one call may be to blame), each half is tried.
+    After a failure that is `separable` (nothing was stored, and one call may be to blame), those are the two halves.
     """
-    try:
-        verdicts = iter(commit([write for call in calls for write in call.job]))
-    except Exception as error:
-        if len(calls) == 1 or not separable(error):
-            for call in calls:
-                call.result = explain(error)
-            return
+    if not isinstance(outcome, Exception):
+        verdicts = iter(outcome)
+        for call in calls:
+            call.result = list(islice(verdicts, len(call.job)))
+    elif len(calls) > 1 and separable(outcome):
+        middle = len(calls) // 2
+        return [calls[middle:], calls[:middle]]
     else:
         for call in calls:
-            call.result = [next(verdicts) for _ in call.job]
-        return
-    middle = len(calls) // 2
-    commit_group(calls[:middle], commit, explain, separable)
-    commit_group(calls[middle:], commit, explain, separable)
+            call.result = explain(outcome)
+    return []

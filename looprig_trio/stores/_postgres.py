@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from . import _postgres_tables as tables
+from ._calls import CallQueue
 from ._database import DatabaseStore
 from ._jobs import Select, Writes
 from ._listeners import check_payload
@@ -30,10 +31,10 @@ class PostgresStore(DatabaseStore):
     _DIALECT, _GIVEN_IDS, _ENTRIES = tables.DIALECT, tables.GIVEN_IDS, tables.ENTRIES
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        from . import _postgres_notifier, _postgres_pool  # they import the extra's packages
+        from . import _postgres_notifier, _postgres_pool, _postgres_writer  # they import the extra's packages
 
         self._pool, self._new_notifier = _postgres_pool, _postgres_notifier.Notifier
-        self._server = _postgres_pool.Server(url)
+        self._server, self._new_writer = _postgres_pool.Server(url), _postgres_writer.Writer
         self._notifier: Notifier | None = None
         super().__init__(self._server.name, self._server.address, create=create)
 
@@ -48,7 +49,7 @@ class PostgresStore(DatabaseStore):
 
     def publish(self, channel: str, payload: bytes) -> None:
         check_payload(payload)
-        if self._workers is not None:
+        if self._queues is not None:
             self._started_notifier().publish(channel, payload)
 
     @contextlib.asynccontextmanager
@@ -61,9 +62,9 @@ class PostgresStore(DatabaseStore):
         self._notifier = self._notifier or self._new_notifier(self._server)
         return self._notifier
 
-    def _start(self) -> tuple[Workers[Writes], Workers[Select]]:
+    def _start(self) -> tuple[CallQueue[Writes], CallQueue[Select]]:
         return (
-            Workers(self._name, functools.partial(self._pool.serve_writes, self._server)),
+            self._new_writer(self._server),
             Workers(self._name, functools.partial(self._pool.serve_queries, self._server), _READERS),
         )
 

@@ -1,4 +1,4 @@
-"""The threads that talk to PostgreSQL, each with one connection that it replaces when it breaks or hangs."""
+"""Connections to PostgreSQL, which are replaced when they break or hang, and the threads that read through them."""
 
 import contextlib
 import functools
@@ -14,10 +14,10 @@ from typing import Any
 from .._base.extras import needs_extra
 from ..errors import InvalidArgumentError, StoreError
 from . import _postgres_migrations as migrations
-from . import _postgres_tables as tables
+from ._calls import CallQueue
 from ._detail import Detail
-from ._jobs import PATIENCE, Select, TryAgain, Verdict, Writes, commit_group, locked
-from ._workers import Call, Workers
+from ._jobs import PATIENCE, Select, TryAgain
+from ._workers import Workers
 
 with needs_extra("postgres"):
     import psycopg
@@ -25,8 +25,9 @@ with needs_extra("postgres"):
 RECHECK_SECONDS = 1.0
 """For how long a host that could write is taken to be the primary still."""
 
-_STATEMENT_WAIT = 3.5
-_SLOWEST_BYTES_A_SECOND = 2 * 2**20
+STATEMENT_WAIT = 3.5
+"""The seconds of silence after which a statement is given up."""
+
 _RECONNECT_WAIT = 0.1
 _DEFAULTS = {"connect_timeout": 2, "fallback_application_name": "looprig-trio"}
 # Every statement has an index. A plan made while the tables were small must not scan them once they are large.
@@ -86,6 +87,11 @@ class Server:
             db.close()
             raise
         return db
+
+    def can_trust(self, db: "Connection") -> bool:
+        """Return whether an idle connection may be used without asking `has_left`, which can block."""
+        is_checked = db.checked_at > self._demoted_at and time.monotonic() - db.checked_at < RECHECK_SECONDS
+        return (is_checked or not self.follows_primary) and not db.is_stale()
 
     def has_left(self, db: "Connection") -> bool:
         """Return whether the primary may no longer be where this connection leads, so that it has to be replaced.
@@ -156,7 +162,10 @@ class Connection(psycopg.Connection[Any]):
     """Whether it goes through a pooler. A statement must then leave nothing behind on the server's connection."""
     checked_at: float
     """When its host was last known to be of the kind that is wanted."""
-    allowance = _STATEMENT_WAIT
+    allowance = STATEMENT_WAIT
+
+    def __del__(self, _: object = None) -> None:
+        """Give no warning. One that an abandoned thread has made is closed as it is freed."""
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._bounded(gen), *args, **kwargs)
@@ -191,93 +200,55 @@ class Connection(psycopg.Connection[Any]):
 
     def is_stale(self) -> bool:
         """Return whether the server has closed this idle connection, which is all that it could have sent."""
+        if self.closed:
+            return True
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
         return bool(poll.poll(0))
 
 
-class _Worker:
-    """One thread, which serves a queue of writes or of queries on its own connection."""
-
-    def __init__(self, server: Server, queue: Workers[Any]) -> None:
-        self._server, self._queue = server, queue
-        self._db: Connection | None = None
-
-    def serve(self, handle: Callable[[list[Call[Any]]], None]) -> None:
-        try:
-            while self._queue.wait():
-                # Calls stay queued until there is a connection, so one that times out was certainly not sent.
-                if self._connect() and (calls := self._queue.take()):
-                    handle(calls)
-                    self._queue.finish(calls)
-        finally:
-            self._disconnect()
-
-    def commit(self, calls: list[Call[Writes]]) -> None:
-        commit_group(calls, self._apply, functools.partial(self._server.explain, writing=True), _is_separable)
-        for call in calls:
-            if call.result == [Verdict("busy")]:
-                call.result = TryAgain(StoreError(locked(self._server.name, call.job[0].session_id), passing=True))
-
-    def answer(self, calls: list[Call[Select]]) -> None:
-        for call in calls:
-            sql, params, search = call.job
-            try:
-                call.result = self._execute(_with_placeholders(sql) if params else sql, params, search=search)
-            except Exception as error:
-                call.result = self._server.explain(error, writing=False)
-
-    def _apply(self, writes: Writes) -> list[Verdict]:
-        # Inserts and posts can wait for each other. All machines make them in one order, so they cannot deadlock.
-        order = sorted(range(len(writes)), key=lambda index: writes[index].session_id)
-        rows, payload = tables.arguments([writes[index] for index in order])
-        [(answers,)] = self._execute(tables.COMMIT, (rows, payload), len(payload))
-        return [Verdict(*answer.split(" ", 1)) for _, answer in sorted(zip(order, answers, strict=True))]
-
-    def _execute(self, sql: str, params: Any, size: int = 0, *, search: bool = False) -> list[Any]:
-        if self._db is None:
-            raise ConnectionError("the connection was lost")
-        self._db.allowance = _STATEMENT_WAIT + size / _SLOWEST_BYTES_A_SECOND
-        try:
-            return self._db.search(sql, params) if search else self._db.fetch(sql, params)
-        except Exception as error:
-            if not _is_separable(error):
-                self._disconnect()
-            raise
-
-    def _connect(self) -> bool:
+def connection_for(server: Server, queue: CallQueue[Any], db: Connection | None) -> Connection | None:
+    """Return `db` if it is fit to serve a queue, or else a new one. With none, refuse the calls that cannot wait."""
+    if db is not None:
         with contextlib.suppress(psycopg.Error, OSError):
-            if self._db is not None and not self._db.is_stale() and not self._server.has_left(self._db):
-                return True
-        self._disconnect()
-        try:
-            self._db = self._server.connect(self._queue.closed.is_set)
-        except Exception as error:
-            # In a failover the old primary may shut everyone out, while a standby shows that the login is right.
-            if _WRONG_LOGIN.search(str(error)) and _REFUSED_AS_READ_ONLY not in str(error):
-                advice = "check the user, the password and the database in its URL"
-                self._queue.refuse(functools.partial(self._server.error, advice, error))
-            advice = _NO_PRIMARY if self._server.follows_primary else _UNREACHABLE
-            unreachable = functools.partial(self._server.error, advice, error, passing=True)
-            self._queue.refuse(unreachable, stuck_for=PATIENCE)
-            self._queue.closed.wait(_RECONNECT_WAIT)
-            return False
-        return True
-
-    def _disconnect(self) -> None:
-        if self._db is not None:
-            self._db.close()
-            self._db = None
-
-
-def serve_writes(server: Server, queue: Workers[Writes]) -> None:
-    worker = _Worker(server, queue)
-    worker.serve(worker.commit)
+            if not db.is_stale() and not server.has_left(db):
+                return db
+        db.close()
+    try:
+        return server.connect(queue.closed.is_set)
+    except Exception as error:
+        # In a failover the old primary may shut everyone out, while a standby shows that the login is right.
+        if _WRONG_LOGIN.search(str(error)) and _REFUSED_AS_READ_ONLY not in str(error):
+            advice = "check the user, the password and the database in its URL"
+            queue.refuse(functools.partial(server.error, advice, error))
+        advice = _NO_PRIMARY if server.follows_primary else _UNREACHABLE
+        queue.refuse(functools.partial(server.error, advice, error, passing=True), stuck_for=PATIENCE)
+    queue.closed.wait(_RECONNECT_WAIT)
+    return None
 
 
 def serve_queries(server: Server, queue: Workers[Select]) -> None:
-    worker = _Worker(server, queue)
-    worker.serve(worker.answer)
+    """Answer a queue's queries in this thread, on a connection of its own."""
+    db = None
+    try:
+        while queue.wait():
+            if (db := connection_for(server, queue, db)) is not None and (calls := queue.take()):
+                for call in calls:
+                    call.result = _answer(server, db, call.job)
+                queue.finish(calls)
+    finally:
+        if db is not None:
+            db.close()
+
+
+def _answer(server: Server, db: Connection, query: Select) -> list[Any] | Exception:
+    sql, params, search = query
+    try:
+        return (db.search if search else db.fetch)(_with_placeholders(sql) if params else sql, params)
+    except Exception as error:
+        if not is_separable(error):
+            db.close()
+        return server.explain(error, writing=False)
 
 
 class _Transaction:
@@ -321,6 +292,6 @@ def _is_cut_off(error: Exception) -> bool:
     return isinstance(error, psycopg.OperationalError | OSError)
 
 
-def _is_separable(error: Exception) -> bool:
+def is_separable(error: Exception) -> bool:
     """Return whether one call's data may be to blame, not the connection, the server or the user's rights."""
     return not _is_cut_off(error) and not _sqlstate(error).startswith(("25", "40", "42", "55"))

@@ -24,7 +24,7 @@ ENTRIES = """
     SELECT CAST(json_agg(json_build_array(place, key, tag, encode(data, 'hex'))) AS text)
     FROM looprig_entries WHERE session_id = id"""
 SECRET = "SELECT secret FROM looprig_schema"
-COMMIT = "CALL looprig_commit(%s::json, %b, NULL)"
+COMMIT = b"CALL looprig_commit($1::json, $2::bytea, NULL)"
 
 _IS_HELD = f"s.holder IS NOT NULL AND s.expires > {NOW} AND s.nonce <> w.nonce"
 

@@ -7,15 +7,17 @@ import os
 import sqlite3
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidArgumentError, StoreError
 from . import _sqlite_migrations as migrations
 from . import _sqlite_tables as tables
+from ._calls import Call
 from ._database import DatabaseStore
 from ._detail import Detail
-from ._jobs import PATIENCE, Select, TryAgain, Verdict, Writes, commit_group
+from ._jobs import PATIENCE, Select, TryAgain, Verdict, Writes, settle_group, writes_of
 from ._presence import Presence, is_present
 from ._workers import Workers
 
@@ -218,12 +220,22 @@ class _Writer(_Connected):
             queue.closed.wait(0.001)  # SQLite reports some conflicts without waiting
             return
         if calls := queue.take():
-            commit_group(calls, self._commit, self._file.result_of, _is_separable)
+            self._commit_group(calls)
             if time.monotonic() >= self._erase_log_at:
                 self._erase_log(db)
             queue.finish(calls)
         else:
             db.rollback()
+
+    def _commit_group(self, calls: Sequence[Call[Writes]]) -> None:
+        groups = [calls]
+        while groups:
+            outcome: list[Verdict] | Exception
+            try:
+                outcome = self._commit(writes_of(groups[-1]))
+            except Exception as error:
+                outcome = error
+            groups += settle_group(groups.pop(), outcome, self._file.result_of, _is_separable)
 
     def _erase_log(self, db: sqlite3.Connection) -> None:
         """Empty the log, which has old copies of deleted pages. If a reader prevents that, a later write does it."""
