@@ -82,7 +82,7 @@ def test_a_stop_on_postgres_is_clean_and_leaves_no_lease():
 
 def test_a_turn_enters_no_more_frames_than_it_may():
     """A count, which the script judges, and no time."""
-    assert json.loads(run("frames.py")).keys() == {"session", "ref"}
+    assert json.loads(run("frames.py")).keys() == {"session", "ref", "cycle"}
 
 
 def test_an_old_session_wakes_with_its_snapshot_and_without(tmp_path):

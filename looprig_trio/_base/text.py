@@ -21,7 +21,10 @@ write_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` with op
 def parse_json(text: str) -> Any:
     """Parse strict JSON. Anything else, such as `NaN`, raises `ValueError`."""
     try:
-        return _decode(text)
+        try:
+            return msgspec.json.decode(text)
+        except (ValueError, msgspec.DecodeError):  # `json` is slower, but reads a lone surrogate, and words the error
+            return _decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 

@@ -89,6 +89,7 @@ class Job(Generic[T]):
     overran: Exception | None = None
     began = cancelled = returned = finished = has_had_a_thread = False
     ended_at = 0.0
+    _context: contextvars.Context | None = None
     _finish: trio.Event | None = None
     _clocks: tuple[Clock, ...] = ()
 
@@ -117,8 +118,9 @@ class Job(Generic[T]):
         """Start the task, unless the job has been cancelled."""
         if not self.finished:
             self.jobs.running[self] = None
-            # From the session's own context, so that a job inherits no caller's variables.
-            self.jobs.context.run(self._spawn)
+            # By default from the session's own context, so that a job inherits no caller's variables.
+            context = self.jobs.context if self._context is None else self._context
+            context.run(partial(self.jobs.nursery.start_soon, self._run, name=f"{self.kind} {self.name!r}"))
         return self
 
     def cancel(self, *, wait_for_threads: bool = False) -> None:
@@ -154,9 +156,6 @@ class Job(Generic[T]):
     def off_the_clock(self) -> AbstractContextManager[None]:
         """Pause the innermost deadline, which measures the work, and not the wait for a turn at it."""
         return self._clocks[-1].paused() if self._clocks else nullcontext()
-
-    def _spawn(self) -> None:
-        self.jobs.nursery.start_soon(self._run, name=f"{self.kind} {self.name!r}")
 
     async def _run(self) -> None:
         current_job.set(self)

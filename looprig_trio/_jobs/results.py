@@ -20,6 +20,8 @@ _PARTS = (Text, Image, Document)
 def parts_of(value: object) -> list[Text | Image | Document]:
     if isinstance(value, str):
         return [Text(value)]
+    if type(value) is int and value.bit_length() < 64:
+        return [Text(str(value))]
     if isinstance(value, _PARTS):
         return [value]
     if isinstance(value, (bytes, bytearray)):

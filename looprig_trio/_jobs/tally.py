@@ -62,7 +62,7 @@ class Tally:
         if not (inner and response.usage == sum(inner, self.last)):  # a wrapper may give the sum of its models'
             if self._source is not None and self._source.failed:
                 self.begin_again()
-            if response.usage.total_tokens:
+            if response.usage.input_tokens or response.usage.output_tokens:
                 self.note(response.usage)
         self.answer = response.model
 

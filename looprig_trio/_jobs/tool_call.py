@@ -33,13 +33,14 @@ class _Deferring(BaseException):
 async def call_tool(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Deferred:
     """Run a call. With no hooks it raises what the tool raises, since what that means depends on the caller."""
     around = hooks_for(ctx.site.env.rig, "around_tool") if ctx.site.env.rig.hooks else ()
+    run_it = _run if ctx.site.env.instrument is None else _observed
     if not around:
-        return await _observed(tool, call, ctx)
+        return await run_it(tool, call, ctx)
     deferred: list[Deferred] = []
 
     async def run() -> ToolResult:
         try:
-            outcome = await _observed(tool, call, ctx)
+            outcome = await run_it(tool, call, ctx)
         except (Exception, SystemExit) as error:  # a library that exits is the tool's failure, and not a hook's
             job = current_job.get()
             if ctx.in_hustle or ctx.site.closing or (job is not None and job.cancelled):
@@ -112,8 +113,7 @@ def _once(run: RunTool) -> RunTool:
 
 async def _observed(tool: Tool, call: ToolCall, ctx: CallScope) -> ToolResult | Deferred:
     env, _, _, turn_id, run_id = ctx.site
-    if env.instrument is None:
-        return await _run(tool, call, ctx)
+    assert env.instrument is not None
     attempt = ToolAttempt(session_id=env.session_id, turn_id=turn_id, run_id=run_id, tool=tool, call=call)
     env.instrument.tool_call_started(attempt)
     try:

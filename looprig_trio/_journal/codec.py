@@ -87,7 +87,10 @@ def to_fields(value: attrs.AttrsInstance) -> dict[str, Any]:
     return {"v": VERSION, "type": kind.__name__, **_writer(kind)(value)}
 
 
-def seal(fields: dict[str, Any]) -> bytes:
+def seal(value: attrs.AttrsInstance | dict[str, Any]) -> bytes:
+    """A record of these fields, or of those that `to_fields` gives for a value: their JSON, with a checksum."""
+    kind: type = type(value)
+    fields = value if kind is dict else {"v": VERSION, "type": kind.__name__, **_writer(kind)(value)}
     try:
         body = _encode(fields)[:-1]
     except UnicodeEncodeError:  # a lone surrogate, which only `json` keeps. That takes 5.2 µs a record, msgspec 0.5

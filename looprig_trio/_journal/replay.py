@@ -86,7 +86,7 @@ def snapshot_lines(state: State, session_id: str) -> Iterator[bytes]:
     about = {"session": session_id, "layout": _layout(), "count": len(values), "transcripts": transcripts}
     yield codec.seal(codec.to_fields(rest) | about | {"plain": {name: getattr(state, name) for name in _PLAIN}}) + b"\n"
     for value in values:
-        yield codec.seal(codec.to_fields(value)) + b"\n"
+        yield codec.seal(value) + b"\n"
 
 
 def decode_snapshot(stored: bytes, session_id: str, seq: int) -> Iterator[State | None]:

@@ -81,7 +81,7 @@ def encode_summary(details: SummaryDetails, changes: Mapping[str, Entry | None])
 def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None]:
     """Return the changes to a session's entries that store these waits, and remove those that are `None`."""
     return {
-        wait_key(id): Entry(codec.seal(codec.to_fields(each)), GATE if each.gate else None) if each else None
+        wait_key(id): Entry(codec.seal(each), GATE if each.gate else None) if each else None
         for id, each in waits.items()
     }
 
@@ -89,7 +89,7 @@ def encode_waits(waits: Mapping[str, OpenWait | None]) -> dict[str, Entry | None
 def encode_values(values: Mapping[str, str | None]) -> dict[str, Entry | None]:
     """Return the changes to a session's entries that store these values, and remove those that are `None`."""
     return {
-        VALUE + key: None if text is None else Entry(codec.seal(codec.to_fields(Value(key, text))), _tag(key, text))
+        VALUE + key: None if text is None else Entry(codec.seal(Value(key, text)), _tag(key, text))
         for key, text in values.items()
     }
 
@@ -102,14 +102,14 @@ def encode_trouble(new: Mapping[str, Trouble], old: Mapping[str, Trouble]) -> di
     """Return the changes to a session's entries that turn its `old` trouble into the `new`."""
     changes: dict[str, Entry | None] = {trouble_key(id): None for id in old if id not in new}
     changed = (each for id, each in new.items() if old.get(id) is not each)
-    return changes | {trouble_key(each.id): Entry(codec.seal(codec.to_fields(each)), IN_TROUBLE) for each in changed}
+    return changes | {trouble_key(each.id): Entry(codec.seal(each), IN_TROUBLE) for each in changed}
 
 
 def encode_children(new: Children, old: Children) -> dict[str, Entry | None]:
     """Return the changes to a session's entries that turn its `old` children at work into the `new`."""
     changes: dict[str, Entry | None] = {child_key(id): None for id in old if id not in new}
     changed = (Child(id=id, loop=each[0], parent_id=each[1]) for id, each in new.items() if old.get(id) != each)
-    return changes | {child_key(each.id): Entry(codec.seal(codec.to_fields(each)), None) for each in changed}
+    return changes | {child_key(each.id): Entry(codec.seal(each), None) for each in changed}
 
 
 def children_of(row: SessionRow) -> list[Child]:

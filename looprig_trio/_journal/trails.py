@@ -82,8 +82,9 @@ class Trails:
             self._drop_oldest(next(iter(self.by_id.values())))
 
     def forget(self, id: str) -> None:
-        while id in self.by_id:
-            self._drop_oldest(self.by_id[id])
+        if (trail := self.by_id.pop(id, None)) is not None:
+            self._size, trail.size = self._size - trail.size, 0
+            trail.commits.clear()
 
     def drop_old(self) -> None:
         cutoff = self._journals.world.now() - KEPT_SECONDS

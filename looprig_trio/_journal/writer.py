@@ -64,7 +64,7 @@ class Writer:
         expected, size, is_large, blobs_since = events[0].seq - 1, 0, False, 0.0
         try:
             for event in events:
-                record = codec.seal(codec.to_fields(event))
+                record = codec.seal(event)
                 if (size := size + len(record)) > _LARGE_BYTES and not is_large:
                     await self.large_writes.acquire()
                     is_large = True

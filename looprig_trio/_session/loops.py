@@ -84,13 +84,15 @@ class Loops:
         """Have a loop decide a command. Returns the outcome, or raises the refusal."""
         await trio.lowlevel.checkpoint_if_cancelled()
         hub, request = self._hub, Request(command, sent, trio.Event() if until is Until.DECIDED else None)
+        loop = self.state.loops.get(loop_id)
 
         def is_over() -> bool:
             if hub.stored < request.seq:
                 return False
-            return (
-                until is Until.STORED or isinstance(request.outcome, LooprigError) or hub.has_ended(request.outcome[0])
-            )
+            if until is Until.STORED or isinstance(request.outcome, LooprigError):
+                return True
+            is_running = loop is not None and loop.turn_id == request.outcome[0]  # as at most commits
+            return not is_running and hub.has_ended(request.outcome[0])
 
         self._deliver(loop_id, request)
         try:

@@ -4,7 +4,6 @@ With no compaction the state holds all that the journal does, and a snapshot wou
 """
 
 import io
-from collections.abc import Sequence
 
 import trio
 
@@ -15,7 +14,6 @@ from .._journal.replay import BYTES_PER_TURN, snapshot_lines
 from .._rig.limits import phase_timeouts
 from ..errors import LooprigError
 from ..errors._base import log_text
-from ..event import DurableEvent, LiveEvent
 from ..protocols import Lease
 from .open_session import OpenSession
 
@@ -24,13 +22,14 @@ _IDS_PER_RECORD = 32  # a snapshot holds every input's id, so a long session tak
 
 
 class SnapshotKeeper:
-    """Takes a session's snapshots, as one of its hub's listeners. `taken_at` is the position of the latest."""
+    """Takes a session's snapshots. `taken_at` is the position of the latest."""
 
     def __init__(self, session: OpenSession, lease: Lease, taken_at: int) -> None:
         self._session, self._lease, self._taken_at = session, lease, taken_at
         self._job: Job[None] | None = None
 
-    def offer_durable(self, events: Sequence[DurableEvent]) -> None:
+    def consider(self) -> None:
+        """Start to take one, if that is worth it now."""
         session, state = self._session, self._session.state
         if (
             state.last_compaction <= self._taken_at
@@ -40,12 +39,6 @@ class SnapshotKeeper:
             return
         if state.seq - self._taken_at >= max(_FEWEST_RECORDS, len(state.archived) // _IDS_PER_RECORD):
             self._job = session.env.jobs.internal("checkpoint", "snapshot", Phase.CHECKPOINT_DRAIN, self._take).start()
-
-    def offer_live(self, event: LiveEvent) -> bool:
-        return False
-
-    def wake(self) -> None:
-        pass
 
     async def _take(self) -> None:
         session, journals = self._session, self._session.services.journals

@@ -185,7 +185,7 @@ class Supervisor:
         writer = services.leases.writer(self.lease, services.rig.limits, trail)
         stop = weakly(self.stop)
         session = OpenSession(services, writer, state, self.lifecycle, jobs, self._workspace, instrument, stop)
-        session.hub.subscriptions[SnapshotKeeper(weakref.proxy(session), self.lease, snapshot_at)] = None
+        session.hub.consider_a_snapshot = SnapshotKeeper(weakref.proxy(session), self.lease, snapshot_at).consider
         session.loops.on_held = weakly(self._let_go_when_only_held)
         services.on_open(self.id, session.hub)
         return session

@@ -87,7 +87,10 @@ class Teardown:
     def _steps_that_stop_work(self) -> Iterator[Step]:
         """Each is made when its turn has come, since the steps before it may have given it work."""
         session = self._session
-        yield Step("close_hustles", session.lanes.close, 0)
+        if session.lanes.busy:
+            yield Step("close_hustles", session.lanes.close, 0)
+        else:
+            self._add(StepReport(name="close_hustles", duration=0.0))
         yield self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops))
         yield self._phase(Phase.LOOP_DRAIN, self._drain_loops, inline=True)
         yield from self._if_needed(Phase.HUSTLE_DRAIN, False, lambda: self._join(Phase.HUSTLE_DRAIN))

@@ -28,7 +28,8 @@ def activity_of(state: State) -> tuple[SessionState, float | None, str | None, f
         # A foreign agent's request lives in its process, so that session cannot be parked.
         if due is None or (parked and not any(turn.prompt_sent for turn in turns)):
             due = min((state.waits[ids[0]].due or 0 for ids in state.alarms.values()), default=None)
-    return label, due, *_waiting_for(state, turns)
+    what, since = _waiting_for(state, turns) if turns or state.waits or state.held else (None, None)
+    return label, due, what, since
 
 
 def _waiting_for(state: State, turns: list[Turn]) -> tuple[str | None, float | None]:

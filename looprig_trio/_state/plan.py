@@ -53,7 +53,7 @@ def _next_in_turn(
             return released, ()
         if turn.is_workflow or facts.tools is None or not isinstance(facts.definition, Loop):
             return calls.blocked(loop, turn), ()
-    has_crashed = bool(state.root_of(turn.id).crashes)
+    has_crashed = bool(state.inputs[state.inputs[turn.id].root_id].crashes)
     if (failure := _reason_to_fail(state, turn, facts, limits, has_crashed)) is not None:
         return turns.fail(state, turn, *failure), ()
     is_workflow = isinstance(facts.definition, Workflow)

@@ -16,6 +16,8 @@ from ._deadline import Deadline, current_deadline
 
 Job = TypeVar("Job")
 
+_SHORTEST_PAUSE = 0.05
+
 
 class Call(Generic[Job]):
     """A job for a database, and the means to wake its caller.
@@ -80,11 +82,13 @@ class CallQueue(abc.ABC, Generic[Job]):
 
     async def _wait_while_moving(self, call: Call[Job], deadline: Deadline) -> None:
         """Wait for a call. The deadline passes only if the queue stands still, or the call runs, for that long."""
-        left = deadline.seconds
+        left, has_been_excused = deadline.seconds, False
         while left > 0 and not call.answered:
             with trio.move_on_after(left):
                 await call.done.wait()
             left = (call.begun or max(call.posted, self._moved)) + deadline.seconds - time.monotonic()
+            if left < -_SHORTEST_PAUSE and not has_been_excused:  # Trio was held up, and with it a task that serves
+                left, has_been_excused = deadline.seconds / 2, True
         if not call.answered:  # an answer counts even if Trio was too busy to fetch it in time
             deadline.scope.cancel()
         if not call.done.is_set():

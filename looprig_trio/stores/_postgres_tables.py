@@ -5,8 +5,9 @@ locked row either: that write is `busy`, and the rest of the group goes ahead. I
 only, which is what a pooler needs.
 """
 
-import json
 from typing import Any
+
+import msgspec
 
 from . import _bounds as bounds
 from ._jobs import DELETING, TABLES_BY_SESSION_ID, Writes
@@ -25,6 +26,8 @@ ENTRIES = """
     FROM looprig_entries WHERE session_id = id"""
 SECRET = "SELECT secret FROM looprig_schema"
 COMMIT = b"CALL looprig_commit($1::json, $2::bytea, NULL)"
+
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # the hook takes subclasses of str
 
 _IS_HELD = f"s.holder IS NOT NULL AND s.expires > {NOW} AND s.nonce <> w.nonce"
 
@@ -202,7 +205,7 @@ BEGIN
 END $commit$"""
 
 
-def arguments(writes: Writes) -> tuple[str, bytes]:
+def arguments(writes: Writes) -> tuple[bytes, bytes]:
     """Return the procedure's arguments: a row of JSON for each write, and the payload.
 
     Floats go as strings, since JSON has no infinity.
@@ -237,4 +240,4 @@ def arguments(writes: Writes) -> tuple[str, bytes]:
             row["cuts"] = [end, *[end := end + len(part) for part in parts]]
             payload += parts
         rows.append(row)
-    return json.dumps(rows, ensure_ascii=False), b"".join(payload)
+    return _encode(rows), b"".join(payload)

@@ -106,7 +106,7 @@ class Writer(CallQueue[Writes]):
         order = sorted(range(len(writes)), key=lambda index: writes[index].session_id)
         rows, payload = tables.arguments([writes[index] for index in order])
         # The statement has no name, so that it leaves nothing behind on a pooler's connection.
-        db.pgconn.send_query_params(tables.COMMIT, [rows.encode(), payload], None, [0, 1], pq.Format.BINARY)
+        db.pgconn.send_query_params(tables.COMMIT, [rows, payload], None, [0, 1], pq.Format.BINARY)
         result = await self._result(db.pgconn, STATEMENT_WAIT + len(payload) / _SLOWEST_BYTES_A_SECOND)
         answers = _read_texts(result.get_value(0, 0) or b"")
         return [Verdict(*answer.split(" ", 1)) for _, answer in sorted(zip(order, answers, strict=True))]

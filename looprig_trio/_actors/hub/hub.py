@@ -41,7 +41,10 @@ class Hub:
 
     `stored` is the last position that the store has taken. `summary`, `waits`, `gates`, `values` and `idle` are as of
     then. It has `ended` once `SessionStopped` is stored, and is `closed` once it will store nothing more.
+    It calls `consider_a_snapshot` after each commit of a session that has been compacted.
     """
+
+    consider_a_snapshot: Callable[[], object] = bool
 
     def __init__(
         self,
@@ -112,9 +115,10 @@ class Hub:
     async def until(self, ready: Callable[[], object]) -> None:
         """Wait for a condition that is looked at after each write. Raises if there will be no more writes."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        if ready():
+        if is_ready := ready():
             await trio.lowlevel.cancel_shielded_checkpoint()  # or a caller that polls would starve the session
-        while not ready():
+            is_ready = ready()
+        while not is_ready:
             if self.closed:
                 raise self.why_closed()
             woken = trio.Event()
@@ -123,6 +127,7 @@ class Hub:
                 await woken.wait()
             finally:
                 del self._waiting[woken]
+            is_ready = ready()
 
     def has_ended(self, input_id: str) -> bool:
         """Return whether the input's end is stored."""
@@ -218,27 +223,21 @@ class Hub:
                 if new.gate is not None:
                     self.gates[id] = new.gate
         self.ended = type(events[-1]) is ev.SessionStopped
-        self._tell_observers(events, began)
+        for event in events:
+            if type(event) in _MAY_BE_TROUBLE:
+                _log_if_trouble(self.writer.lease.session_id, event)
+        if self._instrument is not None:
+            self._tell(self._instrument, events, began)
         for subscription in self.subscriptions:
             subscription.offer_durable(events)
+        if self._state.last_compaction:
+            self.consider_a_snapshot()
 
-    def _tell_observers(self, events: Sequence[DurableEvent], began: float) -> None:
+    def _tell(self, instrument: Instrument, events: Sequence[DurableEvent], began: float) -> None:
         id, state = self.writer.lease.session_id, self._state
-        for event in events:
-            if type(event) is ev.TurnFailed:
-                log_trouble("turn_failed", id, f"turn {event.turn_id} of {event.loop!r} failed: {event.reason}")
-            elif type(event) is ev.ToolCallCompleted and event.result.status is ToolStatus.UNKNOWN:
-                log_trouble("unknown_result", id, f"the outcome of call {event.call_id} to {event.tool!r} is unknown")
-            elif type(event) is ev.StepEnded and event.status is ev.StepStatus.UNKNOWN:
-                log_trouble("unknown_result", id, f"the outcome of step {event.step_id} is unknown")
-            elif type(event) is ev.WorkHeld:
-                log_trouble("held", id, f"the rig cannot carry on call {event.call_id}; see status.trouble")
-            elif type(event) is ev.TurnRejected and event.reason is RejectReason.FOLLOW_UP_LIMIT:
-                log_trouble("follow_up_limit", id, f"a chain of inputs to {event.loop!r} has met Limits.follow_ups")
-        if self._instrument is not None:
-            self._instrument.committed(id, events, trio.current_time() - began)
-            queued = sum(len(state.loops[loop_id].queue) for loop_id in state.busy)
-            self._instrument.load_changed(id, queued, tuple(self.waits.values()))
+        instrument.committed(id, events, trio.current_time() - began)
+        queued = sum(len(state.loops[loop_id].queue) for loop_id in state.busy)
+        instrument.load_changed(id, queued, tuple(self.waits.values()))
 
     def _wake_those_ready(self) -> None:
         for woken, ready in self._waiting.items():
@@ -254,3 +253,19 @@ class Hub:
             if admits or (isinstance(event, ev.LoopStarted) and event.parent_id is not None):
                 return SessionError(SessionErrorKind.DELEGATE_ADMISSION_COMMIT_FAILED, cause=error)
         return error
+
+
+_MAY_BE_TROUBLE = {ev.TurnFailed, ev.ToolCallCompleted, ev.StepEnded, ev.WorkHeld, ev.TurnRejected}
+
+
+def _log_if_trouble(id: str, event: DurableEvent) -> None:
+    if type(event) is ev.TurnFailed:
+        log_trouble("turn_failed", id, f"turn {event.turn_id} of {event.loop!r} failed: {event.reason}")
+    elif type(event) is ev.ToolCallCompleted and event.result.status is ToolStatus.UNKNOWN:
+        log_trouble("unknown_result", id, f"the outcome of call {event.call_id} to {event.tool!r} is unknown")
+    elif type(event) is ev.StepEnded and event.status is ev.StepStatus.UNKNOWN:
+        log_trouble("unknown_result", id, f"the outcome of step {event.step_id} is unknown")
+    elif type(event) is ev.WorkHeld:
+        log_trouble("held", id, f"the rig cannot carry on call {event.call_id}; see status.trouble")
+    elif type(event) is ev.TurnRejected and event.reason is RejectReason.FOLLOW_UP_LIMIT:
+        log_trouble("follow_up_limit", id, f"a chain of inputs to {event.loop!r} has met Limits.follow_ups")

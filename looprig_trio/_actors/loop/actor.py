@@ -35,6 +35,9 @@ from .workflow import WorkflowJob
 
 E = TypeVar("E", bound=ev.DurableEvent)
 
+# The commonest events. No other loop has to hear of them.
+_IN_MID_TURN = ev.ModelReplied | ev.ToolCallStarted | ev.ToolCallCompleted | ev.TurnStarted
+
 
 class Publisher(Protocol):
     """What a loop needs of the hub."""
@@ -105,6 +108,7 @@ class LoopActor:
         self._timer: tuple[float, Job[None]] | None = None
         self._name, definition = self.loop.name, site.definition
         tools = fixed_tools(site, definition) if isinstance(definition, Loop) else None
+        self._fixed_tools = tools
         self._facts = Facts(definition=definition, tools=tools, restored=True, cleared=self._cleared)
         if self.loop.turn_id is not None:
             self._check_again()
@@ -187,6 +191,8 @@ class LoopActor:
     def _publish(self, events: Iterable[ev.DurableEvent], cause: BaseException | None = None) -> None:
         for event in events:
             self._hub.publish(event)
+            if isinstance(event, _IN_MID_TURN) and event.loop_id == self.loop.id:
+                continue
             if isinstance(event, Ending):
                 self._facts.discards_reply = self._facts.unchecked = False
                 self._contexts.clear()
@@ -204,7 +210,7 @@ class LoopActor:
         loop, facts, instrument = self.loop, self._facts, self._site.env.instrument
         while True:
             if self._name != loop.name:  # it has been handed off
-                self._name, facts.definition = loop.name, self._site.definition
+                self._name, facts.definition, self._fixed_tools = loop.name, self._site.definition, None
             if instrument is not None and self._observed != loop.turn_id:
                 self._observed = loop.turn_id
                 if loop.turn_id is not None:
@@ -253,7 +259,7 @@ class LoopActor:
             return AnswerJob(self._here(), self.ref.post)
         if kind is JobKind.RUN_ALONE:
             return SuspectJob(self._here(), self._directory.suspects, self.ref.post)
-        return StepJob(self._here(), self._facts, kind, self.told, self.ref.post)
+        return StepJob(self._here(), self._facts, self._fixed_tools, kind, self.told, self.ref.post)
 
     def _call(self, id: str) -> tuple[Call, Tool, CallScope]:
         call = self._state.turns[self.loop.turn_id or ""].calls[id]

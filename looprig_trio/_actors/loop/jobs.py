@@ -52,7 +52,15 @@ class TurnJob(Job[T]):
 class StepJob(TurnJob[Stepped]):
     """Gets a reply from the loop's model or its foreign agent, or only the tools of a restored step."""
 
-    def __init__(self, site: Site, facts: Facts, kind: JobKind, told: trio.Event, report_to: ReportTo) -> None:
+    def __init__(
+        self,
+        site: Site,
+        facts: Facts,
+        tools: dict[str, Tool] | None,
+        kind: JobKind,
+        told: trio.Event,
+        report_to: ReportTo,
+    ) -> None:
         definition, id = facts.definition, site.turn_id or ""
         self.key, self._asks = (kind, id), kind is JobKind.ASK_MODEL
         self.is_foreign = isinstance(definition, ForeignLoop)
@@ -63,7 +71,7 @@ class StepJob(TurnJob[Stepped]):
             name, work = "foreign loop", prompt.run
         elif self._asks:
             self._stream = Stream(site)
-            name, work = "model of loop", partial(take_step, site, definition, self._stream)
+            name, work = "model of loop", partial(take_step, site, definition, tools, self._stream)
         else:
             self._stream = Stream(site)
             name, work = "tools of loop", partial(restore_tools, site, definition)

@@ -82,12 +82,15 @@ async def _load_instructions(site: Site, loop: Loop) -> str:
     return str(text)
 
 
-async def take_step(site: Site, loop: Loop, stream: Stream) -> Stepped:
+async def take_step(site: Site, loop: Loop, fixed: dict[str, Tool] | None, stream: Stream) -> Stepped:
+    """Get a reply. `fixed` is what `fixed_tools` gave, which holds until the loop has a long result to read."""
     env, shape = site.env, shape_of(loop)
     if env.workspace is not None:
         await env.workspace.ready()
-    tools = await load_tools(site, loop)
-    instructions = await _load_instructions(site, loop)
+    tools = await load_tools(site, loop) if fixed is None or site.loop.long_results else fixed
+    instructions = loop.instructions
+    if fixed is None or not isinstance(instructions, str):  # a toolset may add to them
+        instructions = await _load_instructions(site, loop)
     model = await model_of(loop, env) if callable(loop.model) else loop.model
 
     def request() -> ModelRequest:

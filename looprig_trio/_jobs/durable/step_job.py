@@ -56,9 +56,6 @@ class StepCall(Job[Any]):
     def _tell(self, _: object) -> None:
         self.reported.set()
 
-    def _spawn(self) -> None:
-        self._context.run(super()._spawn)
-
     async def _observed(self, call: Callable[[], Any]) -> Any:
         instrument, error = self._env.instrument, None
         if instrument is not None:
