@@ -47,7 +47,7 @@ HTTP_HEADER = ["CPU time", OURS, FLOOR, "Ours / floor", AGENTS, "Peer / ours"]
 WORKFLOW_HEADER = ["", OURS, DBOS, "Peer / ours"]
 FAR_BEHIND, MOST_RIVALS = 1.3, 2
 ALWAYS_REPEATED = {(AGNO, "memory"), (DBOS, "sqlite"), (DBOS, "postgres")}  # the table's main lines name them
-GC_THRESHOLD = (50_000, 20, 100)
+GC_THRESHOLD = 50_000  # as `looprig serve` sets it
 MOST_GAIN = 2  # from that threshold, for a peer that spends half of its time in the collector
 
 
@@ -162,7 +162,7 @@ def many(bench):
     del peers[AGNO_AT_END]
     rivals = {name: modes for name, modes in peers.items() if best and seconds[name] <= MOST_GAIN * seconds[best]}
     print(f"many, with gc.set_threshold{GC_THRESHOLD}", file=sys.stderr)
-    seconds = race(bench, "many", "sqlite", rivals, size, 3, "--gc-threshold", *GC_THRESHOLD)["seconds"]
+    seconds = race(bench, "many", "sqlite", rivals, size, 3, "--gc-threshold", GC_THRESHOLD)["seconds"]
     yield beside(best_peer(seconds), f"{size:,} at once, with a raised GC threshold for all", seconds)
 
 

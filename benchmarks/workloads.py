@@ -202,7 +202,7 @@ def main(side_class, *more_workloads):
     parser.add_argument("--mode", choices=side_class.modes, default=side_class.modes[0])
     parser.add_argument("--size", type=int)
     parser.add_argument("--url", help="of provider.py for the mode http, or of an empty database for postgres")
-    parser.add_argument("--gc-threshold", type=int, nargs=3, metavar="N", help="the arguments of gc.set_threshold")
+    parser.add_argument("--gc-threshold", type=int, metavar="N", help="the argument of gc.set_threshold")
     parser.add_argument("--profile", metavar="FILE", help="write cProfile's statistics there")
     options = parser.parse_args()
     if (options.workload == "http") != (options.mode == "http"):
@@ -210,7 +210,7 @@ def main(side_class, *more_workloads):
     if options.mode.startswith(("http", "postgres")) != (options.url is not None):
         parser.error("--url goes with the modes http and postgres")
     if options.gc_threshold:
-        gc.set_threshold(*options.gc_threshold)
+        gc.set_threshold(options.gc_threshold)
     profile = cProfile.Profile()
 
     async def measure():

@@ -41,7 +41,7 @@ def benchmark_module(monkeypatch):
     + [("growth.py", each) for each in GROWTH]
     + [("workflows.py", each) for each in WORKFLOWS]
     + [("search.py", each) for each in ("pages --size 300", "index --size 100")]
-    + [("ours.py", "many --size 20 --gc-threshold 50000 20 100"), ("aio.py", "--turns 2 --rounds 1")]
+    + [("ours.py", "many --size 20 --gc-threshold 50000"), ("aio.py", "--turns 2 --rounds 1")]
     + [("checkpoint.py", "--files 30")],
 )
 def test_a_workload_gives_its_figures(script, arguments, benchmark_module):

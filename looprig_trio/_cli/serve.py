@@ -1,6 +1,7 @@
 """`looprig serve`: a rig's sessions over HTTP, on Hypercorn."""
 
 import asyncio
+import gc
 import os
 import secrets
 import socket
@@ -14,6 +15,7 @@ from ._shared import deps_option, load_deps, load_rig, store_option
 from ._terminal import log_safely
 
 _BACKLOG = 1024
+_GC_THRESHOLD = 50_000  # with Python's default, the collector takes nearly half the time of a burst of conversations
 
 
 @click.command()
@@ -71,6 +73,7 @@ def serve(
     """
     from ..serve import bearer_token, create_app, run_server  # here, since it needs an extra that other commands do not
 
+    gc.set_threshold(_GC_THRESHOLD)  # first, so that the rig's module can set another
     rig, make_deps = load_rig(spec), load_deps(deps)
     log_safely()
     # Out of the environment, or a command that the agent runs could approve its own gates.

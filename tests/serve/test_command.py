@@ -131,3 +131,15 @@ async def test_a_rig_for_asyncio_is_served_and_a_tool_that_never_stops_does_not_
                 assert (await events.until())[-1]["data"]["reason"] == "signal"
         assert await server.status() == 143
     assert "tool 'stubborn'" in server.log
+
+
+@pytest.mark.parametrize(("own", "threshold"), [("", "50000"), ("gc.set_threshold(123)", "123")])
+async def test_it_raises_the_garbage_collectors_threshold_unless_the_rigs_module_sets_one(tmp_path, own, threshold):
+    (tmp_path / "tuned.py").write_text(
+        f"import gc, looprig_trio as lr\n{own}\n"
+        "async def threshold(input, ctx): return str(gc.get_threshold()[0])\n"
+        "rig = lr.Rig(lr.Workflow('threshold', threshold))"
+    )
+    with looprig_serve(tmp_path, "tuned:rig") as server:
+        async with Client(await server.url()) as http:
+            assert (await http.ask("hi"))["text"] == threshold
