@@ -23,7 +23,8 @@ def parse_json(text: str) -> Any:
     try:
         try:
             return msgspec.json.decode(text)
-        except (ValueError, msgspec.DecodeError):  # `json` is slower, but reads a lone surrogate, and words the error
+        except (ValueError, TypeError, msgspec.DecodeError):
+            # `json` is slower, but takes a lone surrogate and a subclass of `str`, and its errors say where they are.
             return _decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None

@@ -18,7 +18,7 @@ class Pacing:
 
     def __init__(self) -> None:
         self._turnstile = trio.Semaphore(_PER_PASS)
-        self._let_through = 0  # since one was last made to wait for a pass
+        self._let_through = 0  # since the turnstile was last cleared
         self._free_places = _AT_THE_STORE
         self._queue: OrderedDict[trio.Event, tuple[float, float]] = OrderedDict()
         self._turned_away: set[trio.Event] = set()
@@ -29,7 +29,8 @@ class Pacing:
         self._let_through += 1
         if self._let_through > _PER_PASS:  # the first are too few to matter
             async with self._turnstile:
-                self._let_through = 0
+                if not self._turnstile.statistics().tasks_waiting:
+                    self._let_through = 0
 
     def take_free_place(self) -> bool:
         """Take a place at the store if that needs no wait. Whoever gets a place must `leave`."""

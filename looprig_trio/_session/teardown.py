@@ -93,12 +93,15 @@ class Teardown:
             self._add(StepReport(name="close_hustles", duration=0.0))
         yield self._phase(Phase.LOOP_SEND, lambda: self._send_shutdown(self._loops))
         yield self._phase(Phase.LOOP_DRAIN, self._drain_loops, inline=True)
-        yield from self._if_needed(Phase.HUSTLE_DRAIN, False, lambda: self._join(Phase.HUSTLE_DRAIN))
-        yield from self._if_needed(Phase.COLLAB_BROKER, session.broker is not None, self._stop_broker)
-        yield from self._if_needed(Phase.CHECKPOINT_DRAIN, session.workspace is not None, self._drain_checkpoints)
-        yield from self._if_needed(Phase.SESSION_RESOURCES, self._env.resources.refuse_new(), self._close_resources)
+        yield from self._step_or_row(Phase.HUSTLE_DRAIN, lambda: self._join(Phase.HUSTLE_DRAIN))
+        yield from self._step_or_row(Phase.COLLAB_BROKER, self._stop_broker, session.broker is not None)
+        yield from self._step_or_row(Phase.CHECKPOINT_DRAIN, self._drain_checkpoints, session.workspace is not None)
+        has_resources = self._env.resources.refuse_new()
+        yield from self._step_or_row(Phase.SESSION_RESOURCES, self._close_resources, has_resources)
 
-    def _if_needed(self, phase: Phase, has_a_part: bool, run: Callable[[], Awaitable[None] | None]) -> list[Step]:
+    def _step_or_row(
+        self, phase: Phase, run: Callable[[], Awaitable[None] | None], has_a_part: bool = False
+    ) -> list[Step]:
         """The phase's step. With no part to close, job to wait for or failure to report, it only gets its row."""
         if has_a_part or (self._jobs.running and self._jobs.of(phase)) or self._session.failures.has(phase):
             return [self._phase(phase, run)]

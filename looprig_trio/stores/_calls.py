@@ -6,8 +6,8 @@ import math
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Generic, Protocol, TypeVar
 
 import trio
 
@@ -36,8 +36,19 @@ class Call(Generic[Job]):
         self.token = trio.lowlevel.current_trio_token()
 
 
+class Calls(Protocol[Job]):
+    """Where a store sends its writes, or its queries."""
+
+    def submit(self, call: Call[Job]) -> Awaitable[Any]: ...
+    def close(self) -> None: ...
+    async def join(self) -> None: ...
+
+
 class CallQueue(abc.ABC, Generic[Job]):
     """The calls that wait for a database. It holds only those that a task waits for. A subclass serves them."""
+
+    _PAUSE_EXCUSED = 0.0
+    """The seconds that a call gets, once, if Trio was held up past its deadline. Only a task needs any to serve it."""
 
     def __init__(self, name: str) -> None:
         self.closed = threading.Event()
@@ -82,13 +93,13 @@ class CallQueue(abc.ABC, Generic[Job]):
 
     async def _wait_while_moving(self, call: Call[Job], deadline: Deadline) -> None:
         """Wait for a call. The deadline passes only if the queue stands still, or the call runs, for that long."""
-        left, has_been_excused = deadline.seconds, False
+        left, excuse = deadline.seconds, min(self._PAUSE_EXCUSED, deadline.seconds / 2)
         while left > 0 and not call.answered:
             with trio.move_on_after(left):
                 await call.done.wait()
             left = (call.begun or max(call.posted, self._moved)) + deadline.seconds - time.monotonic()
-            if left < -_SHORTEST_PAUSE and not has_been_excused:  # Trio was held up, and with it a task that serves
-                left, has_been_excused = deadline.seconds / 2, True
+            if left < -_SHORTEST_PAUSE:  # Trio has been held up
+                left, excuse = excuse, 0
         if not call.answered:  # an answer counts even if Trio was too busy to fetch it in time
             deadline.scope.cancel()
         if not call.done.is_set():

@@ -17,7 +17,7 @@ from ..errors import InboxFullError, LeaseHeldError, LeaseLostError, SessionNotF
 from ..protocols._store import Entry, Lease, Mail, Notifications, Query, SessionRow, Setback, Summary
 from . import _migrations as migrations
 from ._bounds import PAGE_BYTES
-from ._calls import Call, CallQueue
+from ._calls import Call, Calls
 from ._deadline import current_deadline
 from ._detail import Detail
 from ._jobs import DELETING, RENEWAL_PIECE, Kind, Select, TryAgain, Verdict, Write, Writes, call_to_write, locked
@@ -63,13 +63,13 @@ class DatabaseStore(abc.ABC):
     def __init__(self, name: str, where: str, *, create: bool) -> None:
         self._name, self._where, self._create = name, where, create
         self._opens = 0
-        self._queues: tuple[CallQueue[Writes], CallQueue[Select]] | None = None
+        self._queues: tuple[Calls[Writes], Calls[Select]] | None = None
         self._nonces: dict[tuple[str, str], int] = {}
         self.version_found = 0
         """The version that the tables had when the store was last opened, or 0 if there were none."""
 
     @abc.abstractmethod
-    def _start(self) -> tuple[CallQueue[Writes], CallQueue[Select]]:
+    def _start(self) -> tuple[Calls[Writes], Calls[Select]]:
         """Start the queue of writes and that of queries."""
 
     @abc.abstractmethod
@@ -310,9 +310,7 @@ class DatabaseStore(abc.ABC):
         verdict: Verdict = (await self._ask(self._running()[0], lambda: call_to_write(write), repeatable))[0]
         return verdict
 
-    async def _ask(
-        self, queue: CallQueue[Any], make_call: Callable[[], Call[Any]], repeatable: bool = True
-    ) -> list[Any]:
+    async def _ask(self, queue: Calls[Any], make_call: Callable[[], Call[Any]], repeatable: bool = True) -> list[Any]:
         retries = DatabaseRetries()
         while True:
             try:
@@ -324,7 +322,7 @@ class DatabaseStore(abc.ABC):
                 error.uncertain |= retries.uncertain
                 raise
 
-    def _running(self) -> tuple[CallQueue[Writes], CallQueue[Select]]:
+    def _running(self) -> tuple[Calls[Writes], Calls[Select]]:
         if self._queues is None:
             raise StoreError(f"{self._name} is not open: use it inside its runtime's `async with` block")
         return self._queues

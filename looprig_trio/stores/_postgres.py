@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from . import _postgres_tables as tables
-from ._calls import CallQueue
+from ._calls import Calls
 from ._database import DatabaseStore
 from ._jobs import Select, Writes
 from ._listeners import check_payload
@@ -34,7 +34,7 @@ class PostgresStore(DatabaseStore):
         from . import _postgres_notifier, _postgres_pool, _postgres_writer  # they import the extra's packages
 
         self._pool, self._new_notifier = _postgres_pool, _postgres_notifier.Notifier
-        self._server, self._new_writer = _postgres_pool.Server(url), _postgres_writer.Writer
+        self._server, self._new_writer = _postgres_pool.Server(url), _postgres_writer.Writers
         self._notifier: Notifier | None = None
         super().__init__(self._server.name, self._server.address, create=create)
 
@@ -62,7 +62,7 @@ class PostgresStore(DatabaseStore):
         self._notifier = self._notifier or self._new_notifier(self._server)
         return self._notifier
 
-    def _start(self) -> tuple[CallQueue[Writes], CallQueue[Select]]:
+    def _start(self) -> tuple[Calls[Writes], Calls[Select]]:
         return (
             self._new_writer(self._server),
             Workers(self._name, functools.partial(self._pool.serve_queries, self._server), _READERS),

@@ -5,7 +5,9 @@ A trip to a thread and back would cost nearly as much as the commit. Only connec
 
 import functools
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 import trio
 
@@ -21,83 +23,115 @@ with needs_extra("postgres"):
     from psycopg import pq
 
 _SLOWEST_BYTES_A_SECOND = 2 * 2**20
-_LOOK_EVERY = 0.1  # seconds between two looks at whether the store has closed, while the server is silent
 _TEXT_ARRAY = psycopg.postgres.types["text"].array_oid
 
 
-class Writer(CallQueue[Writes]):
-    """The queue of a store's writes. While it has any, a task commits them in groups."""
+class Writers:
+    """A store's queues of writes: one for each Trio run, so that no run depends on another that shares the store."""
 
     def __init__(self, server: Server) -> None:
+        self._server, self._is_closed = server, False
+        self._of_run: dict[weakref.ref[trio.lowlevel.TrioToken], _Writer] = {}
+
+    def submit(self, call: Call[Writes]) -> Awaitable[Any]:
+        if (writer := self._of_run.get(weakref.ref(call.token))) is None:
+            run = weakref.ref(call.token, self._forget)
+            writer = self._of_run[run] = _Writer(self._server, run)
+            if self._is_closed:
+                writer.close()
+        return writer.submit(call)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for writer in self._of_run.copy().values():
+            writer.close()
+
+    async def join(self) -> None:
+        if (writer := self._of_run.get(weakref.ref(trio.lowlevel.current_trio_token()))) is not None:
+            await writer.join()
+
+    def _forget(self, run: weakref.ref[trio.lowlevel.TrioToken]) -> None:
+        del self._of_run[run]  # its connection is closed as it is freed
+
+
+class _Writer(CallQueue[Writes]):
+    """The writes of one Trio run. While there are any, a task commits them in groups.
+
+    The task's waits are shielded, so that a run which is ending can still release its leases. Each has a bound.
+    """
+
+    _PAUSE_EXCUSED = 0.5
+
+    def __init__(self, server: Server, run: weakref.ref[trio.lowlevel.TrioToken]) -> None:
         super().__init__(server.name)
-        self._server = server
+        self._server, self._run = server, run
         self._db: Connection | None = None
-        self._has_a_task = False
+        self._task_ended: trio.Event | None = None  # there is one while there is a task
+        self._waiting = trio.CancelScope()
 
     def close(self) -> None:
         super().close()
         with self._lock:
-            if not self._has_a_task:  # or else the task does so, since it may be using the connection
+            if self._task_ended is None:
                 self._disconnect()
+            elif (token := self._run()) is not None:  # the task may be using the connection, and in another thread
+                token.run_sync_soon(lambda: self._waiting.cancel())  # the scope may change meanwhile
 
     async def join(self) -> None:
-        while self._has_a_task:  # noqa: ASYNC110  # the task may be of another Trio run, which no event could be
-            await trio.sleep(_LOOK_EVERY / 10)
+        if self._task_ended is not None:
+            await self._task_ended.wait()
 
     def _on_call(self) -> None:
-        if not self._has_a_task:
+        if self._task_ended is None:
             trio.lowlevel.spawn_system_task(self._serve, name="looprig-store-writer")  # a store has no nursery
-            self._has_a_task = True
+            self._task_ended = trio.Event()
 
     async def _serve(self) -> None:
-        try:
-            while self._goes_on():
-                # Calls stay queued until there is a connection, so one that times out was certainly not sent.
-                if await self._connect() and (calls := self.take()):
-                    await self._commit_group(calls)
-        except BaseException as error:  # this Trio run is ending, and another may share the store
-            self._disconnect()
-            self._has_a_task = False
-            self.refuse(functools.partial(self._cut_off, uncertain=False))
-            if not isinstance(error, Exception):  # one that left a system task would end the whole run
-                raise
+        while self._goes_on():
+            # Calls stay queued until there is a connection, so one that times out was certainly not sent.
+            if await self._connect() and (calls := self.take()):
+                await self._commit_group(calls)
+                self.finish(calls)
 
     def _goes_on(self) -> bool:
-        """Return whether the task has calls to commit. If not, the next call starts another."""
+        """Return whether the task has calls to commit. If not, it has to end, and the next call starts another."""
         with self._lock:
-            self._has_a_task = self.has_calls()
-            if not self._has_a_task and self.closed.is_set():
+            if self.has_calls() and not self.closed.is_set():
+                return True
+            assert self._task_ended is not None
+            self._task_ended.set()
+            self._task_ended = None
+            if self.closed.is_set():
                 self._disconnect()
-            return self._has_a_task
+            return False
 
     async def _connect(self) -> bool:
         if self._db is None or not self._server.can_trust(self._db):
             db, self._db = self._db, None  # the thread's alone, since that may be abandoned
             own = trio.CapacityLimiter(1)  # blocked tools may have all of Trio's threads
-            self._db = await trio.to_thread.run_sync(
-                connection_for, self._server, self, db, abandon_on_cancel=True, limiter=own
-            )
+            try:
+                with trio.CancelScope(shield=True) as self._waiting:
+                    self._db = await trio.to_thread.run_sync(
+                        connection_for, self._server, self, db, abandon_on_cancel=True, limiter=own
+                    )
+            except Exception as error:  # no thread could start, say. To let it out would end the whole Trio run
+                self.refuse(functools.partial(self._server.error, "no connection could be made", error, passing=True))
         return self._db is not None
 
-    async def _commit_group(self, calls: list[Call[Writes]]) -> None:
-        groups: list[Sequence[Call[Writes]]] = [calls]
-        try:
-            while groups:
-                outcome: list[Verdict] | Exception
-                try:
-                    outcome = await self._commit(writes_of(groups[-1]))
-                except Exception as error:
-                    outcome = error
-                    if not is_separable(error):
-                        self._disconnect()
-                groups += settle_group(groups.pop(), outcome, self._explain, is_separable)
-        finally:
-            for call in calls:
-                if call.result is None:
-                    call.result = self._cut_off(uncertain=True)
-                elif call.result == [Verdict("busy")]:
-                    call.result = TryAgain(StoreError(locked(self._server.name, call.job[0].session_id), passing=True))
-            self.finish(calls)
+    async def _commit_group(self, calls: Sequence[Call[Writes]]) -> None:
+        groups, explain = [calls], functools.partial(self._server.explain, writing=True)
+        while groups:
+            outcome: list[Verdict] | Exception
+            try:
+                outcome = await self._commit(writes_of(groups[-1]))
+            except Exception as error:
+                outcome = error
+                if not is_separable(error):
+                    self._disconnect()
+            groups += settle_group(groups.pop(), outcome, explain, is_separable)
+        for call in calls:
+            if call.result == [Verdict("busy")]:
+                call.result = TryAgain(StoreError(locked(self._server.name, call.job[0].session_id), passing=True))
 
     async def _commit(self, writes: Writes) -> list[Verdict]:
         if (db := self._db) is None:
@@ -132,18 +166,10 @@ class Writer(CallQueue[Writes]):
 
     async def _wait(self, until_ready: Callable[[int], Awaitable[None]], socket: int, allowance: float) -> None:
         deadline = time.monotonic() + allowance  # not on Trio's clock, which a test may have jump ahead of the server
-        while True:
-            with trio.move_on_after(_LOOK_EVERY):
+        while not self.closed.is_set() and (left := deadline - time.monotonic()) > 0:
+            with trio.move_on_after(left, shield=True) as self._waiting:
                 return await until_ready(socket)
-            if time.monotonic() > deadline or self.closed.is_set():
-                raise TimeoutError("the server does not answer")
-
-    def _explain(self, error: Exception) -> Exception:
-        return self._server.explain(error, writing=True)
-
-    def _cut_off(self, *, uncertain: bool) -> TryAgain:
-        problem = f"cannot use {self._server.name}: the task that wrote to it has ended"
-        return TryAgain(StoreError(problem, uncertain=uncertain, passing=True))
+        raise TimeoutError("the server does not answer")
 
     def _disconnect(self) -> None:
         if self._db is not None:

@@ -321,3 +321,17 @@ def test_a_wrong_definition_names_its_field(define, field):
     with pytest.raises(errors.DefinitionError) as caught:
         define()
     assert caught.value.field == field
+
+
+async def test_arguments_may_be_a_subclass_of_str():
+    class Raw(str):
+        pass
+
+    @lr.tool
+    async def double(number: int) -> int:
+        return 2 * number
+
+    model = Script(lr.ToolCall("double", Raw('{"number": 2}')))
+    async with running(lr.Loop("main", model=model, tools=[double])) as session:
+        await session.ask("Go.")
+        assert [result.text for result in await results(session)] == ["4"]

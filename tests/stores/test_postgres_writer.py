@@ -1,5 +1,6 @@
 """PostgreSQL's writes go from Trio itself. Outages, silent servers and poolers are in test_postgres.py."""
 
+import gc
 import threading
 import time
 
@@ -8,7 +9,6 @@ import trio
 import trio.testing
 
 from looprig_trio._journal.journals import Journals
-from looprig_trio.errors import StoreError
 from looprig_trio.stores._postgres import PostgresStore
 
 from .helpers import IDLE, failure, opened, run_sql, start, until
@@ -91,26 +91,64 @@ def test_a_clock_that_jumps_does_not_take_the_server_for_silent(postgres_url):
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
-async def test_trio_runs_share_a_store_and_one_may_end_while_it_writes_for_another(postgres_url):
-    async def visit(id):
-        await start(store, id)
-        visited.append(id)
+def test_closing_in_mid_write_needs_no_time_to_pass(postgres_server, postgres_url):
+    async def main():
+        async with opened(PostgresStore(postgres_url)) as store:
+            lease = await start(store)
+            with postgres_server.frozen():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(append, store, lease)
+                    await trio.testing.wait_all_tasks_blocked()
+                    await store.close()
 
-    def come_and_go():
-        for number in range(30):
-            trio.run(visit, f"visitor {number}")
+    async def append(store, lease):
+        errors.append(await failure(store.append, lease, 1, [b"second"], IDLE))
 
-    visited, tip = [], 1
+    errors = []
+    trio.run(main, clock=trio.testing.MockClock())
+    assert [error.uncertain for error in errors] == [True]
+
+
+def test_a_lease_is_released_after_the_main_task_has_returned(postgres_url):
+    async def host(has_lease):
+        async with opened(PostgresStore(postgres_url)) as store:
+            lease = await start(store)
+            has_lease.set()
+            try:
+                await trio.sleep_forever()
+            finally:
+                with trio.move_on_after(30, shield=True):
+                    await store.release(lease)
+
+    async def main():
+        trio.lowlevel.spawn_system_task(host, has_lease := trio.Event())
+        await has_lease.wait()
+
+    trio.run(main)
+    assert run_sql(postgres_url, "SELECT holder FROM looprig_sessions") == [(None,)]
+
+
+async def test_trio_runs_that_share_a_store_do_not_depend_on_each_other(postgres_url):
+    async def block_in_mid_write(id):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(start, store, id)
+            for _ in range(3):
+                await trio.lowlevel.checkpoint()
+            blocked.set()
+            assert may_go_on.wait(30)
+
+    async def has_one_writer():
+        gc.collect()
+        return run_sql(postgres_url, f"{CONNECTIONS} AND query LIKE 'CALL%'") == [(1,)]
+
     async with opened(PostgresStore(postgres_url)) as store:
         lease = await start(store)
-        (thread := threading.Thread(target=come_and_go)).start()
-        while thread.is_alive():
-            try:
-                await store.append(lease, tip, [b"r"], IDLE)
-                tip += 1
-            except StoreError as error:
-                assert error.uncertain  # noqa: PT017
-                await trio.sleep(0.2)
-                tip = (await store.describe("s")).tip
-        assert len(visited) == 30
-        assert (await store.describe("s")).tip == tip
+        for tip in range(1, 4):
+            blocked, may_go_on = threading.Event(), threading.Event()
+            (thread := threading.Thread(target=trio.run, args=(block_in_mid_write, str(tip)))).start()
+            assert blocked.wait(30)
+            await store.append(lease, tip, [b"r"], IDLE)
+            may_go_on.set()
+            thread.join(30)
+        assert await store.tips(["s", "1", "2", "3"]) == {"s": 4, "1": 1, "2": 1, "3": 1}
+        await until(has_one_writer)

@@ -18,7 +18,7 @@ from ..._jobs.context import CallScope
 from ..._jobs.jobs import Job
 from ..._jobs.site import Site
 from ..._jobs.suspects import Suspects
-from ..._rig.definitions import Loop, Workflow
+from ..._rig.definitions import Workflow
 from ..._state.commands import Command, Expire, Sent
 from ..._state.data import Call, Ending
 from ..._state.holds import at_stake
@@ -35,7 +35,7 @@ from .workflow import WorkflowJob
 
 E = TypeVar("E", bound=ev.DurableEvent)
 
-# The commonest events. No other loop has to hear of them.
+# The commonest events. The directory is not told of them, since no other loop has to know.
 _IN_MID_TURN = ev.ModelReplied | ev.ToolCallStarted | ev.ToolCallCompleted | ev.TurnStarted
 
 
@@ -107,8 +107,7 @@ class LoopActor:
         self._cleared: dict[str, ToolCall] = {}  # as their screening left them, which may have written values out
         self._timer: tuple[float, Job[None]] | None = None
         self._name, definition = self.loop.name, site.definition
-        tools = fixed_tools(site, definition) if isinstance(definition, Loop) else None
-        self._fixed_tools = tools
+        self._fixed_tools = tools = fixed_tools(site, definition)
         self._facts = Facts(definition=definition, tools=tools, restored=True, cleared=self._cleared)
         if self.loop.turn_id is not None:
             self._check_again()
@@ -210,7 +209,8 @@ class LoopActor:
         loop, facts, instrument = self.loop, self._facts, self._site.env.instrument
         while True:
             if self._name != loop.name:  # it has been handed off
-                self._name, facts.definition, self._fixed_tools = loop.name, self._site.definition, None
+                self._name, facts.definition = loop.name, self._site.definition
+                self._fixed_tools = fixed_tools(self._site, facts.definition)
             if instrument is not None and self._observed != loop.turn_id:
                 self._observed = loop.turn_id
                 if loop.turn_id is not None:

@@ -15,7 +15,7 @@ from ..._jobs.jobs import current_job
 from ..._jobs.long_results import reading_tools
 from ..._jobs.model_choice import model_of
 from ..._jobs.site import Site
-from ..._rig.definitions import Loop, check_tool_name, shape_of
+from ..._rig.definitions import AnyLoop, Loop, check_tool_name, shape_of
 from ..._state.commands import Replied, ReplyCutOff
 from ..._state.turns import out_of_tokens
 from ...errors import DefinitionError, LooprigError, ModelError
@@ -36,8 +36,10 @@ class Stepped(msgspec.Struct, frozen=True):
     tools: dict[str, Tool]
 
 
-def fixed_tools(site: Site, loop: Loop) -> dict[str, Tool] | None:
+def fixed_tools(site: Site, loop: AnyLoop | None) -> dict[str, Tool] | None:
     """The loop's tools, unless it has a toolset, which is user code and has to be asked in a job."""
+    if not isinstance(loop, Loop):
+        return None
     sources = *reading_tools(site.loop), *loop.tools, *builtin_tools(site.env.rig, loop)
     tools = {tool.name: tool for tool in sources if isinstance(tool, Tool)}
     return tools if all(isinstance(tool, Tool) for tool in loop.tools) else None
@@ -88,9 +90,7 @@ async def take_step(site: Site, loop: Loop, fixed: dict[str, Tool] | None, strea
     if env.workspace is not None:
         await env.workspace.ready()
     tools = await load_tools(site, loop) if fixed is None or site.loop.long_results else fixed
-    instructions = loop.instructions
-    if fixed is None or not isinstance(instructions, str):  # a toolset may add to them
-        instructions = await _load_instructions(site, loop)
+    instructions = await _load_instructions(site, loop)
     model = await model_of(loop, env) if callable(loop.model) else loop.model
 
     def request() -> ModelRequest:
