@@ -29,6 +29,15 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_again():
+    # The explorer thaws them, to search the whole heap.
+    yield
+    if not gc.get_freeze_count():
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.fixture(params=["memory", "sqlite"])
 def store(request, tmp_path):
     import looprig_trio as lr

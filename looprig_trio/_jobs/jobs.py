@@ -175,9 +175,7 @@ class Job(Generic[T]):
                 self.error = _explained(sole_error(error))
         del self.jobs.running[self]
         self._end()
-        # Neither the task's context nor an error's traceback may lead back to the job, which may refer to both.
-        current_job.set(None)
-        del self
+        del self  # or the job would be in a cycle with its error's traceback
 
     def _start_clock(self, seconds: float, error: Exception) -> Clock:
         clock = Clock(self.jobs, seconds, partial(self._overrun, error))

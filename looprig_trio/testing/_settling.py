@@ -18,7 +18,8 @@ def owed_a_turn(runner: Runner, held: Collection[Runner]) -> set[Runner]:
     if (job := runner.context.get(current_job)) is not None and job.kind == "timer":
         for frame in frames_of(runner):
             if frame.f_code is TrioTasks.settle.__code__:
-                return {each for each in family(frame.f_locals["self"]._root) if each in held}
+                root = frame.f_locals["self"].root()
+                return {each for each in (family(root) if root else ()) if each in held}
             if frame.f_code is AsyncioTasks.spin.__code__:
                 return {each for each in held if each.context.get(function_tasks) is frame.f_locals["self"]}
     return set()

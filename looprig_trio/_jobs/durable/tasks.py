@@ -1,6 +1,7 @@
 """The tasks of a durable function that runs on Trio. `aio` has the same for asyncio."""
 
 import math
+import weakref
 from collections.abc import Container
 
 import trio
@@ -14,13 +15,15 @@ class TrioTasks(Scheduler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._root = trio.lowlevel.current_task()
+        self.root = weakref.ref(trio.lowlevel.current_task())  # its context leads back here, through its job
 
     def caller(self) -> int:
         return number_of(trio.lowlevel.current_task())
 
     def are_all_in(self, waiting: Container[int]) -> bool:
-        tasks = [self._root]
+        if (root := self.root()) is None:
+            return False
+        tasks = [root]
         for task in tasks:
             if not (_is_joining(task) or number_of(task) in waiting) or _has_a_deadline(task):
                 return False
