@@ -134,6 +134,7 @@ DENIED = "tool: denied\nagent: I made no refund.\n"
 UNKNOWN = "...taken over...is unknown\ntool: unknown\nagent: I cannot tell...bank.\n"
 ANSWER_FIRST = "a call is waiting: approve or deny it first\n"
 NO_GATE = {APPROVE: "nothing to approve\n", DENY: "nothing to deny\n"}
+RESUME_FIRST = {verb: f"{said.strip()}, but a turn is unfinished: resume it\n" for verb, said in NO_GATE.items()}
 AT_REST = {SAY: ASKS_2, **NO_GATE, RESUME: "nothing to resume\n"}
 GATE_ID = '$(looprig sessions --json | python -c \'import json; print(json.loads(input())["gates"][0]["id"])\')'
 
@@ -141,7 +142,7 @@ STATES = {  # the commands that lead to each, and what each verb then prints
     "no session": ([], AT_REST),
     "answered": ([ASK, APPROVE], AT_REST),
     "at a gate": ([ASK], {SAY: ANSWER_FIRST, APPROVE: PAID, DENY: DENIED, RESUME: ASKS_1}),
-    "killed": ([ASK, f"CRASH=1 {APPROVE}"], {SAY: UNKNOWN + ASKS_2, **NO_GATE, RESUME: UNKNOWN}),
+    "killed": ([ASK, f"CRASH=1 {APPROVE}"], {SAY: UNKNOWN + ASKS_2, **RESUME_FIRST, RESUME: UNKNOWN}),
     "approved in the inbox": (
         [ASK, f"looprig answer ada {GATE_ID} approve"],
         {SAY: ANSWER_FIRST, APPROVE: PAID, DENY: "...error: ...\n", RESUME: PAID},
@@ -192,3 +193,10 @@ def test_the_desk_refuses_wrong_arguments_in_one_line(desk, arguments):
 def test_the_desk_answers_text_that_names_no_order(desk):
     with open_shell(desk) as shell:
         expect(shell, "python desk.py ada say Hello", "tool: error\nagent: I made no refund.\n")
+
+
+def test_the_desk_sends_nothing_to_the_session_of_another_rig(desk):
+    with open_shell(desk) as shell:
+        expect(shell, "python returns.py", "...workflow: Refunded...")
+        expect(shell, "python desk.py return-23 say 5", "return-23 is a session of another rig, returns\n")
+        expect(shell, "looprig sessions --store desk.db --json", '..."has_mail": false...')
