@@ -25,7 +25,7 @@ KEPT_SECONDS = 300
 KEPT_BYTES = 32 * 2**20  # for all of a runtime's sessions, of which one may have half
 
 
-class Commit(msgspec.Struct, frozen=True):
+class Commit(msgspec.Struct, frozen=True, gc=False):  # many are kept, and none can be in a cycle
     """One append. The position and the summary's details that it `follows` name the journal that it belongs to.
 
     `at` is a Unix time.

@@ -76,7 +76,7 @@ class Writer:
             if (failure := await self._attempt(write)) is not None:
                 await self._settle(failure, partial(self._write_again, write, blobs), expected, records[0])
             follows, size = (expected, self.trail.details), size + len(summary.details)
-            self.trails.add(self.trail, Commit(follows, records, blobs, summary, size, events[-1].at))
+            self.trails.add(self.trail, Commit(follows, tuple(records), blobs, summary, size, events[-1].at))
             if blobs and trio.current_time() > blobs_since + _SHORTEST_FAILOVER:
                 # A failover that no call noticed may have lost the blobs alone, and left records that point nowhere.
                 for record in list(blobs.values()):
