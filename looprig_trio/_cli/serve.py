@@ -15,7 +15,7 @@ from ._shared import deps_option, load_deps, load_rig, store_option
 from ._terminal import log_safely
 
 _BACKLOG = 1024
-_GC_THRESHOLD = 50_000  # with Python's default, the collector takes nearly half the time of a burst of conversations
+_GC_THRESHOLD = 50_000  # with Python's default, the collector takes about half the time of a burst of conversations
 
 
 @click.command()
