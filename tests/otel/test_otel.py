@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 import trio
@@ -122,7 +123,8 @@ async def test_a_turn_follows_the_conventions(provider, telemetry):
     assert agent.attributes["looprig.usage.input_tokens"] == 20
     assert 0 < chat.attributes["gen_ai.response.time_to_first_chunk"] < (chat.end_time - chat.start_time) / 1e9
     used = {name for span in telemetry.spans() for name in span.attributes if name.startswith("gen_ai.")}
-    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    if tuple(map(int, version("opentelemetry-sdk").split(".")[:2])) >= (1, 46):  # older lists lack many of the names
+        assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
     tokens = telemetry.points()["gen_ai.client.token.usage"]
     assert {point.attributes["gen_ai.token.type"]: point.sum for point in tokens} == {"input": 20, "output": 10}
 
