@@ -51,7 +51,10 @@ class ClaimsModel:
 
 
 def run_sql(store, *statements):
-    db = psycopg.connect(store, autocommit=True) if isinstance(store, str) else sqlite3.connect(store, 60, 0, None)
+    if isinstance(store, str):
+        db = psycopg.connect(store, autocommit=True)
+    else:
+        db = sqlite3.connect(store, timeout=60, isolation_level=None)
     with closing(db):
         for statement in statements:
             cursor = db.execute(statement)

@@ -215,13 +215,13 @@ class SteppedLoop(asyncio.SelectorEventLoop):
             self.run.real.note_sockets()
             self.run.holdings.hold_socket(fd, task.context.get(current_process))
 
-    def _add_reader(self, file: Any, *args: Any) -> Any:
+    def _add_reader(self, file: Any, *args: Any, **options: Any) -> Any:
         self.expect_an_answer(file)
-        return super()._add_reader(file, *args)  # type: ignore[misc]
+        return super()._add_reader(file, *args, **options)  # type: ignore[misc]
 
-    def _add_writer(self, file: Any, *args: Any) -> Any:
+    def _add_writer(self, file: Any, *args: Any, **options: Any) -> Any:
         self.expect_an_answer(file)
-        return super()._add_writer(file, *args)  # type: ignore[misc]
+        return super()._add_writer(file, *args, **options)  # type: ignore[misc]
 
     @property
     def has_sockets(self) -> bool:

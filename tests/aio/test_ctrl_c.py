@@ -109,6 +109,7 @@ def started(*arguments):
 )
 def test_it_breaks_into_code_that_blocks_the_loop(host, place, work):
     with started(host, place, work) as process:
+        time.sleep(0.5)  # Python does not notice a signal that comes just before `sleep` blocks
         process.send_signal(signal.SIGINT)
         if host != "bare":  # the first only cancels the main task
             time.sleep(0.5)  # or the two could arrive as one

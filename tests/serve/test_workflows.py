@@ -140,4 +140,7 @@ async def test_an_ag_ui_run_goes_on_after_a_restart_and_after_a_retry():
         [failed] = [each for each in await http.runtime.read_events("s") if isinstance(each, lr.event.TurnFailed)]
         await http.runtime.ref("s").complete(failed.step_ids[0], 12)
         await http.runtime.ref("s").ticket(failed.turn_id).retry()
-        assert deltas(await run(http, user('{"do": "charge"}'))) == ["12"]
+        events = await run(http, user('{"do": "charge"}'))
+    # If the turn has ended before the run begins, its answer comes with the stored conversation.
+    stored = [each["messages"][-1]["content"] for each in events if each["type"] == "MESSAGES_SNAPSHOT"]
+    assert (deltas(events) or stored, events[-1]["type"]) == (["12"], "RUN_FINISHED")

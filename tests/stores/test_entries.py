@@ -110,6 +110,7 @@ async def test_sqlite_finds_what_is_due_without_visiting_what_is_parked(where, s
     monkeypatch.setattr(_File, "connect", counting)
     async with opened(store):
         await park_copies(where, store, 10_000)
+        await due_ids(store)  # a newer SQLite counts the preparing of a statement too
         steps.clear()
         assert await due_ids(store) == ["due", "mail"]
     assert len(steps) * 100 < 2000
