@@ -142,5 +142,5 @@ async def test_an_ag_ui_run_goes_on_after_a_restart_and_after_a_retry():
         await http.runtime.ref("s").ticket(failed.turn_id).retry()
         events = await run(http, user('{"do": "charge"}'))
     # If the turn has ended before the run begins, its answer comes with the stored conversation.
-    stored = [each["messages"][-1]["content"] for each in events if each["type"] == "MESSAGES_SNAPSHOT"]
-    assert (deltas(events) or stored, events[-1]["type"]) == (["12"], "RUN_FINISHED")
+    stored = [message for each in events if each["type"] == "MESSAGES_SNAPSHOT" for message in each["messages"]]
+    assert (deltas(events) or [stored[-1]["content"]], events[-1]["type"]) == (["12"], "RUN_FINISHED")
