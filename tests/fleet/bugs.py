@@ -36,7 +36,7 @@ BUGS = [
         "        if self._row is not None:\n            await self.services",
         "        if self._row is not None and self._row.has_mail:\n            await self.services",
         "a command that came in time counts",
-        first_seed=303,
+        first_seed=371,
     ),
     bug(
         "an answer waits for its session to open",
@@ -100,7 +100,7 @@ BUGS = [
         "supervisor.session if trio.current_time() < supervisor.services.leases.live_until else None",
         "supervisor.session",
         "has no ticket",
-        first_seed=2297,
+        first_seed=2314,
     ),
     bug(
         "a blob that a failover has lost is not stored again",
@@ -138,7 +138,7 @@ BUGS = [
         "site.session.hub.when_stored(lambda: job.cancel() if self._is_stopping() else job.start())",
         "job.start()",
         "a step that is not idempotent runs once",
-        first_seed=8457,
+        first_seed=78,
     ),
     bug(
         "durable: a rerun gets its outcomes in any order",
@@ -174,7 +174,7 @@ BUGS = [
         "    return call.gate_id is not None and call.result",
         "    return False and call.gate_id is not None and call.result",
         "a deploy damages nothing",
-        first_seed=67,
+        first_seed=102,
     ),
     bug(
         "deploys: a durable function that has begun is not held",
