@@ -1,6 +1,6 @@
 """Plant bugs in a copy of the source, one at a time, and fail unless each is caught.
 
-Those of explorer/bugs.py are for the explorer or the model, and those of fleet/bugs.py for the simulator.
+Those of explorer/bugs.py are for the explorer or the model, and most of fleet/bugs.py for the simulator.
 
 Arguments pick the bugs whose names contain one of them.
 """
@@ -17,9 +17,10 @@ from explorer.bugs import BUGS
 from fleet.bugs import BUGS as FLEET_BUGS
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ["looprig_trio", "actors/looprig_actors", "tests/explorer", "tests/fleet"]
+PACKAGES = ["looprig_trio", "actors/looprig_actors", "tests/explorer", "tests/fleet", "tests/replicas"]
 FILES = ["pyproject.toml", "tests/support.py", "tests/simulate.py"]
 TESTS = [f"tests/explorer/test_{name}.py" for name in ("scenarios", "model", "wedged")]
+TESTS += ["tests/replicas/test_failover.py"]
 TIMEOUT, FLEET_TIMEOUT = 600, 1800
 
 # The runtime makes results and reports of exceptions, so a patch that has gone stale could pass for a caught bug.
@@ -104,7 +105,7 @@ def judge(copy, bug):
     source = path.read_text("utf-8")
     path.write_text(bug.plant(source), "utf-8")
     try:
-        if bug in FLEET_BUGS:
+        if bug.test.isdigit():  # a seed
             failure = first_broken_promise(copy, bug.symptom, bug.test)
         else:
             failure = first_failure(copy, "-k", bug.test, planted=path)

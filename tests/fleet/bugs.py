@@ -102,21 +102,21 @@ BUGS = [
         "has no ticket",
         first_seed=2314,
     ),
-    bug(
+    Bug(  # this and the next show in very few seeds, so a test stages each
         "a blob that a failover has lost is not stored again",
-        "_journal/writer.py",
+        "looprig_trio/_journal/writer.py",
         "if blobs and trio.current_time() > blobs_since + _SHORTEST_FAILOVER:",
         "if False:",
-        "has not ended",
-        first_seed=2848,
+        "test_a_blob_that_is_lost_between_its_own_commit_and_its_records_is_put_back",
+        "points to a blob that cannot be read",
     ),
-    bug(
+    Bug(
         "an owner keeps the lease of a session that is lost whole",
-        "_runtime/failover.py",
+        "looprig_trio/_runtime/failover.py",
         "        if hub is not None:  #",
         "        if False:  #",
-        "has not ended",
-        first_seed=2014,
+        "test_an_idle_owner_lets_go_of_a_session_whose_records_are_all_lost",
+        "TooSlowError",
     ),
     bug(
         "a quiet waiter reads the last record at each look",
