@@ -94,8 +94,9 @@ def test_a_crash_a_gate_and_a_wedged_teardown(open_page, released):
 
     for width, height in (800, 600), (390, 800):
         page.set_viewport_size({"width": width, "height": height})
-        for panel in "#scroller", "#teardown":
-            assert page.locator(panel).evaluate("panel => panel.scrollHeight <= panel.clientHeight")
+        for panel in "#scroller", "#teardown":  # the page hears of its new size only with the next frame
+            fits = "panel => panel.scrollHeight <= panel.clientHeight"
+            page.wait_for_function(fits, arg=page.locator(panel).element_handle())
         assert page.locator("#teardown h2").bounding_box()["height"] < 30
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         page.click("#next-failure")
