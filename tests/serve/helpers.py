@@ -1,5 +1,6 @@
 """A rig that does what its input says, a server on loopback, and clients for it."""
 
+import asyncio
 import json
 import logging
 import os
@@ -24,8 +25,8 @@ AUTH = {"Authorization": f"Bearer {TOKEN}"}
 
 async def released(path):
     Path(f"{path}.started").touch()
-    while not os.path.exists(path):  # noqa: ASYNC110
-        await trio.sleep(0.01)
+    while not os.path.exists(path):
+        await (trio if trio.lowlevel.in_trio_task() else asyncio).sleep(0.01)
     return "released"
 
 
